@@ -18,7 +18,7 @@ import torch
 import kernelkiln
 from kernelkiln.evaluator.judge import SAMPLES
 from kernelkiln.evaluator.loading import construct, load_task, make_inputs
-from kernelkiln.evaluator.stopwatch import Stopwatch
+from kernelkiln.evaluator.timing.stopwatch import Stopwatch
 from kernelkiln.runs.terminal import table
 
 GPU = torch.device("cuda")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kernelkiln.evaluator.exchange import Window
-from kernelkiln.evaluator.stopwatch import Stopwatch
+from kernelkiln.evaluator.timing.stopwatch import Stopwatch
 from kernelkiln.records import Environment, Gpu
 from kernelkiln.runtime.driver import check
 from kernelkiln.runtime.gpu import GpuBackend

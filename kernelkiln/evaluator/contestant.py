@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelkiln.evaluator import loading
 from kernelkiln.evaluator.bench import GpuBench
+from kernelkiln.evaluator.correctness.rules import launches_a_kernel, returns_new_memory
 from kernelkiln.evaluator.exchange import Exchange, Window
 from kernelkiln.evaluator.faults import Refusal, blame
-from kernelkiln.evaluator.rules import launches_a_kernel, returns_new_memory
-from kernelkiln.evaluator.stopwatch import Stopwatch
+from kernelkiln.evaluator.timing.stopwatch import Stopwatch
 from kernelkiln.records import Kernel, Shape, ShapeFacts, Task
 from kernelkiln.runtime import DeviceFacts
 from kernelkiln.runtime.compiler import Source

@@ -10,10 +10,10 @@ from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
 from kernelkiln.evaluator.judge import Judge, Passed
-from kernelkiln.evaluator.workers import ForkServer, Suspect, Worker
+from kernelkiln.evaluator.workers.client import ForkServer, Suspect, Worker
 from kernelkiln.records import Baselines, Environment, Gpu, Kernel, ShapeResult, Task, TaskFacts, Verdict
 
-BUILDER = "kernelkiln.evaluator.builder:Builder"
+BUILDER = "kernelkiln.evaluator.building.builder:Builder"
 REFEREE = "kernelkiln.evaluator.referee:Referee"
 GPU_BENCH = "kernelkiln.evaluator.bench:GpuBench"
 

@@ -5,9 +5,9 @@ import inspect
 
 import torch
 
+from kernelkiln.evaluator.building.pretend import META
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.loading import as_outputs, construct, dtype_name, load_task, make_inputs
-from kernelkiln.evaluator.pretend import META
 from kernelkiln.records import Argument, Shape, ShapeFacts, Task, TensorFacts
 from kernelkiln.tasks.text import suggest
 

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from kernelkiln.errors import SetupError
-from kernelkiln.evaluator.distributions import DESCRIPTIONS, OWN
+from kernelkiln.evaluator.correctness.distributions import DESCRIPTIONS, OWN
+from kernelkiln.evaluator.correctness.rules import at_shape
 from kernelkiln.evaluator.faults import Refusal
-from kernelkiln.evaluator.rules import at_shape
-from kernelkiln.evaluator.workers import HARNESS_SECONDS, ForkServer, Suspect, Worker
+from kernelkiln.evaluator.workers.client import HARNESS_SECONDS, ForkServer, Suspect, Worker
 from kernelkiln.records import Baselines, Environment, Kernel, Positive, Shape, ShapeBaselines, Task, TaskFacts, Timing
 
 BASELINES = ("eager", "compile", "tuned")

@@ -9,10 +9,10 @@ import torch
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.bench import GpuBench
+from kernelkiln.evaluator.correctness.reference import Reference
+from kernelkiln.evaluator.correctness.rules import at_shape, leaves_input_unchanged
 from kernelkiln.evaluator.exchange import Exchange, Window, exchange_bytes
 from kernelkiln.evaluator.faults import Refusal, blame
-from kernelkiln.evaluator.reference import Reference
-from kernelkiln.evaluator.rules import at_shape, leaves_input_unchanged
 from kernelkiln.records import Environment, Shape, Task, TaskFacts
 from kernelkiln.runtime import DriverError, ToolchainError
 

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelkiln.evaluator import compare
-from kernelkiln.evaluator.compare import describe_mismatch, error_limit, largest_error, minimum_limit
+from kernelkiln.evaluator.correctness import compare
+from kernelkiln.evaluator.correctness.compare import describe_mismatch, error_limit, largest_error, minimum_limit
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 

@@ -3,7 +3,7 @@
 import pytest
 from samples import AFFINE, judge, leaky_task, stand_in_kernel
 
-from kernelkiln.evaluator.workers import worker_environment
+from kernelkiln.evaluator.workers.client import worker_environment
 
 RIGHT = "y = torch.where(x > 0, x, 0.1 * x)\n"
 LEAKY_CALL = "torch.nn.functional.leaky_relu(x, 0.1)"

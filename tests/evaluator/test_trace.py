@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelkiln.evaluator import Refusal
-from kernelkiln.evaluator.trace import CLOSE, FLUSH, SPIN, Activity, device_times_us
+from kernelkiln.evaluator.timing.trace import CLOSE, FLUSH, SPIN, Activity, device_times_us
 
 
 def call(at, *work):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from kernelkiln.evaluator import loading
+from kernelkiln.evaluator.building.pretend import META, comes_from_pretence, pretend_to_have
+from kernelkiln.evaluator.correctness.rules import at_shape, launches_a_kernel
 from kernelkiln.evaluator.faults import Refusal, blame, users_frames
 from kernelkiln.evaluator.inspection import inspect_shape
-from kernelkiln.evaluator.pretend import META, comes_from_pretence, pretend_to_have
-from kernelkiln.evaluator.rules import at_shape, launches_a_kernel
 from kernelkiln.records import Gpu, Kernel, ShapeFacts, Task, TaskFacts
 from kernelkiln.runtime import DeviceFacts, LaunchError, ToolchainError
 from kernelkiln.runtime.arguments import convert

@@ -10,7 +10,7 @@ import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from kernelkiln.errors import SetupError
-from kernelkiln.evaluator.trace import CLOSE, FLUSH, SPIN, Activity, device_times_us
+from kernelkiln.evaluator.timing.trace import CLOSE, FLUSH, SPIN, Activity, device_times_us
 from kernelkiln.runtime.compiler import Source
 from kernelkiln.runtime.gpu import GpuBackend
 from kernelkiln.runtime.launch import Launch

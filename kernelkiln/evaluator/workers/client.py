@@ -18,8 +18,8 @@ from typing import Any, Self, TypeVar, overload
 from pydantic import TypeAdapter
 
 from kernelkiln.errors import OutOfTime, SetupError
-from kernelkiln.evaluator import channel
 from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.workers import channel
 from kernelkiln.records import Refused
 
 Result = TypeVar("Result")
@@ -70,7 +70,7 @@ class ForkServer:
         self._ready = False
         with theirs, (self._folder / LOG_FILE).open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "kernelkiln.evaluator.forkserver", str(theirs.fileno()), self._folder],
+                [sys.executable, "-m", "kernelkiln.evaluator.workers.forkserver", str(theirs.fileno()), self._folder],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,

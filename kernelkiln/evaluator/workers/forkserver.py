@@ -20,16 +20,16 @@ from typing import Any, NoReturn
 from pydantic import validate_call
 
 from kernelkiln.errors import SetupError
-from kernelkiln.evaluator import channel
 from kernelkiln.evaluator.faults import Refusal
-from kernelkiln.evaluator.workers import LOG_FILE
+from kernelkiln.evaluator.workers import channel
+from kernelkiln.evaluator.workers.client import LOG_FILE
 
 # torch imports these at first use, which would cost a second or more in each fork.
 # torch.utils.cpp_extension must stay out: it starts CUDA, and a later fork could not use the GPU.
 PRELOADED = (
     "torch._dynamo",
     "torch._inductor.config",
-    "kernelkiln.evaluator.builder",
+    "kernelkiln.evaluator.building.builder",
     "kernelkiln.evaluator.contestant",
     "kernelkiln.evaluator.referee",
 )

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from kernelkiln.evaluator import compare, loading
-from kernelkiln.evaluator.distributions import OWN, vary
+from kernelkiln.evaluator import loading
+from kernelkiln.evaluator.correctness import compare
+from kernelkiln.evaluator.correctness.distributions import OWN, vary
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.records import Shape, ShapeFacts, Task
 

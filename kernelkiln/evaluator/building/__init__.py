@@ -1,0 +1,1 @@
+"""Builds kernels of every form, away from the GPU."""

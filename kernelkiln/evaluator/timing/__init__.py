@@ -1,0 +1,1 @@
+"""How calls are timed, and what is made of the samples."""
