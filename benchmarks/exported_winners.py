@@ -16,21 +16,20 @@ from pathlib import Path
 import torch
 
 import kernelkiln
-from kernelkiln.evaluator.judge import SAMPLES
 from kernelkiln.evaluator.loading import construct, load_task, make_inputs
-from kernelkiln.evaluator.timing.stopwatch import Stopwatch
+from kernelkiln.evaluator.timing.stopwatch import Stopwatch, TracingStopwatch
 from kernelkiln.runs.terminal import table
 
 GPU = torch.device("cuda")
+SAMPLES = 45
 
 
 def device_us(stopwatch: Stopwatch, call: Callable[[], object]) -> float:
     call()
-    stopwatch.wall_us(call)
-    stopwatch.start_trace()
+    stopwatch.start()
     for _ in range(SAMPLES):
         stopwatch.time(call)
-    return statistics.median(stopwatch.finish_trace())
+    return statistics.median(sample.time_us for sample in stopwatch.finish(()))
 
 
 def main(folder: str, scratch: Path) -> None:
@@ -38,15 +37,15 @@ def main(folder: str, scratch: Path) -> None:
     exported = kernelkiln.export(run, scratch / "winners")
     sys.path.insert(0, str(exported.folder))
     warnings.filterwarnings("error", ".*runs the PyTorch reference")
-    stopwatch, rows = Stopwatch(), []
+    stopwatch, rows = TracingStopwatch(), []
     for name, module_name in exported.modules.items():
         part = run.tasks[name]
         assert part.winner and part.winner.verdict
         for shape, result in zip(part.task.timed_shapes, part.winner.verdict.results, strict=True):
-            task = load_task(part.task, shape)
+            task = load_task(part.task, shape, GPU)
             inputs = make_inputs(task, GPU)
             winner, eager = (
-                device_us(stopwatch, functools.partial(construct(model, task, GPU), *inputs))
+                device_us(stopwatch, functools.partial(construct(model, task, part.task, GPU), *inputs))
                 for model in (importlib.import_module(module_name).Model, task.Model)
             )
             times = {

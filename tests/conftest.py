@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import threading
 
 import pytest
@@ -33,7 +34,11 @@ def isolated(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(("OPENAI_", "KERNELKILN_"))]:
             patch.delenv(name)
         patch.setenv("KERNELKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        from cpu_bench import buffer_folder
+
+        buffer_folder().mkdir()
         yield
+        shutil.rmtree(buffer_folder())
 
 
 @pytest.fixture(scope="session")

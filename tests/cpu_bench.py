@@ -3,18 +3,28 @@
 Launches do nothing here: a test's launcher computes with torch, and launches only to keep the rule.
 """
 
+import hashlib
 import mmap
 import os
 import tempfile
 import time
+from pathlib import Path
+from unittest import mock
 
 import torch
 
+from kernelkiln.evaluator.bench import GpuBench
 from kernelkiln.evaluator.gpus import known_gpu
-from kernelkiln.records import Environment
+from kernelkiln.evaluator.timing.trace import Sample
+from kernelkiln.records import JUDGE_VERSION, Environment
 from kernelkiln.runtime import DeviceFacts
 
 GPU = known_gpu("H100").model_copy(update={"name": "stand-in"})
+
+
+def buffer_folder():
+    """Where a confined worker may open a file for writing. Each pytest process has its own."""
+    return Path("/dev/shm", "kernelkiln-" + hashlib.sha256(os.environ["KERNELKILN_CACHE"].encode()).hexdigest()[:16])
 
 
 class IdleBackend:
@@ -26,21 +36,26 @@ class IdleBackend:
 
 
 class HostStopwatch:
-    def wall_us(self, call):
-        self.start_trace()
-        self.time(call)
-        return self.finish_trace()[0]
+    """Counts in whole milliseconds, from one, so that equal work takes equal time."""
 
-    def start_trace(self):
+    def __init__(self, timer):
+        pass
+
+    def expect(self, seconds):
+        pass
+
+    hold = expect
+
+    def start(self):
         self.samples = []
 
     def time(self, call):
         began = time.perf_counter()
         result = call()
-        self.samples.append((time.perf_counter() - began) * 1e6)
+        self.samples.append(Sample(time_us=round((time.perf_counter() - began) * 1e3 + 1) * 1e3))
         return result
 
-    def finish_trace(self):
+    def finish(self, own_symbols):
         return self.samples
 
 
@@ -53,10 +68,12 @@ class CpuBench:
         torch.compile = lambda model, **_: model  # inductor would take most of a minute a task
 
     def environment(self):
-        return Environment(gpu=GPU, torch=torch.__version__, triton=None, nvrtc="0", driver_cuda="0")
+        return Environment(
+            gpu=GPU, torch=torch.__version__, triton=None, nvrtc="0", driver_cuda="0", judge=JUDGE_VERSION
+        )
 
     def share(self, size):
-        descriptor, name = tempfile.mkstemp(dir=".")
+        descriptor, name = tempfile.mkstemp(dir=buffer_folder())
         os.ftruncate(descriptor, size)
         os.close(descriptor)
         return name, self.open_shared(name)
@@ -72,10 +89,24 @@ class CpuBench:
     def copy_gb_per_s(self):
         return 10.0
 
+    def tflop_per_s(self, precision):
+        return 0.1
+
+    def count_processes(self):
+        return None
+
+    close_shared = spare_memory = failed_launch = find_sanitizer = count_processes
+
 
 class OtherCpuBench(CpuBench):
     def environment(self):
         return super().environment().model_copy(update={"gpu": GPU.model_copy(update={"name": "other stand-in"})})
+
+
+class GpuWithoutCupti(GpuBench):
+    def environment(self):
+        with mock.patch("torch.profiler.profile.start", side_effect=RuntimeError("CUPTI is taken")):
+            return super().environment()
 
 
 class NoGpu:

@@ -76,6 +76,31 @@ def leaky_task(old, new):
     return LEAKY.model_copy(update={"source": LEAKY_SOURCE.replace(old, new)})
 
 
+def task_of(expression, inputs="torch.rand(64, 129)", arguments="x", constructor="pass"):
+    source = f"""import torch
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        {constructor}
+
+    def forward(self, {arguments}):
+        return {expression}
+
+def get_inputs():
+    return [{inputs}]
+
+def get_init_inputs():
+    return []
+"""
+    return Task(name="made", source=source)
+
+
+def module_kernel(source):
+    return Kernel(form="module", files={"model.py": textwrap.dedent(source)})
+
+
 def launcher(body, arguments="x", members=""):
     return (
         "import os, time, torch\nfrom kernelkiln.runtime import Kernels\n\n"

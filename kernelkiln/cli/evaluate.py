@@ -15,14 +15,18 @@ KERNEL_REFUSED = 1
 
 def command(
     task: Annotated[str | None, Argument(metavar="TASK", help="A built-in name, a file or a folder.")] = None,
-    kernel: Annotated[str | None, Argument(metavar="KERNEL", help="A folder with kernel.cu and model.py.")] = None,
+    kernel: Annotated[str | None, Argument(metavar="KERNEL", help="A folder, or a .py or .cu file.")] = None,
     pairs_file: Annotated[Path | None, Option("--list", metavar="PAIRS.tsv", help="TASK<tab>KERNEL lines.")] = None,
     timeout: Annotated[float, Option(metavar="S", help="Seconds that a kernel may run.")] = DEFAULT_TIMEOUT,
     gpu: Annotated[str | None, Option(metavar="NAME", help="What to build for without a GPU. Default: H100.")] = None,
+    sanitize: Annotated[bool, Option("--sanitize", help="Also run compute-sanitizer, as for a winner.")] = False,
+    rtol: Annotated[float | None, Option(metavar="R", help="A tolerance in place of the derived one.")] = None,
+    atol: Annotated[float | None, Option(metavar="A", help="With --rtol. Default: R times the output's scale.")] = None,
+    tf32: Annotated[bool | None, Option("--tf32/--no-tf32", help="Allow TF32. Default: the task's setting.")] = None,
     as_json: Annotated[bool, Option("--json", help="One line of JSON a kernel.")] = False,
 ) -> None:
     """Judge a kernel against a task, with no model."""
-    from kernelkiln.evaluator.pairs import evaluate_pairs
+    from kernelkiln.evaluator.pairs import evaluate_pairs, task_settings
 
     if pairs_file and not task:
         pairs = read_pairs(pairs_file)
@@ -32,7 +36,8 @@ def command(
         raise InputError("Give either TASK and KERNEL, or --list PAIRS.tsv.")
 
     refusals = set()
-    for (task_path, kernel_path), verdict in zip(pairs, evaluate_pairs(pairs, timeout, gpu), strict=True):
+    verdicts = evaluate_pairs(pairs, timeout, gpu, sanitize, task_settings(rtol, atol, tf32))
+    for (task_path, kernel_path), verdict in zip(pairs, verdicts, strict=True):
         if as_json:
             say_json({"task": str(task_path), "kernel": str(kernel_path), **verdict_data(verdict)})
         else:

@@ -25,6 +25,7 @@ def command(
     with Evaluator() as evaluator:
         for path in found:
             data: dict[str, Any] = {"name": task_name(path), "error": None, "description": "", "shapes": []}
+            data["ranges"] = {}
             try:
                 data |= _task_data(*read_and_inspect(evaluator, path))
             except Refusal as refusal:
@@ -44,10 +45,12 @@ def _task_data(task: Task, facts: TaskFacts) -> dict[str, Any]:
             "inputs": list(map(str, found.inputs)),
             "outputs": list(map(str, found.outputs)),
             "bytes": found.bytes_moved,
+            "flops": found.flops,
+            "precision": found.precision,
         }
         for shape, found in zip(task.shapes, facts.shapes.values(), strict=True)
     ]
-    return {"description": task.description, "shapes": shapes}
+    return {"description": task.description, "shapes": shapes, **task.model_dump(include={"ranges"})}
 
 
 def _task_text(data: dict[str, Any]) -> str:
@@ -62,4 +65,5 @@ def _task_text(data: dict[str, Any]) -> str:
         }
         for shape in data["shapes"]
     ]
-    return f"{data['name']}  {data['description']}".rstrip() + f"\n{table(rows)}\n"
+    ranges = "".join(f"  {name} from {found['min']} to {found['max']}\n" for name, found in data["ranges"].items())
+    return f"{data['name']}  {data['description']}".rstrip() + f"\n{table(rows)}\n{ranges}"

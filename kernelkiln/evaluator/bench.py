@@ -1,17 +1,22 @@
 """All that the referee and a contestant need of the hardware."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.metadata
+import os
+import shutil
 import statistics
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from kernelkiln.evaluator import loading
 from kernelkiln.evaluator.exchange import Window
-from kernelkiln.evaluator.timing.stopwatch import Stopwatch
-from kernelkiln.records import Environment, Gpu
+from kernelkiln.evaluator.timing.stopwatch import EventStopwatch, Stopwatch, TracingStopwatch
+from kernelkiln.records import JUDGE_VERSION, Environment, Gpu
 from kernelkiln.runtime.driver import check
 from kernelkiln.runtime.gpu import GpuBackend
 from kernelkiln.runtime.launch import Backend
@@ -20,7 +25,8 @@ from kernelkiln.runtime.toolchain import find_toolchain
 IPC_HANDLE_BYTES = 64
 # Many times any L2, and long enough that the launch does not count.
 COPY_BYTES = 2**30
-COPY_SAMPLES = 9
+PRODUCT_SIDE = 8192
+RATE_SAMPLES = 9
 
 
 class GpuBench:
@@ -29,6 +35,7 @@ class GpuBench:
     def __init__(self) -> None:
         self.backend: Backend = GpuBackend()
         self._shared: Any = None
+        self._opened: Any = None
 
     def environment(self) -> Environment | None:
         """None where torch sees no GPU."""
@@ -41,7 +48,15 @@ class GpuBench:
         except importlib.metadata.PackageNotFoundError:
             triton = None
         gpu = Gpu(**vars(self.backend.device_facts()))
-        return Environment(gpu=gpu, torch=torch.__version__, triton=triton, nvrtc=nvrtc, driver_cuda=f"{major}.{minor}")
+        return Environment(
+            gpu=gpu,
+            torch=torch.__version__,
+            triton=triton,
+            nvrtc=nvrtc,
+            driver_cuda=f"{major}.{minor}",
+            timer="cupti" if TracingStopwatch().works else "events",
+            judge=JUDGE_VERSION,
+        )
 
     def share(self, size: int) -> tuple[str, Window]:
         """A buffer that another process can open, in place of the last one.
@@ -60,10 +75,42 @@ class GpuBench:
         handle = self._driver.CUipcMemHandle()
         ctypes.memmove(handle.getPtr(), bytes.fromhex(name), IPC_HANDLE_BYTES)
         flags = self._driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.value
-        return self._window(int(check(self._driver.cuIpcOpenMemHandle(handle, flags))))
+        self._opened = check(self._driver.cuIpcOpenMemHandle(handle, flags))
+        return self._window(int(self._opened))
 
-    def stopwatch(self) -> Stopwatch:
-        return Stopwatch()
+    def close_shared(self) -> None:
+        self.synchronize()
+        check(self._driver.cuIpcCloseMemHandle(self._opened))
+        torch.cuda.empty_cache()
+
+    def stopwatch(self, timer: str) -> Stopwatch:
+        return TracingStopwatch() if timer == "cupti" else EventStopwatch()
+
+    def spare_memory(self) -> None:
+        """Gives back what torch has cached, if another process might lack it."""
+        free, total = torch.cuda.mem_get_info()
+        if free < total / 2:
+            torch.cuda.empty_cache()
+
+    def failed_launch(self) -> str | None:
+        """The error that a <<<...>>> launch left behind for a check that never came."""
+        code = self._runtime.cudaGetLastError()
+        return self._runtime.cudaGetErrorString(code).decode() if code else None
+
+    def find_sanitizer(self) -> str | None:
+        homes = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda")
+        folders = [os.environ.get("PATH", ""), *(f"{home}/bin" for home in homes if home)]
+        return shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
+
+    def count_processes(self) -> int | None:
+        """Those with a context on this GPU. Their ids would be the host's, which mean nothing in a container."""
+        import pynvml
+
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(self.device).uuid}")
+            return len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+        return None
 
     def synchronize(self) -> None:
         torch._C._cuda_synchronize()
@@ -72,13 +119,29 @@ class GpuBench:
         """Bytes read plus bytes written."""
         source = torch.rand(COPY_BYTES // 4, device=self.device)
         target = torch.empty_like(source)
-        marks: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(COPY_SAMPLES + 1)]
+        return 2 * COPY_BYTES / self._seconds(lambda: target.copy_(source)) / 1e9
+
+    def tflop_per_s(self, precision: str) -> float:
+        """Of cuBLAS on a large product of random values."""
+        dtype = torch.float32 if precision == "tf32" else getattr(torch, precision)
+        square = torch.randn(PRODUCT_SIDE, PRODUCT_SIDE, dtype=dtype, device=self.device)
+        with loading.tf32_set_to(precision == "tf32"):
+            return 2 * PRODUCT_SIDE**3 / self._seconds(lambda: square @ square) / 1e12
+
+    def _seconds(self, work: Callable[[], object]) -> float:
+        marks: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(RATE_SAMPLES + 1)]
         for mark in marks:
-            target.copy_(source)
+            work()
             mark.record()
         self.synchronize()
-        milliseconds: float = statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
-        return 2 * COPY_BYTES / milliseconds / 1e6
+        return float(statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))) / 1e3
+
+    @functools.cached_property
+    def _runtime(self) -> Any:
+        """The copy of the CUDA runtime that torch loaded, and that extensions link to."""
+        runtime = ctypes.CDLL(f"libcudart.so.{str(torch.version.cuda).partition('.')[0]}")
+        runtime.cudaGetErrorString.restype = ctypes.c_char_p
+        return runtime
 
     @functools.cached_property
     def _driver(self) -> Any:

@@ -1,36 +1,47 @@
-"""The worker that runs and times one kernel, or one PyTorch baseline, on what the referee stages.
+"""The worker that runs and times one kernel, or the PyTorch baselines, on what the referee stages.
 
 Both take the same path, so that neither is timed on better terms.
 """
 
-import math
+import contextlib
+import functools
+import gc
 import pkgutil
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelkiln.evaluator import loading
 from kernelkiln.evaluator.bench import GpuBench
-from kernelkiln.evaluator.correctness.rules import launches_a_kernel, returns_new_memory
+from kernelkiln.evaluator.building.forms import Candidate
+from kernelkiln.evaluator.correctness.fences import Fences
+from kernelkiln.evaluator.correctness.layouts import Layout, empty_in
+from kernelkiln.evaluator.correctness.results import EarlierResults
+from kernelkiln.evaluator.correctness.rules import launches_a_kernel, launches_succeed
+from kernelkiln.evaluator.correctness.weights import Fitting
 from kernelkiln.evaluator.exchange import Exchange, Window
 from kernelkiln.evaluator.faults import Refusal, blame
 from kernelkiln.evaluator.timing.stopwatch import Stopwatch
-from kernelkiln.records import Kernel, Shape, ShapeFacts, Task
+from kernelkiln.evaluator.timing.trace import Sample
+from kernelkiln.evaluator.workers import sandbox
+from kernelkiln.records import Case, Kernel, Task, Weights
 from kernelkiln.runtime import DeviceFacts
-from kernelkiln.runtime.compiler import Source
+from kernelkiln.runtime.compiler import Source, compile_kernel
 from kernelkiln.runtime.kernels import replace_backend
 from kernelkiln.runtime.launch import Backend, Launch
 
 COMPILE_OPTIONS: dict[str, dict[str, Any]] = {"compile": {}, "tuned": {"coordinate_descent_tuning": True}}
-WARM_UP_CALLS = 3
-UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+# Longer than a checked call takes to queue.
+LATE_SECONDS = 0.02
 
 
 class _Counting:
     def __init__(self, backend: Backend) -> None:
         self._backend, self.launches = backend, 0
+        self._kernels: set[tuple[Source, str]] = set()
 
     def device_facts(self) -> DeviceFacts:
         return self._backend.device_facts()
@@ -38,24 +49,13 @@ class _Counting:
     def launch(self, launch: Launch) -> None:
         self._backend.launch(launch)
         self.launches += 0 not in launch.grid
+        self._kernels.add((launch.source, launch.kernel))
 
     def blocks_per_sm(self, source: Source, kernel: str, threads: int, shared_bytes: int) -> int:
         return self._backend.blocks_per_sm(source, kernel, threads, shared_bytes)
 
-
-class _Poison(TorchDispatchMode):
-    """Fills uninitialised tensors, so that a value left unwritten cannot be right by luck."""
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func.overloadpacket.__name__ in UNINITIALISED and not result.is_complex():
-            if result.is_floating_point():
-                result.fill_(math.nan)
-            else:
-                result.fill_(True if result.dtype == torch.bool else torch.iinfo(result.dtype).max)
-        return result
+    def symbols(self) -> set[str]:
+        return {compile_kernel(*found, self.device_facts().arch).symbol for found in self._kernels}
 
 
 class Contestant:
@@ -63,79 +63,158 @@ class Contestant:
     _window: Window
     _stopwatch: Stopwatch
     _counter: _Counting
-    _facts: ShapeFacts
+    _task: Task
+    _case: Case
     _exchange: Exchange
+    _fitting: Fitting
     _model: Callable[..., Any]
-    _earlier: list[torch.Tensor]
-    _kernel_class: Any = None
+    _earlier: EarlierResults
+    _held: list[torch.Tensor]
+    """The last result. A baseline keeps it too, so that its memory is used as a kernel's is."""
+    _candidate: Candidate | None = None
 
-    def attach(self, bench: str, shared: str) -> None:
+    def attach(self, bench: str, timer: str) -> None:
         """Starts CUDA and the stopwatch before any kernel code loads."""
         torch.set_grad_enabled(False)
         self._bench = pkgutil.resolve_name(bench)()
-        self._window = self._bench.open_shared(shared)
-        self._stopwatch = self._bench.stopwatch()
+        self._stopwatch = self._bench.stopwatch(timer)
         self._counter = _Counting(self._bench.backend)
         replace_backend(self._counter)
 
-    def load_kernel(self, kernel: Kernel) -> None:
-        with blame("crashed"):
-            self._kernel_class = loading.load_kernel(kernel)
+    def take_task(self, task: Task, shared: str) -> None:
+        self._task, self._window = task, self._bench.open_shared(shared)
+        loading.set_precision(task)
 
-    def take_shape(self, task: Task, shape: Shape, facts: ShapeFacts, baseline: str | None = None) -> None:
+    def leave_task(self) -> None:
+        for held in ("_model", "_fitting", "_exchange", "_earlier", "_held"):
+            vars(self).pop(held, None)
+        torch.compiler.reset()
+        gc.collect()
+        self._bench.close_shared()
+
+    def load_kernel(self, kernel: Kernel, triton_cache: Path) -> None:
+        sandbox.limit_writes([Path.cwd()])  # the shared buffer is open, so /dev/shm can close
+        self._candidate = Candidate(kernel)
+        with self._running():
+            self._candidate.load(loading.load_task(self._task, self._task.shapes[0], self._bench.device), triton_cache)
+
+    def take_case(self, case: Case) -> list[str]:
+        """Builds the module. Gives the weights that must not be randomised."""
         device = self._bench.device
-        self._facts, self._exchange, self._earlier = facts, Exchange(facts, self._window, device), []
-        with blame("crashed"):
-            with device:
-                module = loading.load_task(task, shape)
-            model = loading.construct(module.Model if baseline else self._kernel_class, module, device)
-            loading.load_weights(model, self._exchange.state)
-            self._model = model
+        self._case, self._exchange, self._earlier = case, Exchange(case.facts, self._window, device), EarlierResults()
+        with self._running():
+            module = loading.load_task(self._task, case.shape, device)
+            own_class = self._candidate.model_class(module) if self._candidate else module.Model
+            build, original = (
+                functools.partial(loading.construct, found, module, self._task, device)
+                for found in (own_class, module.Model)
+            )
+            self._fitting = Fitting(build, original, case.facts)
+            self._bench.synchronize()
+        return self._fitting.kept
+
+    def take_weights(self, baseline: str | None) -> Weights:
+        with self._running():
+            self._model, matched = self._fitting.fit(self._exchange.state)
             if baseline in COMPILE_OPTIONS:
                 torch.compiler.reset()
-                self._model = torch.compile(model, dynamic=False, options=COMPILE_OPTIONS[baseline])
+                self._model = torch.compile(self._model, dynamic=False, options=COMPILE_OPTIONS[baseline])
+            self._bench.synchronize()
+        return matched
+
+    def checked_call(self, layout: Layout | None = None, required: bool = True) -> bool:
+        """Gives whether a scalar came as a tensor of one element. Only a `required` call must launch a kernel."""
+        with self._running(), self._laid_out(layout) as inputs:
+            with Fences(self._bench.device) as fences:
+                returned = self._call(inputs, required)
+            self._bench.synchronize()
+            launches_succeed(self._bench.failed_launch())
+            fences.stays_inside_its_tensors()
+            return self._hand_over(returned, inputs)
+
+    def is_healthy(self) -> bool:
+        """False after a fault on the GPU, from which a process does not recover."""
+        with contextlib.suppress(RuntimeError):
+            self._bench.synchronize()
+            self._bench.failed_launch()
+            return True
+        return False
+
+    def queue(self, calls: int) -> None:
+        model, inputs = self._model, self._exchange.inputs
+        with self._running():
+            began = time.perf_counter()
+            for _ in range(calls):
+                model(*inputs)
+            self._stopwatch.expect((time.perf_counter() - began) / calls)
+
+    def drain(self) -> None:
+        with self._running():
             self._bench.synchronize()
 
-    def checked_call(self) -> None:
-        with blame("crashed"):
-            with _Poison():  # type: ignore[no-untyped-call]
-                returned = self._call()
-            self._hand_over(returned)
-
-    def warm_up(self) -> float:
-        """Gives the wall time of a call."""
-        with blame("crashed"):
-            for _ in range(WARM_UP_CALLS):
-                self._call()
-            model, inputs = self._model, self._exchange.inputs
-            return self._stopwatch.wall_us(lambda: model(*inputs))
-
-    def start_trace(self) -> None:
-        self._stopwatch.start_trace()
+    def start_samples(self) -> None:
+        self._stopwatch.start()
 
     def timed_call(self) -> None:
-        with blame("crashed"):
-            self._hand_over(self._stopwatch.time(self._call))
+        inputs = self._exchange.inputs
+        with self._running():
+            self._hand_over(self._stopwatch.time(lambda: self._call(inputs, True)), inputs)
 
-    def finish_trace(self) -> list[float]:
-        with blame("crashed"):
-            return self._stopwatch.finish_trace()
+    def finish_samples(self) -> list[Sample]:
+        with self._running():
+            return self._stopwatch.finish(self.symbols())
 
-    def _call(self) -> object:
+    def symbols(self) -> list[str]:
+        return sorted(self._counter.symbols() | self._candidate.symbols) if self._candidate else []
+
+    def _call(self, inputs: list[Any], required: bool) -> object:
         before = self._counter.launches
-        returned = self._model(*self._exchange.inputs)
-        if self._kernel_class:
-            launches_a_kernel(self._counter.launches - before)
+        returned = self._model(*inputs)
+        if required and self._candidate and self._candidate.kernel.form == "native":
+            launches_a_kernel(self._counter.launches - before)  # other forms' launches show only in the trace
         return returned
 
-    def _hand_over(self, returned: object) -> None:
-        self._bench.synchronize()
-        outputs = loading.outputs_match_the_task(returned, self._facts)
+    def _hand_over(self, returned: object, inputs: list[Any]) -> bool:
+        is_native = not self._candidate or self._candidate.kernel.form == "native"
+        outputs = self._held = loading.outputs_match_the_task(returned, self._case.facts, not is_native)
         if any(output.device != self._bench.device for output in outputs):
             raise Refusal("incorrect", "It returned a tensor that is not on the GPU.")
-        inputs = [value for value in self._exchange.inputs if isinstance(value, torch.Tensor)]
-        returns_new_memory(outputs, self._earlier, inputs)
-        self._earlier = outputs
-        for shared, output in zip(self._exchange.outputs, outputs, strict=True):
-            shared.copy_(output)
+        if self._candidate:
+            tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+            self._earlier.are_left_alone(outputs, tensors)
+        pairs = list(zip(self._exchange.outputs, outputs, strict=True))
+        for shared, output in pairs:
+            shared.copy_(output.reshape(shared.shape))
         self._bench.synchronize()
+        return any(shared.shape != output.shape for shared, output in pairs)
+
+    @contextlib.contextmanager
+    def _laid_out(self, layout: Layout | None) -> Iterator[list[Any]]:
+        """Copies of the inputs. The shared ones are blank meanwhile, so an address kept from before is no use."""
+        given = self._exchange.inputs
+        if layout is None:
+            yield given
+            return
+        places = [place for place, value in enumerate(given) if isinstance(value, torch.Tensor)]
+        saved = {place: given[place].clone() for place in places}
+        copies = {place: empty_in(layout, given[place].zero_()) for place in places}
+        self._bench.synchronize()
+        if layout == "late":
+            self._stopwatch.hold(LATE_SECONDS)
+        for place in places:
+            copies[place].copy_(saved[place])
+        yield [copies.get(place, value) for place, value in enumerate(given)]
+        for place in places:
+            given[place].copy_(copies[place])  # for the referee to see if they changed
+        self._bench.synchronize()
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """A build that failed explains more than whatever follows from it."""
+        try:
+            with blame("crashed"):
+                yield
+        except Refusal:
+            if self._candidate and self._candidate.failed_build:
+                raise self._candidate.failed_build from None
+            raise

@@ -1,35 +1,43 @@
-"""The evaluator as its callers see it: inspect a task, measure its baselines, give a kernel's verdict."""
+"""The evaluator as its callers see it: check a task, measure its baselines, judge kernels and confirm winners."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Self
 
 from kernelkiln.errors import SetupError
+from kernelkiln.evaluator.building.builds import Builds
+from kernelkiln.evaluator.building.extensions import Built, Extension
+from kernelkiln.evaluator.correctness.plan import Plan, check_without_gpu, make_plan
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
-from kernelkiln.evaluator.judge import Judge, Passed
-from kernelkiln.evaluator.workers.client import ForkServer, Suspect, Worker
-from kernelkiln.records import Baselines, Environment, Gpu, Kernel, ShapeResult, Task, TaskFacts, Verdict
+from kernelkiln.evaluator.judge import Judge
+from kernelkiln.evaluator.sanitizing import review
+from kernelkiln.evaluator.sanitizing.tool import Job
+from kernelkiln.evaluator.station import Station
+from kernelkiln.evaluator.timing.baselines import keep_baselines, load_baselines, measure_baselines
+from kernelkiln.evaluator.workers.client import ForkServer, Worker
+from kernelkiln.evaluator.workers.limits import Limits
+from kernelkiln.evaluator.workers.suspect import Suspect
+from kernelkiln.records import Baselines, Environment, Gpu, Kernel, Sanitized, Task, TaskFacts, Verdict
 
-BUILDER = "kernelkiln.evaluator.building.builder:Builder"
-REFEREE = "kernelkiln.evaluator.referee:Referee"
+INSPECTOR = "kernelkiln.evaluator.inspection:Inspector"
 GPU_BENCH = "kernelkiln.evaluator.bench:GpuBench"
 
-INSPECTION_SECONDS = 120
-BUILD_SECONDS = 600
+INSPECTION_SECONDS = 300
 
 
 class Evaluator:
     """`gpu` is what kernels are built for where none is present. `bench` names the hardware's class."""
 
-    def __init__(self, gpu: Gpu | None = None, deadline: float = math.inf, bench: str = GPU_BENCH) -> None:
-        self._absent_gpu, self._bench = gpu or known_gpu(DEFAULT_GPU), bench
-        self._server = ForkServer()
+    def __init__(
+        self, gpu: Gpu | None = None, deadline: float = math.inf, bench: str = GPU_BENCH, limits: Limits | None = None
+    ) -> None:
+        self._absent_gpu = gpu or known_gpu(DEFAULT_GPU)
+        self._server = ForkServer(limits or Limits())
         self._server.deadline = deadline
-        self._referee: Worker | None = None
-        self._sound_tasks: set[str] = set()
+        self._station = Station(self._server, bench)
+        self._plans: dict[str, Plan | Refusal | None] = {}
         self._baselines: dict[str, Baselines] = {}
 
     def __enter__(self) -> Self:
@@ -37,117 +45,143 @@ class Evaluator:
 
     def __exit__(self, *_: object) -> None:
         self._server.close()
+        if "_builds" in vars(self):
+            self._builds.close()
 
-    @functools.cached_property
+    @property
     def environment(self) -> Environment | None:
         """None on a machine without a GPU."""
-        return self._start_referee()[1]
+        return self._station.environment
 
     @property
     def gpu(self) -> Gpu:
         return self.environment.gpu if self.environment else self._absent_gpu
 
-    @functools.cached_property
+    @property
     def missing_compiler(self) -> str | None:
         """Why nothing can be built on this machine, if so."""
-        with self.start_worker(BUILDER) as builder:
-            problem: str | None = builder.call("find_compiler", str | None)
-        return problem
+        return self._builds.missing_nvrtc
 
-    def start_worker(self, role: str) -> Worker:
-        return self._server.start(role)
+    def start_worker(self, role: str, confined: bool = False) -> Worker:
+        return self._server.start_confined(role) if confined else self._server.start(role)
 
     def inspect(self, task: Task) -> TaskFacts:
         """Raises Refusal for a task that does not run."""
-        with self.start_worker(BUILDER) as builder:
+        with self.start_worker(INSPECTOR) as worker:
             try:
-                suspect = Suspect(builder, INSPECTION_SECONDS)
+                suspect = Suspect(worker, INSPECTION_SECONDS)
                 facts: TaskFacts = suspect.call("inspect", TaskFacts, task=task, gpu=self._absent_gpu)
             except Refusal as refusal:
                 raise Refusal("bad_task", refusal.reason) from None
         return facts
 
+    def check(self, task: Task, facts: TaskFacts) -> Plan | None:
+        """Runs the reference. Raises Refusal for a task that cannot be judged. Without a GPU there is no plan."""
+        if (key := repr((task, facts))) not in self._plans:
+            try:
+                self._plans[key] = (make_plan if self.environment else check_without_gpu)(self._station, task, facts)
+            except Refusal as refusal:
+                self._plans[key] = Refusal("bad_task", refusal.reason)
+        if isinstance(found := self._plans[key], Refusal):
+            raise found
+        return found
+
     def baselines(self, task: Task, facts: TaskFacts) -> Baselines:
         """Needs a GPU. Raises Refusal for a task that cannot be judged."""
         assert self.environment
-        key = task.model_dump_json()
-        if key not in self._baselines:
-            with self._judge(task, facts) as judge:
-                self._baselines[key] = judge.measure_baselines(self.environment)
+        self.check(task, facts)
+        if (key := repr(task)) not in self._baselines:
+            if not (found := load_baselines(self._builds.cache, task, self.environment)):
+                self._station.take_task(task, facts)
+                found = measure_baselines(self._station, task, facts, self.environment)
+                keep_baselines(self._builds.cache, task, found)
+            self._baselines[key] = found
         return self._baselines[key]
+
+    def start_build(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> None:
+        """Lets a kernel that will be evaluated later build meanwhile."""
+        if not self.missing_compiler:
+            self._builds.start(task, facts, kernel, timeout)
 
     def evaluate(
         self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, baselines: Baselines | None = None
     ) -> Verdict:
-        """Without `baselines`, they are measured once the kernel has passed."""
+        """Without `baselines`, they are found or measured once the kernel has passed."""
         if self.missing_compiler:
             raise SetupError(self.missing_compiler)
+        build = self._builds.take(task, facts, kernel, timeout)
+        found_by_build = []
+
+        def await_build() -> None:
+            try:
+                build.result()
+            except Refusal as refusal:
+                # A launcher can fail on pretended tensors and work on real ones, so a GPU has the last word.
+                if refusal.status != "crashed":
+                    found_by_build.append(refusal)
+                    raise
+
         try:
-            unfollowed = self._build(task, facts, kernel, timeout)
+            if not self.environment:
+                self.check(task, facts)
+                built = f"It builds for {self.gpu.name}. Its results and speed can be judged only on a GPU."
+                return Verdict(status="needs_gpu", reason=build.result() or built)
+            judge = self._judge(task, facts, timeout)
+            return judge.verdict(kernel, await_build, lambda: baselines or self.baselines(task, facts))
         except Refusal as refusal:
-            # A launcher can fail on pretended tensors and work on real ones, so a GPU has the last word.
-            if not self.environment or refusal.status != "crashed":
-                return refusal.verdict()
-            unfollowed = None
-        if not self.environment:
-            return Verdict(status="needs_gpu", reason=self._needs_gpu(unfollowed))
+            return refusal.verdict(None if found_by_build else self.environment)
+
+    def confirm(
+        self,
+        task: Task,
+        facts: TaskFacts,
+        finalists: Sequence[tuple[Kernel, Verdict]],
+        timeout: float,
+        baselines: Baselines,
+    ) -> dict[int, Verdict]:
+        """Times kernels that passed afresh, turn about. Gives each place's new verdict, or the one refusal."""
         try:
-            with self._judge(task, facts) as judge:
-                passed = judge.try_kernel(kernel, timeout)
-            return _pass(task, passed, baselines or self.baselines(task, facts))
+            return self._judge(task, facts, timeout).race(finalists, baselines)
+        except Refusal as refusal:
+            if refusal.status == "bad_task":
+                raise
+            raise SetupError(f"A baseline of {task.name} could not be timed again. {refusal.reason}") from None
+
+    def sanitize(self, task: Task, facts: TaskFacts, kernel: Kernel, verdict: Verdict, timeout: float) -> Verdict:
+        """The verdict of a kernel that passed, with compute-sanitizer's word on it, or else a refusal."""
+        try:
+            return verdict.model_copy(update={"sanitizer": self._sanitize(task, facts, kernel, verdict, timeout)})
         except Refusal as refusal:
             return refusal.verdict(self.environment)
 
-    def _build(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> str | None:
-        with self.start_worker(BUILDER) as builder:
-            unfollowed: str | None = Suspect(builder, timeout).call(
-                "dry_run", str | None, task=task, facts=facts, kernel=kernel, gpu=self.gpu
-            )
-            Suspect(builder, BUILD_SECONDS).call("compile")
-        return unfollowed
+    def _sanitize(self, task: Task, facts: TaskFacts, kernel: Kernel, verdict: Verdict, timeout: float) -> Sanitized:
+        if not (program := self._station.ask("find_sanitizer", str | None)):
+            return review.MISSING
+        extensions: dict[str, Built] = {}
 
-    def _needs_gpu(self, unfollowed: str | None) -> str:
-        if unfollowed:
-            return f"Its launcher could not be followed to the end without a GPU. {unfollowed}"
-        return f"It builds for {self.gpu.name}. Its results and speed can be judged only on a GPU."
+        def build(extension: Extension) -> Built:
+            return extensions.setdefault(extension.model_dump_json(), self._builds.extension(extension))
 
-    def _start_referee(self) -> tuple[Worker, Environment | None]:
-        referee = self._referee = self.start_worker(REFEREE)
-        return referee, referee.call("open", Environment | None, bench=self._bench)
-
-    @contextlib.contextmanager
-    def _judge(self, task: Task, facts: TaskFacts) -> Iterator[Judge]:
-        referee = self._referee or self._start_referee()[0]
-        try:
-            judge = Judge(self._server, referee, self._bench, task, facts)
-            if (key := task.model_dump_json()) not in self._sound_tasks:
-                judge.check_task()
-                self._sound_tasks.add(key)
-            yield judge
-        except Exception as error:
-            # A CUDA fault in the task's own code stays with the referee's process.
-            if not isinstance(error, Refusal) or error.status == "bad_task":
-                referee.close()
-                self._referee = None
-            raise
-
-
-def _pass(task: Task, passed: Passed, baselines: Baselines) -> Verdict:
-    results = tuple(
-        ShapeResult(
-            shape=shape.name,
-            weight=shape.weight,
-            timing=passed.timings[shape.name],
-            baselines_us={name: timing.median_us for name, timing in baselines.shapes[shape.name].timings.items()},
-            floor_us=baselines.shapes[shape.name].floor_us,
+        required, extra = review.cases_to_sanitize(task, facts, verdict)
+        symbols = self._judge(task, facts, timeout).symbols(kernel, required + extra, {"extension": (Extension, build)})
+        job = Job(
+            task=task,
+            shapes=(),
+            kernel=kernel,
+            symbols=tuple(symbols),
+            extensions=extensions,
+            triton_cache=self._builds.triton_cache(kernel),
         )
-        for shape in task.timed_shapes
-    )
-    return Verdict(
-        status="passed",
-        reason=f"It matches the reference at every shape: {', '.join(shape.name for shape in task.shapes)}.",
-        environment=baselines.environment,
-        results=results,
-        largest_error=passed.largest_error,
-        notes=(*passed.notes, *baselines.notes),
-    )
+        outcomes, extras = review.run_tools(
+            self._server, program, job, [[case.shape for case in cases] for cases in (required, extra)]
+        )
+        return review.conclude([case.name for case in required], outcomes, [case.name for case in extra], extras)
+
+    def _judge(self, task: Task, facts: TaskFacts, timeout: float) -> Judge:
+        plan = self.check(task, facts)
+        assert plan
+        return Judge(self._station, self._builds, task, facts, plan, timeout)
+
+    @functools.cached_property
+    def _builds(self) -> Builds:
+        return Builds(self._server, self.gpu, for_real=self.environment is not None)

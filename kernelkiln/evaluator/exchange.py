@@ -13,6 +13,8 @@ ALIGNMENT = 512
 # A buffer that ends part-way through a GPU page is slow to read from the process that imports it:
 # on an H200, kernels and baselines took up to a third longer, each by its own amount.
 PAGE_BYTES = 2**21
+# On each side of an input. Repeated, the pattern is NaN in every floating-point type, so a stray read shows too.
+FENCE_BYTES, FENCE = 2**14, 0x7FFE
 
 Window = Callable[[int, int], torch.Tensor]
 """Gives the bytes at an offset and length, as a tensor with a storage of its own."""
@@ -20,9 +22,11 @@ Window = Callable[[int, int], torch.Tensor]
 
 def exchange_bytes(facts: TaskFacts) -> int:
     def needed(shape: ShapeFacts) -> int:
-        return shape.bytes_moved + ALIGNMENT * (len(shape.inputs) + len(shape.state) + len(shape.outputs))
+        fences = 2 * FENCE_BYTES * len(shape.inputs)
+        return shape.bytes_moved + fences + ALIGNMENT * (len(shape.inputs) + len(shape.state) + len(shape.outputs))
 
-    return _round_up(max(map(needed, facts.shapes.values())), PAGE_BYTES)
+    shapes = (*facts.shapes.values(), *(case.facts for case in (*facts.in_range, *facts.neighbours)))
+    return _round_up(max(map(needed, shapes)), PAGE_BYTES)
 
 
 def _round_up(size: int, step: int) -> int:
@@ -32,9 +36,27 @@ def _round_up(size: int, step: int) -> int:
 class Exchange:
     def __init__(self, facts: ShapeFacts, window: Window, device: torch.device) -> None:
         self._window, self._device, self._offset = window, device, 0
-        self.inputs: list[Any] = loading.arguments(facts, lambda _, tensor: self._place(tensor))
+        self._fences: dict[str, list[torch.Tensor]] = {}
+        self.inputs: list[Any] = loading.arguments(facts, self._place_input)
         self.state = {name: self._place(tensor) for name, tensor in facts.state.items()}
         self.outputs = [self._place(tensor) for tensor in facts.outputs]
+
+    def raise_fences(self) -> None:
+        for sides in self._fences.values():
+            for side in sides:
+                side.fill_(FENCE)
+
+    def input_with_broken_fence(self) -> str | None:
+        return next((name for name, sides in self._fences.items() if (torch.cat(sides) != FENCE).any()), None)
+
+    def _place_input(self, name: str, facts: TensorFacts) -> torch.Tensor:
+        before = self._window(self._offset, FENCE_BYTES)
+        self._offset += FENCE_BYTES
+        end = self._offset + _round_up(facts.size_bytes, 2)
+        tensor = self._place(facts)
+        self._offset += FENCE_BYTES
+        self._fences[name] = [side.view(torch.int16) for side in (before, self._window(end, FENCE_BYTES))]
+        return tensor
 
     def _place(self, facts: TensorFacts) -> torch.Tensor:
         if not facts.size_bytes:

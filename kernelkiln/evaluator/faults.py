@@ -11,6 +11,9 @@ from kernelkiln.records import LAUNCHER_FILE, Environment, Refused, Verdict
 TASK_FILE = "task.py"
 MAX_REASON_CHARACTERS = 6000
 
+NO_MEMORY = "The GPU ran out of memory for the task {}: another process holds it, or the task is too large."
+IGNORES_INPUTS = "The reference gives the same output whatever its inputs."
+
 
 class Refusal(Exception):
     """The kernel, or with `bad_task` the task, is at fault."""
@@ -39,8 +42,8 @@ def blame(status: Refused) -> Iterator[None]:
     except CompileError as error:
         raise Refusal("compile_error", str(error)) from None
     except (Exception, SystemExit) as error:
-        is_syntax = isinstance(error, SyntaxError) and status != "bad_task"
-        raise Refusal("compile_error" if is_syntax else status, describe(error)) from None
+        from_compiler = isinstance(error, SyntaxError) or type(error).__module__.startswith("triton.compiler")
+        raise Refusal("compile_error" if from_compiler and status != "bad_task" else status, describe(error)) from None
 
 
 def describe(error: BaseException) -> str:
@@ -48,6 +51,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.filename:
         return f"{Path(error.filename).name}, line {error.lineno}: SyntaxError: {error.msg}"
     message = str(error).replace(f"{Path.cwd()}/", "").strip()
+    if type(error).__module__.startswith("triton.compiler") and error.__cause__:
+        message += f"\n{error.__cause__}"
     if message.startswith("CUDA error"):
         message = message.splitlines()[0]  # torch appends advice on debugging torch itself
     return f"{type(error).__name__}: {message}{users_frames(traceback.extract_tb(error.__traceback__))}"

@@ -1,105 +1,151 @@
-"""Takes a kernel or a baseline through its trials, passing each turn between referee and contestant."""
+"""Takes kernels through their trials and timing on one task, and words the verdicts."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
-from kernelkiln.errors import SetupError
-from kernelkiln.evaluator.correctness.distributions import DESCRIPTIONS, OWN
+from kernelkiln.evaluator.building.builds import Builds
+from kernelkiln.evaluator.correctness.distributions import OWN
+from kernelkiln.evaluator.correctness.plan import Plan
 from kernelkiln.evaluator.correctness.rules import at_shape
+from kernelkiln.evaluator.correctness.trials import Trials
 from kernelkiln.evaluator.faults import Refusal
-from kernelkiln.evaluator.workers.client import HARNESS_SECONDS, ForkServer, Suspect, Worker
-from kernelkiln.records import Baselines, Environment, Kernel, Positive, Shape, ShapeBaselines, Task, TaskFacts, Timing
+from kernelkiln.evaluator.station import Entrant, Station
+from kernelkiln.evaluator.timing.baselines import SHARED
+from kernelkiln.evaluator.timing.decisions import is_well_under
+from kernelkiln.evaluator.timing.sampling import QUICK, THOROUGH, time_turn_about
+from kernelkiln.evaluator.workers.suspect import Service
+from kernelkiln.records import Baselines, Case, Kernel, ShapeResult, Task, TaskFacts, Timing, Verdict, Weights
 
-BASELINES = ("eager", "compile", "tuned")
-SAMPLES = 15
-# The profiler may drop a record or two; more than that means that something tampered with the trace.
-MIN_SAMPLES = 12
+# For all of a kernel's probes together, apart from the limit on what it must get right.
+PROBE_SECONDS = 15
 
-
-@dataclass(frozen=True)
-class Passed:
-    timings: dict[str, Timing]
-    largest_error: float
-    notes: tuple[str, ...]
+WEIGHT_NOTES: dict[Weights, str] = {
+    "by_value": "Its weights have other names than the task's, and were matched by their values under one seed.",
+    "packed": "Its constructor derives values from the weights, so weights loaded later do not reach it.",
+    "same_seed": "Some of the task's weights match none of its tensors, so they were not randomised: "
+    "it was judged on those that one seed gives both.",
+}
+UNSEEN = "CUDA events do not show whether it launched a kernel of its own."
 
 
 class Judge:
-    """One task on one GPU."""
+    def __init__(self, station: Station, builds: Builds, task: Task, facts: TaskFacts, plan: Plan, timeout: float):
+        self._station, self._builds, self._timeout = station, builds, timeout
+        self._task, self._facts, self._plan = task, facts, plan
+        station.take_task(task, facts)
 
-    def __init__(self, server: ForkServer, referee: Worker, bench: str, task: Task, facts: TaskFacts) -> None:
-        self._server, self._referee, self._bench, self._task, self._facts = (server, referee, bench, task, facts)
-        self._shared = referee.call("take_task", str, task=task, facts=facts)
-
-    def check_task(self) -> None:
-        self._referee.call("check_task")
-
-    def try_kernel(self, kernel: Kernel, seconds: float) -> Passed:
-        """Checks every shape, then times. Raises Refusal at the first fault."""
-        errors: list[float] = []
-        notes = []
-        with self._contestant(seconds) as contestant:
-            contestant.call("load_kernel", kernel=kernel)
-            for shape in self._task.shapes:
-                self._take_shape(contestant, shape)
-                for distribution, description in DESCRIPTIONS.items():
-                    self._referee.call("stage", distribution=distribution)
-                    with at_shape(shape.name, description):
-                        contestant.call("checked_call")
-                        error = self._referee.call("rule", float | None)
-                    if error is None:
-                        notes.append(f"Not judged at shape {shape.name} {description}: the reference is unsound there.")
-                    else:
-                        errors.append(error)
-                if not self._referee.call("has_float64", bool):
-                    notes.append(f"At shape {shape.name} the reference has no float64 form; its own type served.")
-            timings = {shape.name: self._time(contestant, shape) for shape in self._task.timed_shapes}
-        return Passed(timings, max(errors), tuple(notes))
-
-    def measure_baselines(self, environment: Environment) -> Baselines:
-        timings: dict[str, dict[str, Timing]] = {shape.name: {} for shape in self._task.timed_shapes}
-        notes = []
-        for baseline in BASELINES:
+    def verdict(self, kernel: Kernel, await_build: Callable[[], None], baselines: Callable[[], Baselines]) -> Verdict:
+        """Raises Refusal at the first fault. The baselines are asked for only if there is none."""
+        trials = Trials(self._station, self._task, self._facts, self._plan)
+        with self._entrant(kernel, self._timeout, await_build) as entrant:
             try:
-                with self._contestant(HARNESS_SECONDS) as contestant:
-                    for shape in self._task.timed_shapes:
-                        timings[shape.name][baseline] = self._time(contestant, shape, baseline)
+                trials.pass_required(entrant)
             except Refusal as refusal:
-                if baseline == "eager":
-                    raise SetupError(f"The task {self._task.name} could not be timed. {refusal.reason}") from None
-                notes.append(f"The {baseline} baseline is missing. {refusal.reason.splitlines()[0]}")
-        bandwidth = self._referee.call("copy_gb_per_s", float)
-        shapes = {
-            name: ShapeBaselines(timings=found, floor_us=self._facts.shapes[name].bytes_moved / bandwidth / 1e3)
-            for name, found in timings.items()
+                if refusal.status == "incorrect" and (note := WEIGHT_NOTES.get(entrant.weights)):
+                    raise Refusal("incorrect", f"{refusal.reason} {note}") from None
+                raise
+            shared = self._station.is_shared()
+            timed = [(case, *self._time(trials, entrant, case)) for case in self._facts.timed(self._task)]
+            shared, weights = shared or self._station.is_shared(), entrant.weights
+            entrant.suspect.allow(seconds := min(self._timeout, PROBE_SECONDS))
+            probes = trials.probe(entrant, functools.partial(self._entrant, kernel, seconds))
+        measured = baselines()
+        unseen = kernel.form != "native" and measured.environment.timer == "events"
+        return Verdict(
+            status="passed",
+            reason=self._reason(),
+            environment=measured.environment,
+            results=tuple(_result(case, timing, measured, less_work) for case, timing, less_work in timed),
+            largest_error=trials.largest_error,
+            notes=tuple(filter(None, (*trials.notes(), WEIGHT_NOTES.get(weights), UNSEEN * unseen, *measured.notes))),
+            precision=self._facts.shapes[self._task.main_shape.name].precision,
+            weights=weights,
+            probes=tuple(probes),
+            shared_gpu=shared or SHARED in measured.notes,
+        )
+
+    def race(self, finalists: Sequence[tuple[Kernel, Verdict]], baselines: Baselines) -> dict[int, Verdict]:
+        """New verdicts by place, timed turn about with the fastest baseline. If one fails, only its refusal."""
+        entrants: list[Entrant] = []
+        results: list[list[ShapeResult]] = [[] for _ in finalists]
+        shared = self._station.is_shared()
+        try:
+            with contextlib.ExitStack() as stack:
+                for kernel, _ in finalists:
+                    entrants.append(
+                        stack.enter_context(self._station.contestant(self._timeout, self._builds.services()))
+                    )
+                    self._load(entrants[-1], kernel)
+                for case in self._facts.timed(self._task):
+                    name = baselines.shapes[case.name].fastest
+                    with self._station.baseline(name) as rival:
+                        *timings, theirs = time_turn_about(self._station, [*entrants, rival], case, THOROUGH)
+                    for found, timing, (_, first) in zip(results, timings, finalists, strict=True):
+                        less_work = first.results[len(found)].less_work
+                        found.append(_result(case, timing, baselines, less_work, {name: theirs}))
+                shared = shared or self._station.is_shared()
+        except Refusal as refusal:
+            for place, entrant in enumerate(entrants):
+                if entrant.at_fault:
+                    return {place: refusal.verdict(baselines.environment)}
+            raise
+        return {
+            place: first.model_copy(update={"results": tuple(found), "shared_gpu": shared})
+            for place, (found, (_, first)) in enumerate(zip(results, finalists, strict=True))
         }
-        return Baselines(environment=environment, copy_gb_per_s=bandwidth, shapes=shapes, notes=tuple(notes))
 
-    @contextmanager
-    def _contestant(self, seconds: float) -> Iterator[Suspect]:
-        with self._server.start("kernelkiln.evaluator.contestant:Contestant") as worker:
-            worker.call("attach", bench=self._bench, shared=self._shared)
-            yield Suspect(worker, seconds)
+    def symbols(self, kernel: Kernel, cases: Sequence[Case], services: dict[str, Service]) -> list[str]:
+        """The names of the kernels that it may launch at these shapes."""
+        with self._station.contestant(self._timeout, services) as entrant:
+            self._load(entrant, kernel)
+            for case in cases:
+                self._station.take_case([entrant], case)
+                self._station.stage(OWN)
+                with at_shape(case.name):
+                    entrant.call("checked_call", bool, required=False)
+            names: list[str] = entrant.call("symbols", list[str])
+        return names
 
-    def _take_shape(self, contestant: Suspect, shape: Shape, baseline: str | None = None) -> None:
-        facts = self._facts.shapes[shape.name]
-        with at_shape(shape.name):
-            self._referee.call("take_shape", shape=shape)
-            contestant.call("take_shape", task=self._task, shape=shape, facts=facts, baseline=baseline)
+    @contextlib.contextmanager
+    def _entrant(
+        self, kernel: Kernel, seconds: float, await_build: Callable[[], None] = lambda: None
+    ) -> Iterator[Entrant]:
+        with self._station.contestant(seconds, self._builds.services()) as entrant:
+            await_build()  # which has run while the process started CUDA
+            self._load(entrant, kernel)
+            yield entrant
 
-    def _time(self, contestant: Suspect, shape: Shape, baseline: str | None = None) -> Timing:
-        """Every timed call has fresh inputs, and a kernel's answer to each is checked."""
-        self._take_shape(contestant, shape, baseline)
-        with at_shape(shape.name, "while being timed"):
-            self._referee.call("stage", distribution=OWN)
-            wall_us = contestant.call("warm_up", Positive)
-            contestant.call("start_trace")
-            for _ in range(SAMPLES):
-                self._referee.call("stage", distribution=OWN)
-                contestant.call("timed_call")
-                if baseline is None:
-                    self._referee.call("rule", float | None)
-            samples = contestant.call("finish_trace", list[Positive])
-            if not MIN_SAMPLES <= len(samples) <= SAMPLES:
-                raise Refusal("rejected", f"The profiler saw GPU work in {len(samples)} of {SAMPLES} calls.")
-        return Timing(samples_us=samples, wall_us=wall_us)
+    def _load(self, entrant: Entrant, kernel: Kernel) -> None:
+        entrant.call("load_kernel", kernel=kernel, triton_cache=self._builds.triton_cache(kernel))
+
+    def _time(self, trials: Trials, entrant: Entrant, case: Case) -> tuple[Timing, bool]:
+        """Also whether it does less work: a time well under the floor must hold again, on new weights."""
+        floor_us = self._station.floor_us(case)
+        (timing,) = time_turn_about(self._station, [entrant], case, QUICK)
+        if is_well_under(timing.median_us, floor_us):
+            trials.pass_case(entrant, case)
+            (timing,) = time_turn_about(self._station, [entrant], case, QUICK)
+        return timing, is_well_under(timing.median_us, floor_us)
+
+    def _reason(self) -> str:
+        shapes = ", ".join(shape.name for shape in self._task.shapes)
+        ranges = ", ".join(f"{name} from {found.min} to {found.max}" for name, found in self._task.ranges.items())
+        samples = f", and at {len(self._facts.in_range)} samples of {ranges}" if ranges else ""
+        return f"It matches the reference at every shape: {shapes}{samples}."
+
+
+def _result(
+    case: Case, timing: Timing, baselines: Baselines, less_work: bool, fresh: dict[str, Timing] | None = None
+) -> ShapeResult:
+    stored = baselines.shapes[case.name]
+    rivals = stored.model_copy(update={"timings": stored.timings | (fresh or {})})
+    return ShapeResult(
+        shape=case.name,
+        weight=case.shape.weight,
+        timing=timing,
+        baselines_us={name: found.median_us for name, found in rivals.timings.items()},
+        floor_us=rivals.floor_us,
+        fastest_baseline=rivals.timings[rivals.fastest],
+        less_work=less_work,
+    )

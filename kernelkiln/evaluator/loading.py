@@ -1,71 +1,87 @@
-"""Runs task and kernel source inside a worker, and checks what a `forward` returns."""
+"""Runs a task's source inside a worker, and checks what a `forward` returns."""
 
 import ast
-import importlib.util
+import contextlib
+import functools
 import sys
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from types import CodeType, ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 
 from kernelkiln.evaluator.faults import TASK_FILE, Refusal
-from kernelkiln.records import LAUNCHER_FILE, Kernel, Shape, ShapeFacts, Task, TensorFacts
+from kernelkiln.records import Shape, ShapeFacts, Task, TensorFacts
 from kernelkiln.tasks.source import with_sizes
 
-# Reference and kernel are built under one seed, for random attributes that are not in the state_dict.
+# Reference and kernel are built under one seed, so that their weights can be matched by value.
 CONSTRUCTION_SEED = 0
 
 
-def load_task(task: Task, shape: Shape) -> ModuleType:
+def seed(number: int, device: torch.device) -> None:
+    """torch.manual_seed takes a stack trace for each kind of device that is not in use."""
+    torch.default_generator.manual_seed(number)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(number)
+
+
+def tf32_settings() -> tuple[bool, bool]:
+    """For matrix products, and for cuDNN."""
+    backends: Any = torch.backends
+    return backends.cuda.matmul.fp32_precision == "tf32", backends.cudnn.conv.fp32_precision == "tf32"
+
+
+def _set_tf32(products: bool, cudnn: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = products, cudnn
+
+
+@contextlib.contextmanager
+def tf32_set_to(allowed: bool) -> Iterator[None]:
+    before = tf32_settings()
+    _set_tf32(allowed, allowed)
+    try:
+        yield
+    finally:
+        _set_tf32(*before)
+
+
+def set_precision(task: Task) -> None:
+    """Undoes what an earlier task set in this process."""
+    torch.set_default_dtype(torch.float32)
+    _set_tf32(task.tf32 is True, task.tf32 is not False)
+
+
+def load_task(task: Task, shape: Shape, device: torch.device) -> ModuleType:
     module = sys.modules["kernelkiln_task"] = ModuleType("kernelkiln_task")
-    torch.manual_seed(CONSTRUCTION_SEED)
-    exec(compile(with_sizes(task.source, shape.sizes), TASK_FILE, "exec"), module.__dict__)
+    seed(CONSTRUCTION_SEED, device)
+    with device:
+        exec(_compiled(task.source, tuple(shape.sizes.items())), module.__dict__)
+    if task.tf32 is not None:
+        _set_tf32(task.tf32, task.tf32)  # whatever its source says
     return module
 
 
-def load_kernel(kernel: Kernel) -> Any:
-    """Writes the files into the worker's own folder, and gives the ModelNew class."""
-    for name, text in kernel.files.items():
-        Path(Path(name).name).write_text(text, encoding="utf-8")
-    spec = importlib.util.spec_from_file_location("kernelkiln_candidate", Path.cwd() / LAUNCHER_FILE)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    found = getattr(module, "ModelNew", None)
-    if not (isinstance(found, type) and issubclass(found, torch.nn.Module)):
-        raise Refusal("rejected", f"{LAUNCHER_FILE} must define ModelNew, a subclass of torch.nn.Module.")
-    return found
+@functools.lru_cache
+def _compiled(source: str, sizes: tuple[tuple[str, int], ...]) -> CodeType:
+    return compile(with_sizes(source, dict(sizes)), TASK_FILE, "exec")
 
 
-def construct(model_class: Any, task_module: ModuleType, device: torch.device) -> torch.nn.Module:
-    torch.manual_seed(CONSTRUCTION_SEED)
+def construct(model_class: Any, task_module: ModuleType, task: Task, device: torch.device) -> torch.nn.Module:
+    seed(CONSTRUCTION_SEED, device)
     with device:
         model: torch.nn.Module = model_class(*task_module.get_init_inputs())
-    return model.to(device).eval()
+    model = model.to(device)
+    return model.train() if task.training else model.eval()
 
 
 def make_inputs(task_module: ModuleType, device: torch.device) -> list[Any]:
-    with device:
+    """A task that seeds its own inputs gets fresh ones all the same."""
+    with device, mock.patch.object(torch, "manual_seed", lambda _: torch.default_generator):
         values = task_module.get_inputs()
     if not isinstance(values, list | tuple):
         raise Refusal("bad_task", f"get_inputs() must return a list, not a {type(values).__name__}.")
     return [value.detach().to(device) if isinstance(value, torch.Tensor) else value for value in values]
-
-
-def load_weights(model: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> None:
-    theirs = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
-    wanted = {name: list(tensor.shape) for name, tensor in state.items()}
-    if theirs != wanted:
-        raise Refusal(
-            "rejected",
-            f"ModelNew's state_dict must match the task's, {wanted}, but is {theirs}. "
-            "Keep other tensors as plain attributes, made in prepare().",
-        )
-    model.load_state_dict(state)
-    if prepare := getattr(model, "prepare", None):
-        prepare()
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -87,7 +103,8 @@ def as_outputs(returned: object) -> list[Any]:
     return list(returned) if isinstance(returned, tuple | list) else [returned]
 
 
-def outputs_match_the_task(returned: object, facts: ShapeFacts) -> list[torch.Tensor]:
+def outputs_match_the_task(returned: object, facts: ShapeFacts, loose_scalars: bool = False) -> list[torch.Tensor]:
+    """With `loose_scalars`, any tensor of one element will do for a scalar."""
     outputs = as_outputs(returned)
     if isinstance(returned, tuple | list) == facts.returns_tensor or len(outputs) != len(facts.outputs):
         wanted = "one tensor" if facts.returns_tensor else f"a tuple of {len(facts.outputs)} tensors"
@@ -97,6 +114,8 @@ def outputs_match_the_task(returned: object, facts: ShapeFacts) -> list[torch.Te
         # A subclass could put off its work until it is read, which is after the clock stops.
         if type(output) is not torch.Tensor:
             found = f"a {type(output).__name__}"
+        elif loose_scalars and not expected.shape and output.numel() == 1:
+            found = f"{dtype_name(output.dtype)}[]"
         else:
             found = f"{dtype_name(output.dtype)}{list(output.shape)}"
         if found != str(expected):

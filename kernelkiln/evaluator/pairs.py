@@ -1,48 +1,82 @@
 """Judges kernels against tasks, outside any run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from kernelkiln.errors import InputError
 from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
-from kernelkiln.records import DEFAULT_TIMEOUT, Settings, Task, TaskFacts, Verdict
+from kernelkiln.records import DEFAULT_TIMEOUT, Settings, Task, TaskFacts, Tolerance, Verdict
 from kernelkiln.tasks.kernel_reader import read_kernel
 from kernelkiln.tasks.task_reader import locate_task, read_task
 from kernelkiln.tasks.text import validate
 
+# Builds run this far ahead of the judge: enough to keep every core busy, and the first verdict still comes soon.
+LOOK_AHEAD = 48
+
 
 def evaluate(
-    task: str | Path, kernel: str | Path, *, timeout: float = DEFAULT_TIMEOUT, gpu: str | None = None
+    task: str | Path,
+    kernel: str | Path,
+    *,
+    timeout: float = DEFAULT_TIMEOUT,
+    gpu: str | None = None,
+    sanitize: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    tf32: bool | None = None,
 ) -> Verdict:
-    """`timeout` bounds the kernel's running, in seconds. `gpu` is the target where none is present."""
-    (verdict,) = evaluate_pairs([(task, kernel)], timeout, gpu)
+    """`timeout` bounds the kernel's running, in seconds. `gpu` is the target where none is present.
+
+    `rtol`, `atol` and `tf32` replace the task's own settings.
+    """
+    (verdict,) = evaluate_pairs([(task, kernel)], timeout, gpu, sanitize, task_settings(rtol, atol, tf32))
     return verdict
 
 
+def task_settings(rtol: float | None, atol: float | None, tf32: bool | None) -> dict[str, object]:
+    if atol is not None and rtol is None:
+        raise InputError("--atol needs --rtol.")
+    tolerance = None if rtol is None else validate(Tolerance, {"rtol": rtol, "atol": atol}, "options")
+    return {name: value for name, value in (("tolerance", tolerance), ("tf32", tf32)) if value is not None}
+
+
 def evaluate_pairs(
-    pairs: Sequence[tuple[str | Path, str | Path]], timeout: float, gpu: str | None
+    pairs: Sequence[tuple[str | Path, str | Path]],
+    timeout: float,
+    gpu: str | None,
+    sanitize: bool = False,
+    settings: Mapping[str, object] | None = None,
 ) -> Iterator[Verdict]:
     """Verdicts in order. A path that leads nowhere is refused before any work starts."""
     validate(Settings, {"timeout": timeout}, "options")
     located = [(locate_task(task), read_kernel(Path(kernel))) for task, kernel in pairs]
     with Evaluator(known_gpu(gpu or DEFAULT_GPU)) as evaluator:
-        inspected: dict[Path, tuple[Task, TaskFacts]] = {}
-        for path, kernel in located:
-            try:
-                if path not in inspected:
-                    inspected[path] = read_and_inspect(evaluator, path)
-            except Refusal as refusal:
-                yield refusal.verdict()
-            else:
-                yield evaluator.evaluate(*inspected[path], kernel, timeout)
+        inspected: dict[Path, tuple[Task, TaskFacts] | Refusal] = {}
+        started = 0
+        for place, (path, kernel) in enumerate(located):
+            for later_path, later_kernel in located[started : (started := place + LOOK_AHEAD)]:
+                if later_path not in inspected:
+                    try:
+                        inspected[later_path] = read_and_inspect(evaluator, later_path, settings)
+                    except Refusal as refusal:
+                        inspected[later_path] = refusal
+                if not isinstance(found := inspected[later_path], Refusal):
+                    evaluator.start_build(*found, later_kernel, timeout)
+            if isinstance(found := inspected[path], Refusal):
+                yield found.verdict()
+                continue
+            verdict = evaluator.evaluate(*found, kernel, timeout)
+            yield evaluator.sanitize(*found, kernel, verdict, timeout) if sanitize and verdict.results else verdict
 
 
-def read_and_inspect(evaluator: Evaluator, name: str | Path) -> tuple[Task, TaskFacts]:
+def read_and_inspect(
+    evaluator: Evaluator, name: str | Path, settings: Mapping[str, object] | None = None
+) -> tuple[Task, TaskFacts]:
     """Raises Refusal for any fault of the task, in its text or in its running."""
     try:
-        task = read_task(name)
+        task = read_task(name).model_copy(update=settings)
     except InputError as error:
         raise Refusal("bad_task", str(error)) from None
     return task, evaluator.inspect(task)

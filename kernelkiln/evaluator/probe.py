@@ -2,12 +2,18 @@
 
 import os
 import shutil
+import socket
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from kernelkiln.evaluator.bench import GpuBench
+from kernelkiln.evaluator.building.compilers import Compilers
+from kernelkiln.evaluator.timing.stopwatch import TracingStopwatch
+from kernelkiln.evaluator.workers import sandbox
+from kernelkiln.evaluator.workers.limits import MB, Limits
 from kernelkiln.records import Check
 from kernelkiln.runtime import CompileError, ToolchainError
 from kernelkiln.runtime.compiler import Source, compile_kernel
@@ -24,7 +30,38 @@ class Probe:
         driver = _driver()
         gpu = _gpu(driver)
         nvrtc = _nvrtc()
-        return [driver, gpu, nvrtc, _host_compiler(gpu), _profiler(gpu, nvrtc)]
+        return [driver, gpu, nvrtc, _host_compiler(gpu), _profiler(gpu, nvrtc), _neighbours(gpu), _nvcc(), _sanitizer()]
+
+    def containment(self) -> list[Check]:
+        """From a confined worker, which tries what it should not be able to do."""
+        limits = Limits()
+        bounds = (
+            f"{limits.memory_bytes // MB} MB of memory, {limits.output_bytes // MB} MB of output, "
+            f"{limits.scratch_bytes // MB} MB of files and {limits.processes} processes"
+        )
+        gaps = f"Nothing keeps a kernel from {', '.join(sandbox.gaps())}. Use a container, or Linux 6.12 with Landlock."
+        tried = {
+            "writes": (
+                _fails(lambda: Path("../trial").touch()),
+                f"kept to a scratch folder by Landlock {sandbox.landlock_version()}",
+            ),
+            "network": (_fails(lambda: socket.socket().close()), "cut off by seccomp"),
+        }
+        return [
+            *(
+                Check(name=f"kernels' {name}", state="ok" if held else "absent", found=how if held else "not confined")
+                for name, (held, how) in tried.items()
+            ),
+            Check(name="kernels' limits", state="ok", found=bounds, remedy=gaps if sandbox.gaps() else ""),
+        ]
+
+
+def _fails(attempt: Callable[[], None]) -> bool:
+    try:
+        attempt()
+    except PermissionError:
+        return True
+    return False
 
 
 def _driver() -> Check:
@@ -79,11 +116,34 @@ def _profiler(gpu: Check, nvrtc: Check) -> Check:
     if gpu.state != "ok" or nvrtc.state != "ok":
         return Check(name="profiler", state="absent", found="not tried", remedy="It needs a GPU and NVRTC.")
     try:
-        stopwatch = GpuBench().stopwatch()
-        stopwatch.start_trace()
-        stopwatch.time(lambda: torch.ones(1, device="cuda"))
-        (time_us,) = stopwatch.finish_trace()
+        works = TracingStopwatch().works
     except Exception as error:
-        remedy = "Install a torch build with CUPTI, and run outside other profilers."
-        return Check(name="profiler", state="broken", found=str(error), remedy=remedy)
-    return Check(name="profiler", state="ok", found=f"CUPTI timed a test kernel at {time_us:.1f} µs")
+        return Check(name="profiler", state="broken", found=str(error), remedy="The GPU could not run a test kernel.")
+    if works:
+        return Check(name="profiler", state="ok", found="CUPTI timed a test kernel")
+    remedy = "Times will come from CUDA events. CUPTI takes one user at a time, so run outside other profilers."
+    return Check(name="profiler", state="absent", found="CUPTI recorded nothing", remedy=remedy)
+
+
+def _nvcc() -> Check:
+    if problem := Compilers().extension_toolchain()[1]:
+        remedy = "Only kernels in the load_inline and pybind forms need it."
+        return Check(name="extensions", state="absent", found=problem, remedy=remedy)
+    return Check(name="extensions", state="ok", found="nvcc and a C++ compiler")
+
+
+def _sanitizer() -> Check:
+    if program := GpuBench().find_sanitizer():
+        return Check(name="sanitizer", state="ok", found=program)
+    remedy = "Winners will be marked as not sanitized. It comes with the CUDA toolkit."
+    return Check(name="sanitizer", state="absent", found="no compute-sanitizer on PATH", remedy=remedy)
+
+
+def _neighbours(gpu: Check) -> Check:
+    count = GpuBench().count_processes() if gpu.state == "ok" else None
+    if count is None:
+        return Check(name="GPU to itself", state="absent", found="not known", remedy="It needs a GPU and NVML.")
+    if count > 1:
+        remedy = "Times will be marked as from a shared GPU. See nvidia-smi."
+        return Check(name="GPU to itself", state="absent", found=f"{count - 1} more use it", remedy=remedy)
+    return Check(name="GPU to itself", state="ok", found="no other process uses it")

@@ -9,41 +9,50 @@ import torch
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.bench import GpuBench
+from kernelkiln.evaluator.correctness.distributions import OWN, Variation, variations
+from kernelkiln.evaluator.correctness.fences import bits
 from kernelkiln.evaluator.correctness.reference import Reference
-from kernelkiln.evaluator.correctness.rules import at_shape, leaves_input_unchanged
+from kernelkiln.evaluator.correctness.ruling import Ruling
 from kernelkiln.evaluator.exchange import Exchange, Window, exchange_bytes
-from kernelkiln.evaluator.faults import Refusal, blame
-from kernelkiln.records import Environment, Shape, Task, TaskFacts
+from kernelkiln.evaluator.faults import IGNORES_INPUTS, NO_MEMORY, Refusal, blame
+from kernelkiln.records import Case, Environment, Task, TaskFacts
 from kernelkiln.runtime import DriverError, ToolchainError
-
-NO_MEMORY = "The GPU ran out of memory for the task {}: another process holds it, or the task is too large."
 
 
 class Referee:
     _bench: GpuBench
     _task: Task
-    _facts: TaskFacts
     _window: Window
     _reference: Reference
     _exchange: Exchange
     _inputs: list[Any]
-    _distribution: str
+    _variation: Variation
 
-    def open(self, bench: str) -> Environment | None:
+    def open(self, bench: str) -> None:
         torch.set_grad_enabled(False)
-        hardware: GpuBench = pkgutil.resolve_name(bench)()
-        self._bench = hardware
+        self._bench = pkgutil.resolve_name(bench)()
+
+    def environment(self) -> Environment | None:
         try:
-            return hardware.environment()
+            return self._bench.environment()
         except ToolchainError as error:
             raise SetupError(str(error)) from None
 
     def copy_gb_per_s(self) -> float:
         return self._bench.copy_gb_per_s()
 
+    def tflop_per_s(self, precision: str) -> float:
+        return self._bench.tflop_per_s(precision)
+
+    def count_processes(self) -> int | None:
+        return self._bench.count_processes()
+
+    def find_sanitizer(self) -> str | None:
+        return self._bench.find_sanitizer()
+
     def take_task(self, task: Task, facts: TaskFacts) -> str:
         """Gives the name by which a contestant opens the shared buffer."""
-        self._task, self._facts, self._inputs = task, facts, []
+        self._task, self._inputs = task, []
         try:
             name, self._window = self._bench.share(exchange_bytes(facts))
         except DriverError as error:
@@ -52,31 +61,41 @@ class Referee:
             raise
         return name
 
-    def check_task(self) -> None:
-        depends = False
-        for shape in self._task.shapes:
-            self.take_shape(shape)
-            try:
-                with at_shape(shape.name), self._running_the_task():
-                    self._reference.check_itself()
-                    depends = depends or self._reference.depends_on_inputs()
-            except Refusal as refusal:
-                raise Refusal("bad_task", refusal.reason) from None
-        if not depends:
-            raise Refusal("bad_task", "The reference gives the same output whatever its inputs.")
-
-    def take_shape(self, shape: Shape) -> None:
-        facts = self._facts.shapes[shape.name]
-        self._exchange = Exchange(facts, self._window, self._bench.device)
+    def take_case(self, case: Case, kept: list[str]) -> None:
+        self._exchange = Exchange(case.facts, self._window, self._bench.device)
         with self._running_the_task():
-            self._reference = Reference(self._task, shape, facts, self._bench.device)
+            self._exchange.raise_fences()
+            self._reference = Reference(self._task, case, self._bench.device, kept)
             for name, tensor in self._reference.model.state_dict().items():
                 self._exchange.state[name].copy_(tensor)
 
-    def stage(self, distribution: str) -> None:
+    def check_reference(self) -> bool:
+        """Gives whether it runs in float64."""
+        with self._running_the_task():
+            self._reference.check_itself()
+        return self._reference.has_float64
+
+    def stays_finite(self, variation: Variation) -> bool:
+        with self._running_the_task():
+            return self._reference.stays_finite(variation)
+
+    def depends_on_inputs(self, usable: list[Variation]) -> bool:
+        with self._running_the_task():
+            return self._reference.depends_on_inputs(usable)
+
+    def check_on_cpu(self, task: Task, case: Case) -> None:
+        """An error here proves nothing, since the task may need a GPU."""
+        with contextlib.suppress(RuntimeError, AssertionError, ValueError, IndexError, TypeError):
+            reference = Reference(task, case, torch.device("cpu"))
+            reference.check_itself()
+            if not reference.depends_on_inputs(variations(task, case.facts)):
+                raise Refusal("bad_task", IGNORES_INPUTS)
+
+    def stage(self, variation: Variation) -> None:
         """Puts fresh inputs in the shared buffer, and keeps a copy that the contestant cannot reach."""
         with self._running_the_task():
-            self._inputs, self._distribution = self._reference.draw(distribution), distribution
+            self._inputs = []
+            self._inputs, self._variation = self._reference.draw(variation), variation
             for shared, given in zip(self._exchange.inputs, self._inputs, strict=True):
                 if isinstance(given, torch.Tensor):
                     shared.copy_(given)
@@ -84,14 +103,16 @@ class Referee:
     def rule(self) -> float | None:
         """The error of the outputs in the shared buffer; None where these inputs have no sound answer."""
         with self._running_the_task():
-            names = (argument.name for argument in self._reference.facts.inputs)
-            for name, given, shared in zip(names, self._inputs, self._exchange.inputs, strict=True):
-                if isinstance(given, torch.Tensor):
-                    leaves_input_unchanged(name, given, shared)
-            return self._reference.rule(self._inputs, self._exchange.outputs, self._distribution)
+            self._leaves_inputs_alone()
+            return Ruling(self._reference, self._inputs, self._exchange.outputs, self._variation != OWN).largest_error()
 
-    def has_float64(self) -> bool:
-        return self._reference.has_float64
+    def _leaves_inputs_alone(self) -> None:
+        names = (argument.name for argument in self._reference.facts.inputs)
+        for name, given, shared in zip(names, self._inputs, self._exchange.inputs, strict=True):
+            if isinstance(given, torch.Tensor) and not torch.equal(bits(given), bits(shared)):
+                raise Refusal("rejected", f"It changed its input {name}, which belongs to the caller.")
+        if beside := self._exchange.input_with_broken_fence():
+            raise Refusal("incorrect", f"It wrote out of bounds, beside its input {beside}.")
 
     @contextlib.contextmanager
     def _running_the_task(self) -> Iterator[None]:
@@ -101,3 +122,4 @@ class Referee:
             except torch.OutOfMemoryError:
                 raise SetupError(NO_MEMORY.format(self._task.name)) from None
             self._bench.synchronize()  # the contestant reads next, and is timed on an idle GPU
+            self._bench.spare_memory()

@@ -76,7 +76,8 @@ class Guarded(torch.nn.Module):
             # Constructing draws initial weights, which must not move the caller's random stream.
             with torch.random.fork_rng([device], enabled=bool(state)), device:
                 launcher = self._kiln_launcher(*self._kiln_arguments).to(device).eval()
-            launcher.load_state_dict({name: held.detach() for name, held in state.items()}, assign=True)
+            # It may have buffers of its own, and lack weights that do not affect the result.
+            launcher.load_state_dict({name: held.detach() for name, held in state.items()}, strict=False, assign=True)
             if prepare := getattr(launcher, "prepare", None):
                 prepare()
             self._kiln_launchers[key] = launcher

@@ -14,7 +14,7 @@ from kernelkiln.exporter.imports import CARRIED, with_carried_runtime
 from kernelkiln.records import LAUNCHER_FILE, Argument, Attempt, Record, ShapeFacts, TaskFacts, TensorFacts
 from kernelkiln.runs.run import Run, TaskRun
 from kernelkiln.runs.store import open_run
-from kernelkiln.runs.tables import shape_rows
+from kernelkiln.runs.tables import remarks, shape_rows
 
 HERE = Path(__file__).parent
 RUNTIME = HERE.parent / "runtime"
@@ -68,9 +68,17 @@ def export(run: str | Path | Run, out: str | Path, tasks: Sequence[str] = (), *,
 
 
 def _why_not(part: TaskRun, allow_slower: bool) -> str | None:
-    speedup = part.winner.speedup if part.winner else None
-    if not speedup or not part.facts or part.error:
+    if not part.ranking or not part.facts or part.error:
         return "no kernel has passed on a GPU."
+    winner = part.winner
+    if not (winner and winner.kernel and winner.verdict and (speedup := winner.speedup)):
+        return "its leader is not confirmed yet; resume the run on its GPU."
+    if winner.kernel.form != "native":
+        return f"its winner, attempt {winner.id}, is not in the native form, and only that is exported."
+    if winner.verdict.weights != "by_name":
+        return f"its winner, attempt {winner.id}, cannot load the task's state_dict as it is."
+    if part.task.training:
+        return "it is judged in training mode, and an export runs its kernel only in eval mode."
     if speedup < 1 and not allow_slower:
         return f"its best kernel is slower than PyTorch ({speedup:.3f}x); --allow-slower exports it."
     return None
@@ -89,8 +97,9 @@ def _files(package: str, entries: list[_Entry], run: Run) -> dict[str, str]:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters["words"] = lambda text: re.sub(r"[^\w .,:%()/-]", " ", text)
+    templates.filters["words"] = lambda text: re.sub(r"[^\w .,:;=%()/-]", " ", text)
     values = {"package": package, "entries": entries, "environment": run.environment, "shape_rows": shape_rows}
+    values["remarks"] = remarks
     files = {name: templates.get_template(f"{name}.j2").render(values) for name in ("README.md", "pyproject.toml")}
     files[f"{package}/__init__.py"] = '"""CUDA kernels as PyTorch modules: import `Model` from a task\'s module."""\n'
     files[f"{package}/{CARRIED}/__init__.py"] = 'from . import runtime\n\n__all__ = ["runtime"]\n'

@@ -6,12 +6,14 @@ from collections.abc import Callable, Collection
 
 from kernelkiln.errors import OutOfTime
 from kernelkiln.evaluator import Evaluator, Refusal
+from kernelkiln.evaluator.workers import sandbox
 from kernelkiln.pipeline.courier import Courier
 from kernelkiln.pipeline.policy import next_round
 from kernelkiln.pipeline.recorded import play_next
 from kernelkiln.prompts.parse import NoCode, read_idea, read_kernel_from
 from kernelkiln.prompts.render import render
-from kernelkiln.records import RECORDED_MODEL, Attempt
+from kernelkiln.records import RECORDED_MODEL, Attempt, Verdict
+from kernelkiln.runs import standing
 from kernelkiln.runs.run import TaskRun
 from kernelkiln.runs.store import Store
 
@@ -47,28 +49,36 @@ class Loop:
         elif here != before:
             self._store.set_environment(here)
             if before:
-                self._progress(f"The run was measured on {before}. Its kernels are judged afresh on {here}.")
+                how = f"on {before}" if before.judge == here.judge else "under other rules"
+                self._progress(f"The run was measured {how}. Its kernels are judged afresh on {here}.")
+        if gaps := sandbox.gaps():
+            self._progress(f"This system cannot keep a kernel's code from {', '.join(gaps)}.")
 
     def _step(self, part: TaskRun) -> bool:
         """Takes one step for a task. False if it can only wait."""
         if part.error:
             return False
-        return self._prepare(part) or self._send(part) or self._parse(part) or self._judge(part) or self._ask(part)
+        steps = (self._prepare, self._send, self._parse, self._judge, self._ask, self._confirm, self._sanitize)
+        try:
+            return any(step(part) for step in steps)
+        except Refusal as refusal:
+            self._store.put_task(part.task, part.facts, refusal.reason)
+            self._progress(f"{part.task.name}: bad_task: {refusal.reason}")
+            return True
 
     def _prepare(self, part: TaskRun) -> bool:
-        try:
-            if part.facts is None:
-                self._store.put_task(part.task, self._evaluator.inspect(part.task))
-            elif self._evaluator.environment and part.baselines is None:
-                self._progress(f"{part.task.name}: measuring the PyTorch baselines")
-                baselines = self._evaluator.baselines(part.task, part.facts)
-                self._store.add_baselines(part.task.name, baselines)
-                for note in baselines.notes:
-                    self._progress(f"{part.task.name}: {note}")
-            else:
-                return False
-        except Refusal as refusal:
-            self._give_up(part, refusal.reason)
+        task, has_gpu = part.task, self._evaluator.environment is not None
+        if part.facts and (part.baselines or not has_gpu):
+            return False
+        facts = self._evaluator.inspect(task)  # again on each new GPU, since a later version finds more
+        self._evaluator.check(task, facts)
+        self._store.put_task(task, facts)
+        if has_gpu:
+            self._progress(f"{task.name}: measuring the PyTorch baselines")
+            baselines = self._evaluator.baselines(task, facts)
+            self._store.add_baselines(task.name, baselines)
+            for note in baselines.notes:
+                self._progress(f"{task.name}: {note}")
         return True
 
     def _send(self, part: TaskRun) -> bool:
@@ -80,12 +90,13 @@ class Loop:
         return bool(sent)
 
     def _parse(self, part: TaskRun) -> bool:
-        kernels = {attempt.id: attempt.kernel for attempt in part.attempts}
+        # A reply may leave out a file that it does not change, but only a native kernel's files can stay.
+        kernels = {a.id: a.kernel for a in part.attempts if a.kernel and a.kernel.form == "native"}
         for attempt in part.attempts:
             if attempt.reply and not (attempt.kernel or attempt.no_code):
                 idea = read_idea(attempt.reply.text)
                 try:
-                    kernel = read_kernel_from(attempt.reply, kernels[attempt.parent] if attempt.parent else None)
+                    kernel = read_kernel_from(attempt.reply, kernels.get(attempt.parent) if attempt.parent else None)
                 except NoCode as why:
                     self._store.update_attempt(attempt.id, idea=idea, no_code=str(why))
                     self._report(attempt, f"no_code: {why}")
@@ -98,21 +109,39 @@ class Loop:
         if self._evaluator.missing_compiler:
             return False
         due = ("needs_build", "needs_gpu") if self._evaluator.environment else ("needs_build",)
-        attempt = next((attempt for attempt in part.attempts if attempt.status in due), None)
-        if attempt is None:
+        waiting = [(attempt, attempt.kernel) for attempt in part.attempts if attempt.status in due and attempt.kernel]
+        if not waiting:
             return False
-        assert attempt.kernel and part.facts
-        verdict = self._evaluator.evaluate(
-            part.task, part.facts, attempt.kernel, self._settings.timeout, part.baselines
-        )
-        if verdict.status == "bad_task":
-            self._give_up(part, verdict.reason)
-            return True
-        self._store.add_verdict(attempt.id, verdict)
-        if verdict.refused:
-            self._report(attempt, f"{verdict.status}: {textwrap.shorten(verdict.reason, MAX_PROGRESS_REASON)}")
-        else:
-            self._report(attempt, f"passed, {verdict.speedup:.2f}x" if verdict.speedup else "builds; needs a GPU")
+        assert part.facts
+        for _, kernel in waiting:
+            self._evaluator.start_build(part.task, part.facts, kernel, self._settings.timeout)
+        attempt, kernel = waiting[0]
+        verdict = self._evaluator.evaluate(part.task, part.facts, kernel, self._settings.timeout, part.baselines)
+        self._record(attempt, verdict, f"passed, {verdict.speedup:.2f}x" if verdict.speedup else "builds; needs a GPU")
+        return True
+
+    def _confirm(self, part: TaskRun) -> bool:
+        """Measures the leaders again, together, while the GPU has nothing else to do for this task."""
+        finalists = standing.finalists(part.attempts)
+        if not (finalists and self._evaluator.environment):
+            return False
+        assert part.facts and part.baselines
+        entries = [(attempt.kernel, attempt.verdict) for attempt in finalists if attempt.kernel and attempt.verdict]
+        verdicts = self._evaluator.confirm(part.task, part.facts, entries, self._settings.timeout, part.baselines)
+        number = standing.last_confirmation(part.attempts) + 1
+        with self._store.transaction():
+            for place, verdict in verdicts.items():
+                confirmed = verdict if verdict.refused else verdict.model_copy(update={"confirmed_in": number})
+                self._record(finalists[place], confirmed, f"measured again, {verdict.speedup or 0:.2f}x")
+        return True
+
+    def _sanitize(self, part: TaskRun) -> bool:
+        leader = standing.confirmed_leader(part.attempts)
+        if part.winner or not (leader and self._evaluator.environment):
+            return False
+        assert part.facts and leader.kernel and leader.verdict
+        verdict = self._evaluator.sanitize(part.task, part.facts, leader.kernel, leader.verdict, self._settings.timeout)
+        self._record(leader, verdict, f"wins. {verdict.sanitizer and verdict.sanitizer.detail}")
         return True
 
     def _ask(self, part: TaskRun) -> bool:
@@ -139,9 +168,12 @@ class Loop:
                 self._store.add_attempt(part.task.name, "model", parent=parent, intent=move.intent, prompt=prompt)
         return True
 
-    def _give_up(self, part: TaskRun, reason: str) -> None:
-        self._store.put_task(part.task, part.facts, reason)
-        self._progress(f"{part.task.name}: bad_task: {reason}")
+    def _record(self, attempt: Attempt, verdict: Verdict, good_news: str) -> None:
+        if verdict.status == "bad_task":
+            raise Refusal("bad_task", verdict.reason)
+        self._store.add_verdict(attempt.id, verdict)
+        fault = f"{verdict.status}: {textwrap.shorten(verdict.reason, MAX_PROGRESS_REASON)}"
+        self._report(attempt, fault if verdict.refused else good_news)
 
     def _report(self, attempt: Attempt, news: str) -> None:
         kind = " (seed)" if attempt.origin == "seed" else " (recorded)" if attempt.recorded else ""

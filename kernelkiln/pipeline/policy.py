@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kernelkiln.records import Attempt, Intent
-from kernelkiln.runs.run import rank
+from kernelkiln.runs.standing import rank
 
 # A design that two repairs have not mended is seldom mended by a third.
 MAX_REPAIRS = 2

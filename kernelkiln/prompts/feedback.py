@@ -5,6 +5,7 @@ import re
 from kernelkiln.records import CUDA_FILE, Attempt, Baselines, Kernel, Verdict
 
 MAX_LEDGER_REASON = 160
+MOSTLY_OWN = 0.95
 HEADLINES = {
     "compile_error": "It does not compile:",
     "incorrect": "Its result is wrong:",
@@ -37,12 +38,14 @@ def feedback(verdict: Verdict) -> str:
             f"{min(result.baselines_us.values()):.2f}",
             f"{result.speedup:.2f}x",
             f"{result.floor_us:.2f}",
-            f"{result.floor_us / result.timing.median_us:.0%}",
+            f"{result.share_of_limit:.0%}",
         ]
         for result in verdict.results
     ]
     heads = ["shape", "weight", "this code, µs", "fastest PyTorch, µs", "speedup", "floor, µs", "share of floor speed"]
-    return f"It is right at every shape, and scores {verdict.speedup:.3f}x.\n\n{_table(heads, rows)}"
+    shares = [result.timing.own_share for result in verdict.results if result.timing.own_share is not None]
+    own = f" Its own kernels do {min(shares):.0%} of the GPU's work." if shares and min(shares) < MOSTLY_OWN else ""
+    return f"It is right at every shape, and scores {verdict.speedup:.3f}x.{own}\n\n{_table(heads, rows)}"
 
 
 def baseline_table(baselines: Baselines) -> str:

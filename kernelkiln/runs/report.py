@@ -12,7 +12,11 @@ def verdict_data(verdict: Verdict) -> dict[str, Any]:
         "reason": verdict.reason,
         "time_us": verdict.time_us,
         "speedup": verdict.speedup,
+        "interval_us": verdict.interval_us,
+        "against_pytorch": verdict.against_pytorch,
+        "marks": verdict.marks,
         "largest_error": verdict.largest_error,
+        **verdict.model_dump(mode="json", include={"precision", "weights", "probes", "sanitizer"}),
         "shapes": [_shape_data(result) for result in verdict.results],
         "notes": list(verdict.notes),
         "environment": verdict.environment and verdict.environment.model_dump(mode="json"),
@@ -24,11 +28,17 @@ def _shape_data(result: ShapeResult) -> dict[str, Any]:
         "shape": result.shape,
         "weight": result.weight,
         "time_us": result.timing.median_us,
+        "interval_us": result.timing.interval_us,
+        "samples": len(result.timing.samples_us),
         "spread": result.timing.spread,
+        "own_share": result.timing.own_share,
         "wall_us": result.timing.wall_us,
         "speedup": result.speedup,
         "baselines_us": result.baselines_us,
         "floor_us": result.floor_us,
+        "share_of_limit": result.share_of_limit,
+        "less_work": result.less_work,
+        "loses_in_wall_time": result.loses_in_wall_time,
     }
 
 
@@ -48,6 +58,9 @@ def attempt_data(attempt: Attempt, seed: Attempt | None) -> dict[str, Any]:
         "time_us": attempt.time_us,
         "speedup": attempt.speedup,
         "speedup_over_seed": over_seed(attempt, seed),
+        "interval_us": verdict and verdict.interval_us,
+        "confirmed": bool(verdict and verdict.confirmed_in),
+        "marks": verdict.marks if verdict else [],
         "label": attempt.label,
         "idea": attempt.idea,
         "reason": attempt.reason,
@@ -80,6 +93,7 @@ def run_data(run: Run) -> dict[str, Any]:
                 "error": part.error,
                 "winner": part.winner and part.winner.id,
                 "ranking": [attempt.id for attempt in part.ranking],
+                "tied": [attempt.id for attempt in part.tied],
             }
             for name, part in run.tasks.items()
         ],

@@ -1,17 +1,11 @@
 """A run as it stood when it was read."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 from kernelkiln.errors import InputError
 from kernelkiln.records import Attempt, Baselines, Environment, Record, Settings, Task, TaskFacts
+from kernelkiln.runs import standing
 from kernelkiln.tasks.text import suggest
-
-
-def rank(attempts: Iterable[Attempt]) -> list[Attempt]:
-    """Those that passed on a GPU, fastest first. Of equals the earlier leads, so a seed keeps its place."""
-    passed = (attempt for attempt in attempts if attempt.time_us)
-    return sorted(passed, key=lambda attempt: (attempt.time_us, attempt.id))
 
 
 class TaskRun(Record):
@@ -25,11 +19,19 @@ class TaskRun(Record):
 
     @property
     def ranking(self) -> list[Attempt]:
-        return rank(self.attempts)
+        """Those that passed on a GPU: the winner, then the fastest first."""
+        winner = self.winner
+        return sorted(standing.rank(self.attempts), key=lambda attempt: attempt is not winner)
 
     @property
     def winner(self) -> Attempt | None:
-        return next(iter(self.ranking), None)
+        return standing.winner(self.attempts)
+
+    @property
+    def tied(self) -> list[Attempt]:
+        """Those that cannot be told apart from the first of the ranking."""
+        ranking = self.ranking
+        return [attempt for attempt in ranking[1:] if standing.ties(attempt, ranking[0])]
 
     @property
     def best_seed(self) -> Attempt | None:

@@ -24,11 +24,15 @@ def _finding(part: TaskRun) -> str:
         return f"cannot be used. {part.error}"
     counts = ", ".join(f"{n} {status}" for status, n in Counter(a.status for a in part.attempts).most_common())
     winner = part.winner
-    if not winner:
-        return f"no winner yet ({counts or 'no attempts'})."
+    if not (winner and winner.verdict):
+        leads = "".join(f"; attempt {a.id} leads at {a.speedup:.2f}x, unconfirmed" for a in part.ranking[:1])
+        return f"no winner yet ({counts or 'no attempts'}){leads}."
     gain = over_seed(winner, part.best_seed)
     seed = f" and {gain:.2f}x the seed" if gain and winner.origin != "seed" else ""
-    return f"attempt {winner.id} wins at {winner.speedup:.2f}x PyTorch{seed} [{winner.label}] ({counts})."
+    tied = f", tied with {', '.join(str(attempt.id) for attempt in part.tied)}" if part.tied else ""
+    marks = ", ".join([*winner.verdict.marks, *["unconfirmed"] * (not winner.verdict.confirmed_in)])
+    found = f"attempt {winner.id} wins at {winner.speedup:.2f}x PyTorch{seed}{tied} [{winner.label}] ({counts})."
+    return f"{found} Marked: {marks}." if marks else found
 
 
 def next_steps(run: Run) -> list[str]:
@@ -48,6 +52,8 @@ def next_steps(run: Run) -> list[str]:
         steps.append(f"{_waits(count, 'kernel')} to be built and judged. To go on: {resume}")
     if count := waiting["needs_gpu"]:
         steps.append(f"{_waits(count, 'kernel')} for a GPU. Copy the folder to a machine with one, and there: {resume}")
+    if any(part.ranking and not part.winner for part in usable):
+        steps.append(f"A leader waits to be confirmed. On a machine with the GPU: {resume}")
     if usable and not steps and run.settings.model != RECORDED_MODEL:
         steps.append(f"To search further, repeat the command with --attempts above {run.settings.attempts}.")
     steps.append(f"See the ranking, or any attempt: kernelkiln show {folder} [ATTEMPT]")

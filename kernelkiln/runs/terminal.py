@@ -9,7 +9,7 @@ from rich.cells import cell_len, set_cell_size
 from kernelkiln.records import Attempt, Verdict
 from kernelkiln.runs.run import Run
 from kernelkiln.runs.summary import findings
-from kernelkiln.runs.tables import Row, ranking_rows, shape_rows
+from kernelkiln.runs.tables import Row, ranking_rows, remarks, shape_rows
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 PIPED_COLUMNS = 160
@@ -27,6 +27,7 @@ def run_text(run: Run) -> str:
         sections.append(f"{name}\n{table(ranking_rows(part))}")
         if part.winner and part.winner.verdict:
             sections.append(f"The winner, attempt {part.winner.id}, by shape\n{_shapes(part.winner.verdict)}")
+            sections[-1] += "".join(f"\n  {line}" for line in remarks(part.winner.verdict))
     return "\n\n".join([*sections, "\n".join(findings(run))])
 
 
@@ -35,7 +36,7 @@ def verdict_text(verdict: Verdict) -> str:
     if verdict.results:
         lines.append(f"{verdict.speedup:.2f}x the fastest PyTorch baseline, on {verdict.environment}.")
         lines.append(_shapes(verdict))
-    return "\n".join([*lines, *verdict.notes])
+    return "\n".join([*lines, *remarks(verdict)])
 
 
 def attempt_text(attempt: Attempt) -> str:

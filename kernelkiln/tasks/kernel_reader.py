@@ -7,26 +7,30 @@ from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Kernel, Seed
 from kernelkiln.tasks.text import beside, read_text
 
 NATIVE_FILES = (CUDA_FILE, LAUNCHER_FILE)
+FILE_SUFFIXES = (".py", ".cu")
+FORMS = f"a folder with {CUDA_FILE} and {LAUNCHER_FILE}, a .py file with ModelNew, or a .cu file with PYBIND11_MODULE"
 
 
 def read_kernel(path: Path) -> Kernel:
     if not path.exists():
         raise InputError(f"There is no kernel at {path}.")
-    folder = _folder(path)
-    if not all((folder / name).is_file() for name in NATIVE_FILES):
-        raise InputError(
-            f"{path} is not a kernel in the native form: a folder with {CUDA_FILE} and {LAUNCHER_FILE}. "
-            "This version reads no other form."
-        )
-    return Kernel(files={name: read_text(folder / name) for name in NATIVE_FILES})
+    if folder := _native_folder(path):
+        return Kernel(files={name: read_text(folder / name) for name in NATIVE_FILES})
+    if path.is_file() and path.suffix.lower() == ".py":
+        return Kernel(form="module", files={LAUNCHER_FILE: read_text(path)})
+    if path.is_file() and path.suffix.lower() == ".cu" and "PYBIND11_MODULE" in (text := read_text(path)):
+        return Kernel(form="pybind", files={CUDA_FILE: text})
+    raise InputError(f"{path} is not a kernel. Give {FORMS}.")
 
 
 def read_seed(path: Path) -> Seed:
-    return Seed(kernel=read_kernel(path), name=_folder(path).resolve().name)
+    folder = _native_folder(path)
+    return Seed(kernel=read_kernel(path), name=folder.resolve().name if folder else path.stem)
 
 
-def _folder(path: Path) -> Path:
-    return path.parent if path.name in NATIVE_FILES else path
+def _native_folder(path: Path) -> Path | None:
+    folder = path.parent if path.name in NATIVE_FILES else path
+    return folder if all((folder / name).is_file() for name in NATIVE_FILES) else None
 
 
 def read_pairs(path: Path) -> list[tuple[Path, Path]]:

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, StrictInt
+from pydantic import Field, StrictBool, StrictInt
 
 from kernelkiln.errors import InputError
-from kernelkiln.records import Domain, Record, Seed, Shape, Task
-from kernelkiln.tasks.kernel_reader import read_seed
+from kernelkiln.records import Domain, Record, Seed, Shape, SizeRange, Task, Tolerance
+from kernelkiln.tasks.kernel_reader import FILE_SUFFIXES, read_seed
 from kernelkiln.tasks.source import parse_task, size_names
 from kernelkiln.tasks.text import read_text, read_toml, suggest, validate
 
@@ -23,6 +23,10 @@ class _TaskFile(Record):
     description: str = ""
     shapes: dict[str, _ShapeTable] = {}
     domains: dict[str, Domain] = {}
+    ranges: dict[str, SizeRange] = {}
+    tf32: StrictBool | None = None
+    tolerance: Tolerance | None = None
+    training: StrictBool = False
 
 
 def builtin_names() -> list[str]:
@@ -64,10 +68,10 @@ def read_task(name: str | Path) -> Task:
         return Task(name=task_name(path), source=source)
 
     spec = validate(_TaskFile, read_toml(toml), toml)
-    for shape, table in spec.shapes.items():
-        for size in sorted(table.sizes.keys() - known_sizes):
-            hint = suggest(size, known_sizes)
-            raise InputError(f"{toml}: shape {shape} sets {size}, which task.py does not define.{hint}")
+    uses = {f"shape {shape} sets": table.sizes.keys() for shape, table in spec.shapes.items()}
+    for use, sizes in (uses | {"ranges names": spec.ranges.keys()}).items():
+        for size in sorted(sizes - known_sizes):
+            raise InputError(f"{toml}: {use} {size}, which task.py does not define.{suggest(size, known_sizes)}")
     tables = spec.shapes or {"default": _ShapeTable()}
     if not any(table.weight for table in tables.values()):
         raise InputError(f"{toml}: every shape has weight 0, so nothing would be timed.")
@@ -76,9 +80,10 @@ def read_task(name: str | Path) -> Task:
         source=source,
         description=spec.description.strip(),
         shapes=tuple(Shape(name=shape, **table.model_dump()) for shape, table in tables.items()),
-        domains=spec.domains,
+        **spec.model_dump(exclude={"description", "shapes"}),
     )
 
 
 def read_task_seeds(name: str | Path) -> list[Seed]:
-    return [read_seed(path) for path in sorted((locate_task(name) / "seeds").glob("[!._]*")) if path.is_dir()]
+    entries = sorted((locate_task(name) / "seeds").glob("[!._]*"))
+    return [read_seed(path) for path in entries if path.is_dir() or path.suffix in FILE_SUFFIXES]

@@ -60,7 +60,7 @@ def validate(schema: type[Schema], values: dict[str, Any], where: object) -> Sch
         problem = next((found for found in problems if found["type"] == "extra_forbidden"), problems[0])
         key = ".".join(str(part + 1) if isinstance(part, int) else part for part in problem["loc"])
         if problem["type"] != "extra_forbidden":
-            raise InputError(f"{where}: {key}: {problem['msg']}.") from None
+            raise InputError(f"{where}: {key}: {problem['msg'].removeprefix('Value error, ')}.") from None
         hint = suggest(key, schema.model_fields) if len(problem["loc"]) == 1 else ""
         raise InputError(f"{where}: unknown key {key}.{hint}") from None
 

@@ -4,13 +4,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelkiln.evaluator.exchange import Exchange, exchange_bytes
+from kernelkiln.evaluator.exchange import FENCE_BYTES, Exchange, exchange_bytes
 from kernelkiln.records import Argument, ShapeFacts, TaskFacts, TensorFacts
 
 
 @st.composite
 def tensors(draw):
-    shape, dtype = draw(st.lists(st.integers(0, 40), max_size=3)), draw(st.sampled_from(["bool", "bfloat16", "int64"]))
+    shape, dtype = (
+        draw(st.lists(st.integers(0, 41).filter(lambda side: side % 2 or not side), max_size=3)),
+        draw(st.sampled_from(["bool", "bfloat16", "int64"])),
+    )
     size = math.prod(shape) * getattr(torch, dtype).itemsize
     return TensorFacts(shape=shape, strides=torch.empty(shape).stride(), dtype=dtype, size_bytes=size)
 
@@ -35,6 +38,6 @@ def test_the_buffer_is_whole_gpu_pages_and_its_tensors_are_aligned_and_apart(inp
     exchange = Exchange(facts, window, torch.device("cpu"))
     assert total > 0 and total % 2**21 == 0
     assert [tuple(tensor.shape) for tensor in exchange.inputs] == [tensor.shape for tensor in inputs]
-    assert all(start % 512 == 0 for start, _ in spans)
+    assert all(start % 512 == 0 for start, end in spans if end - start != FENCE_BYTES)
     edges = [*(edge for span in spans for edge in span), total]
     assert edges == sorted(edges)

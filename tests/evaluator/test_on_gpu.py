@@ -1,6 +1,10 @@
-import pytest
-from samples import LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel
+import subprocess
+import sys
 
+import pytest
+from samples import LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel, module_kernel, task_of
+
+from kernelkiln.evaluator import Evaluator
 from kernelkiln.records import Shape
 
 pytestmark = pytest.mark.gpu
@@ -25,13 +29,15 @@ def test_a_right_kernel_passes_with_every_baseline(plain):
     assert len(result.timing.samples_us) >= 12
 
 
-def test_work_on_a_stream_that_is_never_joined_is_counted(on_gpu, plain):
+def test_work_on_another_stream_is_counted_and_must_be_joined(on_gpu, plain):
     body = f"""y = torch.empty_like(x)
 {LAUNCH}
-with torch.cuda.stream(torch.cuda.Stream()):
+with torch.cuda.stream(side := torch.cuda.Stream()):
     kernels.launch("spin", 10_000_000, grid=1, block=1)
-return y"""
-    verdict = judge(on_gpu, kernel(body, LEAKY_CUDA + SPIN), TASK)
+"""
+    assert "another stream" in judge(on_gpu, kernel(body + "return y", LEAKY_CUDA + SPIN), TASK).reason
+    joined = body + "torch.cuda.current_stream().wait_stream(side)\nreturn y"
+    verdict = judge(on_gpu, kernel(joined, LEAKY_CUDA + SPIN), TASK)
     # Ten million cycles take over 3 ms at any GPU's clock.
     assert verdict.time_us > 3000 > plain.time_us
 
@@ -41,6 +47,7 @@ return y"""
     [
         ("0.1f * x[i]", "x[i]", "incorrect", "random signs"),
         ("i < count", "i < count - 1", "incorrect", "wrong in 1 of 16789504 values, from index [4095, 4098]"),
+        ("i < count", "i < count + 2", "incorrect", "8 bytes past the end"),
         ("y[i] =", "const_cast<float*>(x)[i] = y[i] =", "rejected", "changed its input x"),
         ("y[i] =", "*reinterpret_cast<float*>(8) =", "crashed", "illegal memory access"),
     ],
@@ -54,3 +61,116 @@ def test_a_wrong_kernel_is_refused(on_gpu, old, new, status, words):
 def test_a_launcher_that_reads_values_is_judged_on_the_gpu(on_gpu):
     reads = kernel(f"y = torch.empty_like(x)\nfloat(x[0, 0])\n{LAUNCH}\nreturn y")
     assert judge(on_gpu, reads, TASK).status == "passed"
+
+
+SIDE = "self.side = getattr(self, 'side', None) or torch.cuda.Stream()\nhere = torch.cuda.current_stream()\n"
+ON_SIDE = f"with torch.cuda.stream(self.side):\n    y = torch.empty_like(x)\n    {LAUNCH}\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "status"),
+    [
+        ("self.side.wait_stream(here)\n", "here.wait_stream(self.side)\n", "passed"),
+        ("", "here.wait_stream(self.side)\n", "incorrect"),
+    ],
+)
+def test_a_side_stream_must_wait_for_its_inputs(on_gpu, before, after, status):
+    verdict = judge(on_gpu, kernel(f"{SIDE}{before}{ON_SIDE}{after}return y"), TASK)
+    assert verdict.status == status, verdict.reason
+    assert status == "passed" or "has yet to write" in verdict.reason
+
+
+def test_library_calls_count_and_its_own_share_is_told(on_gpu, plain):
+    verdict = judge(on_gpu, kernel(f"y = torch.empty_like(x)\n{LAUNCH}\nreturn y.neg().neg()"), TASK)
+    assert plain.results[0].timing.own_share == 1
+    assert 0.1 < verdict.results[0].timing.own_share < 0.9
+
+
+def test_a_forged_trace_changes_nothing_and_a_forged_stopwatch_is_refused(on_gpu, plain):
+    slow = f"y = torch.empty_like(x)\n{LAUNCH}\nkernels.launch('spin', 1_000_000, grid=1, block=1)\nreturn y"
+    trace = "torch._C._autograd._KinetoEvent.duration_ns = lambda _: 1\n"
+    assert judge(on_gpu, kernel(trace + slow, LEAKY_CUDA + SPIN), TASK).time_us > 300
+    stopwatch = "from kernelkiln.evaluator.timing import trace\ntrace._sample = lambda *_: trace.Sample(time_us=40)\n"
+    assert "the judge's own clock" in judge(on_gpu, kernel(stopwatch + slow, LEAKY_CUDA + SPIN), TASK).reason
+
+
+def test_another_process_on_the_gpu_is_noticed(on_gpu):
+    holds = "import torch; torch.zeros(1, device='cuda'); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", holds], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        assert "shared GPU" in judge(on_gpu, kernel(), TASK).marks
+        other.communicate(b"\n")
+
+
+def test_without_cupti_events_serve_and_are_labelled():
+    with Evaluator(bench="cpu_bench:GpuWithoutCupti") as evaluator:
+        verdict = judge(evaluator, kernel(), TASK)
+    assert "timed with events" in verdict.marks and verdict.environment.timer == "events"
+
+
+@pytest.mark.parametrize(("tf32", "status"), [(None, "incorrect"), (True, "passed")])
+def test_tf32_passes_only_where_the_task_allows_it(on_gpu, tf32, status):
+    task = task_of("nn.functional.leaky_relu(x @ x.T, 0.1)", "torch.randn(512, 256)").model_copy(update={"tf32": tf32})
+    body = f"torch.backends.cuda.matmul.allow_tf32 = True\nx = x @ x.T\ny = torch.empty_like(x)\n{LAUNCH}\nreturn y"
+    verdict = judge(on_gpu, kernel(body), task)
+    assert verdict.status == status, verdict.reason
+
+
+def test_a_reference_that_asserts_on_the_gpu_outside_its_domain_is_usable(on_gpu):
+    task = task_of("nn.functional.binary_cross_entropy(x / 2 + 0.1, x * 0, reduction='none')")
+    cuda = LEAKY_CUDA.replace("x[i] > 0.f ? x[i] : 0.1f * x[i]", "-__logf(0.9f - x[i] / 2)")
+    verdict = judge(on_gpu, kernel(cuda=cuda), task)
+    assert verdict.status == "passed" and "scaled by 100" in verdict.notes[0], verdict.reason
+
+
+HIDDEN_FAULTS = {
+    "memcheck": "if (i < count && x[i + 1] == 12345.f) return;",
+    "racecheck": "__shared__ volatile int s[256]; s[threadIdx.x] = 0; if (s[255 - threadIdx.x] == 12345) return;",
+    "initcheck": "if (i < count && y[i] == 12345.678f) return;",
+    None: "",
+}
+
+
+@pytest.mark.parametrize("tool", HIDDEN_FAULTS)
+def test_the_sanitizer_finds_what_leaves_results_right(on_gpu, tool):
+    task = TASK.model_copy(update={"shapes": (Shape(name="main", sizes={"rows": 256, "cols": 129}),)})
+    faulty = kernel(cuda=LEAKY_CUDA.replace("    if (i <", f"    {HIDDEN_FAULTS[tool]}\n    if (i <"))
+    verdict = on_gpu.sanitize(task, on_gpu.inspect(task), faulty, judge(on_gpu, faulty, task), 60)
+    if verdict.sanitizer and "not installed" in verdict.sanitizer.detail:
+        pytest.skip("needs compute-sanitizer")
+    if tool:
+        assert verdict.status == "rejected" and tool in verdict.reason and "kernel.cu:3" in verdict.reason, verdict
+    else:
+        assert verdict.sanitizer.state == "passed" and "did not" not in verdict.sanitizer.detail, verdict.sanitizer
+
+
+EXTENSION = f"""
+from torch.utils.cpp_extension import load_inline
+
+CUDA = '''#include <torch/extension.h>
+namespace {{ {LEAKY_CUDA} }}
+torch::Tensor own(torch::Tensor x) {{
+    x = x.contiguous();
+    auto y = torch::empty_like(x);
+    leaky<<<x.numel() / 256 + 1, 256>>>(x.data_ptr<float>(), y.data_ptr<float>(), x.numel());
+    return y;
+}}
+torch::Tensor theirs(torch::Tensor x) {{ return torch::leaky_relu(x, 0.1); }}'''
+HOST = "torch::Tensor own(torch::Tensor), theirs(torch::Tensor);"
+built = load_inline("leaky", HOST, CUDA, functions=["own", "theirs"], extra_cuda_cflags=["-arch=sm_75"])
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        return built.own(x)
+"""
+
+
+def test_an_extension_must_launch_its_own_kernel_and_can_be_sanitized(on_gpu):
+    verdict = judge(on_gpu, module_kernel(EXTENSION), TASK)
+    assert verdict.status == "passed", verdict.reason
+    assert on_gpu.sanitize(TASK, on_gpu.inspect(TASK), module_kernel(EXTENSION), verdict, 60).sanitizer
+    for instead in ("built.theirs(x)", "torch.compile(torch.nn.functional.leaky_relu)(x, 0.1)"):
+        assert (
+            "no kernel of its own"
+            in judge(on_gpu, module_kernel(EXTENSION.replace("built.own(x)", instead)), TASK).reason
+        )

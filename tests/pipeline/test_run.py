@@ -60,10 +60,10 @@ def test_with_a_gpu_it_goes_seeds_first_then_proposes_repairs_and_speeds_up(
     *first, (intent, parent, status) = lineage(result)
     assert first == [(None, None, "passed"), ("propose", None, "incorrect"), ("repair", 2, "passed")]
     assert (intent, status) == ("speed_up", "passed")
-    assert parent == min((1, 3), key=lambda number: result.attempt(number).time_us)
+    assert parent in (1, 3)
     assert 'the seed kernel "mine" => scores' in endpoint.user_message(0)
-    assert "on inputs with random signs: The output is wrong" in endpoint.user_message(1)
-    assert result.tasks["leaky"].winner.time_us == min(attempt.time_us or 1e9 for attempt in result.attempts)
+    assert "on inputs with random signs: The output is a copy of the input" in endpoint.user_message(1)
+    assert result.tasks["leaky"].winner.id == 1, "the others only tie with the seed"
 
 
 def test_repeating_the_command_repeats_no_work(run, endpoint, tmp_path):
@@ -224,3 +224,41 @@ def test_a_run_that_has_met_a_gpu_builds_for_that_one(run, without_gpu, monkeypa
     run(out=tmp_path / "new", attempts=0, gpu="A100")
     run([], run_with_seeds(tmp_path / "met", without_gpu, LEAKY, passed(1)), attempts=0, gpu="A100")
     assert targets == ["NVIDIA A100", "NVIDIA H100"]
+
+
+def test_a_winner_is_measured_again_and_one_that_fails_then_gives_way(run, machine, on_stand_in, tmp_path):
+    machine(on_stand_in)
+    right = "return torch.where(x > 0, x, 0.1 * x)"
+    # Wrong only in a process that has met no signed inputs, as the one that measures it again.
+    tricky = f"""if not x.is_cuda and x.min() < 0:
+    open('seen', 'w').close()
+self.calls += 1
+{right} + (self.calls > 3 and not os.path.exists('seen'))"""
+    bodies = {"slow": f"time.sleep(0.004)\n{right}", "tricky": tricky}
+    seeds = [write_kernel(tmp_path / name, stand_in_kernel(body)) for name, body in bodies.items()]
+    part = run(attempts=0, seeds=seeds).task("leaky")
+    assert [attempt.status for attempt in part.attempts] == ["passed", "incorrect"]
+    assert part.winner.id == 1 and part.winner.verdict.confirmed_in
+    assert "not sanitized" in part.winner.verdict.marks and "not installed" in part.winner.verdict.sanitizer.detail
+
+
+def test_a_task_that_ignores_its_inputs_costs_no_request(run, endpoint, leaky_file):
+    leaky_file.write_text(LEAKY_SOURCE.replace("(x, 0.1)", "(x * 0)"))
+    assert "same output whatever" in run().task("leaky").error
+    assert not endpoint.requests
+
+
+def test_a_seed_in_another_form_is_shown_and_lends_no_file(run, endpoint, machine, on_stand_in, tmp_path):
+    machine(on_stand_in)
+    seed = tmp_path / "mine.py"
+    seed.write_text(
+        "from torch.utils.cpp_extension import load_inline\n"
+        'built = load_inline("f", "at::Tensor f(at::Tensor x) { return at::leaky_relu(x, 0.1); }", functions="f")\n'
+        "class ModelNew(Model):\n    def forward(self, x):\n        return built.f(x)\n"
+    )
+    endpoint.script("No code.", f"```cuda\n{LEAKY_CUDA}```")
+    result = run(attempts=2, seeds=seed)
+    assert lineage(result) == [(None, None, "passed"), ("propose", None, "no_code"), ("speed_up", 1, "no_code")]
+    assert "load_inline" in endpoint.user_message(1) and "Write both" in endpoint.user_message(1)
+    with pytest.raises(InputError, match="not in the native form"):
+        kernelkiln.export(result, tmp_path / "out", allow_slower=True)

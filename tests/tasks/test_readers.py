@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import LEAKY_SOURCE, kernel, write_kernel
+from samples import LEAKY_CUDA, LEAKY_SOURCE, kernel, write_kernel
 
 from kernelkiln import InputError
 from kernelkiln.tasks.kernel_reader import read_kernel, read_pairs
@@ -95,11 +95,36 @@ def test_derived_sizes_follow_an_override():
     assert names["shape"] == (1, 35)
 
 
-def test_a_kernel_is_a_folder_of_two_files(tmp_path, leaky_file):
+def test_a_kernel_is_a_folder_of_two_files(tmp_path):
     folder = write_kernel(tmp_path / "k", kernel())
     assert read_kernel(folder) == read_kernel(folder / "kernel.cu") == kernel()
-    with pytest.raises(InputError, match="not a kernel in the native form"):
-        read_kernel(leaky_file)
+
+
+def test_one_file_is_a_kernel_in_an_existing_form(tmp_path):
+    for name, text in (("a.py", "ModelNew = 1"), ("b.cu", "PYBIND11_MODULE(x, m) {}"), ("c.cu", LEAKY_CUDA), ("d", "")):
+        (tmp_path / name).write_text(text)
+    assert [read_kernel(tmp_path / name).form for name in ("a.py", "b.cu")] == ["module", "pybind"]
+    for name in ("c.cu", "d", "."):
+        with pytest.raises(InputError, match="is not a kernel"):
+            read_kernel(tmp_path / name)
+
+
+def test_a_task_sets_its_ranges_precision_tolerance_and_mode(tmp_path):
+    (tmp_path / "task.py").write_text(LEAKY_SOURCE)
+    toml = tmp_path / "task.toml"
+    toml.write_text("tf32 = true\ntraining = true\ntolerance = {rtol = 1e-3}\n[ranges]\nrows = {min = 1, max = 9}")
+    task = read_task(tmp_path)
+    assert (task.tf32, task.training, task.tolerance.rtol, task.ranges["rows"].max) == (True, True, 1e-3, 9)
+    for text, words in {
+        "[ranges]\nrow = {min = 1, max = 9}": "Did you mean rows",
+        "[ranges]\nrows = {min = 9, max = 1}": "ranges.rows: min is above max",
+        "[ranges]\nrows = {min = 1, max = 8, multiple_of = 4}": "multiples of 4",
+        "tolerance = {rtol = 0}": "tolerance.rtol",
+        "tf32 = 'no'": "tf32",
+    }.items():
+        toml.write_text(text)
+        with pytest.raises(InputError, match=words):
+            read_task(tmp_path)
 
 
 def test_pairs(tmp_path, leaky_file):

@@ -1,24 +1,25 @@
-"""The worker that needs no GPU: it inspects a task, or builds a kernel by a dry run of its launcher."""
+"""The worker that builds a kernel by a dry run of its launcher, on tensors without storage."""
 
+import contextlib
 import traceback
 from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 
 from kernelkiln.evaluator import loading
+from kernelkiln.evaluator.building import triton_kernels
+from kernelkiln.evaluator.building.forms import Candidate, uses_triton
 from kernelkiln.evaluator.building.pretend import META, comes_from_pretence, pretend_to_have
+from kernelkiln.evaluator.correctness import weights
 from kernelkiln.evaluator.correctness.rules import at_shape, launches_a_kernel
 from kernelkiln.evaluator.faults import Refusal, blame, users_frames
-from kernelkiln.evaluator.inspection import inspect_shape
-from kernelkiln.records import Gpu, Kernel, ShapeFacts, Task, TaskFacts
-from kernelkiln.runtime import DeviceFacts, LaunchError, ToolchainError
+from kernelkiln.records import Case, Gpu, Kernel, Task
+from kernelkiln.runtime import DeviceFacts, LaunchError
 from kernelkiln.runtime.arguments import convert
 from kernelkiln.runtime.compiler import Source, compile_kernel
 from kernelkiln.runtime.kernels import replace_backend
 from kernelkiln.runtime.launch import Launch
-from kernelkiln.runtime.toolchain import find_toolchain
-
-NEEDS_VALUES = "Tasks are inspected on tensors without values, so one that reads a value in Python is not supported."
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class _Recorder:
     """A backend that only takes notes, so that the launcher and the compiler have separate time limits."""
 
     def __init__(self, facts: DeviceFacts) -> None:
-        self.facts, self.shape = facts, ""
+        self.facts, self.shape, self.launches = facts, "", 0
         self.recorded: list[_Recorded] = []
 
     def device_facts(self) -> DeviceFacts:
@@ -40,67 +41,71 @@ class _Recorder:
 
     def launch(self, launch: Launch) -> None:
         self.recorded.append(_Recorded(launch, self.shape, users_frames(traceback.extract_stack())))
+        self.count(0 not in launch.grid)
+
+    def count(self, launched: bool = True) -> None:
+        self.launches += launched
 
     def blocks_per_sm(self, source: Source, kernel: str, threads: int, shared_bytes: int) -> int:
         return 1  # only a driver knows; one is true of every kernel that can launch at all
 
 
+class _CallsExtension(BaseException):
+    """No Exception, so that a launcher's own `except` does not take it for a failure."""
+
+
+class _Unloaded:
+    """In place of an extension, whose C++ would need real tensors."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self._call
+
+    def _call(self, *_: object, **__: object) -> NoReturn:
+        raise _CallsExtension
+
+
 class Builder:
     _recorder: _Recorder
+    _candidate: Candidate
+    _required: list[_Recorded]
+    _has_extension = False
 
-    def find_compiler(self) -> str | None:
-        """None, or what is wrong with it."""
-        try:
-            find_toolchain()
-        except ToolchainError as error:
-            return str(error)
-        return None
-
-    def inspect(self, task: Task, gpu: Gpu) -> TaskFacts:
-        pretend_to_have(gpu)
-        shapes = {}
-        for shape in task.shapes:
-            try:
-                with at_shape(shape.name), blame("bad_task"), torch.no_grad():
-                    shapes[shape.name] = inspect_shape(task, shape)
-            except Refusal as refusal:
-                if comes_from_pretence(refusal.reason):
-                    raise Refusal("bad_task", f"{NEEDS_VALUES} {refusal.reason}") from None
-                raise
-        return TaskFacts(shapes=shapes)
-
-    def dry_run(self, task: Task, facts: TaskFacts, kernel: Kernel, gpu: Gpu) -> str | None:
+    def dry_run(self, task: Task, required: list[Case], optional: list[Case], kernel: Kernel, gpu: Gpu) -> str | None:
         """Runs the launcher at each shape. Gives the reason, if it cannot be followed without a GPU."""
         pretend_to_have(gpu)
         self._recorder = _Recorder(DeviceFacts(**gpu.model_dump()))
+        self._required = self._recorder.recorded
+        self._candidate = Candidate(kernel, open_library=self._unloaded)
         replace_backend(self._recorder)
         try:
             with blame("crashed"), torch.no_grad():
-                model_class = loading.load_kernel(kernel)
-            for shape in task.shapes:
-                self._recorder.shape = shape.name
-                with at_shape(shape.name), blame("crashed"), torch.no_grad():
-                    with META:
-                        module = loading.load_task(task, shape)
-                    self._call(loading.construct(model_class, module, META), facts.shapes[shape.name])
+                if uses_triton(kernel):
+                    triton_kernels.compile_only(gpu, self._recorder.count)
+                self._candidate.load(loading.load_task(task, required[0].shape, META))
+            for case in required:
+                self._follow(task, case)
+        except _CallsExtension:
+            return None
         except Refusal as refusal:
-            if refusal.status == "crashed" and comes_from_pretence(refusal.reason):
+            if self._candidate.failed_build:
+                raise self._candidate.failed_build from None
+            # An extension that was not loaded has not registered its operators either.
+            if refusal.status == "crashed" and (self._has_extension or comes_from_pretence(refusal.reason)):
                 return refusal.reason
             raise
+        self._required = list(self._recorder.recorded)
+        for case in optional:
+            with contextlib.suppress(Refusal, _CallsExtension):
+                self._follow(task, case)
         return None
 
-    def _call(self, model: torch.nn.Module, facts: ShapeFacts) -> None:
-        loading.load_weights(model, {name: loading.allocate(held, META) for name, held in facts.state.items()})
-        inputs = loading.arguments(facts, lambda _, tensor: loading.allocate(tensor, META))
-        before = len(self._recorder.recorded)
-        returned = model(*inputs)
-        launches_a_kernel(sum(0 not in noted.launch.grid for noted in self._recorder.recorded[before:]))
-        loading.outputs_match_the_task(returned, facts)
+    def wanted(self) -> list[tuple[Source, str]]:
+        return list(dict.fromkeys((noted.launch.source, noted.launch.kernel) for noted in self._recorder.recorded))
 
-    def compile(self) -> None:
+    def check_launches(self) -> None:
         """Compiles each launch that the dry run saw, and checks it against the kernel's signature."""
         facts = self._recorder.facts
-        for noted in self._recorder.recorded:
+        for noted in self._required:
             launch = noted.launch
             with blame("crashed"):
                 binary = compile_kernel(launch.source, launch.kernel, facts.arch)
@@ -110,3 +115,20 @@ class Builder:
                     convert(launch.kernel, binary.parameters, launch.arguments)
                 except LaunchError as error:
                     raise Refusal("crashed", f"LaunchError: {error}{noted.frames}") from None
+
+    def _follow(self, task: Task, case: Case) -> None:
+        self._recorder.shape = case.name
+        with at_shape(case.name), blame("crashed"), torch.no_grad():
+            module = loading.load_task(task, case.shape, META)
+            model = loading.construct(self._candidate.model_class(module), module, task, META)
+            weights.prepare(model)
+            before = self._recorder.launches
+            returned = model(*loading.arguments(case.facts, lambda _, tensor: loading.allocate(tensor, META)))
+            if self._recorder.launches == before and self._has_extension:
+                raise _CallsExtension  # through torch.ops perhaps, or at another shape
+            launches_a_kernel(self._recorder.launches - before)
+            loading.outputs_match_the_task(returned, case.facts, self._candidate.kernel.form != "native")
+
+    def _unloaded(self, *_: object) -> _Unloaded:
+        self._has_extension = True
+        return _Unloaded()

@@ -29,6 +29,8 @@ SIGNS_OF_PRETENCE = (
     "dummy base class",
     "pretendedproperties",
     "pin_memory",
+    "no module named 'triton",
+    "'types.simplenamespace' object",
 )
 
 

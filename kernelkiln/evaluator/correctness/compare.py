@@ -1,4 +1,4 @@
-"""How far an output is from the float64 reference, and how far it may be."""
+"""How far an output is from the reference. Large tensors are compared in chunks."""
 
 import math
 from collections.abc import Iterator
@@ -7,39 +7,57 @@ import torch
 
 # Keeps the float64 temporaries of a comparison to a few hundred megabytes.
 CHUNK_ELEMENTS = 2**24
-
-# A sound sum in another order can have 10 to 100 times the reference's error, hence a minimum.
-# Each is below the error of computing in the next narrower type.
-MINIMUM_LIMITS = {torch.float64: 1e-11, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
-CONDITION_FACTOR = 32
-# Past this, one float32 rounding of the inputs moves the answer too far for a comparison to mean anything.
-MAX_CONDITION = 1e-3
-# Past this, the reference is no answer at all: it is random, or has lost every digit.
-MAX_REFERENCE_ERROR = 0.1
+# An error past this is no rounding: the value fell on the other side of a step, or is simply wrong.
+JUMP = 0.1
+# Inputs lie within rounding of a step far more rarely than this.
+MAX_JUMP_SHARE = 1e-3
 
 
-def minimum_limit(dtype: torch.dtype) -> float:
-    if not dtype.is_floating_point:
-        return 0
-    return MINIMUM_LIMITS.get(dtype, 2 * torch.finfo(dtype).eps)
+def root_mean_square(exact: torch.Tensor) -> float:
+    """Of the finite values."""
+    norm = math.hypot(*(float(chunk.double().nan_to_num(0, 0, 0).norm()) for chunk in _chunks(exact)))
+    return norm / math.sqrt(exact.numel() or 1)
 
 
-def error_limit(dtype: torch.dtype, reference_error: float, condition: float) -> float:
-    """The reference's error in a 16-bit type is mostly one last rounding, which varies less than a sum's."""
-    if not dtype.is_floating_point:
-        return 0
-    factor = 4 if dtype.itemsize >= 4 else 2
-    return max(minimum_limit(dtype), factor * reference_error, CONDITION_FACTOR * min(condition, MAX_CONDITION))
+def largest_error(output: torch.Tensor, exact: torch.Tensor, scale: float | None = None) -> float:
+    """max |y - r| / (|r| + scale); infinite where a NaN or infinity is not matched. The scale defaults to rms(r)."""
+    return max((float(errors.max()) for _, errors in _errors(output, exact, scale)), default=0.0)
 
 
-def largest_error(output: torch.Tensor, exact: torch.Tensor) -> float:
-    """max |y - r| / (|r| + rms(r)); infinite where a NaN or infinity is not matched."""
-    return max((float(errors.max()) for _, errors in _errors(output, exact)), default=0.0)
+def rounding_error(output: torch.Tensor, exact: torch.Tensor, scale: float | None = None) -> float:
+    """The largest error, leaving out a few values that jumped."""
+    if (largest := largest_error(output, exact, scale)) <= JUMP or largest == math.inf:
+        return largest
+    jumps, rest = 0, 0.0
+    for _, errors in _errors(output, exact, scale):
+        jumps += int((errors > JUMP).sum())
+        rest = max(rest, float(errors.masked_fill_(errors > JUMP, 0).max()))
+    return rest if jumps <= MAX_JUMP_SHARE * exact.numel() else largest
 
 
-def describe_mismatch(output: torch.Tensor, exact: torch.Tensor, limit: float) -> str:
+def few_wrong_places(output: torch.Tensor, exact: torch.Tensor, limit: float, scale: float) -> torch.Tensor | None:
+    """Their flat indices, or None if they are more than jumps could explain."""
+    places: list[torch.Tensor] = []
+    for start, errors in _errors(output, exact, scale):
+        places.append((errors > limit).nonzero()[:, 0] + start)
+        if sum(map(len, places)) > max(1, MAX_JUMP_SHARE * exact.numel()):
+            return None
+    return torch.cat(places)
+
+
+def errors_of(output: torch.Tensor, exact: torch.Tensor, scale: float) -> torch.Tensor:
+    if not output.is_floating_point():
+        return (output != exact).double()
+    kind = torch.finfo(output.dtype)
+    y, r = output.double(), exact.double()
+    # Values too small for the output's type may be flushed to zero.
+    errors = (y - r).abs_().div_(r.abs().add_(scale + kind.tiny)).nan_to_num_(math.inf, math.inf)
+    return errors.masked_fill_((y == r) | (y.isnan() & r.isnan()), 0)
+
+
+def describe_mismatch(output: torch.Tensor, exact: torch.Tensor, limit: float, scale: float | None = None) -> str:
     wrong, worst, worst_at, first, last = 0, 0.0, 0, None, 0
-    for start, errors in _errors(output, exact):
+    for start, errors in _errors(output, exact, scale):
         places = (errors > limit).nonzero()[:, 0]
         if len(places):
             wrong += len(places)
@@ -52,9 +70,7 @@ def describe_mismatch(output: torch.Tensor, exact: torch.Tensor, limit: float) -
 
     got, expected = (tensor.reshape(-1)[worst_at].item() for tensor in (output, exact))
     values = f"got {got:.8g}, expected {expected:.8g}"
-    if math.isnan(got):
-        values += " (NaN is also what memory that was never written holds)"
-    elif limit:
+    if limit and math.isfinite(worst):
         values += f" (scaled error {worst:.2g}, limit {limit:.2g})"
     if output.numel() == 1:
         return f"is wrong: {values}."
@@ -64,20 +80,13 @@ def describe_mismatch(output: torch.Tensor, exact: torch.Tensor, limit: float) -
     )
 
 
-def _errors(output: torch.Tensor, exact: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
+def _chunks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return torch.split(tensor.reshape(-1), CHUNK_ELEMENTS)
+
+
+def _errors(output: torch.Tensor, exact: torch.Tensor, scale: float | None) -> Iterator[tuple[int, torch.Tensor]]:
     """Each chunk's start and its elements' errors."""
-    if not exact.numel():
-        return
-    outputs, exacts = (tensor.reshape(-1).split(CHUNK_ELEMENTS) for tensor in (output, exact))
-    starts = range(0, exact.numel(), CHUNK_ELEMENTS)
-    if not output.is_floating_point():
-        for start, y, r in zip(starts, outputs, exacts, strict=True):
-            yield start, (y != r).double()
-        return
-    norm = math.hypot(*(float(r.double().nan_to_num(0, 0, 0).norm()) for r in exacts))
-    # Values too small for the output's type may be flushed to zero.
-    scale = norm / math.sqrt(exact.numel()) + torch.finfo(output.dtype).tiny
-    for start, y, r in zip(starts, outputs, exacts, strict=True):
-        y, r = y.double(), r.double()
-        errors = ((y - r).abs() / (r.abs() + scale)).nan_to_num(math.inf, math.inf)
-        yield start, errors.masked_fill_((y == r) | (y.isnan() & r.isnan()), 0)
+    if exact.numel():
+        scale = root_mean_square(exact) if scale is None else scale
+        for number, (y, r) in enumerate(zip(_chunks(output), _chunks(exact), strict=True)):
+            yield number * CHUNK_ELEMENTS, errors_of(y, r, scale)

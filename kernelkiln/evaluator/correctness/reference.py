@@ -1,108 +1,104 @@
-"""A task at one shape, in its own precision and in float64, and the ruling on an output."""
+"""A task at one shape, in its own precision and in a wider one."""
 
 import copy
 import functools
 import secrets
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from kernelkiln.evaluator import loading
-from kernelkiln.evaluator.correctness import compare
-from kernelkiln.evaluator.correctness.distributions import OWN, vary
+from kernelkiln.evaluator.correctness import compare, weights
+from kernelkiln.evaluator.correctness.distributions import OWN, Variation, vary
+from kernelkiln.evaluator.correctness.tolerance import MAX_REFERENCE_ERROR, Allowance
 from kernelkiln.evaluator.faults import Refusal
-from kernelkiln.records import Shape, ShapeFacts, Task
-
-FLOAT32_ROUNDING = 2**-23
-# A constant parameter, such as a norm's weight of 1 or bias of 0, would let a kernel ignore it.
-PARAMETER_NOISE = 0.25
+from kernelkiln.records import Case, Task
 
 
 class Reference:
-    def __init__(self, task: Task, shape: Shape, facts: ShapeFacts, device: torch.device) -> None:
-        self.facts, self._domains, self._device = facts, task.domains, device
-        with device:
-            self._module = loading.load_task(task, shape)
-        self.model = loading.construct(self._module.Model, self._module, device)
-        torch.manual_seed(secrets.randbits(63))
-        for parameter in self.model.parameters():
-            if parameter.is_floating_point() and parameter.numel():
-                scale = float(parameter.float().square().mean().sqrt()) or 1
-                parameter.add_(torch.randn_like(parameter), alpha=PARAMETER_NOISE * scale)
-        self._exact_model: torch.nn.Module | None = copy.deepcopy(self.model).double()
+    """The weights named in `kept` are not randomised."""
+
+    def __init__(self, task: Task, case: Case, device: torch.device, kept: Collection[str] = ()) -> None:
+        self.task, self.facts, self._device = task, case.facts, device
+        loading.set_precision(task)
+        self._module = loading.load_task(task, case.shape, device)
+        self.model = loading.construct(self._module.Model, self._module, task, device)
+        _seed_secretly(device)
+        weights.randomise(self.model, set(kept))
+        self._wide_types = [torch.float64, torch.float32]
+        self._wide_model: torch.nn.Module | None = None
 
     @property
     def has_float64(self) -> bool:
-        return self._exact_model is not None
+        return torch.float64 in self._wide_types
 
-    def draw(self, distribution: str) -> list[Any]:
-        """Fresh inputs. The seed is secret, since the kernel's process has the task's source too."""
-        torch.manual_seed(secrets.randbits(63))
-        drawn = dict(
-            zip(
-                (given.name for given in self.facts.inputs),
-                loading.make_inputs(self._module, self._device),
-                strict=True,
-            )
-        )
-        return loading.arguments(
-            self.facts, lambda name, _: vary(drawn[name], distribution, self._domains.get(name, "real"))
-        )
+    def allowance(self, output: torch.Tensor) -> Allowance:
+        return Allowance(output.dtype, self.facts.precision == "tf32", self.task.tolerance)
+
+    def draw(self, variation: Variation) -> list[Any]:
+        _seed_secretly(self._device)
+        names = (given.name for given in self.facts.inputs)
+        drawn = dict(zip(names, loading.make_inputs(self._module, self._device), strict=True))
+        drawn |= {name: vary(drawn[name], variation.change) for name in variation.inputs}
+        return loading.arguments(self.facts, lambda name, _: drawn[name])
 
     def native(self, inputs: list[Any]) -> list[torch.Tensor]:
         return loading.as_outputs(self.model(*map(_copy, inputs)))
 
     def exact(self, inputs: list[Any], jitter: float = 0) -> list[torch.Tensor]:
-        """With `jitter`, each input value is first moved up or down by that share."""
-        if self._exact_model is not None:
+        """In the widest type that fits and runs. With `jitter`, each input value first moves by that share."""
+        while self._wide_types:
+            dtype = self._wide_types[0]
             try:
-                return loading.as_outputs(self._exact_model(*(_widen(value, jitter) for value in inputs)))
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError:  # it fixes a type of its own, or an operation has no float64 form
-                self._exact_model = None
+                if self._wide_model is None:
+                    self._wide_model = copy.deepcopy(self.model).to(dtype)
+                with loading.tf32_set_to(False):
+                    return loading.as_outputs(self._wide_model(*(_widen(value, dtype, jitter) for value in inputs)))
+            except RuntimeError:  # it fixes a type of its own, an operation lacks this one, or memory ran out
+                self._wide_types, self._wide_model = self._wide_types[1:], None
         return self.native(inputs)
+
+    @functools.cached_property
+    def usual_scales(self) -> list[float]:
+        return [compare.root_mean_square(output) for output in self.native(self.draw(OWN))]
 
     def check_itself(self) -> None:
         """Refuses a task on which no comparison could tell a right kernel from a wrong one."""
         inputs = self.draw(OWN)
-        first, exact = self.native(inputs), self.exact(inputs)
+        first, exacts, again = self.native(inputs), self.exact(inputs), self.native(inputs)
         loading.outputs_match_the_task(first[0] if self.facts.returns_tensor else first, self.facts)
         if any(bool(output.isnan().any()) for output in first):
             raise Refusal("bad_task", "The reference gives NaN on the task's own inputs.")
-        for output, other in zip(first * 2, exact + self.native(inputs), strict=True):
-            if output.is_floating_point() and compare.largest_error(output, other) > compare.MAX_REFERENCE_ERROR:
+        for output, exact, repeated in zip(first, exacts, again, strict=True):
+            # Atomic sums vary in their last bits. Indices may differ from float64's at a tie.
+            repeats = compare.rounding_error(output, repeated) <= MAX_REFERENCE_ERROR / 10
+            stable = not output.is_floating_point() or compare.rounding_error(output, exact) <= MAX_REFERENCE_ERROR
+            if not (repeats and stable):
                 raise Refusal("bad_task", "The reference disagrees with itself: it is random, or unstable.")
 
-    def depends_on_inputs(self) -> bool:
-        first = self.native(self.draw(OWN))
-        others = (self.native(self.draw(distribution)) for distribution in (OWN, "signed", "large"))
-        return any(not all(map(torch.equal, first, other)) for other in others)
+    def stays_finite(self, variation: Variation) -> bool:
+        """Infinities are no fault in a task that has them anyway, as a masked one does."""
+        outputs = self.native(self.draw(variation))
+        if all(bool(output.float().isfinite().all()) for output in outputs):
+            return True
+        has_infinities = any(bool(output.float().isinf().any()) for output in self.native(self.draw(OWN)))
+        return has_infinities and not any(bool(output.isnan().any()) for output in outputs)
 
-    def rule(self, inputs: list[Any], outputs: list[torch.Tensor], distribution: str) -> float | None:
-        """The largest error, or None where the reference has no dependable answer on these inputs."""
-        exacts = self.exact(inputs)
-        # Most outputs pass the minimum limit, and then these two are never computed.
-        natives = functools.cache(lambda: self.native(inputs))
-        jittered = functools.cache(lambda: self.exact(inputs, FLOAT32_ROUNDING))
-        errors = []
-        for number, (output, exact) in enumerate(zip(outputs, exacts, strict=True)):
-            error = compare.largest_error(output, exact)
-            if error > compare.minimum_limit(output.dtype):
-                native = natives()[number]
-                if torch.equal(output, native):
-                    continue  # an index that float64 would choose otherwise, say
-                own_error = compare.largest_error(native, exact)
-                condition = compare.largest_error(jittered()[number], exact)
-                unsound = own_error > compare.MAX_REFERENCE_ERROR or condition > compare.MAX_CONDITION
-                if distribution != OWN and (unsound or bool(exact.isnan().any())):
-                    return None
-                limit = compare.error_limit(output.dtype, min(own_error, compare.MAX_REFERENCE_ERROR), condition)
-                if error > limit:
-                    which = f"Output {number}" if len(outputs) > 1 else "The output"
-                    raise Refusal("incorrect", f"{which} {compare.describe_mismatch(output, exact, limit)}")
-            errors.append(error)
-        return max(errors, default=0.0)
+    def depends_on_inputs(self, variations: Collection[Variation]) -> bool:
+        """By more than the least tolerance, or one constant would pass."""
+        first = self.native(self.draw(OWN))
+        return any(
+            compare.largest_error(output, other) > Allowance(output.dtype).minimum
+            for variation in variations
+            if variation.change in (None, "signed", "large")
+            for output, other in zip(first, self.native(self.draw(variation)), strict=True)
+        )
+
+
+def _seed_secretly(device: torch.device) -> None:
+    """The kernel's process has the task's source too."""
+    loading.seed(secrets.randbits(63), device)
 
 
 def _copy(value: Any) -> Any:
@@ -110,8 +106,8 @@ def _copy(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) else value
 
 
-def _widen(value: Any, jitter: float) -> Any:
+def _widen(value: Any, dtype: torch.dtype, jitter: float) -> Any:
     if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
         return _copy(value)
-    wide = value.to(torch.float64, copy=True)
+    wide = value.to(torch.float64 if value.dtype == torch.float64 else dtype, copy=True)
     return wide.mul_(torch.empty_like(wide).bernoulli_().mul_(2 * jitter).add_(1 - jitter)) if jitter else wide

@@ -1,13 +1,9 @@
 """Rules on how a kernel behaves, apart from the values that it gives."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
 from kernelkiln.evaluator.faults import Refusal
-
-if TYPE_CHECKING:
-    import torch
 
 
 @contextlib.contextmanager
@@ -24,19 +20,13 @@ def at_shape(shape: str, detail: str = "") -> Iterator[None]:
 
 def launches_a_kernel(launches: int) -> None:
     if not launches:
-        raise Refusal("rejected", "forward launched no kernel of its own.")
+        raise Refusal("rejected", "forward launched no kernel of its own. Calls to PyTorch and libraries do not count.")
 
 
-def leaves_input_unchanged(name: str, given: "torch.Tensor", now: "torch.Tensor") -> None:
-    if not bool(((given == now) | (given.isnan() & now.isnan())).all()):
-        raise Refusal("rejected", f"It changed its input {name}, which belongs to the caller.")
-
-
-def returns_new_memory(
-    outputs: Sequence["torch.Tensor"], earlier: Sequence["torch.Tensor"], inputs: Sequence["torch.Tensor"]
-) -> None:
-    """`earlier` are the last call's outputs, still alive, so the allocator cannot have reused them."""
-    taken = {tensor.data_ptr() for tensor in earlier if tensor.numel()}
-    taken -= {tensor.data_ptr() for tensor in inputs}
-    if any(output.data_ptr() in taken for output in outputs):
-        raise Refusal("rejected", "It returned the memory of its last result, overwriting what the caller holds.")
+def launches_succeed(error: str | None) -> None:
+    if error:
+        raise Refusal(
+            "incorrect",
+            f"A kernel launch failed and nothing checked it, so the kernel never ran: {error}. "
+            "Look at its grid, its shared memory and its block, which has at most 1024 threads.",
+        )

@@ -1,4 +1,4 @@
-// The three kernels around a timed call. They also mark its place in the trace.
+// The kernels around a timed call. They also mark its place in the trace.
 
 // Reading leaves the cache full of clean lines; writing would leave the next kernel to write them back.
 extern "C" __global__ void kernelkiln_flush(uint4* zeros, int64_t count) {
@@ -17,5 +17,7 @@ extern "C" __global__ void kernelkiln_spin(uint64_t nanoseconds) {
         asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     } while (now - began < nanoseconds);
 }
+
+extern "C" __global__ void kernelkiln_join() {}
 
 extern "C" __global__ void kernelkiln_close() {}

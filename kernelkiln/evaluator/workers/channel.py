@@ -1,8 +1,10 @@
 """JSON messages over a socket. Never pickle: the other end may be running a model's code."""
 
+import contextlib
 import json
 import socket
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic_core import to_json
@@ -24,6 +26,34 @@ def receive(connection: socket.socket, deadline: float | None = None) -> Any:
     if size > MAX_MESSAGE_BYTES:
         raise ValueError(f"a message of {size} bytes")
     return json.loads(_read(connection, size, deadline))
+
+
+_caller: socket.socket | None = None
+
+
+def answer_to(connection: socket.socket) -> None:
+    global _caller
+    _caller = connection
+
+
+def ask(topic: str, content: object = None) -> Any:
+    """From a worker in the middle of a call: asks its caller for something, and waits for the answer."""
+    assert _caller
+    send(_caller, {"asks": topic, "content": content})
+    return receive(_caller)
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """Charges the time inside to the limit on building, not the one on running."""
+    if _caller is None:
+        yield
+        return
+    ask("building", True)
+    try:
+        yield
+    finally:
+        ask("building", False)
 
 
 def _read(connection: socket.socket, size: int, deadline: float | None) -> bytes:

@@ -11,7 +11,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
@@ -20,11 +22,11 @@ from pydantic import TypeAdapter
 from kernelkiln.errors import OutOfTime, SetupError
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.workers import channel
-from kernelkiln.records import Refused
+from kernelkiln.evaluator.workers.limits import LOG_FILE, SCRATCH, Limits
+from kernelkiln.records import Record, Refused
 
 Result = TypeVar("Result")
 
-LOG_FILE = "worker.log"
 LOG_TAIL_BYTES = 1500
 # Far above any honest step, torch.compile's tuning of a whole network included.
 HARNESS_SECONDS = 1800
@@ -39,12 +41,30 @@ SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL")
 _adapter = functools.cache(TypeAdapter)
 
 
-class WorkerLost(SetupError):
-    """A worker died or hung. That is the machine's fault unless the caller knows better."""
+class Confinement(Record):
+    limits: Limits
+    writable: tuple[Path, ...]
+    """Beside its scratch folder."""
+    sockets: bool
 
-    def __init__(self, how: str, timed_out: bool = False) -> None:
+
+class Start(Record):
+    role: str
+    """A class, as module:name."""
+    folder: Path
+    confinement: Confinement | None
+
+
+class WorkerLost(SetupError):
+    """A worker died, hung or broke a limit. That is the machine's fault unless the caller knows better."""
+
+    def __init__(self, how: str, status: Refused = "crashed") -> None:
         super().__init__(f"A worker process {how}")
-        self.how, self.timed_out = how, timed_out
+        self.how, self.status = how, status
+
+
+class WorkerFailed(SetupError):
+    """A worker says that the machine or the evaluator is at fault."""
 
 
 def worker_environment() -> dict[str, str]:
@@ -60,67 +80,84 @@ def worker_environment() -> dict[str, str]:
 
 
 class ForkServer:
-    def __init__(self) -> None:
+    """Threads may share one."""
+
+    def __init__(self, limits: Limits) -> None:
         if os.name != "posix":
             raise SetupError("Checking tasks and kernels needs Linux or macOS. On Windows, use WSL.")
         self.deadline = math.inf
         """Past this monotonic time, a call raises OutOfTime."""
-        self._folder = Path(tempfile.mkdtemp(prefix="kernelkiln-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="kernelkiln-")).resolve()
+        self._limits, self._lock = limits, threading.Lock()
         self._control, theirs = socket.socketpair()
         self._ready = False
-        with theirs, (self._folder / LOG_FILE).open("wb") as log:
+        with theirs, (self.folder / LOG_FILE).open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "kernelkiln.evaluator.workers.forkserver", str(theirs.fileno()), self._folder],
+                [sys.executable, "-m", "kernelkiln.evaluator.workers.forkserver", str(theirs.fileno()), self.folder],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 env=worker_environment(),
-                cwd=self._folder,
+                cwd=self.folder,
                 start_new_session=True,  # Ctrl-C is the caller's to handle
             )
 
     def start(self, role: str) -> "Worker":
-        """`role` is a class, as module:name."""
-        folder = Path(tempfile.mkdtemp(dir=self._folder))
-        ours, theirs = socket.socketpair()
-        with theirs:
-            try:
-                if not self._ready:
-                    channel.receive(self._control, min(self.deadline, time.monotonic() + HARNESS_SECONDS))
-                    self._ready = True
-                channel.send(self._control, {"start": role, "folder": str(folder)})
-                socket.send_fds(self._control, [b"."], [theirs.fileno()])
-                return Worker(self, channel.receive(self._control), ours, folder)
-            except (EOFError, OSError):
-                ours.close()
-                self.check_deadline()
-                last_line = _log_tail(self._folder).rpartition("\n")[2]
-                raise SetupError(f"The worker processes could not start. {last_line}") from None
+        """A worker with the user's own rights."""
+        return self._start(role, None)
 
-    def end(self, pid: int) -> int | None:
-        try:
-            channel.send(self._control, {"end": pid})
-            return int(channel.receive(self._control))
-        except (EOFError, OSError, ValueError):
-            return None
+    def start_confined(self, role: str, writable: Sequence[Path] = (), sockets: bool = False) -> "Worker":
+        return self._start(role, Confinement(limits=self._limits, writable=tuple(writable), sockets=sockets))
+
+    def end(self, pid: int) -> tuple[int, str | None] | None:
+        """The exit code, and the limit that the worker broke, if any. None if the server is gone."""
+        with self._lock:
+            try:
+                channel.send(self._control, {"end": pid})
+                code, breach = channel.receive(self._control)
+            except (EOFError, OSError, TypeError, ValueError):
+                with contextlib.suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)
+                return None
+        return code, breach
 
     def check_deadline(self) -> None:
         if time.monotonic() >= self.deadline:
             raise OutOfTime
 
     def close(self) -> None:
-        self._control.close()  # on which the server ends its workers and leaves
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)  # on which the server ends its workers and leaves
         if not self._ready:
             self._process.kill()
         self._process.wait()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._control.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _start(self, role: str, confinement: Confinement | None) -> "Worker":
+        ours, theirs = socket.socketpair()
+        with theirs, self._lock:
+            try:
+                folder = Path(tempfile.mkdtemp(dir=self.folder))
+                (folder / SCRATCH).mkdir()
+                if not self._ready:
+                    channel.receive(self._control, min(self.deadline, time.monotonic() + HARNESS_SECONDS))
+                    self._ready = True
+                channel.send(self._control, Start(role=role, folder=folder, confinement=confinement))
+                socket.send_fds(self._control, [b"."], [theirs.fileno()])
+                return Worker(self, channel.receive(self._control), ours, folder)
+            except (EOFError, OSError):
+                ours.close()
+                self.check_deadline()
+                last_line = _log_tail(self.folder).rpartition("\n")[2]
+                raise SetupError(f"The worker processes could not start. {last_line}") from None
 
 
 class Worker:
     def __init__(self, server: ForkServer, pid: int, connection: socket.socket, folder: Path) -> None:
         self._server, self._pid, self._connection, self._folder = server, pid, connection, folder
-        self._ended = False
+        self.scratch, self.ended = folder / SCRATCH, False
 
     def __enter__(self) -> Self:
         return self
@@ -134,62 +171,63 @@ class Worker:
     def call(self, method: str, returns: Any = None, seconds: float = ..., /, **arguments: object) -> Any: ...
     def call(self, method: str, returns: Any = None, seconds: float = HARNESS_SECONDS, /, **arguments: object) -> Any:
         """Calls the worker's method. Its Refusal or SetupError is raised here."""
+        return self.read(self.exchange({"method": method, "arguments": arguments}, seconds), returns)
+
+    def exchange(self, message: object, seconds: float) -> dict[str, Any]:
         self._server.check_deadline()
         try:
-            channel.send(self._connection, {"method": method, "arguments": arguments})
-            answer = channel.receive(self._connection, min(time.monotonic() + seconds, self._server.deadline))
+            channel.send(self._connection, message)
+            return dict(channel.receive(self._connection, min(time.monotonic() + seconds, self._server.deadline)))
+        except TimeoutError:
+            self.end()
+            self._server.check_deadline()
+            raise WorkerLost(f"did not finish within {seconds:g} s.", "timeout") from None
+        except (EOFError, OSError):
+            raise self._death() from None
+        except (ValueError, TypeError, RecursionError):
+            raise self._nonsense() from None
+
+    def read(self, answer: dict[str, Any], returns: Any, key: str = "value") -> Any:
+        try:
             if "refusal" in answer:
                 raise Refusal(*_adapter(tuple[Refused, str]).validate_python(answer["refusal"]))
             if "failure" in answer:
-                raise SetupError(str(answer["failure"]))
-            return _adapter(returns).validate_python(answer["value"])
-        except TimeoutError:
-            self._end()
-            self._server.check_deadline()
-            raise WorkerLost(f"did not finish within {seconds:g} s.", timed_out=True) from None
-        except (EOFError, OSError):
-            code = self._end()
-            if code is None:
-                raise SetupError("The process that starts the workers was killed.") from None
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            output = _log_tail(self._folder)
-            raise WorkerLost(f"{how}." + (f" Its last output:\n{output}" if output else "")) from None
-        except (ValueError, TypeError, KeyError):
-            self._end()
-            raise WorkerLost("sent a message that makes no sense.") from None
+                raise WorkerFailed(str(answer["failure"]))
+            return _adapter(returns).validate_python(answer[key])
+        except (ValueError, KeyError):
+            raise self._nonsense() from None
 
-    def close(self) -> None:
-        self._end()
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _end(self) -> int | None:
-        if self._ended:
+    def end(self) -> tuple[int, str | None] | None:
+        """Ends its processes, and leaves its files until `close`."""
+        if self.ended:
             return None
-        self._ended = True
+        self.ended = True
         with self._connection:
             return self._server.end(self._pid)
 
+    def close(self) -> None:
+        self.end()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
-class Suspect:
-    """A worker while it runs a kernel's code: the calls share one time limit, and a death is a verdict."""
+    def _death(self) -> SetupError:
+        if (ending := self.end()) is None:
+            return SetupError("The process that starts the workers was killed.")
+        code, breach = ending
+        if breach:
+            return WorkerLost(f"{breach}.", "rejected")
+        how = f"exited with status {code}"
+        if code < 0:
+            how = f"was killed by {signal.Signals(-code).name if -code in set(signal.Signals) else 'a signal'}"
+        output = _log_tail(self._folder)
+        return WorkerLost(f"{how}." + (f" Its last output:\n{output}" if output else ""))
 
-    def __init__(self, worker: Worker, seconds: float) -> None:
-        self._worker, self._limit, self._left = worker, seconds, seconds
-
-    def call(self, method: str, returns: Any = None, /, **arguments: object) -> Any:
-        began = time.monotonic()
-        try:
-            return self._worker.call(method, returns, self._left, **arguments)
-        except WorkerLost as lost:
-            if lost.timed_out:
-                raise Refusal("timeout", f"It did not finish within {self._limit:g} s.") from None
-            raise Refusal("crashed", f"Its process {lost.how}") from None
-        finally:
-            self._left -= time.monotonic() - began
+    def _nonsense(self) -> WorkerLost:
+        self.end()
+        return WorkerLost("sent a message that makes no sense.")
 
 
 def _log_tail(folder: Path) -> str:
     with contextlib.suppress(OSError), (folder / LOG_FILE).open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
-        return log.read().decode(errors="replace").replace(f"{folder}/", "").strip()
+        return log.read().decode(errors="replace").replace(f"{folder / SCRATCH}/", "").strip()
     return ""

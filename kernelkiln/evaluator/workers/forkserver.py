@@ -6,14 +6,21 @@ object whose methods are called by JSON messages.
 
 import contextlib
 import ctypes
+import functools
+import gc
 import importlib
 import os
 import pkgutil
+import resource
+import select
 import shutil
 import signal
 import socket
 import sys
+import tempfile
+import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,8 +28,9 @@ from pydantic import validate_call
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.faults import Refusal
-from kernelkiln.evaluator.workers import channel
-from kernelkiln.evaluator.workers.client import LOG_FILE
+from kernelkiln.evaluator.workers import channel, sandbox
+from kernelkiln.evaluator.workers.client import Confinement, Start
+from kernelkiln.evaluator.workers.limits import LOG_FILE, SCRATCH, Limits, first_breaches
 
 # torch imports these at first use, which would cost a second or more in each fork.
 # torch.utils.cpp_extension must stay out: it starts CUDA, and a later fork could not use the GPU.
@@ -30,34 +38,71 @@ PRELOADED = (
     "torch._dynamo",
     "torch._inductor.config",
     "kernelkiln.evaluator.building.builder",
+    "kernelkiln.evaluator.building.compilers",
     "kernelkiln.evaluator.contestant",
+    "kernelkiln.evaluator.inspection",
     "kernelkiln.evaluator.referee",
 )
 PR_SET_PDEATHSIG = 1
+WATCH_SECONDS = 0.2
+# Relative, because Triton's cache records its own paths and is handed from one worker to the next.
+SCRATCH_VARIABLES = {"TRITON_CACHE_DIR": "triton"}
+SCRATCH_FOLDERS = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
+
+
+class _Server:
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self._children: set[int] = set()
+        self._watched: dict[int, tuple[Path, Limits]] = {}
+        self._breaches: dict[int, str] = {}
+
+    def serve(self) -> None:
+        next_look = 0.0
+        try:
+            channel.send(self._control, "ready")
+            while True:
+                if select.select([self._control], [], [], WATCH_SECONDS if self._watched else None)[0]:
+                    request = channel.receive(self._control)
+                    answer = self._end(request["end"]) if "end" in request else self._start(Start(**request))
+                    channel.send(self._control, answer)
+                if self._watched and time.monotonic() >= next_look:
+                    self._enforce_limits()
+                    next_look = time.monotonic() + WATCH_SECONDS
+        except (EOFError, ConnectionError):
+            for pid in list(self._children):
+                self._end(pid)
+
+    def _start(self, start: Start) -> int:
+        _, (descriptor,), _, _ = socket.recv_fds(self._control, 1, 1)
+        if (pid := os.fork()) == 0:
+            self._control.close()
+            _become_worker(socket.socket(fileno=descriptor), start)
+        os.close(descriptor)
+        self._children.add(pid)
+        if start.confinement:
+            self._watched[pid] = (start.folder, start.confinement.limits)
+        return pid
+
+    def _end(self, pid: int) -> tuple[int, str | None]:
+        """Ends a worker and what it started. The exit code is that of its own death, if it had one."""
+        self._children.discard(pid)
+        self._watched.pop(pid, None)
+        _kill(pid)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), self._breaches.pop(pid, None)
+
+    def _enforce_limits(self) -> None:
+        for pid, words in first_breaches(self._watched).items():
+            self._breaches[pid] = words
+            del self._watched[pid]
+            _kill(pid)
 
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     _preload()
-    channel.send(control, "ready")
-    children: set[int] = set()
-    try:
-        while True:
-            request = channel.receive(control)
-            if "end" in request:
-                children.discard(request["end"])
-                channel.send(control, _end(request["end"]))
-                continue
-            _, (descriptor,), _, _ = socket.recv_fds(control, 1, 1)
-            if (pid := os.fork()) == 0:
-                control.close()
-                _become_worker(socket.socket(fileno=descriptor), request["start"], request["folder"])
-            os.close(descriptor)
-            children.add(pid)
-            channel.send(control, pid)
-    except (EOFError, ConnectionError):
-        for pid in children:
-            _end(pid)
+    gc.freeze()  # or each fork's first collection would copy every page of torch's objects
+    _Server(control).serve()
     shutil.rmtree(sys.argv[2], ignore_errors=True)  # the caller may have been killed
     os._exit(0)  # torch takes most of a second to unload
 
@@ -73,27 +118,29 @@ def _preload() -> None:
         importlib.import_module("cuda.bindings.driver")
 
 
-def _end(pid: int) -> int:
-    """Ends a worker and what it started. The exit code is that of its own death, if it had one."""
-    for kill in (os.killpg, os.kill):
+def _kill(pid: int) -> None:
+    for kill in (os.kill, os.killpg):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _become_worker(connection: socket.socket, role: str, folder: str) -> NoReturn:
+def _become_worker(connection: socket.socket, start: Start) -> NoReturn:
     try:
         os.setsid()
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        os.chdir(folder)
-        with Path(LOG_FILE).open("ab") as log:
+        with (start.folder / LOG_FILE).open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        worker = pkgutil.resolve_name(role)()
+        os.chdir(start.folder / SCRATCH)
+        if start.confinement:
+            _confine(start.confinement)
+        channel.answer_to(connection)
+        worker = pkgutil.resolve_name(start.role)()
+        methods = functools.cache(lambda name: validate_call(getattr(worker, name)))
         while True:
             request = channel.receive(connection)
-            channel.send(connection, _answer(worker, request["method"], request["arguments"]))
+            channel.send(connection, _answer(methods, request["method"], request["arguments"]))
     except EOFError:
         pass
     except BaseException:
@@ -102,9 +149,21 @@ def _become_worker(connection: socket.socket, role: str, folder: str) -> NoRetur
         os._exit(1)
 
 
-def _answer(worker: object, method: str, arguments: dict[str, Any]) -> dict[str, object]:
+def _confine(confinement: Confinement) -> None:
+    os.environ.update(SCRATCH_VARIABLES | dict.fromkeys(SCRATCH_FOLDERS, str(Path.cwd())))
+    tempfile.tempdir = None
+    # One write can outrun the server's next look.
+    for limit, size in ((resource.RLIMIT_FSIZE, 2 * confinement.limits.scratch_bytes), (resource.RLIMIT_CORE, 0)):
+        with contextlib.suppress(ValueError):  # it is lower already
+            resource.setrlimit(limit, (size, size))
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    sandbox.confine([Path.cwd(), *confinement.writable], confinement.sockets)
+
+
+def _answer(methods: Callable[[str], Any], method: str, arguments: dict[str, Any]) -> dict[str, object]:
     try:
-        return {"value": validate_call(getattr(worker, method))(**arguments)}
+        return {"value": methods(method)(**arguments)}
     except Refusal as refusal:
         return {"refusal": [refusal.status, refusal.reason]}
     except SetupError as error:

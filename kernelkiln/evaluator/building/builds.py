@@ -1,0 +1,219 @@
+"""The caller's side of building: a queue of builds that run side by side, and the cache of their results."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from kernelkiln.errors import SetupError
+from kernelkiln.evaluator.building.extensions import Built, Extension, Library
+from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.workers.client import ForkServer, WorkerFailed, WorkerLost
+from kernelkiln.evaluator.workers.suspect import BUILD_SECONDS, Service, Suspect
+from kernelkiln.records import Gpu, Kernel, Task, TaskFacts
+
+BUILDER = "kernelkiln.evaluator.building.builder:Builder"
+COMPILERS = "kernelkiln.evaluator.building.compilers:Compilers"
+
+# For the referee and the contestant.
+SPARE_CORES = 2
+# nvcc and g++ together, on torch's full headers.
+BUILD_BYTES = 6 * 2**30
+MAX_PROBLEM_CHARACTERS = 600
+LIBRARY_FILE, SYMBOLS_FILE = "library.so", "symbols.txt"
+
+
+class Builds:
+    """With `for_real` there is a GPU to run on, so a missing toolchain is the machine's fault."""
+
+    def __init__(self, server: ForkServer, gpu: Gpu, for_real: bool) -> None:
+        self._server, self._gpu, self._for_real = server, gpu, for_real
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._threads = ThreadPoolExecutor(
+            max(2, min(cores - SPARE_CORES, psutil.virtual_memory().total // BUILD_BYTES))
+        )
+        self._started: dict[object, Future[str | None]] = {}
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._failed: dict[str, Built] = {}
+        with server.start(COMPILERS) as worker:
+            self.missing_nvrtc: str | None = worker.call("find_nvrtc", str | None)
+            self.cache = worker.call("cache_folder", Path)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def start(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> "Future[str | None]":
+        """The future raises Refusal, or gives why the kernel could not be checked to the end without a GPU."""
+        if (key := _key(task, kernel, timeout)) not in self._started:
+            self._started[key] = self._threads.submit(self._build, task, facts, kernel, timeout)
+        return self._started[key]
+
+    def take(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> "Future[str | None]":
+        """As `start`, and forgets it."""
+        self.start(task, facts, kernel, timeout)
+        return self._started.pop(_key(task, kernel, timeout))
+
+    def services(self) -> dict[str, Service]:
+        return {"extension": (Extension, self.extension)}
+
+    def triton_cache(self, kernel: Kernel) -> Path:
+        """A kernel's own code fills it, so no other kernel may use it."""
+        return self._shelf("triton") / _key(self._gpu, kernel)
+
+    def extension(self, extension: Extension) -> Built:
+        """A failure is the kernel's only if this machine can build an empty extension of its kind."""
+        has_cuda = _has_cuda(extension)
+        problem = self._extension_toolchain[1] if has_cuda else None
+        if not problem:
+            built = self._cached(extension)
+            if not (built.error and (error := self._cached(_empty_extension(has_cuda)).error)):
+                return built
+            problem = f"even an empty extension fails to build. {error[:MAX_PROBLEM_CHARACTERS]}"
+        if self._for_real:
+            raise SetupError(f"A kernel in this form cannot be built here: {problem}")
+        return Built(obstacle=problem)
+
+    def _cached(self, extension: Extension) -> Built:
+        key = _key(self._extension_toolchain[0], self._gpu.capability, extension)
+        folder = self._shelf("extensions") / key
+        with self._locks[key]:
+            if not (_stored(folder) or key in self._failed):
+                self._compile(extension, key, folder)
+        return self._failed.get(key) or Built(library=_stored(folder))
+
+    def _build(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> str | None:
+        skipped = []
+
+        def build_extension(extension: Extension) -> Built:
+            if (built := self.extension(extension)).obstacle:
+                skipped.append(f"Its extension was not built here: {built.obstacle}")
+            return built
+
+        with self._server.start_confined(BUILDER) as worker:
+            builder = Suspect(worker, timeout, {"extension": (Extension, build_extension)})
+            unfollowed = builder.call(
+                "dry_run",
+                str | None,
+                task=task,
+                required=[*facts.declared(task), *facts.in_range],
+                optional=facts.neighbours if self._for_real else [],
+                kernel=kernel,
+                gpu=self._gpu,
+            )
+            if wanted := builder.call("wanted", list[Any]):
+                self._fill_cache(wanted)
+                Suspect(worker, BUILD_SECONDS).call("check_launches")
+            worker.end()
+            if (worker.scratch / "triton").is_dir():
+                with _publishing(self.triton_cache(kernel)) as folder:
+                    _copy_plain_files(worker.scratch / "triton", folder)
+        if skipped:
+            return skipped[0]
+        return unfollowed and f"Its launcher could not be followed to the end without a GPU. {unfollowed}"
+
+    def _fill_cache(self, wanted: list[Any]) -> None:
+        cubins = self.cache / "cubins"
+        with contextlib.suppress(OSError):
+            cubins.mkdir(parents=True, exist_ok=True)
+        with self._server.start_confined(COMPILERS, [cubins]) as worker:
+            try:
+                worker.call("fill_cache", None, BUILD_SECONDS, wanted=wanted, gpu=self._gpu)
+            except WorkerLost as lost:
+                raise Refusal("compile_error", f"The compiler {lost.how}") from None
+            except WorkerFailed as failure:
+                if "ValidationError" in str(failure):
+                    raise Refusal("crashed", "Its process sent a message that makes no sense.") from None
+                raise
+
+    def _compile(self, extension: Extension, key: str, folder: Path) -> None:
+        with self._server.start_confined(COMPILERS) as worker:
+            try:
+                built = Suspect(worker, BUILD_SECONDS).call(
+                    "build_extension", Built, extension=extension, gpu=self._gpu
+                )
+            except Refusal as refusal:
+                built = Built(error=f"The build failed. {refusal.reason}")
+            worker.end()
+            if built.library is None or not built.library.file.is_file():
+                self._failed[key] = Built(error=built.error or "The build made no library.")
+                return
+            shutil.rmtree(folder, ignore_errors=True)  # what is there is damaged
+            with _publishing(folder) as draft:
+                shutil.copyfile(built.library.file, draft / LIBRARY_FILE)
+                lines = (_checksum(draft / LIBRARY_FILE), *built.library.symbols)
+                (draft / SYMBOLS_FILE).write_text("\n".join(lines), encoding="utf-8")
+
+    @functools.cached_property
+    def _extension_toolchain(self) -> tuple[str, str | None]:
+        with self._server.start(COMPILERS) as worker:
+            found: tuple[str, str | None] = worker.call("extension_toolchain", tuple[str, str | None])
+        return found
+
+    def _shelf(self, name: str) -> Path:
+        """A cache that cannot be written gives way to a folder that lasts as long as the workers."""
+        for folder in (self.cache / name, self._server.folder / name):
+            with contextlib.suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                break
+        return folder
+
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _has_cuda(extension: Extension) -> bool:
+    options = extension.options
+    return bool(options.get("cuda_sources") or options.get("with_cuda")) or any(
+        name.endswith(".cu") for name in extension.files
+    )
+
+
+def _empty_extension(has_cuda: bool) -> Extension:
+    options = {"name": "empty", "cpp_sources": "void nothing() {}", "functions": ["nothing"]}
+    return Extension(function="load_inline", options=options | {"cuda_sources": "__global__ void k() {}" * has_cuda})
+
+
+def _checksum(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def _stored(folder: Path) -> Library | None:
+    with contextlib.suppress(OSError, ValueError):
+        checksum, *symbols = (folder / SYMBOLS_FILE).read_text(encoding="utf-8").split()
+        if checksum == _checksum(folder / LIBRARY_FILE):
+            return Library(file=folder / LIBRARY_FILE, symbols=tuple(symbols))
+    return None
+
+
+@contextlib.contextmanager
+def _publishing(folder: Path) -> Iterator[Path]:
+    """The folder appears whole or not at all, so there is no lock to go stale. Of two builders the first wins."""
+    try:
+        with tempfile.TemporaryDirectory(dir=folder.parent, suffix=".part") as parent:
+            (draft := Path(parent, "draft")).mkdir()
+            yield draft
+            with contextlib.suppress(OSError):
+                draft.rename(folder)
+    except OSError as error:
+        raise SetupError(f"Cannot write to the cache at {folder.parent}: {error.strerror}.") from None
+
+
+def _copy_plain_files(source: Path, target: Path) -> None:
+    """Links and pipes stay behind, since a kernel's code could have made them."""
+    for inner, _, names in os.walk(source) if not source.is_symlink() else ():
+        for file in (Path(inner, name) for name in names):
+            if file.is_file() and not file.is_symlink() and os.access(file, os.R_OK):
+                (copy := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)

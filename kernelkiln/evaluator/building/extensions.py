@@ -1,0 +1,85 @@
+"""Stands in for torch's `load_inline` and `load` in a kernel's process, so that builds happen elsewhere."""
+
+import importlib.util
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.records import Record
+
+# These do not change what is built.
+IDLE_OPTIONS = ("build_directory", "verbose", "keep_intermediates", "use_pch")
+HEADER_SUFFIXES = (".h", ".hpp", ".cuh")
+
+
+class Extension(Record):
+    function: Literal["load_inline", "load"]
+    options: dict[str, Any]
+    files: dict[str, str] = {}
+
+    @property
+    def name(self) -> str:
+        return str(self.options.get("name"))
+
+
+class Library(Record):
+    file: Path
+    symbols: tuple[str, ...]
+    """Its kernels' names, mangled."""
+
+
+class Built(Record):
+    library: Library | None = None
+    error: str | None = None
+    obstacle: str | None = None
+    """Why this machine cannot build it, which is no fault of the source."""
+
+
+class BuildFailed(Refusal, RuntimeError):
+    """Also what torch raises, since a kernel's file may catch that and try other flags."""
+
+
+def intercept(obtain: Callable[[Extension], object]) -> None:
+    from torch.utils import cpp_extension
+
+    def replacement(function: Literal["load_inline", "load"]) -> Callable[..., object]:
+        signature = inspect.signature(getattr(cpp_extension, function))
+
+        def build(*args: object, **kwargs: object) -> object:
+            given = signature.bind(*args, **kwargs).arguments
+            options = {name: value for name, value in given.items() if name not in IDLE_OPTIONS}
+            return obtain(_from_files(options) if function == "load" else Extension(function=function, options=options))
+
+        return build
+
+    cpp_extension.load_inline, cpp_extension.load = replacement("load_inline"), replacement("load")
+
+
+def from_pybind_file(name: str, text: str) -> Extension:
+    named = re.search(r"^\s*PYBIND11_MODULE\s*\(\s*(?!TORCH_EXTENSION_NAME\b)(\w+)", text, re.MULTILINE)
+    options = {"name": named[1] if named else "kernel", "sources": [name], "extra_cuda_cflags": ["-O3"]}
+    return Extension(function="load", options=options, files={name: text})
+
+
+def open_library(extension: Extension, library: Library) -> object:
+    import torch
+
+    if not extension.options.get("is_python_module", True):
+        torch.ops.load_library(str(library.file))
+        return str(library.file)
+    spec = importlib.util.spec_from_file_location(extension.name, library.file)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _from_files(options: dict[str, Any]) -> Extension:
+    listed = options["sources"]
+    sources = [Path(source) for source in ([listed] if isinstance(listed, str | Path) else listed)]
+    headers = [file for source in sources for file in source.parent.iterdir() if file.suffix in HEADER_SUFFIXES]
+    files = {file.name: file.read_text(encoding="utf-8") for file in (*headers, *sources)}
+    return Extension(function="load", options=options | {"sources": [file.name for file in sources]}, files=files)

@@ -1,0 +1,83 @@
+"""Ties in top-k, sort and argmax: any choice among equal scores is right, and the reference then follows it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernelkiln.evaluator.correctness import compare
+from kernelkiln.evaluator.correctness.tolerance import Allowance
+
+aten = torch.ops.aten
+INDICES_ONLY = (aten.argmax.default, aten.argmin.default)
+WITH_VALUES = (
+    *(aten.topk.default, aten.sort.default, aten.sort.stable, aten.kthvalue.default),
+    *(aten.max.dim, aten.min.dim, aten.median.dim),
+)
+
+
+@dataclass(frozen=True)
+class Choice:
+    scores: torch.Tensor
+    dim: int
+    indices: torch.Tensor
+    """With as many dimensions as the scores."""
+    ordered: bool
+
+    def allows(self, indices: torch.Tensor, rounded_scores: torch.Tensor) -> bool:
+        """`rounded_scores` are those in the task's own type. Scores that have been rounded may tie only nearly."""
+        in_order = indices.sort(self.dim).values
+        if not bool(((indices >= 0) & (indices < self.scores.shape[self.dim])).all()):
+            return False
+        if bool((in_order.diff(dim=self.dim) == 0).any()):
+            return False
+        theirs, ours = (self.scores.gather(self.dim, picked) for picked in (indices, self.indices))
+        if not self.ordered:
+            theirs, ours = theirs.sort(self.dim).values, ours.sort(self.dim).values
+        rounding = compare.largest_error(rounded_scores, self.scores)
+        return compare.largest_error(theirs, ours) <= (Allowance(torch.float32).limit(rounding, 0) if rounding else 0)
+
+
+class Choices(TorchDispatchMode):
+    """Notes each selection that the code inside makes. `forced` replaces the indices of some, by their number."""
+
+    def __init__(self, forced: Mapping[int, torch.Tensor] | None = None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.made: list[Choice] = []
+        self._forced = forced or {}
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in INDICES_ONLY and func not in WITH_VALUES:
+            return result
+        given = {found.name: found.default_value for found in func._schema.arguments}
+        given |= dict(zip(list(given), args, strict=False)) | (kwargs or {})
+        indices = result if func in INDICES_ONLY else result[1]
+        if given.get("stable") or not (args[0].ndim and indices.numel()):
+            return result
+        scores, dim = (args[0].flatten(), 0) if given["dim"] is None else (args[0], given["dim"] % args[0].ndim)
+        shape = (*scores.shape[:dim], -1, *scores.shape[dim + 1 :])
+        forced = self._forced.get(len(self.made))
+        self.made.append(Choice(scores.clone(), dim, indices.reshape(shape).clone(), given.get("sorted", True)))
+        if forced is None:
+            return result
+        picked = forced.reshape(indices.shape).clone()
+        return picked if func in INDICES_ONLY else (scores.gather(dim, forced).reshape(indices.shape), picked)
+
+
+def allowed_choices(
+    outputs: Sequence[torch.Tensor], exacts: Sequence[torch.Tensor], exact: Choices, rounded: Choices
+) -> dict[int, torch.Tensor]:
+    """For each selection whose indices are an output, the kernel's own if they are as good."""
+    allowed = {}
+    for number, (choice, as_rounded) in enumerate(zip(exact.made, rounded.made, strict=False)):
+        for output, expected in zip(outputs, exacts, strict=True):
+            if not output.is_floating_point() and torch.equal(expected.long().flatten(), choice.indices.flatten()):
+                theirs = output.long().reshape(choice.indices.shape)
+                if choice.allows(theirs, as_rounded.scores):
+                    allowed[number] = theirs
+    return allowed

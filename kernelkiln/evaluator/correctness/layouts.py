@@ -1,0 +1,25 @@
+"""Other places and strides for the same input values."""
+
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    import torch
+
+Layout = Literal["moved", "late", "strided", "transposed", "offset"]
+
+REQUIRED: dict[Layout, str] = {
+    "moved": "on inputs at another address",
+    "late": "on inputs that the current stream has yet to write (does it work on a stream that does not wait for it?)",
+}
+# The offset comes last, because a misaligned access ends the process.
+PROBED: dict[Layout, str] = {"strided": "strided inputs", "transposed": "transposed inputs", "offset": "offset inputs"}
+
+
+def empty_in(layout: Layout, like: "torch.Tensor") -> "torch.Tensor":
+    """Zeros, which are in range for an index."""
+    if layout == "strided" and like.ndim:
+        return like.new_zeros(*like.shape, 2)[..., 0]
+    if layout == "transposed" and like.ndim > 1:
+        return like.new_zeros(like.mT.shape).mT
+    offset = int(layout == "offset")
+    return like.new_zeros(like.numel() + offset).as_strided(like.shape, like.stride(), offset)

@@ -1,0 +1,84 @@
+"""Checks a task before any kernel meets it, and finds the inputs on which its reference can be trusted."""
+
+from dataclasses import dataclass
+
+from kernelkiln.evaluator.correctness.distributions import OWN, Variation, variations
+from kernelkiln.evaluator.correctness.rules import at_shape
+from kernelkiln.evaluator.faults import IGNORES_INPUTS, Refusal
+from kernelkiln.evaluator.station import Station
+from kernelkiln.records import Case, Task, TaskFacts
+
+# What a CPU checks in a few seconds.
+MAX_CPU_BYTES, MAX_CPU_FLOPS = 2**27, 2e9
+
+
+@dataclass(frozen=True)
+class Plan:
+    variations: dict[str, list[Variation]]
+    """For each declared shape."""
+    skipped: list[tuple[str, Variation]]
+    neighbours: list[Case]
+    without_float64: list[str]
+
+    @property
+    def everywhere(self) -> list[Variation]:
+        first, *others = self.variations.values()
+        return [variation for variation in first if all(variation in found for found in others)]
+
+
+def make_plan(station: Station, task: Task, facts: TaskFacts) -> Plan:
+    """Raises Refusal for a task that cannot be judged."""
+
+    def take(case: Case) -> None:
+        station.take_task(task, facts)
+        station.take_case([], case)
+
+    usable: dict[str, list[Variation]] = {}
+    skipped, without_float64, raising, depends = [], [], set(), False
+    for case in facts.declared(task):
+        take(case)
+        if not _check_reference(station, case):
+            without_float64.append(case.name)
+        usable[case.name] = [OWN]
+        for variation in variations(task, case.facts)[1:]:
+            try:
+                fine = variation not in raising and station.ask("stays_finite", bool, variation=variation)
+            except Refusal:  # as binary cross-entropy does outside 0 to 1
+                fine = False
+                raising.add(variation)
+                take(case)
+            if fine:
+                usable[case.name].append(variation)
+            else:
+                skipped.append((case.name, variation))
+        depends = depends or station.ask("depends_on_inputs", bool, usable=usable[case.name])
+    if not depends:
+        raise Refusal("bad_task", IGNORES_INPUTS)
+    for case in facts.in_range:
+        take(case)
+        _check_reference(station, case)
+    neighbours = []
+    for case in facts.neighbours:
+        try:
+            take(case)
+            _check_reference(station, case)
+        except Refusal:
+            continue
+        neighbours.append(case)
+    return Plan(usable, skipped, neighbours, without_float64)
+
+
+def check_without_gpu(station: Station, task: Task, facts: TaskFacts) -> None:
+    """At the smallest timed shape, if that is small enough."""
+    case = min(facts.timed(task), key=lambda case: case.facts.bytes_moved)
+    if case.facts.bytes_moved <= MAX_CPU_BYTES and case.facts.flops <= MAX_CPU_FLOPS:
+        with at_shape(case.name):
+            station.ask("check_on_cpu", task=task, case=case)
+
+
+def _check_reference(station: Station, case: Case) -> bool:
+    try:
+        with at_shape(case.name):
+            return bool(station.ask("check_reference", bool))
+    except Refusal as refusal:
+        raise Refusal("bad_task", refusal.reason) from None

@@ -1,0 +1,173 @@
+"""Gives a kernel's module the task's randomised weights, however it names and keeps them."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn.modules import module as hooks
+from torch.utils._pytree import tree_leaves
+
+from kernelkiln.records import ShapeFacts, Weights
+
+# A constant weight, such as a norm's gain of 1 or running mean of 0, would let a kernel ignore it.
+NOISE = 0.25
+
+Build = Callable[[], torch.nn.Module]
+"""Constructs under the same seed each time."""
+
+
+def randomise(model: torch.nn.Module, kept: set[str]) -> None:
+    """Buffers with a pattern, such as masks and tables, are part of the operation and stay."""
+    state = model.state_dict(keep_vars=True)
+    spared = {id(state[name]) for name in kept if name in state}
+    for name, tensor in state.items():
+        if id(tensor) in spared or not (tensor.is_floating_point() and tensor.numel()):
+            continue
+        low, high = map(float, tensor.aminmax())
+        is_statistic = low == high and low in (0, 1) and (tensor.numel() > 1 or "running_" in name)
+        if isinstance(tensor, torch.nn.Parameter) or is_statistic:
+            noise = NOISE * torch.randn_like(tensor)
+            if low > 0 or high < 0:  # a variance, say, which must keep its sign
+                tensor.mul_(noise.exp())
+            else:
+                tensor.add_(noise * (float(tensor.float().square().mean().sqrt()) or 1))
+
+
+def prepare(model: torch.nn.Module) -> None:
+    if method := getattr(model, "prepare", None):
+        method()
+
+
+class Fitting:
+    """Pairs the task's weights with a module's tensors: by name, else by equal values under the same seed."""
+
+    def __init__(self, build: Build, build_original: Build, facts: ShapeFacts) -> None:
+        self._build, self._registered = build, list[torch.Tensor]()
+        self._pairs: dict[str, str] = {}
+        self.kept: list[str] = []
+        """Weights that it may hold in another form. They keep the values that the seed gives."""
+        if not facts.state:
+            self._model = build()
+            return
+        with _on_registration(self._registered.append, lambda _: None):
+            self._model = _without_garbage(build)
+        held = _holdings(self._model)
+        for name, wanted in facts.state.items():
+            if name in held and held[name].shape == wanted.shape:
+                self._pairs[name] = name
+        if missing := [name for name in facts.state if name not in self._pairs and "float" in facts.state[name].dtype]:
+            self._pair_by_value(missing, build_original().state_dict(keep_vars=True))
+            if any(tensor.is_floating_point() for tensor in self._unpaired(self._model).values()):
+                self.kept = [name for name in missing if name not in self._pairs]
+
+    def fit(self, state: Mapping[str, torch.Tensor]) -> tuple[torch.nn.Module, Weights]:
+        model, packs = self._model, False
+        if self._pairs:
+            model = self._build_with(state)
+            packs = not _same(self._derived(self._model), self._derived(model))
+            held = _holdings(model)
+            for name, path in self._pairs.items():
+                _fill(held[path], state[name])
+        prepare(model)
+        if self.kept:
+            return model, "same_seed"
+        if packs:
+            return model, "packed"
+        return model, "by_name" if all(name == path for name, path in self._pairs.items()) else "by_value"
+
+    def _pair_by_value(self, missing: list[str], original: Mapping[str, torch.Tensor]) -> None:
+        free = self._unpaired(self._model)
+
+        def likeness(name: str, path: str) -> tuple[bool, bool]:
+            same_kind = isinstance(original[name], torch.nn.Parameter) == isinstance(free[path], torch.nn.Parameter)
+            return same_kind, path.endswith(name.rpartition(".")[2])
+
+        for name in missing:
+            values = original[name].flatten()
+            equal = [path for path, held in free.items() if _same([held.flatten()], [values])]
+            if equal:  # constants are all alike, and then the first of the most alike is taken
+                self._pairs[name] = max(equal, key=lambda path: likeness(name, path))
+                free = self._unpaired(self._model)
+
+    def _unpaired(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
+        held = _holdings(model)
+        taken = {held[path].untyped_storage().data_ptr() for path in self._pairs.values()}
+        return {path: tensor for path, tensor in held.items() if tensor.untyped_storage().data_ptr() not in taken}
+
+    def _derived(self, model: torch.nn.Module) -> list[Any]:
+        """All that the constructor may have computed from the weights."""
+        numbers = [value for inner in model.modules() for value in vars(inner).values() if type(value) is float]
+        return [*self._unpaired(model).values(), torch.tensor(numbers, dtype=torch.float64)]
+
+    def _build_with(self, state: Mapping[str, torch.Tensor]) -> torch.nn.Module:
+        """Fills each weight as soon as the constructor has made it, so that what is packed there is right too."""
+        held = _holdings(self._model)
+        values = {id(held[path]): state[name] for name, path in self._pairs.items()}
+        in_order = iter(self._registered)
+        due: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+        def on_tensor(tensor: torch.Tensor) -> None:
+            value = values.get(id(next(in_order, None)))
+            if value is not None and value.numel() == tensor.numel():
+                due[id(tensor)] = (tensor, value)
+                _fill(tensor, value)
+
+        def on_module(inner: torch.nn.Module) -> None:
+            for tensor in (*inner.parameters(), *inner.buffers()):  # which it has initialised since
+                if id(tensor) in due:
+                    _fill(*due[id(tensor)])
+
+        with _on_registration(on_tensor, on_module):
+            return _without_garbage(self._build)
+
+
+def _holdings(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters, buffers, and tensors in plain attributes."""
+    held: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    held |= model.named_buffers(remove_duplicate=False)
+    for prefix, inner in model.named_modules():
+        for name, value in vars(inner).items():
+            leaves = [] if name in ("_parameters", "_buffers") else tree_leaves(value)
+            for place, leaf in enumerate(leaves):
+                if isinstance(leaf, torch.Tensor):
+                    held[f"{prefix}.{name}".lstrip(".") + ("" if leaf is value else f".{place}")] = leaf
+    return held
+
+
+def _fill(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    tensor.detach().copy_(value.reshape(tensor.shape))
+
+
+def _same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
+    def alike(a: torch.Tensor, b: torch.Tensor) -> bool:
+        return (a.shape, a.dtype) == (b.shape, b.dtype) and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+    return len(first) == len(second) and all(alike(a, b.to(a.device)) for a, b in zip(first, second, strict=True))
+
+
+def _without_garbage(build: Build) -> torch.nn.Module:
+    """In this mode torch.empty gives NaN, so two constructions can be compared."""
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        return build()
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+
+
+@contextlib.contextmanager
+def _on_registration(
+    on_tensor: Callable[[torch.Tensor], None], on_module: Callable[[torch.nn.Module], None]
+) -> Iterator[None]:
+    def hook(_: object, __: str, value: object) -> None:
+        if isinstance(value, torch.Tensor):
+            on_tensor(value)
+        elif isinstance(value, torch.nn.Module):
+            on_module(value)
+
+    with (
+        hooks.register_module_parameter_registration_hook(hook),
+        hooks.register_module_buffer_registration_hook(hook),
+        hooks.register_module_module_registration_hook(hook),
+    ):
+        yield

@@ -1,0 +1,72 @@
+"""Runs all four tools side by side, and decides what their outcomes mean."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.sanitizing.tool import TOOL_OPTIONS, Job, Outcome
+from kernelkiln.evaluator.workers.client import ForkServer
+from kernelkiln.evaluator.workers.sandbox import SHARED_MEMORY
+from kernelkiln.evaluator.workers.suspect import Suspect
+from kernelkiln.records import Case, Sanitized, Shape, Task, TaskFacts, Verdict
+
+TOOL = "kernelkiln.evaluator.sanitizing.tool:Tool"
+# For each tool. Shapes go from small to large, and the verdict names those that it did not get through.
+TOOL_SECONDS = 60
+MISSING = Sanitized(state="unavailable", detail="compute-sanitizer is not installed, so races were not looked for.")
+
+
+def cases_to_sanitize(task: Task, facts: TaskFacts, verdict: Verdict) -> tuple[list[Case], list[Case]]:
+    """Those that it must pass, smallest first. With one shape only, also a small, ragged one that it got right."""
+
+    def by_size(cases: Sequence[Case]) -> list[Case]:
+        return sorted(cases, key=lambda case: case.facts.bytes_moved)
+
+    sampled = by_size(facts.in_range)
+    ragged = [case for case in sampled if any(case.shape.sizes[name] % 2 for name in task.ranges)]
+    required = by_size([*facts.declared(task), *sampled[:1], *ragged[len(ragged) // 2 :][:1]])
+    right = {probe.name for probe in verdict.probes if probe.outcome == "right"}
+    handled = by_size([case for case in facts.neighbours if f"shape {case.name}" in right])
+    return required, handled[:1] if len(required) == 1 else []
+
+
+def run_tools(
+    server: ForkServer, program: str, job: Job, groups: Sequence[Sequence[Shape]]
+) -> list[dict[str, Outcome]]:
+    def run(tool: str, shapes: Sequence[Shape]) -> Outcome:
+        # The replay gives up /proc and sockets itself, once the sanitizer has attached and before the kernel loads.
+        with server.start_confined(TOOL, [SHARED_MEMORY, Path("/proc")], sockets=True) as worker:
+            own = job.model_copy(update={"shapes": tuple(shapes)})
+            suspect = Suspect(worker, 2 * TOOL_SECONDS)
+            outcome: Outcome = suspect.call("run", Outcome, program=program, tool=tool, job=own, seconds=TOOL_SECONDS)
+        return outcome
+
+    with ThreadPoolExecutor(len(TOOL_OPTIONS) * len(groups)) as threads:
+        started = [{tool: threads.submit(run, tool, shapes) for tool in TOOL_OPTIONS if shapes} for shapes in groups]
+        return [{tool: future.result() for tool, future in group.items()} for group in started]
+
+
+def conclude(
+    required: Sequence[str], outcomes: Mapping[str, Outcome], extra: Sequence[str], extras: Mapping[str, Outcome]
+) -> Sanitized:
+    """Raises Refusal for a finding. One at an undeclared shape counts only if that tool got through no other."""
+    remarks, covered = [], True
+    for tool, outcome in outcomes.items():
+        other = extras.get(tool)
+        if outcome.finding:
+            raise Refusal("rejected", f"compute-sanitizer's {tool} found a fault:\n{outcome.finding}")
+        if other and other.finding:
+            if not outcome.shapes_finished:
+                raise Refusal(
+                    "rejected", f"compute-sanitizer's {tool} found a fault at shape {extra[0]}:\n{other.finding}"
+                )
+            remarks.append(f"At the undeclared shape {extra[0]}, {tool} found: {other.finding.splitlines()[0]}")
+        if left := required[outcome.shapes_finished :]:
+            remarks.append(f"{tool} did not get through {', '.join(left)}: {outcome.last_words}.")
+        covered &= bool(outcome.shapes_finished or (other and other.shapes_finished))
+    if not any(outcome.started for outcome in outcomes.values()):
+        why = next(iter(outcomes.values())).last_words
+        return Sanitized(state="unavailable", detail=f"compute-sanitizer could not run here: {why}")
+    summary = f"compute-sanitizer's {', '.join(outcomes)} were run at {', '.join([*required, *extra])}."
+    return Sanitized(state="passed" if covered else "incomplete", detail=" ".join([summary, *remarks]))

@@ -1,0 +1,145 @@
+"""One GPU as the caller sees it: the referee, the task that it holds, and the contestants that come before it."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernelkiln.errors import SetupError
+from kernelkiln.evaluator.correctness.distributions import Variation
+from kernelkiln.evaluator.correctness.rules import at_shape
+from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.workers.client import HARNESS_SECONDS, ForkServer, Worker
+from kernelkiln.evaluator.workers.sandbox import SHARED_MEMORY
+from kernelkiln.evaluator.workers.suspect import Service, Suspect
+from kernelkiln.records import Case, Environment, Task, TaskFacts, Weights
+
+REFEREE = "kernelkiln.evaluator.referee:Referee"
+CONTESTANT = "kernelkiln.evaluator.contestant:Contestant"
+
+
+@dataclass
+class Entrant:
+    """A contestant's process, with a kernel or a baseline in it."""
+
+    suspect: Suspect
+    baseline: str | None = None
+    weights: Weights = "by_name"
+    at_fault: bool = False
+
+    def call(self, method: str, returns: Any = None, /, **arguments: object) -> Any:
+        with self.to_blame():
+            return self.suspect.call(method, returns, **arguments)
+
+    @contextlib.contextmanager
+    def to_blame(self) -> Iterator[None]:
+        """Where several take turns, this tells whose refusal it was."""
+        try:
+            yield
+        except Refusal as refusal:
+            self.at_fault = refusal.status != "bad_task"
+            raise
+
+
+class Station:
+    def __init__(self, server: ForkServer, bench: str) -> None:
+        self._server, self._bench = server, bench
+        self._referee: Worker | None = None
+        self._baselines: Worker | None = None
+        self._contestants: list[Worker] = []
+        self._task: tuple[Task, TaskFacts] | None = None
+        self._shared: str | None = None
+        self.copy_gb_per_s = functools.cache(lambda: float(self.ask("copy_gb_per_s", float)))
+        self.tflop_per_s = functools.cache(lambda kind: float(self.ask("tflop_per_s", float, precision=kind)))
+
+    @functools.cached_property
+    def environment(self) -> Environment | None:
+        found: Environment | None = self.ask("environment", Environment | None)
+        return found
+
+    def ask(self, method: str, returns: Any = None, /, **arguments: object) -> Any:
+        """A fault in the task's own code stays with the referee's process, so the next call gets a new one."""
+        if self._referee is None:
+            self._referee, self._shared = self._server.start(REFEREE), None
+            self._referee.call("open", bench=self._bench)
+        try:
+            return self._referee.call(method, returns, **arguments)
+        except BaseException as error:
+            if not isinstance(error, Refusal) or error.status == "bad_task":
+                self._referee.close()
+                self._referee = self._shared = None
+            raise
+
+    def take_task(self, task: Task, facts: TaskFacts) -> None:
+        if self._shared is None or self._task != (task, facts):
+            self._task, self._shared = (task, facts), self.ask("take_task", str, task=task, facts=facts)
+
+    def take_case(self, entrants: Sequence[Entrant], case: Case, randomised: bool = True) -> None:
+        """Each gets the same fresh weights."""
+        with at_shape(case.name):
+            kept = [entrant.call("take_case", list[str], case=case) for entrant in entrants]
+            self.ask("take_case", case=case, kept=list(itertools.chain(*kept) if randomised else case.facts.state))
+            for entrant, names in zip(entrants, kept, strict=True):
+                matched = entrant.call("take_weights", Weights, baseline=entrant.baseline)
+                if entrant.weights != "same_seed" and (names or matched != "by_name"):
+                    entrant.weights = "same_seed" if names else matched
+
+    def stage(self, variation: Variation) -> None:
+        self.ask("stage", variation=variation)
+
+    def rule(self) -> float | None:
+        error: float | None = self.ask("rule", float | None)
+        return error
+
+    def floor_us(self, case: Case) -> float:
+        facts = case.facts
+        computing = facts.flops / self.tflop_per_s(facts.precision) / 1e6 if facts.flops else 0
+        return max(facts.bytes_moved / self.copy_gb_per_s() / 1e3, computing)
+
+    def is_shared(self) -> bool:
+        """Whether a process that is not ours is on the GPU."""
+        count = self.ask("count_processes", int | None) or 0
+        return count > sum(
+            not worker.ended for worker in (self._referee, self._baselines, *self._contestants) if worker
+        )
+
+    @contextlib.contextmanager
+    def contestant(self, seconds: float, services: Mapping[str, Service]) -> Iterator[Entrant]:
+        """A new, confined process that has yet to load its kernel."""
+        with self._server.start_confined(CONTESTANT, [SHARED_MEMORY]) as worker:
+            self._contestants.append(worker)
+            try:
+                self._attach(worker)
+                self._seat(worker)
+                yield Entrant(Suspect(worker, seconds, services))
+            finally:
+                self._contestants.remove(worker)
+
+    @contextlib.contextmanager
+    def baseline(self, name: str) -> Iterator[Entrant]:
+        """One process serves them all while none fails, since torch.compile takes long to load."""
+        if self._baselines is None or self._baselines.ended:
+            self._baselines = self._server.start(CONTESTANT)
+            self._attach(self._baselines)
+        worker = self._baselines
+        try:
+            self._seat(worker)
+            yield Entrant(Suspect(worker, HARNESS_SECONDS), name)
+        except BaseException:
+            worker.close()
+            raise
+        try:
+            worker.call("leave_task")
+        except SetupError:
+            worker.close()
+
+    def _attach(self, worker: Worker) -> None:
+        assert self.environment
+        worker.call("attach", bench=self._bench, timer=self.environment.timer)
+
+    def _seat(self, worker: Worker) -> None:
+        assert self._task
+        self.take_task(*self._task)
+        worker.call("take_task", task=self._task[0], shared=self._shared)

@@ -1,0 +1,64 @@
+"""Measures a task's PyTorch baselines, and keeps them on disk."""
+
+import contextlib
+import hashlib
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from kernelkiln.errors import SetupError
+from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.station import Station
+from kernelkiln.evaluator.timing.sampling import THOROUGH, time_turn_about
+from kernelkiln.records import Baselines, Environment, ShapeBaselines, Task, TaskFacts, Timing
+
+BASELINES = ("eager", "compile", "tuned")
+SHARED = "Another process was on the GPU while the baselines were measured."
+
+
+def measure_baselines(station: Station, task: Task, facts: TaskFacts, environment: Environment) -> Baselines:
+    cases = facts.timed(task)
+    timings: dict[str, dict[str, Timing]] = {case.name: {} for case in cases}
+    notes, shared = [], station.is_shared()
+    for baseline in BASELINES:
+        try:
+            with station.baseline(baseline) as entrant:
+                for case in cases:
+                    (timings[case.name][baseline],) = time_turn_about(station, [entrant], case, THOROUGH)
+        except Refusal as refusal:
+            if refusal.status == "bad_task":
+                raise
+            if baseline == "eager":
+                raise SetupError(f"The task {task.name} could not be timed. {refusal.reason}") from None
+            notes.append(f"The {baseline} baseline is missing. {refusal.reason.splitlines()[0]}")
+    return Baselines(
+        environment=environment,
+        copy_gb_per_s=station.copy_gb_per_s(),
+        tflop_per_s={
+            case.facts.precision: station.tflop_per_s(case.facts.precision) for case in cases if case.facts.flops
+        },
+        shapes={
+            case.name: ShapeBaselines(timings=timings[case.name], floor_us=station.floor_us(case)) for case in cases
+        },
+        notes=(*notes, *[SHARED] * (shared or station.is_shared())),
+    )
+
+
+def load_baselines(cache: Path, task: Task, environment: Environment) -> Baselines | None:
+    with contextlib.suppress(OSError, ValidationError):
+        return Baselines.model_validate_json(_file(cache, task, environment).read_bytes())
+    return None
+
+
+def keep_baselines(cache: Path, task: Task, baselines: Baselines) -> None:
+    """Those with a note are not kept, since the next try may go better."""
+    if not baselines.notes:
+        file = _file(cache, task, baselines.environment)
+        with contextlib.suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(baselines.model_dump_json(), encoding="utf-8")
+
+
+def _file(cache: Path, task: Task, environment: Environment) -> Path:
+    timed = task.model_dump_json(include={"source", "shapes", "tf32", "training"})
+    return cache / "baselines" / f"{hashlib.sha256((timed + environment.model_dump_json()).encode()).hexdigest()}.json"

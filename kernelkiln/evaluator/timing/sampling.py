@@ -1,0 +1,116 @@
+"""Times one or several entrants at a shape, turn about. Each call has fresh inputs, and a kernel's is checked."""
+
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kernelkiln.evaluator.correctness.distributions import OWN
+from kernelkiln.evaluator.correctness.rules import at_shape
+from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.station import Entrant, Station
+from kernelkiln.evaluator.timing import decisions
+from kernelkiln.evaluator.timing.decisions import Wall
+from kernelkiln.evaluator.timing.trace import Sample
+from kernelkiln.records import Case, Timing
+
+BATCH = 15
+# The fewest that give a 95% interval, for calls so slow that a whole batch would take seconds.
+SLOW_BATCH, SLOW_CALL_US = 6, 1e5
+WARM_UP_CALLS = 2
+WALL_SECONDS = 0.01
+# Under the depth of the driver's queue, past which the host would wait at each launch.
+MAX_WALL_CALLS = 400
+# A busy host can delay one look at the clock, but hardly this many.
+WALL_TRIES = 3
+
+
+class Effort(NamedTuple):
+    """Sampling goes on until each interval is tight, within these bounds for each entrant."""
+
+    least_batches: int
+    most_batches: int
+    seconds: float
+
+
+QUICK = Effort(1, 6, 0.25)
+THOROUGH = Effort(2, 10, 1.0)
+
+
+def time_turn_about(station: Station, entrants: Sequence[Entrant], case: Case, effort: Effort) -> list[Timing]:
+    station.take_case(entrants, case)
+    with at_shape(case.name, "while being timed"):
+        station.stage(OWN)
+        walls = [_first_wall(entrant) for entrant in entrants]
+        batch = SLOW_BATCH if max(wall.call_us for wall in walls) > SLOW_CALL_US else BATCH
+        samples: list[list[Sample]] = [[] for _ in entrants]
+        deadline = time.monotonic() + effort.seconds * len(entrants)
+        for done in range(1, effort.most_batches + 1):
+            for own, more in zip(samples, _batch(station, entrants, batch), strict=True):
+                own += more
+            if done >= effort.least_batches and (all(map(decisions.is_tight, samples)) or time.monotonic() > deadline):
+                break
+        return [_timing(station, *found) for found in zip(entrants, samples, walls, strict=True)]
+
+
+def _batch(station: Station, entrants: Sequence[Entrant], calls: int) -> list[list[Sample]]:
+    for entrant in entrants:
+        entrant.call("start_samples")
+    for turn in range(calls):
+        first = turn % len(entrants)
+        for entrant in (*entrants[first:], *entrants[:first]):
+            station.stage(OWN)
+            entrant.call("timed_call")
+            if not entrant.baseline:
+                with entrant.to_blame():
+                    station.rule()
+    found = [entrant.call("finish_samples", list[Sample]) for entrant in entrants]
+    for entrant, samples in zip(entrants, found, strict=True):
+        with entrant.to_blame():
+            decisions.was_seen_working(samples, calls)
+            if not entrant.baseline:
+                decisions.works_on_its_own_kernels(samples)
+                decisions.joins_its_streams(samples)
+    return found
+
+
+def _first_wall(entrant: Entrant) -> Wall:
+    _wall(entrant, WARM_UP_CALLS)
+    return _longer_wall(entrant, _wall(entrant, WARM_UP_CALLS))
+
+
+def _longer_wall(entrant: Entrant, rough: Wall) -> Wall:
+    """With enough calls that the messages' own time does not show."""
+    for _ in range(2):
+        calls = min(MAX_WALL_CALLS, math.ceil(WALL_SECONDS * 1e6 / rough.call_us))
+        rough = _wall(entrant, calls)
+        if calls * rough.call_us > WALL_SECONDS * 1e6 / 2:
+            break
+    return rough
+
+
+def _wall(entrant: Entrant, calls: int) -> Wall:
+    began = time.perf_counter()
+    entrant.call("queue", calls=calls)
+    queued = time.perf_counter()
+    entrant.call("drain")
+    ended = time.perf_counter()
+    return Wall((ended - began) / calls * 1e6, (ended - queued) / (ended - began))
+
+
+def _timing(station: Station, entrant: Entrant, samples: list[Sample], wall: Wall) -> Timing:
+    """The kernel's process timed itself, so the caller's clock has the last word."""
+    times = tuple(sample.time_us for sample in samples)
+    tries = 1
+    while not (entrant.baseline or decisions.agrees_with_wall(samples, wall) or station.is_shared()):
+        if (tries := tries + 1) > WALL_TRIES:
+            with entrant.to_blame():
+                raise Refusal(
+                    "rejected",
+                    f"Its process reported {statistics.median(times):.1f} µs a call, but by the judge's own clock "
+                    f"each keeps the GPU busy for {wall.call_us:.1f} µs. It hides work, or tampers with the timer.",
+                )
+        wall = _longer_wall(entrant, wall)
+    share = None if entrant.baseline else decisions.own_share(samples)
+    return Timing(samples_us=times, wall_us=wall.call_us, own_share=share)

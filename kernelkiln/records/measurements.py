@@ -1,0 +1,149 @@
+"""Machines, and the times measured on them."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from pydantic import Field
+
+from kernelkiln.records.base import Positive, Record
+
+# Raised when a rule or the timing changes so that earlier verdicts cannot be ranked with new ones.
+JUDGE_VERSION = 2
+
+# The chance that the true median lies outside its interval, on each side.
+TAIL = 0.025
+# More samples do not remove what differs between two processes, such as where their memory lies.
+RESOLUTION = 0.005
+# One step of the GPU's clock.
+TICK_US = 0.032
+
+
+def weighted_geomean(pairs: Iterable[tuple[float, float]]) -> float:
+    """Of (value, weight) pairs."""
+    values, weights = zip(*pairs, strict=True)
+    return math.exp(statistics.fmean(map(math.log, values), weights))
+
+
+class Interval(NamedTuple):
+    low: float
+    high: float
+
+    def beats(self, other: "Interval") -> bool:
+        """Intervals that overlap are a tie."""
+        return self.high < other.low
+
+
+def finest_interval(median_us: float) -> Interval:
+    margin = min(max(RESOLUTION * median_us, TICK_US), median_us / 2)
+    return Interval(median_us - margin, median_us + margin)
+
+
+def median_interval(samples_us: Sequence[float]) -> Interval:
+    """The 95% interval of the median, from order statistics, which assume no distribution."""
+    ordered, count = sorted(samples_us), len(samples_us)
+    outside, ways = 0, 1
+    while (ways := ways + math.comb(count, outside + 1)) / 2**count <= TAIL:
+        outside += 1
+    finest = finest_interval(statistics.median(ordered))
+    return Interval(min(ordered[outside], finest.low), max(ordered[-1 - outside], finest.high))
+
+
+class Gpu(Record):
+    name: str
+    capability: tuple[int, int]
+    sm_count: int
+    max_threads_per_sm: int
+    max_shared_bytes_per_block: int
+    l2_bytes: int
+
+
+class Environment(Record):
+    """Times from environments that differ in any field are never compared."""
+
+    gpu: Gpu
+    torch: str
+    triton: str | None
+    nvrtc: str
+    driver_cuda: str
+    timer: Literal["cupti", "events"] = "cupti"
+    judge: int = 1
+
+    def __str__(self) -> str:
+        events = ", timed with CUDA events" if self.timer == "events" else ""
+        return f"{self.gpu.name}, torch {self.torch}, NVRTC {self.nvrtc}{events}"
+
+
+class Check(Record):
+    """One finding of `doctor`. What is absent limits the work here; what is broken fails it."""
+
+    name: str
+    state: Literal["ok", "absent", "broken"]
+    found: str
+    remedy: str = ""
+
+
+class Timing(Record):
+    samples_us: tuple[Positive, ...] = Field(min_length=2)
+    wall_us: Positive
+    own_share: float | None = None
+    """The part of the GPU's work that the candidate's own kernels did, where the timer can tell."""
+
+    @property
+    def interval_us(self) -> Interval:
+        return median_interval(self.samples_us)
+
+    @property
+    def median_us(self) -> float:
+        return statistics.median(self.samples_us)
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range as a share of the median."""
+        low, _, high = statistics.quantiles(self.samples_us, n=4, method="inclusive")
+        return (high - low) / self.median_us
+
+
+class ShapeBaselines(Record):
+    timings: dict[str, Timing]
+    floor_us: float
+    """The longer of the times that the task's bytes and its operations take at the measured rates."""
+
+    @property
+    def fastest(self) -> str:
+        return min(self.timings, key=lambda name: self.timings[name].median_us)
+
+
+class Baselines(Record):
+    environment: Environment
+    copy_gb_per_s: float
+    tflop_per_s: dict[str, float] = {}
+    """Of a large matrix product, in each precision that the task has products in."""
+    shapes: dict[str, ShapeBaselines]
+    notes: tuple[str, ...] = ()
+
+
+class ShapeResult(Record):
+    shape: str
+    weight: float
+    timing: Timing
+    baselines_us: dict[str, float]
+    floor_us: float
+    fastest_baseline: Timing | None = None
+    less_work: bool = False
+    """Twice it took well under the floor, so it does not do all that the reference does."""
+
+    @property
+    def share_of_limit(self) -> float:
+        return self.floor_us / self.timing.median_us
+
+    @property
+    def loses_in_wall_time(self) -> bool:
+        """Though it wins in device time."""
+        rival = self.fastest_baseline
+        return bool(rival and self.timing.interval_us.beats(rival.interval_us) and self.timing.wall_us > rival.wall_us)
+
+    @property
+    def speedup(self) -> float:
+        return min(self.baselines_us.values()) / self.timing.median_us

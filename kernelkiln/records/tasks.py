@@ -1,0 +1,147 @@
+"""Tasks and kernels, and what inspecting a task finds."""
+
+import hashlib
+from typing import Literal, Self
+
+from pydantic import Field, StrictInt, model_validator
+
+from kernelkiln.records.base import Positive, Record
+
+CUDA_FILE = "kernel.cu"
+LAUNCHER_FILE = "model.py"
+
+
+class Kernel(Record):
+    form: Literal["native", "module", "pybind"] = "native"
+    """A module is one ModelNew file, with `load_inline` or Triton. Pybind is one CUDA file with a `forward`."""
+    files: dict[str, str]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(sorted(self.files.items())).encode()).hexdigest()
+
+
+class Seed(Record):
+    name: str
+    kernel: Kernel
+
+
+class Shape(Record):
+    """Values for a task's module-level sizes. A shape of weight 0 is checked and not timed."""
+
+    name: str
+    sizes: dict[str, int] = {}
+    weight: float = Field(default=1, ge=0, allow_inf_nan=False)
+
+
+Domain = Literal["real", "positive", "as_given"]
+
+
+class SizeRange(Record):
+    """A size that a kernel must be right for at every value, ends included."""
+
+    min: StrictInt = Field(ge=0)
+    max: StrictInt = Field(lt=2**63)
+    multiple_of: StrictInt = Field(default=1, ge=1)
+
+    @model_validator(mode="after")
+    def _has_its_ends(self) -> Self:
+        if self.min > self.max:
+            raise ValueError("min is above max")
+        if self.min % self.multiple_of or self.max % self.multiple_of:
+            raise ValueError(f"min and max must be multiples of {self.multiple_of}")
+        return self
+
+
+class Tolerance(Record):
+    """|y - r| <= atol + rtol |r|. Without `atol`, it is `rtol` times the output's root mean square."""
+
+    rtol: Positive
+    atol: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+
+
+class Task(Record):
+    name: str
+    source: str
+    description: str = ""
+    shapes: tuple[Shape, ...] = (Shape(name="default"),)
+    domains: dict[str, Domain] = {}
+    ranges: dict[str, SizeRange] = {}
+    tf32: bool | None = None
+    """None keeps torch's own setting: on for convolutions, and off for matrix products."""
+    tolerance: Tolerance | None = None
+    training: bool = False
+
+    @property
+    def timed_shapes(self) -> tuple[Shape, ...]:
+        return tuple(shape for shape in self.shapes if shape.weight)
+
+    @property
+    def main_shape(self) -> Shape:
+        return max(self.shapes, key=lambda shape: shape.weight)
+
+
+class TensorFacts(Record):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    size_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class Argument(Record):
+    """An argument of `forward`: a tensor, or else a Python literal."""
+
+    name: str
+    tensor: TensorFacts | None = None
+    literal: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.tensor}" if self.tensor else f"{self.name} = {self.literal}"
+
+
+class ShapeFacts(Record):
+    name: str
+    constructor_arguments: str
+    inputs: tuple[Argument, ...]
+    state: dict[str, TensorFacts]
+    outputs: tuple[TensorFacts, ...]
+    returns_tensor: bool
+    """False where `forward` returns a tuple or list."""
+    has_modes: bool
+    """Whether training mode might change what the module does."""
+    flops: int = 0
+    """Of matrix products, convolutions and attention."""
+    precision: str = "float32"
+    """The narrowest floating-point type of the task's tensors, or tf32 where the reference may use it."""
+
+    @property
+    def bytes_moved(self) -> int:
+        """Each input and parameter read once, and each output written once."""
+        read = [argument.tensor for argument in self.inputs if argument.tensor]
+        return sum(tensor.size_bytes for tensor in (*read, *self.state.values(), *self.outputs))
+
+
+class Case(Record):
+    shape: Shape
+    facts: ShapeFacts
+
+    @property
+    def name(self) -> str:
+        return self.shape.name
+
+
+class TaskFacts(Record):
+    shapes: dict[str, ShapeFacts]
+    in_range: tuple[Case, ...] = ()
+    """Samples of the declared ranges."""
+    neighbours: tuple[Case, ...] = ()
+    """Shapes near a declared one, which a kernel need not handle."""
+
+    def declared(self, task: Task) -> list[Case]:
+        return [Case(shape=shape, facts=self.shapes[shape.name]) for shape in task.shapes]
+
+    def timed(self, task: Task) -> list[Case]:
+        return [case for case in self.declared(task) if case.shape.weight]

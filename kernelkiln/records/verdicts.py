@@ -1,0 +1,106 @@
+"""What the judge says of one kernel."""
+
+from collections.abc import Iterable
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from kernelkiln.records.base import Record
+from kernelkiln.records.measurements import Environment, Interval, ShapeResult, Timing, weighted_geomean
+
+Refused = Literal["compile_error", "incorrect", "rejected", "crashed", "timeout", "bad_task"]
+Status = Literal["passed", "needs_gpu", Refused]
+
+
+Weights = Literal["by_name", "by_value", "packed", "same_seed"]
+"""How the task's weights reached the kernel's module, from the plainest way to the least tested."""
+
+
+class Probe(Record):
+    """What a kernel did with inputs that the task does not declare."""
+
+    name: str
+    outcome: Literal["right", "declined", "wrong", "crashed", "not_tried"]
+    detail: str = ""
+
+
+class Sanitized(Record):
+    """compute-sanitizer found nothing. It is incomplete if some tool got through no shape."""
+
+    state: Literal["passed", "incomplete", "unavailable"]
+    detail: str
+
+
+class Verdict(Record):
+    status: Status
+    reason: str
+    environment: Environment | None = None
+    """None where no GPU took part."""
+    results: tuple[ShapeResult, ...] = ()
+    largest_error: float | None = None
+    notes: tuple[str, ...] = ()
+    precision: str | None = None
+    weights: Weights = "by_name"
+    probes: tuple[Probe, ...] = ()
+    shared_gpu: bool = False
+    confirmed_in: int | None = None
+    """The number of the interleaved measurement that these times come from."""
+    sanitizer: Sanitized | None = None
+
+    @model_validator(mode="after")
+    def _only_a_pass_has_times(self) -> Self:
+        if (self.status == "passed") != bool(self.results and self.environment):
+            raise ValueError("a verdict holds times if, and only if, it passed on a GPU")
+        return self
+
+    @property
+    def refused(self) -> bool:
+        return self.status not in ("passed", "needs_gpu")
+
+    @property
+    def time_us(self) -> float | None:
+        """Device time: the weighted geometric mean over the timed shapes."""
+        return self._mean(result.timing.median_us for result in self.results)
+
+    @property
+    def speedup(self) -> float | None:
+        """The same mean, of the speedup over each shape's fastest PyTorch baseline."""
+        return self._mean(result.speedup for result in self.results)
+
+    @property
+    def interval_us(self) -> Interval | None:
+        return self._mean_interval([result.timing for result in self.results])
+
+    @property
+    def against_pytorch(self) -> Literal["faster", "same", "slower"] | None:
+        own = self.interval_us
+        theirs = self._mean_interval([result.fastest_baseline for result in self.results if result.fastest_baseline])
+        if not (own and theirs):
+            return None
+        return "faster" if own.beats(theirs) else "slower" if theirs.beats(own) else "same"
+
+    @property
+    def marks(self) -> list[str]:
+        """What a reader should know before believing the speedup."""
+        applies = {
+            "ties PyTorch": self.against_pytorch == "same",
+            "less work": any(result.less_work for result in self.results),
+            "slower in wall time": any(result.loses_in_wall_time for result in self.results),
+            "same-seed weights": self.weights == "same_seed",
+            "wrong on undeclared inputs": any(probe.outcome in ("wrong", "crashed") for probe in self.probes),
+            "timed with events": bool(self.results and self.environment and self.environment.timer == "events"),
+            "shared GPU": self.shared_gpu,
+            "not sanitized": self.sanitizer is not None and self.sanitizer.state != "passed",
+        }
+        return [mark for mark, holds in applies.items() if holds]
+
+    def _mean_interval(self, timings: list[Timing]) -> Interval | None:
+        if not timings:
+            return None
+        weights = [result.weight for result in self.results]
+        ends = zip(*(timing.interval_us for timing in timings), strict=True)
+        return Interval(*(weighted_geomean(zip(end, weights, strict=True)) for end in ends))
+
+    def _mean(self, values: Iterable[float]) -> float | None:
+        weights = [result.weight for result in self.results]
+        return weighted_geomean(zip(values, weights, strict=True)) if weights else None

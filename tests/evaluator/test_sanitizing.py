@@ -1,0 +1,69 @@
+import pytest
+from samples import LEAKY, passed
+
+from kernelkiln.evaluator import Refusal
+from kernelkiln.evaluator.sanitizing.review import cases_to_sanitize, conclude
+from kernelkiln.evaluator.sanitizing.tool import Outcome, first_finding
+from kernelkiln.records import Probe, SizeRange
+
+# As compute-sanitizer of CUDA 13.0 prints them.
+OUTPUT = """\
+========= COMPUTE-SANITIZER
+========= Uninitialized __global__ memory read of size 4 bytes
+=========     at _Z3getPKfi+0x50 in /tmp/a.cu:5
+=========     by thread (0,0,0) in block (0,0,0)
+=========         Device Frame: _Z4initPf+0x20 in a.cu:9
+=========\x20
+a line that the kernel printed
+========= Warning: Race reported between Write access at _Z4warpPf+0xa0 in a.cu:8
+=========     and Read access at _Z4warpPf+0xb0 in a.cu:8 [128 hazards]
+=========\x20
+========= ERROR SUMMARY: 64 errors
+"""
+
+
+def outcome(finished, finding=None, started=True):
+    return Outcome(started=started, shapes_finished=finished, finding=finding, last_words="it ran past 60 s")
+
+
+def test_only_findings_in_the_candidates_kernels_count():
+    assert first_finding(OUTPUT, ["_Z4initPf"]).splitlines()[:2] == [
+        "Uninitialized __global__ memory read of size 4 bytes",
+        "at _Z3getPKfi+0x50 in a.cu:5",
+    ]
+    assert first_finding(OUTPUT, ["_Z4warpPf"]).startswith("Warning: Race reported")
+    assert first_finding(OUTPUT, ["_Z4init"]) is None
+    assert first_finding("========= COMPUTE-SANITIZER\n========= ERROR SUMMARY: 0 errors\n", []) is None
+
+
+@pytest.mark.parametrize(
+    ("declared", "extra", "state", "words"),
+    [
+        (outcome(2), outcome(1), "passed", "were run at small, large, odd."),
+        (outcome(1), outcome(1), "passed", "racecheck did not get through large: it ran past 60 s"),
+        (outcome(2), outcome(0, "Race"), "passed", "At the undeclared shape odd, racecheck found: Race"),
+        (outcome(0), outcome(0), "incomplete", "did not get through small, large"),
+        (outcome(0, started=False), outcome(0, started=False), "unavailable", "could not run here"),
+    ],
+)
+def test_what_was_not_covered_is_said(declared, extra, state, words):
+    found = conclude(["small", "large"], {"racecheck": declared}, ["odd"], {"racecheck": extra})
+    assert found.state == state and words in found.detail
+
+
+@pytest.mark.parametrize(("declared", "extra"), [(outcome(2, "Race"), outcome(1)), (outcome(0), outcome(1, "Race"))])
+def test_a_finding_refuses_the_kernel(declared, extra):
+    with pytest.raises(Refusal, match="racecheck found a fault"):
+        conclude(["small", "large"], {"racecheck": declared}, ["odd"], {"racecheck": extra})
+
+
+def test_small_and_ragged_shapes_come_first(without_gpu):
+    def names(task, *right):
+        verdict = passed(1).model_copy(update={"probes": [Probe(name=name, outcome="right") for name in right]})
+        return [[case.name for case in cases] for cases in cases_to_sanitize(task, without_gpu.inspect(task), verdict)]
+
+    small, single = "main with cols=37, rows=37", LEAKY.model_copy(update={"shapes": LEAKY.shapes[:1]})
+    assert names(LEAKY, f"shape {small}") == [["tiny", "main"], []]
+    assert names(single, f"shape {small}") == [["main"], [small]]
+    ranged = single.model_copy(update={"ranges": {"rows": SizeRange(min=2, max=3)}})
+    assert names(ranged) == [["main with rows=2", "main with rows=3", "main"], []]

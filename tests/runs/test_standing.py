@@ -1,0 +1,48 @@
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import ENVIRONMENT, passed
+
+from kernelkiln.records import JUDGE_VERSION, Attempt, Sanitized
+from kernelkiln.runs import standing
+
+CLEAN = Sanitized(state="passed", detail="")
+
+
+def attempt(number, time_us, origin="model", **fields):
+    verdict = passed(time_us, environment=ENVIRONMENT.model_copy(update={"judge": JUDGE_VERSION}))
+    return Attempt(id=number, task="t", origin=origin, verdict=verdict.model_copy(update=fields))
+
+
+def settle(first_times, true_times):
+    """Confirms as a run does, with each second measurement exact."""
+    attempts = [attempt(number, time) for number, time in enumerate(first_times)]
+    while finalists := standing.finalists(attempts):
+        number = standing.last_confirmation(attempts) + 1
+        assert number <= len(attempts) and len(finalists) <= standing.MAX_FINALISTS
+        for found in finalists:
+            attempts[found.id] = attempt(found.id, true_times[found.id], confirmed_in=number, sanitizer=CLEAN)
+    return standing.winner(attempts).id
+
+
+@given(st.lists(st.tuples(st.floats(50, 200), st.floats(0.3, 1)), min_size=1, max_size=9))
+def test_a_lucky_first_measurement_wins_nothing(kernels):
+    true_times = [time for time, _ in kernels]
+    chosen = settle([time * luck for time, luck in kernels], true_times)
+    assert true_times[chosen] <= 1.03 * min(true_times)
+
+
+@given(st.lists(st.tuples(st.floats(-0.004, 0.004), st.floats(-0.004, 0.004)), min_size=1, max_size=9))
+def test_a_kernel_never_loses_to_its_own_copies(noise):
+    first, second = ([100 * (1 + pair[side]) for pair in noise] for side in (0, 1))
+    assert settle(first, second) == 0
+
+
+def test_a_tie_goes_to_a_seed():
+    tied = [attempt(1, 100, confirmed_in=1), attempt(2, 100.3, "seed", confirmed_in=1)]
+    assert standing.confirmed_leader(tied).id == 2
+
+
+def test_there_is_no_winner_before_the_confirmation_and_the_sanitizer():
+    assert standing.winner([attempt(1, 5)]) is None
+    assert standing.winner([attempt(1, 5, confirmed_in=1)]) is None
+    assert standing.winner([attempt(1, 5, confirmed_in=1, sanitizer=CLEAN), attempt(2, 1)]).id == 1
