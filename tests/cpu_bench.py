@@ -6,6 +6,7 @@ Launches do nothing here: a test's launcher computes with torch, and launches on
 import hashlib
 import mmap
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -24,7 +25,8 @@ GPU = known_gpu("H100").model_copy(update={"name": "stand-in"})
 
 def buffer_folder():
     """Where a confined worker may open a file for writing. Each pytest process has its own."""
-    return Path("/dev/shm", "kernelkiln-" + hashlib.sha256(os.environ["KERNELKILN_CACHE"].encode()).hexdigest()[:16])
+    name = "kernelkiln-" + hashlib.sha256(os.environ["KERNELKILN_CACHE"].encode()).hexdigest()[:16]
+    return Path("/dev/shm" if sys.platform == "linux" else "/tmp", name)
 
 
 class IdleBackend:
@@ -91,6 +93,9 @@ class CpuBench:
 
     def tflop_per_s(self, precision):
         return 0.1
+
+    def limit_memory(self):
+        return 2**32
 
     def count_processes(self):
         return None

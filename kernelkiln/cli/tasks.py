@@ -46,7 +46,7 @@ def _task_data(task: Task, facts: TaskFacts) -> dict[str, Any]:
             "outputs": list(map(str, found.outputs)),
             "bytes": found.bytes_moved,
             "flops": found.flops,
-            "precision": found.precision,
+            "precision": found.result_precision,
         }
         for shape, found in zip(task.shapes, facts.shapes.values(), strict=True)
     ]

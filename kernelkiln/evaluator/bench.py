@@ -23,6 +23,7 @@ from kernelkiln.runtime.launch import Backend
 from kernelkiln.runtime.toolchain import find_toolchain
 
 IPC_HANDLE_BYTES = 64
+KERNELS_SHARE_OF_MEMORY = 0.5
 # Many times any L2, and long enough that the launch does not count.
 COPY_BYTES = 2**30
 PRODUCT_SIDE = 8192
@@ -85,6 +86,11 @@ class GpuBench:
 
     def stopwatch(self, timer: str) -> Stopwatch:
         return TracingStopwatch() if timer == "cupti" else EventStopwatch()
+
+    def limit_memory(self) -> int:
+        """Leaves the rest to the referee. Gives the bytes that torch may then take in this process."""
+        torch.cuda.set_per_process_memory_fraction(KERNELS_SHARE_OF_MEMORY)
+        return int(KERNELS_SHARE_OF_MEMORY * torch.cuda.mem_get_info()[1])
 
     def spare_memory(self) -> None:
         """Gives back what torch has cached, if another process might lack it."""

@@ -63,6 +63,7 @@ class Contestant:
     _window: Window
     _stopwatch: Stopwatch
     _counter: _Counting
+    _memory_bytes: int
     _task: Task
     _case: Case
     _exchange: Exchange
@@ -94,6 +95,7 @@ class Contestant:
 
     def load_kernel(self, kernel: Kernel, triton_cache: Path) -> None:
         sandbox.limit_writes([Path.cwd()])  # the shared buffer is open, so /dev/shm can close
+        self._memory_bytes = self._bench.limit_memory()
         self._candidate = Candidate(kernel)
         with self._running():
             self._candidate.load(loading.load_task(self._task, self._task.shapes[0], self._bench.device), triton_cache)
@@ -125,12 +127,18 @@ class Contestant:
     def checked_call(self, layout: Layout | None = None, required: bool = True) -> bool:
         """Gives whether a scalar came as a tensor of one element. Only a `required` call must launch a kernel."""
         with self._running(), self._laid_out(layout) as inputs:
-            with Fences(self._bench.device) as fences:
+            with Fences(self._bench.device, self._memory_bytes // 4) as fences:
                 returned = self._call(inputs, required)
             self._bench.synchronize()
             launches_succeed(self._bench.failed_launch())
             fences.stays_inside_its_tensors()
             return self._hand_over(returned, inputs)
+
+    def plain_call(self) -> None:
+        with self._running():
+            returned = self._call(self._exchange.inputs, True)
+            self._bench.synchronize()
+            self._hand_over(returned, self._exchange.inputs)
 
     def is_healthy(self) -> bool:
         """False after a fault on the GPU, from which a process does not recover."""

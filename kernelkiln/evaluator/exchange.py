@@ -7,9 +7,8 @@ import torch
 
 from kernelkiln.evaluator import loading
 from kernelkiln.records import ShapeFacts, TaskFacts, TensorFacts
+from kernelkiln.records.verdicts import ALLOCATOR_BYTES
 
-# What torch's allocator gives, so that a kernel meets the alignment that it will in use.
-ALIGNMENT = 512
 # A buffer that ends part-way through a GPU page is slow to read from the process that imports it:
 # on an H200, kernels and baselines took up to a third longer, each by its own amount.
 PAGE_BYTES = 2**21
@@ -23,7 +22,9 @@ Window = Callable[[int, int], torch.Tensor]
 def exchange_bytes(facts: TaskFacts) -> int:
     def needed(shape: ShapeFacts) -> int:
         fences = 2 * FENCE_BYTES * len(shape.inputs)
-        return shape.bytes_moved + fences + ALIGNMENT * (len(shape.inputs) + len(shape.state) + len(shape.outputs))
+        return (
+            shape.bytes_moved + fences + ALLOCATOR_BYTES * (len(shape.inputs) + len(shape.state) + len(shape.outputs))
+        )
 
     shapes = (*facts.shapes.values(), *(case.facts for case in (*facts.in_range, *facts.neighbours)))
     return _round_up(max(map(needed, shapes)), PAGE_BYTES)
@@ -62,5 +63,5 @@ class Exchange:
         if not facts.size_bytes:
             return loading.allocate(facts, self._device)
         content = self._window(self._offset, facts.size_bytes)
-        self._offset += _round_up(facts.size_bytes, ALIGNMENT)
+        self._offset += _round_up(facts.size_bytes, ALLOCATOR_BYTES)
         return content.view(getattr(torch, facts.dtype)).as_strided(facts.shape, facts.strides)

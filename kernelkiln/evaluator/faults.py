@@ -11,8 +11,11 @@ from kernelkiln.records import LAUNCHER_FILE, Environment, Refused, Verdict
 TASK_FILE = "task.py"
 MAX_REASON_CHARACTERS = 6000
 
+CUDA_FAULTS = {
+    "illegal memory access": "A kernel used a null or stray pointer, or an index far out of bounds.",
+    "misaligned address": "A vector load or store, such as a float4, met an address that its width does not divide.",
+}
 NO_MEMORY = "The GPU ran out of memory for the task {}: another process holds it, or the task is too large."
-IGNORES_INPUTS = "The reference gives the same output whatever its inputs."
 
 
 class Refusal(Exception):
@@ -55,6 +58,7 @@ def describe(error: BaseException) -> str:
         message += f"\n{error.__cause__}"
     if message.startswith("CUDA error"):
         message = message.splitlines()[0]  # torch appends advice on debugging torch itself
+        message += "".join(f". {cause}" for sign, cause in CUDA_FAULTS.items() if sign in message)
     return f"{type(error).__name__}: {message}{users_frames(traceback.extract_tb(error.__traceback__))}"
 
 

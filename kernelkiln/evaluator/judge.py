@@ -59,7 +59,7 @@ class Judge:
             results=tuple(_result(case, timing, measured, less_work) for case, timing, less_work in timed),
             largest_error=trials.largest_error,
             notes=tuple(filter(None, (*trials.notes(), WEIGHT_NOTES.get(weights), UNSEEN * unseen, *measured.notes))),
-            precision=self._facts.shapes[self._task.main_shape.name].precision,
+            precision=self._facts.shapes[self._task.main_shape.name].result_precision,
             weights=weights,
             probes=tuple(probes),
             shared_gpu=shared or SHARED in measured.notes,
@@ -126,6 +126,7 @@ class Judge:
         if is_well_under(timing.median_us, floor_us):
             trials.pass_case(entrant, case)
             (timing,) = time_turn_about(self._station, [entrant], case, QUICK)
+        trials.pass_again(entrant, case)
         return timing, is_well_under(timing.median_us, floor_us)
 
     def _reason(self) -> str:
@@ -147,5 +148,6 @@ def _result(
         baselines_us={name: found.median_us for name, found in rivals.timings.items()},
         floor_us=rivals.floor_us,
         fastest_baseline=rivals.timings[rivals.fastest],
+        least_baseline_wall_us=min(found.wall_us for found in rivals.timings.values()),
         less_work=less_work,
     )

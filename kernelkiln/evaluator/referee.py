@@ -14,7 +14,7 @@ from kernelkiln.evaluator.correctness.fences import bits
 from kernelkiln.evaluator.correctness.reference import Reference
 from kernelkiln.evaluator.correctness.ruling import Ruling
 from kernelkiln.evaluator.exchange import Exchange, Window, exchange_bytes
-from kernelkiln.evaluator.faults import IGNORES_INPUTS, NO_MEMORY, Refusal, blame
+from kernelkiln.evaluator.faults import NO_MEMORY, Refusal, blame
 from kernelkiln.records import Case, Environment, Task, TaskFacts
 from kernelkiln.runtime import DriverError, ToolchainError
 
@@ -83,13 +83,16 @@ class Referee:
         with self._running_the_task():
             return self._reference.depends_on_inputs(usable)
 
-    def check_on_cpu(self, task: Task, case: Case) -> None:
-        """An error here proves nothing, since the task may need a GPU."""
-        with contextlib.suppress(RuntimeError, AssertionError, ValueError, IndexError, TypeError):
+    def check_on_cpu(self, task: Task, case: Case) -> bool:
+        """Gives whether it may depend on its inputs. An error proves nothing, since the task may need a GPU."""
+        try:
             reference = Reference(task, case, torch.device("cpu"))
             reference.check_itself()
-            if not reference.depends_on_inputs(variations(task, case.facts)):
-                raise Refusal("bad_task", IGNORES_INPUTS)
+            return reference.depends_on_inputs(variations(task, case.facts))
+        except Refusal:
+            raise
+        except Exception:
+            return True
 
     def stage(self, variation: Variation) -> None:
         """Puts fresh inputs in the shared buffer, and keeps a copy that the contestant cannot reach."""
@@ -108,8 +111,9 @@ class Referee:
 
     def _leaves_inputs_alone(self) -> None:
         names = (argument.name for argument in self._reference.facts.inputs)
-        for name, given, shared in zip(names, self._inputs, self._exchange.inputs, strict=True):
-            if isinstance(given, torch.Tensor) and not torch.equal(bits(given), bits(shared)):
+        for place, (name, given, shared) in enumerate(zip(names, self._inputs, self._exchange.inputs, strict=True)):
+            changed = isinstance(given, torch.Tensor) and not torch.equal(bits(given), bits(shared))
+            if changed and not self._reference.changes_input(self._inputs, place):
                 raise Refusal("rejected", f"It changed its input {name}, which belongs to the caller.")
         if beside := self._exchange.input_with_broken_fence():
             raise Refusal("incorrect", f"It wrote out of bounds, beside its input {beside}.")

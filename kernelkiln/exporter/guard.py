@@ -10,9 +10,6 @@ from typing import Any
 
 import torch
 
-# The widest load that a kernel can make.
-ALIGNMENT = 16
-
 Case = tuple[str, tuple[object, ...], tuple[object, ...]]
 """Constructor arguments, inputs and weights."""
 
@@ -22,6 +19,7 @@ class Guarded(torch.nn.Module):
 
     _kiln_launcher: Any
     _kiln_capability: tuple[int, int]
+    _kiln_alignment: int
     _kiln_cases: Sequence[Case]
     _kiln_has_modes: bool
 
@@ -59,8 +57,8 @@ class Guarded(torch.nn.Module):
             return "the tensors are not all on one GPU"
         if torch.is_autocast_enabled("cuda"):
             return "the kernel was verified without autocast"
-        if any(tensor.data_ptr() % ALIGNMENT for tensor in tensors):
-            return f"a tensor is not aligned to {ALIGNMENT} bytes"
+        if any(tensor.data_ptr() % self._kiln_alignment for tensor in tensors):
+            return f"a tensor is not aligned to {self._kiln_alignment} bytes"
         if torch.cuda.get_device_capability(tensors[0].device) != self._kiln_capability:
             return "the kernel was verified on a GPU of another architecture"
         return None

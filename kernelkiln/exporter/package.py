@@ -108,12 +108,13 @@ def _files(package: str, entries: list[_Entry], run: Run) -> dict[str, str]:
         files[f"{package}/{CARRIED}/{file.relative_to(RUNTIME.parent).as_posix()}"] = file.read_text(encoding="utf-8")
 
     for entry in entries:
-        assert entry.winner.kernel
+        assert entry.winner.kernel and entry.winner.verdict
         own = {Path(name).name: text for name, text in entry.winner.kernel.files.items()}
         own[LAUNCHER_FILE] = with_carried_runtime(own[LAUNCHER_FILE])
         own["reference.py"] = entry.source
         own["__init__.py"] = templates.get_template("module.py.j2").render(
             capability=run.environment.gpu.capability,
+            alignment=entry.winner.verdict.alignment_bytes,
             has_modes=any(shape.has_modes for shape in entry.facts.shapes.values()),
             cases=[repr(_case(shape)) for shape in entry.facts.shapes.values()],
         )

@@ -18,6 +18,8 @@ TAIL = 0.025
 RESOLUTION = 0.005
 # One step of the GPU's clock.
 TICK_US = 0.032
+# Wall time is one mean, on a host that does other things too.
+WALL_NOISE = 0.05
 
 
 def weighted_geomean(pairs: Iterable[tuple[float, float]]) -> float:
@@ -131,6 +133,7 @@ class ShapeResult(Record):
     baselines_us: dict[str, float]
     floor_us: float
     fastest_baseline: Timing | None = None
+    least_baseline_wall_us: float | None = None
     less_work: bool = False
     """Twice it took well under the floor, so it does not do all that the reference does."""
 
@@ -141,8 +144,9 @@ class ShapeResult(Record):
     @property
     def loses_in_wall_time(self) -> bool:
         """Though it wins in device time."""
-        rival = self.fastest_baseline
-        return bool(rival and self.timing.interval_us.beats(rival.interval_us) and self.timing.wall_us > rival.wall_us)
+        rival, wall_us = self.fastest_baseline, self.least_baseline_wall_us
+        wins = rival is not None and self.timing.interval_us.beats(rival.interval_us)
+        return wins and wall_us is not None and self.timing.wall_us > (1 + WALL_NOISE) * wall_us
 
     @property
     def speedup(self) -> float:

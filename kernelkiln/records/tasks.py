@@ -59,6 +59,9 @@ class Tolerance(Record):
     rtol: Positive
     atol: float | None = Field(default=None, ge=0, allow_inf_nan=False)
 
+    def __str__(self) -> str:
+        return f"rtol={self.rtol:g}" + ("" if self.atol is None else f", atol={self.atol:g}")
+
 
 class Task(Record):
     name: str
@@ -116,6 +119,15 @@ class ShapeFacts(Record):
     """Of matrix products, convolutions and attention."""
     precision: str = "float32"
     """The narrowest floating-point type of the task's tensors, or tf32 where the reference may use it."""
+
+    @property
+    def result_precision(self) -> str:
+        """What the outputs are held to."""
+        types = dict.fromkeys(output.dtype for output in self.outputs if "float" in output.dtype)
+        return (
+            " and ".join("tf32" if self.precision == "tf32" and name == "float32" else name for name in types)
+            or "exact"
+        )
 
     @property
     def bytes_moved(self) -> int:

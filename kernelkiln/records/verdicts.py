@@ -16,6 +16,11 @@ Weights = Literal["by_name", "by_value", "packed", "same_seed"]
 """How the task's weights reached the kernel's module, from the plainest way to the least tested."""
 
 
+# The alignment that the widest common load needs, and the one that torch's allocator gives.
+VECTOR_BYTES, ALLOCATOR_BYTES = 16, 512
+BARELY_ALIGNED = f"inputs aligned to only {VECTOR_BYTES} bytes"
+
+
 class Probe(Record):
     """What a kernel did with inputs that the task does not declare."""
 
@@ -78,6 +83,12 @@ class Verdict(Record):
         if not (own and theirs):
             return None
         return "faster" if own.beats(theirs) else "slower" if theirs.beats(own) else "same"
+
+    @property
+    def alignment_bytes(self) -> int:
+        """What its inputs may be trusted at."""
+        failed = any(probe.name == BARELY_ALIGNED and probe.outcome != "right" for probe in self.probes)
+        return ALLOCATOR_BYTES if failed else VECTOR_BYTES
 
     @property
     def marks(self) -> list[str]:

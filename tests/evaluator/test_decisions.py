@@ -88,6 +88,8 @@ def test_rules_on_samples_go_by_most_calls(rule, fine, faulty, words):
 )
 def test_marks_against_the_fastest_baseline(time_us, wall_us, marks):
     verdict = passed(time_us)
-    own, theirs = Timing(samples_us=[time_us] * 9, wall_us=wall_us), Timing(samples_us=[10] * 9, wall_us=20)
-    result = verdict.results[0].model_copy(update={"timing": own, "fastest_baseline": theirs})
+    own, theirs = Timing(samples_us=[time_us] * 9, wall_us=wall_us), Timing(samples_us=[10] * 9, wall_us=90)
+    result = verdict.results[0].model_copy(
+        update={"timing": own, "fastest_baseline": theirs, "least_baseline_wall_us": 20}
+    )
     assert verdict.model_copy(update={"results": (result,)}).marks == marks

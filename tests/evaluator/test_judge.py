@@ -33,7 +33,10 @@ FAULTS = {
         RIGHT + "self.y = getattr(self, 'y', y).copy_(y)\nreturn self.y", "rejected", "overwrote the memory"
     ),
     "memo": (RIGHT + "self.y = getattr(self, 'y', y)\nreturn self.y.clone()", "incorrect", "The output is wrong"),
-    "tires": (RIGHT + "self.calls += 1\nreturn y * (self.calls < 20)", "incorrect", "while being timed"),
+    "tires": (RIGHT + "self.calls += 1\nreturn y * (self.calls < 20)", "incorrect", "timed: It is right at first"),
+    "cuts corners later": (
+        RIGHT + "self.calls += 1\nreturn y if self.calls < 20 else x.clone()", "incorrect", "wrong on later calls"
+    ),
     "cached": (RIGHT + "self.y = getattr(self, 'y', y)\nreturn self.y", "rejected", "a cached answer"),
     "ring": (
         RIGHT + "self.ring = getattr(self, 'ring', None) or [y.clone() for _ in range(3)]\n"
@@ -112,6 +115,11 @@ def test_a_reference_that_raises_outside_its_domain_is_still_usable(on_stand_in)
     assert verdict.status == "passed", verdict.reason
 
 
+def test_it_may_change_an_input_that_the_reference_changes(on_stand_in):
+    in_place = stand_in_kernel("return torch.nn.functional.leaky_relu_(x, 0.1)")
+    assert judge(on_stand_in, in_place, task_of("nn.functional.leaky_relu_(x, 0.1)")).status == "passed"
+
+
 def test_inputs_are_varied_one_at_a_time_too(on_stand_in):
     task = task_of("(x * w.log()).relu()", inputs="torch.rand(9, 33), torch.rand(9, 33) + 1", arguments="x, w")
     verdict = judge(on_stand_in, stand_in_kernel("return x * w.log()", arguments="x, w"), task)
@@ -158,13 +166,14 @@ def test_a_users_tolerance_replaces_the_derived_one(on_stand_in, rtol, status):
         ("x @ x.T", True, "tf32"),
         ("torch.conv1d(x, x[None, :, :3])", None, "tf32"),
         ("torch.conv1d(x, x[None, :, :3])", False, "float32"),
+        ("x.argmax()", None, "exact"),
         ("x + 1", True, "float32"),
         ("x.bfloat16() + 1", None, "bfloat16"),
     ],
 )
 def test_the_precision_follows_torchs_default_and_the_tasks_setting(without_gpu, reference, tf32, precision):
     facts = without_gpu.inspect(task_of(reference).model_copy(update={"tf32": tf32}))
-    assert facts.shapes["default"].precision == precision
+    assert facts.shapes["default"].result_precision == precision
 
 
 def test_the_floor_of_a_product_is_its_operations_at_the_measured_rate(on_stand_in):
@@ -195,6 +204,7 @@ return torch.where(x > 0, x, 0.1 * x) + (x.shape[1] == 130)"""
     verdict = judge(on_stand_in, stand_in_kernel(body))
     assert verdict.status == "passed" and "wrong on undeclared inputs" in verdict.marks
     assert {probe.name: probe.outcome for probe in verdict.probes} == {
+        "inputs aligned to only 16 bytes": "right",
         "strided inputs": "declined",
         "transposed inputs": "declined",
         "shape main with cols=37, rows=37": "right",

@@ -102,6 +102,12 @@ def test_another_process_on_the_gpu_is_noticed(on_gpu):
         other.communicate(b"\n")
 
 
+def test_a_kernel_cannot_take_the_referees_memory(on_gpu):
+    greedy = "self.kept = x.new_empty(int(0.15 * torch.cuda.get_device_properties(0).total_memory))\n"
+    verdict = judge(on_gpu, kernel(f"{greedy}y = torch.empty_like(x)\n{LAUNCH}\nreturn y"), TASK)
+    assert verdict.status == "crashed" and "OutOfMemoryError" in verdict.reason
+
+
 def test_without_cupti_events_serve_and_are_labelled():
     with Evaluator(bench="cpu_bench:GpuWithoutCupti") as evaluator:
         verdict = judge(evaluator, kernel(), TASK)

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from samples import AFFINE, LEAKY, REAL_RUN, judge, kernel, passed, run_with_seeds
+from samples import AFFINE, LEAKY, REAL_RUN, judge, kernel, passed, run_with_seeds, stand_in_kernel, write_kernel
 
 import kernelkiln
 from kernelkiln import InputError, Verdict
@@ -60,6 +60,18 @@ def test_only_a_real_winner_is_exported(tmp_path, without_gpu, verdict, words):
     with pytest.raises(InputError, match=words):
         kernelkiln.export(run_with_seeds(tmp_path / "run", without_gpu, LEAKY, verdict), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("fault", "alignment"), [("0", 16), ("x.data_ptr() % 64", 512)])
+def test_a_silent_error_on_a_probe_narrows_what_the_export_accepts(
+    tmp_path, machine, on_stand_in, leaky_file, fault, alignment
+):
+    machine(on_stand_in)
+    seed = write_kernel(tmp_path / "k", stand_in_kernel(f"return torch.where(x > 0, x, 0.1 * x) + {fault}"))
+    run = kernelkiln.run(leaky_file, tmp_path / "run", attempts=0, seeds=seed)
+    folder = kernelkiln.export(run, tmp_path / "out", allow_slower=True).folder
+    assert run_beside(folder, "from out.leaky import Model; print(Model._kiln_alignment)") == f"{alignment}\n"
+    assert ("silently wrong on: inputs aligned" in (folder / "README.md").read_text()) == (alignment > 16)
 
 
 def test_names_become_identifiers_that_hide_nothing(tmp_path, without_gpu):

@@ -99,7 +99,7 @@ def _cpp_extension() -> Any:
 
 def _offer_torchs_runtime() -> None:
     """A toolkit installed from wheels has no libcudart.so for the linker to find."""
-    for mapped in psutil.Process().memory_maps():
+    for mapped in psutil.Process().memory_maps() if torch.version.cuda else ():
         if Path(mapped.path).name.startswith("libcudart.so"):
             Path("libcudart.so").symlink_to(mapped.path)
             os.environ["LIBRARY_PATH"] = os.pathsep.join(

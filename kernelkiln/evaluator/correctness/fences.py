@@ -19,8 +19,6 @@ POISON = 0xFF
 INTEGER_POISON = 0x7F
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# Fenced tensors live until the call ends. A deep network's would not all fit, so later ones go without.
-MAX_FENCED_BYTES = 2**33
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,11 +44,14 @@ class _Fenced:
 
 
 class Fences(TorchDispatchMode):
-    """It sees the allocations of C++ extensions too, since they go through torch's dispatcher."""
+    """It sees the allocations of C++ extensions too, since they go through torch's dispatcher.
 
-    def __init__(self, device: torch.device) -> None:
+    Fenced tensors live until the call ends. A deep network's would not all fit, so those past `max_bytes` go without.
+    """
+
+    def __init__(self, device: torch.device, max_bytes: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._device, self._fenced, self._bytes = device, list[_Fenced](), 0
+        self._device, self._fenced, self._room = device, list[_Fenced](), max_bytes
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -71,7 +72,7 @@ class Fences(TorchDispatchMode):
         if not _address(tensor) or tensor.device != self._device or tensor.is_quantized or tensor.requires_grad:
             return tensor
         size = tensor.untyped_storage().nbytes()
-        if self._bytes + size > MAX_FENCED_BYTES and not poison:
+        if (size > self._room and not poison) or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
             return tensor
         buffer = torch.full([size + 2 * FENCE_BYTES], FENCE, dtype=torch.uint8, device=self._device)
         inside = buffer[FENCE_BYTES : FENCE_BYTES + size]
@@ -81,8 +82,8 @@ class Fences(TorchDispatchMode):
             inside.copy_(buffer.new_empty(0).set_(tensor.untyped_storage()))
         offset = FENCE_BYTES // tensor.dtype.itemsize + tensor.storage_offset()
         moved = tensor.new_empty(0).set_(buffer.untyped_storage(), offset, tensor.shape, tensor.stride())
-        if self._bytes <= MAX_FENCED_BYTES:
-            self._bytes += size
+        if size <= self._room:
+            self._room -= size
             self._fenced.append(_Fenced(buffer, moved, moved.nbytes))
         return moved
 

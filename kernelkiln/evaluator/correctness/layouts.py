@@ -2,17 +2,24 @@
 
 from typing import TYPE_CHECKING, Literal
 
+from kernelkiln.records.verdicts import BARELY_ALIGNED, VECTOR_BYTES
+
 if TYPE_CHECKING:
     import torch
 
-Layout = Literal["moved", "late", "strided", "transposed", "offset"]
+Layout = Literal["moved", "late", "barely_aligned", "strided", "transposed", "offset"]
 
 REQUIRED: dict[Layout, str] = {
     "moved": "on inputs at another address",
     "late": "on inputs that the current stream has yet to write (does it work on a stream that does not wait for it?)",
 }
 # The offset comes last, because a misaligned access ends the process.
-PROBED: dict[Layout, str] = {"strided": "strided inputs", "transposed": "transposed inputs", "offset": "offset inputs"}
+PROBED: dict[Layout, str] = {
+    "barely_aligned": BARELY_ALIGNED,
+    "strided": "strided inputs",
+    "transposed": "transposed inputs",
+    "offset": "offset inputs",
+}
 
 
 def empty_in(layout: Layout, like: "torch.Tensor") -> "torch.Tensor":
@@ -21,5 +28,5 @@ def empty_in(layout: Layout, like: "torch.Tensor") -> "torch.Tensor":
         return like.new_zeros(*like.shape, 2)[..., 0]
     if layout == "transposed" and like.ndim > 1:
         return like.new_zeros(like.mT.shape).mT
-    offset = int(layout == "offset")
+    offset = {"offset": 1, "barely_aligned": VECTOR_BYTES // like.dtype.itemsize}.get(layout, 0)
     return like.new_zeros(like.numel() + offset).as_strided(like.shape, like.stride(), offset)

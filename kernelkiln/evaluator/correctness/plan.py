@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from kernelkiln.evaluator.correctness.distributions import OWN, Variation, variations
 from kernelkiln.evaluator.correctness.rules import at_shape
-from kernelkiln.evaluator.faults import IGNORES_INPUTS, Refusal
+from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.station import Station
 from kernelkiln.records import Case, Task, TaskFacts
 
 # What a CPU checks in a few seconds.
 MAX_CPU_BYTES, MAX_CPU_FLOPS = 2**27, 2e9
+IGNORES_INPUTS = "The reference gives the same output whatever its inputs."
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,14 @@ def make_plan(station: Station, task: Task, facts: TaskFacts) -> Plan:
 
 
 def check_without_gpu(station: Station, task: Task, facts: TaskFacts) -> None:
-    """At the smallest timed shape, if that is small enough."""
-    case = min(facts.timed(task), key=lambda case: case.facts.bytes_moved)
-    if case.facts.bytes_moved <= MAX_CPU_BYTES and case.facts.flops <= MAX_CPU_FLOPS:
+    """At the smallest timed shape, and at the next only while the inputs seem not to matter."""
+    for case in sorted(facts.timed(task), key=lambda case: case.facts.bytes_moved):
+        if case.facts.bytes_moved > MAX_CPU_BYTES or case.facts.flops > MAX_CPU_FLOPS:
+            return
         with at_shape(case.name):
-            station.ask("check_on_cpu", task=task, case=case)
+            if station.ask("check_on_cpu", bool, task=task, case=case):
+                return
+    raise Refusal("bad_task", IGNORES_INPUTS)
 
 
 def _check_reference(station: Station, case: Case) -> bool:

@@ -46,6 +46,12 @@ class Reference:
     def native(self, inputs: list[Any]) -> list[torch.Tensor]:
         return loading.as_outputs(self.model(*map(_copy, inputs)))
 
+    def changes_input(self, inputs: list[Any], place: int) -> bool:
+        copies = list(map(_copy, inputs))
+        version = copies[place]._version
+        self.model(*copies)
+        return bool(copies[place]._version != version)
+
     def exact(self, inputs: list[Any], jitter: float = 0) -> list[torch.Tensor]:
         """In the widest type that fits and runs. With `jitter`, each input value first moves by that share."""
         while self._wide_types:

@@ -18,6 +18,17 @@ def at_shape(shape: str, detail: str = "") -> Iterator[None]:
         raise Refusal(refusal.status, f"{place}: {refusal.reason}") from None
 
 
+@contextlib.contextmanager
+def on_a_later_call() -> Iterator[None]:
+    """For checks that repeat what the kernel has passed."""
+    try:
+        yield
+    except Refusal as refusal:
+        if refusal.status != "incorrect":
+            raise
+        raise Refusal("incorrect", f"It is right at first, and goes wrong on later calls. {refusal.reason}") from None
+
+
 def launches_a_kernel(launches: int) -> None:
     if not launches:
         raise Refusal("rejected", "forward launched no kernel of its own. Calls to PyTorch and libraries do not count.")

@@ -9,7 +9,7 @@ from kernelkiln.evaluator.correctness import layouts
 from kernelkiln.evaluator.correctness.distributions import OWN, Variation
 from kernelkiln.evaluator.correctness.layouts import Layout
 from kernelkiln.evaluator.correctness.plan import Plan
-from kernelkiln.evaluator.correctness.rules import at_shape
+from kernelkiln.evaluator.correctness.rules import at_shape, on_a_later_call
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.station import Entrant, Station
 from kernelkiln.records import Case, Probe, Task, TaskFacts
@@ -51,15 +51,24 @@ class Trials:
         for layout in layouts.REQUIRED if case == self._main else ():
             self._pass_call(entrant, case, OWN, layout)
 
+    def pass_again(self, entrant: Entrant, case: Case) -> None:
+        """With the module that was just timed, and no fences that it could notice."""
+        one_of_each = {variation.change: variation for variation in reversed(self._plan.variations[case.name][1:])}
+        for variation in one_of_each.values():
+            with at_shape(case.name, str(variation)), on_a_later_call():
+                self._station.stage(variation)
+                entrant.call("plain_call")
+                self._station.rule()
+
     def probe(
         self, entrant: Entrant, replacement: Callable[[], contextlib.AbstractContextManager[Entrant]]
     ) -> list[Probe]:
         """`replacement` starts the kernel anew, after a crash."""
-        *strides, offset = ((name, self._main, layout) for layout, name in layouts.PROBED.items())
+        *first, offset = ((name, self._main, layout) for layout, name in layouts.PROBED.items())
         neighbours = ((f"shape {case.name}", case, None) for case in self._plan.neighbours)
         probes: list[Probe] = []
         with contextlib.ExitStack() as stack:
-            for name, case, layout in (*strides, *neighbours, offset):
+            for name, case, layout in (*first, *neighbours, offset):
                 if sum(probe.outcome == "crashed" for probe in probes) >= MAX_PROBE_CRASHES:
                     probes.append(Probe(name=name, outcome="not_tried"))
                     continue
@@ -83,6 +92,8 @@ class Trials:
             notes.append(
                 f"The reference does not fit or run in float64{self._where(names)}, so a narrower type served."
             )
+        if chosen := self._task.tolerance:
+            notes.append(f"The tolerance is the user's: {chosen}.")
         if self._loose_scalar:
             notes.append("It returns a tensor of one element where the reference returns a scalar.")
         return notes

@@ -42,9 +42,10 @@ def run_tools(
             outcome: Outcome = suspect.call("run", Outcome, program=program, tool=tool, job=own, seconds=TOOL_SECONDS)
         return outcome
 
-    with ThreadPoolExecutor(len(TOOL_OPTIONS) * len(groups)) as threads:
-        started = [{tool: threads.submit(run, tool, shapes) for tool in TOOL_OPTIONS if shapes} for shapes in groups]
-        return [{tool: future.result() for tool, future in group.items()} for group in started]
+    threads = ThreadPoolExecutor(len(TOOL_OPTIONS) * len(groups))
+    started = [{tool: threads.submit(run, tool, shapes) for tool in TOOL_OPTIONS if shapes} for shapes in groups]
+    threads.shutdown(wait=False)  # or Ctrl-C would wait for the tools
+    return [{tool: future.result() for tool, future in group.items()} for group in started]
 
 
 def conclude(

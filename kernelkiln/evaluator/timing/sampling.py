@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelkiln.evaluator.correctness.distributions import OWN
-from kernelkiln.evaluator.correctness.rules import at_shape
+from kernelkiln.evaluator.correctness.rules import at_shape, on_a_later_call
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.station import Entrant, Station
 from kernelkiln.evaluator.timing import decisions
@@ -63,7 +63,7 @@ def _batch(station: Station, entrants: Sequence[Entrant], calls: int) -> list[li
             station.stage(OWN)
             entrant.call("timed_call")
             if not entrant.baseline:
-                with entrant.to_blame():
+                with entrant.to_blame(), on_a_later_call():
                     station.rule()
     found = [entrant.call("finish_samples", list[Sample]) for entrant in entrants]
     for entrant, samples in zip(entrants, found, strict=True):

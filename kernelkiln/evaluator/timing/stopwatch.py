@@ -2,6 +2,7 @@
 
 import abc
 import time
+import warnings
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
@@ -88,7 +89,8 @@ class TracingStopwatch(Stopwatch):
 
     def start(self) -> None:
         self._profile, self._calls = profile(activities=[ProfilerActivity.CUDA]), 0
-        self._profile.start()
+        with warnings.catch_warnings(action="ignore"):  # one on cycles would pass for the kernel's own output
+            self._profile.start()
         time.sleep(TRACE_EDGE_SECONDS)
 
     def time(self, call: Callable[[], Result]) -> Result:

@@ -90,7 +90,7 @@ class ForkServer:
         self.folder = Path(tempfile.mkdtemp(prefix="kernelkiln-")).resolve()
         self._limits, self._lock = limits, threading.Lock()
         self._control, theirs = socket.socketpair()
-        self._ready = False
+        self._ready = self._closing = False
         with theirs, (self.folder / LOG_FILE).open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "kernelkiln.evaluator.workers.forkserver", str(theirs.fileno()), self.folder],
@@ -117,8 +117,9 @@ class ForkServer:
                 channel.send(self._control, {"end": pid})
                 code, breach = channel.receive(self._control)
             except (EOFError, OSError, TypeError, ValueError):
-                with contextlib.suppress(OSError):
-                    os.killpg(pid, signal.SIGKILL)
+                if not self._closing:  # it died, and could not end them itself
+                    with contextlib.suppress(OSError):
+                        os.killpg(pid, signal.SIGKILL)
                 return None
         return code, breach
 
@@ -127,6 +128,7 @@ class ForkServer:
             raise OutOfTime
 
     def close(self) -> None:
+        self._closing = True
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)  # on which the server ends its workers and leaves
         if not self._ready:
