@@ -11,15 +11,15 @@ from kernelkiln.records import Verdict
 from kernelkiln.runs.terminal import table
 from kernelkiln.tasks.task_reader import builtin_names, read_task, read_task_seeds
 
-VERDICTS, RACES, COPIES, TIMEOUT = 20, 2, 3, 60
+VERDICTS, COPIES, TIMEOUT = 20, 4, 60
 
 
 def span(times: list[float]) -> str:
     return f"{min(times):.2f}-{max(times):.2f} µs, {max(times) / min(times) - 1:.2%}"
 
 
-def wins(groups: list[list[Verdict]]) -> str:
-    pairs = [pair for group in groups for pair in itertools.combinations([found.interval_us for found in group], 2)]
+def wins(verdicts: list[Verdict]) -> str:
+    pairs = list(itertools.combinations([verdict.interval_us for verdict in verdicts], 2))
     return f"{sum(a.beats(b) or b.beats(a) for a, b in pairs if a and b)} of {len(pairs)}"
 
 
@@ -35,12 +35,12 @@ def main(names: list[str]) -> None:
             verdicts = [evaluator.evaluate(task, facts, kernel, TIMEOUT) for _ in range(VERDICTS)]
             assert all(verdict.status == "passed" for verdict in verdicts), verdicts
             copies = [(kernel, verdicts[0])] * COPIES
-            races = [list(evaluator.confirm(task, facts, copies, TIMEOUT, baselines).values()) for _ in range(RACES)]
+            together = list(evaluator.confirm(task, facts, copies, TIMEOUT, baselines).values())
             found = {"all shapes": span([verdict.time_us or 0 for verdict in verdicts])}
             for place, shape in enumerate(task.timed_shapes):
                 found[shape.name] = span([verdict.results[place].timing.median_us for verdict in verdicts])
-            found["pairs that are no tie, judged apart"] = wins([verdicts])
-            found["pairs that are no tie, turn about"] = wins(races)
+            found["pairs that are no tie, judged apart"] = wins(verdicts)
+            found["pairs that are no tie, turn about"] = wins(together)
             print(table([{name: what, "": figure} for what, figure in found.items()]), flush=True)
 
 

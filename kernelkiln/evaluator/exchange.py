@@ -21,13 +21,18 @@ Window = Callable[[int, int], torch.Tensor]
 
 def exchange_bytes(facts: TaskFacts) -> int:
     def needed(shape: ShapeFacts) -> int:
-        fences = 2 * FENCE_BYTES * len(shape.inputs)
+        fences = sum(2 * FENCE_BYTES + _alignment(given.tensor) for given in shape.inputs if given.tensor)
         return (
             shape.bytes_moved + fences + ALLOCATOR_BYTES * (len(shape.inputs) + len(shape.state) + len(shape.outputs))
         )
 
     shapes = (*facts.shapes.values(), *(case.facts for case in (*facts.in_range, *facts.neighbours)))
     return _round_up(max(map(needed, shapes)), PAGE_BYTES)
+
+
+def _alignment(facts: TensorFacts) -> int:
+    """As torch's allocator places it, since how two inputs share the memory's channels affects the time."""
+    return PAGE_BYTES if facts.size_bytes >= PAGE_BYTES else ALLOCATOR_BYTES
 
 
 def _round_up(size: int, step: int) -> int:
@@ -51,8 +56,8 @@ class Exchange:
         return next((name for name, sides in self._fences.items() if (torch.cat(sides) != FENCE).any()), None)
 
     def _place_input(self, name: str, facts: TensorFacts) -> torch.Tensor:
-        before = self._window(self._offset, FENCE_BYTES)
-        self._offset += FENCE_BYTES
+        self._offset = _round_up(self._offset + FENCE_BYTES, _alignment(facts))
+        before = self._window(self._offset - FENCE_BYTES, FENCE_BYTES)
         end = self._offset + _round_up(facts.size_bytes, 2)
         tensor = self._place(facts)
         self._offset += FENCE_BYTES

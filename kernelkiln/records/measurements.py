@@ -15,9 +15,8 @@ JUDGE_VERSION = 2
 # The chance that the true median lies outside its interval, on each side.
 TAIL = 0.025
 # More samples do not remove what differs between two processes, such as where their memory lies.
-RESOLUTION = 0.005
-# One step of the GPU's clock.
-TICK_US = 0.032
+# An interval is at least this share of the median plus this time, each way: see benchmarks/repeatability.py.
+PROCESS_NOISE, PROCESS_NOISE_US = 0.006, 0.08
 # Wall time is one mean, on a host that does other things too.
 WALL_NOISE = 0.05
 
@@ -37,19 +36,19 @@ class Interval(NamedTuple):
         return self.high < other.low
 
 
-def finest_interval(median_us: float) -> Interval:
-    margin = min(max(RESOLUTION * median_us, TICK_US), median_us / 2)
-    return Interval(median_us - margin, median_us + margin)
-
-
 def median_interval(samples_us: Sequence[float]) -> Interval:
     """The 95% interval of the median, from order statistics, which assume no distribution."""
     ordered, count = sorted(samples_us), len(samples_us)
     outside, ways = 0, 1
     while (ways := ways + math.comb(count, outside + 1)) / 2**count <= TAIL:
         outside += 1
-    finest = finest_interval(statistics.median(ordered))
-    return Interval(min(ordered[outside], finest.low), max(ordered[-1 - outside], finest.high))
+    return Interval(ordered[outside], ordered[-1 - outside])
+
+
+def reported_interval(samples_us: Sequence[float]) -> Interval:
+    found, median = median_interval(samples_us), statistics.median(samples_us)
+    noise = min(PROCESS_NOISE * median + PROCESS_NOISE_US, median / 2)
+    return Interval(min(found.low, median - noise), max(found.high, median + noise))
 
 
 class Gpu(Record):
@@ -94,7 +93,7 @@ class Timing(Record):
 
     @property
     def interval_us(self) -> Interval:
-        return median_interval(self.samples_us)
+        return reported_interval(self.samples_us)
 
     @property
     def median_us(self) -> float:

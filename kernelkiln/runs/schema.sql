@@ -1,4 +1,4 @@
--- Format 1. Columns marked JSON hold a type of records.py.
+-- Format 1. Columns marked JSON hold a type of kernelkiln.records.
 
 CREATE TABLE run (
     id          TEXT NOT NULL,  -- random; ties batch results to this run
@@ -33,7 +33,7 @@ CREATE TABLE attempts (
 );
 CREATE INDEX attempts_by_task ON attempts (task);
 
--- Only ever added to: an attempt keeps its verdict from each environment.
+-- Only ever added to: an attempt's latest verdict in each environment is the one that counts.
 CREATE TABLE verdicts (
     id      INTEGER PRIMARY KEY,
     attempt INTEGER NOT NULL REFERENCES attempts,

@@ -13,7 +13,7 @@ from kernelkiln.evaluator.timing import decisions
 from kernelkiln.evaluator.timing.decisions import Wall
 from kernelkiln.evaluator.timing.trace import Sample
 from kernelkiln.records import Timing
-from kernelkiln.records.measurements import median_interval
+from kernelkiln.records.measurements import median_interval, reported_interval
 
 TIMES = st.lists(st.floats(0.5, 1e6), min_size=2, max_size=150)
 
@@ -24,14 +24,14 @@ def samples(*times, **fields):
 
 @given(TIMES)
 def test_an_interval_holds_its_median_and_never_beats_itself(times):
-    interval = median_interval(times)
+    interval = reported_interval(times)
     assert 0 < interval.low < statistics.median(times) < interval.high
-    assert not interval.beats(median_interval(times[::-1]))
+    assert not interval.beats(reported_interval(times[::-1]))
 
 
 @given(TIMES, TIMES)
 def test_of_two_at_most_one_wins(first, second):
-    a, b = median_interval(first), median_interval(second)
+    a, b = reported_interval(first), reported_interval(second)
     assert not (a.beats(b) and b.beats(a))
     assert not a.beats(b) or statistics.median(first) < statistics.median(second)
 
@@ -45,17 +45,17 @@ def test_copies_tie_and_a_real_gain_shows():
     chance = random.Random(0)
 
     def measure(true_us):
-        return median_interval([true_us * chance.lognormvariate(0, 0.01) for _ in range(30)])
+        return reported_interval([true_us * chance.lognormvariate(0, 0.01) for _ in range(30)])
 
     assert not any(measure(100).beats(measure(100)) for _ in range(2000))
     assert all(measure(96).beats(measure(100)) for _ in range(2000))
 
 
 def test_one_lucky_sample_moves_nothing():
-    assert median_interval([100.0] * 14 + [1.0]) == median_interval([100.0] * 15)
+    assert reported_interval([100.0] * 14 + [1.0]) == reported_interval([100.0] * 15)
 
 
-def test_sampling_stops_when_more_could_not_help():
+def test_sampling_stops_when_the_interval_is_tight():
     assert decisions.is_tight(samples(*[100, 100.2, 99.8] * 5))
     assert decisions.is_tight(samples(*[1.728, 1.76, 1.792] * 5)), "one tick of the clock"
     assert not decisions.is_tight(samples(*[100, 102, 98] * 5))

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from kernelkiln.evaluator.correctness.rules import launches_a_kernel
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.timing.trace import Sample
-from kernelkiln.records.measurements import finest_interval, median_interval
+from kernelkiln.records.measurements import median_interval
 
+# Of the median's interval. The GPU's clock steps by 32 ns, so short kernels get two steps.
+TIGHT_WIDTH, TIGHT_WIDTH_US = 0.01, 0.065
 # The profiler may drop a record or two; more than that means that something tampered with the trace.
 MIN_SHARE_SEEN = 0.8
 # Pure reads, and writes that end in L2, go a little under the floor, but not this far.
@@ -28,10 +30,9 @@ class Wall(NamedTuple):
 
 
 def is_tight(samples: Sequence[Sample]) -> bool:
-    """More samples could not narrow the interval."""
     times = [sample.time_us for sample in samples]
-    found, finest = median_interval(times), finest_interval(statistics.median(times))
-    return found.high - found.low <= 1.01 * (finest.high - finest.low)
+    low, high = median_interval(times)
+    return high - low <= max(TIGHT_WIDTH * statistics.median(times), TIGHT_WIDTH_US)
 
 
 def is_well_under(time_us: float, floor_us: float) -> bool:
