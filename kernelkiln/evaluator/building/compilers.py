@@ -81,7 +81,7 @@ class Compilers:
         os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # ninja's, in a venv that is not activated
         for name, text in extension.files.items():
             Path(Path(name).name).write_text(text, encoding="utf-8")
-        _offer_torchs_runtime()
+        _offer_torchs_libraries()
         light = Path("light").resolve()
         if light_headers.write_light_headers(light, Path(torch.__file__).with_name("include"), *_texts(extension)):
             built = _build(extension, Path("first").resolve(), [light])
@@ -97,15 +97,16 @@ def _cpp_extension() -> Any:
     return cpp_extension
 
 
-def _offer_torchs_runtime() -> None:
-    """A toolkit installed from wheels has no libcudart.so for the linker to find."""
-    for mapped in psutil.Process().memory_maps() if torch.version.cuda else ():
-        if Path(mapped.path).name.startswith("libcudart.so"):
-            Path("libcudart.so").symlink_to(mapped.path)
-            os.environ["LIBRARY_PATH"] = os.pathsep.join(
-                filter(None, [os.environ.get("LIBRARY_PATH"), str(Path.cwd())])
-            )
-            return
+def _offer_torchs_libraries() -> None:
+    """A toolkit can lack cuBLAS and the like, or their names for the linker. torch's wheels then fill in."""
+    mapped = [Path(found.path) for found in psutil.Process().memory_maps()] if torch.version.cuda else []
+    libraries = {f"{file.name.partition('.')[0]}.so": file for file in mapped if file.name.startswith("libcu")}
+    for name, file in libraries.items():
+        Path(name).symlink_to(file)
+    includes = {file.parent.with_name("include") for file in libraries.values() if file.parent.match("nvidia/*/lib")}
+    for variable, folders in (("LIBRARY_PATH", [Path.cwd()]), ("CPLUS_INCLUDE_PATH", sorted(includes))):
+        if paths := [*filter(None, [os.environ.get(variable)]), *map(str, folders)]:
+            os.environ[variable] = os.pathsep.join(paths)
 
 
 def _texts(extension: Extension) -> tuple[str, str]:
