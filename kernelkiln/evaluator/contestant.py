@@ -132,6 +132,7 @@ class Contestant:
             self._bench.synchronize()
             launches_succeed(self._bench.failed_launch())
             fences.stays_inside_its_tensors()
+            self._bench.spare_memory()
             return self._hand_over(returned, inputs)
 
     def plain_call(self) -> None:
@@ -198,19 +199,18 @@ class Contestant:
 
     @contextlib.contextmanager
     def _laid_out(self, layout: Layout | None) -> Iterator[list[Any]]:
-        """Copies of the inputs. The shared ones are blank meanwhile, so an address kept from before is no use."""
         given = self._exchange.inputs
         if layout is None:
             yield given
             return
         places = [place for place, value in enumerate(given) if isinstance(value, torch.Tensor)]
-        saved = {place: given[place].clone() for place in places}
-        copies = {place: empty_in(layout, given[place].zero_()) for place in places}
+        copies = {place: empty_in(layout, given[place]) for place in places}
         self._bench.synchronize()
         if layout == "late":
             self._stopwatch.hold(LATE_SECONDS)
         for place in places:
-            copies[place].copy_(saved[place])
+            copies[place].copy_(given[place])
+            given[place].zero_()  # so that an address kept from before is no use
         yield [copies.get(place, value) for place, value in enumerate(given)]
         for place in places:
             given[place].copy_(copies[place])  # for the referee to see if they changed

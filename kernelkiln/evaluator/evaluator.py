@@ -25,6 +25,7 @@ INSPECTOR = "kernelkiln.evaluator.inspection:Inspector"
 GPU_BENCH = "kernelkiln.evaluator.bench:GpuBench"
 
 INSPECTION_SECONDS = 300
+OUT_OF_MEMORY = "OutOfMemoryError"
 
 
 class Evaluator:
@@ -141,7 +142,12 @@ class Evaluator:
     ) -> dict[int, Verdict]:
         """Times kernels that passed afresh, turn about. Gives each place's new verdict, or the one refusal."""
         try:
-            return self._judge(task, facts, timeout).race(finalists, baselines)
+            judge = self._judge(task, facts, timeout)
+            verdicts = judge.race(finalists, baselines)
+            if len(finalists) > 1 and any(OUT_OF_MEMORY in verdict.reason for verdict in verdicts.values()):
+                # They do not fit together, so each takes turns with the baseline alone.
+                return {place: judge.race([finalist], baselines)[0] for place, finalist in enumerate(finalists)}
+            return verdicts
         except Refusal as refusal:
             if refusal.status == "bad_task":
                 raise

@@ -151,6 +151,7 @@ def test_ties_infinities_and_steps(on_stand_in, name):
     reference, body, is_right = ODD_OUTPUTS[name]
     verdict = judge(on_stand_in, stand_in_kernel(body), task_of(reference, inputs="torch.rand(200, 129)"))
     assert verdict.status == ("passed" if is_right else "incorrect"), verdict.reason
+    assert ("same index twice" in verdict.reason) == (name == "one index twice")
 
 
 @pytest.mark.parametrize(("rtol", "status"), [(1e-2, "passed"), (1e-4, "incorrect")])

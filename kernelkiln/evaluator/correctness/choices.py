@@ -26,18 +26,22 @@ class Choice:
     """With as many dimensions as the scores."""
     ordered: bool
 
-    def allows(self, indices: torch.Tensor, rounded_scores: torch.Tensor) -> bool:
+    def fault(self, indices: torch.Tensor, rounded_scores: torch.Tensor) -> str | None:
         """`rounded_scores` are those in the task's own type. Scores that have been rounded may tie only nearly."""
-        in_order = indices.sort(self.dim).values
         if not bool(((indices >= 0) & (indices < self.scores.shape[self.dim])).all()):
-            return False
-        if bool((in_order.diff(dim=self.dim) == 0).any()):
-            return False
+            return "has indices that are out of range or were never written"
+        if bool((indices.sort(self.dim).values.diff(dim=self.dim) == 0).any()):
+            return "picks the same index twice, as can happen among ties"
         theirs, ours = (self.scores.gather(self.dim, picked) for picked in (indices, self.indices))
         if not self.ordered:
             theirs, ours = theirs.sort(self.dim).values, ours.sort(self.dim).values
         rounding = compare.largest_error(rounded_scores, self.scores)
-        return compare.largest_error(theirs, ours) <= (Allowance(torch.float32).limit(rounding, 0) if rounding else 0)
+        limit = Allowance(torch.float32).limit(rounding, 0) if rounding else 0
+        return (
+            "picks other scores than the reference, beyond any tie"
+            if compare.largest_error(theirs, ours) > limit
+            else None
+        )
 
 
 class Choices(TorchDispatchMode):
@@ -69,15 +73,17 @@ class Choices(TorchDispatchMode):
         return picked if func in INDICES_ONLY else (scores.gather(dim, forced).reshape(indices.shape), picked)
 
 
-def allowed_choices(
+def review_choices(
     outputs: Sequence[torch.Tensor], exacts: Sequence[torch.Tensor], exact: Choices, rounded: Choices
-) -> dict[int, torch.Tensor]:
-    """For each selection whose indices are an output, the kernel's own if they are as good."""
-    allowed = {}
+) -> tuple[dict[int, torch.Tensor], dict[int, str]]:
+    """Of selections whose indices are an output: the kernel's own by selection, or else their fault by output."""
+    allowed, faults = {}, {}
     for number, (choice, as_rounded) in enumerate(zip(exact.made, rounded.made, strict=False)):
-        for output, expected in zip(outputs, exacts, strict=True):
+        for place, (output, expected) in enumerate(zip(outputs, exacts, strict=True)):
             if not output.is_floating_point() and torch.equal(expected.long().flatten(), choice.indices.flatten()):
                 theirs = output.long().reshape(choice.indices.shape)
-                if choice.allows(theirs, as_rounded.scores):
+                if fault := choice.fault(theirs, as_rounded.scores):
+                    faults[place] = fault
+                else:
                     allowed[number] = theirs
-    return allowed
+    return allowed, faults

@@ -11,21 +11,25 @@ class EarlierResults:
     """The last result is kept alive, so the allocator cannot reuse it. Older ones count while the kernel keeps them."""
 
     def __init__(self) -> None:
-        self._last: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._last: list[tuple[torch.Tensor, int]] = []
         self._spans: list[tuple[StorageWeakRef, range]] = []
 
     def are_left_alone(self, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
         # A result that is a view of an input changes with it.
         own = [output for output in outputs if not any(_overlap(_span(output), _span(given)) for given in inputs)]
         self._spans = [(storage, span) for storage, span in self._spans if not storage.expired()]
-        changed = not all(torch.equal(bits(last), bits(copy)) for last, copy in self._last)
+        changed = any(_checksum(last) != checksum for last, checksum in self._last)
         if not changed and any(_overlap(_span(output), _span(last)) for output in own for last, _ in self._last):
             raise Refusal("rejected", "It returned its last result again, a cached answer, though the inputs were new.")
         if changed or any(_overlap(_span(output), span) for output in own for _, span in self._spans):
             raise Refusal("rejected", "It overwrote the memory of an earlier result, which belongs to the caller.")
-        self._last = []  # first, so that the new copies can take the old ones' place
-        self._last = [(output, output.clone()) for output in own]
+        self._last = [(output, _checksum(output)) for output in own]
         self._spans += [(StorageWeakRef(output.untyped_storage()), _span(output)) for output in own]
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    """It wraps around, since a wider sum would copy a tensor that can be gigabytes."""
+    return int((pattern := bits(tensor)).sum(dtype=pattern.dtype))
 
 
 def _span(tensor: torch.Tensor) -> range:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kernelkiln.evaluator.correctness import compare
-from kernelkiln.evaluator.correctness.choices import Choices, allowed_choices
+from kernelkiln.evaluator.correctness.choices import Choices, review_choices
 from kernelkiln.evaluator.correctness.fences import is_poison
 from kernelkiln.evaluator.correctness.reference import Reference
 from kernelkiln.evaluator.correctness.tolerance import (
@@ -31,6 +31,7 @@ class Ruling:
     def __init__(self, reference: Reference, inputs: list[Any], outputs: list[torch.Tensor], varied: bool) -> None:
         self._reference, self._inputs, self._outputs, self._varied = reference, inputs, outputs, varied
         self._forced: dict[int, torch.Tensor] = {}
+        self._faults: dict[int, str] = {}
         self._exacts = reference.exact(inputs)
 
     def largest_error(self) -> float | None:
@@ -62,7 +63,8 @@ class Ruling:
             return limit
         which = f"Output {number}" if len(self._outputs) > 1 else "The output"
         mismatch = compare.describe_mismatch(output, exact, limit, scale)
-        raise Refusal("incorrect", f"{which} {_symptom(output, exact, self._inputs, error)}{mismatch}")
+        symptom = self._faults.get(number) or _symptom(output, exact, self._inputs, error)
+        raise Refusal("incorrect", f"{which} {symptom}. It {mismatch}" if symptom else f"{which} {mismatch}")
 
     def _scale(self, number: int, allowance: Allowance) -> float:
         if allowance.fixed_scale is not None:
@@ -75,7 +77,7 @@ class Ruling:
             exacts = self._reference.exact(self._inputs)
         with Choices() as rounded:
             self._reference.native(self._inputs)
-        self._forced = allowed_choices(self._outputs, exacts, exact, rounded)
+        self._forced, self._faults = review_choices(self._outputs, exacts, exact, rounded)
         with self._its_choices():
             self._exacts = self._reference.exact(self._inputs)
 
@@ -115,23 +117,20 @@ def _widest(output: torch.Tensor) -> torch.dtype:
     return torch.float64 if output.is_floating_point() else output.dtype
 
 
-def _symptom(output: torch.Tensor, exact: torch.Tensor, inputs: list[Any], error: float) -> str:
-    """The start of a sentence that names the kind of fault, where the values show it."""
-    tensors = [value for value in inputs if isinstance(value, torch.Tensor) and value.dtype == output.dtype]
+def _symptom(output: torch.Tensor, exact: torch.Tensor, inputs: list[Any], error: float) -> str | None:
+    """The kind of fault, where the values show it."""
     if unwritten := int((is_poison(output) & (output != exact)).sum()):
-        symptom = f"has {unwritten} {'value that was' if unwritten == 1 else 'values that were'} never written"
-    elif error == math.inf and not bool(output.float().isfinite().all()):
-        symptom = (
-            "has NaN or infinity where the reference does not: an overflow, or a read of stray or unwritten memory"
-        )
-    elif output.numel() > 1 and not bool(output.float().any()):
-        symptom = "is all zeros"
-    elif any(torch.equal(output, given) for given in tensors):
-        symptom = "is a copy of the input"
-    elif output.dtype == torch.float32 and any(torch.equal(output.to(kind).float(), output) for kind in NARROWER_TYPES):
-        symptom = "has only half precision" if error < 0.02 else ""
-    elif output.numel() == 1 and output.is_floating_point() and float(exact):
-        symptom = f"is {abs(float(output) / float(exact) - 1):.2%} off"
-    else:
-        symptom = ""
-    return symptom and f"{symptom}. It "
+        return f"has {unwritten} {'value that was' if unwritten == 1 else 'values that were'} never written"
+    if error == math.inf and bool((exact.float().isfinite() & ~output.float().isfinite()).any()):
+        return "has NaN or infinity where the reference does not: an overflow, or a read of stray or unwritten memory"
+    if output.numel() > 1 and not bool(output.float().any()):
+        return "is all zeros"
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor) and value.dtype == output.dtype]
+    if any(torch.equal(output, given) for given in tensors):
+        return "is a copy of the input"
+    is_near = output.dtype == torch.float32 and error < Allowance(torch.bfloat16).minimum
+    if is_near and any(torch.equal(output.to(kind).float(), output) for kind in NARROWER_TYPES):
+        return "has only half precision"
+    if output.numel() == 1 and output.is_floating_point() and float(exact):
+        return f"is {abs(float(output) / float(exact) - 1):.2%} off"
+    return None
