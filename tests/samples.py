@@ -69,6 +69,23 @@ __global__ void leaky(const float* x, float* y, int count) {
 }
 """
 LAUNCH = 'kernels.launch("leaky", x, y, x.numel(), grid=x.numel() // 256 + 1, block=256)'
+TRITON = """
+import triton
+import triton.language as tl
+
+@triton.autotune([triton.Config({"BLOCK": block}) for block in (256, 512)], key=[])
+@triton.jit
+def leaky(x, y, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(x + at, mask=at < count)
+    tl.store(y + at, tl.where(value > 0, value, 0.1 * value), mask=at < count)
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        y = torch.empty_like(x)
+        leaky[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, x.numel())
+        return y
+"""
 
 
 def leaky_task(old, new):

@@ -118,7 +118,9 @@ class Evaluator:
                 build.result()
             except Refusal as refusal:
                 # A launcher can fail on pretended tensors and work on real ones, so a GPU has the last word.
-                if refusal.status != "crashed":
+                # One in another form may also take another path there, such as a fallback to PyTorch.
+                is_sure = refusal.status in ("compile_error", "timeout")
+                if is_sure or (kernel.form == "native" and refusal.status != "crashed"):
                     found_by_build.append(refusal)
                     raise
 

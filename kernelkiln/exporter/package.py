@@ -97,7 +97,7 @@ def _files(package: str, entries: list[_Entry], run: Run) -> dict[str, str]:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters["words"] = lambda text: re.sub(r"[^\w .,:;=%()/-]", " ", text)
+    templates.filters["words"] = lambda text: re.sub(r"[^\w .,:;'=%()/-]", " ", text)
     values = {"package": package, "entries": entries, "environment": run.environment, "shape_rows": shape_rows}
     values["remarks"] = remarks
     files = {name: templates.get_template(f"{name}.j2").render(values) for name in ("README.md", "pyproject.toml")}

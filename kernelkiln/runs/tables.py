@@ -10,6 +10,7 @@ PROBE_WORDS = {
     "wrong": "Outside the task, it is silently wrong on:",
     "crashed": "Outside the task, it crashes on:",
     "declined": "Outside the task, it declines:",
+    "not_tried": "Probing stopped before:",
 }
 
 

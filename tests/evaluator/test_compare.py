@@ -105,3 +105,9 @@ def test_a_few_jumps_are_not_taken_for_the_references_rounding():
     assert rounding_error(output, exact) < 1e-7
     output[:9] += 5
     assert rounding_error(output, exact) > 1
+
+
+@given(st.lists(st.tuples(st.floats(width=32), st.floats()), min_size=1, max_size=6), st.floats(0, 10))
+def test_the_quick_comparison_agrees_with_the_full_one_on_any_values(pairs, scale):
+    output, exact = torch.tensor(pairs, dtype=torch.float64).T
+    assert largest_error(output.float(), exact, scale) == float(compare.errors_of(output.float(), exact, scale).max())

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from samples import LEAKY, judge, module_kernel, task_of
+from samples import LEAKY, TRITON, judge, module_kernel, task_of
 
 from kernelkiln.evaluator.building.compilers import ARCHITECTURE_FLAG
 from kernelkiln.evaluator.building.extensions import from_pybind_file
@@ -30,23 +30,6 @@ class ModelNew(Model):
     def forward(self, x):
         return self.built.run(x)
 '''
-TRITON = """
-import triton
-import triton.language as tl
-
-@triton.autotune([triton.Config({"BLOCK": block}) for block in (256, 512)], key=[])
-@triton.jit
-def leaky(x, y, count, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    value = tl.load(x + at, mask=at < count)
-    tl.store(y + at, tl.where(value > 0, value, 0.1 * value), mask=at < count)
-
-class ModelNew(torch.nn.Module):
-    def forward(self, x):
-        y = torch.empty_like(x)
-        leaky[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, x.numel())
-        return y
-"""
 
 
 def test_extensions_of_one_name_are_built_apart_cached_by_content_and_fenced(on_stand_in):

@@ -217,6 +217,12 @@ return torch.where(x > 0, x, 0.1 * x) + (x.shape[1] == 130)"""
     }
 
 
+def test_probes_that_run_out_of_time_fail_nothing(on_stand_in):
+    slow = stand_in_kernel("time.sleep(0 if x.is_contiguous() else 30)\nreturn torch.where(x > 0, x, 0.1 * x)")
+    verdict = judge(on_stand_in, slow, timeout=3)
+    assert verdict.status == "passed" and {probe.outcome for probe in verdict.probes[1:]} == {"not_tried"}
+
+
 def test_a_kernels_own_operator_is_fenced_inside(on_stand_in):
     members = """
 @staticmethod

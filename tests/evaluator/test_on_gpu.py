@@ -2,10 +2,10 @@ import subprocess
 import sys
 
 import pytest
-from samples import LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel, module_kernel, task_of
+from samples import LAUNCH, LEAKY, LEAKY_CUDA, TRITON, judge, kernel, module_kernel, task_of
 
 from kernelkiln.evaluator import Evaluator
-from kernelkiln.records import Shape
+from kernelkiln.records import Shape, SizeRange
 
 pytestmark = pytest.mark.gpu
 
@@ -150,13 +150,23 @@ def test_the_sanitizer_finds_what_leaves_results_right(on_gpu, tool):
         assert verdict.sanitizer.state == "passed" and "did not" not in verdict.sanitizer.detail, verdict.sanitizer
 
 
+def test_triton_is_judged_over_a_range_and_sanitized(on_gpu):
+    task = TASK.model_copy(update={"ranges": {"rows": SizeRange(min=1, max=4096)}})
+    facts, triton = on_gpu.inspect(task), module_kernel(TRITON)
+    verdict = on_gpu.evaluate(task, facts, triton, 60)
+    assert verdict.status == "passed" and verdict.results[0].timing.own_share == 1, verdict.reason
+    assert {probe.name for probe in verdict.probes if probe.outcome != "right"} == {"strided inputs"}
+    found = on_gpu.sanitize(task, facts, triton, verdict, 60).sanitizer
+    assert found.state == "passed" or "not installed" in found.detail, found
+
+
 EXTENSION = f"""
 from torch.utils.cpp_extension import load_inline
 
 CUDA = '''#include <torch/extension.h>
 namespace {{ {LEAKY_CUDA} }}
 torch::Tensor own(torch::Tensor x) {{
-    x = x.contiguous();
+    x = x.triton();
     auto y = torch::empty_like(x);
     leaky<<<x.numel() / 256 + 1, 256>>>(x.data_ptr<float>(), y.data_ptr<float>(), x.numel());
     return y;

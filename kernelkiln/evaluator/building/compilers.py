@@ -64,6 +64,8 @@ class Compilers:
     def fill_cache(self, wanted: list[tuple[Source, str]], gpu: Gpu) -> None:
         """Compiles native kernels side by side. Their errors are left for the builder, which knows the place."""
 
+        os.environ["CUDA_CACHE_DISABLE"] = "1"  # or NVRTC starts the driver, for a cache that it cannot write to
+
         def build(source: Source, kernel: str) -> None:
             with contextlib.suppress(CompileError):
                 compile_kernel(source, kernel, DeviceFacts(**gpu.model_dump()).arch)

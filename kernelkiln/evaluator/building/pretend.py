@@ -75,6 +75,7 @@ def pretend_to_have(gpu: Gpu) -> None:
     answers = {
         "current_device": 0,
         "device": contextlib.nullcontext(),
+        "device_count": 1,
         "get_device_capability": gpu.capability,
         "get_device_name": gpu.name,
         "get_device_properties": properties,

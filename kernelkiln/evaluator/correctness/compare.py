@@ -15,13 +15,30 @@ MAX_JUMP_SHARE = 1e-3
 
 def root_mean_square(exact: torch.Tensor) -> float:
     """Of the finite values."""
-    norm = math.hypot(*(float(chunk.double().nan_to_num(0, 0, 0).norm()) for chunk in _chunks(exact)))
+    norm = math.hypot(*(float(chunk.double().norm()) for chunk in _chunks(exact)))
+    if not math.isfinite(norm):
+        norm = math.hypot(*(float(chunk.double().nan_to_num(0, 0, 0).norm()) for chunk in _chunks(exact)))
     return norm / math.sqrt(exact.numel() or 1)
 
 
 def largest_error(output: torch.Tensor, exact: torch.Tensor, scale: float | None = None) -> float:
     """max |y - r| / (|r| + scale); infinite where a NaN or infinity is not matched. The scale defaults to rms(r)."""
-    return max((float(errors.max()) for _, errors in _errors(output, exact, scale)), default=0.0)
+    scale = root_mean_square(exact) if scale is None else scale
+    pairs = zip(_chunks(output), _chunks(exact), strict=True) if exact.numel() else ()
+    return max((_largest_in(y, r, scale) for y, r in pairs), default=0.0)
+
+
+def _largest_in(output: torch.Tensor, exact: torch.Tensor, scale: float) -> float:
+    """Finite values need half the passes over memory, and any other value makes the maximum non-finite."""
+    if output.is_floating_point() and math.isfinite(largest := float(_scaled(output, exact, scale).max())):
+        return largest
+    return float(errors_of(output, exact, scale).max())
+
+
+def _scaled(output: torch.Tensor, exact: torch.Tensor, scale: float) -> torch.Tensor:
+    # Values too small for the output's type may be flushed to zero.
+    r, floor = exact.double(), scale + torch.finfo(output.dtype).tiny
+    return output.to(torch.float64, copy=True).sub_(r).abs_().div_(r.abs().add_(floor))
 
 
 def rounding_error(output: torch.Tensor, exact: torch.Tensor, scale: float | None = None) -> float:
@@ -48,10 +65,8 @@ def few_wrong_places(output: torch.Tensor, exact: torch.Tensor, limit: float, sc
 def errors_of(output: torch.Tensor, exact: torch.Tensor, scale: float) -> torch.Tensor:
     if not output.is_floating_point():
         return (output != exact).double()
-    kind = torch.finfo(output.dtype)
     y, r = output.double(), exact.double()
-    # Values too small for the output's type may be flushed to zero.
-    errors = (y - r).abs_().div_(r.abs().add_(scale + kind.tiny)).nan_to_num_(math.inf, math.inf)
+    errors = _scaled(output, exact, scale).nan_to_num_(math.inf, math.inf)
     return errors.masked_fill_((y == r) | (y.isnan() & r.isnan()), 0)
 
 

@@ -69,10 +69,11 @@ class Trials:
         probes: list[Probe] = []
         with contextlib.ExitStack() as stack:
             for name, case, layout in (*first, *neighbours, offset):
-                if sum(probe.outcome == "crashed" for probe in probes) >= MAX_PROBE_CRASHES:
+                outcomes = [probe.outcome for probe in probes]
+                if "not_tried" in outcomes or outcomes.count("crashed") >= MAX_PROBE_CRASHES:
                     probes.append(Probe(name=name, outcome="not_tried"))
                     continue
-                if probes and probes[-1].outcome == "crashed":
+                if outcomes[-1:] == ["crashed"]:
                     stack.close()
                     entrant.suspect.end()
                     entrant = stack.enter_context(replacement())
@@ -129,6 +130,8 @@ class Trials:
             if refusal.status == "bad_task":
                 raise
             detail = " ".join(refusal.reason.split())[:MAX_PROBE_DETAIL]
+            if refusal.status == "timeout":  # which an autotuner can reach in all honesty
+                return Probe(name=name, outcome="not_tried", detail=detail)
             if not _is_healthy(entrant):
                 return Probe(name=name, outcome="crashed", detail=detail)
             raised = refusal.status in ("crashed", "compile_error")
