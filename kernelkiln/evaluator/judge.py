@@ -17,7 +17,7 @@ from kernelkiln.evaluator.timing.sampling import QUICK, THOROUGH, time_turn_abou
 from kernelkiln.evaluator.workers.suspect import Service
 from kernelkiln.records import Baselines, Case, Kernel, ShapeResult, Task, TaskFacts, Timing, Verdict, Weights
 
-# For all of a kernel's probes together, apart from the limit on what it must get right.
+# For a kernel's probes, apart from the limit on what it must get right.
 PROBE_SECONDS = 15
 
 WEIGHT_NOTES: dict[Weights, str] = {
@@ -38,7 +38,7 @@ class Judge:
     def verdict(self, kernel: Kernel, await_build: Callable[[], None], baselines: Callable[[], Baselines]) -> Verdict:
         """Raises Refusal at the first fault. The baselines are asked for only if there is none."""
         trials = Trials(self._station, self._task, self._facts, self._plan)
-        with self._entrant(kernel, self._timeout, await_build) as entrant:
+        with self._entrant(kernel, await_build) as entrant:
             try:
                 trials.pass_required(entrant)
             except Refusal as refusal:
@@ -48,8 +48,7 @@ class Judge:
             shared = self._station.is_shared()
             timed = [(case, *self._time(trials, entrant, case)) for case in self._facts.timed(self._task)]
             shared, weights = shared or self._station.is_shared(), entrant.weights
-            entrant.suspect.allow(seconds := min(self._timeout, PROBE_SECONDS))
-            probes = trials.probe(entrant, functools.partial(self._entrant, kernel, seconds))
+            probes = trials.probe(entrant, functools.partial(self._entrant, kernel), min(self._timeout, PROBE_SECONDS))
         measured = baselines()
         unseen = kernel.form != "native" and measured.environment.timer == "events"
         return Verdict(
@@ -73,9 +72,8 @@ class Judge:
         try:
             with contextlib.ExitStack() as stack:
                 for kernel, _ in finalists:
-                    entrants.append(
-                        stack.enter_context(self._station.contestant(self._timeout, self._builds.services()))
-                    )
+                    waiting = self._station.contestant(self._timeout, self._builds.services())
+                    entrants.append(stack.enter_context(waiting))
                     self._load(entrants[-1], kernel)
                 for case in self._facts.timed(self._task):
                     name = baselines.shapes[case.name].fastest
@@ -108,10 +106,8 @@ class Judge:
         return names
 
     @contextlib.contextmanager
-    def _entrant(
-        self, kernel: Kernel, seconds: float, await_build: Callable[[], None] = lambda: None
-    ) -> Iterator[Entrant]:
-        with self._station.contestant(seconds, self._builds.services()) as entrant:
+    def _entrant(self, kernel: Kernel, await_build: Callable[[], None] = lambda: None) -> Iterator[Entrant]:
+        with self._station.contestant(self._timeout, self._builds.services()) as entrant:
             await_build()  # which has run while the process started CUDA
             self._load(entrant, kernel)
             yield entrant

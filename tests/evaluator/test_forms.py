@@ -38,11 +38,14 @@ def test_extensions_of_one_name_are_built_apart_cached_by_content_and_fenced(on_
     assert judge(on_stand_in, right).status == "passed"
     assert "8 bytes past the end of a float32[64, 129]" in judge(on_stand_in, overruns).reason
 
-    libraries = {
-        file: file.stat().st_mtime_ns for file in Path(os.environ["KERNELKILN_CACHE"]).glob("extensions/*/*.so")
-    }
+    def libraries():
+        return {
+            file: file.stat().st_mtime_ns for file in Path(os.environ["KERNELKILN_CACHE"]).glob("extensions/*/*.so")
+        }
+
+    before = libraries()
     assert judge(on_stand_in, module_kernel(right.files["model.py"] + "# another file\n")).status == "passed"
-    assert len(libraries) == 2 and all(file.stat().st_mtime_ns == made for file, made in libraries.items())
+    assert len(before) >= 2 and libraries() == before
 
 
 def test_a_build_error_is_the_compilers_words_even_if_the_kernel_falls_back(without_gpu):

@@ -61,9 +61,9 @@ class Trials:
                 self._station.rule()
 
     def probe(
-        self, entrant: Entrant, replacement: Callable[[], contextlib.AbstractContextManager[Entrant]]
+        self, entrant: Entrant, replacement: Callable[[], contextlib.AbstractContextManager[Entrant]], seconds: float
     ) -> list[Probe]:
-        """`replacement` starts the kernel anew, after a crash."""
+        """`replacement` starts the kernel anew, after a crash. Each process has `seconds` for its probes."""
         *first, offset = ((name, self._main, layout) for layout, name in layouts.PROBED.items())
         neighbours = ((f"shape {case.name}", case, None) for case in self._plan.neighbours)
         probes: list[Probe] = []
@@ -77,6 +77,8 @@ class Trials:
                     stack.close()
                     entrant.suspect.end()
                     entrant = stack.enter_context(replacement())
+                if outcomes[-1:] in ([], ["crashed"]):
+                    entrant.suspect.allow(seconds)
                 probes.append(self._probe(entrant, name, case, layout))
         return probes
 
