@@ -94,6 +94,9 @@ class CpuBench:
     def tflop_per_s(self, precision):
         return 0.1
 
+    def memory_bytes(self):
+        return 2**34
+
     def limit_memory(self):
         return 2**32
 

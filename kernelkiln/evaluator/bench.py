@@ -87,10 +87,13 @@ class GpuBench:
     def stopwatch(self, timer: str) -> Stopwatch:
         return TracingStopwatch() if timer == "cupti" else EventStopwatch()
 
+    def memory_bytes(self) -> int:
+        return int(torch.cuda.mem_get_info()[1])
+
     def limit_memory(self) -> int:
         """Leaves the rest to the referee. Gives the bytes that torch may then take in this process."""
         torch.cuda.set_per_process_memory_fraction(KERNELS_SHARE_OF_MEMORY)
-        return int(KERNELS_SHARE_OF_MEMORY * torch.cuda.mem_get_info()[1])
+        return int(KERNELS_SHARE_OF_MEMORY * self.memory_bytes())
 
     def spare_memory(self) -> None:
         """Gives back what torch has cached, if another process might lack it."""

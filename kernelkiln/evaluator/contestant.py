@@ -79,8 +79,7 @@ class Contestant:
         torch.set_grad_enabled(False)
         self._bench = pkgutil.resolve_name(bench)()
         self._stopwatch = self._bench.stopwatch(timer)
-        self._counter = _Counting(self._bench.backend)
-        replace_backend(self._counter)
+        self._send_launches_to(self._bench.backend)
 
     def take_task(self, task: Task, shared: str) -> None:
         self._task, self._window = task, self._bench.open_shared(shared)
@@ -175,6 +174,10 @@ class Contestant:
 
     def symbols(self) -> list[str]:
         return sorted(self._counter.symbols() | self._candidate.symbols) if self._candidate else []
+
+    def _send_launches_to(self, backend: Backend) -> None:
+        self._counter = _Counting(backend)
+        replace_backend(self._counter)
 
     def _call(self, inputs: list[Any], required: bool) -> object:
         before = self._counter.launches

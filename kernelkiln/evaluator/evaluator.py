@@ -1,16 +1,19 @@
 """The evaluator as its callers see it: check a task, measure its baselines, judge kernels and confirm winners."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 from kernelkiln.errors import SetupError
+from kernelkiln.evaluator import memory
 from kernelkiln.evaluator.building.builds import Builds
 from kernelkiln.evaluator.building.extensions import Built, Extension
 from kernelkiln.evaluator.correctness.plan import Plan, check_without_gpu, make_plan
+from kernelkiln.evaluator.emulation.emulator import Emulator
 from kernelkiln.evaluator.faults import Refusal
-from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
+from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu, known_memory
 from kernelkiln.evaluator.judge import Judge
 from kernelkiln.evaluator.sanitizing import review
 from kernelkiln.evaluator.sanitizing.tool import Job
@@ -19,9 +22,9 @@ from kernelkiln.evaluator.timing.baselines import keep_baselines, load_baselines
 from kernelkiln.evaluator.workers.client import ForkServer, Worker
 from kernelkiln.evaluator.workers.limits import Limits
 from kernelkiln.evaluator.workers.suspect import Suspect
-from kernelkiln.records import Baselines, Environment, Gpu, Kernel, Sanitized, Task, TaskFacts, Verdict
+from kernelkiln.records import Baselines, Case, Environment, Gpu, Kernel, Sanitized, Task, TaskFacts, Verdict
 
-INSPECTOR = "kernelkiln.evaluator.inspection:Inspector"
+INSPECTOR = "kernelkiln.evaluator.inspection.inspector:Inspector"
 GPU_BENCH = "kernelkiln.evaluator.bench:GpuBench"
 
 INSPECTION_SECONDS = 300
@@ -66,20 +69,31 @@ class Evaluator:
     def start_worker(self, role: str, confined: bool = False) -> Worker:
         return self._server.start_confined(role) if confined else self._server.start(role)
 
-    def inspect(self, task: Task) -> TaskFacts:
+    @functools.cached_property
+    def _memory_bytes(self) -> int | None:
+        """Of the GPU here, or else of the one that kernels are built for."""
+        return self._station.ask("memory_bytes", int) if self.environment else known_memory(self._absent_gpu)
+
+    def too_large(self, task: Task, facts: TaskFacts) -> str | None:
+        """The words for a task that is not likely to fit in the GPU's memory."""
+        return memory.too_large(task, facts, self._memory_bytes) if self._memory_bytes else None
+
+    def scale(self, task: Task) -> Task:
+        """Shrinks a task that asks for it. Raises Refusal for one that does not run, or does not shrink."""
+        scaled: Task = self._ask_inspector(task, "scale", Task) if task.scale and not task.unscaled else task
+        return scaled
+
+    def inspect(self, task: Task, with_neighbours: bool = True) -> TaskFacts:
         """Raises Refusal for a task that does not run."""
-        with self.start_worker(INSPECTOR) as worker:
-            try:
-                suspect = Suspect(worker, INSPECTION_SECONDS)
-                facts: TaskFacts = suspect.call("inspect", TaskFacts, task=task, gpu=self._absent_gpu)
-            except Refusal as refusal:
-                raise Refusal("bad_task", refusal.reason) from None
+        facts: TaskFacts = self._ask_inspector(task, "inspect", TaskFacts, with_neighbours=with_neighbours)
         return facts
 
     def check(self, task: Task, facts: TaskFacts) -> Plan | None:
         """Runs the reference. Raises Refusal for a task that cannot be judged. Without a GPU there is no plan."""
         if (key := repr((task, facts))) not in self._plans:
             try:
+                if self.environment and self._memory_bytes:
+                    memory.may_fit(task, facts, self._memory_bytes)
                 self._plans[key] = (make_plan if self.environment else check_without_gpu)(self._station, task, facts)
             except Refusal as refusal:
                 self._plans[key] = Refusal("bad_task", refusal.reason)
@@ -127,8 +141,14 @@ class Evaluator:
         try:
             if not self.environment:
                 self.check(task, facts)
-                built = f"It builds for {self.gpu.name}. Its results and speed can be judged only on a GPU."
-                return Verdict(status="needs_gpu", reason=build.result() or built)
+                unfollowed = build.result()
+                if kernel.form != "native":
+                    built = f"It builds for {self.gpu.name}. Only the native form is emulated, so it needs a GPU."
+                    return Verdict(status="needs_gpu", reason=unfollowed or built)
+                emulated = self._emulator.verdict(task, facts, kernel, timeout)
+                return (
+                    Verdict(status="needs_gpu", reason=unfollowed) if unfollowed and not emulated.emulated else emulated
+                )
             judge = self._judge(task, facts, timeout)
             return judge.verdict(kernel, await_build, lambda: baselines or self.baselines(task, facts))
         except Refusal as refusal:
@@ -185,10 +205,31 @@ class Evaluator:
         )
         return review.conclude([case.name for case in required], outcomes, [case.name for case in extra], extras)
 
+    def _ask_inspector(self, task: Task, method: str, returns: Any, **arguments: object) -> Any:
+        with self.start_worker(INSPECTOR) as worker:
+            try:
+                suspect = Suspect(worker, INSPECTION_SECONDS)
+                suspect.call("open", task=task, gpu=self._absent_gpu)
+                return suspect.call(method, returns, **arguments)
+            except Refusal as refusal:
+                raise Refusal("bad_task", refusal.reason) from None
+
+    def _shrink(self, task: Task, case: Case, max_bytes: int, max_flops: int) -> Case | None:
+        found: Case | None = None
+        with contextlib.suppress(Refusal):
+            found = self._ask_inspector(
+                task, "shrink", Case | None, case=case, max_bytes=max_bytes, max_flops=max_flops
+            )
+        return found
+
     def _judge(self, task: Task, facts: TaskFacts, timeout: float) -> Judge:
         plan = self.check(task, facts)
         assert plan
         return Judge(self._station, self._builds, task, facts, plan, timeout)
+
+    @functools.cached_property
+    def _emulator(self) -> Emulator:
+        return Emulator(self._server, self.gpu, self._shrink)
 
     @functools.cached_property
     def _builds(self) -> Builds:

@@ -60,6 +60,7 @@ class Judge:
             notes=tuple(filter(None, (*trials.notes(), WEIGHT_NOTES.get(weights), UNSEEN * unseen, *measured.notes))),
             precision=self._facts.shapes[self._task.main_shape.name].result_precision,
             weights=weights,
+            scale=self._task.scale,
             probes=tuple(probes),
             shared_gpu=shared or SHARED in measured.notes,
         )

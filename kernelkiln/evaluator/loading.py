@@ -56,32 +56,38 @@ def load_task(task: Task, shape: Shape, device: torch.device) -> ModuleType:
     module = sys.modules["kernelkiln_task"] = ModuleType("kernelkiln_task")
     seed(CONSTRUCTION_SEED, device)
     with device:
-        exec(_compiled(task.source, tuple(shape.sizes.items())), module.__dict__)
+        exec(_compiled(task.source, repr(shape.sizes)), module.__dict__)
     if task.tf32 is not None:
         _set_tf32(task.tf32, task.tf32)  # whatever its source says
     return module
 
 
 @functools.lru_cache
-def _compiled(source: str, sizes: tuple[tuple[str, int], ...]) -> CodeType:
-    return compile(with_sizes(source, dict(sizes)), TASK_FILE, "exec")
+def _compiled(source: str, sizes: str) -> CodeType:
+    """The sizes are text, since as keys 1, 1.0 and True would be the same."""
+    return compile(with_sizes(source, ast.literal_eval(sizes)), TASK_FILE, "exec")
 
 
 def construct(model_class: Any, task_module: ModuleType, task: Task, device: torch.device) -> torch.nn.Module:
     seed(CONSTRUCTION_SEED, device)
     with device:
         model: torch.nn.Module = model_class(*task_module.get_init_inputs())
-    model = model.to(device)
+    model = model.to(device, getattr(torch, task.dtype) if task.dtype else None)
     return model.train() if task.training else model.eval()
 
 
-def make_inputs(task_module: ModuleType, device: torch.device) -> list[Any]:
+def make_inputs(task_module: ModuleType, task: Task, device: torch.device) -> list[Any]:
     """A task that seeds its own inputs gets fresh ones all the same."""
     with device, mock.patch.object(torch, "manual_seed", lambda _: torch.default_generator):
         values = task_module.get_inputs()
     if not isinstance(values, list | tuple):
         raise Refusal("bad_task", f"get_inputs() must return a list, not a {type(values).__name__}.")
-    return [value.detach().to(device) if isinstance(value, torch.Tensor) else value for value in values]
+
+    def placed(tensor: torch.Tensor) -> torch.Tensor:
+        dtype = getattr(torch, task.dtype) if task.dtype and tensor.is_floating_point() else None
+        return tensor.detach().to(device, dtype)
+
+    return [placed(value) if isinstance(value, torch.Tensor) else value for value in values]
 
 
 def dtype_name(dtype: torch.dtype) -> str:

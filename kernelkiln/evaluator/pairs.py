@@ -72,11 +72,12 @@ def evaluate_pairs(
 
 
 def read_and_inspect(
-    evaluator: Evaluator, name: str | Path, settings: Mapping[str, object] | None = None
+    evaluator: Evaluator, name: str | Path, settings: Mapping[str, object] | None = None, with_neighbours: bool = True
 ) -> tuple[Task, TaskFacts]:
     """Raises Refusal for any fault of the task, in its text or in its running."""
     try:
         task = read_task(name).model_copy(update=settings)
     except InputError as error:
         raise Refusal("bad_task", str(error)) from None
-    return task, evaluator.inspect(task)
+    task = evaluator.scale(task)
+    return task, evaluator.inspect(task, with_neighbours)

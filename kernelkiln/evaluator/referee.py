@@ -20,6 +20,8 @@ from kernelkiln.runtime import DriverError, ToolchainError
 
 
 class Referee:
+    slack: float = 1
+    """Widens the limit on errors."""
     _bench: GpuBench
     _task: Task
     _window: Window
@@ -43,6 +45,9 @@ class Referee:
 
     def tflop_per_s(self, precision: str) -> float:
         return self._bench.tflop_per_s(precision)
+
+    def memory_bytes(self) -> int:
+        return self._bench.memory_bytes()
 
     def count_processes(self) -> int | None:
         return self._bench.count_processes()
@@ -107,7 +112,8 @@ class Referee:
         """The error of the outputs in the shared buffer; None where these inputs have no sound answer."""
         with self._running_the_task():
             self._leaves_inputs_alone()
-            return Ruling(self._reference, self._inputs, self._exchange.outputs, self._variation != OWN).largest_error()
+            varied = self._variation != OWN
+            return Ruling(self._reference, self._inputs, self._exchange.outputs, varied, self.slack).largest_error()
 
     def _leaves_inputs_alone(self) -> None:
         names = (argument.name for argument in self._reference.facts.inputs)

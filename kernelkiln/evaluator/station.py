@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelkiln.errors import SetupError
+from kernelkiln.evaluator import memory
 from kernelkiln.evaluator.correctness.distributions import Variation
 from kernelkiln.evaluator.correctness.rules import at_shape
-from kernelkiln.evaluator.faults import Refusal
-from kernelkiln.evaluator.workers.client import HARNESS_SECONDS, ForkServer, Worker
+from kernelkiln.evaluator.faults import NO_MEMORY, Refusal
+from kernelkiln.evaluator.workers.client import HARNESS_SECONDS, ForkServer, Worker, WorkerFailed
 from kernelkiln.evaluator.workers.sandbox import SHARED_MEMORY
 from kernelkiln.evaluator.workers.suspect import Service, Suspect
 from kernelkiln.records import Case, Environment, Task, TaskFacts, Weights
@@ -44,8 +45,8 @@ class Entrant:
 
 
 class Station:
-    def __init__(self, server: ForkServer, bench: str) -> None:
-        self._server, self._bench = server, bench
+    def __init__(self, server: ForkServer, bench: str, referee: str = REFEREE, contestant: str = CONTESTANT) -> None:
+        self._server, self._bench, self._referee_role, self._contestant_role = server, bench, referee, contestant
         self._referee: Worker | None = None
         self._baselines: Worker | None = None
         self._contestants: list[Worker] = []
@@ -62,7 +63,7 @@ class Station:
     def ask(self, method: str, returns: Any = None, /, **arguments: object) -> Any:
         """A fault in the task's own code stays with the referee's process, so the next call gets a new one."""
         if self._referee is None:
-            self._referee, self._shared = self._server.start(REFEREE), None
+            self._referee, self._shared = self._server.start(self._referee_role), None
             self._referee.call("open", bench=self._bench)
         try:
             return self._referee.call(method, returns, **arguments)
@@ -70,11 +71,14 @@ class Station:
             if not isinstance(error, Refusal) or error.status == "bad_task":
                 self._referee.close()
                 self._referee = self._shared = None
+            if isinstance(error, WorkerFailed) and self._task and str(error) == NO_MEMORY.format(self._task[0].name):
+                self._blame_its_size(*self._task)
             raise
 
     def take_task(self, task: Task, facts: TaskFacts) -> None:
         if self._shared is None or self._task != (task, facts):
-            self._task, self._shared = (task, facts), self.ask("take_task", str, task=task, facts=facts)
+            self._task, self._shared = (task, facts), None
+            self._shared = self.ask("take_task", str, task=task, facts=facts)
 
     def take_case(self, entrants: Sequence[Entrant], case: Case, randomised: bool = True) -> None:
         """Each gets the same fresh weights."""
@@ -108,7 +112,10 @@ class Station:
     @contextlib.contextmanager
     def contestant(self, seconds: float, services: Mapping[str, Service]) -> Iterator[Entrant]:
         """A new, confined process that has yet to load its kernel."""
-        with self._server.start_confined(CONTESTANT, [SHARED_MEMORY]) as worker:
+        assert self._task
+        self.take_task(*self._task)
+        assert self._referee
+        with self._server.start_confined(self._contestant_role, [SHARED_MEMORY, self._referee.scratch]) as worker:
             self._contestants.append(worker)
             try:
                 self._attach(worker)
@@ -135,9 +142,13 @@ class Station:
         except SetupError:
             worker.close()
 
+    def _blame_its_size(self, task: Task, facts: TaskFacts) -> None:
+        """Unless a kernel or another program may be what took the memory."""
+        if not self._contestants and not self.is_shared():
+            raise Refusal("bad_task", memory.advice(task, facts, self.ask("memory_bytes", int))) from None
+
     def _attach(self, worker: Worker) -> None:
-        assert self.environment
-        worker.call("attach", bench=self._bench, timer=self.environment.timer)
+        worker.call("attach", bench=self._bench, timer=self.environment.timer if self.environment else "none")
 
     def _seat(self, worker: Worker) -> None:
         assert self._task

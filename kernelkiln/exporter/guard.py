@@ -22,6 +22,7 @@ class Guarded(torch.nn.Module):
     _kiln_alignment: int
     _kiln_cases: Sequence[Case]
     _kiln_has_modes: bool
+    _kiln_dtype: str | None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -73,7 +74,8 @@ class Guarded(torch.nn.Module):
         if key not in self._kiln_launchers:
             # Constructing draws initial weights, which must not move the caller's random stream.
             with torch.random.fork_rng([device], enabled=bool(state)), device:
-                launcher = self._kiln_launcher(*self._kiln_arguments).to(device).eval()
+                dtype = getattr(torch, self._kiln_dtype) if self._kiln_dtype else None
+                launcher = self._kiln_launcher(*self._kiln_arguments).to(device, dtype).eval()
             # It may have buffers of its own, and lack weights that do not affect the result.
             launcher.load_state_dict({name: held.detach() for name, held in state.items()}, strict=False, assign=True)
             if prepare := getattr(launcher, "prepare", None):

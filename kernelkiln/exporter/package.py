@@ -11,7 +11,7 @@ import jinja2
 
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.exporter.imports import CARRIED, with_carried_runtime
-from kernelkiln.records import LAUNCHER_FILE, Argument, Attempt, Record, ShapeFacts, TaskFacts, TensorFacts
+from kernelkiln.records import LAUNCHER_FILE, Argument, Attempt, Record, ShapeFacts, Task, TaskFacts, TensorFacts
 from kernelkiln.runs.run import Run, TaskRun
 from kernelkiln.runs.store import open_run
 from kernelkiln.runs.tables import remarks, shape_rows
@@ -34,7 +34,7 @@ class Export(Record):
 @dataclass(frozen=True)
 class _Entry:
     module: str
-    source: str
+    task: Task
     facts: TaskFacts
     winner: Attempt
 
@@ -58,7 +58,7 @@ def export(run: str | Path | Run, out: str | Path, tasks: Sequence[str] = (), *,
         module = _identifier(name, "task")
         while any(entry.module == module for entry in entries.values()):
             module += "_"
-        entries[name] = _Entry(module, part.task.source, part.facts, part.winner)
+        entries[name] = _Entry(module, part.task, part.facts, part.winner)
     if not entries or (named and skipped):
         raise InputError(" ".join(["Nothing was exported.", *(f"{name}: {why}" for name, why in skipped.items())]))
 
@@ -111,11 +111,12 @@ def _files(package: str, entries: list[_Entry], run: Run) -> dict[str, str]:
         assert entry.winner.kernel and entry.winner.verdict
         own = {Path(name).name: text for name, text in entry.winner.kernel.files.items()}
         own[LAUNCHER_FILE] = with_carried_runtime(own[LAUNCHER_FILE])
-        own["reference.py"] = entry.source
+        own["reference.py"] = entry.task.source
         own["__init__.py"] = templates.get_template("module.py.j2").render(
             capability=run.environment.gpu.capability,
             alignment=entry.winner.verdict.alignment_bytes,
             has_modes=any(shape.has_modes for shape in entry.facts.shapes.values()),
+            dtype=repr(entry.task.dtype),
             cases=[repr(_case(shape)) for shape in entry.facts.shapes.values()],
         )
         files |= {f"{package}/{entry.module}/{name}": text for name, text in own.items()}

@@ -20,7 +20,7 @@ from kernelkiln.runs.store import Store
 Progress = Callable[[str], None]
 
 IDLE_SECONDS = 1.0
-MAX_PROGRESS_REASON = 140
+MAX_PROGRESS_REASON = 200
 
 
 class Loop:
@@ -45,7 +45,9 @@ class Loop:
     def _meet_the_machine(self) -> None:
         here, before = self._evaluator.environment, self._store.environment
         if here is None:
-            self._progress(self._evaluator.missing_compiler or "No GPU here: kernels are built and checked, not run.")
+            self._progress(
+                self._evaluator.missing_compiler or "No GPU here: kernels are built, and emulated on the CPU."
+            )
         elif here != before:
             self._store.set_environment(here)
             if before:
@@ -70,9 +72,14 @@ class Loop:
         task, has_gpu = part.task, self._evaluator.environment is not None
         if part.facts and (part.baselines or not has_gpu):
             return False
+        task = self._evaluator.scale(task)
         facts = self._evaluator.inspect(task)  # again on each new GPU, since a later version finds more
         self._evaluator.check(task, facts)
         self._store.put_task(task, facts)
+        if task.scale:
+            self._progress(f"{task.name}: scaled to {task.scale:g}: {'; '.join(shape.name for shape in task.shapes)}")
+        if not has_gpu and (words := self._evaluator.too_large(task, facts)):
+            self._progress(f"{task.name}: {words}")
         if has_gpu:
             self._progress(f"{task.name}: measuring the PyTorch baselines")
             baselines = self._evaluator.baselines(task, facts)
@@ -108,8 +115,13 @@ class Loop:
     def _judge(self, part: TaskRun) -> bool:
         if self._evaluator.missing_compiler:
             return False
-        due = ("needs_build", "needs_gpu") if self._evaluator.environment else ("needs_build",)
-        waiting = [(attempt, attempt.kernel) for attempt in part.attempts if attempt.status in due and attempt.kernel]
+        has_gpu = self._evaluator.environment is not None
+        waiting = [
+            (attempt, attempt.kernel)
+            for attempt in part.attempts
+            if attempt.kernel
+            and (attempt.status == "needs_build" or (has_gpu and (attempt.waiting or attempt.emulated)))
+        ]
         if not waiting:
             return False
         assert part.facts
@@ -117,7 +129,7 @@ class Loop:
             self._evaluator.start_build(part.task, part.facts, kernel, self._settings.timeout)
         attempt, kernel = waiting[0]
         verdict = self._evaluator.evaluate(part.task, part.facts, kernel, self._settings.timeout, part.baselines)
-        self._record(attempt, verdict, f"passed, {verdict.speedup:.2f}x" if verdict.speedup else "builds; needs a GPU")
+        self._record(attempt, verdict, _good_news(verdict))
         return True
 
     def _confirm(self, part: TaskRun) -> bool:
@@ -178,3 +190,10 @@ class Loop:
     def _report(self, attempt: Attempt, news: str) -> None:
         kind = " (seed)" if attempt.origin == "seed" else " (recorded)" if attempt.recorded else ""
         self._progress(f"{attempt.task}: attempt {attempt.id}{kind}: {news}")
+
+
+def _good_news(verdict: Verdict) -> str:
+    if verdict.speedup:
+        return f"passed, {verdict.speedup:.2f}x"
+    news = f"Advice: {verdict.advice[0]}" if verdict.advice else verdict.reason
+    return f"needs_gpu: {textwrap.shorten(news, MAX_PROGRESS_REASON)}"

@@ -28,8 +28,13 @@ def _repairs(attempts: Sequence[Attempt]) -> Iterator[Move]:
         return 1 + repairs_behind(by_id[attempt.parent]) if attempt.intent == "repair" and attempt.parent else 0
 
     for attempt in reversed(attempts):
-        mendable = attempt.origin == "model" and attempt.failed and attempt.status not in ("no_code", "bad_task")
-        if mendable and attempt.id not in parents and repairs_behind(attempt) < MAX_REPAIRS:
+        mendable = attempt.failed and attempt.status not in ("no_code", "bad_task")
+        # Advice may be about no fault at all, so a model that has heard it and kept its design is not asked again.
+        advised = attempt.advice and not (
+            attempt.intent == "repair" and attempt.parent and by_id[attempt.parent].advice
+        )
+        is_open = attempt.origin == "model" and attempt.id not in parents
+        if is_open and (mendable or advised) and repairs_behind(attempt) < MAX_REPAIRS:
             yield Move("repair", attempt)
 
 

@@ -28,6 +28,8 @@ def files(kernel: Kernel) -> str:
 
 
 def feedback(verdict: Verdict) -> str:
+    if verdict.advice:
+        return f"No GPU has run it yet. Emulation on a CPU found what may be a fault:\n\n{fenced(verdict.advice[0])}"
     if verdict.status != "passed":
         return f"{HEADLINES[verdict.status]}\n\n{fenced(verdict.reason)}"
     rows = [
@@ -65,8 +67,10 @@ def ledger_line(attempt: Attempt) -> str:
     if verdict and verdict.results:
         times = ", ".join(f"{result.shape} {result.timing.median_us:.2f} µs" for result in verdict.results)
         outcome = f"scores {verdict.speedup:.3f}x ({times})"
+    elif attempt.advice:
+        outcome = f"not yet run on a GPU; doubtful: {' '.join(attempt.advice[0].split())[:MAX_LEDGER_REASON]}"
     elif attempt.waiting:
-        outcome = "not yet run on a GPU"
+        outcome = "not yet run on a GPU" + "; right where a CPU could emulate it" * attempt.emulated
     else:
         outcome = f"{attempt.status}: {' '.join(attempt.reason.split())[:MAX_LEDGER_REASON]}"
     idea = f'the seed kernel "{attempt.idea}"' if attempt.origin == "seed" else attempt.idea or "no idea stated"

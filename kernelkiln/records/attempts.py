@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from kernelkiln.records.base import Record
-from kernelkiln.records.tasks import Kernel
+from kernelkiln.records.tasks import DType, Kernel, Scale
 from kernelkiln.records.verdicts import Status, Verdict
 
 Intent = Literal["propose", "repair", "speed_up"]
@@ -76,6 +76,14 @@ class Attempt(Record):
         return not self.waiting and self.status != "passed"
 
     @property
+    def advice(self) -> tuple[str, ...]:
+        return self.verdict.advice if self.verdict else ()
+
+    @property
+    def emulated(self) -> bool:
+        return self.verdict is not None and self.verdict.emulated
+
+    @property
     def reason(self) -> str:
         return self.verdict.reason if self.verdict else self.no_code or ""
 
@@ -103,3 +111,5 @@ class Settings(Record):
     temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     max_tokens: int | None = Field(default=None, ge=1)
     reasoning_effort: str | None = None
+    dtype: DType | None = None
+    scale: Scale | None = None

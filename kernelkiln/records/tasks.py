@@ -1,9 +1,9 @@
 """Tasks and kernels, and what inspecting a task finds."""
 
 import hashlib
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, StrictInt, model_validator
+from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, model_validator
 
 from kernelkiln.records.base import Positive, Record
 
@@ -26,11 +26,20 @@ class Seed(Record):
     kernel: Kernel
 
 
+Size = StrictInt | StrictBool | StrictFloat | StrictStr | None | tuple[StrictInt | StrictFloat, ...]
+"""Mostly a whole number, though some formats also vary an epsilon or a mode with the shape."""
+DType = Literal["float16", "bfloat16", "float32", "float64"]
+Scale = Annotated[float, Field(gt=0, le=1)]
+
+# The referee holds the shared buffer, its own inputs and weights, and the reference's copies and outputs.
+JUDGES_COPIES = 3
+
+
 class Shape(Record):
     """Values for a task's module-level sizes. A shape of weight 0 is checked and not timed."""
 
     name: str
-    sizes: dict[str, int] = {}
+    sizes: dict[str, Size] = {}
     weight: float = Field(default=1, ge=0, allow_inf_nan=False)
 
 
@@ -63,6 +72,11 @@ class Tolerance(Record):
         return f"rtol={self.rtol:g}" + ("" if self.atol is None else f", atol={self.atol:g}")
 
 
+class Unscaled(Record):
+    shapes: tuple[Shape, ...]
+    ranges: dict[str, SizeRange]
+
+
 class Task(Record):
     name: str
     source: str
@@ -74,6 +88,16 @@ class Task(Record):
     """None keeps torch's own setting: on for convolutions, and off for matrix products."""
     tolerance: Tolerance | None = None
     training: bool = False
+    dtype: DType | None = None
+    """What the module and its floating-point inputs are cast to."""
+    scale: Scale | None = None
+    """The share of its memory that the task is shrunk to."""
+    unscaled: Unscaled | None = None
+    """Set once the shapes and ranges have been shrunk."""
+
+    @property
+    def as_requested(self) -> Self:
+        return self.model_copy(update={**dict(self.unscaled), "unscaled": None}) if self.unscaled else self
 
     @property
     def timed_shapes(self) -> tuple[Shape, ...]:
@@ -117,6 +141,10 @@ class ShapeFacts(Record):
     """Whether training mode might change what the module does."""
     flops: int = 0
     """Of matrix products, convolutions and attention."""
+    other_flops: int = 0
+    """One for each element of any other operation."""
+    peak_bytes: int = 0
+    """The most that the reference holds at once, beside its inputs and weights."""
     precision: str = "float32"
     """The narrowest floating-point type of the task's tensors, or tf32 where the reference may use it."""
 
@@ -128,6 +156,15 @@ class ShapeFacts(Record):
             " and ".join("tf32" if self.precision == "tf32" and name == "float32" else name for name in types)
             or "exact"
         )
+
+    @property
+    def all_flops(self) -> int:
+        return self.flops + self.other_flops
+
+    @property
+    def judging_bytes(self) -> int:
+        """About the least GPU memory in which it can be judged."""
+        return JUDGES_COPIES * self.bytes_moved + self.peak_bytes
 
     @property
     def bytes_moved(self) -> int:

@@ -51,6 +51,12 @@ class Verdict(Record):
     confirmed_in: int | None = None
     """The number of the interleaved measurement that these times come from."""
     sanitizer: Sanitized | None = None
+    scale: float | None = None
+    """The task's, if it was shrunk."""
+    emulated: bool = False
+    """The kernel ran on the CPU. Whatever that showed, a GPU judges it again."""
+    advice: tuple[str, ...] = ()
+    """What emulation found that may be a fault, and may not."""
 
     @model_validator(mode="after")
     def _only_a_pass_has_times(self) -> Self:
@@ -100,6 +106,8 @@ class Verdict(Record):
             "same-seed weights": self.weights == "same_seed",
             "wrong on undeclared inputs": any(probe.outcome in ("wrong", "crashed") for probe in self.probes),
             "timed with events": bool(self.results and self.environment and self.environment.timer == "events"),
+            f"scaled to {self.scale}": self.scale is not None,
+            "emulated": self.emulated,
             "shared GPU": self.shared_gpu,
             "not sanitized": self.sanitizer is not None and self.sanitizer.state != "passed",
         }

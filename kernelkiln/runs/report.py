@@ -16,7 +16,9 @@ def verdict_data(verdict: Verdict) -> dict[str, Any]:
         "against_pytorch": verdict.against_pytorch,
         "marks": verdict.marks,
         "largest_error": verdict.largest_error,
-        **verdict.model_dump(mode="json", include={"precision", "weights", "probes", "sanitizer"}),
+        **verdict.model_dump(
+            mode="json", include={"precision", "weights", "probes", "sanitizer", "scale", "emulated", "advice"}
+        ),
         "shapes": [_shape_data(result) for result in verdict.results],
         "notes": list(verdict.notes),
         "environment": verdict.environment and verdict.environment.model_dump(mode="json"),

@@ -59,6 +59,7 @@ def remarks(verdict: Verdict) -> list[str]:
         if found := [probe for probe in verdict.probes if probe.outcome == outcome]:
             example = f" For one: {found[0].detail}" if outcome in ("wrong", "crashed") else ""
             lines.append(f"{words} {'; '.join(probe.name for probe in found)}.{example}")
+    lines += [f"Advice: {advice}" for advice in verdict.advice]
     return [*lines, *([verdict.sanitizer.detail] if verdict.sanitizer else []), *verdict.notes]
 
 

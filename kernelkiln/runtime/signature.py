@@ -44,8 +44,8 @@ def probe_expression(kernel: str) -> str:
 
 def read_parameters(mangled_probe: str) -> tuple[Parameter, ...]:
     # The Itanium ABI writes an unsigned long long template argument as Ly<decimal>E.
-    codes = [int(digits) for digits in re.findall(r"Ly(\d+)E", mangled_probe)]
-    return tuple(
-        Parameter(Kind(code % POINTER_BIT), code >> 24, (code >> 8) & 0xFFFF, bool(code & POINTER_BIT))
-        for code in codes
-    )
+    return tuple(decode_parameter(int(digits)) for digits in re.findall(r"Ly(\d+)E", mangled_probe))
+
+
+def decode_parameter(code: int) -> Parameter:
+    return Parameter(Kind(code % POINTER_BIT), code >> 24, (code >> 8) & 0xFFFF, bool(code & POINTER_BIT))

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator, Mapping
 
 from kernelkiln.errors import InputError
+from kernelkiln.records import Size
 
 REQUIRED_NAMES = ("Model", "get_inputs", "get_init_inputs")
 
@@ -25,7 +26,18 @@ def size_names(tree: ast.Module) -> set[str]:
     return {name for statement in tree.body for name in _assigned(statement)}
 
 
-def with_sizes(source: str, sizes: Mapping[str, int]) -> ast.Module:
+def free_size_names(tree: ast.Module) -> set[str]:
+    """Those of them that are not derived from other names."""
+    free = {
+        name: not any(isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) for node in ast.walk(value))
+        for statement in tree.body
+        if (value := getattr(statement, "value", None))
+        for name in _assigned(statement)
+    }
+    return set(filter(free.get, free))
+
+
+def with_sizes(source: str, sizes: Mapping[str, Size]) -> ast.Module:
     """Sets each size again right after the module does, so that sizes derived from it follow."""
     tree = ast.parse(source)
     body: list[ast.stmt] = []
@@ -33,9 +45,16 @@ def with_sizes(source: str, sizes: Mapping[str, int]) -> ast.Module:
         body.append(statement)
         for name in _assigned(statement):
             if name in sizes:
-                override = ast.Assign([ast.Name(name, ast.Store())], ast.Constant(sizes[name]))
-                body.append(ast.copy_location(override, statement))
+                body.append(_override(name, sizes[name], statement))
     return ast.fix_missing_locations(ast.Module(body, []))
+
+
+def _override(name: str, size: Size, after: ast.stmt) -> ast.stmt:
+    value = f"{list(size)!r} if type({name}) is list else {size!r}" if isinstance(size, tuple) else repr(size)
+    (override,) = ast.parse(f"{name} = {value}").body
+    for node in ast.walk(override):
+        ast.copy_location(node, after)
+    return override
 
 
 def _assigned(statement: ast.stmt) -> Iterator[str]:

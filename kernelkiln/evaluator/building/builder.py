@@ -10,10 +10,10 @@ import torch
 from kernelkiln.evaluator import loading
 from kernelkiln.evaluator.building import triton_kernels
 from kernelkiln.evaluator.building.forms import Candidate, uses_triton
-from kernelkiln.evaluator.building.pretend import META, comes_from_pretence, pretend_to_have
 from kernelkiln.evaluator.correctness import weights
 from kernelkiln.evaluator.correctness.rules import at_shape, launches_a_kernel
 from kernelkiln.evaluator.faults import Refusal, blame, users_frames
+from kernelkiln.evaluator.pretend import META, PassingForCuda, answer_for, comes_from_pretence
 from kernelkiln.records import Case, Gpu, Kernel, Task
 from kernelkiln.runtime import DeviceFacts, LaunchError
 from kernelkiln.runtime.arguments import convert
@@ -72,7 +72,8 @@ class Builder:
 
     def dry_run(self, task: Task, required: list[Case], optional: list[Case], kernel: Kernel, gpu: Gpu) -> str | None:
         """Runs the launcher at each shape. Gives the reason, if it cannot be followed without a GPU."""
-        pretend_to_have(gpu)
+        answer_for(gpu)
+        PassingForCuda(META).hold()
         self._recorder = _Recorder(DeviceFacts(**gpu.model_dump()))
         self._required = self._recorder.recorded
         self._candidate = Candidate(kernel, open_library=self._unloaded)

@@ -1,5 +1,6 @@
 """Gives each tensor that a checked call makes a fence on both sides, and poisons those left uninitialised."""
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,15 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
 def is_poison(tensor: torch.Tensor) -> torch.Tensor:
     pattern = torch.full([tensor.dtype.itemsize], _poison_for(tensor), dtype=torch.uint8, device=tensor.device)
     return bits(tensor) == pattern.view(INTEGERS[tensor.dtype.itemsize])[0]
+
+
+def allocation_of(tensor: torch.Tensor) -> range:
+    """The addresses of a CPU tensor's storage, less its fences if it has them."""
+    start, size = (storage := tensor.untyped_storage()).data_ptr(), storage.nbytes()
+    fence = bytes([FENCE]) * FENCE_BYTES
+    sides = (start, start + size - FENCE_BYTES)
+    is_fenced = size > 2 * FENCE_BYTES and all(ctypes.string_at(side, FENCE_BYTES) == fence for side in sides)
+    return range(start + FENCE_BYTES, start + size - FENCE_BYTES) if is_fenced else range(start, start + size)
 
 
 def _poison_for(tensor: torch.Tensor) -> int:

@@ -39,7 +39,7 @@ class Reference:
     def draw(self, variation: Variation) -> list[Any]:
         _seed_secretly(self._device)
         names = (given.name for given in self.facts.inputs)
-        drawn = dict(zip(names, loading.make_inputs(self._module, self._device), strict=True))
+        drawn = dict(zip(names, loading.make_inputs(self._module, self.task, self._device), strict=True))
         drawn |= {name: vary(drawn[name], variation.change) for name in variation.inputs}
         return loading.arguments(self.facts, lambda name, _: drawn[name])
 

@@ -28,7 +28,10 @@ NARROWER_TYPES = (torch.bfloat16, torch.float16)
 
 
 class Ruling:
-    def __init__(self, reference: Reference, inputs: list[Any], outputs: list[torch.Tensor], varied: bool) -> None:
+    def __init__(
+        self, reference: Reference, inputs: list[Any], outputs: list[torch.Tensor], varied: bool, slack: float = 1
+    ) -> None:
+        self._slack = slack
         self._reference, self._inputs, self._outputs, self._varied = reference, inputs, outputs, varied
         self._forced: dict[int, torch.Tensor] = {}
         self._faults: dict[int, str] = {}
@@ -54,7 +57,7 @@ class Ruling:
         condition = compare.rounding_error(self._jittered[number].to(_widest(output)), exact, scale)
         if self._varied and (bool(exact.isnan().any()) or not allowance.is_sound(reference_error, condition)):
             return None
-        limit = allowance.limit(reference_error, condition)
+        limit = self._slack * allowance.limit(reference_error, condition)
         if (error := compare.largest_error(output, exact, scale)) <= limit:
             return error
         if torch.equal(output, self._natives[number]) and not allowance.chosen:
@@ -120,7 +123,8 @@ def _widest(output: torch.Tensor) -> torch.dtype:
 def _symptom(output: torch.Tensor, exact: torch.Tensor, inputs: list[Any], error: float) -> str | None:
     """The kind of fault, where the values show it."""
     if unwritten := int((is_poison(output) & (output != exact)).sum()):
-        return f"has {unwritten} {'value that was' if unwritten == 1 else 'values that were'} never written"
+        passed_on = "" if output.is_cuda else ", or computed from memory that never was"  # a CPU keeps a NaN's bits
+        return f"has {unwritten} {'value that was' if unwritten == 1 else 'values that were'} never written{passed_on}"
     if error == math.inf and bool((exact.float().isfinite() & ~output.float().isfinite()).any()):
         return "has NaN or infinity where the reference does not: an overflow, or a read of stray or unwritten memory"
     if output.numel() > 1 and not bool(output.float().any()):

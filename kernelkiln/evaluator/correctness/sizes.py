@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Mapping
 
-from kernelkiln.records import Shape, SizeRange, Task
+from kernelkiln.records import Shape, Size, SizeRange, Task
 
 RANDOM_SAMPLES = 8
 # Each costs two shapes, and perhaps two more compiles.
@@ -26,7 +26,7 @@ def shapes_in_range(task: Task, chance: random.Random) -> list[Shape]:
     found: dict[object, Shape] = {}
     for base in {_others(shape, task): shape for shape in task.shapes}.values():
         for sizes in _sweep(task.ranges, chance):
-            shape = _varied(base, sizes)
+            shape = varied(base, sizes)
             found[_others(shape, None)] = shape
     return list(found.values())
 
@@ -34,9 +34,9 @@ def shapes_in_range(task: Task, chance: random.Random) -> list[Shape]:
 def neighbours(base: Shape, sizes: Mapping[str, int]) -> Iterator[Shape]:
     """`sizes` are those that the inputs depend on, with their values at `base`."""
     if small := {name: SMALL_SIZE for name, size in sizes.items() if size > SMALL_SIZE + 1}:
-        yield _varied(base, small)
+        yield varied(base, small)
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True)[:MAX_NUDGED_SIZES]:
-        yield from (_varied(base, {name: size}) for size in (sizes[name] + 1, sizes[name] - 1) if size > 0)
+        yield from (varied(base, {name: size}) for size in (sizes[name] + 1, sizes[name] - 1) if size > 0)
 
 
 def _sweep(ranges: Mapping[str, SizeRange], chance: random.Random) -> Iterator[dict[str, int]]:
@@ -51,10 +51,10 @@ def _any_of(allowed: SizeRange, chance: random.Random) -> int:
     return chance.randrange(allowed.min, allowed.max + 1, allowed.multiple_of)
 
 
-def _others(shape: Shape, task: Task | None) -> frozenset[tuple[str, int]]:
+def _others(shape: Shape, task: Task | None) -> frozenset[tuple[str, Size]]:
     return frozenset(item for item in shape.sizes.items() if not (task and item[0] in task.ranges))
 
 
-def _varied(base: Shape, sizes: Mapping[str, int]) -> Shape:
+def varied(base: Shape, sizes: Mapping[str, Size]) -> Shape:
     changes = ", ".join(f"{name}={size}" for name, size in sizes.items())
     return Shape(name=f"{base.name} with {changes}", sizes={**base.sizes, **sizes}, weight=0)

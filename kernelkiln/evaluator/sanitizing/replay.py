@@ -36,7 +36,7 @@ def main() -> None:
         weights.prepare(model)
         for _ in range(CALLS):
             # Dense, as the judge passes them.
-            inputs = loading.make_inputs(module, GPU)
+            inputs = loading.make_inputs(module, job.task, GPU)
             model(*(value.clone() if isinstance(value, torch.Tensor) else value for value in inputs))
             torch.cuda.synchronize()
         with Path(FINISHED_FILE).open("a") as progress:

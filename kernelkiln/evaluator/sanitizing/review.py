@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import cast
 
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.sanitizing.tool import TOOL_OPTIONS, Job, Outcome
@@ -24,7 +25,7 @@ def cases_to_sanitize(task: Task, facts: TaskFacts, verdict: Verdict) -> tuple[l
         return sorted(cases, key=lambda case: case.facts.bytes_moved)
 
     sampled = by_size(facts.in_range)
-    ragged = [case for case in sampled if any(case.shape.sizes[name] % 2 for name in task.ranges)]
+    ragged = [case for case in sampled if any(cast(int, case.shape.sizes[name]) % 2 for name in task.ranges)]
     required = by_size([*facts.declared(task), *sampled[:1], *ragged[len(ragged) // 2 :][:1]])
     right = {probe.name for probe in verdict.probes if probe.outcome == "right"}
     handled = by_size([case for case in facts.neighbours if f"shape {case.name}" in right])

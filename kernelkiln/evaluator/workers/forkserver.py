@@ -40,7 +40,8 @@ PRELOADED = (
     "kernelkiln.evaluator.building.builder",
     "kernelkiln.evaluator.building.compilers",
     "kernelkiln.evaluator.contestant",
-    "kernelkiln.evaluator.inspection",
+    "kernelkiln.evaluator.emulation.workers",
+    "kernelkiln.evaluator.inspection.inspector",
     "kernelkiln.evaluator.referee",
 )
 PR_SET_PDEATHSIG = 1

@@ -1,94 +1,50 @@
-"""The worker that finds a task's inputs, parameters and outputs at each shape, without allocating them."""
+"""One shape's inputs, parameters, outputs and costs."""
 
 import ast
-import contextlib
 import inspect
-import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from kernelkiln.evaluator import loading
-from kernelkiln.evaluator.building.pretend import META, comes_from_pretence, pretend_to_have
-from kernelkiln.evaluator.correctness.rules import at_shape
-from kernelkiln.evaluator.correctness.sizes import neighbours, shapes_in_range
-from kernelkiln.evaluator.faults import Refusal, blame
+from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.inspection.costs import Costs
 from kernelkiln.evaluator.loading import as_outputs, construct, dtype_name, load_task, make_inputs
-from kernelkiln.records import Argument, Case, Gpu, Shape, ShapeFacts, Task, TaskFacts, TensorFacts
-from kernelkiln.tasks.source import size_names
+from kernelkiln.evaluator.pretend import META, InPlaceOfCuda
+from kernelkiln.records import Argument, Shape, ShapeFacts, Task, TensorFacts
 from kernelkiln.tasks.text import suggest
 
-NEEDS_VALUES = "Tasks are inspected on tensors without values, so one that reads a value in Python is not supported."
 # Narrowest first.
 FLOATING_TYPES = ("bfloat16", "float16", "float32", "float64")
 
 
-class Inspector:
-    def inspect(self, task: Task, gpu: Gpu) -> TaskFacts:
-        pretend_to_have(gpu)
-        try:
-            declared = [_case(task, shape) for shape in task.shapes]
-            in_range = [_case(task, shape) for shape in shapes_in_range(task, random.SystemRandom())]
-        except Refusal as refusal:
-            if comes_from_pretence(refusal.reason):
-                raise Refusal("bad_task", f"{NEEDS_VALUES} {refusal.reason}") from None
-            raise
-        return TaskFacts(
-            shapes={case.name: case.facts for case in declared},
-            in_range=tuple(in_range),
-            neighbours=tuple(_neighbours(task)),
-        )
-
-
-def _case(task: Task, shape: Shape) -> Case:
-    with at_shape(shape.name), blame("bad_task"), torch.no_grad():
-        return Case(shape=shape, facts=_inspect_shape(task, shape))
-
-
-def _neighbours(task: Task) -> Iterator[Case]:
-    """Those at which the task itself runs."""
-    values = vars(load_task(task, base := task.main_shape, META))
-    sizes = {name: values.get(name) for name in sorted(size_names(ast.parse(task.source)) - task.ranges.keys())}
-    whole = {name: size for name, size in sizes.items() if type(size) is int}
-    usual = _input_shapes(task, base.sizes)
-    shaping = {
-        name: size
-        for name, size in whole.items()
-        if _input_shapes(task, base.sizes | {name: size + 1}) not in (usual, None)
-    }
-    for shape in neighbours(base, shaping):
-        with contextlib.suppress(Refusal):
-            yield _case(task, shape)
-
-
-def _input_shapes(task: Task, sizes: dict[str, int]) -> list[object] | None:
-    with contextlib.suppress(Exception):
-        inputs = make_inputs(load_task(task, Shape(name="", sizes=sizes), META), META)
-        return [getattr(value, "shape", None) for value in inputs]
-    return None
-
-
-def _inspect_shape(task: Task, shape: Shape) -> ShapeFacts:
+def shape_facts(
+    task: Task, shape: Shape, mode: InPlaceOfCuda, built_on: torch.device, run_on: torch.device
+) -> ShapeFacts:
     loading.set_precision(task)
-    module = load_task(task, shape, META)
-    with META:
+    mode.device = built_on
+    module = load_task(task, shape, built_on)
+    with built_on:
         constructor_arguments = repr(list(module.get_init_inputs()))
-    model = construct(module.Model, module, task, META)
-    values = make_inputs(module, META)
+    model = construct(module.Model, module, task, built_on).to(run_on)
+    mode.device = run_on
+    values = make_inputs(module, task, run_on)
     names = _argument_names(model, len(values))
     for unknown in sorted(task.domains.keys() - set(names)):
         raise Refusal(
             "bad_task", f"task.toml gives a domain for {unknown}, which is no input.{suggest(unknown, names)}"
         )
     inputs = tuple(_argument(name, value) for name, value in zip(names, values, strict=True))
-    with FlopCounterMode(display=False) as counter:
+    with Costs() as costs, FlopCounterMode(display=False) as counter:
         returned = model(*values)
     outputs = as_outputs(returned)
     if not outputs or not all(isinstance(output, torch.Tensor) for output in outputs):
         raise Refusal("bad_task", "forward must return a tensor, or a flat tuple of tensors.")
     if any(output.is_complex() for output in outputs):
         raise Refusal("bad_task", "Complex outputs are not supported; return torch.view_as_real of them.")
+    if run_on != META and _shapes(as_outputs(model(*make_inputs(module, task, run_on)))) != _shapes(outputs):
+        raise Refusal("bad_task", "The shape of its output depends on its inputs' values, which is not supported.")
     return ShapeFacts(
         name=shape.name,
         constructor_arguments=constructor_arguments,
@@ -98,8 +54,14 @@ def _inspect_shape(task: Task, shape: Shape) -> ShapeFacts:
         returns_tensor=isinstance(returned, torch.Tensor),
         has_modes=bool(list(model.children())) or "training" in task.source,
         flops=counter.get_total_flops(),
+        other_flops=costs.flops,
+        peak_bytes=costs.peak_bytes,
         precision=_precision(model, [*values, *outputs], map(str, counter.get_flop_counts().get("Global", ()))),
     )
+
+
+def _shapes(tensors: list[torch.Tensor]) -> list[torch.Size]:
+    return [tensor.shape for tensor in tensors]
 
 
 def _precision(model: torch.nn.Module, values: list[object], operations: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Makes tensors without storage pass for tensors on a GPU, so that a launcher can run where there is none."""
+"""Makes tensors without storage, or on the CPU, pass for tensors on a GPU, so that code can run where there is none."""
 
 import contextlib
 import os
@@ -13,8 +13,9 @@ from torch.overrides import TorchFunctionMode
 from kernelkiln.records import Gpu
 
 META = torch.device("meta")
+CPU = torch.device("cpu")
 CUDA = torch.device("cuda", 0)
-PRETENDED = {"is_cuda": True, "is_meta": False, "device": CUDA, "get_device": 0}
+PRETENDED = {"is_cuda": True, "is_meta": False, "is_cpu": False, "device": CUDA, "get_device": 0}
 
 # What torch says when code asks for values, or for more of a GPU than is pretended here.
 SIGNS_OF_PRETENCE = (
@@ -38,28 +39,51 @@ class PretendedProperties(SimpleNamespace):
     pass
 
 
-class _MetaAsCuda(TorchFunctionMode):
+class InPlaceOfCuda(TorchFunctionMode):
+    """Puts on `device` whatever is meant for a GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def hold(self) -> None:
+        """For the rest of the process."""
+        self.__enter__()  # type: ignore[no-untyped-call]
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if getattr(func, "__name__", "") == "cuda":
+            return args[0].to(self.device)
+        if func is torch.device:
+            return func(*args, **(kwargs or {}))
+        return func(*map(self._moved, args), **{key: self._moved(value) for key, value in (kwargs or {}).items()})
+
+    def _moved(self, value: object) -> object:
+        names_cuda = isinstance(value, torch.device | str) and str(value).partition(":")[0] == "cuda"
+        return self.device if names_cuda else value
+
+
+class PassingForCuda(InPlaceOfCuda):
+    """Tensors on `device` also say that they are on a GPU. `on_address` hears of each whose address is asked for."""
+
+    def __init__(self, device: torch.device, on_address: Callable[[torch.Tensor], None] = lambda _: None) -> None:
+        super().__init__(device)
+        self._on_address = on_address
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
-        if name in PRETENDED and args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
+        if name in PRETENDED and args and isinstance(args[0], torch.Tensor) and args[0].device == self.device:
             return PRETENDED[name]
-        if name == "cuda":
-            return args[0].to(META)
-        if func is torch.device:
-            return func(*args, **(kwargs or {}))
-        return func(*map(_to_meta, args), **{key: _to_meta(value) for key, value in (kwargs or {}).items()})
+        if name == "data_ptr":
+            self._on_address(args[0])
+        return super().__torch_function__(func, types, args, kwargs)
 
 
-def _to_meta(value: object) -> object:
-    names_cuda = isinstance(value, torch.device | str) and str(value).partition(":")[0] == "cuda"
-    return META if names_cuda else value
-
-
-def pretend_to_have(gpu: Gpu) -> None:
+def answer_for(gpu: Gpu) -> None:
     """Holds for the rest of the process, which must not have started CUDA."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     properties = PretendedProperties(
@@ -85,7 +109,6 @@ def pretend_to_have(gpu: Gpu) -> None:
     }
     for name, answer in answers.items():
         mock.patch.object(torch.cuda, name, return_value=answer).start()
-    _MetaAsCuda().__enter__()  # type: ignore[no-untyped-call]
 
 
 def comes_from_pretence(reason: str) -> bool:

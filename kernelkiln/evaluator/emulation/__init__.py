@@ -1,0 +1,1 @@
+"""Runs native kernels on the CPU, at small shapes, where there is no GPU."""

@@ -1,0 +1,190 @@
+"""The caller's side: takes a native kernel through the judge's trials on the CPU, and words what that shows."""
+
+import contextlib
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from kernelkiln.evaluator.correctness.distributions import OWN
+from kernelkiln.evaluator.correctness.plan import Plan, make_plan
+from kernelkiln.evaluator.correctness.trials import Trials
+from kernelkiln.evaluator.emulation.findings import TOOLS, Outcome
+from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.station import Entrant, Station
+from kernelkiln.evaluator.workers.client import ForkServer
+from kernelkiln.records import Case, Gpu, Kernel, Task, TaskFacts, Verdict
+
+WORKERS = "kernelkiln.evaluator.emulation.workers"
+
+# A declared shape within these limits runs as it is. A larger one is shrunk to the smaller pair.
+MAX_BYTES, MAX_FLOPS = 2**22, 10**8
+SHRUNK_BYTES, SHRUNK_FLOPS = 2**18, 4 * 10**6
+MAX_DECLARED, MAX_IN_RANGE, MAX_SHRUNK = 6, 4, 2
+# Basic blocks, for all of a kernel's calls: a count, so that the verdict is the same on any machine.
+STEPS = 250_000_000
+MAX_SECONDS = 30
+
+UNDECLARED = "The task does not declare this shape, so this is no fault if the kernel is meant only for those it does."
+UNDEFINED = "CUDA leaves this undefined, though a GPU may put up with it."
+ORDER = (
+    "Its result depends on the order in which threads run, on shared memory that it has not written, "
+    "or on a shuffle from a lane that takes no part."
+)
+
+Shrink = Callable[[Task, Case, int, int], Case | None]
+
+
+@dataclass(frozen=True)
+class _Setting:
+    """A task as small as the CPU needs it."""
+
+    task: Task
+    facts: TaskFacts
+    plan: Plan
+    shrunk: frozenset[str]
+
+
+@dataclass
+class _Tally:
+    right: list[str] = field(default_factory=list)
+    left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    advice: list[str] = field(default_factory=list)
+
+    def leave_out(self, why: str, case: Case) -> None:
+        """One place will do for each reason."""
+        same = (known for known in self.left_out if known.partition(" (")[0] == why.partition(" (")[0])
+        self.left_out[next(same, why)].append(case.name)
+
+
+class Emulator:
+    def __init__(self, server: ForkServer, gpu: Gpu, shrink: Shrink) -> None:
+        self._server, self._gpu, self._shrink = server, gpu, shrink
+        roles = (f"{WORKERS}:{name}" for name in ("HostBench", "HostReferee", "EmulatedContestant"))
+        self._station = Station(server, *roles)
+        self._settings: dict[str, _Setting | str] = {}
+
+    def verdict(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Verdict:
+        """For a kernel that builds. It is a refusal, or else `needs_gpu`."""
+        built = f"It builds for {self._gpu.name}."
+        if (key := repr((task, facts))) not in self._settings:
+            self._settings[key] = self._prepare(task, facts)
+        if isinstance(setting := self._settings[key], str):
+            return Verdict(status="needs_gpu", reason=f"{built} It was not emulated: {setting}")
+        tally, trials = _Tally(), Trials(self._station, setting.task, setting.facts, setting.plan)
+        try:
+            self._try_cases(setting, trials, kernel, min(timeout, MAX_SECONDS), tally)
+        except Refusal as refusal:
+            return Verdict(status=refusal.status, reason=f"Emulated on the CPU. {refusal.reason}", emulated=True)
+        words = [f"Emulated on the CPU, it matches the reference at {'; '.join(tally.right)}."] if tally.right else []
+        for why, names in tally.left_out.items():
+            where = "" if len(names) == len(setting.task.shapes) else f" at {'; '.join(names)}"
+            words.append(f"It was not emulated{where}: {why.removesuffix('.')}.")
+        return Verdict(
+            status="needs_gpu",
+            reason=" ".join([built, *words]),
+            emulated=bool(tally.right or tally.advice),
+            advice=tuple(tally.advice[:1]),
+        )
+
+    def _prepare(self, task: Task, facts: TaskFacts) -> _Setting | str:
+        """Or why it cannot be."""
+        if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
+            return f"that needs {missing[0]}, which is not on PATH."
+        declared = sorted(facts.declared(task), key=_size)
+        in_range = sorted(filter(_fits, facts.in_range), key=_size)
+        fitting = _spread(list(filter(_fits, declared)), MAX_DECLARED) + _spread(in_range, MAX_IN_RANGE)
+        large = _spread([case for case in declared if not _fits(case)], MAX_SHRUNK)
+        smaller = filter(None, (self._shrink(task, case, SHRUNK_BYTES, SHRUNK_FLOPS) for case in large))
+        shrunk = list({repr((case.facts.inputs, case.facts.state)): case for case in smaller}.values())
+        obstacle = "the task is too large for the CPU, and halving the sizes at the top of its file does not shrink it."
+        for cases in filter(None, (fitting + shrunk, fitting)):
+            shapes = tuple(case.shape.model_copy(update={"weight": 1}) for case in cases)
+            small = task.model_copy(update={"shapes": shapes, "ranges": {}})
+            found = TaskFacts(shapes={case.name: case.facts for case in cases})
+            try:  # a task can be constant, or fail, only when it is small
+                plan = make_plan(self._station, small, found)
+            except Refusal as refusal:
+                obstacle = f"the task cannot be checked on the CPU at a small size. {refusal.reason}"
+            else:
+                return _Setting(small, found, plan, frozenset(case.name for case in shrunk))
+        return obstacle
+
+    def _try_cases(self, setting: _Setting, trials: Trials, kernel: Kernel, seconds: float, tally: _Tally) -> None:
+        cases, steps = setting.facts.declared(setting.task), STEPS
+        try:
+            with self._entrant(setting, kernel, seconds) as entrant:
+                while cases:
+                    share = steps // len(cases)
+                    steps -= share - _try_case(trials, entrant, cases[0], cases[0].name in setting.shrunk, share, tally)
+                    del cases[0]
+        except _Lost as lost:
+            for case in cases:
+                tally.leave_out(str(lost), case)
+
+    @contextlib.contextmanager
+    def _entrant(self, setting: _Setting, kernel: Kernel, seconds: float) -> Iterator[Entrant]:
+        self._station.take_task(setting.task, setting.facts)
+        with self._station.contestant(seconds, {}) as entrant:
+            try:
+                entrant.call("emulate", gpu=self._gpu)
+                entrant.call("load_kernel", kernel=kernel, triton_cache=self._server.folder / "none")
+            except Refusal as refusal:
+                raise _Lost(refusal.reason) from None
+            yield entrant
+
+
+class _Lost(Exception):
+    """Emulation cannot go on, and that proves nothing about the kernel."""
+
+
+def _try_case(trials: Trials, entrant: Entrant, case: Case, is_shrunk: bool, steps: int, tally: _Tally) -> int:
+    """Raises Refusal for a fault that no GPU could hide. Gives the steps that are left."""
+
+    def attempt(harsh: bool, allowed: int, work: Callable[[], None]) -> tuple[Refusal | None, Outcome]:
+        entrant.call("begin", harsh=harsh, steps=allowed)
+        refusal = None
+        try:
+            work()
+        except Refusal as raised:
+            if raised.status == "bad_task" or entrant.suspect.ended:
+                raise _Lost(raised.reason) from None
+            refusal = raised
+        outcome: Outcome = entrant.call("outcome", Outcome)
+        tally.advice += [f"At shape {case.name}: {doubt}\n{UNDEFINED}" for doubt in outcome.doubts]
+        return refusal, outcome
+
+    refusal, outcome = attempt(False, steps, lambda: trials.pass_case(entrant, case))
+    kind = outcome.finding.kind if outcome.finding else None
+    if refusal is None or (kind == "out_of_work" and outcome.calls):
+        tally.right.append(case.name + " (on only some kinds of input)" * bool(refusal))
+        refusal, second = attempt(True, steps, lambda: trials.pass_call(entrant, case, OWN))
+        if refusal and not (second.finding and second.finding.kind in ("beyond", "out_of_work")):
+            tally.advice.append(f"{ORDER} {refusal.reason}")
+    elif outcome.finding and kind in ("beyond", "out_of_work"):
+        tally.leave_out(outcome.finding.words, case)
+    elif kind == "doubt":
+        tally.advice.append(f"{refusal.reason}\n{UNDEFINED}")
+    elif kind is None and refusal.status not in ("incorrect", "rejected"):
+        # The dry run found no such fault, so it comes from the CPU, or from a shape that the launcher declines.
+        tally.leave_out("its launcher raised " + refusal.reason.partition(": ")[2].partition("\n")[0], case)
+    elif kind is None and attempt(True, steps, lambda: trials.pass_case(entrant, case))[0] is None:
+        tally.advice.append(f"{ORDER} {refusal.reason}")
+    elif is_shrunk:
+        tally.advice.append(f"{refusal.reason}\n{UNDECLARED}")
+    else:
+        raise Refusal(outcome.status or refusal.status, "\n".join([refusal.reason, *outcome.doubts]))
+    return max(0, outcome.steps)
+
+
+def _size(case: Case) -> tuple[int, int]:
+    return case.facts.bytes_moved, case.facts.all_flops
+
+
+def _fits(case: Case) -> bool:
+    return case.facts.bytes_moved <= MAX_BYTES and case.facts.all_flops <= MAX_FLOPS
+
+
+def _spread(cases: list[Case], count: int) -> list[Case]:
+    """Evenly, with both ends."""
+    return cases if len(cases) <= count else [cases[place * (len(cases) - 1) // (count - 1)] for place in range(count)]

@@ -1,0 +1,119 @@
+"""The referee and the contestant, on the CPU."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelkiln.evaluator import pretend
+from kernelkiln.evaluator.contestant import Contestant
+from kernelkiln.evaluator.correctness.layouts import Layout
+from kernelkiln.evaluator.emulation.backend import EmulatedBackend, Stopped
+from kernelkiln.evaluator.emulation.findings import Finding, Outcome
+from kernelkiln.evaluator.exchange import Window
+from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.referee import Referee
+from kernelkiln.records import Case, Gpu, Kernel, Weights
+from kernelkiln.runtime import DeviceFacts
+
+MEMORY_BYTES = 2**32
+
+
+class HostBench:
+    """What of GpuBench it takes to check results. Nothing is timed, and nothing runs behind the caller's back."""
+
+    device = pretend.CPU
+    backend: Any = None
+
+    def __init__(self) -> None:
+        torch.set_num_threads(1)  # the tensors are small, and idle threads spin
+
+    def share(self, size: int) -> tuple[str, Window]:
+        """A file in the working folder, in place of the last one."""
+        (file := Path("exchange").resolve()).unlink(missing_ok=True)
+        file.touch()
+        os.truncate(file, size)
+        return str(file), self.open_shared(str(file))
+
+    def open_shared(self, name: str) -> Window:
+        with Path(name).open("r+b") as file:
+            memory = mmap.mmap(file.fileno(), 0)
+        return lambda offset, size: torch.frombuffer(memory, dtype=torch.uint8, offset=offset, count=size)
+
+    def stopwatch(self, timer: str) -> Any:
+        return self
+
+    def limit_memory(self) -> int:
+        return MEMORY_BYTES
+
+    def nothing(self, *_: object) -> None:
+        pass
+
+    environment = hold = synchronize = spare_memory = failed_launch = close_shared = count_processes = nothing
+
+
+class HostReferee(Referee):
+    # A GPU rounds otherwise, fusing multiplies with adds for one. What is this near the limit is left to it.
+    slack = 2
+
+    def open(self, bench: str) -> None:
+        super().open(bench)
+        pretend.InPlaceOfCuda(pretend.CPU).hold()
+
+
+class EmulatedContestant(Contestant):
+    _backend: EmulatedBackend
+    _finding: Finding | None = None
+    _calls = 0
+
+    def emulate(self, gpu: Gpu) -> None:
+        pretend.answer_for(gpu)
+        self._backend = EmulatedBackend(DeviceFacts(**gpu.model_dump()))
+        self._send_launches_to(self._backend)
+
+    def begin(self, harsh: bool, steps: int) -> None:
+        self._backend.harsh, self._backend.steps, self._backend.doubts = harsh, steps, []
+        self._finding, self._calls = None, 0
+
+    def outcome(self) -> Outcome:
+        """Since `begin`."""
+        backend = self._backend
+        return Outcome(finding=self._finding, doubts=backend.doubts[:1], calls=self._calls, steps=backend.steps)
+
+    def load_kernel(self, kernel: Kernel, triton_cache: Path) -> None:
+        with self._as_on_a_gpu():
+            super().load_kernel(kernel, triton_cache)
+
+    def take_case(self, case: Case) -> list[str]:
+        self._backend.addressed.clear()
+        with self._as_on_a_gpu():
+            return super().take_case(case)
+
+    def take_weights(self, baseline: str | None) -> Weights:
+        with self._as_on_a_gpu():
+            return super().take_weights(baseline)
+
+    def checked_call(self, layout: Layout | None = None, required: bool = True) -> bool:
+        loose_scalar = super().checked_call(layout, required)
+        self._calls += 1
+        return loose_scalar
+
+    def _call(self, inputs: list[Any], required: bool) -> object:
+        with self._as_on_a_gpu():
+            return super()._call(inputs, required)
+
+    @contextlib.contextmanager
+    def _as_on_a_gpu(self) -> Iterator[None]:
+        def note(tensor: torch.Tensor) -> None:
+            self._backend.addressed[tensor.untyped_storage().data_ptr()] = tensor
+
+        try:
+            with pretend.PassingForCuda(pretend.CPU, note):
+                yield
+        except Stopped as stopped:
+            self._finding = self._finding or stopped.finding
+            raise Refusal("crashed", stopped.finding.words) from None
