@@ -9,7 +9,8 @@ import sys
 from kernelkiln.evaluator import Evaluator
 from kernelkiln.records import Verdict
 from kernelkiln.runs.terminal import table
-from kernelkiln.tasks.task_reader import builtin_names, read_task, read_task_seeds
+from kernelkiln.tasks.finder import builtin_names
+from kernelkiln.tasks.task_reader import read_task, read_task_seeds
 
 VERDICTS, COPIES, TIMEOUT = 20, 4, 60
 

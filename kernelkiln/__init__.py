@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from kernelkiln.records import Attempt, Verdict
     from kernelkiln.runs.run import Run
     from kernelkiln.runs.store import open_run
+    from kernelkiln.tasks.capture.make import make_task
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Verdict",
     "evaluate",
     "export",
+    "make_task",
     "open_run",
     "run",
 ]
@@ -38,6 +40,7 @@ _HOMES = {
     "Verdict": "records",
     "evaluate": "evaluator.pairs",
     "export": "exporter.package",
+    "make_task": "tasks.capture.make",
     "open_run": "runs.store",
     "run": "pipeline.start",
 }

@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from kernelkiln.cli.options import DTypeOption, ScaleOption
 from kernelkiln.cli.output import say, say_json
 from kernelkiln.errors import InputError
 from kernelkiln.records import DEFAULT_TIMEOUT
@@ -23,6 +24,8 @@ def command(
     rtol: Annotated[float | None, Option(metavar="R", help="A tolerance in place of the derived one.")] = None,
     atol: Annotated[float | None, Option(metavar="A", help="With --rtol. Default: R times the output's scale.")] = None,
     tf32: Annotated[bool | None, Option("--tf32/--no-tf32", help="Allow TF32. Default: the task's setting.")] = None,
+    dtype: DTypeOption = None,
+    scale: ScaleOption = None,
     as_json: Annotated[bool, Option("--json", help="One line of JSON a kernel.")] = False,
 ) -> None:
     """Judge a kernel against a task, with no model."""
@@ -36,7 +39,7 @@ def command(
         raise InputError("Give either TASK and KERNEL, or --list PAIRS.tsv.")
 
     refusals = set()
-    verdicts = evaluate_pairs(pairs, timeout, gpu, sanitize, task_settings(rtol, atol, tf32))
+    verdicts = evaluate_pairs(pairs, timeout, gpu, sanitize, task_settings(rtol, atol, tf32, dtype, scale))
     for (task_path, kernel_path), verdict in zip(pairs, verdicts, strict=True):
         if as_json:
             say_json({"task": str(task_path), "kernel": str(kernel_path), **verdict_data(verdict)})

@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from kernelkiln.cli.options import DTypeOption, ScaleOption
 from kernelkiln.cli.output import say, tell
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Settings
@@ -34,6 +35,8 @@ def command(
     temperature: Annotated[float | None, Option(metavar="T", help="Sent only if set.")] = None,
     max_tokens: Annotated[int | None, Option(metavar="N", help="The longest reply. Sent only if set.")] = None,
     reasoning_effort: Annotated[str | None, Option(metavar="LEVEL", help="Sent only if set.")] = None,
+    dtype: DTypeOption = None,
+    scale: ScaleOption = None,
 ) -> None:
     """Generate, judge and refine kernels. Repeat the command to resume."""
     from kernelkiln.pipeline.start import run
@@ -55,6 +58,8 @@ def command(
             temperature=temperature,
             max_tokens=max_tokens,
             reasoning_effort=reasoning_effort,
+            dtype=dtype,
+            scale=scale,
             progress=tell,
         )
     except SetupError as error:

@@ -1,41 +1,81 @@
+import os
+import shlex
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from kernelkiln.cli.options import DTypeOption, ScaleOption
 from kernelkiln.cli.output import say, say_json
 from kernelkiln.errors import InputError
 from kernelkiln.records import Task, TaskFacts
 from kernelkiln.runs.terminal import table
-from kernelkiln.tasks.task_reader import BUILTIN, find_tasks, task_name
+from kernelkiln.tasks.finder import BUILTIN, named_tasks, task_name
+from kernelkiln.tasks.task_writer import write_template
+
+if TYPE_CHECKING:
+    from kernelkiln.evaluator import Evaluator
+
+MAX_THREADS = 8
 
 
 def command(
     paths: Annotated[
         list[str] | None, Argument(metavar="[PATH...]", help="Tasks, or folders of them. Default: the built-in ones.")
     ] = None,
+    new: Annotated[Path | None, Option(metavar="DIR", help="Write a commented template there.")] = None,
+    dtype: DTypeOption = None,
+    scale: ScaleOption = None,
+    gpu: Annotated[str | None, Option(metavar="NAME", help="The GPU to fit, if none is here. Default: H100.")] = None,
     as_json: Annotated[bool, Option("--json", help="One line of JSON a task.")] = False,
 ) -> None:
-    """List tasks with their shapes, and say what is wrong with any."""
-    from kernelkiln.evaluator import Evaluator, Refusal
-    from kernelkiln.evaluator.pairs import read_and_inspect
+    """List tasks with their shapes and costs, and say what is wrong with any."""
+    if new:
+        if paths:
+            raise InputError("Give either tasks to list, or --new DIR.")
+        write_template(new)
+        say(f"Wrote task.py and task.toml in {new}. Edit them, then: kernelkiln tasks {shlex.quote(str(new))}")
+        return
 
-    found = [task for path in paths or [str(BUILTIN)] for task in find_tasks(Path(path))]
-    any_failed = False
-    with Evaluator() as evaluator:
-        for path in found:
-            data: dict[str, Any] = {"name": task_name(path), "error": None, "description": "", "shapes": []}
-            data["ranges"] = {}
-            try:
-                data |= _task_data(*read_and_inspect(evaluator, path))
-            except Refusal as refusal:
-                data["error"], any_failed = refusal.reason, True
-            if as_json:
-                say_json(data)
-            else:
-                say(_task_text(data))
+    from kernelkiln.evaluator import Evaluator
+    from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
+    from kernelkiln.evaluator.pairs import task_settings
+
+    settings, found = task_settings(dtype=dtype, scale=scale), list[tuple[str, Path]]()
+    for path in map(Path, paths or [str(BUILTIN)]):
+        try:
+            found += named_tasks(path).items()
+        except InputError:
+            if len(paths or ()) <= 1:
+                raise
+            found.append((task_name(path), path))  # its line will say why
+    any_failed, threads = False, ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS))
+    try:
+        with Evaluator(known_gpu(gpu or DEFAULT_GPU)) as evaluator:
+            listed = threads.map(lambda named: _inspect(evaluator, named[1], settings), found)
+            for (name, path), outcome in zip(found, listed, strict=True):
+                data: dict[str, Any] = {"name": name, "path": str(path), "error": None, "too_large": None}
+                if isinstance(outcome, str):
+                    data |= {"error": outcome, "description": "", "shapes": [], "ranges": {}}
+                    any_failed = True
+                else:
+                    data |= {"too_large": evaluator.too_large(*outcome), **_task_data(*outcome)}
+                say_json(data) if as_json else say(_task_text(data))
+    finally:
+        threads.shutdown(cancel_futures=True)
     if any_failed:
         raise Exit(InputError.exit_status)
+
+
+def _inspect(evaluator: "Evaluator", path: Path, settings: dict[str, object]) -> tuple[Task, TaskFacts] | str:
+    from kernelkiln.evaluator import Refusal
+    from kernelkiln.evaluator.pairs import read_and_inspect
+
+    try:
+        return read_and_inspect(evaluator, path, settings, with_neighbours=False)
+    except Refusal as refusal:
+        return refusal.reason
 
 
 def _task_data(task: Task, facts: TaskFacts) -> dict[str, Any]:
@@ -45,12 +85,14 @@ def _task_data(task: Task, facts: TaskFacts) -> dict[str, Any]:
             "inputs": list(map(str, found.inputs)),
             "outputs": list(map(str, found.outputs)),
             "bytes": found.bytes_moved,
-            "flops": found.flops,
+            "flops": found.all_flops,
+            "product_flops": found.flops,
+            "judging_bytes": found.judging_bytes,
             "precision": found.result_precision,
         }
         for shape, found in zip(task.shapes, facts.shapes.values(), strict=True)
     ]
-    return {"description": task.description, "shapes": shapes, **task.model_dump(include={"ranges"})}
+    return {"description": task.description, "shapes": shapes, **task.model_dump(include={"ranges", "scale"})}
 
 
 def _task_text(data: dict[str, Any]) -> str:
@@ -60,10 +102,17 @@ def _task_text(data: dict[str, Any]) -> str:
         {
             "shape": shape["name"],
             "weight": f"{shape['weight']:g}",
-            "MB moved": f"{shape['bytes'] / 1e6:.2f}",
+            "moves": _amount(shape["bytes"], "B"),
+            "computes": _amount(shape["flops"], "FLOP"),
             "signature": f"{', '.join(shape['inputs'])} -> {', '.join(shape['outputs'])}",
         }
         for shape in data["shapes"]
     ]
-    ranges = "".join(f"  {name} from {found['min']} to {found['max']}\n" for name, found in data["ranges"].items())
-    return f"{data['name']}  {data['description']}".rstrip() + f"\n{table(rows)}\n{ranges}"
+    remarks = [f"{name} from {found['min']} to {found['max']}" for name, found in data["ranges"].items()]
+    below = "".join(f"  {remark}\n" for remark in filter(None, (*remarks, data["too_large"])))
+    return f"{data['name']}  {data['description']}".rstrip() + f"\n{table(rows, cut=False)}\n{below}"
+
+
+def _amount(count: int, unit: str) -> str:
+    power = min((len(str(count)) - 1) // 3, 5)
+    return f"{count / 1000**power:.4g} {' kMGTP'[power].strip()}{unit}"

@@ -59,6 +59,10 @@ def describe(error: BaseException) -> str:
     if message.startswith("CUDA error"):
         message = message.splitlines()[0]  # torch appends advice on debugging torch itself
         message += "".join(f". {cause}" for sign, cause in CUDA_FAULTS.items() if sign in message)
+    if isinstance(error, ModuleNotFoundError):
+        message += (
+            ". Install it; or if it is a file of yours, copy what is needed from it, since each file stands alone."
+        )
     return f"{type(error).__name__}: {message}{users_frames(traceback.extract_tb(error.__traceback__))}"
 
 

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import linecache
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, ModuleType
@@ -12,7 +13,7 @@ from unittest import mock
 import torch
 
 from kernelkiln.evaluator.faults import TASK_FILE, Refusal
-from kernelkiln.records import Shape, ShapeFacts, Task, TensorFacts
+from kernelkiln.records import TASK_MODULE, Shape, ShapeFacts, Task, TensorFacts
 from kernelkiln.tasks.source import with_sizes
 
 # Reference and kernel are built under one seed, so that their weights can be matched by value.
@@ -53,7 +54,9 @@ def set_precision(task: Task) -> None:
 
 
 def load_task(task: Task, shape: Shape, device: torch.device) -> ModuleType:
-    module = sys.modules["kernelkiln_task"] = ModuleType("kernelkiln_task")
+    module = sys.modules[TASK_MODULE] = ModuleType(TASK_MODULE)
+    # For the lines of a traceback, and for whatever reads its own source, as torch.jit.script does.
+    linecache.cache[TASK_FILE] = (len(task.source), None, task.source.splitlines(keepends=True), TASK_FILE)
     seed(CONSTRUCTION_SEED, device)
     with device:
         exec(_compiled(task.source, repr(shape.sizes)), module.__dict__)

@@ -8,8 +8,9 @@ from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
 from kernelkiln.records import DEFAULT_TIMEOUT, Settings, Task, TaskFacts, Tolerance, Verdict
+from kernelkiln.tasks.finder import locate_task
 from kernelkiln.tasks.kernel_reader import read_kernel
-from kernelkiln.tasks.task_reader import locate_task, read_task
+from kernelkiln.tasks.task_reader import read_task
 from kernelkiln.tasks.text import validate
 
 # Builds run this far ahead of the judge: enough to keep every core busy, and the first verdict still comes soon.
@@ -26,20 +27,30 @@ def evaluate(
     rtol: float | None = None,
     atol: float | None = None,
     tf32: bool | None = None,
+    dtype: str | None = None,
+    scale: float | None = None,
 ) -> Verdict:
     """`timeout` bounds the kernel's running, in seconds. `gpu` is the target where none is present.
 
-    `rtol`, `atol` and `tf32` replace the task's own settings.
+    `rtol`, `atol`, `tf32` and `dtype` replace the task's own settings. `scale` shrinks it to that share of its memory.
     """
-    (verdict,) = evaluate_pairs([(task, kernel)], timeout, gpu, sanitize, task_settings(rtol, atol, tf32))
+    (verdict,) = evaluate_pairs([(task, kernel)], timeout, gpu, sanitize, task_settings(rtol, atol, tf32, dtype, scale))
     return verdict
 
 
-def task_settings(rtol: float | None, atol: float | None, tf32: bool | None) -> dict[str, object]:
+def task_settings(
+    rtol: float | None = None,
+    atol: float | None = None,
+    tf32: bool | None = None,
+    dtype: str | None = None,
+    scale: float | None = None,
+) -> dict[str, object]:
+    """The fields of a task that these options replace."""
     if atol is not None and rtol is None:
         raise InputError("--atol needs --rtol.")
     tolerance = None if rtol is None else validate(Tolerance, {"rtol": rtol, "atol": atol}, "options")
-    return {name: value for name, value in (("tolerance", tolerance), ("tf32", tf32)) if value is not None}
+    given = {name: value for name, value in (("tolerance", tolerance), ("tf32", tf32)) if value is not None}
+    return given | validate(Settings, {"dtype": dtype, "scale": scale}, "options").for_tasks
 
 
 def evaluate_pairs(

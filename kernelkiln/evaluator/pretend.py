@@ -17,6 +17,8 @@ CPU = torch.device("cpu")
 CUDA = torch.device("cuda", 0)
 PRETENDED = {"is_cuda": True, "is_meta": False, "is_cpu": False, "device": CUDA, "get_device": 0}
 
+RECURRENCES, RECURRENCE_ARGUMENTS = ("lstm", "gru", "rnn_tanh", "rnn_relu"), 9
+
 # What torch says when code asks for values, or for more of a GPU than is pretended here.
 SIGNS_OF_PRETENCE = (
     "meta tensor",
@@ -80,7 +82,18 @@ class PassingForCuda(InPlaceOfCuda):
             return PRETENDED[name]
         if name == "data_ptr":
             self._on_address(args[0])
+        if name in RECURRENCES and len(args) == RECURRENCE_ARGUMENTS and isinstance(args[3], bool) and args[0].is_meta:
+            return _recurrence(*args)
         return super().__torch_function__(func, types, args, kwargs)
+
+
+def _recurrence(sequence: torch.Tensor, state: Any, weights: list[torch.Tensor], *options: Any) -> Any:
+    """All its steps at once, with the same products. One by one they take torch half a minute."""
+    first, second = sequence.shape[:2]
+    for weight in (weight for weight in weights if weight.ndim == 2):
+        torch.mm(sequence.new_empty(first * second, weight.shape[1]), weight.T)
+    states, (*_, bidirectional, _) = [state] if isinstance(state, torch.Tensor) else state, options
+    return sequence.new_empty(first, second, (1 + bidirectional) * states[0].shape[-1]), *map(torch.empty_like, states)
 
 
 def answer_for(gpu: Gpu) -> None:

@@ -1,7 +1,7 @@
 """Requests out, and results in, as files in OpenAI's batch format."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from kernelkiln.pipeline.chat import BadBody, error_text, field, read_reply, req
 from kernelkiln.records import Reply
 from kernelkiln.runs.store import Store
 from kernelkiln.runs.summary import REQUESTS_FILE
-from kernelkiln.tasks.text import read_text
+from kernelkiln.tasks.text import json_values, read_text
 
 # Results are larger than their requests, which OpenAI limits to 200 MB.
 MAX_RESULTS_BYTES = 2**30
@@ -54,7 +54,7 @@ def write_requests(store: Store) -> None:
 def read_results(path: Path) -> list[Result]:
     """Reads the whole file before any of it is used, so that a bad one changes nothing."""
     results = []
-    for line, entry in _entries(read_text(path, MAX_RESULTS_BYTES), path):
+    for line, entry in json_values(read_text(path, MAX_RESULTS_BYTES), path):
         name = field(entry, "custom_id")
         if not isinstance(entry, dict) or not isinstance(name, str):
             raise InputError(f"{path}, line {line}: a batch result needs a custom_id.")
@@ -89,24 +89,6 @@ def import_results(store: Store, results: Sequence[Result], path: Path) -> list[
         notes.append(f"{foreign} results belong to another run, and were left out.")
     failed = ((attempt.id, outcome) for attempt, outcome in own if attempt.id not in answered)
     return notes + [f"The request of attempt {number} failed, and stays open: {why}" for number, why in failed]
-
-
-def _entries(text: str, path: Path) -> Iterator[tuple[int, object]]:
-    """Each JSON value with its line. One a line is the format; pretty-printed ones and an array work too."""
-    decoder, position, line = json.JSONDecoder(), 0, 1
-    while True:
-        start = position
-        while start < len(text) and (text[start].isspace() or text[start] == "\ufeff"):
-            start += 1
-        if start == len(text):
-            return
-        line += text.count("\n", position, start)
-        try:
-            value, position = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path}, line {line}: not valid JSON ({error.msg}). Nothing was imported.") from None
-        yield from ((line, entry) for entry in (value if isinstance(value, list) else [value]))
-        line += text.count("\n", start, position)
 
 
 def _outcome(entry: dict[str, object]) -> Reply | str:

@@ -9,7 +9,8 @@ from pathlib import Path
 from kernelkiln.records import Attempt, Intent, Prompt, Record, Reply, Task
 from kernelkiln.runs.run import TaskRun
 from kernelkiln.runs.store import Store
-from kernelkiln.tasks.task_reader import BUILTIN, builtin_names, read_task
+from kernelkiln.tasks.finder import BUILTIN, builtin_names
+from kernelkiln.tasks.task_reader import read_task
 
 RECORDINGS = Path(__file__).with_name("recordings")
 

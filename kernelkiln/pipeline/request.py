@@ -1,17 +1,18 @@
 """Works out what a `run` command asks for, from its arguments, a run.toml and what the run remembers."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kernelkiln.errors import InputError
 from kernelkiln.pipeline.recorded import has_recordings
 from kernelkiln.records import RECORDED_MODEL, Seed, Settings, Task
-from kernelkiln.runs.run import Run
+from kernelkiln.runs.run import Run, TaskRun
+from kernelkiln.tasks.finder import builtin_names, named_tasks, task_name
 from kernelkiln.tasks.kernel_reader import read_seed
-from kernelkiln.tasks.task_reader import builtin_names, read_task, read_task_seeds, task_name
+from kernelkiln.tasks.task_reader import read_task, read_task_seeds
 from kernelkiln.tasks.text import beside, read_toml, validate
 
 MODEL_VARIABLE = "KERNELKILN_MODEL"
@@ -24,10 +25,12 @@ class _RunFile(Settings):
 
 @dataclass(frozen=True)
 class Request:
-    tasks: dict[str, Task]
-    seeds: dict[str, list[Seed]]
     settings: Settings
     base_url: str | None
+    tasks: dict[str, Task] = field(default_factory=dict)
+    seeds: dict[str, list[Seed]] = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """For each task that could not be read, why."""
 
 
 def read_request(
@@ -44,53 +47,82 @@ def read_request(
         given = listed | given
     base_url = given.pop("base_url", None)
 
-    tasks, seeds = _read_tasks(names, earlier)
-    if seed_paths and len(tasks) > 1:
-        raise InputError("--seed needs a single task, or it is unclear which the kernel is for.")
-    seeds[next(iter(tasks))] += [read_seed(Path(path)) for path in seed_paths]
-    return Request(tasks, seeds, _settings(given, earlier, tasks), base_url)
+    settings = _settings(given, earlier)
+    request = Request(settings, base_url)
+    _read_tasks(request, names, earlier)
+    if seed_paths:
+        if len(request.tasks) + len(request.unreadable) > 1:
+            raise InputError("--seed needs a single task, or it is unclear which the kernel is for.")
+        request.seeds[next(iter(request.tasks))] += [read_seed(Path(path)) for path in seed_paths]
+    _has_replies(request, earlier)
+    return request
 
 
 def _is_run_file(name: str | Path) -> bool:
     return Path(name).suffix.lower() == ".toml" and Path(name).name != "task.toml"
 
 
-def _read_tasks(names: Sequence[str | Path], earlier: Run | None) -> tuple[dict[str, Task], dict[str, list[Seed]]]:
+def _read_tasks(request: Request, names: Sequence[str | Path], earlier: Run | None) -> None:
     stored = earlier.tasks if earlier else {}
-    tasks: dict[str, Task] = {}
-    seeds: dict[str, list[Seed]] = {}
-    for name in names or stored:
-        path = Path(name)
+    for name, path in _wanted(names, stored):
+        try:
+            task, seeds = (read_task(path), read_task_seeds(path)) if path else (stored[name].task.as_requested, [])
+        except InputError as error:
+            request.unreadable[name] = str(error)
+            continue
+        if not task.source:  # it was never read
+            request.unreadable[name] = str(stored[name].error)
+            continue
+        rescaled = {"scale": None} | request.settings.for_tasks
+        task = task.model_copy(update={"name": name, **rescaled})
+        if request.tasks.setdefault(name, task) != task:
+            raise InputError(f"Two different tasks are named {name}. Rename one.")
+        _is_unchanged(task, stored.get(name))
+        request.seeds[name] = seeds
+    if not request.tasks:
+        known = ", ".join(builtin_names())
+        raise InputError(
+            "\n".join(request.unreadable.values()) or f"Name at least one task: a file, a folder, or one of {known}."
+        )
+
+
+def _wanted(names: Sequence[str | Path], stored: Collection[str]) -> Iterator[tuple[str, Path | None]]:
+    """Each task's name, and its path unless the run's own copy is meant."""
+    if not names:
+        yield from ((name, None) for name in stored)
+    for path in map(Path, names):
         # On another machine the task's files may be absent, and the run holds all that they said.
-        if not names or (task_name(path) in stored and not path.exists()):
-            task, own = stored[task_name(path) if names else str(name)].task, []
+        if task_name(path) in stored and not path.exists():
+            yield task_name(path), None
         else:
-            task, own = read_task(name), read_task_seeds(name)
-        if tasks.setdefault(task.name, task) != task:
-            raise InputError(f"Two different tasks are named {task.name}. Rename one.")
-        known = stored.get(task.name)
-        if known and known.task != task and (known.baselines or any(a.prompt or a.verdict for a in known.attempts)):
-            raise InputError(
-                f"The task {task.name} has changed since this run began, so its results would not compare. "
-                "Use a new --out, or name no task to go on with the stored ones."
-            )
-        seeds[task.name] = own
-    if not tasks:
-        raise InputError(f"Name at least one task: a file, a folder, or one of {', '.join(builtin_names())}.")
-    return tasks, seeds
+            yield from named_tasks(path).items()
 
 
-def _settings(given: dict[str, Any], earlier: Run | None, tasks: Mapping[str, Task]) -> Settings:
+def _is_unchanged(task: Task, known: TaskRun | None) -> None:
+    if not known or not (known.baselines or any(attempt.prompt or attempt.verdict for attempt in known.attempts)):
+        return
+    if changed := [name for name, value in known.task.as_requested if getattr(task, name) != value]:
+        raise InputError(
+            f"The task {task.name} has changed since this run began, in its {' and '.join(changed)}, so its results "
+            "would not compare. Use a new --out, or give only --out to go on with the stored tasks."
+        )
+
+
+def _settings(given: dict[str, Any], earlier: Run | None) -> Settings:
     start = earlier.settings if earlier else Settings(model=os.environ.get(MODEL_VARIABLE) or None)
     values = start.model_dump()
     if "model" in given:
         values["batch"] = False  # naming a model without --batch asks for its endpoint
-    settings = validate(Settings, values | given, "options")
+    return validate(Settings, values | given, "options")
+
+
+def _has_replies(request: Request, earlier: Run | None) -> None:
+    settings, tasks = request.settings, request.tasks
     if settings.model == RECORDED_MODEL:
         if settings.batch:
             raise InputError("The recorded replies need no batch. Leave out --batch and --replies, or name a model.")
         for task in tasks.values():
-            resumed = start.model == RECORDED_MODEL and earlier and task.name in earlier.tasks
+            resumed = earlier and earlier.settings.model == RECORDED_MODEL and task.name in earlier.tasks
             if not (resumed or has_recordings(task)):
                 raise InputError(f"There are no recorded replies for {task.name}, only for the built-in tasks.")
     elif not (settings.model or settings.batch) and settings.attempts:
@@ -98,4 +130,3 @@ def _settings(given: dict[str, Any], earlier: Run | None, tasks: Mapping[str, Ta
             "Say where replies come from: --model NAME for an endpoint, --batch for batch files, "
             f"or --model {RECORDED_MODEL} to play back the replies that ship with the built-in tasks."
         )
-    return settings

@@ -13,6 +13,7 @@ from kernelkiln.pipeline.batch import import_results, read_results, write_reques
 from kernelkiln.pipeline.courier import Courier
 from kernelkiln.pipeline.loop import Loop, Progress
 from kernelkiln.pipeline.request import Request, read_request
+from kernelkiln.records import Task
 from kernelkiln.runs.run import Run
 from kernelkiln.runs.store import RUN_FILE, Store, open_run, write_run
 
@@ -36,6 +37,8 @@ def run(
     temperature: float | None = None,
     max_tokens: int | None = None,
     reasoning_effort: str | None = None,
+    dtype: str | None = None,
+    scale: float | None = None,
     progress: Progress = lambda _: None,
 ) -> Run:
     """Does all that this machine can for the run in the folder `out`, and returns it as it then stands.
@@ -61,6 +64,8 @@ def run(
         "temperature": temperature,
         "max_tokens": max_tokens,
         "reasoning_effort": reasoning_effort,
+        "dtype": dtype,
+        "scale": scale,
     }
     request = read_request(_listed(tasks), _listed(seeds), options, earlier)
     target = known_gpu(request.settings.gpu or DEFAULT_GPU)
@@ -72,6 +77,8 @@ def run(
             for note in import_results(store, found, path):
                 progress(note)
         _store_request(store, request)
+        for name, why in request.unreadable.items():
+            progress(f"{name}: bad_task: {why}")
         courier = Courier(store, request.settings, request.base_url)
         try:
             with Evaluator(target, deadline) as evaluator, contextlib.closing(courier):
@@ -93,10 +100,14 @@ def _store_request(store: Store, request: Request) -> None:
     with store.transaction():
         store.set_settings(request.settings)
         stored = store.task_names
+        for name, why in request.unreadable.items():
+            # What a run has done for a task stays, whatever has become of its file.
+            if name not in stored or store.read_task(name).error:
+                store.put_task(store.read_task(name).task if name in stored else Task(name=name, source=""), error=why)
         for name, task in request.tasks.items():
             part = store.read_task(name) if name in stored else None
             # A task that failed gets another try, since what it lacked may have been installed since.
-            if part is None or part.task != task or part.error:
+            if part is None or part.task.as_requested != task or part.error:
                 store.put_task(task)
             earlier = part.attempts if part else ()
             known = {attempt.kernel.digest for attempt in earlier if attempt.origin == "seed" and attempt.kernel}

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from kernelkiln.records.base import Record
 from kernelkiln.records.tasks import DType, Kernel, Scale
@@ -97,6 +97,7 @@ class Attempt(Record):
 DEFAULT_TIMEOUT = 60.0
 MAX_TIMEOUT = 86400
 RECORDED_MODEL = "recorded"
+DTYPE_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 
 class Settings(Record):
@@ -113,3 +114,16 @@ class Settings(Record):
     reasoning_effort: str | None = None
     dtype: DType | None = None
     scale: Scale | None = None
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _by_any_name(cls, name: object) -> object:
+        return (
+            DTYPE_NAMES.get(name.removeprefix("torch."), name.removeprefix("torch.")) if isinstance(name, str) else name
+        )
+
+    @property
+    def for_tasks(self) -> dict[str, object]:
+        """Those that replace a task's own."""
+        chosen = {"dtype": self.dtype, "scale": None if self.scale == 1 else self.scale}
+        return {name: value for name, value in chosen.items() if value is not None}

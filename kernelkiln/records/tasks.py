@@ -9,6 +9,8 @@ from kernelkiln.records.base import Positive, Record
 
 CUDA_FILE = "kernel.cu"
 LAUNCHER_FILE = "model.py"
+TASK_MODULE = "kernelkiln_task"
+MAX_SHAPES = 256
 
 
 class Kernel(Record):

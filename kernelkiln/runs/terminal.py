@@ -52,15 +52,16 @@ def attempt_text(attempt: Attempt) -> str:
     return "\n\n".join([heading, outcome, *(f"==== {name}\n{text.rstrip()}" for name, text in parts.items())])
 
 
-def table(rows: list[Row]) -> str:
-    """Aligned columns. The last is cut to the terminal's width."""
+def table(rows: list[Row], cut: bool = True) -> str:
+    """Aligned columns. With `cut`, the last ends at the terminal's width."""
     if not rows:
         return "  (nothing yet)"
     heads = list(dict.fromkeys(head for row in rows for head in row))
     lines = [heads, *([plain(row.get(head, "")) for head in heads] for row in rows)]
     widths = [max(cell_len(line[column]) for line in lines) for column in range(len(heads))]
     columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else PIPED_COLUMNS
-    widths[-1] = min(widths[-1], max(MIN_LAST_COLUMN, columns - sum(widths[:-1]) - 2 * len(heads)))
+    if cut:
+        widths[-1] = min(widths[-1], max(MIN_LAST_COLUMN, columns - sum(widths[:-1]) - 2 * len(heads)))
     return "\n".join(("  " + "  ".join(map(_fit, line, widths))).rstrip() for line in lines)
 
 

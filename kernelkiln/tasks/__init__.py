@@ -1,1 +1,1 @@
-"""Reads tasks and kernels as text. Nothing here runs their code."""
+"""Reads tasks and kernels as text. Only `capture` runs code or loads torch, and only when Python calls it."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kernelkiln.errors import InputError
 from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Kernel, Seed
-from kernelkiln.tasks.text import beside, read_text
+from kernelkiln.tasks.text import beside, read_code
 
 NATIVE_FILES = (CUDA_FILE, LAUNCHER_FILE)
 FILE_SUFFIXES = (".py", ".cu")
@@ -15,10 +15,10 @@ def read_kernel(path: Path) -> Kernel:
     if not path.exists():
         raise InputError(f"There is no kernel at {path}.")
     if folder := _native_folder(path):
-        return Kernel(files={name: read_text(folder / name) for name in NATIVE_FILES})
+        return Kernel(files={name: read_code(folder / name) for name in NATIVE_FILES})
     if path.is_file() and path.suffix.lower() == ".py":
-        return Kernel(form="module", files={LAUNCHER_FILE: read_text(path)})
-    if path.is_file() and path.suffix.lower() == ".cu" and "PYBIND11_MODULE" in (text := read_text(path)):
+        return Kernel(form="module", files={LAUNCHER_FILE: read_code(path)})
+    if path.is_file() and path.suffix.lower() == ".cu" and "PYBIND11_MODULE" in (text := read_code(path)):
         return Kernel(form="pybind", files={CUDA_FILE: text})
     raise InputError(f"{path} is not a kernel. Give {FORMS}.")
 
@@ -35,7 +35,7 @@ def _native_folder(path: Path) -> Path | None:
 
 def read_pairs(path: Path) -> list[tuple[Path, Path]]:
     pairs: list[tuple[Path, Path]] = []
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
+    for number, line in enumerate(read_code(path).split("\n"), start=1):
         cells = [cell.strip().strip('"') for cell in line.split("\t") if cell.strip()]
         is_header = not pairs and [cell.lower() for cell in cells] == ["task", "kernel"]
         if not cells or cells[0].startswith("#") or is_header:

@@ -1,7 +1,11 @@
 """Checks and rewrites a task's Python source without running it."""
 
 import ast
-from collections.abc import Iterator, Mapping
+import builtins
+import keyword
+import re
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 
 from kernelkiln.errors import InputError
 from kernelkiln.records import Size
@@ -9,16 +13,40 @@ from kernelkiln.records import Size
 REQUIRED_NAMES = ("Model", "get_inputs", "get_init_inputs")
 
 
-def parse_task(source: str, where: object) -> ast.Module:
+def parse_source(source: str, where: object) -> ast.Module:
     try:
-        tree = ast.parse(source)
+        with warnings.catch_warnings(action="ignore"):  # of escapes in a docstring's formula, mostly
+            return ast.parse(source)
     except SyntaxError as error:
-        raise InputError(f"{where}, line {error.lineno}: {error.msg}.") from None
+        pasted = " Type the character again: pasting changed it." if "character" in error.msg else ""
+        raise InputError(f"{where}, line {error.lineno}: {error.msg}.{pasted}") from None
+    except (ValueError, RecursionError, MemoryError):
+        raise InputError(f"{where} cannot be read as Python: it has a zero byte, or is nested too deeply.") from None
+
+
+def parse_task(source: str, where: object) -> ast.Module:
+    tree = parse_source(source, where)
     defined = {node.name for node in ast.walk(tree) if isinstance(node, ast.ClassDef | ast.FunctionDef)}
     if missing := [name for name in REQUIRED_NAMES if name not in defined | size_names(tree)]:
         hint = " It defines ModelNew, so it looks like a kernel." if "ModelNew" in defined else ""
+        if missing == ["get_init_inputs"]:
+            hint = " It gives the constructor's arguments; if there are none, add: def get_init_inputs(): return []"
         raise InputError(f"{where} is not a task: it does not define {' or '.join(missing)}.{hint}")
     return tree
+
+
+def defined_names(tree: ast.Module) -> set[str]:
+    """All that the module binds at its top level."""
+    names = size_names(tree) | {node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+    imports = (alias for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom) for alias in node.names)
+    return names | {alias.asname or alias.name.partition(".")[0] for alias in imports}
+
+
+def unused_name(wanted: str, taken: Collection[str]) -> str:
+    name = re.sub(r"\W|^(?=\d|$)", "_", wanted, flags=re.ASCII)
+    while name in taken or keyword.iskeyword(name) or hasattr(builtins, name):
+        name += "_"
+    return name
 
 
 def size_names(tree: ast.Module) -> set[str]:

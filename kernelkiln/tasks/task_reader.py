@@ -1,89 +1,43 @@
-"""Reads a task from a KernelBench file, a task folder or a built-in name."""
+"""Reads a task in any format, and the seed kernels that come with it."""
 
+import re
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import Field, StrictBool, StrictInt
 
 from kernelkiln.errors import InputError
-from kernelkiln.records import Domain, Record, Seed, Shape, SizeRange, Task, Tolerance
+from kernelkiln.records import LAUNCHER_FILE, MAX_SHAPES, TASK_MODULE, Seed, Task
+from kernelkiln.tasks.finder import content_of, locate_task, main_file, task_name
+from kernelkiln.tasks.formats import definition, folder, robust
 from kernelkiln.tasks.kernel_reader import FILE_SUFFIXES, read_seed
-from kernelkiln.tasks.source import parse_task, size_names
-from kernelkiln.tasks.text import read_text, read_toml, suggest, validate
-
-BUILTIN = Path(__file__).with_name("builtin")
-
-
-class _ShapeTable(Record):
-    sizes: dict[str, Annotated[StrictInt, Field(ge=0)]] = {}
-    weight: float = Field(default=1, ge=0, allow_inf_nan=False)
-
-
-class _TaskFile(Record):
-    description: str = ""
-    shapes: dict[str, _ShapeTable] = {}
-    domains: dict[str, Domain] = {}
-    ranges: dict[str, SizeRange] = {}
-    tf32: StrictBool | None = None
-    tolerance: Tolerance | None = None
-    training: StrictBool = False
-
-
-def builtin_names() -> list[str]:
-    return sorted(path.parent.name for path in BUILTIN.glob("*/task.py"))
-
-
-def locate_task(name: str | Path) -> Path:
-    """A task's file or folder. A folder that is no task does not hide the built-in one of its name."""
-    path = Path(name)
-    if (path / "task.py").is_file() or path.is_file():
-        return path.parent if path.name in ("task.py", "task.toml") else path
-    if str(name) in builtin_names():
-        return BUILTIN / name
-    if path.is_dir():
-        raise InputError(f"{path} is not a task folder: it has no task.py.")
-    raise InputError(f"{name} is neither a file nor a built-in task.{suggest(str(name), builtin_names())}")
-
-
-def find_tasks(path: Path) -> list[Path]:
-    """The task at `path`, or the task files and folders directly inside it."""
-    if path.is_dir() and not (path / "task.py").is_file():
-        entries = sorted(path.glob("[!._]*"))
-        if inside := [entry for entry in entries if entry.suffix == ".py" or (entry / "task.py").is_file()]:
-            return inside
-    return [locate_task(path)]
-
-
-def task_name(path: Path) -> str:
-    return path.resolve().name if path.is_dir() else path.name.removesuffix(".py")
 
 
 def read_task(name: str | Path) -> Task:
     path = locate_task(name)
-    file = path / "task.py" if path.is_dir() else path
-    source = read_text(file)
-    known_sizes = size_names(parse_task(source, file))
-    toml = path / "task.toml"
-    if not toml.is_file():
-        return Task(name=task_name(path), source=source)
-
-    spec = validate(_TaskFile, read_toml(toml), toml)
-    uses = {f"shape {shape} sets": table.sizes.keys() for shape, table in spec.shapes.items()}
-    for use, sizes in (uses | {"ranges names": spec.ranges.keys()}).items():
-        for size in sorted(sizes - known_sizes):
-            raise InputError(f"{toml}: {use} {size}, which task.py does not define.{suggest(size, known_sizes)}")
-    tables = spec.shapes or {"default": _ShapeTable()}
-    if not any(table.weight for table in tables.values()):
-        raise InputError(f"{toml}: every shape has weight 0, so nothing would be timed.")
-    return Task(
-        name=task_name(path),
-        source=source,
-        description=spec.description.strip(),
-        shapes=tuple(Shape(name=shape, **table.model_dump()) for shape, table in tables.items()),
-        **spec.model_dump(exclude={"description", "shapes"}),
-    )
+    file = main_file(path) or path
+    is_robust = content_of(file) == "robust" or file.name == robust.TASK_FILE
+    reader = definition if file.suffix.lower() == ".json" else robust if is_robust else folder
+    task: Task = reader.read(file, task_name(path))
+    if len(task.shapes) > MAX_SHAPES:
+        raise InputError(f"{path} has {len(task.shapes)} shapes, and the limit is {MAX_SHAPES}.")
+    return task
 
 
 def read_task_seeds(name: str | Path) -> list[Seed]:
-    entries = sorted((locate_task(name) / "seeds").glob("[!._]*"))
-    return [read_seed(path) for path in entries if path.is_dir() or path.suffix in FILE_SUFFIXES]
+    path = locate_task(name)
+    if not path.is_dir() or not (file := main_file(path)):
+        return []
+    entries = sorted((path / "seeds").glob("[!._]*"))
+    paths = [entry for entry in entries if entry.is_dir() or entry.suffix in FILE_SUFFIXES]
+    if file.name == robust.TASK_FILE:
+        paths += filter(Path.is_file, [path / robust.KERNEL_FILE])
+    elif file.name != folder.TASK_FILE and content_of(file) == "kernelbench":  # a GPUCodeForces entry
+        paths += [entry for entry in sorted(path.glob("[!._]*")) if content_of(entry) == "kernel"]
+    return [_importing_from(file.stem, read_seed(found)) for found in paths]
+
+
+def _importing_from(task_file: str, seed: Seed) -> Seed:
+    """A kernel may take its sizes from the task's file, which has another name when it is judged."""
+    if seed.kernel.form != "module":
+        return seed
+    statement = rf"(?m)^([ \t]*from[ \t]+){re.escape(task_file)}(?=[ \t]+import\b)"
+    files = {LAUNCHER_FILE: re.sub(statement, rf"\1{TASK_MODULE}", seed.kernel.files[LAUNCHER_FILE])}
+    return seed.model_copy(update={"kernel": seed.kernel.model_copy(update={"files": files})})

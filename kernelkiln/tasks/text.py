@@ -1,11 +1,19 @@
 """The one place where files that users write are opened."""
 
 import codecs
+import contextlib
 import difflib
+import io
+import itertools
+import json
+import os
+import re
+import textwrap
+import tokenize
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,21 +22,44 @@ from kernelkiln.errors import InputError
 # Sources and settings go into prompts whole, and a megabyte is already past any model's context.
 MAX_TEXT_BYTES = 2**20
 
+FENCE = re.compile(r"\s*(`{3,}|~{3,})[\w+#. -]*")
+OPENS_A_QUOTATION = ('"""', "'''", "/*", 'R"')
+NOT_BLANK = re.compile(r"[^\s\ufeff]")
+TOML_FIXES = (
+    (r"[\u201c\u201d\u2018\u2019]", 'Use straight quotes, as in "this".'),
+    (r"\\", "Write a path with forward slashes, or in single quotes."),
+    (r"=\s*(True|False)\b", "Write true and false in lower case."),
+    (r"=\s*\(", "Write a list in square brackets."),
+    (r"^\s*\w+\s*:|[{,]\s*\"?\w+\"?\s*:", "Write key = value."),
+    (r"\d\s*\*", "Write the number out, since TOML has no arithmetic."),
+    (r"=\s*\[?\s*(?!true|false)[A-Za-z./~]", "Put text in quotes."),
+)
+
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
+def decode(content: bytes, errors: str = "strict") -> str:
+    """UTF-8, UTF-16 with a byte order mark, or what a Python file's first lines declare."""
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError:
+        with contextlib.suppress(SyntaxError, UnicodeError, LookupError):
+            return content.decode(tokenize.detect_encoding(io.BytesIO(content).readline)[0])
+        return content.decode(encoding, errors)
+
+
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """Takes UTF-8, or UTF-16 with a byte order mark, and any line ending."""
+    """With any line ending."""
     try:
         with path.open("rb") as file:
-            content = file.read(max_bytes + 1)
+            content = b"" if (size := os.fstat(file.fileno()).st_size) > max_bytes else file.read(max_bytes + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
-    if len(content) > max_bytes:
+    if max(size, len(content)) > max_bytes:
         raise InputError(f"{path} is larger than the limit of {max_bytes // 2**20} MB.")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = decode(content)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
@@ -37,11 +68,54 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_code(path: Path) -> str:
+    return without_fences(read_text(path))
+
+
+def without_fences(text: str) -> str:
+    """The longest fenced block of a pasted answer, on its own lines. A fence in a comment or a string stays."""
+    lines = text.split("\n")
+    fences = [number for number, line in enumerate(lines) if FENCE.fullmatch(line)]
+    if not fences or any(opener in line for line in lines[: fences[0]] for opener in OPENS_A_QUOTATION):
+        return text
+    if len(fences) == 1 and not "".join(lines[fences[0] + 1 :]).strip():  # only its end was copied
+        return "\n".join(lines[: fences[0]]) + "\n"
+    blocks = itertools.zip_longest(fences[::2], fences[1::2], fillvalue=len(lines))
+    start, end = max(blocks, key=lambda block: block[1] - block[0])
+    return "\n" * (start + 1) + textwrap.dedent("\n".join(lines[start + 1 : end])) + "\n"
+
+
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_code(path)
     try:
-        return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
+        hint = next((f" {fix}" for sign, fix in TOML_FIXES if re.search(sign, line)), "")
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
+
+
+def read_json(path: Path) -> object:
+    values = [value for _, value in json_values(read_code(path), path)]
+    if len(values) != 1:
+        raise InputError(f"{path} holds {len(values)} JSON values, where one object is expected.")
+    return values[0]
+
+
+def json_values(text: str, path: Path) -> Iterator[tuple[int, object]]:
+    """Each value with its line. One a line is the format; pretty-printed ones and an array work too."""
+    decoder, position, line = json.JSONDecoder(), 0, 1
+    while start := NOT_BLANK.search(text, position):
+        line += text.count("\n", position, start.start())
+        try:
+            value, position = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+        except (ValueError, RecursionError):
+            raise InputError(f"{path}, line {line}: not valid JSON (a value is too long or too deep).") from None
+        yield from ((line, entry) for entry in (value if isinstance(value, list) else [value]))
+        line += text.count("\n", start.start(), position)
 
 
 def beside(file: Path, name: str) -> Path:
@@ -50,7 +124,7 @@ def beside(file: Path, name: str) -> Path:
     return found if found.exists() else Path(name)
 
 
-def validate(schema: type[Schema], values: dict[str, Any], where: object) -> Schema:
+def validate(schema: type[Schema], values: object, where: object) -> Schema:
     """Builds the record, or names the first key that is wrong."""
     try:
         return schema.model_validate(values)
@@ -58,11 +132,32 @@ def validate(schema: type[Schema], values: dict[str, Any], where: object) -> Sch
         problems = error.errors()
         # A misspelt key also leaves the right one missing; the misspelling says more.
         problem = next((found for found in problems if found["type"] == "extra_forbidden"), problems[0])
-        key = ".".join(str(part + 1) if isinstance(part, int) else part for part in problem["loc"])
+        keys = _keys_to(values, problem["loc"], problem["type"] == "missing")
+        key = ".".join(keys)
         if problem["type"] != "extra_forbidden":
-            raise InputError(f"{where}: {key}: {problem['msg'].removeprefix('Value error, ')}.") from None
-        hint = suggest(key, schema.model_fields) if len(problem["loc"]) == 1 else ""
-        raise InputError(f"{where}: unknown key {key}.{hint}") from None
+            words = re.sub("^Value error, | or instance of .*", "", problem["msg"])
+            raise InputError(f"{where}: {key + ': ' if key else ''}{words}.") from None
+        raise InputError(f"{where}: unknown key {key}.{_hint_for(schema, keys)}") from None
+
+
+def _keys_to(values: Any, place: tuple[int | str, ...], is_missing: bool) -> list[str]:
+    """Less the names of a union's members, which pydantic puts among them."""
+    keys = []
+    for part in place:
+        if (isinstance(values, dict) and part in values) or (isinstance(values, list) and isinstance(part, int)):
+            keys.append(str(part + 1) if isinstance(part, int) else part)
+            values = values[part]  # type: ignore[index]
+    return [*keys, str(place[-1])] if is_missing else keys
+
+
+def _hint_for(schema: type[BaseModel], keys: list[str]) -> str:
+    if len(keys) == 1:
+        return suggest(keys[0], schema.model_fields)
+    if keys[-1] in schema.model_fields:
+        return " It goes at the top of the file, above the first table."
+    outer = schema.model_fields[keys[0]].annotation
+    tables = [kind for kind in get_args(outer) if isinstance(kind, type) and issubclass(kind, BaseModel)]
+    return suggest(keys[-1], tables[0].model_fields) if tables else ""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -4,8 +4,9 @@ from samples import AFFINE, LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel, leaky_task
 from kernelkiln.evaluator import Refusal
 from kernelkiln.prompts.render import EXAMPLE
 from kernelkiln.records import Kernel
+from kernelkiln.tasks.finder import builtin_names
 from kernelkiln.tasks.kernel_reader import read_kernel
-from kernelkiln.tasks.task_reader import builtin_names, read_task, read_task_seeds
+from kernelkiln.tasks.task_reader import read_task, read_task_seeds
 
 
 def around_launch(before="", launch=LAUNCH, after="return y"):

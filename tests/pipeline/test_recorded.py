@@ -4,7 +4,7 @@ from samples import REAL_RUN
 import kernelkiln
 from kernelkiln.pipeline.recorded import record
 from kernelkiln.runs.terminal import run_text
-from kernelkiln.tasks.task_reader import builtin_names
+from kernelkiln.tasks.finder import builtin_names
 
 
 @pytest.mark.parametrize("name", builtin_names())

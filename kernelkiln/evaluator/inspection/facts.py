@@ -27,7 +27,9 @@ def shape_facts(
     module = load_task(task, shape, built_on)
     with built_on:
         constructor_arguments = repr(list(module.get_init_inputs()))
-    model = construct(module.Model, module, task, built_on).to(run_on)
+    model = construct(module.Model, module, task, built_on)
+    if built_on != run_on:  # a scalar, such as an epsilon, may be read in Python, and mixes with any device
+        model._apply(lambda tensor: tensor.to(run_on) if tensor.ndim else tensor)
     mode.device = run_on
     values = make_inputs(module, task, run_on)
     names = _argument_names(model, len(values))

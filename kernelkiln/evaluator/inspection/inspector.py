@@ -88,6 +88,10 @@ class Inspector:
                 except Refusal as refusal:
                     if "can't allocate memory" in refusal.reason:
                         raise Refusal("bad_task", TOO_LARGE_FOR_VALUES) from None
+                    if "triton.jit" in self._task.source:
+                        raise Refusal(
+                            "bad_task", "Its reference runs a Triton kernel, and must be plain PyTorch."
+                        ) from None
                     if len(self._ways) == 1 or not pretend.comes_from_pretence(refusal.reason):
                         raise
                 if self._ways.pop(0) == WAYS[0]:

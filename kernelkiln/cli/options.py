@@ -1,0 +1,12 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+DTypeOption = Annotated[
+    str | None, Option(metavar="TYPE", help="Cast modules and inputs to float16, bfloat16, float32 or float64.")
+]
+ScaleOption = Annotated[
+    float | None, Option(metavar="F", help="Shrink tasks to this share of their memory, such as 0.25.")
+]

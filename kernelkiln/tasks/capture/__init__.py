@@ -1,0 +1,1 @@
+"""Turns a live function or module into the text of a task."""

@@ -1,0 +1,123 @@
+"""Finds tasks among files and folders, by what the files hold."""
+
+import contextlib
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from kernelkiln.errors import InputError
+from kernelkiln.tasks.formats import definition, folder, robust
+from kernelkiln.tasks.text import MAX_TEXT_BYTES, decode, suggest
+
+BUILTIN = Path(__file__).with_name("builtin")
+MAX_FILES_SEARCHED = 20_000
+# A task is named after its folder if it is given by one of these.
+FOLDER_FILES = (
+    *(folder.TASK_FILE, folder.SETTINGS_FILE),
+    *(robust.TASK_FILE, robust.CONFIG_FILE),
+    *(definition.DEFINITION_FILE, definition.WORKLOAD_FILE),
+)
+
+Content = Literal["kernelbench", "robust", "definition", "kernel"]
+
+
+def builtin_names() -> list[str]:
+    return sorted(path.parent.name for path in BUILTIN.glob(f"*/{folder.TASK_FILE}"))
+
+
+def content_of(file: Path) -> Content | None:
+    """By a glance, so that a task with a mistake in it is still found, and its mistake named."""
+    if file.suffix.lower() not in (".py", ".json") or not file.is_file():
+        return None
+    text = ""
+    with contextlib.suppress(OSError), file.open("rb") as opened:
+        text = decode(opened.read(MAX_TEXT_BYTES), errors="replace").replace("\r", "\n")
+    if file.suffix.lower() == ".json":
+        return "definition" if '"axes"' in text and '"reference"' in text else None
+    names = set(re.findall(r"^(?:(?:def|class)[ \t]+)?(\w+)[ \t]*[(:=]", text, re.MULTILINE))
+    if "ModelNew" in names:
+        return "kernel"
+    if "forward_fn" in names and "get_init_inputs" not in names:
+        return "robust"
+    return "kernelbench" if "get_inputs" in names else None
+
+
+def main_file(path: Path) -> Path | None:
+    """The file with the reference, if `path` is one task and not a folder of them."""
+    if not path.is_dir():
+        return path if path.is_file() else None
+    for name in (folder.TASK_FILE, robust.TASK_FILE):
+        if (path / name).is_file() and (name == robust.TASK_FILE or content_of(path / name) != "kernel"):
+            return path / name
+    contents = {file: content_of(file) for file in _entries(path)}
+    tasks = [file for file, content in contents.items() if content not in (None, "kernel")]
+    if len(tasks) != 1:
+        return None
+    is_entry = "kernel" in contents.values() and contents[tasks[0]] == "kernelbench"
+    is_problem = tasks[0].name == definition.DEFINITION_FILE or (path / definition.WORKLOAD_FILE).is_file()
+    return tasks[0] if is_entry or is_problem else None
+
+
+def locate_task(name: str | Path) -> Path:
+    """A task's file or folder. A folder that is no task does not hide the built-in one of its name."""
+    path = Path(name)
+    if main_file(path):
+        return path.parent if path.name in FOLDER_FILES and main_file(path.parent) else path
+    if str(name) in builtin_names():
+        return BUILTIN / name
+    if path.is_dir():
+        raise InputError(f"{path} is not a task folder: it has no task.py, and is in no other format that is known.")
+    raise InputError(f"{name} is neither a file nor a built-in task.{suggest(str(name), builtin_names())}")
+
+
+def find_tasks(path: Path) -> list[Path]:
+    """The task at `path`, or all that are in that folder, at any depth."""
+    if path.is_dir() and not main_file(path) and (inside := list(_search(path))):
+        return inside
+    return [locate_task(path)]
+
+
+def task_name(path: Path) -> str:
+    return path.resolve().name if path.is_dir() else re.sub(r"(?i)\.(py|json)$", "", path.name)
+
+
+def named_tasks(path: Path) -> dict[str, Path]:
+    """As `find_tasks`. Those that share a name get their folders' names before it."""
+    names = {found: task_name(found) for found in find_tasks(path)}
+    for level in range(max(len(found.parents) for found in names)):
+        counts = Counter(names.values())
+        for found, name in names.items():
+            if counts[name] > 1 and level < len(found.parents):
+                names[found] = f"{found.parents[level].name}_{name}".lstrip("_")
+    counts = Counter(names.values())  # such as a.py beside a.json
+    return {name if counts[name] == 1 else str(found): found for found, name in names.items()}
+
+
+def _search(top: Path) -> Iterator[Path]:
+    """Any Python file at the top counts as a task, so that one that is broken past recognition is not passed over."""
+    waiting, seen, searched = _entries(top)[::-1], {top.resolve()}, 0
+    while waiting:
+        path = waiting.pop()
+        if (searched := searched + 1) + len(waiting) > MAX_FILES_SEARCHED:
+            raise InputError(f"{top} holds more than the limit of {MAX_FILES_SEARCHED} files. Name a folder inside it.")
+        if not path.is_dir():
+            content = content_of(path)
+            if content != "kernel" and (content or (path.parent == top and path.suffix == ".py")):
+                yield path
+        elif main_file(path):
+            yield path
+        elif path.resolve() not in seen and not (path / "pyvenv.cfg").exists():
+            seen.add(path.resolve())
+            waiting += _entries(path)[::-1]
+
+
+def _entries(path: Path) -> list[Path]:
+    """With numbers in their order, so that 2 comes before 10."""
+    try:
+        names = [entry.name for entry in os.scandir(path) if entry.name[0] not in "._"]
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    return [path / name for name in sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))]

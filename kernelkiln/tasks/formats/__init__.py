@@ -1,0 +1,1 @@
+"""Each format that a task can come in, read into the one task type."""
