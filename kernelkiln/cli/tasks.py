@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from kernelkiln.cli.options import DTypeOption, ScaleOption
-from kernelkiln.cli.output import say, say_json
+from kernelkiln.cli.output import say, say_json, tell
 from kernelkiln.errors import InputError
 from kernelkiln.records import Task, TaskFacts
 from kernelkiln.runs.terminal import table
@@ -25,6 +25,7 @@ def command(
         list[str] | None, Argument(metavar="[PATH...]", help="Tasks, or folders of them. Default: the built-in ones.")
     ] = None,
     new: Annotated[Path | None, Option(metavar="DIR", help="Write a commented template there.")] = None,
+    check: Annotated[bool, Option("--check", help="Also run each reference, as a run does first.")] = False,
     dtype: DTypeOption = None,
     scale: ScaleOption = None,
     gpu: Annotated[str | None, Option(metavar="NAME", help="The GPU to fit, if none is here. Default: H100.")] = None,
@@ -53,9 +54,13 @@ def command(
     any_failed, threads = False, ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS))
     try:
         with Evaluator(known_gpu(gpu or DEFAULT_GPU)) as evaluator:
+            if check and not evaluator.environment:
+                tell("No GPU here: only tasks with a small timed shape are run, on the CPU.")
             listed = threads.map(lambda named: _inspect(evaluator, named[1], settings), found)
             for (name, path), outcome in zip(found, listed, strict=True):
                 data: dict[str, Any] = {"name": name, "path": str(path), "error": None, "too_large": None}
+                if check and not isinstance(outcome, str):
+                    outcome = _checked(evaluator, *outcome)
                 if isinstance(outcome, str):
                     data |= {"error": outcome, "description": "", "shapes": [], "ranges": {}}
                     any_failed = True
@@ -76,6 +81,16 @@ def _inspect(evaluator: "Evaluator", path: Path, settings: dict[str, object]) ->
         return read_and_inspect(evaluator, path, settings, with_neighbours=False)
     except Refusal as refusal:
         return refusal.reason
+
+
+def _checked(evaluator: "Evaluator", task: Task, facts: TaskFacts) -> tuple[Task, TaskFacts] | str:
+    from kernelkiln.evaluator import Refusal
+
+    try:
+        evaluator.check(task, facts)
+    except Refusal as refusal:
+        return refusal.reason
+    return task, facts
 
 
 def _task_data(task: Task, facts: TaskFacts) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The evaluator as its callers see it: check a task, measure its baselines, judge kernels and confirm winners."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -214,12 +213,8 @@ class Evaluator:
             except Refusal as refusal:
                 raise Refusal("bad_task", refusal.reason) from None
 
-    def _shrink(self, task: Task, case: Case, max_bytes: int, max_flops: int) -> Case | None:
-        found: Case | None = None
-        with contextlib.suppress(Refusal):
-            found = self._ask_inspector(
-                task, "shrink", Case | None, case=case, max_bytes=max_bytes, max_flops=max_flops
-            )
+    def _shrink(self, task: Task, case: Case, max_bytes: int, max_flops: int) -> Case:
+        found: Case = self._ask_inspector(task, "shrink", Case, case=case, max_bytes=max_bytes, max_flops=max_flops)
         return found
 
     def _judge(self, task: Task, facts: TaskFacts, timeout: float) -> Judge:

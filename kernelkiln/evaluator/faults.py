@@ -63,7 +63,10 @@ def describe(error: BaseException) -> str:
         message += (
             ". Install it; or if it is a file of yours, copy what is needed from it, since each file stands alone."
         )
-    return f"{type(error).__name__}: {message}{users_frames(traceback.extract_tb(error.__traceback__))}"
+    frames = traceback.extract_tb(error.__traceback__)
+    if frames and Path(frames[-1].filename).match("torch/cuda/*.py") and not message.startswith("CUDA"):
+        message += " (in torch.cuda)"
+    return f"{type(error).__name__}: {message}{users_frames(frames)}"
 
 
 def users_frames(frames: traceback.StackSummary) -> str:

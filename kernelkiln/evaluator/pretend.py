@@ -27,6 +27,8 @@ SIGNS_OF_PRETENCE = (
     "device meta",
     "data-independent",
     "not compiled with cuda",
+    "requires cuda support",
+    "(in torch.cuda)",
     "no cuda gpus",
     "no nvidia driver",
     "dummy base class",

@@ -116,12 +116,8 @@ class Loop:
         if self._evaluator.missing_compiler:
             return False
         has_gpu = self._evaluator.environment is not None
-        waiting = [
-            (attempt, attempt.kernel)
-            for attempt in part.attempts
-            if attempt.kernel
-            and (attempt.status == "needs_build" or (has_gpu and (attempt.waiting or attempt.emulated)))
-        ]
+        due = [a for a in part.attempts if not a.verdict or (has_gpu and a.verdict.is_provisional)]
+        waiting = [(attempt, attempt.kernel) for attempt in due if attempt.kernel]
         if not waiting:
             return False
         assert part.facts

@@ -69,6 +69,11 @@ class Verdict(Record):
         return self.status not in ("passed", "needs_gpu")
 
     @property
+    def is_provisional(self) -> bool:
+        """A GPU may find otherwise. A launcher can fail on pretended tensors, and work on real ones."""
+        return self.environment is None and (self.emulated or self.status in ("needs_gpu", "crashed"))
+
+    @property
     def time_us(self) -> float | None:
         """Device time: the weighted geometric mean over the timed shapes."""
         return self._mean(result.timing.median_us for result in self.results)

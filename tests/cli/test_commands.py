@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -33,7 +34,7 @@ def test_run_ends_with_what_it_found_and_what_to_do(command, endpoint, leaky_fil
     done = command("run", leaky_file, "--out", "r", "--model", "m", "--base-url", endpoint.url, "--attempts", 1)
     assert done.status == 0
     assert "leaky: no winner yet (1 needs_gpu)" in done.out and "1 kernel waits for a GPU" in done.out
-    assert "attempt 1: builds" in done.err
+    assert "attempt 1: needs_gpu: It builds for NVIDIA H100. Emulated on the CPU" in done.err
     (attempt,) = json.loads(command("show", "r", "--json").out)["attempts"]
     assert attempt.items() >= {"id": 1, "task": "leaky", "origin": "model", "parent": None}.items()
     assert attempt["status"] == "needs_gpu"
@@ -74,6 +75,30 @@ def test_tasks(command, tmp_path, leaky_file):
     done = command("tasks", ".")
     assert done.status == 2
     assert "broken: cannot be used" in done.out and "x: float32[64, 129]" in done.out
+
+
+def test_tasks_gives_costs_and_says_what_is_too_large(command, leaky_file):
+    leaky_file.write_text(leaky_file.read_text().replace("rows = 64", "rows = 2**26"))
+    large, absent = json_lines(command("tasks", leaky_file, "absent", "--json").out)
+    assert (large["shapes"][0]["bytes"], large["shapes"][0]["flops"]) == (2**29 * 129, 2**26 * 129)
+    assert "--scale 0.125" in large["too_large"] and "neither a file nor" in absent["error"]
+    smaller = command("tasks", leaky_file, "--scale", 0.125, "--dtype", "float16").out
+    assert "x: float16[8388608, 129]" in smaller and "too large" not in smaller
+
+
+def test_tasks_can_run_each_reference(command, leaky_file):
+    leaky_file.write_text(leaky_file.read_text().replace("(x, 0.1)", "(x * 0, 0.1)"))
+    assert command("tasks", leaky_file).status == 0
+    assert "same output whatever its inputs" in command("tasks", leaky_file, "--check").out
+
+
+def test_the_template_is_a_task_with_or_without_its_comments(command, tmp_path):
+    assert command("tasks", "--new", "my täsk").status == 0
+    assert command("tasks", "my täsk", "--check").status == 0
+    toml = tmp_path / "my täsk/task.toml"
+    toml.write_text(edited := re.sub(r"(?m)^# (?=\[|\w+ = )", "", toml.read_text()))
+    assert "bfloat16" in command("tasks", "my täsk", "--check").out
+    assert command("tasks", "--new", "my täsk").status == 2 and toml.read_text() == edited
 
 
 def test_show_a_task_an_attempt_and_a_page(command, tmp_path):

@@ -1,28 +1,18 @@
 import pytest
-from samples import AFFINE, LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel, leaky_task
+from samples import AFFINE, LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel, leaky_task, task_of
 
 from kernelkiln.evaluator import Refusal
 from kernelkiln.prompts.render import EXAMPLE
 from kernelkiln.records import Kernel
-from kernelkiln.tasks.finder import builtin_names
 from kernelkiln.tasks.kernel_reader import read_kernel
-from kernelkiln.tasks.task_reader import read_task, read_task_seeds
 
 
 def around_launch(before="", launch=LAUNCH, after="return y"):
     return kernel(f"y = torch.empty_like(x)\n{before}\n{launch}\n{after}")
 
 
-@pytest.mark.parametrize("name", builtin_names())
-def test_each_seed_builds(without_gpu, name):
-    (seed,) = read_task_seeds(name)
-    verdict = judge(without_gpu, seed.kernel, read_task(name))
-    assert (verdict.status, verdict.time_us) == ("needs_gpu", None)
-    assert verdict.reason.startswith("It builds for NVIDIA H100")
-
-
-def test_the_prompts_example_builds(without_gpu):
-    assert judge(without_gpu, read_kernel(EXAMPLE)).reason.startswith("It builds")
+def test_the_prompts_example_is_right(without_gpu):
+    assert "it matches the reference" in judge(without_gpu, read_kernel(EXAMPLE), task_of("2 * x")).reason
 
 
 def test_what_launchers_ask_of_a_gpu_is_answered(without_gpu):
@@ -95,10 +85,14 @@ def test_inspection_finds_inputs_state_and_outputs(without_gpu):
 @pytest.mark.parametrize(
     ("task", "words"),
     [
-        (leaky_task("import torch", "import torch, absent"), "No module named 'absent'\n  at task.py, line 1"),
+        (
+            leaky_task("import torch", "import torch, absent"),
+            "stands alone.\n  at task.py, line 1: import torch, absent",
+        ),
         (leaky_task("[torch.rand(rows, cols)]", "torch.rand(3)"), "must return a list"),
         (leaky_task("torch.nn.functional.leaky_relu(x, 0.1)", "{'y': x}"), "must return a tensor"),
-        (leaky_task("x, 0.1", "x, x.max().item()"), "reads a value in Python is not supported"),
+        (task_of("x[x > 0.5]", "torch.rand(10**6)"), "shape of its output depends on its inputs' values"),
+        (task_of("x / x.max().item()", "torch.rand(2**31)"), "needs more than the limit of 2 GB"),
         (LEAKY.model_copy(update={"domains": {"xx": "positive"}}), "Did you mean x?"),
     ],
 )

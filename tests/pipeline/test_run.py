@@ -4,6 +4,7 @@ import shutil
 import pytest
 from fake_endpoint import Answer
 from samples import (
+    LAUNCH,
     LEAKY,
     LEAKY_CUDA,
     LEAKY_SOURCE,
@@ -21,6 +22,7 @@ from kernelkiln.evaluator import Evaluator
 from kernelkiln.runs.store import write_run
 
 GOOD = reply_with(kernel())
+WRONG = reply_with(kernel(cuda=LEAKY_CUDA.replace("0.1f", "0.2f")))
 BROKEN = reply_with(kernel(cuda=LEAKY_CUDA.replace("0.1f", "slope")))
 
 
@@ -48,6 +50,53 @@ def test_without_a_gpu_the_loop_repairs_what_does_not_build(run, endpoint):
     assert 'kernel.cu(3): error: identifier "slope" is undefined' in endpoint.user_message(2)
     assert result.attempt(3).kernel == kernel()
     assert result.tasks["leaky"].winner is None
+
+
+def test_without_a_gpu_the_loop_repairs_a_wrong_result(run, endpoint):
+    endpoint.script(WRONG, GOOD)
+    result = run(attempts=2)
+    assert lineage(result) == [("propose", None, "incorrect"), ("repair", 1, "needs_gpu")]
+    assert "Emulated on the CPU. At shape default, on inputs with random signs" in endpoint.user_message(1)
+    assert result.attempt(2).emulated and not result.tasks["leaky"].ranking
+
+
+def test_advice_goes_to_the_model_once(run, endpoint, leaky_file):
+    leaky_file.write_text(LEAKY_SOURCE.replace("rows = 64", "rows = 2**20"))
+    endpoint.script(WRONG, WRONG, GOOD)
+    moves = [("propose", None), ("repair", 1), ("propose", None)]
+    assert lineage(run(attempts=3)) == [(*move, "needs_gpu") for move in moves]
+    assert "what may be a fault" in endpoint.user_message(1) and "does not declare" in endpoint.user_message(1)
+    assert "doubtful: At shape default with rows=" in endpoint.user_message(2)
+
+
+def test_a_gpus_verdict_replaces_an_emulated_refusal(run, machine, on_stand_in, tmp_path):
+    body = f"y = torch.empty_like(x)\n{LAUNCH}\nreturn x.maximum(0.1 * x)"  # the stand-in runs no CUDA
+    seed = write_kernel(tmp_path / "mine", kernel(body, LEAKY_CUDA.replace("i < count", "i <= count")))
+    assert lineage(run(attempts=0, seeds=seed)) == [(None, None, "incorrect")]
+    machine(on_stand_in)
+    (attempt,) = run(attempts=0).attempts
+    assert (attempt.status, attempt.emulated) == ("passed", False)
+
+
+def test_a_task_that_cannot_be_read_does_not_stop_the_others(run, leaky_file, tmp_path):
+    (broken := tmp_path / "broken.py").write_text("def get_inputs(:")
+    for tasks in (tmp_path, []):
+        parts = run(tasks, attempts=0).tasks
+        assert "broken.py, line 1" in parts["broken"].error and parts["leaky"].facts
+    broken.write_text(LEAKY_SOURCE)
+    leaky_file.write_text("def get_inputs(:")
+    parts = run(tmp_path, attempts=0).tasks
+    assert parts["broken"].facts and parts["leaky"].facts, "one is mended, and the other keeps what it had"
+
+
+def test_a_run_keeps_its_dtype_and_scale(run, endpoint):
+    endpoint.script("No code.", "No code.")
+    run(attempts=1, dtype="bf16", scale=0.5)
+    assert "default with rows=32" in endpoint.user_message(0) and "x: bfloat16[32, 129]" in endpoint.user_message(0)
+    assert run(attempts=2).tasks["leaky"].task.shapes[0].sizes == {"rows": 32}
+    for change, value in {"dtype": "float16", "scale": 1}.items():
+        with pytest.raises(InputError, match=f"has changed since this run began, in its {change}"):
+            run([], **{change: value})
 
 
 def test_with_a_gpu_it_goes_seeds_first_then_proposes_repairs_and_speeds_up(

@@ -8,7 +8,7 @@ from kernelkiln.tasks.finder import builtin_names, find_tasks
 from kernelkiln.tasks.kernel_reader import read_kernel, read_pairs
 from kernelkiln.tasks.source import with_sizes
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
-from kernelkiln.tasks.text import read_text
+from kernelkiln.tasks.text import read_text, without_fences
 
 
 @pytest.fixture
@@ -49,16 +49,23 @@ def test_a_folder_by_any_of_its_names(folder):
     [
         ('descripton = "x"', "unknown key descripton. Did you mean description?"),
         ("[shapes.a]\nsizes = { row = 1 }", "sets row, which task.py does not define. Did you mean rows?"),
-        ("[shapes.a]\nrows = 1", "unknown key shapes.a.rows"),
+        ("[shapes.a]\nrows = 1", "unknown key shapes.a.rows. Choose from: sizes, weight"),
         ("[shapes.a]\nsizes = { rows = 1.5 }", "shapes.a.sizes.rows: Input should be a valid integer"),
         ("[shapes.a]\nweight = 0", "nothing would be timed"),
         ('[domains]\nx = "plus"', "domains.x: Input should be 'real'"),
         ("a = \n", "line 1"),
+        ("[shapes.a]\ntf32 = true", "unknown key shapes.a.tf32. It goes at the top of the file"),
+        ("description = \u201cx\u201d", "Use straight quotes"),
+        ("tf32 = True\n", "in lower case"),
+        ("dtype = float16\n", "Put text in quotes"),
+        ("[shapes.a]\nsizes = { rows = 2 * 8 }", "TOML has no arithmetic"),
+        ('dtype = "half"', "dtype: Input should be 'float16'"),
+        ("".join(f"[shapes.s{number}]\n" for number in range(300)), "the limit is 256"),
     ],
 )
 def test_a_mistake_in_task_toml_is_named(folder, toml, words):
     (folder / "task.toml").write_text(toml)
-    with pytest.raises(InputError, match=r"task\.toml") as caught:
+    with pytest.raises(InputError, match="my täsk") as caught:
         read_task(folder)
     assert words in str(caught.value)
 
@@ -94,6 +101,36 @@ def test_derived_sizes_follow_an_override():
     names = {}
     exec(compile(with_sizes("a, b = 1, 2\nc: int = 3\nshape = (a, b * c)", {"b": 5, "c": 7}), "", "exec"), names)
     assert names["shape"] == (1, 35)
+
+
+def test_a_size_of_several_numbers_keeps_its_type():
+    names = {}
+    exec(compile(with_sizes("a = [1, 2]\nb = (3,)\nc = a + [0]", {"a": (5, 6), "b": (7,)}), "", "exec"), names)
+    assert (names["b"], names["c"]) == ((7,), [5, 6, 0])
+
+
+@given(
+    st.sampled_from(["", "\n\n", "Here is the code:\n\n", "```sh\nls\n```\n"]),
+    st.sampled_from(["```", "```python", "````c++ ", "~~~ cuda"]),
+    st.sampled_from(["", "```", "```\n\nIt is fast.\n"]),
+)
+def test_pasted_code_loses_its_fence_and_keeps_its_line_numbers(before, opening, after):
+    code = without_fences(f"{before}{opening}\n{LEAKY_SOURCE}{after}")
+    assert code.strip() == LEAKY_SOURCE.strip()
+    assert code.split("\n").index("import torch") == before.count("\n") + 1
+
+
+@pytest.mark.parametrize("text", ['"""Use it so:\n```\nf()\n```\n"""\nx = 1\n', "/*\n```\nf()\n```\n*/\nint x;\n"])
+def test_a_fence_in_a_comment_stays(text):
+    assert without_fences(text) == text
+
+
+def test_a_kernel_and_a_task_as_people_save_them(tmp_path, leaky_file):
+    folder = write_kernel(tmp_path / "mon noyau é", kernel())
+    (folder / "kernel.cu").write_bytes(f"```cuda\n// 核\n{LEAKY_CUDA}```\n".replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read_kernel(folder).files["kernel.cu"] == f"\n// 核\n{LEAKY_CUDA}"
+    leaky_file.write_bytes(f"# coding: gbk\n# 任务\n{LEAKY_SOURCE}".encode("gbk"))
+    assert "# 任务" in read_task(leaky_file).source
 
 
 def test_a_kernel_is_a_folder_of_two_files(tmp_path):

@@ -17,7 +17,7 @@ from kernelkiln.records import Case, Gpu, Kernel, Task, TaskFacts, Verdict
 
 WORKERS = "kernelkiln.evaluator.emulation.workers"
 
-# A declared shape within these limits runs as it is. A larger one is shrunk to the smaller pair.
+# A declared shape within these limits runs as it is. A larger one is shrunk towards the smaller pair.
 MAX_BYTES, MAX_FLOPS = 2**22, 10**8
 SHRUNK_BYTES, SHRUNK_FLOPS = 2**18, 4 * 10**6
 MAX_DECLARED, MAX_IN_RANGE, MAX_SHRUNK = 6, 4, 2
@@ -32,7 +32,7 @@ ORDER = (
     "or on a shuffle from a lane that takes no part."
 )
 
-Shrink = Callable[[Task, Case, int, int], Case | None]
+Shrink = Callable[[Task, Case, int, int], Case]
 
 
 @dataclass(frozen=True)
@@ -95,9 +95,12 @@ class Emulator:
         in_range = sorted(filter(_fits, facts.in_range), key=_size)
         fitting = _spread(list(filter(_fits, declared)), MAX_DECLARED) + _spread(in_range, MAX_IN_RANGE)
         large = _spread([case for case in declared if not _fits(case)], MAX_SHRUNK)
-        smaller = filter(None, (self._shrink(task, case, SHRUNK_BYTES, SHRUNK_FLOPS) for case in large))
-        shrunk = list({repr((case.facts.inputs, case.facts.state)): case for case in smaller}.values())
         obstacle = "the task is too large for the CPU, and halving the sizes at the top of its file does not shrink it."
+        try:
+            smaller = [self._shrink(task, case, SHRUNK_BYTES, SHRUNK_FLOPS) for case in large]
+        except Refusal as refusal:
+            smaller, obstacle = [], f"the task could not be shrunk. {refusal.reason}"
+        shrunk = list({repr((case.facts.inputs, case.facts.state)): case for case in smaller if _fits(case)}.values())
         for cases in filter(None, (fitting + shrunk, fitting)):
             shapes = tuple(case.shape.model_copy(update={"weight": 1}) for case in cases)
             small = task.model_copy(update={"shapes": shapes, "ranges": {}})

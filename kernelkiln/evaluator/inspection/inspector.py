@@ -60,7 +60,7 @@ class Inspector:
             smaller = shrink(
                 case, self._free_sizes(case.shape), self._try, lambda facts: facts.judging_bytes / room, 1, True
             )
-            if smaller is None:
+            if smaller.facts.judging_bytes > room:
                 reason = f"Halving the sizes at the top of its file does not bring shape {case.name} down"
                 raise Refusal("bad_task", f"{reason} to a scale of {task.scale:g}. Name smaller sizes in a task.toml.")
             shapes.append(smaller.shape.model_copy(update={"weight": case.shape.weight}))
@@ -71,7 +71,7 @@ class Inspector:
         unscaled = Unscaled(shapes=task.shapes, ranges=task.ranges)
         return task.model_copy(update={"shapes": tuple(shapes), "ranges": ranges, "unscaled": unscaled})
 
-    def shrink(self, case: Case, max_bytes: int, max_flops: int) -> Case | None:
+    def shrink(self, case: Case, max_bytes: int, max_flops: int) -> Case:
         """Rows keep their width where they can, since kernels are written for it. A product shrinks on every side."""
 
         def excess(facts: ShapeFacts) -> float:

@@ -1,6 +1,7 @@
 """Halves a task's sizes until it is small enough, keeping only steps at which it still runs."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 
 from kernelkiln.evaluator.correctness.sizes import varied
@@ -17,7 +18,7 @@ Place = tuple[str, int | None]
 
 
 def halve(size: int) -> int:
-    factor = min(size & -size, MAX_KEPT_FACTOR)
+    factor = math.gcd(size, MAX_KEPT_FACTOR)
     return size // 2 | 1 if size % 2 else size // 2 // factor * factor or size // 2
 
 
@@ -28,8 +29,8 @@ def shrink(
     excess: Callable[[ShapeFacts], float],
     least: int,
     batch_first: bool,
-) -> Case | None:
-    """Goes on until `excess` is at most 1. `sizes` are those that may change, with their values at `start`."""
+) -> Case:
+    """Goes on while it can, until `excess` is at most 1. `sizes` may change, and have their values at `start`."""
     case, changes, failed, tries = start, dict[str, Size](), set[object](), 0
     first, batch = dict(_numbers(sizes)), _batch(start.facts) if batch_first else None
     while excess(case.facts) > 1:
@@ -38,7 +39,7 @@ def shrink(
             if (key := (step, numbers[step[0]])) in failed:
                 continue
             if (tries := tries + 1) > MAX_TRIES:
-                return None
+                return case
             tried = changes | _halved({**sizes, **changes}, step)
             smaller = inspect(varied(start.shape, tried))
             if smaller is None:
@@ -47,7 +48,7 @@ def shrink(
                 case, changes = smaller, tried
                 break
         else:
-            return None
+            break
     return case
 
 

@@ -1,0 +1,173 @@
+import re
+
+import pytest
+from emulated import FAULTS, FEATURES, ROWS, feature_pair, rows_kernel
+from samples import LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel, leaky_task, task_of
+
+from kernelkiln.evaluator.emulation.program import translate
+from kernelkiln.records import Baselines, ShapeBaselines, SizeRange, Timing
+from kernelkiln.tasks.finder import builtin_names
+from kernelkiln.tasks.task_reader import read_task, read_task_seeds
+
+RIGHT = {"rows": (rows_kernel(), ROWS), **{name: feature_pair(name) for name in FEATURES}}
+HUGE = leaky_task("rows = 64", "rows = 2**20").model_copy(update={"shapes": LEAKY.shapes[:1]})
+
+
+def leaky(old, new):
+    assert old in LEAKY_CUDA
+    return kernel(cuda=LEAKY_CUDA.replace(old, new))
+
+
+@pytest.mark.parametrize("name", builtin_names())
+def test_the_seed_kernels_are_right_and_get_no_time(name, without_gpu):
+    verdict = judge(without_gpu, read_task_seeds(name)[0].kernel, read_task(name))
+    assert (verdict.status, verdict.emulated, verdict.advice, verdict.time_us) == ("needs_gpu", True, (), None)
+    assert re.search(r"matches the reference at tiny; small; ragged with [^;(]+; large with [^;(]+\.$", verdict.reason)
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_what_plain_cuda_has_is_covered(name, without_gpu):
+    verdict = judge(without_gpu, *RIGHT[name])
+    assert verdict.reason.endswith("it matches the reference at default."), verdict.reason
+    assert not verdict.advice
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_refused_with_its_place(name, without_gpu):
+    old, new, words = FAULTS[name]
+    verdict = judge(without_gpu, rows_kernel(old, new), ROWS)
+    assert (verdict.refused, verdict.emulated) == (True, True), verdict.reason
+    assert re.search(words, verdict.reason), verdict.reason
+
+
+def test_a_shuffle_that_waits_for_lanes_at_a_barrier(without_gpu):
+    """It could hang a GPU, so it is not among the faults above."""
+    verdict = judge(without_gpu, rows_kernel("sum = warp_sum(sum);", "if (own < 8) sum = warp_sum(sum);"), ROWS)
+    assert "line 6: a divergent barrier: thread 0 waits for a lane in its mask that waits at line 30" in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("    if (i", '    asm volatile("" ::: "memory");\n    if (i', "inline PTX (kernel.cu, line 3)"),
+        ("__global__", "#include <mma.h>\n__global__", "tensor cores"),
+        ("    if (i", "    __shared__ volatile int s[256];\n    s[threadIdx.x] = 0;\n    if (i", "volatile shared"),
+        ("    if (i", "    for (int n = 0; n < 5000 && *(volatile float*)x != 2;) ++n;\n    if (i", "waiting for"),
+        ("0.1f * x[i]", "__fmul_rz(0.1f, x[i])", "__fmul_rz (kernel.cu, line 3)"),
+        ("i < count", "i < count && (1u << (count + 32)) != 5", "a shift"),
+    ],
+)
+def test_what_it_does_not_cover_needs_a_gpu_and_says_why(old, new, words, without_gpu):
+    verdict = judge(without_gpu, leaky(old, new))
+    assert (verdict.status, verdict.emulated) == ("needs_gpu", False)
+    assert f"It was not emulated: the emulator does not cover {words}" in verdict.reason
+
+
+def test_clusters_and_launchers_that_need_a_gpu(without_gpu):
+    for launch, words in {
+        LAUNCH.replace("block=256", "block=256, cluster=1"): "does not cover clusters",
+        f"torch.cuda.Stream()\n{LAUNCH}": "could not be followed",
+    }.items():
+        verdict = judge(without_gpu, kernel(f"y = torch.empty_like(x)\n{launch}\nreturn y"))
+        assert (verdict.status, words in verdict.reason) == ("needs_gpu", True), verdict.reason
+
+
+def test_a_launcher_cannot_hide_a_fault_by_catching_it(without_gpu):
+    body = f"y = torch.empty_like(x)\ntry:\n    {LAUNCH}\nexcept Exception:\n    pass\nreturn x.maximum(0.1 * x)"
+    verdict = judge(without_gpu, kernel(body, LEAKY_CUDA.replace("i < count", "i <= count")))
+    assert (verdict.status, "out of bounds" in verdict.reason) == ("incorrect", True)
+
+
+def test_a_pointer_inside_a_struct_may_be_followed(without_gpu):
+    cuda = "struct Both { const float* x; float* y; };\n" + LEAKY_CUDA.replace(
+        "const float* x, float* y, int count) {", "Both both, int count) {\n    auto [x, y] = both;"
+    )
+    launch = LAUNCH.replace("x, y,", 'struct.pack("PP", x.data_ptr(), y.data_ptr()),')
+    verdict = judge(without_gpu, kernel(f"import struct\ny = torch.empty_like(x)\n{launch}\nreturn y", cuda))
+    assert verdict.reason.endswith("matches the reference at tiny; main.")
+
+
+def test_a_mismatch_at_a_shrunk_shape_is_advice(without_gpu):
+    verdict = judge(without_gpu, leaky("0.1f", "0.2f"), HUGE)
+    assert (verdict.status, verdict.emulated) == ("needs_gpu", True)
+    assert re.match(r"At shape main with rows=\d+, on inputs with random signs: The output is wrong", verdict.advice[0])
+
+
+def test_a_declared_range_is_held_to(without_gpu):
+    ranged = HUGE.model_copy(update={"ranges": {"rows": SizeRange(min=1, max=2**20)}})
+    verdict = judge(without_gpu, leaky("i < count", "i < count - (count < 200)"), ranged)
+    assert (verdict.status, "At shape main with rows=1," in verdict.reason) == ("incorrect", True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (
+            "    if (i < count) y[i] =",
+            "    __shared__ float s[256];\n    s[1] = 0;\n    if (i < count) y[i] = s[i % 2] != s[i % 2] ? 9 :",
+            "depends on",
+        ),
+        (
+            "    if (i < count) y[i] =",
+            "    if (i == 0) y[count - 1] = 7;\n    if (i < count) y[i] =",
+            "depends on the order",
+        ),
+        (
+            "    if (i",
+            "    for (unsigned n = 1; n != 0 && x[0] != n + 2.5f; n += 2 * (count > 0)) {}\n    if (i",
+            "never to end",
+        ),
+    ],
+    ids=["unwritten shared memory", "order of threads", "endless loop"],
+)
+def test_what_a_gpu_may_put_up_with_is_advice(old, new, words, without_gpu):
+    verdict = judge(without_gpu, leaky(old, new))
+    assert (verdict.status, words in verdict.advice[0]) == ("needs_gpu", True)
+
+
+def test_a_task_that_does_not_shrink_needs_a_gpu(without_gpu):
+    verdict = judge(without_gpu, kernel(), task_of("x.relu()", "torch.rand(2**15, 2**10)"))
+    assert (verdict.status, "does not shrink" in verdict.reason) == ("needs_gpu", True)
+
+
+def test_without_a_host_compiler_it_says_so(without_gpu, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert "needs g++" in judge(without_gpu, kernel(), leaky_task("rows = 64", "rows = 63")).reason
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "extern __shared__ float s[];",
+        "extern\n__shared__ __align__(sizeof(float4))\nunsigned char\ns [ ] ;",
+        "extern __align__(16) __shared__ typename T::type s[][33];",
+        "__shared__ extern int s[];",
+    ],
+)
+def test_translation_keeps_line_numbers(text):
+    translated = translate(f"{text}\nasm\nvolatile (x);\nextern int other[];")
+    assert translated.split("\n").index("extern int other[];") == text.count("\n") + 3
+    assert "(*const s)" in translated and "__shared__" not in translated and "KILN_PTX(" in translated
+
+
+def on_a_gpu(evaluator, native, task):
+    """With the sanitizer's word, and a made-up baseline in place of minutes of torch.compile."""
+    facts, timing = evaluator.inspect(task), Timing(samples_us=(1, 1), wall_us=1)
+    shapes = {name: ShapeBaselines(timings={"eager": timing}, floor_us=0) for name in facts.shapes}
+    baselines = Baselines(environment=evaluator.environment, copy_gb_per_s=1, shapes=shapes)
+    verdict = evaluator.evaluate(task, facts, native, 60, baselines)
+    return verdict if verdict.refused else evaluator.sanitize(task, facts, native, verdict, 60)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_gpu_passes_the_same_kernels(name, on_gpu):
+    verdict = on_a_gpu(on_gpu, *RIGHT[name])
+    assert verdict.status == "passed", verdict.reason
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_gpu_refuses_the_same_kernels(name, on_gpu):
+    verdict = on_a_gpu(on_gpu, rows_kernel(*FAULTS[name][:2]), ROWS)
+    assert verdict.refused and verdict.status not in ("compile_error", "bad_task"), verdict.reason
