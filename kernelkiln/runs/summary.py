@@ -26,7 +26,9 @@ def _finding(part: TaskRun) -> str:
     winner = part.winner
     if not (winner and winner.verdict):
         leads = "".join(f"; attempt {a.id} leads at {a.speedup:.2f}x, unconfirmed" for a in part.ranking[:1])
-        return f"no winner yet ({counts or 'no attempts'}){leads}."
+        right = sum(a.emulated and a.waiting and not a.advice for a in part.attempts)
+        emulated = f"; {right} right where the CPU could emulate {'it' if right == 1 else 'them'}" if right else ""
+        return f"no winner yet ({counts or 'no attempts'}){leads}{emulated}."
     gain = over_seed(winner, part.best_seed)
     seed = f" and {gain:.2f}x the seed" if gain and winner.origin != "seed" else ""
     tied = f", tied with {', '.join(str(attempt.id) for attempt in part.tied)}" if part.tied else ""

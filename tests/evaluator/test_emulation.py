@@ -87,6 +87,23 @@ def test_a_pointer_inside_a_struct_may_be_followed(without_gpu):
     assert verdict.reason.endswith("matches the reference at tiny; main.")
 
 
+def test_a_kernel_that_was_stopped_part_way_starts_afresh(without_gpu):
+    cuda = "__device__ int busy;\n" + LEAKY_CUDA.replace(
+        "    if (i < count) y[i] =",
+        '    if (i == 0) {\n        if (atomicAdd(&busy, 1)) return;\n        if (count < 99) asm("");\n'
+        "        busy = 0;\n    }\n    if (i < count) y[i] =",
+    )
+    verdict = judge(without_gpu, kernel(cuda=cuda))
+    assert "matches the reference at main. It was not emulated at tiny" in verdict.reason and not verdict.advice
+
+
+def test_past_its_budget_of_work_it_says_how_far_it_came(without_gpu, monkeypatch):
+    for steps, words in {600_000: "default (on only some kinds of input)", 1000: "too much work"}.items():
+        monkeypatch.setattr("kernelkiln.evaluator.emulation.emulator.STEPS", steps)
+        verdict = judge(without_gpu, rows_kernel(), ROWS)
+        assert (verdict.status, verdict.advice, words in verdict.reason) == ("needs_gpu", (), True), verdict.reason
+
+
 def test_a_mismatch_at_a_shrunk_shape_is_advice(without_gpu):
     verdict = judge(without_gpu, leaky("0.1f", "0.2f"), HUGE)
     assert (verdict.status, verdict.emulated) == ("needs_gpu", True)

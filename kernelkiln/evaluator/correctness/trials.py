@@ -36,20 +36,24 @@ class Trials:
         for case in self._facts.in_range:
             self._station.take_case([entrant], case)
             for variation in (OWN, next(varied)):
-                self.pass_call(entrant, case, variation)
+                self._pass_call(entrant, case, variation)
 
     def pass_case(self, entrant: Entrant, case: Case) -> None:
         self._station.take_case([entrant], case)
         try:
-            self.pass_call(entrant, case, OWN)
+            self._pass_call(entrant, case, OWN)
         except Refusal as refusal:
             if refusal.status == "incorrect" and self._is_right_on_initial_weights(entrant, case):
                 raise Refusal("incorrect", f"{IGNORES_WEIGHTS} {refusal.reason}") from None
             raise
         for variation in self._plan.variations[case.name][1:]:
-            self.pass_call(entrant, case, variation)
+            self._pass_call(entrant, case, variation)
         for layout in layouts.REQUIRED if case == self._main else ():
-            self.pass_call(entrant, case, OWN, layout)
+            self._pass_call(entrant, case, OWN, layout)
+
+    def pass_once(self, entrant: Entrant, case: Case) -> None:
+        self._station.take_case([entrant], case)
+        self._pass_call(entrant, case, OWN)
 
     def pass_again(self, entrant: Entrant, case: Case) -> None:
         """With the module that was just timed, and no fences that it could notice."""
@@ -105,7 +109,7 @@ class Trials:
         with contextlib.suppress(Refusal):
             if case.facts.state:
                 self._station.take_case([entrant], case, randomised=False)
-                self.pass_call(entrant, case, OWN)
+                self._pass_call(entrant, case, OWN)
                 return True
         return False
 
@@ -113,7 +117,7 @@ class Trials:
         listed = dict.fromkeys(names)
         return "" if listed.keys() == self._facts.shapes.keys() else f" at {', '.join(listed)}"
 
-    def pass_call(self, entrant: Entrant, case: Case, variation: Variation, layout: Layout | None = None) -> None:
+    def _pass_call(self, entrant: Entrant, case: Case, variation: Variation, layout: Layout | None = None) -> None:
         with at_shape(case.name, layouts.REQUIRED[layout] if layout else str(variation)):
             self._station.stage(variation)
             self._loose_scalar |= entrant.call("checked_call", bool, layout=layout)

@@ -30,6 +30,7 @@ STATUSES: dict[Stop, Refused] = {
     Stop.DEADLOCK: "rejected",
     Stop.TRAP: "crashed",
 }
+OUT_OF_WORK = Finding(kind="out_of_work", words="it is too much work for the emulator")
 
 
 class Stopped(BaseException):
@@ -77,6 +78,10 @@ class EmulatedBackend:
         if report.why:
             raise Stopped(_finding(report, launch, program, regions))
 
+    def reload(self) -> None:
+        for program in self._programs.values():
+            program.load()
+
     def _program(self, source: Source, kernel: str) -> Program:
         if source in self._unbuilt:
             _beyond(self._unbuilt[source])
@@ -108,7 +113,7 @@ def _region(introduction: str, tensor: torch.Tensor) -> Region:
 def _finding(report: Report, launch: Launch, program: Program, regions: list[Region]) -> Finding:
     why, words = Stop(report.why), (report.words or b"").decode()
     if why is Stop.OUT_OF_WORK:
-        return Finding(kind="out_of_work", words="it is too much work for the emulator")
+        return OUT_OF_WORK
     line = report.line or (program.line_of(report.place) if report.place else None)
     place = f"{launch.source.name}, line {line}" if line else launch.source.name
     if why is Stop.BEYOND:

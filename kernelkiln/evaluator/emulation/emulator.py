@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from kernelkiln.evaluator.correctness.distributions import OWN
 from kernelkiln.evaluator.correctness.plan import Plan, make_plan
 from kernelkiln.evaluator.correctness.trials import Trials
 from kernelkiln.evaluator.emulation.findings import TOOLS, Outcome
@@ -22,7 +21,7 @@ MAX_BYTES, MAX_FLOPS = 2**22, 10**8
 SHRUNK_BYTES, SHRUNK_FLOPS = 2**18, 4 * 10**6
 MAX_DECLARED, MAX_IN_RANGE, MAX_SHRUNK = 6, 4, 2
 # Basic blocks, for all of a kernel's calls: a count, so that the verdict is the same on any machine.
-STEPS = 250_000_000
+STEPS = 400_000_000
 MAX_SECONDS = 30
 
 UNDECLARED = "The task does not declare this shape, so this is no fault if the kernel is meant only for those it does."
@@ -161,7 +160,8 @@ def _try_case(trials: Trials, entrant: Entrant, case: Case, is_shrunk: bool, ste
     kind = outcome.finding.kind if outcome.finding else None
     if refusal is None or (kind == "out_of_work" and outcome.calls):
         tally.right.append(case.name + " (on only some kinds of input)" * bool(refusal))
-        refusal, second = attempt(True, steps, lambda: trials.pass_call(entrant, case, OWN))
+        refusal, second = attempt(True, max(0, outcome.steps), lambda: trials.pass_once(entrant, case))
+        outcome = second
         if refusal and not (second.finding and second.finding.kind in ("beyond", "out_of_work")):
             tally.advice.append(f"{ORDER} {refusal.reason}")
     elif outcome.finding and kind in ("beyond", "out_of_work"):

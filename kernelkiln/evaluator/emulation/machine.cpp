@@ -44,7 +44,7 @@ constexpr int kWarp = 32, kMaxThreads = 1024;
 // Above a GPU's 512 KB of local memory. The odd part keeps the stacks from sharing cache sets.
 constexpr size_t kStackBytes = 640 * 1024 + 4288;
 // A switch of fibers takes about as long as this many basic blocks.
-constexpr int kSwitchSteps = 4;
+constexpr int kSwitchSteps = 8;
 // No thread needs this many at a small shape.
 constexpr int64_t kEndlessSteps = 30'000'000;
 constexpr int kMaxPolls = 1000;
@@ -134,6 +134,7 @@ bool races_with(const Access& earlier) {
 // Threads that all store one value and read it back are no race here: only a value passed between threads is.
 void check_order(Shadow* shadow, const void* address, size_t size, bool writes, const void* place) {
     Access access = {now, current, place};
+    steps -= size / 2;
     for (Shadow* byte = shadow; byte < shadow + size; ++byte) {
         if (writes) {
             if (races_with(byte->first_read)) fail_at(kRace, place, address, size, true, byte->first_read);

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -144,6 +145,11 @@ class Program:
         machine.wait()
         _run(COMPILER, "-shared", "-Wl,-z,defs,-Bsymbolic", built, stand_ins / "machine.o", "-o", self._file)
 
+        self.load()
+
+    def load(self) -> None:
+        """A new copy, in which the source's global variables have their initial values."""
+        self._file = Path(shutil.copy(self._file, tempfile.mkdtemp()))
         self._library = ctypes.CDLL(str(self._file))
         self._library.kiln_signature.restype = ctypes.POINTER(ctypes.c_ulonglong)
         self._library.kiln_shared_anchor.restype = self._library.kiln_dynamic_shared.restype = _Address

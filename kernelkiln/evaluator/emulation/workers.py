@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from kernelkiln.evaluator import pretend
+from kernelkiln.evaluator import loading, pretend
 from kernelkiln.evaluator.contestant import Contestant
 from kernelkiln.evaluator.correctness.layouts import Layout
-from kernelkiln.evaluator.emulation.backend import EmulatedBackend, Stopped
+from kernelkiln.evaluator.emulation.backend import OUT_OF_WORK, EmulatedBackend, Stopped
 from kernelkiln.evaluator.emulation.findings import Finding, Outcome
 from kernelkiln.evaluator.exchange import Window
 from kernelkiln.evaluator.faults import Refusal
@@ -21,6 +21,8 @@ from kernelkiln.records import Case, Gpu, Kernel, Weights
 from kernelkiln.runtime import DeviceFacts
 
 MEMORY_BYTES = 2**32
+# A call starts only with the steps for this many like the last, which leaves some for the one in reverse order.
+SAFETY = 2
 
 
 class HostBench:
@@ -68,7 +70,8 @@ class HostReferee(Referee):
 class EmulatedContestant(Contestant):
     _backend: EmulatedBackend
     _finding: Finding | None = None
-    _calls = 0
+    _calls = _steps_a_call = 0
+    _was_cut_short = False
 
     def emulate(self, gpu: Gpu) -> None:
         pretend.answer_for(gpu)
@@ -77,7 +80,7 @@ class EmulatedContestant(Contestant):
 
     def begin(self, harsh: bool, steps: int) -> None:
         self._backend.harsh, self._backend.steps, self._backend.doubts = harsh, steps, []
-        self._finding, self._calls = None, 0
+        self._finding, self._calls, self._steps_a_call = None, 0, 0
 
     def outcome(self) -> Outcome:
         """Since `begin`."""
@@ -91,6 +94,11 @@ class EmulatedContestant(Contestant):
     def take_case(self, case: Case) -> list[str]:
         self._backend.addressed.clear()
         with self._as_on_a_gpu():
+            if self._was_cut_short and self._candidate:  # a counter or scratch space that it keeps is now wrong
+                self._was_cut_short = False
+                self._backend.reload()
+                with self._running():
+                    self._candidate.load(loading.load_task(self._task, case.shape, pretend.CPU))
             return super().take_case(case)
 
     def take_weights(self, baseline: str | None) -> Weights:
@@ -98,8 +106,12 @@ class EmulatedContestant(Contestant):
             return super().take_weights(baseline)
 
     def checked_call(self, layout: Layout | None = None, required: bool = True) -> bool:
+        if (before := self._backend.steps) < SAFETY * self._steps_a_call:
+            self._finding = OUT_OF_WORK
+            raise Refusal("timeout", OUT_OF_WORK.words)
+        self._was_cut_short = True
         loose_scalar = super().checked_call(layout, required)
-        self._calls += 1
+        self._was_cut_short, self._calls, self._steps_a_call = False, self._calls + 1, before - self._backend.steps
         return loose_scalar
 
     def _call(self, inputs: list[Any], required: bool) -> object:
