@@ -11,11 +11,13 @@ import torch
 
 from kernelkiln.evaluator.bench import GpuBench
 from kernelkiln.evaluator.building.compilers import Compilers
+from kernelkiln.evaluator.emulation.program import Beyond, Program
+from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
 from kernelkiln.evaluator.timing.stopwatch import TracingStopwatch
 from kernelkiln.evaluator.workers import sandbox
 from kernelkiln.evaluator.workers.limits import MB, Limits
 from kernelkiln.records import Check
-from kernelkiln.runtime import CompileError, ToolchainError
+from kernelkiln.runtime import CompileError, DeviceFacts, ToolchainError
 from kernelkiln.runtime.compiler import Source, compile_kernel
 from kernelkiln.runtime.driver import check
 from kernelkiln.runtime.toolchain import REMEDY, find_toolchain
@@ -30,7 +32,17 @@ class Probe:
         driver = _driver()
         gpu = _gpu(driver)
         nvrtc = _nvrtc()
-        return [driver, gpu, nvrtc, _host_compiler(gpu), _profiler(gpu, nvrtc), _neighbours(gpu), _nvcc(), _sanitizer()]
+        return [
+            driver,
+            gpu,
+            nvrtc,
+            _host_compiler(gpu),
+            _emulator(),
+            _profiler(gpu, nvrtc),
+            _neighbours(gpu),
+            _nvcc(),
+            _sanitizer(),
+        ]
 
     def containment(self) -> list[Check]:
         """From a confined worker, which tries what it should not be able to do."""
@@ -84,7 +96,9 @@ def _gpu(driver: Check) -> Check:
     if driver.state == "ok" and torch.version.cuda is None:
         remedy = "Install a CUDA 13 build of torch: https://pytorch.org/get-started/locally/"
         return Check(name="GPU", state="broken", found=f"torch {torch.__version__} has no CUDA", remedy=remedy)
-    remedy = "Kernels are built here and wait as needs_gpu. Copy the run's folder to a machine with a GPU."
+    remedy = (
+        "Kernels are built and emulated here, and wait as needs_gpu. Copy the run's folder to a machine with a GPU."
+    )
     if driver.state == "ok":
         remedy = "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
     return Check(name="GPU", state="absent", found=f"torch {torch.__version__} sees none", remedy=remedy)
@@ -110,6 +124,17 @@ def _host_compiler(gpu: Check) -> Check:
         found="Python.h is missing" if compiler else "none on PATH",
         remedy="The torch.compile baselines need both. On Debian or Ubuntu: apt install g++ python3-dev",
     )
+
+
+def _emulator() -> Check:
+    remedy = "Without a GPU, kernels are then built and not run. On Debian or Ubuntu: apt install g++"
+    try:
+        Program(TEST_SOURCE, "test", DeviceFacts(**known_gpu(DEFAULT_GPU).model_dump()))
+    except (Beyond, OSError) as error:
+        return Check(
+            name="emulator", state="absent", found=f"it needs g++ 11 or newer, and binutils: {error}", remedy=remedy
+        )
+    return Check(name="emulator", state="ok", found="g++ builds a test kernel for the CPU")
 
 
 def _profiler(gpu: Check, nvrtc: Check) -> Check:

@@ -28,7 +28,8 @@ class Seed(Record):
     kernel: Kernel
 
 
-Size = StrictInt | StrictBool | StrictFloat | StrictStr | None | tuple[StrictInt | StrictFloat, ...]
+_Real = Annotated[StrictFloat, Field(allow_inf_nan=False)]
+Size = StrictInt | StrictBool | _Real | StrictStr | None | tuple[StrictInt | _Real, ...]
 """Mostly a whole number, though some formats also vary an epsilon or a mode with the shape."""
 DType = Literal["float16", "bfloat16", "float32", "float64"]
 Scale = Annotated[float, Field(gt=0, le=1)]

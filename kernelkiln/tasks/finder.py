@@ -49,15 +49,15 @@ def main_file(path: Path) -> Path | None:
     """The file with the reference, if `path` is one task and not a folder of them."""
     if not path.is_dir():
         return path if path.is_file() else None
-    for name in (folder.TASK_FILE, robust.TASK_FILE):
-        if (path / name).is_file() and (name == robust.TASK_FILE or content_of(path / name) != "kernel"):
+    for name in (folder.TASK_FILE, robust.TASK_FILE, definition.DEFINITION_FILE):
+        if (path / name).is_file():
             return path / name
     contents = {file: content_of(file) for file in _entries(path)}
     tasks = [file for file, content in contents.items() if content not in (None, "kernel")]
     if len(tasks) != 1:
         return None
     is_entry = "kernel" in contents.values() and contents[tasks[0]] == "kernelbench"
-    is_problem = tasks[0].name == definition.DEFINITION_FILE or (path / definition.WORKLOAD_FILE).is_file()
+    is_problem = (path / definition.WORKLOAD_FILE).is_file()
     return tasks[0] if is_entry or is_problem else None
 
 

@@ -26,6 +26,7 @@ FENCE = re.compile(r"\s*(`{3,}|~{3,})[\w+#. -]*")
 OPENS_A_QUOTATION = ('"""', "'''", "/*", 'R"')
 NOT_BLANK = re.compile(r"[^\s\ufeff]")
 TOML_FIXES = (
+    (r"\xa0", "The line has a non-breaking space: type the space again."),
     (r"[\u201c\u201d\u2018\u2019]", 'Use straight quotes, as in "this".'),
     (r"\\", "Write a path with forward slashes, or in single quotes."),
     (r"=\s*(True|False)\b", "Write true and false in lower case."),
@@ -68,8 +69,8 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_code(path: Path) -> str:
-    return without_fences(read_text(path))
+def read_code(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    return without_fences(read_text(path, max_bytes))
 
 
 def without_fences(text: str) -> str:

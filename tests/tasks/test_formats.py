@@ -134,6 +134,15 @@ def test_a_definition_with_its_workloads(tmp_path, without_gpu):
     without_gpu.check(task, without_gpu.inspect(task))
 
 
+def test_sorted_keys_and_a_fence_change_nothing(tmp_path):
+    files = {
+        "definition.json": json.dumps(DEFINITION, sort_keys=True),
+        "workload.jsonl": ["```json", workload(3), "```"],
+    }
+    x, var, eps = at(read_task(write(tmp_path, files)), 0)[1]
+    assert (x.shape, var.shape, eps) == ((3, 16), (3, 1), 0.5)
+
+
 def test_flashinfers_layout_and_wrapped_lines(tmp_path):
     lines = [{"definition": name, "workload": workload(rows)} for name, rows in (("norm", 5), ("other", 6))]
     write(tmp_path, {"definitions/op/norm.json": DEFINITION, "workloads/op/norm.jsonl": lines})

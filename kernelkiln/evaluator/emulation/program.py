@@ -134,7 +134,7 @@ class Program:
 
     def __init__(self, source: Source, kernel: str, facts: DeviceFacts) -> None:
         machine, stand_ins = _start_building_the_machine(), _stand_ins()
-        self._name, folder = source.name, Path(tempfile.mkdtemp())
+        self._name, folder = source.name, Path(tempfile.mkdtemp(dir=Path.cwd()))
         self._file, text, built = folder / "kernel.so", folder / "kernel.cpp", folder / "kernel.o"
         parts = ("#include <device.h>", f'#line 1 "{source.name}"', translate(source.text), "#include <entry.h>")
         text.write_text("\n".join(parts), encoding="utf-8")
@@ -149,7 +149,7 @@ class Program:
 
     def load(self) -> None:
         """A new copy, in which the source's global variables have their initial values."""
-        self._file = Path(shutil.copy(self._file, tempfile.mkdtemp()))
+        self._file = Path(shutil.copy(self._file, tempfile.mkdtemp(dir=Path.cwd())))
         self._library = ctypes.CDLL(str(self._file))
         self._library.kiln_signature.restype = ctypes.POINTER(ctypes.c_ulonglong)
         self._library.kiln_shared_anchor.restype = self._library.kiln_dynamic_shared.restype = _Address
@@ -206,7 +206,7 @@ class Program:
 
 @functools.cache
 def _stand_ins() -> Path:
-    folder = Path(tempfile.mkdtemp())
+    folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
     for name, text in STAND_INS.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")

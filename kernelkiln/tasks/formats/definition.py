@@ -13,7 +13,7 @@ from kernelkiln.errors import InputError
 from kernelkiln.records import MAX_SHAPES, Shape, Size, Task
 from kernelkiln.tasks.formats.random_inputs import random_input
 from kernelkiln.tasks.source import defined_names, parse_source, unused_name
-from kernelkiln.tasks.text import json_values, read_json, read_text, suggest, validate
+from kernelkiln.tasks.text import json_values, read_code, read_json, suggest, validate
 
 DEFINITION_FILE, WORKLOAD_FILE = "definition.json", "workload.jsonl"
 MAX_WORKLOAD_BYTES = 2**24
@@ -68,6 +68,10 @@ def read(file: Path, name: str) -> Task:
     for needed in filter(None, ("run", definition.custom_inputs_entrypoint)):
         if needed not in defined_names(tree):
             raise InputError(f"{file}: reference does not define {needed}.")
+    # A tool that sorts a file's keys loses the inputs' order, which the reference's parameters still have.
+    parameters = [node.arg for node in ast.walk(getattr(_run(tree), "args", tree)) if isinstance(node, ast.arg)]
+    if definition.inputs.keys() <= set(parameters):
+        definition.inputs = dict(sorted(definition.inputs.items(), key=lambda item: parameters.index(item[0])))
     workloads = list(_workloads(definition, file))
     custom = [key for key in definition.inputs if any(key in found for _, found in workloads)]
     settings = _distinct([sizes for sizes, _ in workloads], definition)
@@ -94,6 +98,10 @@ def read(file: Path, name: str) -> Task:
     )
 
 
+def _run(tree: ast.Module) -> ast.AST:
+    return next((node for node in tree.body if getattr(node, "name", "") == "run"), ast.Module([], []))
+
+
 def _workloads(definition: _Definition, file: Path) -> Iterator[tuple[dict[str, Size], set[str]]]:
     """Each one's axes and scalars, and the inputs that the reference's own function makes."""
     free = [key for key, axis in definition.axes.items() if axis.type == "var"]
@@ -106,7 +114,7 @@ def _workloads(definition: _Definition, file: Path) -> Iterator[tuple[dict[str, 
         yield {}, set(definition.inputs) if definition.custom_inputs_entrypoint else set()
         return
     count = 0
-    for line, entry in json_values(read_text(lines, MAX_WORKLOAD_BYTES), lines):
+    for line, entry in json_values(read_code(lines, MAX_WORKLOAD_BYTES), lines):
         if isinstance(entry, dict) and "workload" in entry:
             if entry.get("definition", definition.name) != definition.name:
                 continue
@@ -166,7 +174,9 @@ class _Writer:
             making = f"    custom = {alias}({{{known}}}, torch.empty(0).device)\n"
         inputs = "".join(f"        {self._input(key, key in custom)},\n" for key in definition.inputs)
         result = f"run({arguments})"
-        if any(isinstance(node, ast.Return) and isinstance(node.value, ast.Dict) for node in ast.walk(self._run())):
+        if any(
+            isinstance(node, ast.Return) and isinstance(node.value, ast.Dict) for node in ast.walk(_run(self._tree))
+        ):
             result = f"tuple(map({result}.get, {list(definition.outputs)!r}))"
         parts = [
             definition.reference.rstrip(),
@@ -176,9 +186,6 @@ class _Writer:
             "def get_init_inputs():\n    return []\n",
         ]
         return "\n\n\n".join(parts)
-
-    def _run(self) -> ast.AST:
-        return next((node for node in self._tree.body if getattr(node, "name", "") == "run"), self._tree)
 
     def _fixed_axes(self) -> Iterator[str]:
         derived = {}
