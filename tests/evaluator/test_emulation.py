@@ -173,13 +173,15 @@ def on_a_gpu(evaluator, native, task):
     shapes = {name: ShapeBaselines(timings={"eager": timing}, floor_us=0) for name in facts.shapes}
     baselines = Baselines(environment=evaluator.environment, copy_gb_per_s=1, shapes=shapes)
     verdict = evaluator.evaluate(task, facts, native, 60, baselines)
-    return verdict if verdict.refused else evaluator.sanitize(task, facts, native, verdict, 60)
+    verdict = verdict if verdict.refused else evaluator.sanitize(task, facts, native, verdict, 60)
+    print(verdict.status, verdict.reason, verdict.sanitizer)
+    return verdict
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.parametrize("name", [*RIGHT, *builtin_names()])
 def test_a_gpu_passes_the_same_kernels(name, on_gpu):
-    verdict = on_a_gpu(on_gpu, *RIGHT[name])
+    verdict = on_a_gpu(on_gpu, *RIGHT.get(name) or (read_task_seeds(name)[0].kernel, read_task(name)))
     assert verdict.status == "passed", verdict.reason
 
 

@@ -129,6 +129,14 @@ def test_a_reference_that_asserts_on_the_gpu_outside_its_domain_is_usable(on_gpu
     assert verdict.status == "passed" and "scaled by 100" in verdict.notes[0], verdict.reason
 
 
+def test_a_task_may_read_a_value_and_be_cast_and_scaled(on_gpu):
+    source = LEAKY.source.replace("(x, 0.1)", "(x, 0.1 if x.abs().max().item() >= 0 else 0)")
+    task = on_gpu.scale(TASK.model_copy(update={"source": source, "dtype": "float64", "scale": 0.25}))
+    verdict = judge(on_gpu, kernel(cuda=LEAKY_CUDA.replace("float", "double").replace("0.1f", "0.1")), task)
+    assert (verdict.status, verdict.precision) == ("passed", "float64"), verdict.reason
+    assert "main with rows=1024" in verdict.reason and "scaled to 0.25" in verdict.marks
+
+
 HIDDEN_FAULTS = {
     "memcheck": "if (i < count && x[i + 1] == 12345.f) return;",
     "racecheck": "__shared__ volatile int s[256]; s[threadIdx.x] = 0; if (s[255 - threadIdx.x] == 12345) return;",
@@ -166,7 +174,7 @@ from torch.utils.cpp_extension import load_inline
 CUDA = '''#include <torch/extension.h>
 namespace {{ {LEAKY_CUDA} }}
 torch::Tensor own(torch::Tensor x) {{
-    x = x.triton();
+    x = x.contiguous();
     auto y = torch::empty_like(x);
     leaky<<<x.numel() / 256 + 1, 256>>>(x.data_ptr<float>(), y.data_ptr<float>(), x.numel());
     return y;
