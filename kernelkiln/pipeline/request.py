@@ -49,7 +49,7 @@ def read_request(
 
     settings = _settings(given, earlier)
     request = Request(settings, base_url)
-    _read_tasks(request, names, earlier)
+    _read_tasks(request, names, earlier, given.keys())
     if seed_paths:
         if len(request.tasks) + len(request.unreadable) > 1:
             raise InputError("--seed needs a single task, or it is unclear which the kernel is for.")
@@ -62,7 +62,7 @@ def _is_run_file(name: str | Path) -> bool:
     return Path(name).suffix.lower() == ".toml" and Path(name).name != "task.toml"
 
 
-def _read_tasks(request: Request, names: Sequence[str | Path], earlier: Run | None) -> None:
+def _read_tasks(request: Request, names: Sequence[str | Path], earlier: Run | None, given: Collection[str]) -> None:
     stored = earlier.tasks if earlier else {}
     for name, path in _wanted(names, stored):
         try:
@@ -73,8 +73,7 @@ def _read_tasks(request: Request, names: Sequence[str | Path], earlier: Run | No
         if not task.source:  # it was never read
             request.unreadable[name] = str(stored[name].error)
             continue
-        rescaled = {"scale": None} | request.settings.for_tasks
-        task = task.model_copy(update={"name": name, **rescaled})
+        task = _as_set(task.model_copy(update={"name": name}), request.settings, stored.get(name), given)
         if request.tasks.setdefault(name, task) != task:
             raise InputError(f"Two different tasks are named {name}. Rename one.")
         _is_unchanged(task, stored.get(name))
@@ -98,13 +97,24 @@ def _wanted(names: Sequence[str | Path], stored: Collection[str]) -> Iterator[tu
             yield from named_tasks(path).items()
 
 
+def _as_set(task: Task, settings: Settings, known: TaskRun | None, given: Collection[str]) -> Task:
+    """A task of the run keeps its scale and dtype unless this command gives them, so one task can be scaled alone."""
+    chosen = {"scale": None} | settings.for_tasks
+    if known and known.task.source:
+        if "scale" not in given:
+            chosen["scale"] = known.task.scale
+        if "dtype" not in given and settings.dtype:
+            chosen["dtype"] = known.task.dtype
+    return task.model_copy(update=chosen)
+
+
 def _is_unchanged(task: Task, known: TaskRun | None) -> None:
     if not known or not (known.baselines or any(attempt.prompt or attempt.verdict for attempt in known.attempts)):
         return
     if changed := [name for name, value in known.task.as_requested if getattr(task, name) != value]:
         raise InputError(
             f"The task {task.name} has changed since this run began, in its {' and '.join(changed)}, so its results "
-            "would not compare. Use a new --out, or give only --out to go on with the stored tasks."
+            "would not compare. Leave it out, use a new --out, or give only --out to go on with the stored tasks."
         )
 
 

@@ -111,7 +111,7 @@ class Verdict(Record):
             "same-seed weights": self.weights == "same_seed",
             "wrong on undeclared inputs": any(probe.outcome in ("wrong", "crashed") for probe in self.probes),
             "timed with events": bool(self.results and self.environment and self.environment.timer == "events"),
-            f"scaled to {self.scale}": self.scale is not None,
+            f"scaled to {self.scale or 1:g}": self.scale is not None,
             "emulated": self.emulated,
             "shared GPU": self.shared_gpu,
             "not sanitized": self.sanitizer is not None and self.sanitizer.state != "passed",

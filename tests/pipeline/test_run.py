@@ -99,6 +99,15 @@ def test_a_run_keeps_its_dtype_and_scale(run, endpoint):
             run([], **{change: value})
 
 
+def test_a_task_that_is_too_large_can_be_scaled_alone(run, machine, on_stand_in, leaky_file, tmp_path):
+    machine(on_stand_in)
+    (huge := tmp_path / "huge.py").write_text(LEAKY_SOURCE.replace("rows = 64", "rows = 2**25"))
+    assert "too large" in run([leaky_file, huge], attempts=0).tasks["huge"].error
+    run(huge, scale=2**-20)
+    for tasks in ([leaky_file, huge], []):
+        assert [(part.error, part.task.scale) for part in run(tasks).tasks.values()] == [(None, None), (None, 2**-20)]
+
+
 def test_with_a_gpu_it_goes_seeds_first_then_proposes_repairs_and_speeds_up(
     run, endpoint, machine, on_stand_in, tmp_path
 ):
