@@ -29,6 +29,7 @@ SIGNS_OF_PRETENCE = (
     "not compiled with cuda",
     "requires cuda support",
     "(in torch.cuda)",
+    "cuda error",
     "no cuda gpus",
     "no nvidia driver",
     "dummy base class",
