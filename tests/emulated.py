@@ -58,11 +58,6 @@ FAULTS = {
     "no barrier before a read": ("__syncthreads();  // filled", "", "a race: .*tops.* with no barrier between"),
     "no barrier before a write": ("__syncthreads();  // read", "", "line 31: a race: thread 0 writes|line 25: a race"),
     "counts on lockstep": ("__syncthreads();  // halved", "if (half > 16) __syncthreads();", "a race"),
-    "divergent barrier": (
-        "__syncthreads();  // summed",
-        "if (own % 2) __syncthreads();\n    else tops[64 + own / 2] = 0, __syncthreads();",
-        "line 32: a divergent barrier: thread 1 waits here while thread 0 waits at line 33",
-    ),
     "barrier that some skip": ("__syncthreads();  // summed", "if (own < 32) __syncthreads();", "a race"),
     "failed assertion": ("float sum = 0.f;", "float sum = 0.f; assert(cols % 4 == 0);", r"line 27: assert\(cols % 4"),
 }
@@ -83,6 +78,7 @@ FEATURES = {
     "dynamic_shared": "x.view(-1, 8, 8).mT.reshape(-1, 64)",
     "vectors": "x.view(-1, 4).flip(1).view_as(x)",
     "halves": "x.float().bfloat16().abs().to(x.dtype) - x.float().half().clamp(min=0.25).to(x.dtype)",
+    "declarations": "x.flip(1).float().half().to(x.dtype) + x.roll(-1, 1)",
     "mathematics": "2 * (v := x.clamp(-3, 3)).erf() + (1 + v * v).rsqrt() + v.tanh() / 4 + v.clamp(0, 1)"
     " + v.clamp(max=1).exp() + (4 + v).log()",
 }

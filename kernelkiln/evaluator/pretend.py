@@ -121,6 +121,7 @@ def answer_for(gpu: Gpu) -> None:
         "get_device_properties": properties,
         "is_available": True,
         "is_current_stream_capturing": False,
+        "set_device": None,
         "synchronize": None,
     }
     for name, answer in answers.items():

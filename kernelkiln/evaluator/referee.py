@@ -14,7 +14,7 @@ from kernelkiln.evaluator.correctness.fences import bits
 from kernelkiln.evaluator.correctness.reference import Reference
 from kernelkiln.evaluator.correctness.ruling import Ruling
 from kernelkiln.evaluator.exchange import Exchange, Window, exchange_bytes
-from kernelkiln.evaluator.faults import NO_MEMORY, Refusal, blame
+from kernelkiln.evaluator.faults import NO_MEMORY, Refusal, blame, describe
 from kernelkiln.records import Case, Environment, Task, TaskFacts
 from kernelkiln.runtime import DriverError, ToolchainError
 
@@ -89,13 +89,15 @@ class Referee:
             return self._reference.depends_on_inputs(usable)
 
     def check_on_cpu(self, task: Task, case: Case) -> bool:
-        """Gives whether it may depend on its inputs. An error proves nothing, since the task may need a GPU."""
+        """Gives whether it may depend on its inputs. Most errors prove nothing, since the task may need a GPU."""
         try:
             reference = Reference(task, case, torch.device("cpu"))
             reference.check_itself()
             return reference.depends_on_inputs(variations(task, case.facts))
         except Refusal:
             raise
+        except IndexError as error:
+            raise Refusal("bad_task", describe(error)) from None
         except Exception:
             return True
 

@@ -75,6 +75,8 @@ def locate_task(name: str | Path) -> Path:
 
 def find_tasks(path: Path) -> list[Path]:
     """The task at `path`, or all that are in that folder, at any depth."""
+    if _lacks_its_task_file(path):
+        return [path]  # reading it will say so
     if path.is_dir() and not main_file(path) and (inside := list(_search(path))):
         return inside
     return [locate_task(path)]
@@ -96,6 +98,10 @@ def named_tasks(path: Path) -> dict[str, Path]:
     return {name if counts[name] == 1 else str(found): found for found, name in names.items()}
 
 
+def _lacks_its_task_file(path: Path) -> bool:
+    return (path / folder.SETTINGS_FILE).is_file() and not main_file(path)
+
+
 def _search(top: Path) -> Iterator[Path]:
     """Any Python file at the top counts as a task, so that one that is broken past recognition is not passed over."""
     waiting, seen, searched = _entries(top)[::-1], {top.resolve()}, 0
@@ -107,7 +113,7 @@ def _search(top: Path) -> Iterator[Path]:
             content = content_of(path)
             if content != "kernel" and (content or (path.parent == top and path.suffix == ".py")):
                 yield path
-        elif main_file(path):
+        elif main_file(path) or _lacks_its_task_file(path):
             yield path
         elif path.resolve() not in seen and not (path / "pyvenv.cfg").exists():
             seen.add(path.resolve())

@@ -4,7 +4,7 @@ import pytest
 from emulated import FAULTS, FEATURES, ROWS, feature_pair, rows_kernel
 from samples import LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel, leaky_task, task_of
 
-from kernelkiln.evaluator.emulation.program import translate
+from kernelkiln.evaluator.emulation.translation import translate
 from kernelkiln.records import Baselines, ShapeBaselines, SizeRange, Timing
 from kernelkiln.tasks.finder import builtin_names
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
@@ -40,17 +40,32 @@ def test_a_fault_is_refused_with_its_place(name, without_gpu):
     assert re.search(words, verdict.reason), verdict.reason
 
 
-def test_a_shuffle_that_waits_for_lanes_at_a_barrier(without_gpu):
-    """It could hang a GPU, so it is not among the faults above."""
-    verdict = judge(without_gpu, rows_kernel("sum = warp_sum(sum);", "if (own < 8) sum = warp_sum(sum);"), ROWS)
-    assert "line 6: a divergent barrier: thread 0 waits for a lane in its mask that waits at line 30" in verdict.reason
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (
+            "sum = warp_sum(sum);",
+            "if (own < 8) sum = warp_sum(sum);",
+            "line 6: .* a lane in its mask that waits at line 30",
+        ),
+        (
+            "__syncthreads();  // read",
+            "if (own % 2) __syncthreads();\nelse __syncthreads();",
+            "line 30: .* waits at line 31",
+        ),
+    ],
+)
+def test_a_divergent_barrier_is_refused(old, new, words, without_gpu):
+    """These could hang a GPU, so they are not among the faults above."""
+    verdict = judge(without_gpu, rows_kernel(old, new), ROWS)
+    assert verdict.status == "rejected" and "a divergent barrier" in verdict.reason and re.search(words, verdict.reason)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
         ("    if (i", '    asm volatile("" ::: "memory");\n    if (i', "inline PTX (kernel.cu, line 3)"),
-        ("__global__", "#include <mma.h>\n__global__", "tensor cores"),
+        ("__global__", "#include <mma.h>\nusing nvcuda::wmma::fragment;\n__global__", "tensor cores"),
         ("    if (i", "    __shared__ volatile int s[256];\n    s[threadIdx.x] = 0;\n    if (i", "volatile shared"),
         ("    if (i", "    for (int n = 0; n < 5000 && *(volatile float*)x != 2;) ++n;\n    if (i", "waiting for"),
         ("0.1f * x[i]", "__fmul_rz(0.1f, x[i])", "__fmul_rz (kernel.cu, line 3)"),
@@ -134,12 +149,20 @@ def test_a_declared_range_is_held_to(without_gpu):
             "    for (unsigned n = 1; n != 0 && x[0] != n + 2.5f; n += 2 * (count > 0)) {}\n    if (i",
             "never to end",
         ),
+        ("    if (i", "    if (i % 2) __syncthreads();\n    if (i", "line 3: a divergent barrier: thread 1 waits here"),
     ],
-    ids=["unwritten shared memory", "order of threads", "endless loop"],
+    ids=["unwritten shared memory", "order of threads", "endless loop", "skipped barrier"],
 )
 def test_what_a_gpu_may_put_up_with_is_advice(old, new, words, without_gpu):
     verdict = judge(without_gpu, leaky(old, new))
     assert (verdict.status, words in verdict.advice[0]) == ("needs_gpu", True)
+
+
+def test_an_update_that_should_be_atomic_is_advice(without_gpu):
+    body = 'y = x.new_zeros(len(x))\nkernels.launch("add", x, y, grid=len(x), block=129)\nreturn y'
+    cuda = "__global__ void add(float* x, float* y) { y[blockIdx.x] += x[blockIdx.x * 129 + threadIdx.x]; }"
+    (advice,) = judge(without_gpu, kernel(body, cuda), task_of("x.sum(1)")).advice
+    assert "line 1: a race: thread 1 reads byte 0 of argument 2" in advice
 
 
 def test_a_task_that_does_not_shrink_needs_a_gpu(without_gpu):

@@ -79,6 +79,12 @@ def test_a_task_may_read_values(without_gpu, task):
     assert facts_of(without_gpu, task).outputs[0].shape[1] == 2**12
 
 
+def test_an_index_out_of_range_is_found_without_a_gpu(without_gpu):
+    task = task_of("x[rows]", "torch.rand(4, 4), torch.arange(9)", "x, rows")
+    with pytest.raises(Refusal, match="IndexError"):
+        without_gpu.check(task, without_gpu.inspect(task))
+
+
 def test_the_dtype_casts_weights_and_floating_inputs_only(without_gpu):
     facts = facts_of(without_gpu, AFFINE.model_copy(update={"dtype": "bfloat16"}))
     assert list(map(str, (*facts.inputs, *facts.state.values(), *facts.outputs))) == [

@@ -193,6 +193,12 @@ def test_a_mistake_in_a_definition_is_named(tmp_path, change, lines, words):
     assert words in str(caught.value)
 
 
+def test_settings_without_their_task_are_not_passed_over(tmp_path):
+    (path,) = named_tasks(write(tmp_path, {"mine/task.toml": "", "mine/tasks.py": LEAKY_SOURCE})).values()
+    with pytest.raises(InputError, match=r"it has no task\.py"):
+        read_task(path)
+
+
 def test_a_folder_is_searched_at_any_depth(tmp_path, monkeypatch):
     tasks = ["one/10_a.py", "one/2_b.py", "one/same.py", "two/same.py", "two/deep/own/task.py"]
     others = {

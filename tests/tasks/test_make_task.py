@@ -122,6 +122,20 @@ def test_inputs_keep_their_type_range_and_layout(tmp_path):
     assert torch.equal(drawn[4], inputs[4])
 
 
+def test_indices_follow_the_size_that_they_index(tmp_path):
+    folder = make_task(F.cross_entropy, [torch.randn(64, 1000), torch.arange(5, 995, 15)[:64]], tmp_path)
+    assert "torch.randint(0, x_dim1, [x_dim0]" in read_task(folder).source
+
+
+def test_a_function_that_imports_a_neighbour_is_traced(tmp_path):
+    def uses_a_neighbour(x):
+        from samples import LEAKY
+
+        return x * len(LEAKY.shapes)
+
+    assert "was traced" in read_task(make_task(uses_a_neighbour, torch.randn(3), tmp_path)).source
+
+
 def test_a_module_in_another_type(tmp_path, without_gpu):
     task = read_task(make_task(nn.Linear(16, 4).bfloat16(), torch.randn(3, 16).bfloat16(), tmp_path))
     assert without_gpu.inspect(task, False).shapes["example"].state["weight"].dtype == "bfloat16"

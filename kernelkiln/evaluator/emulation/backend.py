@@ -8,6 +8,7 @@ import torch
 from kernelkiln.evaluator.correctness import fences
 from kernelkiln.evaluator.emulation.findings import Finding
 from kernelkiln.evaluator.emulation.program import Beyond, Program, Region, Report, Stop
+from kernelkiln.evaluator.emulation.translation import has_early_return
 from kernelkiln.evaluator.loading import dtype_name
 from kernelkiln.evaluator.workers import channel
 from kernelkiln.records import Refused
@@ -73,7 +74,8 @@ class EmulatedBackend:
         regions += [_region("a", tensor) for tensor in list(self.addressed.values())]
         contents = [value for value in values if isinstance(value, bytes)]
         report, doubt, self.steps = program.run(launch.grid, launch.block, contents, regions, self.harsh, self.steps)
-        if doubt.why:
+        # Leaving by a return before a barrier is common, and works.
+        if doubt.why and not (doubt.why == Stop.SKIPPED_BARRIER and has_early_return(launch.source.text)):
             self.doubts.append(_finding(doubt, launch, program, regions).words)
         if report.why:
             raise Stopped(_finding(report, launch, program, regions))
@@ -136,6 +138,13 @@ def _finding(report: Report, launch: Launch, program: Program, regions: list[Reg
             )
         case Stop.DIVERGENT_BARRIER:
             words = f"a divergent barrier: {thread} waits here while {other} waits at line {report.other_line}"
+        case Stop.SKIPPED_BARRIER:
+            words = f"a divergent barrier: {thread} waits here, and {other} of its warp never comes"
+        case Stop.GLOBAL_RACE:
+            words = (
+                f"a race: {thread} reads {_whereabouts(report.address, regions)}, which another thread wrote "
+                f"at line {program.line_of(report.other_place)} with no barrier or fence; an update needs an atomic"
+            )
         case Stop.DEADLOCK:
             words = f"a divergent barrier: {thread} waits for a lane in its mask that waits at line {report.other_line}"
     words = f"{place}: {words} (in {launch.kernel}, block {_trimmed(list(report.block), launch.grid)})."

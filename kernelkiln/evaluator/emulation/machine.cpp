@@ -64,7 +64,12 @@ struct Thread {
 struct Access { uint32_t time; int thread; const void* place; };
 struct Shadow { Access write, first_read, other_read; };
 
+// The last write to some of global memory's addresses: enough to catch threads that all update one value.
+struct GlobalWrite { const void* address; Access access; };
+constexpr size_t kGlobalWrites = 1 << 12;
+
 Thread threads[kMaxThreads];
+GlobalWrite global_writes[kGlobalWrites];
 Shadow shadows[kDynamicBytes];
 alignas(128) char argument_bytes[kArgumentBytes];
 void* scheduler[5];
@@ -73,9 +78,11 @@ int fibers, current, thread_count;
 Request* request;
 Report *report, *doubt;
 Votes votes;
+// Whether this launch has shown that it orders global memory by itself.
+bool has_fenced;
 int64_t steps, steps_at_switch;
 // Two accesses are in order if a barrier, or within a warp any collective, came between their times.
-uint32_t now = 1, block_synced_at, warp_synced_at[kMaxThreads / kWarp];
+uint32_t now = 1, launched_at, block_began_at, block_synced_at, warp_synced_at[kMaxThreads / kWarp];
 
 // swapcontext makes a system call each time, so it only starts a fiber.
 [[gnu::noipa, noreturn]] void jump(void** context) { __builtin_longjmp(context, 1); }
@@ -151,7 +158,7 @@ void check_order(Shadow* shadow, const void* address, size_t size, bool writes, 
 
 // Gives the shadow of shared memory, and null for any other.
 Shadow* locate(const void* address, size_t size, bool writes, const void* place) {
-    if (on_stack(address)) return nullptr;
+    if (!request || on_stack(address)) return nullptr;  // there is none while the library loads
     Shadow* shadow = shadows;
     for (Region* region = request->regions; region < request->regions + request->region_count; ++region) {
         size_t offset = (char*)address - region->begin;
@@ -162,8 +169,20 @@ Shadow* locate(const void* address, size_t size, bool writes, const void* place)
     return nullptr;
 }
 
+void check_global_order(const void* address, bool writes, const void* place) {
+    GlobalWrite& last = global_writes[size_t(address) / 2 % (kGlobalWrites - 1)];
+    if (writes) last = {address, {now, current, place}};
+    if (writes || last.address != address || last.access.time < launched_at || has_fenced || doubt->why) return;
+    if (last.access.time < block_began_at || races_with(last.access)) {
+        note(doubt, kGlobalRace, place);
+        doubt->address = address, doubt->other_place = last.access.place;
+    }
+}
+
 void touch(const void* address, size_t size, bool writes, const void* place) {
     if (Shadow* shadow = locate(address, size, writes, place)) check_order(shadow, address, size, writes, place);
+    else if (request && !on_stack(address) && !is_global_variable(address) && size > 1)  // a byte may be g++'s guard
+        check_global_order(address, writes, place);
 }
 
 void count_poll(const void* address, size_t size, const void* place) {
@@ -253,6 +272,9 @@ bool pass_barrier() {
     for (current = 0; current < thread_count; ++current) {
         Thread& own = threads[current];
         if (own.state != kAtBarrier) continue;
+        for (int other = current - 1; other <= current + 1; other += 2)
+            if (other >= 0 && other < thread_count && other / kWarp == current / kWarp && threads[other].state == kDone)
+                if (!doubt->why) note(doubt, kSkippedBarrier, nullptr)->line = own.line, doubt->other_thread = other;
         if (last >= 0 && threads[last].line != own.line) {
             Report* found = note(last / kWarp == current / kWarp ? report : doubt, kDivergentBarrier, nullptr);
             found->line = own.line, found->other_line = threads[last].line, found->other_thread = last;
@@ -267,6 +289,7 @@ void run_block() {
     for (Region* region = request->regions; region < request->regions + request->region_count; ++region)
         if (region->shared) memset(region->begin, request->harsh ? 0xFF : 0, region->size);
     for (int thread = 0; thread < thread_count; ++thread) threads[thread].state = kReady, threads[thread].polls = 0;
+    block_began_at = ++now;
     int warps = (thread_count + kWarp - 1) / kWarp;
     do {
         block_synced_at = ++now;
@@ -296,6 +319,7 @@ int64_t warp(WarpOp op, unsigned mask, int64_t value, int source_lane) {
     return own.value;
 }
 
+void fence() { has_fenced = true; }
 int lane() { return current % kWarp; }
 void stop(Stop why, const char* words) { fail(why, CALLER, words); }
 void poll(const void* address, size_t size) { count_poll(address, size, CALLER); }
@@ -333,6 +357,7 @@ extern "C" {
 // `doubted` gets what was odd and did not stop it. The steps that are left go back into the request.
 [[gnu::visibility("default")]] void kiln_launch(Request* asked, Report* reported, Report* doubted) {
     request = asked, report = reported, doubt = doubted, steps = asked->steps;
+    launched_at = ++now, has_fenced = false;
     gridDim = asked->grid, blockDim = asked->block, thread_count = blockDim.x * blockDim.y * blockDim.z;
     char* next = argument_bytes;
     for (int place = 0; place < asked->argument_count; ++place) {

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelkiln.evaluator.emulation.findings import COMPILER
+from kernelkiln.evaluator.emulation.translation import STAND_INS, translate, what_is_lacking
 from kernelkiln.runtime import DeviceFacts
 from kernelkiln.runtime.compiler import Source
-from kernelkiln.runtime.headers import LIBCUDACXX
 from kernelkiln.runtime.launch import Dims
 from kernelkiln.runtime.signature import decode_parameter
 from kernelkiln.runtime.toolchain import SHIMS
@@ -32,28 +32,11 @@ KERNEL_FLAGS = (
     *("--param=tsan-distinguish-volatile=1", "--param=tsan-instrument-func-entry-exit=0"),
     "-fsanitize-coverage=trace-pc",
 )
-# device.h has declared all that the empty ones would.
-STAND_INS = {
-    **dict.fromkeys(("cuda_fp16.h", "cuda_bf16.h"), "#include <halves.h>\n"),
-    **dict.fromkeys(("cuda.h", "cuda_runtime.h", "cuda_runtime_api.h", "device_launch_parameters.h"), ""),
-    **dict.fromkeys(("vector_types.h", "vector_functions.h", "assert.h", "cassert"), ""),
-    **{f"cuda/std/{name}": f"#include <{name}>\nnamespace cuda {{ namespace std = ::std; }}\n" for name in LIBCUDACXX},
-    "math_constants.h": "#define CUDART_INF_F INFINITY\n#define CUDART_NAN_F NAN\n#define CUDART_PI_F float(M_PI)\n",
-}
-FEATURES = {
-    "mma": "tensor cores",
-    "cooperative_groups": "cooperative groups",
-    "cub/": "CUB",
-    "cuda_fp8": "float8",
-    "CUtensorMap": "TMA",
-    "__cluster": "clusters",
-}
-INLINE_PTX = re.compile(r"\b(?:asm|__asm__)\s*(?:volatile|__volatile__)?\s*\(")
-DYNAMIC_SHARED = re.compile(r"(?:extern([^;{}]*?)__shared__|__shared__\s+extern)([^;=]*?)(\w+)\s*\[\s*\]([^;]*);")
 SHARED_SYMBOL = re.compile(r"^ *\d+: (\w+) +(\w+) TLS +\w+ +\w+ +\w+ (.+)$", re.MULTILINE)
+# What g++ keeps beside a variable that has a constructor.
+GUARDS = ("guard variable", "__tls_guard")
 # As in machine.h. A GPU allows 32 KB of arguments.
 MAX_ARGUMENTS = 256
-MAX_PROBLEM_CHARACTERS = 160
 
 
 class Beyond(Exception):
@@ -68,6 +51,8 @@ class Stop(enum.IntEnum):
     DIVERGENT_BARRIER = enum.auto()
     DEADLOCK = enum.auto()
     TRAP = enum.auto()
+    SKIPPED_BARRIER = enum.auto()
+    GLOBAL_RACE = enum.auto()
     DOUBT = enum.auto()
     BEYOND = enum.auto()
     OUT_OF_WORK = enum.auto()
@@ -116,19 +101,6 @@ class Report(ctypes.Structure):
     )
 
 
-def translate(text: str) -> str:
-    """Rewrites the two things that no macro can. Lines keep their numbers."""
-
-    def as_pointer(found: re.Match[str]) -> str:
-        before, kind, name, sides = (part or "" for part in found.groups())
-        lost_lines = "\n" * (found[0].count("\n") - "".join((before, kind, sides)).count("\n"))
-        kind = re.sub(r"\b(__align__|alignas)\s*\((?:[^()]|\([^()]*\))*\)", "", before + kind)
-        return f"static {kind} (*const {name}){sides} = kiln::DynamicShared();{lost_lines}"
-
-    text = INLINE_PTX.sub(lambda found: "KILN_PTX(" + "\n" * found[0].count("\n"), text)
-    return DYNAMIC_SHARED.sub(as_pointer, text)
-
-
 class Program:
     """Raises Beyond for a source that the host compiler cannot build."""
 
@@ -141,7 +113,7 @@ class Program:
         defines = [f"-D__CUDA_ARCH__={'{}{}0'.format(*facts.capability)}", f"-DKILN_KERNEL={kernel}"]
         defines += [flag for flag in source.flags if re.match(r"-[DU]\w", flag)]
         includes = [f"-I{found}" for found in (stand_ins, HERE / "include", SHIMS)]
-        _run(COMPILER, *COMMON_FLAGS, *KERNEL_FLAGS, *defines, *includes, "-c", text, "-o", built)
+        _run(COMPILER, *COMMON_FLAGS, *KERNEL_FLAGS, *defines, *includes, "-c", text, "-o", built, source=source.text)
         machine.wait()
         _run(COMPILER, "-shared", "-Wl,-z,defs,-Bsymbolic", built, stand_ins / "machine.o", "-o", self._file)
 
@@ -195,12 +167,16 @@ class Program:
 
     def _find_shared(self) -> list[Region]:
         symbols = SHARED_SYMBOL.findall(_run("readelf", "--syms", "--wide", "--demangle", self._file))
-        variables = [(name.rpartition("::")[2], int(offset, 16), int(size, 0)) for offset, size, name in symbols]
-        base = self._library.kiln_shared_anchor() - next(at for name, at, _ in variables if name == "kiln_anchor")
+        variables = [(name, int(offset, 16), int(size, 0)) for offset, size, name in symbols]
+        base = self._library.kiln_shared_anchor() - next(at for name, at, _ in variables if "kiln_anchor" in name)
         return [
-            Region(f"the shared variable {name}", range(base + offset, base + offset + size), shared=True)
+            Region(
+                f"the shared variable {name.rpartition('::')[2]}",
+                range(base + offset, base + offset + size),
+                shared=not name.startswith(GUARDS),
+            )
             for name, offset, size in variables
-            if size and name != "kiln_anchor"
+            if size and "kiln_anchor" not in name
         ]
 
 
@@ -219,19 +195,8 @@ def _start_building_the_machine() -> "subprocess.Popen[bytes]":
     return subprocess.Popen([COMPILER, *COMMON_FLAGS, *arguments])
 
 
-def _run(*command: str | Path) -> str:
+def _run(*command: str | Path, source: str = "") -> str:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=os.environ | {"LC_ALL": "C"})
     if done.returncode:
-        raise Beyond(_what_is_lacking(done.stderr))
+        raise Beyond(what_is_lacking(done.stderr, source))
     return done.stdout
-
-
-def _what_is_lacking(log: str) -> str:
-    first = next((line for line in log.splitlines() if re.search("error|undefined reference", line)), log)
-    if feature := next((name for sign, name in FEATURES.items() if sign in first), None):
-        return feature
-    place = re.search(r"([^/\s]+\.cu):(\d+)", first)
-    where = f" ({place[1]}, line {place[2]})" if place else ""
-    if name := re.search(r"'(\w+)' (?:was not declared|does not name|has not been)|(\S+): No such file", first):
-        return f"{name[1] or name[2]}{where}"
-    return f'code of which g++ says "{first.rpartition("error: ")[2][:MAX_PROBLEM_CHARACTERS]}"{where}'

@@ -4,6 +4,7 @@
 #include <cuda/std/cfloat>
 #include <cuda/std/climits>
 #include <cuda/std/cstdint>
+#include <kernelkiln_half_constants.h>
 
 typedef unsigned int uint;
 typedef unsigned short ushort;

@@ -93,6 +93,10 @@ class Definitions:
             needed = set(_global_names(symtable.symtable(source, "", "exec")))
         except SyntaxError:
             raise NoSource(f"the source of {owner.__name__} does not stand alone") from None
+        for node in ast.walk(ast.parse(source)):
+            for imported in _imported_by(node):
+                if not (module := sys.modules.get(imported)) or not _is_installed(module):
+                    raise NoSource(f"it imports {imported}, which is not an installed package")
         for name in sorted(needed & scope.keys() - {"__name__"}):
             self._bind(name, scope[name])
         return source
@@ -123,6 +127,12 @@ def _is_installed(module: ModuleType) -> bool:
     file = getattr(module, "__file__", None)
     homes = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
     return not file or module.__name__.partition(".")[0] == "torch" or any(map(Path(file).is_relative_to, homes))
+
+
+def _imported_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.ImportFrom):
+        return ["." * node.level + (node.module or "")]
+    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
 
 
 def _global_names(table: symtable.SymbolTable) -> Iterator[str]:

@@ -36,8 +36,12 @@ class _Draft:
     constants: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def source(self, inputs: Sequence[Any]) -> str:
+        tables = [value for value in inputs if isinstance(value, torch.Tensor) and value.is_floating_point()]
+        bounds = {size: name for size, name in self.sizes.items() if any(size in table.shape for table in tables)}
         drawn = [
-            tensors.like(value, self.sizes) if isinstance(value, torch.Tensor) else self.definitions.expression(value)
+            tensors.like(value, self.sizes, bounds)
+            if isinstance(value, torch.Tensor)
+            else self.definitions.expression(value)
             for value in inputs
         ]
         parts = [
@@ -208,7 +212,11 @@ def _argument_names(reference: Any, count: int) -> list[str]:
     parameters: list[inspect.Parameter] = []
     with contextlib.suppress(ValueError, TypeError):  # a function of torch's C++ has no signature
         parameters += inspect.signature(getattr(reference, "forward", reference)).parameters.values()
-    own = [found.name for found in parameters if found.kind <= found.POSITIONAL_OR_KEYWORD and found.name != "input"]
+    own = [
+        "x" if found.name == "input" else found.name
+        for found in parameters
+        if found.kind <= found.POSITIONAL_OR_KEYWORD
+    ]
     for place in range(count):
         wanted = own[place] if len(own) >= count else f"x{place if count > 1 else ''}"
         names.append(unused_name(wanted, {*names, "self", "torch", getattr(reference, "__name__", "")}))

@@ -8,6 +8,8 @@ from kernelkiln.errors import InputError
 
 # The task's text goes into every prompt.
 MAX_WRITTEN_VALUES = 1024
+# Indices drawn below a size leave gaps at its ends, each seldom more than this many times their usual distance.
+MAX_GAPS = 10
 
 SizeNames = Mapping[int, str]
 
@@ -29,12 +31,12 @@ def exactly(tensor: torch.Tensor, names: SizeNames, what: str) -> str:
     return f"torch.tensor([{values}]{_dtype(tensor, True)}).reshape({list(tensor.shape)})"
 
 
-def like(tensor: torch.Tensor, names: SizeNames) -> str:
-    """Random, with its range or its mean and spread, and with its order in memory."""
+def like(tensor: torch.Tensor, names: SizeNames, bounds: SizeNames | None = None) -> str:
+    """Random, with its range or its mean and spread, and with its order in memory. Indices may run up to `bounds`."""
     if tensor.numel() and (mask := _triangle(tensor.detach(), _shape(tensor.shape, names))):
         return mask
     order = list(tensor.dim_order()) if tensor.numel() and 0 not in tensor.stride() else list(range(tensor.ndim))
-    text = _drawn(tensor.detach(), _shape([tensor.shape[side] for side in order], names))
+    text = _drawn(tensor.detach(), _shape([tensor.shape[side] for side in order], names), bounds or {})
     if tensor.is_contiguous() or order == sorted(order):
         return text
     return f"({text}).permute({[order.index(side) for side in range(tensor.ndim)]})"
@@ -57,13 +59,19 @@ def _triangle(tensor: torch.Tensor, shape: str) -> str | None:
     return None
 
 
-def _drawn(tensor: torch.Tensor, shape: str) -> str:
+def _drawn(tensor: torch.Tensor, shape: str, bounds: SizeNames) -> str:
     if tensor.dtype == torch.bool:
         return f"torch.rand({shape}) < {float(tensor.float().mean()) if tensor.numel() else 0.5:.2g}"
     if tensor.is_complex():
         return f"torch.randn({shape}{_dtype(tensor)})"
     if not tensor.is_floating_point():
         low, high = (int(end) for end in tensor.aminmax()) if tensor.numel() else (0, 1)
+        for size in sorted(bounds):
+            if (
+                0 <= low <= high < size
+                and max(low, size - 1 - high) <= min(MAX_GAPS / (tensor.numel() or 1), 0.5) * size
+            ):
+                return f"torch.randint(0, {bounds[size]}, {shape}{_dtype(tensor, True)})"
         return f"torch.randint({low}, {high + 1}, {shape}{_dtype(tensor, True)})"
     values = (values := tensor.double())[values.isfinite()]
     mean, spread = (float(values.mean()), float(values.std())) if len(values) > 1 else (0, 0)

@@ -41,7 +41,8 @@ def read(file: Path, name: str) -> Task:
     for part, parameters in takes.items():
         for key, default in parameters.items():
             if (part, key) not in first and default is None:
-                raise InputError(f"{config_file}: no single setting gives {key}, which {file.name} needs.")
+                lack = "no single setting gives" if config_file.exists() else "it is missing, so nothing gives"
+                raise InputError(f"{config_file}: {lack} {key}, which {file.name} needs.")
             other = ("input", key)
             is_shared = other in variables and all(
                 found.get(other) == found.get((part, key)) for found in single + multi

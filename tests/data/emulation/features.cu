@@ -60,6 +60,19 @@ KERNEL(halves) {
     y[AT] = __low2float(__hneg2(pair)) + __bfloat162float(__habs(other));
 }
 
+typedef long long int64_t;
+constexpr float gamma = 1.f;
+// extern arrays of shared memory may be declared here too
+extern __shared__ float outer[], same[];
+
+KERNEL(declarations) {
+    __shared__ alignas(16) half narrow[64];
+    narrow[threadIdx.x] = __hadd(__float2half(x[AT]), CUDART_ZERO_FP16);
+    outer[threadIdx.x] = x[AT];
+    __syncthreads();
+    y[AT] = gamma * __half2float(narrow[63 - threadIdx.x]) + same[(threadIdx.x + 1) % 64];
+}
+
 __constant__ float kFactors[2] = {0.5f, 2.f};
 
 KERNEL(mathematics) {

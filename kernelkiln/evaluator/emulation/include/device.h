@@ -66,7 +66,7 @@ namespace kiln {
 
 template <class T> using Same = typename std::remove_cv<T>::type;
 
-// program.py turns each `extern __shared__` array into a pointer that starts as this.
+// translation.py turns each `extern __shared__` array into a pointer that starts as this.
 struct DynamicShared {
     template <class T> operator T*() const { return reinterpret_cast<T*>(dynamic_arena + kDynamicBytes); }
 };
@@ -106,9 +106,9 @@ inline void __syncthreads(int line = __builtin_LINE()) { kiln::barrier(false, li
 inline int __syncthreads_count(int vote, int line = __builtin_LINE()) { return kiln::barrier(vote, line).yes; }
 inline int __syncthreads_or(int vote, int line = __builtin_LINE()) { return kiln::barrier(vote, line).yes > 0; }
 inline int __syncthreads_and(int vote, int line = __builtin_LINE()) { return kiln::barrier(!vote, line).yes == 0; }
-inline void __threadfence() {}
-inline void __threadfence_block() {}
-inline void __threadfence_system() {}
+inline void __threadfence() { kiln::fence(); }
+inline void __threadfence_block() { kiln::fence(); }
+inline void __threadfence_system() { kiln::fence(); }
 
 inline unsigned __ballot_sync(unsigned mask, int vote) { return kiln::warp(kiln::kBallot, mask, vote); }
 inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }

@@ -27,6 +27,7 @@ inline long long llmin(long long a, long long b) { return min(a, b); }
 inline long long llmax(long long a, long long b) { return max(a, b); }
 
 // The C library has declared these names for itself.
+#define gamma kiln_gamma
 #define __expf expf
 #define __exp10f exp10f
 #define __logf logf

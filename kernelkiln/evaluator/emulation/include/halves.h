@@ -1,6 +1,8 @@
 // half and bfloat16, and their pairs. Each operation is done in float and rounded once.
 #pragma once
 
+#include <kernelkiln_half_constants.h>
+
 #define KILN_OPERATOR(T, SIGN)                                                              \
     friend T operator SIGN(T a, T b) { return kiln::each([](float x, float y) { return x SIGN y; }, a, b); } \
     friend T& operator SIGN##=(T& a, T b) { return a = a SIGN b; }
@@ -29,13 +31,17 @@ template <class Function, class T, class... Others> T each(Function function, T 
         constexpr T(T##_raw raw) : __x(raw.x) {}                                            \
         template <kiln::Number N> T(N value) : __x(kiln::narrow(value, BFLOAT)) {}          \
         operator float() const { return kiln::widen(__x, BFLOAT); }                         \
-        explicit operator T##_raw() const { return {__x}; }                                 \
+        operator T##_raw() const { return {__x}; }                                          \
         KILN_OPERATORS(T)                                                                   \
     };                                                                                      \
+    struct alignas(4) T##2_raw { unsigned short x, y; };                                    \
     struct alignas(4) T##2 {                                                                \
         T x, y;                                                                             \
         T##2() = default;                                                                   \
         T##2(T x, T y) : x(x), y(y) {}                                                      \
+        T##2(T##2_raw raw) : x(T##_raw{raw.x}), y(T##_raw{raw.y}) {}                        \
+        operator T##2_raw() const { return {x.__x, y.__x}; }                                \
+        friend bool operator==(T##2 a, T##2 b) { return a.x == b.x && a.y == b.y; }         \
         KILN_OPERATORS(T##2)                                                                \
     };                                                                                      \
     inline T __float2##NAME(float x) { return x; }                                          \
@@ -85,6 +91,7 @@ template <kiln::Pair T> T __lowhigh2highlow(T pair) { return {pair.y, pair.x}; }
 KILN_ARITHMETIC(add, x + y) KILN_ARITHMETIC(sub, x - y) KILN_ARITHMETIC(mul, x * y) KILN_ARITHMETIC(fma, fmaf(x, y, z))
 KILN_INTRINSIC(fma, _relu, fmaxf(fmaf(x, y, z), 0)) KILN_INTRINSIC(neg, , -x) KILN_INTRINSIC(abs, , fabsf(x))
 KILN_INTRINSIC(min, , fminf(x, y)) KILN_INTRINSIC(max, , fmaxf(x, y)) KILN_EACH(__hdiv, x / y) KILN_EACH(__h2div, x / y)
+KILN_INTRINSIC(min, _nan, x != x || y != y ? NAN : fminf(x, y)) KILN_INTRINSIC(max, _nan, x != x || y != y ? NAN : fmaxf(x, y))
 
 #define KILN_FUNCTION(NAME, RESULT) KILN_EACH(h##NAME, RESULT) KILN_EACH(h2##NAME, RESULT)
 KILN_FUNCTION(exp, expf(x)) KILN_FUNCTION(exp2, exp2f(x)) KILN_FUNCTION(exp10, exp10f(x))

@@ -10,7 +10,8 @@ namespace kiln {
 
 // Python reads these by number: see Stop in program.py.
 enum Stop {
-    kFinished, kOutOfBounds, kMisaligned, kRace, kDivergentBarrier, kDeadlock, kTrap, kDoubt, kBeyond, kOutOfWork
+    kFinished, kOutOfBounds, kMisaligned, kRace, kDivergentBarrier, kDeadlock, kTrap, kSkippedBarrier, kGlobalRace,
+    kDoubt, kBeyond, kOutOfWork
 };
 enum WarpOp { kShuffle, kBallot, kMatch, kAdd, kMin, kMax, kAnd, kOr, kXor, kActive };
 struct Votes { int yes, all; };
@@ -24,6 +25,7 @@ extern char* arguments[kMaxArguments];
 Votes barrier(bool vote, int line);
 int64_t warp(WarpOp op, unsigned mask, int64_t value, int source_lane = 0);
 int lane();
+void fence();
 void atomic_read(const void* address, void* value, size_t size);
 void atomic_write(void* address, const void* value, size_t size);
 void poll(const void* address, size_t size);
