@@ -127,7 +127,8 @@ class Judge:
         return timing, is_well_under(timing.median_us, floor_us)
 
     def _reason(self) -> str:
-        shapes = ", ".join(shape.name for shape in self._task.shapes)
+        names = [shape.name for shape in self._task.shapes]
+        shapes = ("; " if "," in "".join(names) else ", ").join(names)
         ranges = ", ".join(f"{name} from {found.min} to {found.max}" for name, found in self._task.ranges.items())
         samples = f", and at {len(self._facts.in_range)} samples of {ranges}" if ranges else ""
         return f"It matches the reference at every shape: {shapes}{samples}."

@@ -7,6 +7,7 @@ from samples import AFFINE, LEAKY, REAL_RUN, judge, kernel, passed, run_with_see
 import kernelkiln
 from kernelkiln import InputError, Verdict
 from kernelkiln.exporter.imports import with_carried_runtime
+from kernelkiln.records import Sanitized
 
 WITHOUT_KERNELKILN = """
 import importlib, sys, warnings
@@ -21,6 +22,17 @@ def falls_back(model, *inputs):
     except UserWarning as warning:
         return str(warning)
 """
+
+
+def as_winner(verdict):
+    return verdict.model_copy(update={"confirmed_in": 1, "sanitizer": Sanitized(state="unavailable", detail="")})
+
+
+def test_a_winner_in_another_dtype_is_exported_for_that_dtype(tmp_path, on_stand_in):
+    task = LEAKY.model_copy(update={"dtype": "float16"})
+    run = run_with_seeds(tmp_path / "run", on_stand_in, task, as_winner(judge(on_stand_in, stand_in_kernel(), task)))
+    text = (kernelkiln.export(run, tmp_path / "out", allow_slower=True).folder / "out/leaky/__init__.py").read_text()
+    assert "_kiln_dtype = 'float16'" in text and "('float16', (64, 129)" in text
 
 
 def run_beside(folder, script):
@@ -143,7 +155,7 @@ def prepare(self):
     )
     verdict = judge(on_gpu, seed, AFFINE)
     assert verdict.status == "passed", verdict.reason
-    run = run_with_seeds(tmp_path / "run", on_gpu, AFFINE, verdict, seed=seed)
+    run = run_with_seeds(tmp_path / "run", on_gpu, AFFINE, as_winner(verdict), seed=seed)
     script = """
 from out.affine import Model
 torch.set_grad_enabled(False)

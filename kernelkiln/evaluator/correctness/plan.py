@@ -11,6 +11,10 @@ from kernelkiln.records import Case, Task, TaskFacts
 # What a CPU checks in a few seconds.
 MAX_CPU_BYTES, MAX_CPU_FLOPS = 2**27, 2e9
 IGNORES_INPUTS = "The reference gives the same output whatever its inputs."
+WITH_RANDOM_WEIGHTS = (
+    " That is to within rounding, with its weights randomised as they are for judging."
+    " A deep network's inputs can fade away so in eval mode."
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ def make_plan(station: Station, task: Task, facts: TaskFacts) -> Plan:
                 skipped.append((case.name, variation))
         depends = depends or station.ask("depends_on_inputs", bool, usable=usable[case.name])
     if not depends:
-        raise Refusal("bad_task", IGNORES_INPUTS)
+        raise _ignores_inputs(facts)
     for case in facts.in_range:
         take(case)
         _check_reference(station, case)
@@ -77,7 +81,12 @@ def check_without_gpu(station: Station, task: Task, facts: TaskFacts) -> None:
         with at_shape(case.name):
             if station.ask("check_on_cpu", bool, task=task, case=case):
                 return
-    raise Refusal("bad_task", IGNORES_INPUTS)
+    raise _ignores_inputs(facts)
+
+
+def _ignores_inputs(facts: TaskFacts) -> Refusal:
+    has_weights = any(shape.state for shape in facts.shapes.values())
+    return Refusal("bad_task", IGNORES_INPUTS + WITH_RANDOM_WEIGHTS * has_weights)
 
 
 def _check_reference(station: Station, case: Case) -> bool:
