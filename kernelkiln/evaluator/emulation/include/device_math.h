@@ -1,6 +1,8 @@
 // CUDA's math functions and intrinsics, over the C library's. The fast ones are exact here.
 #pragma once
 
+// libstdc++'s Bessel functions and the like, which device code lacks, would take half of each build's time.
+#define _GLIBCXX_BITS_SPECFUN_H
 #include <math.h>
 #include <stdlib.h>
 
