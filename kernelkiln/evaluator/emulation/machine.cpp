@@ -120,14 +120,17 @@ Report* note(Report* into, Stop why, const void* place, const char* words = null
     jump(scheduler);
 }
 
-[[noreturn]] void fail_at(Stop why, const void* place, const void* address, size_t size, bool writes, Access other = {}) {
+[[noreturn]] void fail_at(Stop why, const void* place, const void* address, size_t size, bool writes,
+                          Access other = {}) {
     note(report, why, place);
     report->address = address, report->size = size, report->writes = writes;
     report->other_place = other.place, report->other_thread = other.thread;
     jump(scheduler);
 }
 
-bool within(const void* address, const void* begin, size_t size) { return size_t((char*)address - (char*)begin) < size; }
+bool within(const void* address, const void* begin, size_t size) {
+    return size_t((char*)address - (char*)begin) < size;
+}
 bool on_stack(const void* address) { return within(address, stacks, kMaxThreads * kStackBytes); }
 bool is_global_variable(const void* address) {
     return within(address, __ehdr_start, _end - __ehdr_start) && !within(address, dynamic_arena, sizeof dynamic_arena);
@@ -238,7 +241,8 @@ bool release_some(Thread* lanes, int count) {
     }
     for (unsigned left = waiting; left; left &= left - 1) {
         unsigned mask = lanes[__builtin_ctz(left)].mask, group = 0;
-        for (int lane = 0; lane < count; ++lane) group |= unsigned(waiting >> lane & 1 && lanes[lane].mask == mask) << lane;
+        for (int lane = 0; lane < count; ++lane)
+            group |= unsigned(waiting >> lane & 1 && lanes[lane].mask == mask) << lane;
         if (group == (mask & alive)) return release(lanes, group), true;
     }
     if (asking) return release(lanes, asking), true;

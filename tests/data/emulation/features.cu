@@ -50,7 +50,8 @@ KERNEL(vectors) {
     if (threadIdx.x >= 16) return;
     float4 four = __ldg(reinterpret_cast<const float4*>(x + blockIdx.x * 64) + threadIdx.x);
     float local[4] = {four.w, four.z, four.y, four.x};
-    __stcs(reinterpret_cast<float4*>(y + blockIdx.x * 64) + threadIdx.x, make_float4(local[0], local[1], local[2], local[3]));
+    __stcs(reinterpret_cast<float4*>(y + blockIdx.x * 64) + threadIdx.x,
+           make_float4(local[0], local[1], local[2], local[3]));
 }
 
 KERNEL(halves) {

@@ -133,7 +133,9 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits, int width
 }
 
 #define KILN_REDUCE(NAME, OP) \
-    template <class T> auto __reduce_##NAME##_sync(unsigned mask, T value) { return decltype(+value)(kiln::warp(kiln::OP, mask, value)); }
+    template <class T> auto __reduce_##NAME##_sync(unsigned mask, T value) { \
+        return decltype(+value)(kiln::warp(kiln::OP, mask, value)); \
+    }
 KILN_REDUCE(add, kAdd) KILN_REDUCE(min, kMin) KILN_REDUCE(max, kMax)
 KILN_REDUCE(and, kAnd) KILN_REDUCE(or, kOr) KILN_REDUCE(xor, kXor)
 
@@ -143,7 +145,8 @@ KILN_REDUCE(and, kAnd) KILN_REDUCE(or, kOr) KILN_REDUCE(xor, kXor)
     template <class T> T NAME(T* address, kiln::Same<T> value) {                       \
         return kiln::atomically(address, [=](T old) { return T(NEW); });               \
     }
-#define KILN_ATOMIC(NAME, NEW) KILN_ATOMIC_AS(NAME, NEW) KILN_ATOMIC_AS(NAME##_block, NEW) KILN_ATOMIC_AS(NAME##_system, NEW)
+#define KILN_ATOMIC(NAME, NEW) \
+    KILN_ATOMIC_AS(NAME, NEW) KILN_ATOMIC_AS(NAME##_block, NEW) KILN_ATOMIC_AS(NAME##_system, NEW)
 KILN_ATOMIC(atomicAdd, old + value) KILN_ATOMIC(atomicSub, old - value) KILN_ATOMIC(atomicExch, value)
 KILN_ATOMIC(atomicMin, min(old, value)) KILN_ATOMIC(atomicMax, max(old, value))
 KILN_ATOMIC(atomicAnd, old & value) KILN_ATOMIC(atomicOr, old | value) KILN_ATOMIC(atomicXor, old ^ value)
@@ -155,7 +158,9 @@ inline float2 atomicAdd(float2* address, float2 v) {
     return kiln::atomically(address, [=](float2 old) { return float2{old.x + v.x, old.y + v.y}; });
 }
 inline float4 atomicAdd(float4* address, float4 v) {
-    return kiln::atomically(address, [=](float4 old) { return float4{old.x + v.x, old.y + v.y, old.z + v.z, old.w + v.w}; });
+    return kiln::atomically(address, [=](float4 old) {
+        return float4{old.x + v.x, old.y + v.y, old.z + v.z, old.w + v.w};
+    });
 }
 
 #define KILN_LOAD(NAME, READ) template <class T> T NAME(const T* address) { return READ; }

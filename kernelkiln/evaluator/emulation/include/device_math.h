@@ -15,7 +15,8 @@ template <class T> concept Number = std::is_arithmetic_v<T> || std::is_enum_v<T>
 
 template <class T> T saturate(double value) {
     using Limits = std::numeric_limits<T>;
-    return value != value ? 0 : value <= Limits::min() ? Limits::min() : value >= Limits::max() ? Limits::max() : T(value);
+    return value != value ? 0
+        : value <= Limits::min() ? Limits::min() : value >= Limits::max() ? Limits::max() : T(value);
 }
 
 }  // namespace kiln
@@ -79,7 +80,8 @@ KILN_ROUNDED(f, float) KILN_ROUNDED(d, double)
     inline T __##REAL##2##NAME##_rd(REAL x) { return kiln::saturate<T>(floor(x)); }         \
     inline REAL __##NAME##2##REAL##_rn(T x) { return x; }
 #define KILN_CONVERTS(NAME, T) KILN_CONVERT(float, NAME, T) KILN_CONVERT(double, NAME, T)
-KILN_CONVERTS(int, int) KILN_CONVERTS(uint, unsigned) KILN_CONVERTS(ll, long long) KILN_CONVERTS(ull, unsigned long long)
+KILN_CONVERTS(int, int) KILN_CONVERTS(uint, unsigned) KILN_CONVERTS(ll, long long)
+KILN_CONVERTS(ull, unsigned long long)
 inline float __double2float_rn(double x) { return x; }
 
 #define KILN_REINTERPRET(REAL, NAME, T)                                                \
@@ -97,9 +99,15 @@ inline int __mul24(int a, int b) { return (a << 8 >> 8) * (b << 8 >> 8); }
 inline unsigned __umul24(unsigned a, unsigned b) { return (a & 0xFFFFFF) * (b & 0xFFFFFF); }
 inline int __mulhi(int a, int b) { return (long long)a * b >> 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
-inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (unsigned __int128)a * b >> 64; }
-inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) { return (1ull * high << 32 | low) << by % 32 >> 32; }
-inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return (1ull * high << 32 | low) >> by % 32; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+    return (unsigned __int128)a * b >> 64;
+}
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) {
+    return (1ull * high << 32 | low) << by % 32 >> 32;
+}
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
+    return (1ull * high << 32 | low) >> by % 32;
+}
 
 inline unsigned __brev(unsigned x) {
     unsigned reversed = 0;

@@ -13,7 +13,9 @@ template <class... P> constexpr auto codes(void (*)(P...)) {
 
 template <int... Place> struct Places {};
 template <auto Kernel, class... P> void call(void (*)(P...)) {
-    [&]<int... Place>(Places<Place...>) { Kernel(*(P*)arguments[Place]...); }(Places<__integer_pack(int(sizeof...(P)))...>());
+    [&]<int... Place>(Places<Place...>) {
+        Kernel(*(P*)arguments[Place]...);
+    }(Places<__integer_pack(int(sizeof...(P)))...>());
 }
 
 }  // namespace kiln

@@ -85,20 +85,24 @@ template <kiln::Pair T> T __lowhigh2highlow(T pair) { return {pair.y, pair.x}; }
     template <kiln::Halves T, class... Others> T NAME(T first, Others... others) {          \
         return kiln::each([](float x, float y = 0, float z = 0) { return RESULT; }, first, T(others)...); \
     }
-#define KILN_INTRINSIC(NAME, SUFFIX, RESULT) KILN_EACH(__h##NAME##SUFFIX, RESULT) KILN_EACH(__h##NAME##2##SUFFIX, RESULT)
+#define KILN_INTRINSIC(NAME, SUFFIX, RESULT) \
+    KILN_EACH(__h##NAME##SUFFIX, RESULT) KILN_EACH(__h##NAME##2##SUFFIX, RESULT)
 #define KILN_ARITHMETIC(NAME, RESULT) \
     KILN_INTRINSIC(NAME, , RESULT) KILN_INTRINSIC(NAME, _rn, RESULT) KILN_INTRINSIC(NAME, _sat, __saturatef(RESULT))
 KILN_ARITHMETIC(add, x + y) KILN_ARITHMETIC(sub, x - y) KILN_ARITHMETIC(mul, x * y) KILN_ARITHMETIC(fma, fmaf(x, y, z))
 KILN_INTRINSIC(fma, _relu, fmaxf(fmaf(x, y, z), 0)) KILN_INTRINSIC(neg, , -x) KILN_INTRINSIC(abs, , fabsf(x))
 KILN_INTRINSIC(min, , fminf(x, y)) KILN_INTRINSIC(max, , fmaxf(x, y)) KILN_EACH(__hdiv, x / y) KILN_EACH(__h2div, x / y)
-KILN_INTRINSIC(min, _nan, x != x || y != y ? NAN : fminf(x, y)) KILN_INTRINSIC(max, _nan, x != x || y != y ? NAN : fmaxf(x, y))
+KILN_INTRINSIC(min, _nan, x != x || y != y ? NAN : fminf(x, y))
+KILN_INTRINSIC(max, _nan, x != x || y != y ? NAN : fmaxf(x, y))
 
 #define KILN_FUNCTION(NAME, RESULT) KILN_EACH(h##NAME, RESULT) KILN_EACH(h2##NAME, RESULT)
 KILN_FUNCTION(exp, expf(x)) KILN_FUNCTION(exp2, exp2f(x)) KILN_FUNCTION(exp10, exp10f(x))
 KILN_FUNCTION(log, logf(x)) KILN_FUNCTION(log2, log2f(x)) KILN_FUNCTION(log10, log10f(x))
-KILN_FUNCTION(sin, sinf(x)) KILN_FUNCTION(cos, cosf(x)) KILN_FUNCTION(tanh, tanhf(x)) KILN_FUNCTION(tanh_approx, tanhf(x))
+KILN_FUNCTION(sin, sinf(x)) KILN_FUNCTION(cos, cosf(x)) KILN_FUNCTION(tanh, tanhf(x))
+KILN_FUNCTION(tanh_approx, tanhf(x))
 KILN_FUNCTION(sqrt, sqrtf(x)) KILN_FUNCTION(rsqrt, rsqrtf(x)) KILN_FUNCTION(rcp, 1 / x)
-KILN_FUNCTION(floor, floorf(x)) KILN_FUNCTION(ceil, ceilf(x)) KILN_FUNCTION(trunc, truncf(x)) KILN_FUNCTION(rint, rintf(x))
+KILN_FUNCTION(floor, floorf(x)) KILN_FUNCTION(ceil, ceilf(x)) KILN_FUNCTION(trunc, truncf(x))
+KILN_FUNCTION(rint, rintf(x))
 
 #define KILN_COMPARISON(NAME, SIGN)                                                                       \
     template <kiln::Half T> bool __h##NAME(T a, kiln::Same<T> b) { return float(a) SIGN float(b); }       \
