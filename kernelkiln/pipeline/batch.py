@@ -10,7 +10,7 @@ from kernelkiln.pipeline.chat import BadBody, error_text, field, read_reply, req
 from kernelkiln.records import Reply
 from kernelkiln.runs.store import Store
 from kernelkiln.runs.summary import REQUESTS_FILE
-from kernelkiln.tasks.text import json_values, read_code
+from kernelkiln.tasks.text import json_values, read_text
 
 # Results are larger than their requests, which OpenAI limits to 200 MB.
 MAX_RESULTS_BYTES = 2**30
@@ -54,7 +54,7 @@ def write_requests(store: Store) -> None:
 def read_results(path: Path) -> list[Result]:
     """Reads the whole file before any of it is used, so that a bad one changes nothing."""
     results = []
-    for line, entry in json_values(read_code(path, MAX_RESULTS_BYTES), path):
+    for line, entry in json_values(read_text(path, MAX_RESULTS_BYTES), path):
         name = field(entry, "custom_id")
         if not isinstance(entry, dict) or not isinstance(name, str):
             raise InputError(f"{path}, line {line}: a batch result needs a custom_id.")

@@ -69,8 +69,9 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_code(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    return without_fences(read_text(path, max_bytes))
+def read_code(path: Path) -> str:
+    """For a file that is one whole. In a list of entries every fenced block counts, not only the longest."""
+    return without_fences(read_text(path))
 
 
 def without_fences(text: str) -> str:
@@ -105,10 +106,13 @@ def read_json(path: Path) -> object:
 
 
 def json_values(text: str, path: Path) -> Iterator[tuple[int, object]]:
-    """Each value with its line. One a line is the format; pretty-printed ones and an array work too."""
+    """Each value with its line. One a line is the format; pretty-printed ones, an array and fences work too."""
     decoder, position, line = json.JSONDecoder(), 0, 1
     while start := NOT_BLANK.search(text, position):
         line += text.count("\n", position, start.start())
+        if fence := FENCE.match(text, start.start()):
+            position = fence.end()
+            continue
         try:
             value, position = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:

@@ -8,7 +8,7 @@ from kernelkiln.tasks.finder import builtin_names, find_tasks
 from kernelkiln.tasks.kernel_reader import read_kernel, read_pairs
 from kernelkiln.tasks.source import with_sizes
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
-from kernelkiln.tasks.text import read_text, without_fences
+from kernelkiln.tasks.text import json_values, read_text, without_fences
 
 
 @pytest.fixture
@@ -163,6 +163,12 @@ def test_a_task_sets_its_ranges_precision_tolerance_and_mode(tmp_path):
         toml.write_text(text)
         with pytest.raises(InputError, match=words):
             read_task(tmp_path)
+
+
+def test_a_list_in_several_fenced_blocks_loses_no_entry(tmp_path):
+    (file := tmp_path / "list").write_text("```tsv\na\tb\n```\n\n```\nc\td\ne\tf\n```\n")
+    assert [task.name for task, _ in read_pairs(file)] == ["a", "c", "e"]
+    assert list(json_values('```json\n{"a": "```"}\n```\n```\n2\n3\n```', file)) == [(2, {"a": "```"}), (5, 2), (6, 3)]
 
 
 def test_pairs(tmp_path, leaky_file):

@@ -13,7 +13,7 @@ from kernelkiln.errors import InputError
 from kernelkiln.records import MAX_SHAPES, Shape, Size, Task
 from kernelkiln.tasks.formats.random_inputs import random_input
 from kernelkiln.tasks.source import defined_names, parse_source, unused_name
-from kernelkiln.tasks.text import json_values, read_code, read_json, suggest, validate
+from kernelkiln.tasks.text import json_values, read_json, read_text, suggest, validate
 
 DEFINITION_FILE, WORKLOAD_FILE = "definition.json", "workload.jsonl"
 MAX_WORKLOAD_BYTES = 2**24
@@ -114,7 +114,7 @@ def _workloads(definition: _Definition, file: Path) -> Iterator[tuple[dict[str, 
         yield {}, set(definition.inputs) if definition.custom_inputs_entrypoint else set()
         return
     count = 0
-    for line, entry in json_values(read_code(lines, MAX_WORKLOAD_BYTES), lines):
+    for line, entry in json_values(read_text(lines, MAX_WORKLOAD_BYTES), lines):
         if isinstance(entry, dict) and "workload" in entry:
             if entry.get("definition", definition.name) != definition.name:
                 continue
