@@ -4,7 +4,6 @@ Launches do nothing here: a test's launcher computes with torch, and launches on
 """
 
 import hashlib
-import mmap
 import os
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from unittest import mock
 import torch
 
 from kernelkiln.evaluator.bench import GpuBench
+from kernelkiln.evaluator.emulation.workers import HostBench
 from kernelkiln.evaluator.gpus import known_gpu
 from kernelkiln.evaluator.timing.trace import Sample
 from kernelkiln.records import JUDGE_VERSION, Environment
@@ -61,8 +61,7 @@ class HostStopwatch:
         return self.samples
 
 
-class CpuBench:
-    device = torch.device("cpu")
+class CpuBench(HostBench):
     backend = IdleBackend()
     stopwatch = HostStopwatch
 
@@ -80,14 +79,6 @@ class CpuBench:
         os.close(descriptor)
         return name, self.open_shared(name)
 
-    def open_shared(self, name):
-        with open(name, "r+b") as file:  # noqa: PTH123
-            memory = mmap.mmap(file.fileno(), 0)
-        return lambda offset, size: torch.frombuffer(memory, dtype=torch.uint8, offset=offset, count=size)
-
-    def synchronize(self):
-        pass
-
     def copy_gb_per_s(self):
         return 10.0
 
@@ -97,13 +88,7 @@ class CpuBench:
     def memory_bytes(self):
         return 2**34
 
-    def limit_memory(self):
-        return 2**32
-
-    def count_processes(self):
-        return None
-
-    close_shared = spare_memory = failed_launch = find_sanitizer = count_processes
+    find_sanitizer = HostBench.nothing
 
 
 class OtherCpuBench(CpuBench):

@@ -11,6 +11,7 @@ from kernelkiln.pipeline.recorded import has_recordings
 from kernelkiln.records import RECORDED_MODEL, Seed, Settings, Task
 from kernelkiln.runs.run import Run, TaskRun
 from kernelkiln.tasks.finder import builtin_names, named_tasks, task_name
+from kernelkiln.tasks.formats.folder import SETTINGS_FILE
 from kernelkiln.tasks.kernel_reader import read_seed
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
 from kernelkiln.tasks.text import beside, read_toml, validate
@@ -59,7 +60,7 @@ def read_request(
 
 
 def _is_run_file(name: str | Path) -> bool:
-    return Path(name).suffix.lower() == ".toml" and Path(name).name != "task.toml"
+    return Path(name).suffix.lower() == ".toml" and Path(name).name != SETTINGS_FILE
 
 
 def _read_tasks(request: Request, names: Sequence[str | Path], earlier: Run | None, given: Collection[str]) -> None:

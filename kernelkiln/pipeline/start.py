@@ -102,8 +102,9 @@ def _store_request(store: Store, request: Request) -> None:
         stored = store.task_names
         for name, why in request.unreadable.items():
             # What a run has done for a task stays, whatever has become of its file.
-            if name not in stored or store.read_task(name).error:
-                store.put_task(store.read_task(name).task if name in stored else Task(name=name, source=""), error=why)
+            part = store.read_task(name) if name in stored else None
+            if part is None or part.error:
+                store.put_task(part.task if part else Task(name=name, source=""), error=why)
         for name, task in request.tasks.items():
             part = store.read_task(name) if name in stored else None
             # A task that failed gets another try, since what it lacked may have been installed since.

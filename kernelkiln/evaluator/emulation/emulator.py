@@ -100,7 +100,7 @@ class Emulator:
         except Refusal as refusal:
             smaller, obstacle = [], f"the task could not be shrunk. {refusal.reason}"
         shrunk = list({repr((case.facts.inputs, case.facts.state)): case for case in smaller if _fits(case)}.values())
-        for cases in filter(None, (fitting + shrunk, fitting)):
+        for cases in filter(None, [fitting + shrunk, fitting] if shrunk else [fitting]):
             shapes = tuple(case.shape.model_copy(update={"weight": 1}) for case in cases)
             small = task.model_copy(update={"shapes": shapes, "ranges": {}})
             found = TaskFacts(shapes={case.name: case.facts for case in cases})
@@ -157,14 +157,14 @@ def _try_case(trials: Trials, entrant: Entrant, case: Case, is_shrunk: bool, ste
         return refusal, outcome
 
     refusal, outcome = attempt(False, steps, lambda: trials.pass_case(entrant, case))
-    kind = outcome.finding.kind if outcome.finding else None
+    kind = outcome.kind
     if refusal is None or (kind == "out_of_work" and outcome.calls):
         tally.right.append(case.name + " (on only some kinds of input)" * bool(refusal))
-        refusal, second = attempt(True, max(0, outcome.steps), lambda: trials.pass_once(entrant, case))
-        outcome = second
-        if refusal and not (second.finding and second.finding.kind in ("beyond", "out_of_work")):
+        refusal, outcome = attempt(True, max(0, outcome.steps), lambda: trials.pass_once(entrant, case))
+        if refusal and outcome.kind not in ("beyond", "out_of_work"):
             tally.advice.append(f"{ORDER} {refusal.reason}")
-    elif outcome.finding and kind in ("beyond", "out_of_work"):
+    elif kind in ("beyond", "out_of_work"):
+        assert outcome.finding
         tally.leave_out(outcome.finding.words, case)
     elif kind == "doubt":
         tally.advice.append(f"{refusal.reason}\n{UNDEFINED}")
@@ -176,7 +176,7 @@ def _try_case(trials: Trials, entrant: Entrant, case: Case, is_shrunk: bool, ste
     elif is_shrunk:
         tally.advice.append(f"{refusal.reason}\n{UNDECLARED}")
     else:
-        raise Refusal(outcome.status or refusal.status, "\n".join([refusal.reason, *outcome.doubts]))
+        raise Refusal(kind or refusal.status, "\n".join([refusal.reason, *outcome.doubts]))
     return max(0, outcome.steps)
 
 

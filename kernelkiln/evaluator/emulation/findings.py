@@ -7,11 +7,13 @@ from kernelkiln.records import Record, Refused
 COMPILER = "g++"
 TOOLS = (COMPILER, "readelf", "addr2line")
 
+Kind = Literal[Refused, "doubt", "beyond", "out_of_work"]
+
 
 class Finding(Record):
     """A doubt is behaviour that CUDA leaves undefined, and that a GPU may well put up with."""
 
-    kind: Literal[Refused, "doubt", "beyond", "out_of_work"]
+    kind: Kind
     words: str
 
 
@@ -26,6 +28,5 @@ class Outcome(Record):
     """Those that are left."""
 
     @property
-    def status(self) -> Refused | None:
-        kind = self.finding.kind if self.finding else None
-        return None if kind in ("doubt", "beyond", "out_of_work") else kind
+    def kind(self) -> Kind | None:
+        return self.finding.kind if self.finding else None

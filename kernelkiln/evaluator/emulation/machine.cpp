@@ -77,7 +77,7 @@ char* stacks;
 int fibers, current, thread_count;
 Request* request;
 Report *report, *doubt;
-Votes votes;
+int votes;
 // Whether this launch has shown that it orders global memory by itself.
 bool has_fenced;
 int64_t steps, steps_at_switch;
@@ -271,7 +271,7 @@ void run_warp(int first) {
 
 // As on a GPU, threads that have left do not count, and whole warps meet even at different barriers.
 bool pass_barrier() {
-    votes = {};
+    votes = 0;
     int last = -1;
     for (current = 0; current < thread_count; ++current) {
         Thread& own = threads[current];
@@ -284,9 +284,9 @@ bool pass_barrier() {
             found->line = own.line, found->other_line = threads[last].line, found->other_thread = last;
             if (report->why) return false;
         }
-        votes.yes += own.value, ++votes.all, own.state = kReady, last = current;
+        votes += own.value, own.state = kReady, last = current;
     }
-    return votes.all;
+    return last >= 0;
 }
 
 void run_block() {
@@ -309,7 +309,7 @@ uint3 index_in(uint3 sides, uint64_t flat) {
 
 #define CALLER __builtin_return_address(0)
 
-Votes barrier(bool vote, int line) {
+int barrier(bool vote, int line) {
     threads[current].value = vote, threads[current].line = line;
     wait_as(kAtBarrier);
     return votes;

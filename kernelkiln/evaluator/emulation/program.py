@@ -67,38 +67,42 @@ class Region:
     shared: bool = False
 
 
-def _fields(**types: type) -> list[tuple[str, type]]:
-    return list(types.items())
-
-
 _Dims, _Address, _Int, _Size = ctypes.c_uint * 3, ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t
 
 
 class _Region(ctypes.Structure):
-    _fields_ = _fields(begin=_Address, size=_Size, shared=ctypes.c_bool)
+    _fields_ = [("begin", _Address), ("size", _Size), ("shared", ctypes.c_bool)]
 
 
 class _Request(ctypes.Structure):
-    _fields_ = _fields(
-        **dict.fromkeys(("grid", "block"), _Dims),
-        regions=ctypes.POINTER(_Region),
-        **dict.fromkeys(("region_count", "argument_count"), _Int),
-        argument_values=ctypes.POINTER(ctypes.c_char_p),
-        argument_sizes=ctypes.POINTER(_Size),
-        harsh=ctypes.c_bool,
-        steps=ctypes.c_int64,
-    )
+    _fields_ = [
+        ("grid", _Dims),
+        ("block", _Dims),
+        ("regions", ctypes.POINTER(_Region)),
+        ("region_count", _Int),
+        ("argument_count", _Int),
+        ("argument_values", ctypes.POINTER(ctypes.c_char_p)),
+        ("argument_sizes", ctypes.POINTER(_Size)),
+        ("harsh", ctypes.c_bool),
+        ("steps", ctypes.c_int64),
+    ]
 
 
 class Report(ctypes.Structure):
-    _fields_ = _fields(
-        why=_Int,
-        words=ctypes.c_char_p,
-        **dict.fromkeys(("place", "other_place", "address", "size"), _Address),
-        writes=ctypes.c_bool,
-        **dict.fromkeys(("line", "other_line", "thread", "other_thread"), _Int),
-        block=_Dims,
-    )
+    _fields_ = [
+        ("why", _Int),
+        ("words", ctypes.c_char_p),
+        ("place", _Address),
+        ("other_place", _Address),
+        ("address", _Address),
+        ("size", _Size),
+        ("writes", ctypes.c_bool),
+        ("line", _Int),
+        ("other_line", _Int),
+        ("thread", _Int),
+        ("other_thread", _Int),
+        ("block", _Dims),
+    ]
 
 
 class Program:

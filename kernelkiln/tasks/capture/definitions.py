@@ -34,8 +34,7 @@ class Definitions:
         self._bound: dict[str, object] = {"torch": torch}
 
     def __str__(self) -> str:
-        imports = sorted(self._imports, key=lambda line: (line.startswith("from"), line))
-        return "\n\n\n".join(["\n".join(imports), *self._blocks])
+        return "\n\n\n".join(["\n".join(sorted(self._imports)), *self._blocks])
 
     def add(self, block: str) -> None:
         if block not in self._blocks:

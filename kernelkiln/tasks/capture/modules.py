@@ -26,8 +26,8 @@ def assembled(kind, attributes):
 
 def constructor_arguments(module: torch.nn.Module) -> dict[str, Any] | None:
     """Guessed from attributes of the same names, and only if they build a module like this one."""
-    arguments = {}
-    for name, parameter in inspect.signature(type(module)).parameters.items():
+    arguments, parameters = {}, inspect.signature(type(module)).parameters
+    for name, parameter in parameters.items():
         if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
             value = getattr(module, name, parameter.default)
             if isinstance(parameter.default, bool) and (value is None or isinstance(value, torch.Tensor)):
@@ -35,8 +35,7 @@ def constructor_arguments(module: torch.nn.Module) -> dict[str, Any] | None:
             if isinstance(value, torch.Tensor | torch.nn.Module) or value is parameter.empty:
                 return None
             arguments[name] = value
-    defaults = {name: found.default for name, found in inspect.signature(type(module)).parameters.items()}
-    while arguments and repr(arguments[last := list(arguments)[-1]]) == repr(defaults[last]):
+    while arguments and repr(arguments[last := list(arguments)[-1]]) == repr(parameters[last].default):
         del arguments[last]
     with contextlib.suppress(Exception), torch.device("meta"):
         if _outline(type(module)(**arguments)) == _outline(module):
@@ -87,8 +86,7 @@ class ModuleWriter:
             yield name, "None" if child is None else self._module(child)
 
     def weight(self, tensor: torch.Tensor) -> str:
-        is_constant = tensor.numel() and bool((tensor == tensor.flatten()[0]).all())
-        return tensors.exactly(tensor, self._names, "") if is_constant else tensors.like(tensor, self._names)
+        return tensors.constant(tensor, self._names) or tensors.like(tensor, self._names)
 
     def _buffer(self, name: str, buffer: torch.Tensor, module: torch.nn.Module) -> str:
         if name in ("running_mean", "running_var"):  # which the judge randomises, as it does parameters

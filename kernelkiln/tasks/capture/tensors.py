@@ -14,14 +14,19 @@ MAX_GAPS = 10
 SizeNames = Mapping[int, str]
 
 
+def constant(tensor: torch.Tensor, names: SizeNames) -> str | None:
+    """If it has values, and they are all the same."""
+    if tensor.numel() and bool((tensor == (first := tensor.flatten()[0])).all()):
+        return _full(tensor, _shape(tensor.shape, names), first.item())
+    return None
+
+
 def exactly(tensor: torch.Tensor, names: SizeNames, what: str) -> str:
     tensor, shape = tensor.detach(), _shape(tensor.shape, names)
-    if not tensor.numel() or bool((tensor == tensor.flatten()[0]).all()):
-        return (
-            f"torch.full({shape}, {number(tensor.flatten()[0].item() if tensor.numel() else 0)}{_dtype(tensor, True)})"
-        )
-    if triangle := _triangle(tensor, shape):
-        return triangle
+    if not tensor.numel():
+        return _full(tensor, shape, 0)
+    if text := constant(tensor, names) or _triangle(tensor, shape):
+        return text
     if tensor.numel() > MAX_WRITTEN_VALUES:
         raise InputError(
             f"{what} holds {tensor.numel()} fixed values, and a task's text takes at most {MAX_WRITTEN_VALUES}. "
@@ -47,6 +52,10 @@ def number(value: object) -> str:
     return f'float("{text}")' if text in ("inf", "-inf", "nan") else text
 
 
+def _full(tensor: torch.Tensor, shape: str, value: object) -> str:
+    return f"torch.full({shape}, {number(value)}{_dtype(tensor, True)})"
+
+
 def _triangle(tensor: torch.Tensor, shape: str) -> str | None:
     """As a causal mask is."""
     if "float8" in str(tensor.dtype):  # which has no arithmetic
@@ -55,7 +64,7 @@ def _triangle(tensor: torch.Tensor, shape: str) -> str | None:
     for side in ("tril", "triu") if value and tensor.ndim > 1 and min(tensor.shape[-2:]) > 1 else ():
         for diagonal in (0, 1, -1):
             if torch.equal(tensor, getattr(torch.full_like(tensor, value), side)(diagonal)):
-                return f"torch.full({shape}, {number(value)}{_dtype(tensor, True)}).{side}({diagonal})"
+                return f"{_full(tensor, shape, value)}.{side}({diagonal})"
     return None
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 from pydantic import BaseModel, Field, StrictInt
 
 from kernelkiln.errors import InputError
-from kernelkiln.records import MAX_SHAPES, Shape, Size, Task
+from kernelkiln.records import MAX_SHAPES, Domain, Shape, Size, Task
 from kernelkiln.tasks.formats.random_inputs import random_input
 from kernelkiln.tasks.source import defined_names, parse_source, unused_name
 from kernelkiln.tasks.text import json_values, read_json, read_text, suggest, validate
@@ -161,7 +161,7 @@ class _Writer:
         self.variables: dict[str, str] = {}
         for key in dict.fromkeys((*definition.axes, *definition.inputs)):
             self.variables[key] = unused_name(key, self._taken | set(self.variables.values()))
-        self.domains: dict[str, Literal["real", "positive", "as_given"]] = {}
+        self.domains: dict[str, Domain] = {}
 
     def source(self, first: dict[str, Size], custom: list[str]) -> str:
         definition, arguments = self._definition, ", ".join(self.variables[key] for key in self._definition.inputs)

@@ -103,9 +103,9 @@ template <class T> T polled(const T* address) {
 // ---- Barriers and warps
 
 inline void __syncthreads(int line = __builtin_LINE()) { kiln::barrier(false, line); }
-inline int __syncthreads_count(int vote, int line = __builtin_LINE()) { return kiln::barrier(vote, line).yes; }
-inline int __syncthreads_or(int vote, int line = __builtin_LINE()) { return kiln::barrier(vote, line).yes > 0; }
-inline int __syncthreads_and(int vote, int line = __builtin_LINE()) { return kiln::barrier(!vote, line).yes == 0; }
+inline int __syncthreads_count(int vote, int line = __builtin_LINE()) { return kiln::barrier(vote, line); }
+inline int __syncthreads_or(int vote, int line = __builtin_LINE()) { return kiln::barrier(vote, line) > 0; }
+inline int __syncthreads_and(int vote, int line = __builtin_LINE()) { return kiln::barrier(!vote, line) == 0; }
 inline void __threadfence() { kiln::fence(); }
 inline void __threadfence_block() { kiln::fence(); }
 inline void __threadfence_system() { kiln::fence(); }

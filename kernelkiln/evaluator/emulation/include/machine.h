@@ -14,7 +14,6 @@ enum Stop {
     kDoubt, kBeyond, kOutOfWork
 };
 enum WarpOp { kShuffle, kBallot, kMatch, kAdd, kMin, kMax, kAnd, kOr, kXor, kActive };
-struct Votes { int yes, all; };
 
 // Each launch uses the middle third, so that an overrun meets nothing else.
 constexpr size_t kDynamicBytes = 1 << 19;
@@ -22,7 +21,8 @@ extern char dynamic_arena[3 * kDynamicBytes];
 constexpr size_t kArgumentBytes = 1 << 16, kMaxArguments = 256;
 extern char* arguments[kMaxArguments];
 
-Votes barrier(bool vote, int line);
+// Gives the number of threads that voted yes.
+int barrier(bool vote, int line);
 int64_t warp(WarpOp op, unsigned mask, int64_t value, int source_lane = 0);
 int lane();
 void fence();
