@@ -29,6 +29,11 @@ def buffer_folder():
     return Path("/dev/shm" if sys.platform == "linux" else "/tmp", name)
 
 
+def crowded_flag():
+    """While this file exists, another program is taken to hold all the memory."""
+    return buffer_folder() / "crowded"
+
+
 class IdleBackend:
     def device_facts(self):
         return DeviceFacts(**GPU.model_dump())
@@ -88,7 +93,10 @@ class CpuBench(HostBench):
     def memory_bytes(self):
         return 2**34
 
-    find_sanitizer = HostBench.nothing
+    def free_bytes(self):
+        return 0 if crowded_flag().exists() else self.memory_bytes()
+
+    find_tool = launch_facts = HostBench.nothing
 
 
 class OtherCpuBench(CpuBench):

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import importlib.metadata
+import math
 import os
 import shutil
 import statistics
@@ -15,15 +16,16 @@ import torch
 
 from kernelkiln.evaluator import loading
 from kernelkiln.evaluator.exchange import Window
+from kernelkiln.evaluator.memory import KERNELS_SHARE_OF_MEMORY
 from kernelkiln.evaluator.timing.stopwatch import EventStopwatch, Stopwatch, TracingStopwatch
-from kernelkiln.records import JUDGE_VERSION, Environment, Gpu
+from kernelkiln.records import JUDGE_VERSION, Environment, Gpu, LaunchFacts
+from kernelkiln.records.findings import MAX_KERNEL_NAME
 from kernelkiln.runtime.driver import check
 from kernelkiln.runtime.gpu import GpuBackend
-from kernelkiln.runtime.launch import Backend
+from kernelkiln.runtime.launch import Backend, Launch
 from kernelkiln.runtime.toolchain import find_toolchain
 
 IPC_HANDLE_BYTES = 64
-KERNELS_SHARE_OF_MEMORY = 0.5
 # Many times any L2, and long enough that the launch does not count.
 COPY_BYTES = 2**30
 PRODUCT_SIDE = 8192
@@ -90,6 +92,23 @@ class GpuBench:
     def memory_bytes(self) -> int:
         return int(torch.cuda.mem_get_info()[1])
 
+    def free_bytes(self) -> int:
+        return int(torch.cuda.mem_get_info()[0])
+
+    def launch_facts(self, launch: Launch, count: int) -> LaunchFacts | None:
+        backend, threads = GpuBackend(), math.prod(launch.block)
+        registers, local_bytes, static_bytes = backend.resources(launch.source, launch.kernel)
+        return LaunchFacts(
+            kernel=" ".join(launch.kernel.split())[:MAX_KERNEL_NAME],
+            count=count,
+            blocks=math.prod(launch.grid),
+            threads=threads,
+            registers=registers,
+            local_bytes=local_bytes,
+            shared_bytes=static_bytes + launch.shared_bytes,
+            blocks_per_sm=max(1, backend.blocks_per_sm(launch.source, launch.kernel, threads, launch.shared_bytes)),
+        )
+
     def limit_memory(self) -> int:
         """Leaves the rest to the referee. Gives the bytes that torch may then take in this process."""
         torch.cuda.set_per_process_memory_fraction(KERNELS_SHARE_OF_MEMORY)
@@ -106,10 +125,11 @@ class GpuBench:
         code = self._runtime.cudaGetLastError()
         return self._runtime.cudaGetErrorString(code).decode() if code else None
 
-    def find_sanitizer(self) -> str | None:
+    def find_tool(self, name: str) -> str | None:
+        """One of the CUDA toolkit's programs."""
         homes = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda")
         folders = [os.environ.get("PATH", ""), *(f"{home}/bin" for home in homes if home)]
-        return shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
+        return shutil.which(name, path=os.pathsep.join(folders))
 
     def count_processes(self) -> int | None:
         """Those with a context on this GPU. Their ids would be the host's, which mean nothing in a container."""

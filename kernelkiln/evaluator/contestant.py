@@ -6,8 +6,10 @@ Both take the same path, so that neither is timed on better terms.
 import contextlib
 import functools
 import gc
+import math
 import pkgutil
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,7 +29,7 @@ from kernelkiln.evaluator.faults import Refusal, blame
 from kernelkiln.evaluator.timing.stopwatch import Stopwatch
 from kernelkiln.evaluator.timing.trace import Sample
 from kernelkiln.evaluator.workers import sandbox
-from kernelkiln.records import Case, Kernel, Task, Weights
+from kernelkiln.records import Case, Kernel, LaunchFacts, Task, Weights
 from kernelkiln.runtime import DeviceFacts
 from kernelkiln.runtime.compiler import Source, compile_kernel
 from kernelkiln.runtime.kernels import replace_backend
@@ -36,12 +38,14 @@ from kernelkiln.runtime.launch import Backend, Launch
 COMPILE_OPTIONS: dict[str, dict[str, Any]] = {"compile": {}, "tuned": {"coordinate_descent_tuning": True}}
 # Longer than a checked call takes to queue.
 LATE_SECONDS = 0.02
+MAX_DESCRIBED_LAUNCHES = 4
 
 
 class _Counting:
     def __init__(self, backend: Backend) -> None:
         self._backend, self.launches = backend, 0
         self._kernels: set[tuple[Source, str]] = set()
+        self.noted: list[Launch] | None = None
 
     def device_facts(self) -> DeviceFacts:
         return self._backend.device_facts()
@@ -50,6 +54,8 @@ class _Counting:
         self._backend.launch(launch)
         self.launches += 0 not in launch.grid
         self._kernels.add((launch.source, launch.kernel))
+        if self.noted is not None and 0 not in launch.grid:
+            self.noted.append(launch)
 
     def blocks_per_sm(self, source: Source, kernel: str, threads: int, shared_bytes: int) -> int:
         return self._backend.blocks_per_sm(source, kernel, threads, shared_bytes)
@@ -139,6 +145,18 @@ class Contestant:
             returned = self._call(self._exchange.inputs, True)
             self._bench.synchronize()
             self._hand_over(returned, self._exchange.inputs)
+
+    def launch_facts(self) -> list[LaunchFacts]:
+        """Of one more call, whose result is not looked at. The largest grids come first."""
+        noted = self._counter.noted = list[Launch]()
+        self.queue(1)
+        self.drain()
+        self._counter.noted = None
+        alike = defaultdict(list)
+        for launch in sorted(noted, key=lambda launch: -math.prod(launch.grid)):
+            alike[launch.kernel, launch.grid, launch.block].append(launch)
+        found = (self._bench.launch_facts(same[0], len(same)) for same in list(alike.values())[:MAX_DESCRIBED_LAUNCHES])
+        return [facts for facts in found if facts]
 
     def is_healthy(self) -> bool:
         """False after a fault on the GPU, from which a process does not recover."""

@@ -2,42 +2,54 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, Self
+import shutil
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator import memory
 from kernelkiln.evaluator.building.builds import Builds
-from kernelkiln.evaluator.building.extensions import Built, Extension
 from kernelkiln.evaluator.correctness.plan import Plan, check_without_gpu, make_plan
 from kernelkiln.evaluator.emulation.emulator import Emulator
-from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.faults import MemoryTaken, Refusal
 from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu, known_memory
 from kernelkiln.evaluator.judge import Judge
-from kernelkiln.evaluator.sanitizing import review
-from kernelkiln.evaluator.sanitizing.tool import Job
 from kernelkiln.evaluator.station import Station
 from kernelkiln.evaluator.timing.baselines import keep_baselines, load_baselines, measure_baselines
+from kernelkiln.evaluator.tuning.tuner import Tuner
+from kernelkiln.evaluator.watchers import Watchers
 from kernelkiln.evaluator.workers.client import ForkServer, Worker
 from kernelkiln.evaluator.workers.limits import Limits
 from kernelkiln.evaluator.workers.suspect import Suspect
-from kernelkiln.records import Baselines, Case, Environment, Gpu, Kernel, Sanitized, Task, TaskFacts, Verdict
+from kernelkiln.records import Baselines, Case, Environment, Gpu, Kernel, Profile, Task, TaskFacts, Tuning, Verdict
 
 INSPECTOR = "kernelkiln.evaluator.inspection.inspector:Inspector"
 GPU_BENCH = "kernelkiln.evaluator.bench:GpuBench"
 
 INSPECTION_SECONDS = 300
 OUT_OF_MEMORY = "OutOfMemoryError"
+NO_SPACE, MIN_SCRATCH_BYTES = "No space left on device", 2**28
+
+Result = TypeVar("Result")
 
 
 class Evaluator:
-    """`gpu` is what kernels are built for where none is present. `bench` names the hardware's class."""
+    """`gpu` is what kernels are built for where none is present. `bench` names the hardware's class.
+
+    `device` is the GPU to use, as CUDA_VISIBLE_DEVICES names it. One thread at a time may use an evaluator, though
+    any may start builds.
+    """
 
     def __init__(
-        self, gpu: Gpu | None = None, deadline: float = math.inf, bench: str = GPU_BENCH, limits: Limits | None = None
+        self,
+        gpu: Gpu | None = None,
+        deadline: float = math.inf,
+        bench: str = GPU_BENCH,
+        limits: Limits | None = None,
+        device: str | None = None,
     ) -> None:
         self._absent_gpu = gpu or known_gpu(DEFAULT_GPU)
-        self._server = ForkServer(limits or Limits())
+        self._server = ForkServer(limits or Limits(), device)
         self._server.deadline = deadline
         self._station = Station(self._server, bench)
         self._plans: dict[str, Plan | Refusal | None] = {}
@@ -48,8 +60,8 @@ class Evaluator:
 
     def __exit__(self, *_: object) -> None:
         self._server.close()
-        if "_builds" in vars(self):
-            self._builds.close()
+        if "builds" in vars(self):
+            self.builds.close()
 
     @property
     def environment(self) -> Environment | None:
@@ -63,7 +75,7 @@ class Evaluator:
     @property
     def missing_compiler(self) -> str | None:
         """Why nothing can be built on this machine, if so."""
-        return self._builds.missing_nvrtc
+        return self.builds.missing_nvrtc
 
     def start_worker(self, role: str, confined: bool = False) -> Worker:
         return self._server.start_confined(role) if confined else self._server.start(role)
@@ -105,25 +117,31 @@ class Evaluator:
         assert self.environment
         self.check(task, facts)
         if (key := repr(task)) not in self._baselines:
-            if not (found := load_baselines(self._builds.cache, task, self.environment)):
+            if not (found := load_baselines(self.builds.cache, task, self.environment)):
                 self._station.take_task(task, facts)
                 found = measure_baselines(self._station, task, facts, self.environment)
-                keep_baselines(self._builds.cache, task, found)
+                keep_baselines(self.builds.cache, task, found)
             self._baselines[key] = found
         return self._baselines[key]
 
     def start_build(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> None:
         """Lets a kernel that will be evaluated later build meanwhile."""
         if not self.missing_compiler:
-            self._builds.start(task, facts, kernel, timeout)
+            self.builds.start(task, facts, kernel, timeout)
 
     def evaluate(
         self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, baselines: Baselines | None = None
     ) -> Verdict:
         """Without `baselines`, they are found or measured once the kernel has passed."""
+        verdict = self._evaluate(task, facts, kernel, timeout, baselines)
+        return verdict if verdict.environment else verdict.model_copy(update={"built_for": self.gpu.capability})
+
+    def _evaluate(
+        self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, baselines: Baselines | None
+    ) -> Verdict:
         if self.missing_compiler:
             raise SetupError(self.missing_compiler)
-        build = self._builds.take(task, facts, kernel, timeout)
+        build = self.builds.take(task, facts, kernel, timeout)
         found_by_build = []
 
         def await_build() -> None:
@@ -177,32 +195,48 @@ class Evaluator:
     def sanitize(self, task: Task, facts: TaskFacts, kernel: Kernel, verdict: Verdict, timeout: float) -> Verdict:
         """The verdict of a kernel that passed, with compute-sanitizer's word on it, or else a refusal."""
         try:
-            return verdict.model_copy(update={"sanitizer": self._sanitize(task, facts, kernel, verdict, timeout)})
+            return verdict.model_copy(
+                update={"sanitizer": self._watchers(task, facts, kernel, timeout).sanitize(verdict)}
+            )
         except Refusal as refusal:
             return refusal.verdict(self.environment)
 
-    def _sanitize(self, task: Task, facts: TaskFacts, kernel: Kernel, verdict: Verdict, timeout: float) -> Sanitized:
-        if not (program := self._station.ask("find_sanitizer", str | None)):
-            return review.MISSING
-        extensions: dict[str, Built] = {}
+    def profile(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Profile | str:
+        """Of a kernel that passed. Text says why Nsight Compute does not work on this machine."""
+        return self._watchers(task, facts, kernel, timeout).profile()
 
-        def build(extension: Extension) -> Built:
-            return extensions.setdefault(extension.model_dump_json(), self._builds.extension(extension))
+    def tune(
+        self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, allowance: int
+    ) -> tuple[Tuning, Kernel | None]:
+        """Tries up to `allowance` settings a shape. The tuned kernel, if there is one, has yet to be judged."""
+        return Tuner(self._station, self.builds, task, facts, kernel, timeout).tune(allowance)
 
-        required, extra = review.cases_to_sanitize(task, facts, verdict)
-        symbols = self._judge(task, facts, timeout).symbols(kernel, required + extra, {"extension": (Extension, build)})
-        job = Job(
-            task=task,
-            shapes=(),
-            kernel=kernel,
-            symbols=tuple(symbols),
-            extensions=extensions,
-            triton_cache=self._builds.triton_cache(kernel),
-        )
-        outcomes, extras = review.run_tools(
-            self._server, program, job, [[case.shape for case in cases] for cases in (required, extra)]
-        )
-        return review.conclude([case.name for case in required], outcomes, [case.name for case in extra], extras)
+    def without_false_blame(self, work: Callable[[], Result], faults: Callable[[Result], str]) -> Result:
+        """Does the work, but raises SetupError where `faults` of its result came from a shortage that others caused."""
+        try:
+            result = work()
+        except (Refusal, SetupError) as error:
+            if not self._is_worth_repeating(str(error)):
+                raise
+        else:
+            if not self._is_worth_repeating(faults(result)):
+                return result
+        return work()
+
+    def _is_worth_repeating(self, faults: str) -> bool:
+        """The program that held the memory may have left since."""
+        if NO_SPACE in faults and shutil.disk_usage(self._server.folder).free < MIN_SCRATCH_BYTES:
+            raise SetupError(f"The disk of {self._server.folder.parent} is full, and workers write there.")
+        if not (memory.ran_out(faults) and self.environment) or memory.asked_too_much(faults, self._memory_bytes or 0):
+            return False
+        self._plans, self._baselines = {}, {}
+        if (taken := self._station.memory_of_others()) > memory.CROWDED_SHARE:
+            raise MemoryTaken(f"Another process holds {taken:.0%} of the GPU's memory, and too little is left.")
+        return True
+
+    def _watchers(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Watchers:
+        judge = self._judge(task, facts, timeout)
+        return Watchers(self._server, self._station, self.builds, judge, task, facts, kernel)
 
     def _ask_inspector(self, task: Task, method: str, returns: Any, **arguments: object) -> Any:
         with self.start_worker(INSPECTOR) as worker:
@@ -220,12 +254,13 @@ class Evaluator:
     def _judge(self, task: Task, facts: TaskFacts, timeout: float) -> Judge:
         plan = self.check(task, facts)
         assert plan
-        return Judge(self._station, self._builds, task, facts, plan, timeout)
+        return Judge(self._station, self.builds, task, facts, plan, timeout)
 
     @functools.cached_property
     def _emulator(self) -> Emulator:
         return Emulator(self._server, self.gpu, self._shrink)
 
     @functools.cached_property
-    def _builds(self) -> Builds:
+    def builds(self) -> Builds:
+        """Evaluators of like GPUs may be given the same."""
         return Builds(self._server, self.gpu, for_real=self.environment is not None)

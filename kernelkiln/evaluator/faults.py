@@ -18,6 +18,14 @@ CUDA_FAULTS = {
 NO_MEMORY = "The GPU ran out of memory for the task {}: another process holds it, or the task is too large."
 
 
+class CannotBuild(SetupError):
+    """This machine lacks the tools for one kernel's form."""
+
+
+class MemoryTaken(SetupError):
+    """Another program holds the GPU memory that a job needs, so the job may succeed later."""
+
+
 class Refusal(Exception):
     """The kernel, or with `bad_task` the task, is at fault."""
 

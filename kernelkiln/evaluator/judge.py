@@ -3,19 +3,32 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from kernelkiln.evaluator.building.builds import Builds
 from kernelkiln.evaluator.correctness.distributions import OWN
 from kernelkiln.evaluator.correctness.plan import Plan
 from kernelkiln.evaluator.correctness.rules import at_shape
 from kernelkiln.evaluator.correctness.trials import Trials
+from kernelkiln.evaluator.diagnosis.resources import diagnose
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.station import Entrant, Station
 from kernelkiln.evaluator.timing.baselines import SHARED
 from kernelkiln.evaluator.timing.decisions import is_well_under
 from kernelkiln.evaluator.timing.sampling import QUICK, THOROUGH, time_turn_about
 from kernelkiln.evaluator.workers.suspect import Service
-from kernelkiln.records import Baselines, Case, Kernel, ShapeResult, Task, TaskFacts, Timing, Verdict, Weights
+from kernelkiln.records import (
+    Baselines,
+    Case,
+    Kernel,
+    LaunchFacts,
+    ShapeResult,
+    Task,
+    TaskFacts,
+    Timing,
+    Verdict,
+    Weights,
+)
 
 # For a kernel's probes, apart from the limit on what it must get right.
 PROBE_SECONDS = 15
@@ -27,6 +40,13 @@ WEIGHT_NOTES: dict[Weights, str] = {
     "it was judged on those that one seed gives both.",
 }
 UNSEEN = "CUDA events do not show whether it launched a kernel of its own."
+
+
+class _Timed(NamedTuple):
+    case: Case
+    timing: Timing
+    less_work: bool
+    launches: tuple[LaunchFacts, ...]
 
 
 class Judge:
@@ -46,7 +66,7 @@ class Judge:
                     raise Refusal("incorrect", f"{refusal.reason} {note}") from None
                 raise
             shared = self._station.is_shared()
-            timed = [(case, *self._time(trials, entrant, case)) for case in self._facts.timed(self._task)]
+            timed = [self._time(trials, entrant, case) for case in self._facts.timed(self._task)]
             shared, weights = shared or self._station.is_shared(), entrant.weights
             probes = trials.probe(entrant, functools.partial(self._entrant, kernel), min(self._timeout, PROBE_SECONDS))
         measured = baselines()
@@ -55,7 +75,7 @@ class Judge:
             status="passed",
             reason=self._reason(),
             environment=measured.environment,
-            results=tuple(_result(case, timing, measured, less_work) for case, timing, less_work in timed),
+            results=tuple(_result(found, measured) for found in timed),
             largest_error=trials.largest_error,
             notes=tuple(filter(None, (*trials.notes(), WEIGHT_NOTES.get(weights), UNSEEN * unseen, *measured.notes))),
             precision=self._facts.shapes[self._task.main_shape.name].result_precision,
@@ -81,8 +101,9 @@ class Judge:
                     with self._station.baseline(name) as rival:
                         *timings, theirs = time_turn_about(self._station, [*entrants, rival], case, THOROUGH)
                     for found, timing, (_, first) in zip(results, timings, finalists, strict=True):
-                        less_work = first.results[len(found)].less_work
-                        found.append(_result(case, timing, baselines, less_work, {name: theirs}))
+                        before = first.results[len(found)]
+                        timed = _Timed(case, timing, before.less_work, before.launches)
+                        found.append(_result(timed, baselines, {name: theirs}))
                 shared = shared or self._station.is_shared()
         except Refusal as refusal:
             for place, entrant in enumerate(entrants):
@@ -116,15 +137,16 @@ class Judge:
     def _load(self, entrant: Entrant, kernel: Kernel) -> None:
         entrant.call("load_kernel", kernel=kernel, triton_cache=self._builds.triton_cache(kernel))
 
-    def _time(self, trials: Trials, entrant: Entrant, case: Case) -> tuple[Timing, bool]:
-        """Also whether it does less work: a time well under the floor must hold again, on new weights."""
+    def _time(self, trials: Trials, entrant: Entrant, case: Case) -> _Timed:
+        """A time well under the floor must hold again, on new weights."""
         floor_us = self._station.floor_us(case)
         (timing,) = time_turn_about(self._station, [entrant], case, QUICK)
         if is_well_under(timing.median_us, floor_us):
             trials.pass_case(entrant, case)
             (timing,) = time_turn_about(self._station, [entrant], case, QUICK)
         trials.pass_again(entrant, case)
-        return timing, is_well_under(timing.median_us, floor_us)
+        launches = entrant.call("launch_facts", tuple[LaunchFacts, ...])
+        return _Timed(case, timing, is_well_under(timing.median_us, floor_us), launches)
 
     def _reason(self) -> str:
         names = [shape.name for shape in self._task.shapes]
@@ -134,12 +156,11 @@ class Judge:
         return f"It matches the reference at every shape: {shapes}{samples}."
 
 
-def _result(
-    case: Case, timing: Timing, baselines: Baselines, less_work: bool, fresh: dict[str, Timing] | None = None
-) -> ShapeResult:
+def _result(timed: _Timed, baselines: Baselines, fresh: dict[str, Timing] | None = None) -> ShapeResult:
+    case, timing, less_work, launches = timed
     stored = baselines.shapes[case.name]
     rivals = stored.model_copy(update={"timings": stored.timings | (fresh or {})})
-    return ShapeResult(
+    result = ShapeResult(
         shape=case.name,
         weight=case.shape.weight,
         timing=timing,
@@ -148,4 +169,6 @@ def _result(
         fastest_baseline=rivals.timings[rivals.fastest],
         least_baseline_wall_us=min(found.wall_us for found in rivals.timings.values()),
         less_work=less_work,
+        launches=launches,
     )
+    return result.model_copy(update={"diagnosis": diagnose(result, case.facts, baselines)})

@@ -1,12 +1,28 @@
 """Whether a task fits in a GPU's memory, and the scale at which it would."""
 
 import math
+import re
 
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.records import JUDGES_COPIES, Task, TaskFacts
 
 # The estimate leaves out the float64 reference and the kernel's own process.
 HEADROOM = 2.5
+# A context of our own takes some, and so does a desktop.
+CROWDED_SHARE = 0.1
+KERNELS_SHARE_OF_MEMORY = 0.5
+SHORTAGE = re.compile(r"out.?of.?memory|ALLOC_FAILED|too large for a GPU", re.IGNORECASE)
+
+
+def ran_out(words: str) -> bool:
+    """As torch, the driver, cuBLAS and `advice` put it."""
+    return bool(SHORTAGE.search(words))
+
+
+def asked_too_much(words: str, memory_bytes: int) -> bool:
+    """For one tensor, more than a kernel is allowed on an empty GPU."""
+    asked = re.search(r"Tried to allocate (\d+(?:\.\d+)?) GiB", words)
+    return bool(asked and float(asked[1]) * 2**30 > KERNELS_SHARE_OF_MEMORY * memory_bytes)
 
 
 def too_large(task: Task, facts: TaskFacts, memory_bytes: int) -> str | None:

@@ -1,5 +1,6 @@
 """Judges kernels against tasks, outside any run."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -78,7 +79,8 @@ def evaluate_pairs(
             if isinstance(found := inspected[path], Refusal):
                 yield found.verdict()
                 continue
-            verdict = evaluator.evaluate(*found, kernel, timeout)
+            judge = functools.partial(evaluator.evaluate, *found, kernel, timeout)
+            verdict = evaluator.without_false_blame(judge, lambda verdict: verdict.complaints)
             yield evaluator.sanitize(*found, kernel, verdict, timeout) if sanitize and verdict.results else verdict
 
 

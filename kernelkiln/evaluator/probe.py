@@ -11,8 +11,10 @@ import torch
 
 from kernelkiln.evaluator.bench import GpuBench
 from kernelkiln.evaluator.building.compilers import Compilers
+from kernelkiln.evaluator.diagnosis.nsight import NSIGHT
 from kernelkiln.evaluator.emulation.program import Beyond, Program
 from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
+from kernelkiln.evaluator.sanitizing.review import SANITIZER
 from kernelkiln.evaluator.timing.stopwatch import TracingStopwatch
 from kernelkiln.evaluator.workers import sandbox
 from kernelkiln.evaluator.workers.limits import MB, Limits
@@ -42,6 +44,7 @@ class Probe:
             _neighbours(gpu),
             _nvcc(),
             _sanitizer(),
+            _nsight(),
         ]
 
     def containment(self) -> list[Check]:
@@ -158,10 +161,17 @@ def _nvcc() -> Check:
 
 
 def _sanitizer() -> Check:
-    if program := GpuBench().find_sanitizer():
+    if program := GpuBench().find_tool(SANITIZER):
         return Check(name="sanitizer", state="ok", found=program)
     remedy = "Winners will be marked as not sanitized. It comes with the CUDA toolkit."
     return Check(name="sanitizer", state="absent", found="no compute-sanitizer on PATH", remedy=remedy)
+
+
+def _nsight() -> Check:
+    if program := GpuBench().find_tool(NSIGHT):
+        return Check(name="Nsight Compute", state="ok", found=program)
+    remedy = "Diagnoses will go without hardware counters. It comes with the CUDA toolkit."
+    return Check(name="Nsight Compute", state="absent", found=f"no {NSIGHT} on PATH", remedy=remedy)
 
 
 def _neighbours(gpu: Check) -> Check:

@@ -52,8 +52,11 @@ class Referee:
     def count_processes(self) -> int | None:
         return self._bench.count_processes()
 
-    def find_sanitizer(self) -> str | None:
-        return self._bench.find_sanitizer()
+    def free_bytes(self) -> int:
+        return self._bench.free_bytes()
+
+    def find_tool(self, name: str) -> str | None:
+        return self._bench.find_tool(name)
 
     def take_task(self, task: Task, facts: TaskFacts) -> str:
         """Gives the name by which a contestant opens the shared buffer."""

@@ -34,6 +34,11 @@ class Entrant:
         with self.to_blame():
             return self.suspect.call(method, returns, **arguments)
 
+    def is_healthy(self) -> bool:
+        with contextlib.suppress(Refusal):
+            return not self.suspect.ended and self.call("is_healthy", bool)
+        return False
+
     @contextlib.contextmanager
     def to_blame(self) -> Iterator[None]:
         """Where several take turns, this tells whose refusal it was."""
@@ -109,13 +114,26 @@ class Station:
             not worker.ended for worker in (self._referee, self._baselines, *self._contestants) if worker
         )
 
+    def memory_of_others(self) -> float:
+        """The share of the GPU's memory that other programs hold. Our workers are ended, to leave theirs out."""
+        for worker in filter(None, (self._baselines, self._referee)):
+            worker.close()
+        self._referee = self._shared = None
+        try:
+            return float(1 - self.ask("free_bytes", int) / self.ask("memory_bytes", int))
+        except WorkerFailed as failure:
+            if memory.ran_out(str(failure)):
+                return 1
+            raise
+
     @contextlib.contextmanager
-    def contestant(self, seconds: float, services: Mapping[str, Service]) -> Iterator[Entrant]:
+    def contestant(self, seconds: float, services: Mapping[str, Service], role: str | None = None) -> Iterator[Entrant]:
         """A new, confined process that has yet to load its kernel."""
         assert self._task
         self.take_task(*self._task)
         assert self._referee
-        with self._server.start_confined(self._contestant_role, [SHARED_MEMORY, self._referee.scratch]) as worker:
+        writable = [SHARED_MEMORY, self._referee.scratch]
+        with self._server.start_confined(role or self._contestant_role, writable) as worker:
             self._contestants.append(worker)
             try:
                 self._attach(worker)

@@ -1,16 +1,8 @@
 """The types that every part shares. They are stored in runs as JSON, so a new field needs a default."""
 
-from kernelkiln.records.attempts import (
-    DEFAULT_TIMEOUT,
-    MAX_TIMEOUT,
-    RECORDED_MODEL,
-    Attempt,
-    Intent,
-    Prompt,
-    Reply,
-    Settings,
-)
+from kernelkiln.records.attempts import Attempt, Example, Intent, Prompt, Reply
 from kernelkiln.records.base import Positive, Record
+from kernelkiln.records.findings import LaunchFacts, Profile, Tuning
 from kernelkiln.records.measurements import (
     JUDGE_VERSION,
     Baselines,
@@ -21,6 +13,16 @@ from kernelkiln.records.measurements import (
     ShapeBaselines,
     ShapeResult,
     Timing,
+)
+from kernelkiln.records.settings import (
+    DEFAULT_TIMEOUT,
+    MAX_TIMEOUT,
+    RECORDED_MODEL,
+    Budget,
+    Model,
+    Policy,
+    Prices,
+    Settings,
 )
 from kernelkiln.records.tasks import (
     CUDA_FILE,
@@ -60,17 +62,24 @@ __all__ = [
     "Argument",
     "Attempt",
     "Baselines",
+    "Budget",
     "Case",
     "Check",
     "DType",
     "Domain",
     "Environment",
+    "Example",
     "Gpu",
     "Intent",
     "Interval",
     "Kernel",
+    "LaunchFacts",
+    "Model",
+    "Policy",
     "Positive",
+    "Prices",
     "Probe",
+    "Profile",
     "Prompt",
     "Record",
     "Refused",
@@ -91,6 +100,7 @@ __all__ = [
     "TensorFacts",
     "Timing",
     "Tolerance",
+    "Tuning",
     "Unscaled",
     "Verdict",
     "Weights",

@@ -1,19 +1,19 @@
-"""A run's attempts and settings."""
+"""A run's attempts."""
 
 from typing import Literal
 
-from pydantic import Field, field_validator
-
 from kernelkiln.records.base import Record
-from kernelkiln.records.tasks import DType, Kernel, Scale
+from kernelkiln.records.tasks import Kernel, Task
 from kernelkiln.records.verdicts import Status, Verdict
 
-Intent = Literal["propose", "repair", "speed_up"]
+Intent = Literal["propose", "repair", "speed_up", "merge"]
 
 
 class Prompt(Record):
     system: str
     user: str
+    revision: int = 0
+    """How often it was written again, shorter, because the model's context did not hold it."""
 
 
 class Reply(Record):
@@ -24,6 +24,13 @@ class Reply(Record):
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    """Among the prompt's."""
+    reasoning_tokens: int | None = None
+    """Among the completion's."""
+    cost: float | None = None
+    """At the prices that the run had when it came."""
+    temperature: float | None = None
 
     @property
     def label(self) -> str:
@@ -37,7 +44,11 @@ class Attempt(Record):
     task: str
     origin: Literal["seed", "model", "tuned"]
     parent: int | None = None
+    other_parent: int | None = None
+    """The second of a merge."""
     intent: Intent | None = None
+    model: str | None = None
+    """The one that was asked."""
     idea: str = ""
     """A seed's name, or the reply's own line on what it tries."""
     prompt: Prompt | None = None
@@ -45,6 +56,8 @@ class Attempt(Record):
     kernel: Kernel | None = None
     no_code: str | None = None
     """Why the reply held no kernel."""
+    same_as: int | None = None
+    """An earlier attempt with the same code. This one has its verdict, and no place in the ranking."""
     verdict: Verdict | None = None
 
     @property
@@ -91,39 +104,15 @@ class Attempt(Record):
     def label(self) -> str:
         if self.origin == "seed":
             return "seed kernel"
+        if self.origin == "tuned":
+            return f"tuned from attempt {self.parent}"
         return self.reply.label if self.reply else "requested"
 
 
-DEFAULT_TIMEOUT = 60.0
-MAX_TIMEOUT = 86400
-RECORDED_MODEL = "recorded"
-DTYPE_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+class Example(Record):
+    """A task's best kernel, to show for similar tasks."""
 
-
-class Settings(Record):
-    """What a run remembers between commands. The key and the endpoint's address are never among them."""
-
-    model: str | None = None
-    batch: bool = False
-    attempts: int = Field(default=6, ge=0)
-    width: int = Field(default=1, ge=1)
-    gpu: str | None = None
-    timeout: float = Field(default=DEFAULT_TIMEOUT, gt=0, le=MAX_TIMEOUT)
-    temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
-    max_tokens: int | None = Field(default=None, ge=1)
-    reasoning_effort: str | None = None
-    dtype: DType | None = None
-    scale: Scale | None = None
-
-    @field_validator("dtype", mode="before")
-    @classmethod
-    def _by_any_name(cls, name: object) -> object:
-        return (
-            DTYPE_NAMES.get(name.removeprefix("torch."), name.removeprefix("torch.")) if isinstance(name, str) else name
-        )
-
-    @property
-    def for_tasks(self) -> dict[str, object]:
-        """Those that replace a task's own."""
-        chosen = {"dtype": self.dtype, "scale": None if self.scale == 1 else self.scale}
-        return {name: value for name, value in chosen.items() if value is not None}
+    task: Task
+    kernel: Kernel
+    speedup: float
+    gpu: str

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from kernelkiln.records.base import Positive, Record
+from kernelkiln.records.findings import LaunchFacts
 
 # Raised when a rule or the timing changes so that earlier verdicts cannot be ranked with new ones.
 JUDGE_VERSION = 2
@@ -19,6 +20,8 @@ TAIL = 0.025
 PROCESS_NOISE, PROCESS_NOISE_US = 0.006, 0.08
 # Wall time is one mean, on a host that does other things too.
 WALL_NOISE = 0.05
+# About the shortest that a kernel takes with a cold cache, whatever its bytes: see the small shapes in docs/results.md.
+LAUNCH_US = 1.5
 
 
 def weighted_geomean(pairs: Iterable[tuple[float, float]]) -> float:
@@ -135,6 +138,14 @@ class ShapeResult(Record):
     least_baseline_wall_us: float | None = None
     less_work: bool = False
     """Twice it took well under the floor, so it does not do all that the reference does."""
+    launches: tuple[LaunchFacts, ...] = ()
+    """Of the native form only."""
+    diagnosis: tuple[str, ...] = ()
+
+    @property
+    def is_at_limit(self) -> bool:
+        """It ties with the floor plus one launch, and no baseline has shown that there is more to gain."""
+        return not self.less_work and self.speedup >= 1 and self.timing.interval_us.low <= self.floor_us + LAUNCH_US
 
     @property
     def share_of_limit(self) -> float:

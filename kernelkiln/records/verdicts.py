@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from kernelkiln.records.base import Record
+from kernelkiln.records.findings import Profile, Tuning
 from kernelkiln.records.measurements import Environment, Interval, ShapeResult, Timing, weighted_geomean
 
 Refused = Literal["compile_error", "incorrect", "rejected", "crashed", "timeout", "bad_task"]
@@ -57,6 +58,10 @@ class Verdict(Record):
     """The kernel ran on the CPU. Whatever that showed, a GPU judges it again."""
     advice: tuple[str, ...] = ()
     """What emulation found that may be a fault, and may not."""
+    built_for: tuple[int, int] | None = None
+    """Where no GPU took part, the compute capability that it was built for."""
+    tuning: Tuning | None = None
+    profile: Profile | None = None
 
     @model_validator(mode="after")
     def _only_a_pass_has_times(self) -> Self:
@@ -67,6 +72,11 @@ class Verdict(Record):
     @property
     def refused(self) -> bool:
         return self.status not in ("passed", "needs_gpu")
+
+    @property
+    def complaints(self) -> str:
+        """All that went wrong, with the kernel or with a baseline."""
+        return " ".join([self.reason if self.refused else "", *self.notes])
 
     @property
     def is_provisional(self) -> bool:

@@ -5,8 +5,9 @@ This package imports nothing else of kernelkiln's, so that an export can carry a
 
 from .device import DeviceFacts
 from .errors import CompileError, DriverError, LaunchError, ToolchainError
-from .kernels import Kernels, device_facts, tune
+from .kernels import Kernels, device_facts
 from .tensor_map import TensorMap
+from .tuning import Tuned, tune
 
 __all__ = [
     "CompileError",
@@ -16,6 +17,7 @@ __all__ = [
     "LaunchError",
     "TensorMap",
     "ToolchainError",
+    "Tuned",
     "device_facts",
     "tune",
 ]

@@ -6,14 +6,11 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from .compiler import Source
 from .device import DeviceFacts
 from .gpu import GpuBackend
 from .launch import Backend, Launch, to_dims
-
-Setting = TypeVar("Setting")
 
 _backend: Backend = GpuBackend()
 
@@ -71,8 +68,3 @@ class Kernels:
 def device_facts() -> DeviceFacts:
     """The facts of torch's current GPU."""
     return _backend.device_facts()
-
-
-def tune(name: str, default: Setting, *alternatives: Setting) -> Setting:
-    """Declares a setting under which the launcher is right at every listed value, and gives the first."""
-    return default

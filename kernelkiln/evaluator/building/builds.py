@@ -17,7 +17,7 @@ import psutil
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.building.extensions import Built, Extension, Library
-from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.faults import CannotBuild, Refusal
 from kernelkiln.evaluator.workers.client import ForkServer, WorkerFailed, WorkerLost
 from kernelkiln.evaluator.workers.suspect import BUILD_SECONDS, Service, Suspect
 from kernelkiln.records import Gpu, Kernel, Task, TaskFacts
@@ -34,7 +34,7 @@ LIBRARY_FILE, SYMBOLS_FILE = "library.so", "symbols.txt"
 
 
 class Builds:
-    """With `for_real` there is a GPU to run on, so a missing toolchain is the machine's fault."""
+    """With `for_real` there is a GPU to run on, so a missing toolchain is the machine's fault. Safe for threads."""
 
     def __init__(self, server: ForkServer, gpu: Gpu, for_real: bool) -> None:
         self._server, self._gpu, self._for_real = server, gpu, for_real
@@ -43,6 +43,7 @@ class Builds:
             max(2, min(cores - SPARE_CORES, psutil.virtual_memory().total // BUILD_BYTES))
         )
         self._started: dict[object, Future[str | None]] = {}
+        self._starting = threading.RLock()
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._failed: dict[str, Built] = {}
         with server.start(COMPILERS) as worker:
@@ -54,14 +55,16 @@ class Builds:
 
     def start(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> "Future[str | None]":
         """The future raises Refusal, or gives why the kernel could not be checked to the end without a GPU."""
-        if (key := _key(task, kernel, timeout)) not in self._started:
-            self._started[key] = self._threads.submit(self._build, task, facts, kernel, timeout)
-        return self._started[key]
+        with self._starting:
+            if (key := _key(task, kernel, timeout)) not in self._started:
+                self._started[key] = self._threads.submit(self._build, task, facts, kernel, timeout)
+            return self._started[key]
 
     def take(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> "Future[str | None]":
         """As `start`, and forgets it."""
-        self.start(task, facts, kernel, timeout)
-        return self._started.pop(_key(task, kernel, timeout))
+        with self._starting:
+            self.start(task, facts, kernel, timeout)
+            return self._started.pop(_key(task, kernel, timeout))
 
     def services(self) -> dict[str, Service]:
         return {"extension": (Extension, self.extension)}
@@ -80,7 +83,7 @@ class Builds:
                 return built
             problem = f"even an empty extension fails to build. {error[:MAX_PROBLEM_CHARACTERS]}"
         if self._for_real:
-            raise SetupError(f"A kernel in this form cannot be built here: {problem}")
+            raise CannotBuild(f"A kernel in this form cannot be built here: {problem}")
         return Built(obstacle=problem)
 
     def _cached(self, extension: Extension) -> Built:

@@ -46,7 +46,8 @@ class Candidate:
         self._libraries: dict[str, Any] = {}
         self._loaded: Any = None
 
-    def load(self, task_module: ModuleType, triton_cache: Path | None = None) -> None:
+    def load(self, task_module: ModuleType, triton_cache: Path | None = None, **names: object) -> None:
+        """Its Python file starts with `names` defined."""
         for name, text in self.kernel.files.items():
             Path(Path(name).name).write_text(text, encoding="utf-8")
         if self.kernel.form == "pybind":
@@ -55,6 +56,7 @@ class Candidate:
         spec = importlib.util.spec_from_file_location(MODULE_NAME, Path.cwd() / LAUNCHER_FILE)
         assert spec and spec.loader
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        vars(module).update(names)
         if self.kernel.form == "module":
             # KernelBench runs such a file among its task's names, and some rely on that.
             vars(module).update({name: value for name, value in vars(task_module).items() if name[:2] != "__"})

@@ -138,14 +138,8 @@ class Trials:
             detail = " ".join(refusal.reason.split())[:MAX_PROBE_DETAIL]
             if refusal.status == "timeout":  # which an autotuner can reach in all honesty
                 return Probe(name=name, outcome="not_tried", detail=detail)
-            if not _is_healthy(entrant):
+            if not entrant.is_healthy():
                 return Probe(name=name, outcome="crashed", detail=detail)
             raised = refusal.status in ("crashed", "compile_error")
             return Probe(name=name, outcome="declined" if raised else "wrong", detail=detail)
         return Probe(name=name, outcome="right")
-
-
-def _is_healthy(entrant: Entrant) -> bool:
-    with contextlib.suppress(Refusal):
-        return not entrant.suspect.ended and entrant.call("is_healthy", bool)
-    return False

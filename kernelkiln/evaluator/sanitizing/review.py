@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import cast
 
 from kernelkiln.evaluator.faults import Refusal
-from kernelkiln.evaluator.sanitizing.tool import TOOL_OPTIONS, Job, Outcome
+from kernelkiln.evaluator.replaying.job import Job, start_watcher
+from kernelkiln.evaluator.sanitizing.tool import TOOL_OPTIONS, Outcome
 from kernelkiln.evaluator.workers.client import ForkServer
-from kernelkiln.evaluator.workers.sandbox import SHARED_MEMORY
 from kernelkiln.evaluator.workers.suspect import Suspect
 from kernelkiln.records import Case, Sanitized, Shape, Task, TaskFacts, Verdict
 
+SANITIZER = "compute-sanitizer"
 TOOL = "kernelkiln.evaluator.sanitizing.tool:Tool"
 # For each tool. Shapes go from small to large, and the verdict names those that it did not get through.
 TOOL_SECONDS = 60
@@ -36,8 +36,7 @@ def run_tools(
     server: ForkServer, program: str, job: Job, groups: Sequence[Sequence[Shape]]
 ) -> list[dict[str, Outcome]]:
     def run(tool: str, shapes: Sequence[Shape]) -> Outcome:
-        # The replay gives up /proc and sockets itself, once the sanitizer has attached and before the kernel loads.
-        with server.start_confined(TOOL, [SHARED_MEMORY, Path("/proc")], sockets=True) as worker:
+        with start_watcher(server, TOOL) as worker:
             own = job.model_copy(update={"shapes": tuple(shapes)})
             suspect = Suspect(worker, 2 * TOOL_SECONDS)
             outcome: Outcome = suspect.call("run", Outcome, program=program, tool=tool, job=own, seconds=TOOL_SECONDS)

@@ -60,5 +60,5 @@ def keep_baselines(cache: Path, task: Task, baselines: Baselines) -> None:
 
 
 def _file(cache: Path, task: Task, environment: Environment) -> Path:
-    timed = task.model_dump_json(include={"source", "shapes", "tf32", "training"})
+    timed = task.model_dump_json(exclude={"name", "description"})
     return cache / "baselines" / f"{hashlib.sha256((timed + environment.model_dump_json()).encode()).hexdigest()}.json"

@@ -54,6 +54,17 @@ def time_turn_about(station: Station, entrants: Sequence[Entrant], case: Case, e
         return [_timing(station, *found) for found in zip(entrants, samples, walls, strict=True)]
 
 
+def glance(entrant: Entrant, calls: int) -> list[float]:
+    """Device times on the inputs that are staged, with no result checked: enough to choose by, never to report."""
+    _wall(entrant, WARM_UP_CALLS)
+    entrant.call("start_samples")
+    for _ in range(calls):
+        entrant.call("timed_call")
+    samples = entrant.call("finish_samples", list[Sample])
+    decisions.was_seen_working(samples, calls)
+    return [sample.time_us for sample in samples]
+
+
 def _batch(station: Station, entrants: Sequence[Entrant], calls: int) -> list[list[Sample]]:
     for entrant in entrants:
         entrant.call("start_samples")

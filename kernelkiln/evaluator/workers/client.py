@@ -82,7 +82,8 @@ def worker_environment() -> dict[str, str]:
 class ForkServer:
     """Threads may share one."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, device: str | None = None) -> None:
+        """`device` is the one GPU that its workers see, as CUDA_VISIBLE_DEVICES names it."""
         if os.name != "posix":
             raise SetupError("Checking tasks and kernels needs Linux or macOS. On Windows, use WSL.")
         self.deadline = math.inf
@@ -98,7 +99,7 @@ class ForkServer:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=worker_environment(),
+                env=worker_environment() | ({"CUDA_VISIBLE_DEVICES": device} if device else {}),
                 cwd=self.folder,
                 start_new_session=True,  # Ctrl-C is the caller's to handle
             )

@@ -43,6 +43,7 @@ PRELOADED = (
     "kernelkiln.evaluator.emulation.workers",
     "kernelkiln.evaluator.inspection.inspector",
     "kernelkiln.evaluator.referee",
+    "kernelkiln.evaluator.tuning.contestant",
 )
 PR_SET_PDEATHSIG = 1
 WATCH_SECONDS = 0.2
@@ -100,6 +101,8 @@ class _Server:
 
 
 def main() -> None:
+    # A job scheduler sends it to every process. The caller then ends the workers, and no kernel is blamed for it.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     control = socket.socket(fileno=int(sys.argv[1]))
     _preload()
     gc.freeze()  # or each fork's first collection would copy every page of torch's objects

@@ -1,6 +1,8 @@
-"""The process that compute-sanitizer watches: it only runs a kernel, with no shared buffer and no profiler."""
+"""The process that a tool watches: it only runs a kernel, with no shared buffer and no timer."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -9,8 +11,11 @@ from kernelkiln.evaluator import loading
 from kernelkiln.evaluator.building.extensions import Built
 from kernelkiln.evaluator.building.forms import Candidate
 from kernelkiln.evaluator.correctness import weights
-from kernelkiln.evaluator.sanitizing.tool import FINISHED_FILE, JOB_FILE, STARTED_FILE, Job
+from kernelkiln.evaluator.replaying.job import FINISHED_FILE, JOB_FILE, MARKER, STARTED_FILE, Job
 from kernelkiln.evaluator.workers import sandbox
+from kernelkiln.runtime.compiler import Source
+from kernelkiln.runtime.gpu import GpuBackend
+from kernelkiln.runtime.launch import Launch
 
 GPU = torch.device("cuda", 0)
 # The second meets whatever the first left in scratch space.
@@ -20,7 +25,9 @@ CALLS = 2
 def main() -> None:
     job = Job.model_validate_json(Path(JOB_FILE).read_bytes())
     sandbox.limit_writes([Path.cwd(), sandbox.SHARED_MEMORY])
-    torch.zeros(1, device=GPU).item()  # on which the sanitizer attaches, through a socket
+    torch.zeros(1, device=GPU).item()  # on which the tool attaches, through a socket
+    with _profiling(job.profiled):
+        pass
     sandbox.confine([Path.cwd(), sandbox.SHARED_MEMORY])
     Path(STARTED_FILE).touch()
 
@@ -34,14 +41,28 @@ def main() -> None:
         module = loading.load_task(job.task, shape, GPU)
         model = loading.construct(candidate.model_class(module), module, job.task, GPU)
         weights.prepare(model)
-        for _ in range(CALLS):
+        for call in range(1, CALLS + 1):
             # Dense, as the judge passes them.
             inputs = loading.make_inputs(module, job.task, GPU)
-            model(*(value.clone() if isinstance(value, torch.Tensor) else value for value in inputs))
-            torch.cuda.synchronize()
+            inputs = [value.clone() if isinstance(value, torch.Tensor) else value for value in inputs]
+            with _profiling(job.profiled and call == CALLS):
+                model(*inputs)
+                torch.cuda.synchronize()
         with Path(FINISHED_FILE).open("a") as progress:
             progress.write(".")
     os._exit(0)
+
+
+@contextlib.contextmanager
+def _profiling(wanted: bool) -> Iterator[None]:
+    if not wanted:
+        yield
+        return
+    with torch.cuda.profiler.profile():
+        marker = Source("marker.cu", f'extern "C" __global__ void {MARKER}() {{}}')
+        GpuBackend().launch(Launch(marker, MARKER, (), (1, 1, 1), (1, 1, 1), 0, None, False))
+        torch.cuda.synchronize()
+        yield
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Says in words what holds a kernel back."""

@@ -1,0 +1,133 @@
+"""Which hardware counters are read, and what they mean in words."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from kernelkiln.records import Record
+from kernelkiln.records.findings import MAX_KERNEL_NAME
+
+DURATION = "gpu__time_duration.sum"
+READ, WRITTEN = "dram__bytes_read.sum", "dram__bytes_write.sum"
+OCCUPANCY = "sm__warps_active.avg.pct_of_peak_sustained_active"
+CONFLICTS = "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum"
+SHARED_ACCESSES = "l1tex__data_pipe_lsu_wavefronts_mem_shared.sum"
+UNITS = {
+    "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed": "DRAM",
+    "lts__throughput.avg.pct_of_peak_sustained_elapsed": "L2",
+    "l1tex__throughput.avg.pct_of_peak_sustained_elapsed": "L1 and shared memory",
+    "sm__throughput.avg.pct_of_peak_sustained_elapsed": "the SMs",
+}
+PIPES = {
+    "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed": "tensor core",
+    "sm__pipe_fma_cycles_active.avg.pct_of_peak_sustained_elapsed": "float32",
+    "sm__pipe_fp64_cycles_active.avg.pct_of_peak_sustained_elapsed": "float64",
+    "sm__pipe_alu_cycles_active.avg.pct_of_peak_sustained_elapsed": "integer and logic",
+    "sm__inst_executed_pipe_xu.avg.pct_of_peak_sustained_elapsed": "special function (exp, division, conversion)",
+}
+SECTOR_USE = {
+    "smsp__sass_average_data_bytes_per_sector_mem_global_op_ld.pct": "loads",
+    "smsp__sass_average_data_bytes_per_sector_mem_global_op_st.pct": "stores",
+}
+STALLS = {
+    f"smsp__average_warps_issue_stalled_{reason}_per_issue_active.ratio": words
+    for reason, words in {
+        "long_scoreboard": "for global or local memory",
+        "short_scoreboard": "for shared memory, shuffles or special functions",
+        "barrier": "at block barriers",
+        "membar": "at memory fences",
+        "lg_throttle": "on a full queue of global loads and stores (use fewer, wider ones)",
+        "mio_throttle": "on a full queue of shared memory or special instructions",
+        "math_pipe_throttle": "for a busy arithmetic unit",
+        "wait": "on dependent arithmetic",
+        "no_instruction": "for instructions to be fetched",
+        "imc_miss": "for constants and parameters",
+        "branch_resolving": "on branches",
+        "drain": "for their last stores at exit",
+        "sleeping": "asleep",
+        "not_selected": "for their turn to issue",
+    }.items()
+}
+CYCLES_AN_ISSUE = "smsp__average_warp_latency_per_inst_issued.ratio"
+METRICS = (
+    *(DURATION, READ, WRITTEN, OCCUPANCY, CONFLICTS, SHARED_ACCESSES, CYCLES_AN_ISSUE),
+    *(*UNITS, *PIPES, *SECTOR_USE, *STALLS),
+)
+
+# Percentages of peak. Nsight Compute's own rules draw these two lines.
+SATURATED, UNDERUSED = 80, 60
+BUSY_PIPE = 40
+POOR_SECTOR_USE = 70
+MANY_CONFLICTS = 0.25
+NOTABLE_STALL = 0.15
+REREADING = 1.25
+# A kernel this short is all start and end, and its rates say nothing.
+SHORT_NS = 5000
+MAX_KERNELS, MINOR_KERNEL = 3, 0.1
+
+
+class Counters(Record):
+    """Of one launch. A metric that this GPU lacks is left out."""
+
+    kernel: str
+    values: dict[str, float]
+
+    @property
+    def duration_ns(self) -> float:
+        return self.values.get(DURATION, 0)
+
+
+def findings(launches: Sequence[Counters], task_bytes: int) -> tuple[str, ...]:
+    """A line for each kernel that takes a good part of the time, by its longest launch."""
+    total_ns = sum(launch.duration_ns for launch in launches)
+    if total_ns <= 0:
+        return ()
+    by_kernel: dict[str, list[Counters]] = {}
+    for launch in sorted(launches, key=lambda launch: -launch.duration_ns):
+        by_kernel.setdefault(launch.kernel, []).append(launch)
+    lines: list[str] = []
+    for name, own in list(by_kernel.items())[:MAX_KERNELS]:
+        share = sum(launch.duration_ns for launch in own) / total_ns
+        if share >= MINOR_KERNEL or not lines:
+            part = f" ({share:.0%} of its kernels' time)" if len(by_kernel) > 1 else ""
+            lines.append(f"`{_short(name)}`{part}: {' '.join(_words(own[0]))}")
+    traffic = sum(launch.values.get(READ, 0) + launch.values.get(WRITTEN, 0) for launch in launches)
+    if total_ns > SHORT_NS and traffic > REREADING * task_bytes > 0:
+        lines.append(f"DRAM moves {traffic / task_bytes:.1f}x the task's bytes, so some go there more than once.")
+    return tuple(lines)
+
+
+def _words(launch: Counters) -> Iterator[str]:
+    values = launch.values
+    if launch.duration_ns < SHORT_NS:
+        yield "It is too short to load any unit."
+    elif units := {name: values[metric] for metric, name in UNITS.items() if metric in values}:
+        yield f"Of their peaks: {', '.join(f'{name} {share:.0f}%' for name, share in units.items())}."
+        # All that DRAM moves passes through L2, so a busy L2 beside a busy DRAM is no finding of its own.
+        busiest = "DRAM" if units.get("DRAM", 0) >= SATURATED else max(units, key=lambda name: units[name])
+        if units[busiest] >= SATURATED:
+            yield f"It is bound by {busiest}."
+        elif units[busiest] < UNDERUSED:
+            yield "No unit is busy, so latency bounds it: it needs more independent work in flight."
+    for metric, name in PIPES.items():
+        if values.get(metric, 0) >= BUSY_PIPE:
+            yield f"The {name} pipe is {values[metric]:.0f}% busy."
+    if OCCUPANCY in values:
+        yield f"Achieved occupancy is {values[OCCUPANCY]:.0f}%."
+    if cycles := values.get(CYCLES_AN_ISSUE):
+        shares = sorted(((values.get(metric, 0) / cycles, words) for metric, words in STALLS.items()), reverse=True)
+        if waits := [f"{min(share, 1):.0%} waiting {words}" for share, words in shares[:3] if share >= NOTABLE_STALL]:
+            yield f"Warps spend {', and '.join(waits)}."
+    for metric, name in SECTOR_USE.items():
+        if 0 < values.get(metric, 0) < POOR_SECTOR_USE and _matters(name, values):
+            yield f"Global {name} use {values[metric]:.0f}% of each 32-byte sector, so they are not coalesced."
+    if values.get(CONFLICTS, 0) > MANY_CONFLICTS * values.get(SHARED_ACCESSES, 0) > 0:
+        yield f"Bank conflicts cause {min(values[CONFLICTS] / values[SHARED_ACCESSES], 1):.0%} of shared memory's work."
+
+
+def _matters(access: str, values: dict[str, float]) -> bool:
+    """A reduction stores one value a row, which is uncoalesced and costs nothing."""
+    return access == "loads" or values.get(WRITTEN, 0) > MINOR_KERNEL * values.get(READ, 0)
+
+
+def _short(name: str) -> str:
+    return re.sub(r"^void |\([^()]*\)$", "", name)[:MAX_KERNEL_NAME]

@@ -1,0 +1,55 @@
+"""What a replay is to run, and how a tool is started around it."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelkiln.evaluator.building.extensions import Built
+from kernelkiln.evaluator.workers.client import ForkServer, Worker
+from kernelkiln.evaluator.workers.sandbox import SHARED_MEMORY
+from kernelkiln.records import Kernel, Record, Shape, Task
+
+JOB_FILE, STARTED_FILE, FINISHED_FILE, OUTPUT_FILE = "job.json", "started", "finished", "output.txt"
+# A profiled replay launches it before each shape, and once before the kernel's code loads.
+MARKER = "kernelkiln_next_shape"
+MAX_OUTPUT_BYTES = 2**20
+
+
+class Job(Record):
+    task: Task
+    shapes: tuple[Shape, ...]
+    kernel: Kernel
+    symbols: tuple[str, ...]
+    extensions: dict[str, Built]
+    triton_cache: Path
+    profiled: bool = False
+
+
+class Watched(NamedTuple):
+    output: str
+    timed_out: bool
+    started: bool
+    shapes_finished: int
+
+
+def start_watcher(server: ForkServer, role: str) -> Worker:
+    """The replay gives up /proc and sockets itself, once the tool has attached and before the kernel loads."""
+    return server.start_confined(role, [SHARED_MEMORY, Path("/proc")], sockets=True)
+
+
+def watch(tool: Sequence[str], job: Job, seconds: float, variables: Mapping[str, str]) -> Watched:
+    """In a worker's scratch folder."""
+    Path(JOB_FILE).write_text(job.model_dump_json(), encoding="utf-8")
+    command = [*tool, sys.executable, "-m", "kernelkiln.evaluator.replaying.replay"]
+    timed_out = False
+    with Path(OUTPUT_FILE).open("w+b") as output:
+        try:
+            subprocess.run(command, stdout=output, stderr=output, timeout=seconds, env={**os.environ, **variables})
+        except subprocess.TimeoutExpired:
+            timed_out = True
+        text = os.pread(output.fileno(), MAX_OUTPUT_BYTES, 0).decode(errors="replace")
+    finished = Path(FINISHED_FILE).stat().st_size if Path(FINISHED_FILE).exists() else 0
+    return Watched(text, timed_out, Path(STARTED_FILE).exists(), finished)

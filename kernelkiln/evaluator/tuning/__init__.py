@@ -1,0 +1,1 @@
+"""Chooses values for a launcher's `tune()` settings, shape by shape."""

@@ -1,0 +1,144 @@
+"""Times a kernel's settings at each shape. What it chooses is only a proposal, which the judge then sees whole."""
+
+import contextlib
+import math
+import statistics
+import textwrap
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from kernelkiln.evaluator.building.builds import Builds
+from kernelkiln.evaluator.correctness.distributions import OWN
+from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.station import Entrant, Station
+from kernelkiln.evaluator.timing.sampling import BATCH, glance
+from kernelkiln.evaluator.tuning.launcher import Setting, Shapes, describe, with_settings, without_settings
+from kernelkiln.evaluator.tuning.space import Knob, Space
+from kernelkiln.records import Case, Kernel, Task, TaskFacts, Tuning
+from kernelkiln.records.measurements import median_interval
+
+CONTESTANT = "kernelkiln.evaluator.tuning.contestant:TuningContestant"
+
+FIRST_CALLS = 5
+# Of the settings within this share of the fastest, so many are timed again beside the first values.
+FINAL_MARGIN, MAX_FINALISTS = 0.05, 3
+MIN_GAIN = 0.005
+# For one setting, and for all of a kernel's.
+SETTING_SECONDS, TUNING_SECONDS = 15, 180
+# Each costs a new process.
+MAX_CRASHES = 4
+MAX_FAILURES, MAX_FAILURE_CHARACTERS = 3, 240
+
+
+class Tuner:
+    def __init__(
+        self, station: Station, builds: Builds, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float
+    ) -> None:
+        self._station, self._builds, self._task, self._facts = station, builds, task, facts
+        self._kernel, self._seconds = without_settings(kernel), min(timeout, SETTING_SECONDS)
+        self._deadline = time.monotonic() + TUNING_SECONDS
+        self._processes = contextlib.ExitStack()
+        self._entrant: Entrant | None = None
+        self._crashes = 0
+        self._failures: list[str] = []
+        self._everywhere: Setting = {}
+        self._decided: set[str] = set()
+        station.take_task(task, facts)
+
+    def tune(self, allowance: int) -> tuple[Tuning, Kernel | None]:
+        """No kernel if nothing beat the first values. The heaviest shape decides what cannot differ by shape."""
+        by_shape: dict[Shapes, Setting] = {}
+        chosen, tried = {}, 0
+        with self._processes:
+            for case in sorted(self._facts.timed(self._task), key=lambda case: -case.shape.weight):
+                shapes = tuple(given.tensor.shape for given in case.facts.inputs if given.tensor)
+                if shapes in by_shape or self._must_stop:
+                    continue
+                space = self._search(case, allowance)
+                best = self._final(case, space)
+                self._decided |= {name for name, knob in space.knobs.items() if not knob.by_shape}
+                self._everywhere |= {name: value for name, value in best.items() if name in self._decided}
+                by_shape[shapes] = {name: value for name, value in best.items() if name not in self._decided}
+                tried += space.tried
+                if best:
+                    chosen[case.name] = describe(best)
+        tuning = Tuning(tried=tried, chosen=chosen, failures=tuple(self._failures[:MAX_FAILURES]))
+        return tuning, with_settings(self._kernel, self._everywhere, by_shape) if chosen else None
+
+    @property
+    def _must_stop(self) -> bool:
+        return self._crashes >= MAX_CRASHES or time.monotonic() > self._deadline
+
+    def _search(self, case: Case, allowance: int) -> Space:
+        space = Space(allowance)
+        settings: list[Setting] = [{}]
+        while settings and not self._must_stop:
+            builds = [self._build(case, setting) for setting in settings]
+            for setting, build in zip(settings, builds, strict=True):
+                if self._must_stop:
+                    build.cancel()
+                    continue
+                samples, knobs = self._try(case, setting, FIRST_CALLS, build)
+                open_knobs = [knob for knob in knobs if knob.name not in self._decided]
+                space.note(setting, statistics.median(samples or [math.inf]), open_knobs)
+            settings = space.next_round()
+        return space
+
+    def _final(self, case: Case, space: Space) -> Setting:
+        """On new samples, since the fastest of many short looks is partly the luckiest."""
+        ranking = space.ranking
+        near = [setting for setting, time_us in ranking if setting and time_us <= (1 + FINAL_MARGIN) * ranking[0][1]]
+        if not near:
+            return {}
+        finalists: list[Setting] = [{}, *near[:MAX_FINALISTS]]
+        out, back = (
+            [self._try(case, setting, BATCH)[0] for setting in finalists[::direction]][::direction]
+            for direction in (1, -1)
+        )
+        first, *others = (one + other if one and other else [] for one, other in zip(out, back, strict=True))
+        winners = [(statistics.median(own), place) for place, own in enumerate(others) if _beats(own, first)]
+        return near[min(winners)[1]] if winners else {}
+
+    def _build(self, case: Case, setting: Setting) -> "Future[str | None]":
+        one_shape = self._task.model_copy(update={"shapes": (case.shape,)})
+        kernel = with_settings(self._kernel, self._everywhere | setting, {})
+        return self._builds.take(one_shape, TaskFacts(shapes={case.name: case.facts}), kernel, self._seconds)
+
+    def _try(
+        self, case: Case, setting: Setting, calls: int, build: "Future[str | None] | None" = None
+    ) -> tuple[list[float], list[Knob]]:
+        """One checked call, then the timed ones. No samples if it fails."""
+        try:
+            entrant = self._entrant or self._new_entrant()
+            if build and (error := build.exception()) and getattr(error, "status", None) != "crashed":
+                raise error  # a launcher that crashes on pretended tensors may work on real ones
+            entrant.suspect.allow(self._seconds)
+            entrant.call("take_setting", setting=self._everywhere | setting)
+            self._station.take_case([entrant], case)
+            self._station.stage(OWN)
+            entrant.call("checked_call", bool)
+            self._station.rule()
+            return glance(entrant, calls), entrant.call("knobs", list[Knob])
+        except Refusal as refusal:
+            if refusal.status == "bad_task":
+                raise
+            reason = textwrap.shorten(refusal.reason, MAX_FAILURE_CHARACTERS)
+            self._failures.append(f"At shape {case.name}, {describe(setting) or 'the first values'}: {reason}")
+            if not (self._entrant and self._entrant.is_healthy()):
+                self._processes.close()
+                self._entrant = None
+                self._crashes += 1
+            return [], []
+
+    def _new_entrant(self) -> Entrant:
+        entrant = self._processes.enter_context(self._station.contestant(self._seconds, {}, CONTESTANT))
+        entrant.call("load_kernel", kernel=self._kernel, triton_cache=self._builds.triton_cache(self._kernel))
+        self._entrant = entrant
+        return entrant
+
+
+def _beats(samples: Sequence[float], first: Sequence[float]) -> bool:
+    if not (samples and first and median_interval(samples).beats(median_interval(first))):
+        return False
+    return statistics.median(samples) < (1 - MIN_GAIN) * statistics.median(first)

@@ -1,0 +1,144 @@
+"""What a run remembers between commands. No key and no endpoint's address is among it."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
+
+from kernelkiln.records.attempts import Intent, Reply
+from kernelkiln.records.base import Positive, Record
+from kernelkiln.records.tasks import DType, Scale
+
+DEFAULT_TIMEOUT = 60.0
+MAX_TIMEOUT = 86400
+RECORDED_MODEL = "recorded"
+DTYPE_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+# Each is a thread, or a build and a timing.
+MAX_CONCURRENCY, MAX_TUNED_SETTINGS = 512, 1000
+# Either the run sets these, or it could not read the answer.
+OWN_BODY_KEYS = ("model", "messages", "stream", "n")
+
+Policy = Literal["tree", "chain", "best_of_n"]
+_Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Prices(Record):
+    """For a million tokens, in the user's currency."""
+
+    input: _Amount
+    output: _Amount
+    cached_input: _Amount | None = None
+
+    def of(self, prompt_tokens: int, completion_tokens: int, cached_tokens: int = 0) -> float:
+        cached = 0 if self.cached_input is None else min(cached_tokens, prompt_tokens)
+        prompt = (prompt_tokens - cached) * self.input + cached * (self.cached_input or 0)
+        return (prompt + completion_tokens * self.output) / 1e6
+
+    def of_reply(self, reply: Reply) -> float | None:
+        if reply.prompt_tokens is None or reply.completion_tokens is None:
+            return None
+        return self.of(reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens or 0)
+
+
+class Budget(Record):
+    """For the whole run, over all the commands that work on it."""
+
+    attempts: int | None = Field(default=None, ge=0)
+    tokens: int | None = Field(default=None, ge=0)
+    money: _Amount | None = None
+    hours: Positive | None = None
+
+
+class ModelOptions(Record):
+    """At the top of a run.toml, these hold for each model that does not give its own."""
+
+    temperature: _Amount | None = None
+    max_tokens: int | None = Field(default=None, ge=1)
+    reasoning_effort: str | None = None
+    extra_body: dict[str, JsonValue] = {}
+    context_tokens: int | None = Field(default=None, ge=1)
+    concurrency: int = Field(default=8, ge=1, le=MAX_CONCURRENCY)
+    retry_minutes: _Amount = 2
+    prices: Prices | None = None
+
+    @field_validator("extra_body")
+    @classmethod
+    def _leaves_the_request_alone(cls, body: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if taken := [key for key in OWN_BODY_KEYS if key in body]:
+            raise ValueError(f"it cannot set {taken[0]}")
+        return body
+
+
+class Model(ModelOptions):
+    name: str | None
+    """None only for batch files."""
+    share: Positive = 1
+    intents: tuple[Intent, ...] = ()
+    """Empty for all."""
+    key_variable: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
+    has_own_address: bool = False
+    """Without it, its requests wait, and do not go to the run's endpoint."""
+
+    @model_serializer(mode="wrap")
+    def _only_its_own(self, serialize: SerializerFunctionWrapHandler) -> dict[str, object]:
+        """So that what it leaves to the run's options is still left to them when the run is resumed."""
+        return {key: value for key, value in serialize(self).items() if key in self.model_fields_set}
+
+
+class Settings(ModelOptions):
+    model: str | None = None
+    models: tuple[Model, ...] = ()
+    batch: bool = False
+    attempts: int = Field(default=6, ge=0)
+    width: int = Field(default=1, ge=1)
+    budget: Budget = Budget()
+    policy: Policy = "tree"
+    patience: int = Field(default=8, ge=0)
+    tune: int = Field(default=24, ge=0, le=MAX_TUNED_SETTINGS)
+    profile: bool = True
+    cold: bool = False
+    hints: dict[str, str] = {}
+    """By a pattern of task names."""
+    templates: dict[str, str] = {}
+    """The user's own, by file name."""
+    gpu: str | None = None
+    timeout: float = Field(default=DEFAULT_TIMEOUT, gt=0, le=MAX_TIMEOUT)
+    dtype: DType | None = None
+    scale: Scale | None = None
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _by_any_name(cls, name: object) -> object:
+        return (
+            DTYPE_NAMES.get(name.removeprefix("torch."), name.removeprefix("torch.")) if isinstance(name, str) else name
+        )
+
+    @field_validator("policy", mode="before")
+    @classmethod
+    def _by_any_spelling(cls, name: object) -> object:
+        return name.lower().replace("-", "_") if isinstance(name, str) else name
+
+    @model_validator(mode="after")
+    def _models_can_be_told_apart(self) -> Self:
+        names = [model.name for model in self.models]
+        if self.model and names:
+            raise ValueError("give either model or [[models]], not both")
+        if len(set(names)) < len(names):
+            raise ValueError("two models have the same name")
+        if RECORDED_MODEL in names:
+            raise ValueError("the recorded replies cannot be one of [[models]]")
+        return self
+
+    @property
+    def for_tasks(self) -> dict[str, object]:
+        """Those that replace a task's own."""
+        chosen = {"dtype": self.dtype, "scale": None if self.scale == 1 else self.scale}
+        return {name: value for name, value in chosen.items() if value is not None}
+
+    @property
+    def roster(self) -> list[Model]:
+        """Each model with the run's options filled in. There is at least one."""
+        shared = {option: getattr(self, option) for option in ModelOptions.model_fields}
+        return [
+            model.model_copy(update={key: value for key, value in shared.items() if key not in model.model_fields_set})
+            for model in self.models or [Model(name=self.model)]
+        ]
