@@ -2,7 +2,6 @@ import contextlib
 import functools
 import os
 import shutil
-import threading
 
 import pytest
 from fake_endpoint import FakeEndpoint
@@ -64,8 +63,8 @@ def machine(monkeypatch, without_gpu):
     """Gives runs and commands an evaluator that has already started: at first one without a GPU."""
 
     def move_to(evaluator):
-        for module in ("pipeline.start", "evaluator.pairs", "evaluator"):
-            monkeypatch.setattr(f"kernelkiln.{module}.Evaluator", lambda *_: contextlib.nullcontext(evaluator))
+        for module in ("evaluator.pool.local", "pipeline.preview", "evaluator.pairs", "evaluator"):
+            monkeypatch.setattr(f"kernelkiln.{module}.Evaluator", lambda *_, **__: contextlib.nullcontext(evaluator))
 
     move_to(without_gpu)
     return move_to
@@ -73,11 +72,8 @@ def machine(monkeypatch, without_gpu):
 
 @pytest.fixture
 def endpoint():
-    with FakeEndpoint() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with FakeEndpoint().serving() as server:
         yield server
-        server.closing.set()
-        server.shutdown()
 
 
 @pytest.fixture

@@ -22,13 +22,34 @@ class Answer:
 
 
 class FakeEndpoint(ThreadingHTTPServer):
+    request_queue_size = 128
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.keys = []
+        self.improvise = None
+        """Gives the answer to a request, once the script has ended."""
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.answers, self.requests, self.closing = [], [], threading.Event()
 
     def script(self, *answers):
-        self.answers += [Answer(completion(answer)) if isinstance(answer, str) else answer for answer in answers]
+        self.answers += answers
+
+    def answer_to(self, request):
+        self.requests.append(request)
+        try:
+            answer = self.answers.pop(0)
+        except IndexError:
+            answer = self.improvise(request) if self.improvise else Answer({"error": "script ended"}, 400)
+        return Answer(completion(answer)) if isinstance(answer, str) else answer
+
+    @contextlib.contextmanager
+    def serving(self):
+        with self:
+            threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+            yield self
+            self.closing.set()
+            self.shutdown()
 
     def user_message(self, number):
         return self.requests[number]["messages"][-1]["content"]
@@ -39,8 +60,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.answer(Answer({"data": [{"id": "scripted"}]}))
 
     def do_POST(self):
-        self.server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        self.answer(self.server.answers.pop(0) if self.server.answers else Answer({"error": "script ended"}, 400))
+        self.server.keys.append(self.headers["Authorization"].removeprefix("Bearer "))
+        with contextlib.suppress(json.JSONDecodeError, ConnectionError):  # its client was killed
+            self.answer(self.server.answer_to(json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
 
     def answer(self, answer):
         if answer.held:

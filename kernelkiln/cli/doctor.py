@@ -38,8 +38,9 @@ def _machine() -> list[Check]:
 
 
 def _endpoint(model: str | None, base_url: str | None) -> Check:
-    from kernelkiln.pipeline.endpoint import KEY_VARIABLE, URL_VARIABLE, Endpoint
-    from kernelkiln.pipeline.request import MODEL_VARIABLE
+    from kernelkiln.pipeline.replies.endpoint import URL_VARIABLE, Endpoint
+    from kernelkiln.pipeline.replies.keys import KEY_VARIABLE
+    from kernelkiln.pipeline.run_file import MODEL_VARIABLE
 
     if not (base_url or os.environ.get(URL_VARIABLE) or os.environ.get(KEY_VARIABLE)):
         remedy = f"Set {KEY_VARIABLE}, {URL_VARIABLE} or both. --batch and --model {RECORDED_MODEL} need neither."

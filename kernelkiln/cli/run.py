@@ -7,16 +7,18 @@ from kernelkiln.cli.options import DTypeOption, ScaleOption
 from kernelkiln.cli.output import say, tell
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Settings
+from kernelkiln.runs.store import read_run
 from kernelkiln.runs.summary import findings, next_steps
 
 DEFAULTS = Settings()
-INTERRUPTED = 130
+INTERRUPTED, TERMINATED = 130, 143
 
 
 def command(
-    out: Annotated[Path, Option(metavar="DIR", help="The run's folder.")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="The run's folder.")] = None,
     tasks: Annotated[
-        list[str] | None, Argument(metavar="[TASK...|run.toml]", help="Names, files or folders. None: the run's own.")
+        list[str] | None,
+        Argument(metavar="[TASK...|run.toml]", help="Names, files, folders or globs. None: the run's own."),
     ] = None,
     model: Annotated[str | None, Option(metavar="NAME", help="The model, or 'recorded' to play back replies.")] = None,
     base_url: Annotated[str | None, Option(metavar="URL", help="The endpoint. Default: OPENAI_BASE_URL.")] = None,
@@ -26,7 +28,7 @@ def command(
     replies: Annotated[list[Path] | None, Option(metavar="FILE", help="Import a batch's results.")] = None,
     max_minutes: Annotated[float | None, Option(metavar="M", help="Stop cleanly after this long.")] = None,
     width: Annotated[
-        int | None, Option(metavar="N", help=f"Requests a task in each round. Default: {DEFAULTS.width}.")
+        int | None, Option(metavar="N", help=f"Requests a task at once. Default: {DEFAULTS.width}.")
     ] = None,
     gpu: Annotated[str | None, Option(metavar="NAME", help="What to build for without a GPU. Default: H100.")] = None,
     timeout: Annotated[
@@ -35,38 +37,67 @@ def command(
     temperature: Annotated[float | None, Option(metavar="T", help="Sent only if set.")] = None,
     max_tokens: Annotated[int | None, Option(metavar="N", help="The longest reply. Sent only if set.")] = None,
     reasoning_effort: Annotated[str | None, Option(metavar="LEVEL", help="Sent only if set.")] = None,
+    context_tokens: Annotated[
+        int | None, Option(metavar="N", help="The model's context, which prompts are made to fit.")
+    ] = None,
+    policy: Annotated[str | None, Option(metavar="NAME", help="tree (the default), chain or best-of-n.")] = None,
+    patience: Annotated[
+        int | None,
+        Option(metavar="N", help=f"Stop a task after N replies without gain; 0 never. Default: {DEFAULTS.patience}."),
+    ] = None,
+    tune: Annotated[
+        int | None, Option(metavar="N", help=f"Settings to time at each shape; 0 for none. Default: {DEFAULTS.tune}.")
+    ] = None,
+    hint: Annotated[list[str] | None, Option(metavar="TEXT", help="Advice to put in every prompt.")] = None,
+    learn_from: Annotated[list[Path] | None, Option(metavar="RUN", help="Show its winners for similar tasks.")] = None,
+    cold: Annotated[bool, Option("--cold", help="Show the model no seeds and no other task's winners.")] = False,
+    devices: Annotated[str | None, Option(metavar="0,1", help="The GPUs to use. Default: every idle one.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the first prompt and an estimate, and stop.")] = False,
     dtype: DTypeOption = None,
     scale: ScaleOption = None,
 ) -> None:
-    """Generate, judge and refine kernels. Repeat the command to resume."""
-    from kernelkiln.pipeline.start import run
+    """Generate, judge and refine kernels. Repeat the command to resume. Budgets and models go in a run.toml."""
+    from kernelkiln.pipeline.preview import preview
+    from kernelkiln.pipeline.request import read_request
+    from kernelkiln.pipeline.start import advance
+    from kernelkiln.pipeline.stops import Terminated
 
+    options = {
+        "model": model,
+        "base_url": base_url,
+        "attempts": attempts,
+        "batch": batch or None,
+        "width": width,
+        "gpu": gpu,
+        "timeout": timeout,
+        "temperature": temperature,
+        "max_tokens": max_tokens,
+        "reasoning_effort": reasoning_effort,
+        "context_tokens": context_tokens,
+        "policy": policy,
+        "patience": patience,
+        "tune": tune,
+        "hints": hint or None,
+        "learn_from": learn_from or None,
+        "cold": cold or None,
+        "devices": devices,
+        "dtype": dtype,
+        "scale": scale,
+    }
+    if dry_run:
+        say(preview(read_request(tasks or [], seed or [], options, out)))
+        return
+    if out is None:
+        raise InputError("Missing option --out: name the run's folder.")
     try:
-        result = run(
-            tasks or [],
-            out,
-            model=model,
-            base_url=base_url,
-            attempts=attempts,
-            seeds=seed or [],
-            batch=batch,
-            replies=replies or [],
-            max_minutes=max_minutes,
-            width=width,
-            gpu=gpu,
-            timeout=timeout,
-            temperature=temperature,
-            max_tokens=max_tokens,
-            reasoning_effort=reasoning_effort,
-            dtype=dtype,
-            scale=scale,
-            progress=tell,
-        )
+        advance(tasks or [], out, options, seed or [], replies or [], max_minutes, tell)
     except SetupError as error:
         raise SetupError(f"{error}\nThe run is whole: repeat the command to go on.") from None
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, Terminated) as stop:
         tell("Interrupted. The run is whole: repeat the command to go on.")
-        raise Exit(INTERRUPTED) from None
+        raise Exit(TERMINATED if isinstance(stop, Terminated) else INTERRUPTED) from None
+    with read_run(out) as store:
+        result = store.read(texts=False)
     if all(part.error for part in result.tasks.values()):
         raise InputError("No task of this run can be used.")
     say("\n".join([*findings(result), "", "Next:", *(f"- {step}" for step in next_steps(result))]))

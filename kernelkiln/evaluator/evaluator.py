@@ -14,6 +14,7 @@ from kernelkiln.evaluator.emulation.emulator import Emulator
 from kernelkiln.evaluator.faults import MemoryTaken, Refusal
 from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu, known_memory
 from kernelkiln.evaluator.judge import Judge
+from kernelkiln.evaluator.sanitizing.review import SANITIZER
 from kernelkiln.evaluator.station import Station
 from kernelkiln.evaluator.timing.baselines import keep_baselines, load_baselines, measure_baselines
 from kernelkiln.evaluator.tuning.tuner import Tuner
@@ -76,6 +77,10 @@ class Evaluator:
     def missing_compiler(self) -> str | None:
         """Why nothing can be built on this machine, if so."""
         return self.builds.missing_nvrtc
+
+    @property
+    def has_sanitizer(self) -> bool:
+        return bool(self.environment and self._station.ask("find_tool", str | None, name=SANITIZER))
 
     def start_worker(self, role: str, confined: bool = False) -> Worker:
         return self._server.start_confined(role) if confined else self._server.start(role)

@@ -1,195 +1,121 @@
-"""The run's state machine. Each step reads the store and commits to it, so resuming is starting again."""
+"""The run's event loop. Models and GPUs work in other threads, and this one alone writes to the store.
 
-import textwrap
+All that it knows comes from the store, so resuming is starting again.
+"""
+
+import contextlib
+import queue
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 
 from kernelkiln.errors import OutOfTime
-from kernelkiln.evaluator import Evaluator, Refusal
-from kernelkiln.evaluator.workers import sandbox
-from kernelkiln.pipeline.courier import Courier
-from kernelkiln.pipeline.policy import next_round
-from kernelkiln.pipeline.recorded import play_next
-from kernelkiln.prompts.parse import NoCode, read_idea, read_kernel_from
-from kernelkiln.prompts.render import render
-from kernelkiln.records import RECORDED_MODEL, Attempt, Verdict
-from kernelkiln.runs import standing
-from kernelkiln.runs.run import TaskRun
+from kernelkiln.evaluator.pool import Pool
+from kernelkiln.pipeline import outcomes
+from kernelkiln.pipeline.agenda import Agenda
+from kernelkiln.pipeline.asker import Asker
+from kernelkiln.pipeline.clock import Clock
+from kernelkiln.pipeline.dispatcher import Dispatcher, Finished
+from kernelkiln.pipeline.news import News
+from kernelkiln.pipeline.outbox import Outbox
+from kernelkiln.pipeline.purse import Purse
+from kernelkiln.pipeline.replies.courier import Courier, Delivery
+from kernelkiln.pipeline.search.drafts import Drafter
+from kernelkiln.pipeline.search.similar import Shelf
+from kernelkiln.pipeline.search.tree import Tree
+from kernelkiln.pipeline.stops import Stop, stops_posted_to
 from kernelkiln.runs.store import Store
 
-Progress = Callable[[str], None]
-
 IDLE_SECONDS = 1.0
-MAX_PROGRESS_REASON = 200
+
+Event = Delivery | Finished | Stop | str
 
 
 class Loop:
-    def __init__(self, store: Store, evaluator: Evaluator, courier: Courier, progress: Progress) -> None:
-        self._store, self._evaluator, self._courier, self._progress = store, evaluator, courier, progress
-        self._settings = store.settings
+    def __init__(self, store: Store, pool: Pool, addresses: Mapping[str | None, str], clock: Clock, news: News) -> None:
+        self._store, self._clock, self._news = store, clock, news
+        settings, environment, machine = store.settings, store.environment, pool.machine
+        self._inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._trees: dict[str, Tree] = {}
+        purse = Purse(settings)
+        for name in store.task_names:
+            self._trees[name] = Tree(store, part := store.read_task(name), settings.cold)
+            for attempt in part.attempts:
+                purse.pay(attempt)
+        gpu = environment.gpu if environment else machine.gpu
+        drafter = Drafter(settings, gpu, None if settings.cold else Shelf(self._trees, store.examples, gpu.name))
+        agenda = Agenda(settings, machine)
+        self._courier = Courier(addresses, self._inbox.put)
+        self._dispatcher = Dispatcher(pool, agenda, news, self._inbox.put)
+        self._asker = Asker(settings, agenda, drafter, purse, news, bool(environment and not machine.environment))
+        self._outbox = Outbox(settings, self._courier, self._asker, purse, news)
 
-    def work(self, tasks: Collection[str], deadline: float) -> None:
-        """Does all that this machine can for the named tasks. Raises OutOfTime at the deadline."""
-        self._meet_the_machine()
-        while True:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise OutOfTime
-            self._courier.collect()
-            # A step each in turn, so that no task's requests wait behind another's judging.
-            stepped = [self._step(self._store.read_task(name)) for name in tasks]
-            if not any(stepped):
-                if not self._courier.in_flight:
-                    return
-                self._courier.collect(min(left, IDLE_SECONDS))
-
-    def _meet_the_machine(self) -> None:
-        here, before = self._evaluator.environment, self._store.environment
-        if here is None:
-            self._progress(
-                self._evaluator.missing_compiler or "No GPU here: kernels are built, and emulated on the CPU."
-            )
-        elif here != before:
-            self._store.set_environment(here)
-            if before:
-                how = f"on {before}" if before.judge == here.judge else "under other rules"
-                self._progress(f"The run was measured {how}. Its kernels are judged afresh on {here}.")
-        if gaps := sandbox.gaps():
-            self._progress(f"This system cannot keep a kernel's code from {', '.join(gaps)}.")
-
-    def _step(self, part: TaskRun) -> bool:
-        """Takes one step for a task. False if it can only wait."""
-        if part.error:
-            return False
-        steps = (self._prepare, self._send, self._parse, self._judge, self._ask, self._confirm, self._sanitize)
-        try:
-            return any(step(part) for step in steps)
-        except Refusal as refusal:
-            self._store.put_task(part.task, part.facts, refusal.reason)
-            self._progress(f"{part.task.name}: bad_task: {refusal.reason}")
-            return True
-
-    def _prepare(self, part: TaskRun) -> bool:
-        task, has_gpu = part.task, self._evaluator.environment is not None
-        if part.facts and (part.baselines or not has_gpu):
-            return False
-        task = self._evaluator.scale(task)
-        facts = self._evaluator.inspect(task)  # again on each new GPU, since a later version finds more
-        self._evaluator.check(task, facts)
-        self._store.put_task(task, facts)
-        if task.scale:
-            self._progress(f"{task.name}: scaled to {task.scale:g}: {'; '.join(shape.name for shape in task.shapes)}")
-        if not has_gpu and (words := self._evaluator.too_large(task, facts)):
-            self._progress(f"{task.name}: {words}")
-        if has_gpu:
-            self._progress(f"{task.name}: measuring the PyTorch baselines")
-            baselines = self._evaluator.baselines(task, facts)
-            self._store.add_baselines(task.name, baselines)
-            for note in baselines.notes:
-                self._progress(f"{task.name}: {note}")
-        return True
-
-    def _send(self, part: TaskRun) -> bool:
-        if self._settings.batch or self._settings.model in (None, RECORDED_MODEL):
-            return False
-        sent = [a for a in part.attempts if a.status == "needs_reply" and self._courier.send(a)]
-        for attempt in sent:
-            self._report(attempt, f"asked {self._settings.model} to {str(attempt.intent).replace('_', ' ')}")
-        return bool(sent)
-
-    def _parse(self, part: TaskRun) -> bool:
-        # A reply may leave out a file that it does not change, but only a native kernel's files can stay.
-        kernels = {a.id: a.kernel for a in part.attempts if a.kernel and a.kernel.form == "native"}
-        for attempt in part.attempts:
-            if attempt.reply and not (attempt.kernel or attempt.no_code):
-                idea = read_idea(attempt.reply.text)
-                try:
-                    kernel = read_kernel_from(attempt.reply, kernels.get(attempt.parent) if attempt.parent else None)
-                except NoCode as why:
-                    self._store.update_attempt(attempt.id, idea=idea, no_code=str(why))
-                    self._report(attempt, f"no_code: {why}")
-                else:
-                    self._store.update_attempt(attempt.id, idea=idea, kernel=kernel)
-                return True
-        return False
-
-    def _judge(self, part: TaskRun) -> bool:
-        if self._evaluator.missing_compiler:
-            return False
-        has_gpu = self._evaluator.environment is not None
-        due = [a for a in part.attempts if not a.verdict or (has_gpu and a.verdict.is_provisional)]
-        waiting = [(attempt, attempt.kernel) for attempt in due if attempt.kernel]
-        if not waiting:
-            return False
-        assert part.facts
-        for _, kernel in waiting:
-            self._evaluator.start_build(part.task, part.facts, kernel, self._settings.timeout)
-        attempt, kernel = waiting[0]
-        verdict = self._evaluator.evaluate(part.task, part.facts, kernel, self._settings.timeout, part.baselines)
-        self._record(attempt, verdict, _good_news(verdict))
-        return True
-
-    def _confirm(self, part: TaskRun) -> bool:
-        """Measures the leaders again, together, while the GPU has nothing else to do for this task."""
-        finalists = standing.finalists(part.attempts)
-        if not (finalists and self._evaluator.environment):
-            return False
-        assert part.facts and part.baselines
-        entries = [(attempt.kernel, attempt.verdict) for attempt in finalists if attempt.kernel and attempt.verdict]
-        verdicts = self._evaluator.confirm(part.task, part.facts, entries, self._settings.timeout, part.baselines)
-        number = standing.last_confirmation(part.attempts) + 1
+    def work(self, tasks: Collection[str], too_long: Collection[int] = ()) -> None:
+        """Does all that this machine can for the named tasks. A failure is raised once the rest is done."""
+        trees = [self._trees[name] for name in tasks]
         with self._store.transaction():
-            for place, verdict in verdicts.items():
-                confirmed = verdict if verdict.refused else verdict.model_copy(update={"confirmed_in": number})
-                self._record(finalists[place], confirmed, f"measured again, {verdict.speedup or 0:.2f}x")
-        return True
-
-    def _sanitize(self, part: TaskRun) -> bool:
-        leader = standing.confirmed_leader(part.attempts)
-        if part.winner or not (leader and self._evaluator.environment):
-            return False
-        assert part.facts and leader.kernel and leader.verdict
-        verdict = self._evaluator.sanitize(part.task, part.facts, leader.kernel, leader.verdict, self._settings.timeout)
-        self._record(leader, verdict, f"wins. {verdict.sanitizer and verdict.sanitizer.detail}")
-        return True
-
-    def _ask(self, part: TaskRun) -> bool:
-        """Opens the task's next round, once the last one has told all that it will."""
-        settings, environment = self._settings, self._store.environment
-        left = settings.attempts - sum(attempt.origin == "model" for attempt in part.attempts)
-        if left <= 0 or self._courier.failure:
-            return False
-        if settings.model == RECORDED_MODEL:
-            return play_next(self._store, part)
-        # A run that has met a GPU waits for its verdicts. One that never has may have none coming.
-        if any(attempt.waiting if environment else attempt.status == "needs_reply" for attempt in part.attempts):
-            return False
-        assert part.facts
-        gpu = environment.gpu if environment else self._evaluator.gpu
-        moves = next_round(part.attempts, min(left, settings.width))
+            for tree in trees:
+                self._outbox.take_up(tree, too_long)
+        with stops_posted_to(self._inbox.put), contextlib.closing(self._courier):
+            self._advance(dict.fromkeys(trees), [])
+            while self._dispatcher.is_busy or self._outbox.is_busy:
+                self._handle(self._wait())
         with self._store.transaction():
-            for place, move in enumerate(moves):
-                twin = moves[:place].count(move)
-                prompt = render(
-                    move.intent, part.task, part.facts, gpu, part.baselines, part.attempts, move.parent, twin
-                )
-                parent = move.parent.id if move.parent else None
-                self._store.add_attempt(part.task.name, "model", parent=parent, intent=move.intent, prompt=prompt)
-        return True
+            self._clock.keep(self._store)
+            for tree in trees:
+                lacked = self._dispatcher.given_up.get(tree)
+                why = lacked or self._asker.why_stopped(tree) or self._clock.why_stopped
+                self._store.set_stopped(tree.name, why and why.rstrip("."))
+        if failure := self._outbox.failure or self._dispatcher.failure or self._asker.failure:
+            raise failure
 
-    def _record(self, attempt: Attempt, verdict: Verdict, good_news: str) -> None:
-        if verdict.status == "bad_task":
-            raise Refusal("bad_task", verdict.reason)
-        self._store.add_verdict(attempt.id, verdict)
-        fault = f"{verdict.status}: {textwrap.shorten(verdict.reason, MAX_PROGRESS_REASON)}"
-        self._report(attempt, fault if verdict.refused else good_news)
+    def _wait(self) -> list[Event]:
+        events = []
+        with contextlib.suppress(queue.Empty):
+            events.append(self._inbox.get(timeout=max(0, min(IDLE_SECONDS, self._clock.deadline - time.monotonic()))))
+            while True:
+                events.append(self._inbox.get_nowait())
+        return events
 
-    def _report(self, attempt: Attempt, news: str) -> None:
-        kind = " (seed)" if attempt.origin == "seed" else " (recorded)" if attempt.recorded else ""
-        self._progress(f"{attempt.task}: attempt {attempt.id}{kind}: {news}")
+    def _handle(self, events: list[Event]) -> None:
+        touched = dict.fromkeys(self._dispatcher.wake())
+        # Replies are paid for, so they are committed before anything is made of them.
+        with self._store.transaction():
+            for event in sorted(events, key=_is_no_reply):
+                if isinstance(event, Delivery):
+                    touched[tree := self._trees[event.attempt.task]] = None
+                    self._outbox.receive(tree, event)
+                elif isinstance(event, str):
+                    self._news.add(event)
+        finished = [event for event in events if isinstance(event, Finished) and not event.future.exception()]
+        errors = [event.future.exception() for event in events if isinstance(event, Finished)]
+        stop = next((event for event in events if isinstance(event, Stop)), None)
+        error = next(filter(None, errors), OutOfTime() if time.monotonic() >= self._clock.deadline else None)
+        self._advance(touched, finished, goes_on=not (stop or error))
+        if stop:
+            stop.carry_out()
+        if error:
+            raise error
+
+    def _advance(self, touched: dict[Tree, None], finished: list[Finished], goes_on: bool = True) -> None:
+        with self._store.transaction():
+            for event in finished:
+                touched[event.tree] = None
+                outcomes.record(self._store, event.tree, event.step, self._dispatcher.receive(event), self._news)
+            self._clock.keep(self._store, now=not goes_on)
+            for tree in touched:
+                outcomes.read_replies(tree, self._news)
+                self._asker.notice(tree)
+                self._dispatcher.notice(tree)
+            if goes_on and not self._clock.why_stopped:
+                for tree, attempt in self._asker.ask(self._outbox.room, self._dispatcher.is_preparing):
+                    self._outbox.add(tree, attempt)
+                    self._dispatcher.notice(tree)
+        if goes_on:
+            if not self._clock.why_stopped:
+                self._outbox.send()
+            self._dispatcher.fill(self._asker.is_searching)
+        self._news.publish()
 
 
-def _good_news(verdict: Verdict) -> str:
-    if verdict.speedup:
-        return f"passed, {verdict.speedup:.2f}x"
-    news = f"Advice: {verdict.advice[0]}" if verdict.advice else verdict.reason
-    return f"needs_gpu: {textwrap.shorten(news, MAX_PROGRESS_REASON)}"
+def _is_no_reply(event: Event) -> bool:
+    return not isinstance(event, Delivery) or isinstance(event.outcome, Exception)

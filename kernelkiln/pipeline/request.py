@@ -1,61 +1,66 @@
-"""Works out what a `run` command asks for, from its arguments, a run.toml and what the run remembers."""
+"""Works out what a `run` command asks for: its tasks, seeds and settings, set against what the run already holds."""
 
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kernelkiln.errors import InputError
-from kernelkiln.pipeline.recorded import has_recordings
-from kernelkiln.records import RECORDED_MODEL, Seed, Settings, Task
+from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
+from kernelkiln.pipeline.replies.recorded import has_recordings
+from kernelkiln.pipeline.run_file import Chosen, choose_settings
+from kernelkiln.pipeline.search.similar import examples_in
+from kernelkiln.prompts.render import is_named
+from kernelkiln.records import RECORDED_MODEL, Example, Gpu, Seed, Settings, Task
 from kernelkiln.runs.run import Run, TaskRun
-from kernelkiln.tasks.finder import builtin_names, named_tasks, task_name
+from kernelkiln.runs.store import holds_a_run, open_run, read_run
+from kernelkiln.tasks.finder import builtin_names, is_pattern, matching_tasks, named_tasks, task_name
 from kernelkiln.tasks.formats.folder import SETTINGS_FILE
 from kernelkiln.tasks.kernel_reader import read_seed
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
-from kernelkiln.tasks.text import beside, read_toml, validate
-
-MODEL_VARIABLE = "KERNELKILN_MODEL"
-
-
-class _RunFile(Settings):
-    tasks: list[str]
-    base_url: str | None = None
+from kernelkiln.tasks.text import beside
 
 
 @dataclass(frozen=True)
 class Request:
-    settings: Settings
-    base_url: str | None
+    chosen: Chosen
+    earlier: Run | None
+    """Without its texts."""
+    target: Gpu
+    """What to build for without a GPU."""
+    examples: list[Example]
     tasks: dict[str, Task] = field(default_factory=dict)
     seeds: dict[str, list[Seed]] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
     """For each task that could not be read, why."""
 
+    @property
+    def settings(self) -> Settings:
+        return self.chosen.settings
+
 
 def read_request(
-    names: Sequence[str | Path], seed_paths: Sequence[str | Path], options: Mapping[str, Any], earlier: Run | None
+    names: Sequence[str | Path], seed_paths: Sequence[str | Path], options: Mapping[str, Any], folder: Path | None
 ) -> Request:
-    """Arguments win over a run.toml, and that over the run's own settings. An option of None is unset."""
-    given = {key: value for key, value in options.items() if value is not None}
-    if any(map(_is_run_file, names)):
-        if len(names) > 1:
-            raise InputError("Give either tasks or one run.toml, not both.")
-        file = Path(names[0])
-        listed = validate(_RunFile, read_toml(file), file).model_dump(exclude_unset=True)
-        names = [beside(file, name) for name in listed.pop("tasks")]
-        given = listed | given
-    base_url = given.pop("base_url", None)
-
-    settings = _settings(given, earlier)
-    request = Request(settings, base_url)
-    _read_tasks(request, names, earlier, given.keys())
+    earlier = None
+    if folder and holds_a_run(folder):
+        with read_run(folder) as store:
+            earlier = store.read(texts=False)
+    file = Path(names[0]) if any(map(_is_run_file, names)) else None
+    if file and len(names) > 1:
+        raise InputError("Give either tasks or one run.toml, not both.")
+    chosen = choose_settings(file, options, earlier.settings if earlier else None)
+    target = known_gpu(chosen.settings.gpu or DEFAULT_GPU)
+    if earlier and earlier.environment:
+        target = earlier.environment.gpu  # which its prompts describe
+    examples = [example for path in chosen.learn_from for example in examples_in(open_run(path))]
+    request = Request(chosen, earlier, target, examples)
+    _read_tasks(request, chosen.tasks if file else [*map(str, names), *chosen.tasks], file)
     if seed_paths:
         if len(request.tasks) + len(request.unreadable) > 1:
             raise InputError("--seed needs a single task, or it is unclear which the kernel is for.")
         request.seeds[next(iter(request.tasks))] += [read_seed(Path(path)) for path in seed_paths]
-    _has_replies(request, earlier)
+    _stays_cold(request)
     return request
 
 
@@ -63,9 +68,9 @@ def _is_run_file(name: str | Path) -> bool:
     return Path(name).suffix.lower() == ".toml" and Path(name).name != SETTINGS_FILE
 
 
-def _read_tasks(request: Request, names: Sequence[str | Path], earlier: Run | None, given: Collection[str]) -> None:
-    stored = earlier.tasks if earlier else {}
-    for name, path in _wanted(names, stored):
+def _read_tasks(request: Request, names: Sequence[str], file: Path | None) -> None:
+    stored = request.earlier.tasks if request.earlier else {}
+    for name, path in _wanted(names, file, stored):
         try:
             task, seeds = (read_task(path), read_task_seeds(path)) if path else (stored[name].task.as_requested, [])
         except InputError as error:
@@ -74,7 +79,7 @@ def _read_tasks(request: Request, names: Sequence[str | Path], earlier: Run | No
         if not task.source:  # it was never read
             request.unreadable[name] = str(stored[name].error)
             continue
-        task = _as_set(task.model_copy(update={"name": name}), request.settings, stored.get(name), given)
+        task = _as_set(task.model_copy(update={"name": name}), request.settings, stored.get(name), request.chosen.given)
         if request.tasks.setdefault(name, task) != task:
             raise InputError(f"Two different tasks are named {name}. Rename one.")
         _is_unchanged(task, stored.get(name))
@@ -86,16 +91,31 @@ def _read_tasks(request: Request, names: Sequence[str | Path], earlier: Run | No
         )
 
 
-def _wanted(names: Sequence[str | Path], stored: Collection[str]) -> Iterator[tuple[str, Path | None]]:
+def _wanted(names: Sequence[str], file: Path | None, stored: Collection[str]) -> Iterator[tuple[str, Path | None]]:
     """Each task's name, and its path unless the run's own copy is meant."""
     if not names:
         yield from ((name, None) for name in stored)
-    for path in map(Path, names):
+    for name in names:
+        path = beside(file, name) if file else Path(name)
         # On another machine the task's files may be absent, and the run holds all that they said.
         if task_name(path) in stored and not path.exists():
             yield task_name(path), None
+        elif is_pattern(path):
+            yield from _matches(name, file, stored)
         else:
             yield from named_tasks(path).items()
+
+
+def _matches(pattern: str, file: Path | None, stored: Collection[str]) -> Iterator[tuple[str, Path | None]]:
+    paths = (matching_tasks(pattern, file.parent) if file else []) or matching_tasks(pattern, Path())
+    own = [name for name in stored if is_named(name, task_name(Path(pattern)))]
+    builtin = [Path(name) for name in builtin_names() if is_named(name, pattern) and name not in stored]
+    if not (paths or own or builtin):
+        raise InputError(f"{pattern} matches no task.")
+    if not paths:
+        yield from ((name, None) for name in own)
+    if paths or builtin:
+        yield from named_tasks(*(paths or builtin)).items()
 
 
 def _as_set(task: Task, settings: Settings, known: TaskRun | None, given: Collection[str]) -> Task:
@@ -119,16 +139,17 @@ def _is_unchanged(task: Task, known: TaskRun | None) -> None:
         )
 
 
-def _settings(given: dict[str, Any], earlier: Run | None) -> Settings:
-    start = earlier.settings if earlier else Settings(model=os.environ.get(MODEL_VARIABLE) or None)
-    values = start.model_dump()
-    if "model" in given:
-        values["batch"] = False  # naming a model without --batch asks for its endpoint
-    return validate(Settings, values | given, "options")
+def _stays_cold(request: Request) -> None:
+    """A run says whether it is cold, so that must hold for all of it."""
+    earlier, settings = request.earlier, request.settings
+    if settings.cold and (request.chosen.learn_from or settings.model == RECORDED_MODEL):
+        raise InputError("A cold run is shown no earlier kernels, so it takes neither learn_from nor recorded replies.")
+    if settings.cold and earlier and not earlier.settings.cold and any(found.prompt for found in earlier.attempts):
+        raise InputError("This run's prompts may have shown seeds and winners, so it cannot be cold. Use a new --out.")
 
 
-def _has_replies(request: Request, earlier: Run | None) -> None:
-    settings, tasks = request.settings, request.tasks
+def has_replies(request: Request) -> None:
+    settings, tasks, earlier = request.settings, request.tasks, request.earlier
     if settings.model == RECORDED_MODEL:
         if settings.batch:
             raise InputError("The recorded replies need no batch. Leave out --batch and --replies, or name a model.")
@@ -136,7 +157,7 @@ def _has_replies(request: Request, earlier: Run | None) -> None:
             resumed = earlier and earlier.settings.model == RECORDED_MODEL and task.name in earlier.tasks
             if not (resumed or has_recordings(task)):
                 raise InputError(f"There are no recorded replies for {task.name}, only for the built-in tasks.")
-    elif not (settings.model or settings.batch) and settings.attempts:
+    elif not (settings.model or settings.models or settings.batch) and settings.attempts:
         raise InputError(
             "Say where replies come from: --model NAME for an endpoint, --batch for batch files, "
             f"or --model {RECORDED_MODEL} to play back the replies that ship with the built-in tasks."

@@ -1,23 +1,30 @@
 """Starts or resumes a run."""
 
 import contextlib
-import math
+import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from kernelkiln.errors import InputError, OutOfTime
-from kernelkiln.evaluator import Evaluator
-from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
-from kernelkiln.pipeline.batch import import_results, read_results, write_requests
-from kernelkiln.pipeline.courier import Courier
-from kernelkiln.pipeline.loop import Loop, Progress
-from kernelkiln.pipeline.request import Request, read_request
+from kernelkiln.errors import InputError, KilnError, OutOfTime
+from kernelkiln.evaluator.pool import Machine, Pool
+from kernelkiln.evaluator.pool.devices import choose_devices
+from kernelkiln.evaluator.pool.local import LocalPool
+from kernelkiln.pipeline.clock import Clock
+from kernelkiln.pipeline.loop import Loop
+from kernelkiln.pipeline.news import News, Progress
+from kernelkiln.pipeline.replies.batch import import_results, read_results, write_requests
+from kernelkiln.pipeline.request import Request, has_replies, read_request
+from kernelkiln.pipeline.run_file import changes
+from kernelkiln.prompts.render import is_named
 from kernelkiln.records import Task
 from kernelkiln.runs.run import Run
-from kernelkiln.runs.store import RUN_FILE, Store, open_run, write_run
+from kernelkiln.runs.store import Store, holds_a_run, open_run, write_run
 
 Paths = str | Path | Sequence[str | Path]
+OpenPool = Callable[..., contextlib.AbstractContextManager[Pool]]
+"""Takes the arguments of `LocalPool`."""
 
 
 def run(
@@ -40,24 +47,18 @@ def run(
     dtype: str | None = None,
     scale: float | None = None,
     progress: Progress = lambda _: None,
+    **settings: Any,
 ) -> Run:
     """Does all that this machine can for the run in the folder `out`, and returns it as it then stands.
 
-    An option left unset keeps the run's own value, and no tasks means all of the run's.
+    `settings` are any other keys of a run.toml. One that is left unset keeps the run's own value, and no tasks
+    means all of the run's.
     """
-    if max_minutes is not None and not max_minutes > 0:
-        raise InputError("--max-minutes must be above 0.")
-    deadline = time.monotonic() + 60 * (max_minutes or math.inf)
-    folder = Path(out)
-    earlier = open_run(folder) if (folder / RUN_FILE).is_file() and (folder / RUN_FILE).stat().st_size else None
-    results = [(Path(path), read_results(Path(path))) for path in _listed(replies)]
-    if results and not earlier:
-        raise InputError(f"There is no run at {folder} to import replies into.")
     options = {
         "model": model,
         "base_url": base_url,
         "attempts": attempts,
-        "batch": True if batch or results else None,
+        "batch": batch or None,
         "width": width,
         "gpu": gpu,
         "timeout": timeout,
@@ -67,52 +68,107 @@ def run(
         "dtype": dtype,
         "scale": scale,
     }
-    request = read_request(_listed(tasks), _listed(seeds), options, earlier)
-    target = known_gpu(request.settings.gpu or DEFAULT_GPU)
-    if earlier and earlier.environment:
-        target = earlier.environment.gpu  # which its prompts describe
+    advance(tasks, Path(out), options | settings, seeds, replies, max_minutes, progress)
+    return open_run(out)
+
+
+def advance(
+    tasks: Paths,
+    folder: Path,
+    options: Mapping[str, Any],
+    seeds: Paths = (),
+    replies: Paths = (),
+    max_minutes: float | None = None,
+    progress: Progress = lambda _: None,
+    open_pool: OpenPool | None = None,
+) -> None:
+    """As `run`, without reading the whole run back."""
+    began, news = time.monotonic(), News(progress)
+    if max_minutes is not None and not max_minutes > 0:
+        raise InputError("--max-minutes must be above 0.")
+    files = [Path(path) for path in listed(replies)]
+    if files and not holds_a_run(folder):
+        raise InputError(f"There is no run at {folder} to import replies into.")
+    request = read_request(listed(tasks), listed(seeds), {**options, **({"batch": True} if files else {})}, folder)
+    has_replies(request)
+    results = [(path, read_results(path, request.settings.roster)) for path in files]
+    devices = choose_devices(request.chosen.devices)
 
     with write_run(folder) as store:
-        for path, found in results:
-            for note in import_results(store, found, path):
-                progress(note)
-        _store_request(store, request)
-        for name, why in request.unreadable.items():
-            progress(f"{name}: bad_task: {why}")
-        courier = Courier(store, request.settings, request.base_url)
+        too_long: set[int] = set()
+        with store.transaction():
+            _store_request(store, request, news)
+            for path, found in results:
+                too_long |= (imported := import_results(store, found, path)).too_long
+                news.add(*imported.notes)
+        request, results = dataclasses.replace(request, earlier=None), []  # both can be large
+        news.publish()
+        clock = Clock(began, max_minutes, request.settings.budget.hours, store.seconds)
         try:
-            with Evaluator(target, deadline) as evaluator, contextlib.closing(courier):
-                Loop(store, evaluator, courier, progress).work(request.tasks, deadline)
+            clock.check()
+            with (open_pool or LocalPool)(devices, request.target, clock.deadline, store.environment) as pool:
+                _meet(store, pool.machine, news)
+                Loop(store, pool, request.chosen.addresses, clock, news).work(request.tasks, too_long)
         except OutOfTime:
-            progress(f"Stopped at the limit of {max_minutes:g} minutes. Repeat the command to go on.")
-        finally:
-            write_requests(store)
-        if courier.failure:
-            raise courier.failure
-        return store.read()
+            with store.transaction():
+                clock.keep(store)
+                for name in request.tasks:
+                    store.set_stopped(name, clock.why_stopped)
+            progress(clock.last_words)
+        except BaseException:
+            with contextlib.suppress(KilnError):  # the first failure says more
+                write_requests(store)
+            raise
+        write_requests(store)
 
 
-def _listed(paths: Paths) -> Sequence[str | Path]:
+def listed(paths: Paths) -> Sequence[str | Path]:
     return [paths] if isinstance(paths, str | Path) else paths
 
 
-def _store_request(store: Store, request: Request) -> None:
-    with store.transaction():
-        store.set_settings(request.settings)
-        stored = store.task_names
-        for name, why in request.unreadable.items():
-            # What a run has done for a task stays, whatever has become of its file.
-            part = store.read_task(name) if name in stored else None
-            if part is None or part.error:
-                store.put_task(part.task if part else Task(name=name, source=""), error=why)
-        for name, task in request.tasks.items():
-            part = store.read_task(name) if name in stored else None
-            # A task that failed gets another try, since what it lacked may have been installed since.
-            if part is None or part.task.as_requested != task or part.error:
-                store.put_task(task)
-            earlier = part.attempts if part else ()
-            known = {attempt.kernel.digest for attempt in earlier if attempt.origin == "seed" and attempt.kernel}
-            for seed in request.seeds[name]:
-                if seed.kernel.digest not in known:
-                    known.add(seed.kernel.digest)
-                    store.add_attempt(name, "seed", idea=seed.name, kernel=seed.kernel)
+def _meet(store: Store, machine: Machine, news: News) -> None:
+    here, before = machine.environment, store.environment
+    news.add(*machine.notes)
+    if here and here != before:
+        store.set_environment(here)
+        if before:
+            differences = (
+                f"{name} from {getattr(was, 'name', was)} to {getattr(now, 'name', now)}"
+                for name, was in before
+                if was != (now := getattr(here, name))
+            )
+            news.add(
+                f"Changed since the run was measured: {', '.join(differences)}. "
+                "Its kernels are judged afresh, and the earlier times are kept apart."
+            )
+    news.publish()
+
+
+def _store_request(store: Store, request: Request, news: News) -> None:
+    if request.earlier and (changed := changes(request.earlier.settings, request.settings)):
+        news.add(f"Settings changed: {', '.join(changed)}.")
+    store.set_settings(request.settings)
+    for example in request.examples:
+        store.add_example(example)
+    stored = set(store.task_names)
+    for name, why in request.unreadable.items():
+        news.add(f"{name}: bad_task: {why}")
+        # What a run has done for a task stays, whatever has become of its file.
+        part = store.read_task(name) if name in stored else None
+        if part is None or part.error:
+            store.put_task(part.task if part else Task(name=name, source=""), error=why)
+    for name, task in request.tasks.items():
+        part = store.read_task(name) if name in stored else None
+        # A task that failed gets another try, since what it lacked may have been installed since.
+        if part is None or part.task.as_requested != task or part.error:
+            store.put_task(task)
+        store.set_stopped(name, None)
+        earlier = part.attempts if part else ()
+        known = {attempt.kernel.digest for attempt in earlier if attempt.origin == "seed" and attempt.kernel}
+        for seed in request.seeds[name]:
+            if seed.kernel.digest not in known:
+                known.add(seed.kernel.digest)
+                store.add_attempt(name, "seed", idea=seed.name, kernel=seed.kernel)
+    for pattern in request.settings.hints:
+        if not any(is_named(name, pattern) for name in store.task_names):
+            news.add(f"The hint for {pattern} matches no task.")

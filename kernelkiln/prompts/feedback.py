@@ -5,6 +5,8 @@ import re
 from kernelkiln.records import CUDA_FILE, Attempt, Baselines, Kernel, Verdict
 
 MAX_LEDGER_REASON = 160
+MAX_DIAGNOSED_SHAPES = 3
+SHORT_REASON = 1000
 MOSTLY_OWN = 0.95
 HEADLINES = {
     "compile_error": "It does not compile:",
@@ -27,11 +29,11 @@ def files(kernel: Kernel) -> str:
     )
 
 
-def feedback(verdict: Verdict) -> str:
+def feedback(verdict: Verdict, short: bool = False) -> str:
     if verdict.advice:
         return f"No GPU has run it yet. Emulation on a CPU found what may be a fault:\n\n{fenced(verdict.advice[0])}"
     if verdict.status != "passed":
-        return f"{HEADLINES[verdict.status]}\n\n{fenced(verdict.reason)}"
+        return f"{HEADLINES[verdict.status]}\n\n{fenced(verdict.reason[:SHORT_REASON] if short else verdict.reason)}"
     rows = [
         [
             result.shape,
@@ -47,7 +49,13 @@ def feedback(verdict: Verdict) -> str:
     heads = ["shape", "weight", "this code, µs", "fastest PyTorch, µs", "speedup", "floor, µs", "share of floor speed"]
     shares = [result.timing.own_share for result in verdict.results if result.timing.own_share is not None]
     own = f" Its own kernels do {min(shares):.0%} of the GPU's work." if shares and min(shares) < MOSTLY_OWN else ""
-    return f"It is right at every shape, and scores {verdict.speedup:.3f}x.{own}\n\n{_table(heads, rows)}"
+    parts = [f"It is right at every shape, and scores {verdict.speedup:.3f}x.{own}", _table(heads, rows)]
+    if not short:
+        heaviest = sorted(verdict.results, key=lambda result: -result.weight)[:MAX_DIAGNOSED_SHAPES]
+        diagnoses = ((result.shape, verdict.diagnoses.get(result.shape)) for result in heaviest)
+        parts += ["\n- ".join([f"At shape {shape}:", *lines]) for shape, lines in diagnoses if lines]
+        parts += [f"Tuning {verdict.tuning}"] if verdict.tuning else []
+    return "\n\n".join(parts)
 
 
 def baseline_table(baselines: Baselines) -> str:
@@ -64,8 +72,11 @@ def baseline_table(baselines: Baselines) -> str:
 
 def ledger_line(attempt: Attempt) -> str:
     verdict = attempt.verdict
-    if verdict and verdict.results:
-        times = ", ".join(f"{result.shape} {result.timing.median_us:.2f} µs" for result in verdict.results)
+    if attempt.same_as:
+        outcome = "the same code as an earlier attempt, so a wasted reply"
+    elif verdict and verdict.results:
+        shown = verdict.results[:MAX_DIAGNOSED_SHAPES]
+        times = ", ".join(f"{result.shape} {result.timing.median_us:.2f} µs" for result in shown)
         outcome = f"scores {verdict.speedup:.3f}x ({times})"
     elif attempt.advice:
         outcome = f"not yet run on a GPU; doubtful: {' '.join(attempt.advice[0].split())[:MAX_LEDGER_REASON]}"
@@ -75,6 +86,7 @@ def ledger_line(attempt: Attempt) -> str:
         outcome = f"{attempt.status}: {' '.join(attempt.reason.split())[:MAX_LEDGER_REASON]}"
     idea = f'the seed kernel "{attempt.idea}"' if attempt.origin == "seed" else attempt.idea or "no idea stated"
     parent = f", from {attempt.parent}" if attempt.parent else ""
+    parent += f" and {attempt.other_parent}" if attempt.other_parent else ""
     return f"Attempt {attempt.id}{parent}: {idea} => {outcome}"
 
 

@@ -10,8 +10,10 @@ from markdown_it import MarkdownIt
 from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Kernel, Reply
 
 MAX_IDEA_CHARACTERS = 400
+FINISHED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete")
 REASONING_TAG = r"(?:think|thinking|reasoning)"
 FILE_NAME = re.compile(r"\b(kernel\.cu|model\.py)\b")
+LATE_FENCE = re.compile(r"(?<=[^\s`>])[ \t]*(```[\w+]+)$")
 # A line that is a file's name and little else, as against prose that mentions one.
 MAX_LABEL_WORDS = 5
 COMMENTS = re.compile(r"//.*|/\*[\s\S]*?(?:\*/|\Z)|^[ \t]*#(?:\s.*)?$", re.MULTILINE)
@@ -35,7 +37,8 @@ def read_kernel_from(reply: Reply, parent: Kernel | None) -> Kernel:
     """A file that the reply leaves out is the parent's."""
     if reply.finish_reason in ("content_filter", "refusal"):
         raise NoCode(f"The model gave no answer ({reply.finish_reason}).")
-    cut_off = reply.finish_reason == "length"
+    # A reason that we do not know, such as an abort, may have cut the reply short too.
+    cut_off = (reply.finish_reason or "stop").lower() not in FINISHED
     blocks = list(_blocks(_answer(reply.text), cut_off))
     found = {}
     if launcher := _choose([block for block in blocks if block.file == LAUNCHER_FILE]):
@@ -48,7 +51,8 @@ def read_kernel_from(reply: Reply, parent: Kernel | None) -> Kernel:
     files = inherited | found
     missing = [name for name in (CUDA_FILE, LAUNCHER_FILE) if name not in files]
     if missing and cut_off:
-        raise NoCode("The reply was cut off at the token limit before its code was whole.")
+        how = "at the token limit" if reply.finish_reason == "length" else f"({str(reply.finish_reason)[:40]})"
+        raise NoCode(f"The reply was cut off {how} before its code was whole.")
     if not found:
         raise NoCode("The reply held no fenced block with a __global__ function or a ModelNew class.")
     if missing:
@@ -72,7 +76,8 @@ def _answer(text: str) -> str:
 
 def _blocks(answer: str, cut_off: bool) -> Iterator[_Block]:
     # Models sometimes open a fence at the end of a line of prose, where Markdown sees none.
-    answer = re.sub(r"(?m)(?<=[^\s`>])[ \t]*(```[\w+]+)$", r"\n\1", answer)
+    lines = answer.split("\n")
+    answer = "\n".join(LATE_FENCE.sub(r"\n\1", line) if "```" in line else line for line in lines)
     before = ""
     for token in _markdown.parse(answer):
         if token.type == "inline":
@@ -109,4 +114,6 @@ def _choose(blocks: list[_Block], launched: set[str] | None = None) -> str | Non
         defined = set(re.findall(r"\b(\w++)\s*\(", block.text))
         return not elided, len(defined & (launched or set())), block.labelled
 
-    return max(reversed(blocks), key=completeness).text if blocks else None
+    if len(blocks) < 2:
+        return blocks[0].text if blocks else None
+    return max(reversed(blocks), key=completeness).text

@@ -1,59 +1,109 @@
 """Fills the templates. What is the same for every request comes first, for servers' prefix caches."""
 
-import functools
-from collections.abc import Sequence
+import fnmatch
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
+import jinja2.meta
+import jinja2.sandbox
 
+from kernelkiln.errors import InputError
 from kernelkiln.prompts import feedback
-from kernelkiln.records import Attempt, Baselines, Gpu, Intent, Prompt, Task, TaskFacts
+from kernelkiln.records import Attempt, Baselines, Example, Gpu, Intent, Prompt, Task, TaskFacts
 from kernelkiln.tasks.kernel_reader import read_kernel
+from kernelkiln.tasks.text import read_text, suggest
 
 TEMPLATES = Path(__file__).with_name("templates")
 EXAMPLE = Path(__file__).with_name("example")
-MAX_LEDGER_LINES = 10
+ANGLES = "angles.txt"
+HELPERS = (feedback.baseline_table, feedback.feedback, feedback.fenced, feedback.files)
+# Prose takes about four bytes a token and code about three, so this errs on the long side.
+BYTES_A_TOKEN = 3
 
 
-def render(
-    intent: Intent,
-    task: Task,
-    facts: TaskFacts,
-    gpu: Gpu,
-    baselines: Baselines | None,
-    history: Sequence[Attempt],
-    parent: Attempt | None = None,
-    twin: int = 0,
-) -> Prompt:
-    """`twin` counts the requests of this round that would otherwise read the same."""
-    angles = (TEMPLATES / "angles.txt").read_text(encoding="utf-8").splitlines()
-    user = (
-        _templates()
-        .get_template("task.md.j2")
-        .render(
-            intent=intent,
-            task=task,
-            facts=facts,
-            gpu=gpu,
-            baselines=baselines,
-            ledger=[attempt for attempt in history if attempt.kernel or attempt.no_code][-MAX_LEDGER_LINES:],
-            parent=parent,
-            angle=angles[(twin - 1) % len(angles)] if twin else None,
+@dataclass(frozen=True)
+class Brief:
+    """What the templates are given."""
+
+    intent: Intent
+    task: Task
+    facts: TaskFacts
+    gpu: Gpu
+    baselines: Baselines | None = None
+    ledger: Sequence[str] = ()
+    examples: Sequence[Example] = ()
+    parent: Attempt | None = None
+    other_parent: Attempt | None = None
+    twin: int = 0
+    """How many open requests would otherwise read the same."""
+    short: bool = False
+    """Whether to leave out the diagnosis, and all but the start of a long fault."""
+
+
+class Prompter:
+    """`templates` replace the built-in ones of their names. `hints` go by patterns of task names."""
+
+    def __init__(self, templates: Mapping[str, str] | None = None, hints: Mapping[str, str] | None = None) -> None:
+        self._texts = {file.name: file.read_text(encoding="utf-8") for file in TEMPLATES.iterdir()} | dict(
+            templates or {}
         )
-    )
-    return Prompt(system=_system(), user=user.strip())
+        self._hints = hints or {}
+        # Sandboxed, since a run carries its templates with it.
+        self._jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            loader=jinja2.DictLoader(self._texts), undefined=jinja2.StrictUndefined, trim_blocks=True
+        )
+        self._jinja.globals.update({helper.__name__: helper for helper in HELPERS}, example=read_kernel(EXAMPLE))
+        for name in sorted((templates or {}).keys() - {ANGLES}):
+            self._check(name)
+
+    def render(self, brief: Brief) -> Prompt:
+        angles = [line for line in self._texts[ANGLES].splitlines() if line.strip()]
+        values = vars(brief) | {
+            "angle": angles[(brief.twin - 1) % len(angles)] if brief.twin and angles else None,
+            "hints": [text for pattern, text in self._hints.items() if is_named(brief.task.name, pattern)],
+        }
+        try:
+            system, user = (self._jinja.get_template(name).render(values) for name in ("system.md.j2", "task.md.j2"))
+        except Exception as error:
+            raise InputError(
+                f"The templates cannot give a {brief.intent} prompt for {brief.task.name}: {error}."
+            ) from None
+        return Prompt(system=system.strip(), user=user.strip())
+
+    def _check(self, name: str) -> None:
+        try:
+            self._jinja.get_template(name)
+            used = jinja2.meta.find_undeclared_variables(self._jinja.parse(self._texts[name]))
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"The template {name}, line {error.lineno}: {error.message}") from None
+        known = {*Brief.__dataclass_fields__, "angle", "hints"}
+        for unknown in sorted(used - known):
+            raise InputError(f"The template {name} uses {unknown}, which it is not given.{suggest(unknown, known)}")
 
 
-@functools.cache
-def _system() -> str:
-    return _templates().get_template("system.md.j2").render(example=read_kernel(EXAMPLE)).strip()
+def is_named(task: str, pattern: str) -> bool:
+    return task == pattern or fnmatch.fnmatchcase(task, pattern)
 
 
-@functools.cache
-def _templates() -> jinja2.Environment:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(TEMPLATES), undefined=jinja2.StrictUndefined, trim_blocks=True
-    )
-    helpers = (feedback.baseline_table, feedback.feedback, feedback.fenced, feedback.files, feedback.ledger_line)
-    templates.globals.update({helper.__name__: helper for helper in helpers})
-    return templates
+def read_templates(folder: Path) -> dict[str, str]:
+    known = [file.name for file in TEMPLATES.iterdir()]
+    if not folder.is_dir():
+        raise InputError(f"There is no folder of templates at {folder}.")
+    for file in folder.glob("[!.]*.j2"):
+        if file.name not in known:
+            raise InputError(f"{file} replaces no template.{suggest(file.name, known)}")
+    if not (found := {name: read_text(folder / name) for name in sorted(known) if (folder / name).exists()}):
+        raise InputError(f"{folder} holds no template.{suggest('', known)}")
+    return found
+
+
+def count_tokens(*texts: str) -> int:
+    """An estimate: servers do not share their tokenizers."""
+    return math.ceil(sum(len(text.encode(errors="replace")) for text in texts) / BYTES_A_TOKEN)
+
+
+def prompt_tokens(prompt: Prompt) -> int:
+    return count_tokens(prompt.system, prompt.user)

@@ -1,16 +1,17 @@
 """A run's attempts."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from kernelkiln.records.base import Record
+from kernelkiln.records.base import Record, Shared
+from kernelkiln.records.measurements import Interval
 from kernelkiln.records.tasks import Kernel, Task
-from kernelkiln.records.verdicts import Status, Verdict
+from kernelkiln.records.verdicts import Sanitized, Status, Verdict
 
 Intent = Literal["propose", "repair", "speed_up", "merge"]
 
 
 class Prompt(Record):
-    system: str
+    system: Annotated[str, Shared]
     user: str
     revision: int = 0
     """How often it was written again, shorter, because the model's context did not hold it."""
@@ -79,6 +80,18 @@ class Attempt(Record):
     @property
     def speedup(self) -> float | None:
         return self.verdict.speedup if self.verdict else None
+
+    @property
+    def interval_us(self) -> Interval | None:
+        return self.verdict.interval_us if self.verdict else None
+
+    @property
+    def confirmed_in(self) -> int | None:
+        return self.verdict.confirmed_in if self.verdict else None
+
+    @property
+    def sanitizer(self) -> Sanitized | None:
+        return self.verdict.sanitizer if self.verdict else None
 
     @property
     def recorded(self) -> bool:

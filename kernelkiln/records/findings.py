@@ -27,6 +27,11 @@ class Tuning(Record):
     """For each shape where some setting beat the first values, the words for it."""
     failures: tuple[str, ...] = ()
 
+    def __str__(self) -> str:
+        chosen = "; ".join(f"{words} at shape {shape}" for shape, words in self.chosen.items())
+        outcome = f"and chose {chosen}" if chosen else "and none beat the first values"
+        return " ".join([f"timed {self.tried} settings, {outcome}.", *(f"One failed: {why}" for why in self.failures)])
+
 
 class Profile(Record):
     """What Nsight Compute's counters say."""

@@ -1,13 +1,14 @@
 """Machines, and the times measured on them."""
 
+import functools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
-from kernelkiln.records.base import Positive, Record
+from kernelkiln.records.base import Positive, Record, Shared
 from kernelkiln.records.findings import LaunchFacts
 
 # Raised when a rule or the timing changes so that earlier verdicts cannot be ranked with new ones.
@@ -41,11 +42,16 @@ class Interval(NamedTuple):
 
 def median_interval(samples_us: Sequence[float]) -> Interval:
     """The 95% interval of the median, from order statistics, which assume no distribution."""
-    ordered, count = sorted(samples_us), len(samples_us)
+    ordered, outside = sorted(samples_us), _outside_each_end(len(samples_us))
+    return Interval(ordered[outside], ordered[-1 - outside])
+
+
+@functools.cache
+def _outside_each_end(count: int) -> int:
     outside, ways = 0, 1
     while (ways := ways + math.comb(count, outside + 1)) / 2**count <= TAIL:
         outside += 1
-    return Interval(ordered[outside], ordered[-1 - outside])
+    return outside
 
 
 def reported_interval(samples_us: Sequence[float]) -> Interval:
@@ -134,11 +140,11 @@ class ShapeResult(Record):
     timing: Timing
     baselines_us: dict[str, float]
     floor_us: float
-    fastest_baseline: Timing | None = None
+    fastest_baseline: Annotated[Timing | None, Shared] = None
     least_baseline_wall_us: float | None = None
     less_work: bool = False
     """Twice it took well under the floor, so it does not do all that the reference does."""
-    launches: tuple[LaunchFacts, ...] = ()
+    launches: Annotated[tuple[LaunchFacts, ...], Shared] = ()
     """Of the native form only."""
     diagnosis: tuple[str, ...] = ()
 

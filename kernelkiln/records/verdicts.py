@@ -1,11 +1,11 @@
 """What the judge says of one kernel."""
 
 from collections.abc import Iterable
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
-from kernelkiln.records.base import Record
+from kernelkiln.records.base import Record, Shared
 from kernelkiln.records.findings import Profile, Tuning
 from kernelkiln.records.measurements import Environment, Interval, ShapeResult, Timing, weighted_geomean
 
@@ -40,14 +40,14 @@ class Sanitized(Record):
 class Verdict(Record):
     status: Status
     reason: str
-    environment: Environment | None = None
+    environment: Annotated[Environment | None, Shared] = None
     """None where no GPU took part."""
     results: tuple[ShapeResult, ...] = ()
     largest_error: float | None = None
     notes: tuple[str, ...] = ()
     precision: str | None = None
     weights: Weights = "by_name"
-    probes: tuple[Probe, ...] = ()
+    probes: Annotated[tuple[Probe, ...], Shared] = ()
     shared_gpu: bool = False
     confirmed_in: int | None = None
     """The number of the interleaved measurement that these times come from."""
@@ -104,6 +104,16 @@ class Verdict(Record):
         if not (own and theirs):
             return None
         return "faster" if own.beats(theirs) else "slower" if theirs.beats(own) else "same"
+
+    @property
+    def diagnoses(self) -> dict[str, list[str]]:
+        """For each timed shape, what holds the kernel back."""
+        counted = self.profile.findings if self.profile else {}
+        found = {
+            result.shape: [*result.diagnosis, *(f"Nsight Compute: {line}" for line in counted.get(result.shape, ()))]
+            for result in self.results
+        }
+        return {shape: lines for shape, lines in found.items() if lines}
 
     @property
     def alignment_bytes(self) -> int:

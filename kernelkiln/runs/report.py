@@ -17,7 +17,8 @@ def verdict_data(verdict: Verdict) -> dict[str, Any]:
         "marks": verdict.marks,
         "largest_error": verdict.largest_error,
         **verdict.model_dump(
-            mode="json", include={"precision", "weights", "probes", "sanitizer", "scale", "emulated", "advice"}
+            mode="json",
+            include={"precision", "weights", "probes", "sanitizer", "scale", "emulated", "advice", "tuning", "profile"},
         ),
         "shapes": [_shape_data(result) for result in verdict.results],
         "notes": list(verdict.notes),
@@ -41,6 +42,7 @@ def _shape_data(result: ShapeResult) -> dict[str, Any]:
         "share_of_limit": result.share_of_limit,
         "less_work": result.less_work,
         "loses_in_wall_time": result.loses_in_wall_time,
+        **result.model_dump(mode="json", include={"launches", "diagnosis"}),
     }
 
 
@@ -55,7 +57,10 @@ def attempt_data(attempt: Attempt, seed: Attempt | None) -> dict[str, Any]:
         "task": attempt.task,
         "origin": attempt.origin,
         "parent": attempt.parent,
+        "other_parent": attempt.other_parent,
+        "same_as": attempt.same_as,
         "intent": attempt.intent,
+        "model": attempt.model,
         "status": attempt.status,
         "time_us": attempt.time_us,
         "speedup": attempt.speedup,
@@ -81,7 +86,7 @@ def whole_attempt_data(attempt: Attempt, seed: Attempt | None) -> dict[str, Any]
 
 def best_first(part: TaskRun) -> list[Attempt]:
     """The ranking, then the rest in their order."""
-    return [*part.ranking, *(attempt for attempt in part.attempts if attempt.status != "passed")]
+    return [*part.ranking, *(attempt for attempt in part.attempts if attempt.status != "passed" or attempt.same_as)]
 
 
 def run_data(run: Run) -> dict[str, Any]:
@@ -89,10 +94,12 @@ def run_data(run: Run) -> dict[str, Any]:
     return {
         "environment": run.environment and run.environment.model_dump(mode="json"),
         "settings": run.settings.model_dump(mode="json"),
+        "spending": run.spending.model_dump(mode="json"),
         "tasks": [
             {
                 "name": name,
                 "error": part.error,
+                "stopped": part.stopped,
                 "winner": part.winner and part.winner.id,
                 "ranking": [attempt.id for attempt in part.ranking],
                 "tied": [attempt.id for attempt in part.tied],

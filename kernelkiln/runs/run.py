@@ -5,6 +5,7 @@ from pathlib import Path
 from kernelkiln.errors import InputError
 from kernelkiln.records import Attempt, Baselines, Environment, Record, Settings, Task, TaskFacts
 from kernelkiln.runs import standing
+from kernelkiln.runs.spending import Spending, total_spending
 from kernelkiln.tasks.text import suggest
 
 
@@ -16,10 +17,12 @@ class TaskRun(Record):
     error: str | None
     baselines: Baselines | None
     attempts: tuple[Attempt, ...]
+    stopped: str | None = None
+    """Why the search ended, if not for its count of attempts."""
 
     @property
     def ranking(self) -> list[Attempt]:
-        """Those that passed on a GPU: the winner, then the fastest first."""
+        """Those that passed on a GPU, repeated code aside: the winner, then the fastest first."""
         winner = self.winner
         return sorted(standing.rank(self.attempts), key=lambda attempt: attempt is not winner)
 
@@ -47,6 +50,10 @@ class Run(Record):
     @property
     def attempts(self) -> list[Attempt]:
         return sorted((attempt for part in self.tasks.values() for attempt in part.attempts), key=lambda a: a.id)
+
+    @property
+    def spending(self) -> Spending:
+        return total_spending(self.attempts, self.settings)
 
     def task(self, name: str) -> TaskRun:
         if name not in self.tasks:

@@ -1,16 +1,18 @@
--- Format 1. Columns marked JSON hold a type of kernelkiln.records.
+-- Format 2. Columns marked JSON hold a type of kernelkiln.records.
 
 CREATE TABLE run (
     id          TEXT NOT NULL,  -- random; ties batch results to this run
     settings    TEXT NOT NULL,  -- JSON: Settings
-    environment TEXT            -- JSON: the Environment of the last GPU that worked on the run
+    environment TEXT,           -- JSON: the Environment of the last GPU that worked on the run
+    seconds     REAL NOT NULL DEFAULT 0  -- that commands have worked on it
 );
 
 CREATE TABLE tasks (
-    name  TEXT PRIMARY KEY,
-    spec  TEXT NOT NULL,  -- JSON: Task
-    facts TEXT,           -- JSON: TaskFacts
-    error TEXT
+    name    TEXT PRIMARY KEY,
+    spec    TEXT NOT NULL,  -- JSON: Task
+    facts   TEXT,           -- JSON: TaskFacts
+    error   TEXT,
+    stopped TEXT            -- why the last command asked for no more, if not for the count of attempts
 );
 
 CREATE TABLE baselines (
@@ -18,6 +20,7 @@ CREATE TABLE baselines (
     task   TEXT NOT NULL REFERENCES tasks,
     record TEXT NOT NULL  -- JSON: Baselines, which names its environment
 );
+CREATE INDEX baselines_by_task ON baselines (task);
 
 CREATE TABLE attempts (
     id      INTEGER PRIMARY KEY,
@@ -29,7 +32,10 @@ CREATE TABLE attempts (
     prompt  TEXT,  -- JSON: Prompt
     reply   TEXT,  -- JSON: Reply
     kernel  TEXT,  -- JSON: Kernel
-    no_code TEXT
+    no_code TEXT,
+    other_parent INTEGER REFERENCES attempts,
+    model   TEXT,
+    same_as INTEGER REFERENCES attempts  -- whose verdicts stand for its own
 );
 CREATE INDEX attempts_by_task ON attempts (task);
 
@@ -40,3 +46,8 @@ CREATE TABLE verdicts (
     record  TEXT NOT NULL  -- JSON: Verdict
 );
 CREATE INDEX verdicts_by_attempt ON verdicts (attempt);
+
+-- Winners copied from other runs.
+CREATE TABLE examples (
+    record TEXT NOT NULL UNIQUE  -- JSON: Example
+);

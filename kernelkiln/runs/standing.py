@@ -1,29 +1,52 @@
 """Who leads, who ties, who has won, and who must be measured again before that is known."""
 
 from collections.abc import Iterable, Sequence
+from typing import Protocol, TypeVar
 
-from kernelkiln.records import Attempt, Interval
+from kernelkiln.records import Attempt, Interval, Sanitized
 
 # Each holds a process on the GPU while they take turns.
 MAX_FINALISTS = 3
 
 
-def rank(attempts: Iterable[Attempt]) -> list[Attempt]:
+class Standing(Protocol):
+    """An attempt, or the search's summary of one."""
+
+    @property
+    def id(self) -> int: ...
+    @property
+    def origin(self) -> str: ...
+    @property
+    def same_as(self) -> int | None: ...
+    @property
+    def time_us(self) -> float | None: ...
+    @property
+    def interval_us(self) -> Interval | None: ...
+    @property
+    def confirmed_in(self) -> int | None: ...
+    @property
+    def sanitizer(self) -> Sanitized | None: ...
+
+
+Entry = TypeVar("Entry", bound=Standing)
+
+
+def rank(attempts: Iterable[Entry]) -> list[Entry]:
     """Those that passed on a GPU, fastest first."""
-    passed = (attempt for attempt in attempts if attempt.time_us)
+    passed = (attempt for attempt in attempts if attempt.time_us and not attempt.same_as)
     return sorted(passed, key=lambda attempt: (attempt.time_us, attempt.id))
 
 
-def ties(first: Attempt, second: Attempt) -> bool:
+def ties(first: Standing, second: Standing) -> bool:
     return not (_interval(first).beats(_interval(second)) or _interval(second).beats(_interval(first)))
 
 
-def last_confirmation(attempts: Iterable[Attempt]) -> int:
+def last_confirmation(attempts: Iterable[Standing]) -> int:
     """0 if there has been none."""
     return max(map(_confirmation, attempts), default=0)
 
 
-def confirmed_leader(attempts: Sequence[Attempt]) -> Attempt | None:
+def confirmed_leader(attempts: Sequence[Entry]) -> Entry | None:
     """Of those measured together last, the most senior that ties with the fastest."""
     last = last_confirmation(attempts)
     measured = rank(attempt for attempt in attempts if last and _confirmation(attempt) == last)
@@ -35,10 +58,10 @@ def winner(attempts: Sequence[Attempt]) -> Attempt | None:
     if fastest and fastest.verdict and fastest.verdict.environment and fastest.verdict.environment.judge == 1:
         return fastest  # that judge confirmed nothing, and its runs keep their winners
     leader = confirmed_leader(attempts)
-    return leader if leader and leader.verdict and leader.verdict.sanitizer else None
+    return leader if leader and leader.sanitizer else None
 
 
-def finalists(attempts: Sequence[Attempt]) -> list[Attempt]:
+def finalists(attempts: Sequence[Entry]) -> list[Entry]:
     """Those to measure together next. A kernel challenges once, so this runs out."""
     challengers = rank(attempt for attempt in attempts if not _confirmation(attempt))
     if holder := confirmed_leader(attempts):
@@ -50,14 +73,14 @@ def finalists(attempts: Sequence[Attempt]) -> list[Attempt]:
     return [*filter(None, [holder]), fastest, *level][:MAX_FINALISTS]
 
 
-def _seniority(attempt: Attempt) -> tuple[bool, int]:
+def _seniority(attempt: Standing) -> tuple[bool, int]:
     return attempt.origin != "seed", attempt.id
 
 
-def _confirmation(attempt: Attempt) -> int:
-    return (attempt.verdict and attempt.verdict.confirmed_in) or 0
+def _confirmation(attempt: Standing) -> int:
+    return attempt.confirmed_in or 0
 
 
-def _interval(attempt: Attempt) -> Interval:
-    assert attempt.verdict and attempt.verdict.interval_us
-    return attempt.verdict.interval_us
+def _interval(attempt: Standing) -> Interval:
+    assert attempt.interval_us
+    return attempt.interval_us

@@ -1,37 +1,64 @@
-"""The run's SQLite file. Each step is committed as it happens, so a run can stop anywhere."""
+"""Reads and writes a run's records. Each step is committed as it happens, so a run can stop anywhere."""
 
 import contextlib
-import json
-import secrets
+import errno
+import functools
 import sqlite3
-import threading
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
-
-from pydantic import ValidationError
+from typing import Any
 
 from kernelkiln.errors import InputError, SetupError
-from kernelkiln.records import Attempt, Baselines, Environment, Record, Settings, Task, TaskFacts, Verdict
+from kernelkiln.records import (
+    Attempt,
+    Baselines,
+    Environment,
+    Example,
+    Kernel,
+    Prompt,
+    Record,
+    Reply,
+    Settings,
+    Task,
+    TaskFacts,
+    Verdict,
+)
+from kernelkiln.runs.database import Database
 from kernelkiln.runs.run import Run, TaskRun
 
 RUN_FILE = "run.sqlite"
 LOCK_FILE = "run.lock"
-FORMAT = 1
-APPLICATION_ID = int.from_bytes(b"kiln", "big")
-BUSY_SECONDS = 60
-DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+# An attempt's columns of JSON, and what each is left with when it is read without its texts.
+RECORDS: dict[str, tuple[type[Record], dict[str, object]]] = {
+    "prompt": (Prompt, {"system": "", "user": ""}),
+    "reply": (Reply, {"text": "", "reasoning": None}),
+    "kernel": (Kernel, {"files": {}}),
+}
 
 
 def open_run(folder: str | Path) -> Run:
     """Reads a run from its folder or its file. Safe while another process works on it."""
+    with read_run(folder) as store:
+        return store.read()
+
+
+def holds_a_run(folder: Path) -> bool:
+    """A command that was killed as it made the file leaves an empty one, once SQLite has rolled that back."""
+    if not (file := folder / RUN_FILE).is_file():
+        return False
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(file)) as database:
+        database.execute("PRAGMA user_version")
+    return file.stat().st_size > 0
+
+
+@contextlib.contextmanager
+def read_run(folder: str | Path) -> Iterator["Store"]:
     path = Path(folder)
     file = path if path.is_file() else path / RUN_FILE
     if not file.is_file():
         raise InputError(f"There is no run at {path}: it has no {RUN_FILE}.")
     with contextlib.closing(Store(file)) as store:
-        return store.read()
+        yield store
 
 
 @contextlib.contextmanager
@@ -43,7 +70,8 @@ def write_run(folder: Path) -> Iterator["Store"]:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / LOCK_FILE).open("w")
     except OSError as error:
-        raise InputError(f"Cannot keep a run in {folder}: {error.strerror}.") from None
+        kind = SetupError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
+        raise kind(f"Cannot keep a run in {folder}: {error.strerror}.") from None
     with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -51,71 +79,87 @@ def write_run(folder: Path) -> Iterator["Store"]:
             raise InputError(f"Another process is working on {folder}. Wait for it, or stop it.") from None
         except OSError:
             pass  # some cluster file systems have no locks, and a run there is better than none
-        with contextlib.closing(Store(folder / RUN_FILE, create=True)) as store:
+        with contextlib.closing(Store(folder / RUN_FILE, writer=True)) as store:
             yield store
 
 
-class Store:
-    """Threads may share one: replies are stored by the threads that receive them."""
-
-    def __init__(self, file: Path, create: bool = False) -> None:
-        self.folder, self._file, self._lock = file.parent, file, threading.RLock()
-        with self._translated_errors():
-            # The default rollback journal stays: WAL does not work on NFS.
-            self._db = sqlite3.connect(file, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
-            self._db.row_factory = sqlite3.Row
-            self._db.execute("PRAGMA foreign_keys = ON")
-            if create and not self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
-                self._create()
-            application, version = (
-                self._db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")
-            )
-        if application != APPLICATION_ID:
-            raise InputError(f"{file} is not a kernelkiln run.")
-        if version > FORMAT:
-            raise InputError(f"{file} has format {version}, and this version reads up to {FORMAT}. Upgrade kernelkiln.")
-
-    def close(self) -> None:
-        with self._lock:
-            self._db.close()
+class Store(Database):
+    @classmethod
+    def in_memory(cls) -> "contextlib.closing[Store]":
+        return contextlib.closing(cls(Path(":memory:"), writer=True))
 
     @property
     def run_id(self) -> str:
-        return str(self._rows("SELECT id FROM run")[0]["id"])
+        return str(self._run["id"])
 
     @property
     def settings(self) -> Settings:
         with self._translated_errors():
-            return Settings.model_validate_json(self._rows("SELECT settings FROM run")[0]["settings"])
+            return Settings.model_validate_json(self._run["settings"])
 
     @property
     def environment(self) -> Environment | None:
-        stored = self._rows("SELECT environment FROM run")[0]["environment"]
         with self._translated_errors():
-            return Environment.model_validate_json(stored) if stored else None
+            return _environment(stored) if (stored := self._run["environment"]) else None
+
+    @property
+    def seconds(self) -> float:
+        """That commands have worked on it."""
+        return float(self._run.get("seconds", 0))
 
     @property
     def task_names(self) -> list[str]:
         return [row["name"] for row in self._rows("SELECT name FROM tasks ORDER BY rowid")]
 
-    def read(self) -> Run:
-        with self.transaction():
-            tasks = {name: self.read_task(name) for name in self.task_names}
-            return Run(folder=self.folder, settings=self.settings, environment=self.environment, tasks=tasks)
+    @property
+    def examples(self) -> list[Example]:
+        with self._translated_errors():
+            return [Example.model_validate_json(row["record"]) for row in self._rows("SELECT record FROM examples")]
 
-    def read_task(self, name: str) -> TaskRun:
+    def read(self, texts: bool = True) -> Run:
+        """Each task is of one moment. The whole run is not, since the writer would have to wait for all of it."""
+        while True:
+            environment = self.environment
+            tasks = {name: self.read_task(name, texts) for name in self.task_names}
+            if self.environment == environment:
+                return Run(folder=self.folder, settings=self.settings, environment=environment, tasks=tasks)
+
+    def read_task(self, name: str, texts: bool = True) -> TaskRun:
+        """Without `texts`, prompts, replies and kernels are there but hold no text, which saves most of the memory."""
         with self.transaction():
             environment = self.environment
             (row,) = self._rows("SELECT * FROM tasks WHERE name = ?", name)
             measured = self._rows("SELECT record FROM baselines WHERE task = ?", name)
+            attempts = self._rows("SELECT * FROM attempts WHERE task = ? ORDER BY id", name)
+            verdicts = self._rows(
+                "SELECT attempt, record FROM verdicts JOIN attempts ON attempt = attempts.id "
+                "WHERE task = ? ORDER BY verdicts.id",
+                name,
+            )
+        with self._translated_errors():
             baselines = (Baselines.model_validate_json(found["record"]) for found in measured)
+            latest = _latest(verdicts, environment)
             return TaskRun(
                 task=Task.model_validate_json(row["spec"]),
                 facts=row["facts"] and TaskFacts.model_validate_json(row["facts"]),
                 error=row["error"],
+                stopped=row.get("stopped"),
                 baselines=next((found for found in baselines if found.environment == environment), None),
-                attempts=tuple(self._attempts(name, environment)),
+                attempts=tuple(_attempt(found, latest, texts) for found in attempts),
             )
+
+    def attempt(self, number: int) -> Attempt:
+        with self.transaction():
+            (row,) = self._rows("SELECT * FROM attempts WHERE id = ?", number)
+            query = "SELECT attempt, record FROM verdicts WHERE attempt = ? ORDER BY id"
+            return _attempt(row, _latest(self._rows(query, row.get("same_as") or number), self.environment), True)
+
+    def open_requests(self) -> list[int]:
+        query = "SELECT id FROM attempts WHERE prompt NOT NULL AND reply IS NULL ORDER BY id"
+        return [row["id"] for row in self._rows(query)]
+
+    def requests(self) -> set[int]:
+        return {row["id"] for row in self._rows("SELECT id FROM attempts WHERE origin = 'model'")}
 
     def set_settings(self, settings: Settings) -> None:
         self._write("UPDATE run SET settings = ?", settings)
@@ -123,15 +167,24 @@ class Store:
     def set_environment(self, environment: Environment) -> None:
         self._write("UPDATE run SET environment = ?", environment)
 
+    def set_seconds(self, seconds: float) -> None:
+        self._write("UPDATE run SET seconds = ?", seconds)
+
     def put_task(self, task: Task, facts: TaskFacts | None = None, error: str | None = None) -> None:
         self._write(
-            "INSERT INTO tasks VALUES (?, ?, ?, ?) ON CONFLICT (name) "
+            "INSERT INTO tasks (name, spec, facts, error) VALUES (?, ?, ?, ?) ON CONFLICT (name) "
             "DO UPDATE SET spec = excluded.spec, facts = excluded.facts, error = excluded.error",
             *(task.name, task, facts, error),
         )
 
+    def set_stopped(self, task: str, why: str | None) -> None:
+        self._write("UPDATE tasks SET stopped = ? WHERE name = ? AND stopped IS NOT ?", why, task, why)
+
     def add_baselines(self, task: str, baselines: Baselines) -> None:
         self._write("INSERT INTO baselines (task, record) VALUES (?, ?)", task, baselines)
+
+    def add_example(self, example: Example) -> None:
+        self._write("INSERT OR IGNORE INTO examples VALUES (?)", example)
 
     def add_attempt(self, task: str, origin: str, **columns: object) -> int:
         columns |= {"task": task, "origin": origin}
@@ -145,51 +198,27 @@ class Store:
     def add_verdict(self, attempt: int, verdict: Verdict) -> None:
         self._write("INSERT INTO verdicts (attempt, record) VALUES (?, ?)", attempt, verdict)
 
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[Self]:
-        """All that is read inside is of one moment, and all that is written lands together."""
-        with self._lock, self._translated_errors():
-            if self._db.in_transaction:
-                yield self
-                return
-            self._db.execute("BEGIN")
-            with self._db:
-                yield self
+    @property
+    def _run(self) -> dict[str, Any]:
+        return self._rows("SELECT * FROM run")[0]
 
-    def _attempts(self, task: str, environment: Environment | None) -> Iterator[Attempt]:
-        verdicts: dict[int, dict[Environment | None, Verdict]] = defaultdict(dict)
-        query = "SELECT attempt, record FROM verdicts JOIN attempts ON attempt = attempts.id WHERE task = ?"
-        for row in self._rows(f"{query} ORDER BY verdicts.id", task):
-            verdict = Verdict.model_validate_json(row["record"])
-            verdicts[row["attempt"]][verdict.environment] = verdict
-        for row in self._rows("SELECT * FROM attempts WHERE task = ? ORDER BY id", task):
-            records = {name: row[name] and json.loads(row[name]) for name in ("prompt", "reply", "kernel")}
-            own = verdicts[row["id"]]
-            yield Attempt.model_validate({**row, **records, "verdict": own.get(environment) or own.get(None)})
 
-    def _create(self) -> None:
-        schema = Path(__file__).with_name("schema.sql").read_text(encoding="utf-8")
-        self._db.executescript(
-            f"BEGIN; {schema} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}; "
-            f"INSERT INTO run VALUES ('{secrets.token_hex(4)}', '{{}}', NULL); COMMIT;"
-        )
+@functools.lru_cache
+def _environment(stored: str) -> Environment:
+    return Environment.model_validate_json(stored)
 
-    def _rows(self, query: str, *values: object) -> list[Any]:
-        with self.transaction():
-            return self._db.execute(query, values).fetchall()
 
-    def _write(self, query: str, *values: object) -> int:
-        plain = [value.model_dump_json() if isinstance(value, Record) else value for value in values]
-        with self.transaction():
-            return self._db.execute(query, plain).lastrowid or 0
+def _latest(rows: list[dict[str, Any]], environment: Environment | None) -> dict[int, Verdict]:
+    """Each attempt's last verdict in this environment, or else its last without a GPU."""
+    verdicts = [(row["attempt"], Verdict.model_validate_json(row["record"])) for row in rows]
+    return {
+        number: found for wanted in (None, environment) for number, found in verdicts if found.environment == wanted
+    }
 
-    @contextlib.contextmanager
-    def _translated_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (ValidationError, json.JSONDecodeError):
-            raise InputError(f"{self._file} is damaged, or was written by a newer kernelkiln.") from None
-        except sqlite3.Error as error:
-            if getattr(error, "sqlite_errorcode", None) in DAMAGE:
-                raise InputError(f"{self._file} is not a kernelkiln run, or is damaged: {error}.") from None
-            raise SetupError(f"Cannot use {self._file}: {error}. What was stored before is whole.") from None
+
+def _attempt(row: dict[str, Any], verdicts: dict[int, Verdict], texts: bool) -> Attempt:
+    records = {}
+    for name, (kind, emptied) in RECORDS.items():
+        found = row[name] and kind.model_validate_json(row[name])
+        records[name] = found.model_copy(update=emptied) if found and not texts else found
+    return Attempt.model_validate({**row, **records, "verdict": verdicts.get(row.get("same_as") or row["id"])})

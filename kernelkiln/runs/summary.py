@@ -1,7 +1,9 @@
 """What a run found, what it waits for, and what to do next."""
 
+import re
 import shlex
 from collections import Counter
+from pathlib import Path
 
 from kernelkiln.records import RECORDED_MODEL
 from kernelkiln.runs.report import over_seed
@@ -10,8 +12,19 @@ from kernelkiln.runs.run import Run, TaskRun
 REQUESTS_FILE = "requests.jsonl"
 
 
+def request_files(folder: Path) -> list[Path]:
+    """The first is requests.jsonl, and any others are numbered from 2."""
+    found = (file for file in folder.glob("requests*.jsonl") if re.fullmatch(r"requests(\.part\d+)?\.jsonl", file.name))
+    return sorted(found, key=lambda file: (len(file.name), file.name))
+
+
 def findings(run: Run) -> list[str]:
-    lines = [f"{name}: {_finding(part)}" for name, part in run.tasks.items()]
+    lines = [
+        f"{name}: {_finding(part)}" + (f" Stopped: {part.stopped}." if part.stopped and not part.error else "")
+        for name, part in run.tasks.items()
+    ]
+    if (spending := run.spending).replies:
+        lines.append(f"Spent: {spending}.")
     if run.environment:
         lines.append(f"Speedups are device time against the fastest PyTorch baseline, on {run.environment}.")
     if any(attempt.recorded for attempt in run.attempts):
@@ -44,9 +57,10 @@ def next_steps(run: Run) -> list[str]:
     waiting = Counter(attempt.status for part in usable for attempt in part.attempts)
     steps = []
     if (count := waiting["needs_reply"]) and run.settings.batch:
+        files = request_files(run.folder) or [run.folder / REQUESTS_FILE]
         steps.append(
-            f"{_waits(count, 'request')} in {run.folder / REQUESTS_FILE}. Submit it as a batch, then: "
-            f"{resume} --replies RESULTS.jsonl"
+            f"{_waits(count, 'request')} in {', '.join(map(str, files))}. Submit {'each' if files[1:] else 'it'} as a "
+            f"batch, then: {resume} --replies RESULTS.jsonl"
         )
     elif count:
         steps.append(f"{_waits(count, 'request')} for the model. Repeat the command to go on.")
@@ -57,13 +71,20 @@ def next_steps(run: Run) -> list[str]:
     if any(part.ranking and not part.winner for part in usable):
         steps.append(f"A leader waits to be confirmed. On a machine with the GPU: {resume}")
     if usable and not steps and run.settings.model != RECORDED_MODEL:
-        steps.append(f"To search further, repeat the command with --attempts above {run.settings.attempts}.")
+        steps.append(f"To search further, {_more(usable, run.settings.attempts)}.")
     steps.append(f"See the ranking, or any attempt: kernelkiln show {folder} [ATTEMPT]")
     if any(part.winner for part in usable):
         steps.append(f"Write the winners as a package: kernelkiln export {folder} --out my_kernels")
     if run.settings.model == RECORDED_MODEL:
         steps.append("Use your own model: kernelkiln run TASK --out DIR --model NAME [--base-url URL]")
     return steps
+
+
+def _more(usable: list[TaskRun], attempts: int) -> str:
+    reasons = [part.stopped or "" for part in usable]
+    if any("budget" in reason for reason in reasons):
+        return "raise the [budget] in a run.toml, and run that"
+    return f"repeat the command with --attempts above {attempts}" + " and --patience 0" * all(reasons)
 
 
 def _waits(count: int, noun: str) -> str:

@@ -20,10 +20,10 @@ def ranking_rows(part: TaskRun) -> list[Row]:
     return [
         {
             "attempt": str(attempt.id),
-            "from": str(attempt.parent or ""),
+            "from": "+".join(str(number) for number in (attempt.parent, attempt.other_parent) if number),
             "origin": "recorded" if attempt.recorded else attempt.origin,
             "status": attempt.status,
-            "place": places.get(attempt.id, ""),
+            "place": f"copy of {attempt.same_as}" if attempt.same_as else places.get(attempt.id, ""),
             "µs": _figure(attempt.time_us),
             "speedup": _figure(attempt.speedup, "x"),
             "vs seed": _figure(over_seed(attempt, seed), "x"),

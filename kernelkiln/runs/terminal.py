@@ -36,12 +36,17 @@ def verdict_text(verdict: Verdict) -> str:
     if verdict.results:
         lines.append(f"{verdict.speedup:.2f}x the fastest PyTorch baseline, on {verdict.environment}.")
         lines.append(_shapes(verdict))
-    return "\n".join([*lines, *remarks(verdict)])
+    lines += remarks(verdict)
+    for shape, words in verdict.diagnoses.items():
+        lines += [f"Diagnosis at {shape}:", *(f"  {line}" for line in words)]
+    return "\n".join([*lines, *([f"Tuning {verdict.tuning}"] if verdict.tuning else [])])
 
 
 def attempt_text(attempt: Attempt) -> str:
     lineage = f", {attempt.intent}" if attempt.intent else ""
     lineage += f" of attempt {attempt.parent}" if attempt.parent else ""
+    lineage += f" and {attempt.other_parent}" if attempt.other_parent else ""
+    lineage += f", with the code and verdict of {attempt.same_as}" if attempt.same_as else ""
     heading = f"Attempt {attempt.id} of {attempt.task}{lineage} [{attempt.label}]\n{attempt.idea}".strip()
     outcome = verdict_text(attempt.verdict) if attempt.verdict else f"{attempt.status} {attempt.reason}"
     parts = dict(attempt.kernel.files) if attempt.kernel else {}

@@ -1,6 +1,8 @@
 """Finds tasks among files and folders, by what the files hold."""
 
 import contextlib
+import glob
+import itertools
 import os
 import re
 from collections import Counter
@@ -86,9 +88,29 @@ def task_name(path: Path) -> str:
     return path.resolve().name if path.is_dir() else re.sub(r"(?i)\.(py|json)$", "", path.name)
 
 
-def named_tasks(path: Path) -> dict[str, Path]:
+def is_pattern(name: str | Path) -> bool:
+    return bool(re.search(r"[*?\[]", str(name))) and not Path(name).exists()
+
+
+def matching_tasks(pattern: str, start: Path) -> list[Path]:
+    """The tasks at or inside what a glob matches. Whatever else it matches is passed over."""
+    matches = glob.iglob(str(Path(pattern).expanduser()), root_dir=start, recursive=True)  # noqa: PTH207
+    names = list(itertools.islice(matches, MAX_FILES_SEARCHED + 1))
+    if len(names) > MAX_FILES_SEARCHED:
+        raise InputError(f"{pattern} matches more than the limit of {MAX_FILES_SEARCHED} files.")
+    found: list[Path] = []
+    for path in (start / name for name in sorted(names, key=_in_number_order)):
+        if path.is_dir():
+            found += [path] if main_file(path) else _search(path, strict=False)
+        elif path.name in FOLDER_FILES or _is_task_file(path, strict=not path.name.startswith("_")):
+            found.append(locate_task(path))
+    folders = {path for path in found if path.is_dir()}
+    return [path for path in dict.fromkeys(found) if folders.isdisjoint(path.parents)]
+
+
+def named_tasks(*paths: Path) -> dict[str, Path]:
     """As `find_tasks`. Those that share a name get their folders' names before it."""
-    names = {found: task_name(found) for found in find_tasks(path)}
+    names = {found: task_name(found) for path in paths for found in find_tasks(path)}
     for level in range(max(len(found.parents) for found in names)):
         counts = Counter(names.values())
         for found, name in names.items():
@@ -102,16 +124,20 @@ def _lacks_its_task_file(path: Path) -> bool:
     return (path / folder.SETTINGS_FILE).is_file() and not main_file(path)
 
 
-def _search(top: Path) -> Iterator[Path]:
-    """Any Python file at the top counts as a task, so that one that is broken past recognition is not passed over."""
+def _is_task_file(path: Path, strict: bool) -> bool:
+    """With `strict` any Python file but a kernel counts, so that one broken past recognition is not passed over."""
+    content = content_of(path)
+    return content != "kernel" and bool(content or (strict and path.suffix == ".py"))
+
+
+def _search(top: Path, strict: bool = True) -> Iterator[Path]:
     waiting, seen, searched = _entries(top)[::-1], {top.resolve()}, 0
     while waiting:
         path = waiting.pop()
         if (searched := searched + 1) + len(waiting) > MAX_FILES_SEARCHED:
             raise InputError(f"{top} holds more than the limit of {MAX_FILES_SEARCHED} files. Name a folder inside it.")
         if not path.is_dir():
-            content = content_of(path)
-            if content != "kernel" and (content or (path.parent == top and path.suffix == ".py")):
+            if _is_task_file(path, strict and path.parent == top):
                 yield path
         elif main_file(path) or _lacks_its_task_file(path):
             yield path
@@ -121,9 +147,13 @@ def _search(top: Path) -> Iterator[Path]:
 
 
 def _entries(path: Path) -> list[Path]:
-    """With numbers in their order, so that 2 comes before 10."""
     try:
         names = [entry.name for entry in os.scandir(path) if entry.name[0] not in "._"]
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
-    return [path / name for name in sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))]
+    return [path / name for name in sorted(names, key=_in_number_order)]
+
+
+def _in_number_order(name: str) -> str:
+    """So that 2 comes before 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)

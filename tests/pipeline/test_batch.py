@@ -8,7 +8,7 @@ from samples import kernel, reply_with
 
 import kernelkiln
 from kernelkiln import InputError
-from kernelkiln.pipeline.batch import read_results
+from kernelkiln.pipeline.replies.batch import read_results
 
 GOOD = reply_with(kernel())
 

@@ -5,9 +5,9 @@ import pytest
 from fake_endpoint import Answer, completion
 
 from kernelkiln import InputError, SetupError
-from kernelkiln.pipeline import endpoint as module
-from kernelkiln.pipeline.chat import request_body
-from kernelkiln.pipeline.endpoint import Endpoint, asked_wait
+from kernelkiln.pipeline.replies import endpoint as module
+from kernelkiln.pipeline.replies.chat import request_body
+from kernelkiln.pipeline.replies.endpoint import Endpoint, asked_wait
 from kernelkiln.records import Prompt, Settings
 
 PROMPT = Prompt(system="s", user="u")

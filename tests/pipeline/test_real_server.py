@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import kernelkiln
-from kernelkiln.pipeline.endpoint import Endpoint
-from kernelkiln.records import Prompt, Settings
+from kernelkiln.pipeline.replies.endpoint import Endpoint
+from kernelkiln.records import Model, Prompt
 
 pytestmark = pytest.mark.server
 
@@ -58,7 +58,7 @@ def is_listening(port):
 
 def test_a_reply_has_its_text_and_its_counts(url):
     prompt = Prompt(system="Answer in one sentence.", user="What is the capital of France?")
-    reply = Endpoint(url).complete(prompt, Settings(model=MODEL, temperature=0, max_tokens=60))
+    reply = Endpoint(url).complete(prompt, Model(name=MODEL, temperature=0, max_tokens=60))
     assert "Paris" in reply.text
     assert reply.finish_reason == "stop"
     assert reply.prompt_tokens > 10 and 0 < reply.completion_tokens < 60
@@ -75,4 +75,4 @@ def test_a_run_keeps_a_reply_that_was_cut_off(url, machine, tmp_path):
 
 def test_the_servers_own_refusal_is_passed_on(url):
     with pytest.raises(kernelkiln.SetupError, match=r"answered 4\d\d"):
-        Endpoint(url).complete(Prompt(system="s", user="u"), Settings(model="another", max_tokens=4))
+        Endpoint(url).complete(Prompt(system="s", user="u"), Model(name="another", max_tokens=4))

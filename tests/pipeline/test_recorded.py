@@ -2,7 +2,7 @@ import pytest
 from samples import REAL_RUN
 
 import kernelkiln
-from kernelkiln.pipeline.recorded import record
+from kernelkiln.pipeline.replies.recorded import record
 from kernelkiln.runs.terminal import run_text
 from kernelkiln.tasks.finder import builtin_names
 
@@ -24,5 +24,5 @@ def test_a_recorded_run_resumes_under_a_version_with_other_recordings(machine, t
     before = kernelkiln.run("softmax", tmp_path, model="recorded", attempts=1)
     others = record(kernelkiln.open_run(REAL_RUN).task("huber"))
     for shipped in (others, []):
-        monkeypatch.setattr("kernelkiln.pipeline.recorded._recordings", lambda _, shipped=shipped: shipped)
+        monkeypatch.setattr("kernelkiln.pipeline.replies.recorded._recordings", lambda _, shipped=shipped: shipped)
         assert kernelkiln.run([], tmp_path, attempts=3).attempts == before.attempts

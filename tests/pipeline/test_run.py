@@ -144,7 +144,7 @@ def test_a_failed_endpoint_leaves_its_request_for_the_next_command(run, endpoint
 def test_a_reply_is_stored_before_it_is_used(run, endpoint, monkeypatch):
     endpoint.script(GOOD)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("kernelkiln.pipeline.loop.read_idea", lambda _: 1 / 0)
+        patch.setattr("kernelkiln.pipeline.outcomes.read_idea", lambda _: 1 / 0)
         run(attempts=1)
     assert run().attempt(1).status == "needs_gpu"
     assert len(endpoint.requests) == 1
@@ -266,7 +266,7 @@ def test_without_nvrtc_it_still_generates_and_the_kernels_wait(endpoint, leaky_f
 
 def test_seeds_survive_a_stop_before_any_work(run, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("kernelkiln.pipeline.start.Evaluator", lambda *_: 1 / 0)
+        patch.setattr("kernelkiln.pipeline.start.LocalPool", lambda *_: 1 / 0)
         run("softmax", attempts=0)
     assert [(attempt.origin, attempt.status) for attempt in run("softmax").attempts] == [("seed", "needs_gpu")]
 
@@ -274,11 +274,11 @@ def test_seeds_survive_a_stop_before_any_work(run, monkeypatch):
 def test_a_run_that_has_met_a_gpu_builds_for_that_one(run, without_gpu, monkeypatch, tmp_path):
     targets = []
 
-    def evaluator(target, _):
+    def evaluator(target, *_, **__):
         targets.append(target.name)
         return contextlib.nullcontext(without_gpu)
 
-    monkeypatch.setattr("kernelkiln.pipeline.start.Evaluator", evaluator)
+    monkeypatch.setattr("kernelkiln.evaluator.pool.local.Evaluator", evaluator)
     run(out=tmp_path / "new", attempts=0, gpu="A100")
     run([], run_with_seeds(tmp_path / "met", without_gpu, LEAKY, passed(1)), attempts=0, gpu="A100")
     assert targets == ["NVIDIA A100", "NVIDIA H100"]

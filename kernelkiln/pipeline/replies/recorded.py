@@ -4,11 +4,12 @@ A reply may leave out a file that its parent had, so each comes back with its ow
 """
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
+from kernelkiln.pipeline.search.tree import Tree
 from kernelkiln.records import Attempt, Intent, Prompt, Record, Reply, Task
 from kernelkiln.runs.run import TaskRun
-from kernelkiln.runs.store import Store
 from kernelkiln.tasks.finder import BUILTIN, builtin_names
 from kernelkiln.tasks.task_reader import read_task
 
@@ -33,31 +34,31 @@ def has_recordings(task: Task) -> bool:
     return task.name in builtin_names() and task == read_task(BUILTIN / task.name) and bool(_recordings(task.name))
 
 
-def play_next(store: Store, part: TaskRun) -> bool:
-    """False when the task's recordings have run out."""
-    played = [attempt for attempt in part.attempts if attempt.recorded]
-    recordings = _recordings(part.task.name)
+def play_next(tree: Tree) -> Attempt | None:
+    """None when the task's recordings have run out."""
+    attempts = [tree.attempt(number) for number in tree.nodes]
+    played = [attempt for attempt in attempts if attempt.recorded]
+    recordings = _recordings(tree.name)
     # A run begun under another version may hold other recordings, or another form of the task.
     same_so_far = all(attempt.prompt == known.prompt for attempt, known in zip(played, recordings, strict=False))
-    if len(played) >= len(recordings) or not (same_so_far and has_recordings(part.task)):
-        return False
+    if len(played) >= len(recordings) or not (same_so_far and has_recordings(tree.task)):
+        return None
     recording = recordings[len(played)]
-    parents = _by_key(played, part)
-    store.add_attempt(
-        part.task.name,
+    parents = _by_key(played, attempts)
+    return tree.add(
         "model",
         parent=None if recording.parent is None else parents.get(recording.parent),
         intent=recording.intent,
         prompt=recording.prompt,
         reply=Reply(text=recording.text, source="recorded"),
     )
-    return True
 
 
 def record(part: TaskRun) -> list[Recording]:
     """A task's replies, failed ones included, in the form that `play_next` reads."""
     replied = [attempt for attempt in part.attempts if attempt.reply]
-    keys = {number: key for key, number in _by_key(replied, part).items()}
+    keys = {number: key for key, number in _by_key(replied, part.attempts).items()}
+    keys |= {found.id: keys[found.parent] for found in part.attempts if found.origin == "tuned" and found.parent}
     return [
         Recording(
             intent=attempt.intent,
@@ -70,6 +71,6 @@ def record(part: TaskRun) -> list[Recording]:
     ]
 
 
-def _by_key(replied: list[Attempt], part: TaskRun) -> dict[int | str, int]:
-    keys: dict[int | str, int] = {a.idea: a.id for a in reversed(part.attempts) if a.origin == "seed"}
+def _by_key(replied: list[Attempt], attempts: Sequence[Attempt]) -> dict[int | str, int]:
+    keys: dict[int | str, int] = {a.idea: a.id for a in reversed(attempts) if a.origin == "seed"}
     return keys | {place: attempt.id for place, attempt in enumerate(replied)}

@@ -1,0 +1,81 @@
+"""Which of this machine's GPUs to work on. NVML tells without starting CUDA."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kernelkiln.errors import InputError
+from kernelkiln.evaluator.memory import CROWDED_SHARE
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+class Device(NamedTuple):
+    number: int
+    """As nvidia-smi counts."""
+    uuid: str
+    used_share: float
+    processes: int
+
+    @property
+    def is_idle(self) -> bool:
+        """A container may be shown none of the host's processes, and still sees their memory."""
+        return not self.processes and self.used_share < CROWDED_SHARE
+
+
+class Choice(NamedTuple):
+    devices: list[str | None]
+    """As CUDA_VISIBLE_DEVICES names them. None leaves the choice to CUDA."""
+    notes: list[str]
+
+
+def list_devices() -> list[Device]:
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+    except Exception:  # no package, no driver, or a driver that does not match its library
+        return []
+    found = []
+    for number in range(pynvml.nvmlDeviceGetCount()):
+        with contextlib.suppress(pynvml.NVMLError):
+            handle = pynvml.nvmlDeviceGetHandleByIndex(number)
+            memory, processes = pynvml.nvmlDeviceGetMemoryInfo(handle), 0
+            with contextlib.suppress(pynvml.NVMLError):
+                processes = len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+            found.append(Device(number, pynvml.nvmlDeviceGetUUID(handle), memory.used / memory.total, processes))
+    pynvml.nvmlShutdown()
+    return found
+
+
+def choose_devices(wanted: Sequence[int] = ()) -> Choice:
+    """Those that are wanted, busy or not. Otherwise every idle one, or else the emptiest."""
+    allowed = _allowed(list_devices())
+    if wanted:
+        names = {device.number: name for name, device in allowed.items()}
+        if missing := [number for number in wanted if number not in names]:
+            there = f"Choose from: {', '.join(map(str, names))}." if names else "No GPU can be chosen here."
+            limited = f" {VISIBLE} limits the choice." if VISIBLE in os.environ else ""
+            raise InputError(f"--devices: there is no GPU {missing[0]} to use. {there}{limited}")
+        return Choice([names[number] for number in dict.fromkeys(wanted)], [])
+    if not allowed:
+        return Choice([None], [])
+    if idle := [name for name, device in allowed.items() if device.is_idle]:
+        busy = ", ".join(str(device.number) for device in allowed.values() if not device.is_idle)
+        return Choice([*idle], [f"GPU {busy} is in use by another process, and is left alone."] if busy else [])
+    name = min(allowed, key=lambda name: allowed[name].used_share)
+    return Choice([name], [f"No GPU is idle, so GPU {allowed[name].number} is shared. Its times may be off."])
+
+
+def _allowed(devices: Sequence[Device]) -> dict[str, Device]:
+    """By the name to pass on. The user's own names go unchanged, so that no worker can get a GPU outside them."""
+    if VISIBLE not in os.environ:
+        return {device.uuid: device for device in devices}
+    allowed = {}
+    for name in map(str.strip, os.environ[VISIBLE].split(",")):
+        named = [found for found in devices if name == str(found.number) or (name[4:] and found.uuid.startswith(name))]
+        if len(named) != 1:
+            break  # as CUDA does. A MIG slice ends up here, and is left to CUDA
+        allowed[name] = named[0]
+    return allowed

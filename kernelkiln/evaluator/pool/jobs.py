@@ -1,0 +1,85 @@
+"""Jobs and their results. Each holds all that it needs, names no file, and goes through JSON unchanged."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from kernelkiln.records import Baselines, Kernel, Profile, Record, Task, TaskFacts, Tuning, Verdict
+
+
+class Prepare(Record):
+    kind: Literal["prepare"] = "prepare"
+    task: Task
+
+
+class _OnTask(Record):
+    task: Task
+    facts: TaskFacts
+    timeout: float
+
+
+class Evaluate(_OnTask):
+    kind: Literal["evaluate"] = "evaluate"
+    kernel: Kernel
+    baselines: Baselines | None
+
+
+class Tune(_OnTask):
+    kind: Literal["tune"] = "tune"
+    kernel: Kernel
+    allowance: int
+
+
+class Diagnose(_OnTask):
+    kind: Literal["diagnose"] = "diagnose"
+    kernel: Kernel
+
+
+class Confirm(_OnTask):
+    kind: Literal["confirm"] = "confirm"
+    finalists: tuple[tuple[Kernel, Verdict], ...]
+    baselines: Baselines
+
+
+class Sanitize(_OnTask):
+    kind: Literal["sanitize"] = "sanitize"
+    kernel: Kernel
+    verdict: Verdict
+
+
+class Prepared(Record):
+    kind: Literal["prepared"] = "prepared"
+    task: Task
+    facts: TaskFacts
+    baselines: Baselines | None
+    notes: tuple[str, ...] = ()
+
+
+class Judged(Record):
+    kind: Literal["judged"] = "judged"
+    verdicts: dict[int, Verdict]
+    """By the kernel's place in the job."""
+
+
+class Tuned(Record):
+    kind: Literal["tuned"] = "tuned"
+    tuning: Tuning
+    kernel: Kernel | None
+
+
+class Diagnosed(Record):
+    kind: Literal["diagnosed"] = "diagnosed"
+    profile: Profile
+
+
+class Undone(Record):
+    """No kernel is at fault."""
+
+    kind: Literal["undone"] = "undone"
+    cause: Literal["bad_task", "memory_taken", "missing_tool", "machine"]
+    reason: str
+
+
+Job = Annotated[Prepare | Evaluate | Tune | Diagnose | Confirm | Sanitize, Field(discriminator="kind")]
+Result = Annotated[Prepared | Judged | Tuned | Diagnosed | Undone, Field(discriminator="kind")]
+JOBS, RESULTS = TypeAdapter[Job](Job), TypeAdapter[Result](Result)

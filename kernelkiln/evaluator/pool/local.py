@@ -1,0 +1,116 @@
+"""The pool of this machine: one evaluator and one thread for each GPU, so each does one job at a time."""
+
+import contextlib
+import queue
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from kernelkiln.errors import SetupError
+from kernelkiln.evaluator import memory
+from kernelkiln.evaluator.evaluator import Evaluator
+from kernelkiln.evaluator.pool import Machine
+from kernelkiln.evaluator.pool.devices import Choice
+from kernelkiln.evaluator.pool.jobs import Evaluate, Job, Result, Undone
+from kernelkiln.evaluator.pool.perform import perform
+from kernelkiln.evaluator.workers import sandbox
+from kernelkiln.records import Environment, Gpu
+
+# A GPU that is short of memory, or failing, leaves the queue to the others for this long.
+REST_SECONDS = 60
+
+
+class LocalPool:
+    """`target` is what to build for without a GPU. Of unlike GPUs, those of the `preferred` environment are used."""
+
+    def __init__(self, choice: Choice, target: Gpu, deadline: float, preferred: Environment | None = None) -> None:
+        self._queue: queue.SimpleQueue[tuple[Job, Future[Result]] | None] = queue.SimpleQueue()
+        self._closed = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._exits: dict[Evaluator, contextlib.ExitStack] = {}
+        try:
+            for device in choice.devices:
+                stack = contextlib.ExitStack()
+                self._exits[stack.enter_context(Evaluator(target, deadline, device=device))] = stack
+            evaluators = self._alike(preferred)
+            self._first = evaluators[0]
+            self.machine = self._describe(choice, len(evaluators))
+        except BaseException:
+            self.close()
+            raise
+        for evaluator in evaluators:
+            evaluator.builds = self._first.builds
+            self._threads.append(threading.Thread(target=self._work, args=(evaluator,), daemon=True))
+            self._threads[-1].start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def submit(self, job: Job) -> "Future[Result]":
+        """A kernel gets its turn on a GPU only once it is built."""
+        future: Future[Result] = Future()
+        if isinstance(job, Evaluate):
+            build = self._first.builds.start(job.task, job.facts, job.kernel, job.timeout)
+            build.add_done_callback(lambda _: self._queue.put((job, future)))
+        else:
+            self._queue.put((job, future))
+        return future
+
+    def close(self) -> None:
+        """Jobs that are under way are broken off. The builds' owner goes first, or the others would wait for them."""
+        self._closed.set()
+        for stack in self._exits.values():
+            stack.close()
+        for _ in self._threads:
+            self._queue.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self, evaluator: Evaluator) -> None:
+        while (taken := self._queue.get()) and not self._closed.is_set():
+            job, future = taken
+            try:
+                future.set_result(result := perform(evaluator, job))
+            except Exception as error:
+                future.set_exception(error)
+                continue
+            if isinstance(result, Undone) and result.cause in ("memory_taken", "machine") and self._threads[1:]:
+                self._closed.wait(REST_SECONDS)
+
+    def _alike(self, preferred: Environment | None) -> list[Evaluator]:
+        threads = ThreadPoolExecutor(len(self._exits))
+        asked = {found: threads.submit(getattr, found, "environment") for found in self._exits}
+        threads.shutdown(wait=False)  # or Ctrl-C would wait for them
+        if not (started := [found for found, future in asked.items() if not future.exception()]):
+            error = next(iter(asked.values())).exception()
+            if memory.ran_out(str(error)):
+                raise SetupError("Another process holds all of the GPU's memory. See nvidia-smi, and --devices.")
+            raise error or AssertionError
+        environments = [found.environment for found in started]
+        chosen = max(environments, key=lambda one: (one is not None, one == preferred, environments.count(one)))
+        alike = [found for found in started if found.environment == chosen]
+        for other in [found for found in self._exits if found not in alike]:
+            self._exits.pop(other).close()
+        return alike
+
+    def _describe(self, choice: Choice, slots: int) -> Machine:
+        first, notes = self._first, list(choice.notes)
+        if not first.environment:
+            notes = [first.missing_compiler or "No GPU here: kernels are built, and emulated on the CPU."]
+        elif left_out := len(choice.devices) - slots:
+            notes.append(f"{left_out} of the GPUs did not start, or are unlike the {first.gpu.name}, and are left out.")
+        if first.environment and slots > 1:
+            notes.append(f"Working on {slots} GPUs.")
+        if gaps := sandbox.gaps():
+            notes.append(f"This system cannot keep a kernel's code from {', '.join(gaps)}.")
+        return Machine(
+            environment=first.environment,
+            gpu=first.gpu,
+            slots=slots,
+            can_build=not first.missing_compiler,
+            has_sanitizer=first.has_sanitizer,
+            notes=tuple(notes),
+        )

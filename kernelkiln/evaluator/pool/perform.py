@@ -1,0 +1,67 @@
+"""Does one job on one evaluator. Every pool comes down to this."""
+
+from kernelkiln.errors import SetupError
+from kernelkiln.evaluator.evaluator import Evaluator
+from kernelkiln.evaluator.faults import CannotBuild, MemoryTaken, Refusal
+from kernelkiln.evaluator.pool import jobs
+from kernelkiln.evaluator.pool.jobs import Job, Result, Undone
+from kernelkiln.records import Task
+
+
+def perform(evaluator: Evaluator, job: Job) -> Result:
+    try:
+        return evaluator.without_false_blame(lambda: _perform(evaluator, job), _complaints)
+    except Refusal as refusal:
+        return Undone(cause="bad_task" if refusal.status == "bad_task" else "machine", reason=refusal.reason)
+    except MemoryTaken as error:
+        return Undone(cause="memory_taken", reason=str(error))
+    except CannotBuild as error:
+        return Undone(cause="missing_tool", reason=str(error))
+    except SetupError as error:
+        return Undone(cause="machine", reason=str(error))
+
+
+def _perform(evaluator: Evaluator, job: Job) -> Result:
+    match job:
+        case jobs.Prepare():
+            return _prepare(evaluator, job.task)
+        case jobs.Tune():
+            tuning, kernel = evaluator.tune(job.task, job.facts, job.kernel, job.timeout, job.allowance)
+            return jobs.Tuned(tuning=tuning, kernel=kernel)
+        case jobs.Diagnose():
+            found = evaluator.profile(job.task, job.facts, job.kernel, job.timeout)
+            return (
+                Undone(cause="missing_tool", reason=found) if isinstance(found, str) else jobs.Diagnosed(profile=found)
+            )
+        case jobs.Evaluate():
+            verdicts = {0: evaluator.evaluate(job.task, job.facts, job.kernel, job.timeout, job.baselines)}
+        case jobs.Confirm():
+            verdicts = evaluator.confirm(job.task, job.facts, job.finalists, job.timeout, job.baselines)
+        case jobs.Sanitize():
+            verdicts = {0: evaluator.sanitize(job.task, job.facts, job.kernel, job.verdict, job.timeout)}
+    for verdict in verdicts.values():
+        if verdict.status == "bad_task":
+            raise Refusal("bad_task", verdict.reason)
+    return jobs.Judged(verdicts=verdicts)
+
+
+def _prepare(evaluator: Evaluator, task: Task) -> jobs.Prepared:
+    task = evaluator.scale(task)
+    facts = evaluator.inspect(task)  # again on each new GPU, since a later version finds more
+    evaluator.check(task, facts)
+    notes = [f"scaled to {task.scale:g}: {'; '.join(shape.name for shape in task.shapes)}"] if task.scale else []
+    baselines = evaluator.baselines(task, facts) if evaluator.environment else None
+    notes += baselines.notes if baselines else filter(None, [evaluator.too_large(task, facts)])
+    return jobs.Prepared(task=task, facts=facts, baselines=baselines, notes=tuple(notes))
+
+
+def _complaints(result: Result) -> str:
+    """Of this job alone: a verdict's notes repeat those of its baselines."""
+    match result:
+        case jobs.Prepared(baselines=baselines) if baselines:
+            return " ".join(baselines.notes)
+        case jobs.Judged():
+            return " ".join(verdict.reason for verdict in result.verdicts.values() if verdict.refused)
+        case jobs.Tuned():
+            return " ".join(result.tuning.failures)
+    return ""

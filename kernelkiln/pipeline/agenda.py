@@ -1,0 +1,97 @@
+"""The work that a task has for the pool, as far as this machine can do it."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from kernelkiln.evaluator.pool import Machine, jobs
+from kernelkiln.pipeline.search.nodes import Node, champion
+from kernelkiln.pipeline.search.tree import Tree
+from kernelkiln.records import Settings
+from kernelkiln.runs import standing
+
+# Tuning can gain a fifth and seldom more, so it is for the few kernels that are this near the best.
+TUNED_PLACES, TUNED_MARGIN = 3, 0.25
+
+
+class Step(NamedTuple):
+    kind: Literal["prepare", "evaluate", "tune", "diagnose", "confirm", "sanitize"]
+    attempts: tuple[int, ...] = ()
+
+    @property
+    def informs_the_search(self) -> bool:
+        return self.kind not in ("confirm", "sanitize")
+
+
+class Agenda:
+    def __init__(self, settings: Settings, machine: Machine) -> None:
+        self._settings, self._machine = settings, machine
+        self.profiles = settings.profile
+        self.set_aside: set[Step] = set()
+        """Those that are not to be tried again by this command."""
+
+    def needs_preparing(self, tree: Tree) -> bool:
+        return not tree.error and (not tree.facts or bool(self._machine.environment and not tree.baselines))
+
+    def steps(self, tree: Tree) -> Iterator[Step]:
+        """The most pressing first. Only the verdicts can go side by side, since each other step builds on them."""
+        if tree.error:
+            return
+        if self.needs_preparing(tree):
+            yield Step("prepare")
+            return
+        verdicts = [Step("evaluate", (node.id,)) for node in tree.nodes.values() if self._needs_verdict(node)]
+        if due := [step for step in verdicts if step not in self.set_aside]:
+            yield from due
+        elif self._machine.environment and (
+            step := next((s for s in self._later(tree) if s not in self.set_aside), None)
+        ):
+            yield step
+
+    def job(self, tree: Tree, step: Step) -> jobs.Job:
+        if step.kind == "prepare":
+            return jobs.Prepare(task=tree.task)
+        first, *_ = attempts = [tree.attempt(number) for number in step.attempts]
+        own: dict[str, dict[str, object]] = {
+            "evaluate": {"kernel": first.kernel, "baselines": tree.baselines},
+            "tune": {"kernel": first.kernel, "allowance": self._settings.tune},
+            "diagnose": {"kernel": first.kernel},
+            "confirm": {
+                "finalists": [(found.kernel, found.verdict) for found in attempts],
+                "baselines": tree.baselines,
+            },
+            "sanitize": {"kernel": first.kernel, "verdict": first.verdict},
+        }
+        common = {"kind": step.kind, "task": tree.task, "facts": tree.facts, "timeout": self._settings.timeout}
+        return jobs.JOBS.validate_python(common | own[step.kind])
+
+    def _needs_verdict(self, node: Node) -> bool:
+        if not (node.has_kernel and self._machine.can_build) or node.same_as:
+            return False
+        is_for_another_gpu = node.built_for not in (None, self._machine.gpu.capability)
+        return (
+            node.status == "needs_build"
+            or is_for_another_gpu
+            or bool(node.is_provisional and self._machine.environment)
+        )
+
+    def _later(self, tree: Tree) -> Iterator[Step]:
+        nodes = list(tree.nodes.values())
+        if self._settings.tune > 1:
+            # A seed is a baseline, so it is tuned however it stands.
+            seed = champion(node for node in nodes if node.origin == "seed")
+            limit_us = (1 + TUNED_MARGIN) * ((tree.champion and tree.champion.time_us) or 0)
+            near = [
+                node
+                for node in standing.rank(tree.visible)
+                if node.origin != "tuned" and (node.time_us or 0) <= limit_us
+            ]
+            yield from (Step("tune", (node.id,)) for node in (*near[:TUNED_PLACES], seed) if node and node.can_be_tuned)
+        best = tree.champion
+        if self.profiles and best and not best.is_profiled:
+            yield Step("diagnose", (best.same_as or best.id,))
+        if finalists := standing.finalists(nodes):
+            yield Step("confirm", tuple(node.id for node in finalists))
+        elif leader := standing.confirmed_leader(nodes):
+            went_without = leader.sanitizer and leader.sanitizer.state == "unavailable" and self._machine.has_sanitizer
+            if went_without or not leader.sanitizer:
+                yield Step("sanitize", (leader.id,))

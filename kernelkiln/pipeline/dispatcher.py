@@ -1,0 +1,138 @@
+"""Keeps the pool supplied with jobs, taking the tasks in turn."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from kernelkiln.errors import SetupError
+from kernelkiln.evaluator.pool import Pool, jobs
+from kernelkiln.pipeline.agenda import Agenda, Step
+from kernelkiln.pipeline.news import News
+from kernelkiln.pipeline.search.tree import Tree
+
+# Jobs handed over for each slot, so that kernels build while others are on the GPU.
+QUEUE_DEPTH = 8
+# A task that lacks memory is tried again at these intervals for so long, and then left for the next command.
+MEMORY_REST_SECONDS, MEMORY_PATIENCE_SECONDS = 30, 600
+
+
+@dataclass(frozen=True)
+class Finished:
+    tree: Tree
+    step: Step
+    future: "Future[jobs.Result]"
+
+
+class Dispatcher:
+    """`post` is called from other threads."""
+
+    def __init__(self, pool: Pool, agenda: Agenda, news: News, post: Callable[[Finished], None]) -> None:
+        self._pool, self._agenda, self._news, self._post = pool, agenda, news, post
+        self._running: dict[Tree, set[Step]] = defaultdict(set)
+        self._counts: Counter[str] = Counter()
+        # Ordered sets of the tasks that may have such work.
+        self._unprepared: dict[Tree, None] = {}
+        self._pressing: dict[Tree, None] = {}
+        self._unhurried: dict[Tree, None] = {}
+        self._resting: dict[Tree, float] = {}
+        self._set_back_at: dict[Tree, float] = {}
+        self.given_up: dict[Tree, str] = {}
+        self.failure: SetupError | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._counts.total() or self._resting)
+
+    @property
+    def is_preparing(self) -> bool:
+        return bool(self._unprepared or self._counts["prepare"])
+
+    def notice(self, tree: Tree) -> None:
+        (self._unprepared if self._agenda.needs_preparing(tree) else self._pressing)[tree] = None
+
+    def wake(self) -> list[Tree]:
+        rested = [tree for tree, until in self._resting.items() if until <= time.monotonic()]
+        for tree in rested:
+            del self._resting[tree]
+        return rested
+
+    def fill(self, is_searching: Callable[[Tree], bool]) -> None:
+        """A task that is still searching has its leader confirmed only when a GPU would otherwise idle."""
+        slots = self._pool.machine.slots
+        while self._pressing and self._counts.total() < QUEUE_DEPTH * slots:
+            step = self._next(tree := _pop_first(self._pressing))
+            if step and not step.informs_the_search and is_searching(tree):
+                self._unhurried[tree] = None
+            elif step:
+                self._submit(tree, step)
+                self._pressing[tree] = None
+        # One a slot, among the verdicts: tasks become ready steadily, and the first need not wait for the last.
+        while self._unprepared and self._counts["prepare"] < slots:
+            self._submit_next(_pop_first(self._unprepared))
+        while self._unhurried and self._counts.total() < slots:
+            self._submit_next(_pop_first(self._unhurried))
+
+    def receive(self, finished: Finished) -> jobs.Result:
+        tree, step = finished.tree, finished.step
+        self._running[tree].remove(step)
+        self._counts[step.kind] -= 1
+        result = finished.future.result()
+        if isinstance(result, jobs.Undone):
+            self._set_back(tree, step, result)
+        else:
+            self._set_back_at.pop(tree, None)
+            if step.kind == "sanitize":
+                self._agenda.set_aside.add(step)  # one that is installed may still be unable to run
+        return result
+
+    def _next(self, tree: Tree) -> Step | None:
+        if tree in self._resting or tree in self.given_up:
+            return None
+        running = self._running[tree]
+        step = next((step for step in self._agenda.steps(tree) if step not in running), None)
+        # The other steps rewrite verdicts, so a task has one of them at a time.
+        return None if step and step.kind != "evaluate" and running else step
+
+    def _submit_next(self, tree: Tree) -> None:
+        if step := self._next(tree):
+            self._submit(tree, step)
+
+    def _submit(self, tree: Tree, step: Step) -> None:
+        if step.kind == "prepare" and self._pool.machine.environment:
+            self._news.add(f"{tree.name}: measuring the PyTorch baselines")
+        self._running[tree].add(step)
+        self._counts[step.kind] += 1
+        future = self._pool.submit(self._agenda.job(tree, step))
+        future.add_done_callback(lambda done: self._post(Finished(tree, step, done)))
+
+    def _set_back(self, tree: Tree, step: Step, undone: jobs.Undone) -> None:
+        if undone.cause == "missing_tool" and step.kind == "diagnose":
+            if self._agenda.profiles:
+                self._news.add(f"Diagnoses go without Nsight Compute: {undone.reason}")
+            self._agenda.profiles = False
+        elif undone.cause == "missing_tool" and step.attempts:
+            self._agenda.set_aside.add(step)
+            self._news.add(f"{tree.name}: attempt {step.attempts[0]} waits. {undone.reason}")
+        elif undone.cause != "bad_task" and tree not in self._resting and tree not in self.given_up:
+            self._rest(tree, undone.reason, lacks_memory=undone.cause == "memory_taken")
+
+    def _rest(self, tree: Tree, reason: str, lacks_memory: bool) -> None:
+        """Any other failure of the machine gets one more try."""
+        now, is_first = time.monotonic(), tree not in self._set_back_at
+        since = self._set_back_at.setdefault(tree, now)
+        if is_first:
+            self._news.add(f"{tree.name}: {reason} It will be tried again.")
+        if is_first or (lacks_memory and now - since < MEMORY_PATIENCE_SECONDS):
+            self._resting[tree] = now + MEMORY_REST_SECONDS * lacks_memory
+            return
+        self.given_up[tree] = reason
+        self._news.add(f"{tree.name}: left for the next command. {reason}")
+        if not lacks_memory:
+            self.failure = self.failure or SetupError(reason)
+
+
+def _pop_first(trees: dict[Tree, None]) -> Tree:
+    del trees[tree := next(iter(trees))]
+    return tree

@@ -1,0 +1,85 @@
+"""A run's open requests, on their way to an endpoint and back."""
+
+import math
+from collections.abc import Collection
+
+from kernelkiln.errors import KilnError
+from kernelkiln.pipeline.asker import Asker
+from kernelkiln.pipeline.news import News
+from kernelkiln.pipeline.purse import Purse
+from kernelkiln.pipeline.replies.chat import TooLong
+from kernelkiln.pipeline.replies.courier import Courier, Delivery
+from kernelkiln.pipeline.search.tree import Tree
+from kernelkiln.records import RECORDED_MODEL, Attempt, Model, Reply, Settings
+
+
+class Outbox:
+    """After a failure it sends nothing more, and the requests stay in the run for the next command."""
+
+    def __init__(self, settings: Settings, courier: Courier, asker: Asker, purse: Purse, news: News) -> None:
+        self._courier, self._asker, self._purse, self._news = courier, asker, purse, news
+        self._is_batch = settings.batch
+        self._sends = not settings.batch and settings.roster[0].name not in (None, RECORDED_MODEL)
+        self._capacity = sum(model.concurrency for model in settings.roster)
+        self._unsent: dict[int, tuple[Tree, Model]] = {}
+        self.failure: Exception | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._courier.in_flight.total() > 0
+
+    @property
+    def room(self) -> float:
+        """A prompt is written only when it can go, so that it knows all that can be known by then."""
+        if not self._sends:
+            return math.inf
+        return 0 if self.failure else self._capacity - self._courier.in_flight.total() - len(self._unsent)
+
+    def take_up(self, tree: Tree, too_long: Collection[int]) -> None:
+        """The requests that an earlier command left open. Those for a model that has since gone get another."""
+        for node in [node for node in tree.nodes.values() if node.status == "needs_reply"]:
+            attempt, model = tree.attempt(node.id), self._asker.model_for(tree, node.intent, node.model)
+            if model.name != node.model and (self._sends or self._is_batch):
+                attempt = tree.update(node.id, model=model.name)
+            if node.id in too_long:
+                attempt = self._asker.shorten(tree, attempt, model, "The batch found a prompt too long.") or attempt
+            if self._is_batch and attempt.prompt:
+                self._purse.reserve(attempt.id, self._purse.expected(attempt.prompt, model))
+            self.add(tree, attempt)
+
+    def add(self, tree: Tree, attempt: Attempt) -> None:
+        if self._sends:
+            self._unsent[attempt.id] = (tree, self._asker.model_for(tree, attempt.intent, attempt.model))
+
+    def send(self) -> None:
+        """Only what is committed, so that every reply has a request to belong to."""
+        for number, (tree, model) in list(self._unsent.items()):
+            if self.failure or not self._courier.has_room(model):
+                continue
+            attempt = tree.attempt(number)
+            assert attempt.prompt
+            if not self._purse.holds(number):
+                if shortfall := self._purse.shortfall(charge := self._purse.expected(attempt.prompt, model)):
+                    self._asker.shortfall = shortfall
+                    continue
+                self._purse.reserve(number, charge)
+            try:
+                self._courier.send(attempt, model)
+            except KilnError as error:
+                self.failure = error
+                continue
+            del self._unsent[number]
+            self._news.of_attempt(attempt, f"asked {model.name} to {str(attempt.intent).replace('_', ' ')}")
+
+    def receive(self, tree: Tree, delivery: Delivery) -> None:
+        self._courier.receive(delivery)
+        attempt, outcome = delivery.attempt, delivery.outcome
+        self._purse.release(attempt.id)
+        if isinstance(outcome, Reply):
+            self._purse.pay(tree.update(attempt.id, reply=outcome))
+        elif isinstance(outcome, TooLong):
+            if shorter := self._asker.shorten(tree, attempt, delivery.model, str(outcome)):
+                self.add(tree, shorter)
+        elif not self.failure:
+            self.failure = outcome
+            self._news.add(f"No more requests are sent. {outcome}")

@@ -1,0 +1,1 @@
+"""The sources of replies: endpoints, batch files and recordings."""

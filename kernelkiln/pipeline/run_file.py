@@ -1,0 +1,139 @@
+"""A run's settings, from its arguments, a run.toml and what it remembers. Each of these wins over the next."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from kernelkiln.errors import InputError
+from kernelkiln.prompts.render import Prompter, read_templates
+from kernelkiln.records import Model, Settings
+from kernelkiln.tasks.text import beside, read_toml, validate
+
+MODEL_VARIABLE = "KERNELKILN_MODEL"
+# They describe one model, so they do not pass to the next.
+MODELS_OWN = ("prices", "context_tokens", "extra_body")
+MAX_SHOWN = 60
+
+
+def _names(given: object) -> object:
+    return [
+        str(name) if isinstance(name, Path) else name
+        for name in (given if isinstance(given, list | tuple) else [given])
+    ]
+
+
+def _numbers(given: object) -> object:
+    return given.replace(",", " ").split() if isinstance(given, str) else _names(given)
+
+
+class _ModelEntry(Model):
+    name: str = Field(min_length=1)
+    base_url: str | None = None
+
+
+class _RunFile(Settings):
+    """The settings, and what is for this command alone."""
+
+    tasks: Annotated[list[str], BeforeValidator(_names)] = []
+    base_url: str | None = None
+    devices: Annotated[list[int], BeforeValidator(_numbers)] = []
+    learn_from: Annotated[list[str], BeforeValidator(_names)] = []
+    models: tuple[_ModelEntry, ...] = ()
+
+
+@dataclass(frozen=True)
+class Chosen:
+    settings: Settings
+    given: frozenset[str]
+    tasks: list[str]
+    """As a run.toml writes them."""
+    addresses: dict[str | None, str]
+    """Each model's own, and under None the run's."""
+    devices: list[int]
+    learn_from: list[Path]
+
+
+def choose_settings(file: Path | None, options: Mapping[str, Any], earlier: Settings | None) -> Chosen:
+    """An option of None is unset."""
+    listed = _read(read_toml(file), file) if file else {}
+    own = _read({key: value for key, value in options.items() if value is not None}, None)
+    given = _override(listed, own)
+    addresses = {None: given.pop("base_url", None)}
+    for model in given.get("models", ()):
+        if address := model.pop("base_url", None):
+            addresses[model["name"]], model["has_own_address"] = address, True
+    tasks, devices, learn_from = (given.pop(key, []) for key in ("tasks", "devices", "learn_from"))
+    values = (earlier or Settings(model=os.environ.get(MODEL_VARIABLE) or None)).model_dump()
+    if given.keys() & {"model", "models"}:
+        values["batch"] = False  # naming a model without --batch asks for its endpoint
+    settings = validate(Settings, _override(values, given), "options")
+    _is_workable(settings)
+    return Chosen(
+        settings,
+        frozenset(given),
+        tasks,
+        {name: address for name, address in addresses.items() if address},
+        devices,
+        list(map(Path, learn_from)),
+    )
+
+
+def changes(before: Settings, after: Settings) -> list[str]:
+    def shown(value: object) -> str:
+        return "unset" if value in (None, {}, []) else str(value)
+
+    old, new = (settings.model_dump(mode="json", exclude_none=True) for settings in (before, after))
+    found = []
+    for key in Settings.model_fields:
+        if old.get(key) != new.get(key):
+            was, now = shown(old.get(key)), shown(new.get(key))
+            found.append(key if len(was + now) > MAX_SHOWN or key == "extra_body" else f"{key} from {was} to {now}")
+    return found
+
+
+def _read(values: dict[str, Any], file: Path | None) -> dict[str, Any]:
+    def path(name: str | Path) -> Path:
+        return beside(file, str(name)) if file else Path(name)
+
+    if isinstance(folder := values.get("templates"), str | Path):
+        values["templates"] = read_templates(path(folder)) if folder else {}
+    if isinstance(hints := values.get("hints"), str | list | tuple):
+        values["hints"] = {"*": hints} if hints else {}
+    if isinstance(hints := values.get("hints"), dict):
+        values["hints"] = {pattern: _joined(text) for pattern, text in hints.items()}
+    if isinstance(models := values.get("models"), list | tuple):
+        values["models"] = [{"name": model} if isinstance(model, str) else model for model in models]
+    found = validate(_RunFile, values, file or "options").model_dump(exclude_unset=True)
+    return found | ({"learn_from": list(map(path, found["learn_from"]))} if "learn_from" in found else {})
+
+
+def _override(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Naming one of several models keeps that one, with its own options."""
+    if "models" in given:
+        return {key: value for key, value in values.items() if key != "model"} | given
+    if "model" not in given or given["model"] == values.get("model"):
+        return values | given
+    if kept := [model for model in values.get("models", ()) if model["name"] == given["model"]]:
+        return values | given | {"model": None, "models": kept}
+    dropped = ("models", *MODELS_OWN) if values.get("model") or values.get("models") else ()
+    return {key: value for key, value in values.items() if key not in dropped} | given
+
+
+def _is_workable(settings: Settings) -> None:
+    Prompter(settings.templates)
+    for model in settings.roster:
+        name = model.name or "the model"
+        if settings.budget.money is not None and not model.prices:
+            raise InputError(f"A budget of money needs prices for {name}, as in: prices = {{input = 2.5, output = 10}}")
+        if model.context_tokens and (model.max_tokens or 0) >= model.context_tokens:
+            raise InputError(f"max_tokens leaves no room for a prompt in the context_tokens of {name}.")
+
+
+def _joined(text: object) -> object:
+    if isinstance(text, list | tuple) and all(isinstance(part, str) for part in text):
+        return "\n\n".join(text)
+    return text

@@ -1,0 +1,1 @@
+"""Decides what to ask for next, and when to stop."""

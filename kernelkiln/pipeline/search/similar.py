@@ -1,0 +1,83 @@
+"""Finds the best kernels of tasks that do like things, by the operations that their sources name."""
+
+import ast
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from kernelkiln.pipeline.search.tree import Tree
+from kernelkiln.records import Example
+from kernelkiln.runs.run import Run
+
+# Of the operations that either names, the share that both do.
+MIN_LIKENESS = 0.3
+# Every module has these, or they do no work.
+PLUMBING = {
+    *("super", "init", "parameter", "registerbuffer", "sequential", "modulelist", "append", "range", "len", "int"),
+    *("float", "size", "to", "view", "reshape", "contiguous", "squeeze", "unsqueeze", "forward", "forwardfn", "fn"),
+    *("tensor", "zeros", "ones", "empty", "rand", "randn", "isinstance", "tuple", "list"),
+}
+SYNONYMS = {"mm": "matmul", "bmm": "matmul", "linear": "matmul", "addmm": "matmul", "swish": "silu", "amax": "max"}
+NOT_THE_OPERATION = ("get_inputs", "get_init_inputs")
+
+
+@functools.cache
+def operations(source: str) -> frozenset[str]:
+    """nn.Conv2d, F.conv2d and self.conv1 are all `conv`."""
+    try:
+        body = ast.parse(source).body
+    except (SyntaxError, ValueError, RecursionError):
+        return frozenset()
+    names = set()
+    for top in body:
+        if isinstance(top, ast.ClassDef | ast.FunctionDef) and top.name not in NOT_THE_OPERATION:
+            for node in ast.walk(top):
+                if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute | ast.Name):
+                    name = node.func.attr if isinstance(node.func, ast.Attribute) else node.func.id
+                    names.add(re.sub(r"_|\d+d?", "", name.lower()))
+                elif isinstance(node, ast.MatMult):
+                    names.add("matmul")
+    return frozenset(SYNONYMS.get(name, name) for name in names) - PLUMBING
+
+
+def likeness(first: str, second: str) -> float:
+    one, other = operations(first), operations(second)
+    return 1 if first == second else len(one & other) / (len(one | other) or 1)
+
+
+def examples_in(run: Run) -> Iterator[Example]:
+    for part in run.tasks.values():
+        winner = part.winner
+        if winner and winner.kernel and winner.kernel.form == "native" and winner.speedup and winner.speedup >= 1:
+            gpu = run.environment.gpu.name if run.environment else "a GPU"
+            yield Example(task=part.task, kernel=winner.kernel, speedup=winner.speedup, gpu=gpu)
+
+
+class Shelf:
+    """Holds other runs' winners, and looks among this run's tasks for their best so far."""
+
+    def __init__(self, trees: Mapping[str, Tree], stored: Sequence[Example], gpu: str) -> None:
+        self._trees, self._stored, self._gpu = trees, stored, gpu
+        self._nearest: dict[str, list[Tree | Example]] = {}
+
+    def for_task(self, tree: Tree, most: int) -> list[Example]:
+        if tree.name not in self._nearest:
+            others: list[Tree | Example] = [found for found in self._trees.values() if found is not tree]
+            others += sorted(self._stored, key=lambda example: -example.speedup)
+            scored = [(likeness(tree.task.source, other.task.source), other) for other in others]
+            scored.sort(key=lambda pair: -pair[0])
+            self._nearest[tree.name] = [other for score, other in scored if score >= MIN_LIKENESS]
+        chosen: dict[str, Example] = {}
+        for other in self._nearest[tree.name]:
+            if len(chosen) >= most:
+                break
+            if example := other if isinstance(other, Example) else self._best_of(other):
+                chosen.setdefault(example.task.source, example)
+        return list(chosen.values())
+
+    def _best_of(self, tree: Tree) -> Example | None:
+        best = tree.champion
+        if not (best and best.is_native and best.speedup and best.speedup >= 1) or tree.error:
+            return None
+        kernel = tree.attempt(best.id).kernel
+        return Example(task=tree.task, kernel=kernel, speedup=best.speedup, gpu=self._gpu) if kernel else None

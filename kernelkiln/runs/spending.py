@@ -1,0 +1,61 @@
+"""What a run's replies cost. A count that the server left out, or a price that the user did, stays unknown."""
+
+from collections.abc import Iterable
+
+from kernelkiln.records import Attempt, Model, Record, Settings
+
+
+class Spending(Record):
+    """The sums are over the replies for which they are known. Recorded replies cost nothing, and are left out."""
+
+    replies: int
+    prompt_tokens: int | None
+    completion_tokens: int | None
+    cached_tokens: int | None
+    reasoning_tokens: int | None
+    money: float | None
+    without_counts: int
+    without_cost: int
+
+    def __str__(self) -> str:
+        tokens = "tokens unknown"
+        if self.prompt_tokens is not None or self.completion_tokens is not None:
+            cached = f" ({self.cached_tokens:,} cached)" if self.cached_tokens else ""
+            tokens = f"{self.prompt_tokens or 0:,} tokens in{cached} and {self.completion_tokens or 0:,} out"
+            tokens += _unknown(self.without_counts)
+        money = "cost unknown" if self.money is None else f"cost {amount(self.money)}{_unknown(self.without_cost)}"
+        return f"{self.replies} {'reply' if self.replies == 1 else 'replies'}; {tokens}; {money}"
+
+
+def amount(money: float) -> str:
+    return f"{money:,.2f}" if money >= 0.1 else f"{money:.2g}"
+
+
+def cost_of(attempt: Attempt, roster: Iterable[Model]) -> float | None:
+    """Prices that were given after a reply came hold for it too."""
+    if not attempt.reply or attempt.reply.cost is not None:
+        return attempt.reply.cost if attempt.reply else None
+    prices = next((model.prices for model in roster if model.name == attempt.model), None)
+    return prices.of_reply(attempt.reply) if prices else None
+
+
+def total_spending(attempts: Iterable[Attempt], settings: Settings) -> Spending:
+    roster = settings.roster
+    paid = [(found.reply, cost_of(found, roster)) for found in attempts if found.reply and not found.recorded]
+    costs = [cost for _, cost in paid if cost is not None]
+
+    def total(name: str) -> int | None:
+        known = [count for reply, _ in paid if (count := getattr(reply, name)) is not None]
+        return sum(known) if known else None
+
+    return Spending(
+        replies=len(paid),
+        **{name: total(name) for name in ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens")},
+        money=sum(costs) if costs else None,
+        without_counts=sum(None in (reply.prompt_tokens, reply.completion_tokens) for reply, _ in paid),
+        without_cost=len(paid) - len(costs),
+    )
+
+
+def _unknown(count: int) -> str:
+    return f", and unknown for {count}" if count else ""
