@@ -2,13 +2,18 @@ import contextlib
 import functools
 import os
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 from fake_endpoint import FakeEndpoint
 from hypothesis import settings
-from samples import LEAKY_SOURCE
+from samples import LEAKY_SOURCE, write_kernel
+from scripted_pool import RemotePool, write_tasks
 
+from kernelkiln import open_run
 from kernelkiln.evaluator import Evaluator
+from kernelkiln.pipeline.start import advance
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -74,6 +79,21 @@ def machine(monkeypatch, without_gpu):
 def endpoint():
     with FakeEndpoint().serving() as server:
         yield server
+
+
+@pytest.fixture
+def search(endpoint, tmp_path):
+    """Runs tasks against the scripted endpoint and pool. Its `notes` and `pool` are those of the last call."""
+
+    def search(tasks=None, out="run", seeds=(), pool=None, **options):
+        search.notes, search.pool = [], pool or RemotePool()
+        tasks = write_tasks(tmp_path / "one", relu="x.relu()") if tasks is None else tasks
+        seeds = [write_kernel(Path(tempfile.mkdtemp(dir=tmp_path), "seed"), seed) for seed in seeds]
+        options = {"model": "m", "base_url": endpoint.url} | options
+        advance(tasks, tmp_path / out, options, seeds, progress=search.notes.append, open_pool=lambda *_: search.pool)
+        return open_run(tmp_path / out)
+
+    return search
 
 
 @pytest.fixture

@@ -4,9 +4,11 @@ Its records are as large as real ones.
 """
 
 import functools
+import itertools
 import re
 from concurrent.futures import Future
-from pathlib import Path
+
+from samples import REAL_RUN, reply_with
 
 from kernelkiln.evaluator.pool import Machine, jobs
 from kernelkiln.evaluator.tuning.launcher import with_settings
@@ -14,6 +16,7 @@ from kernelkiln.records import Kernel, LaunchFacts, Profile, Sanitized, TaskFact
 from kernelkiln.runs.store import open_run
 
 FLOOR_US, PYTORCH_US, TUNED_SHARE = 10, 100, 0.9
+_marks = itertools.count()
 TASK = """\
 import torch
 
@@ -36,6 +39,14 @@ def outcome(*stated, mark="", tunable=False):
     return Kernel(files={"kernel.cu": cuda, "model.py": f"class ModelNew:\n    {body}\n"})
 
 
+def replies(*stated, tunable=False):
+    """Each is another kernel. A tuple gives a time for each shape."""
+    kernels = (
+        outcome(*(one if isinstance(one, tuple) else [one]), mark=next(_marks), tunable=tunable) for one in stated
+    )
+    return [reply_with(kernel, f"Aims at {one}.") for kernel, one in zip(kernels, stated, strict=True)]
+
+
 def write_tasks(folder, **expressions):
     folder.mkdir(parents=True, exist_ok=True)
     for name, expression in expressions.items():
@@ -45,7 +56,7 @@ def write_tasks(folder, **expressions):
 
 @functools.cache
 def real():
-    return open_run(Path(__file__).parent.parent / "runs/h200").task("softmax")
+    return open_run(REAL_RUN).task("softmax")
 
 
 class ScriptedPool:

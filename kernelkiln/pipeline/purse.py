@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from kernelkiln.prompts.render import count_tokens, prompt_tokens
 from kernelkiln.records import Attempt, Model, Prompt, Settings
-from kernelkiln.runs.spending import amount, cost_of
+from kernelkiln.runs.spending import amount
 
 # Until a model has given a reply. A kernel with its launcher is about this long, and reasoning comes on top.
 ASSUMED_REPLY_TOKENS = 4000
@@ -39,7 +39,7 @@ class Purse:
             if reply.completion_tokens is None
             else reply.completion_tokens
         )
-        money = cost_of(attempt, self._roster)
+        money = reply.cost
         if money is None:
             prices = next((model.prices for model in self._roster if model.name == attempt.model), None)
             money = prices.of(sent, came) if prices else 0

@@ -98,6 +98,7 @@ def advance(
         too_long: set[int] = set()
         with store.transaction():
             _store_request(store, request, news)
+            _price_earlier_replies(store, request)
             for path, found in results:
                 too_long |= (imported := import_results(store, found, path)).too_long
                 news.add(*imported.notes)
@@ -142,6 +143,17 @@ def _meet(store: Store, machine: Machine, news: News) -> None:
                 "Its kernels are judged afresh, and the earlier times are kept apart."
             )
     news.publish()
+
+
+def _price_earlier_replies(store: Store, request: Request) -> None:
+    if not (earlier := request.earlier):
+        return
+    prices = {model.name: model.prices for model in request.settings.roster}
+    for outline in earlier.attempts:
+        own = prices.get(outline.model or earlier.settings.model)
+        cost = own.of_reply(outline.reply) if own and outline.reply and outline.reply.cost is None else None
+        if cost is not None and (reply := store.attempt(outline.id).reply):
+            store.update_attempt(outline.id, reply=reply.model_copy(update={"cost": cost}))
 
 
 def _store_request(store: Store, request: Request, news: News) -> None:

@@ -30,7 +30,7 @@ class Reply(Record):
     reasoning_tokens: int | None = None
     """Among the completion's."""
     cost: float | None = None
-    """At the prices that the run had when it came."""
+    """At the first prices that the run had for its model."""
     temperature: float | None = None
 
     @property

@@ -53,7 +53,7 @@ class Run(Record):
 
     @property
     def spending(self) -> Spending:
-        return total_spending(self.attempts, self.settings)
+        return total_spending(self.attempts)
 
     def task(self, name: str) -> TaskRun:
         if name not in self.tasks:

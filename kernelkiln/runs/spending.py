@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from kernelkiln.records import Attempt, Model, Record, Settings
+from kernelkiln.records import Attempt, Record
 
 
 class Spending(Record):
@@ -31,28 +31,19 @@ def amount(money: float) -> str:
     return f"{money:,.2f}" if money >= 0.1 else f"{money:.2g}"
 
 
-def cost_of(attempt: Attempt, roster: Iterable[Model]) -> float | None:
-    """Prices that were given after a reply came hold for it too."""
-    if not attempt.reply or attempt.reply.cost is not None:
-        return attempt.reply.cost if attempt.reply else None
-    prices = next((model.prices for model in roster if model.name == attempt.model), None)
-    return prices.of_reply(attempt.reply) if prices else None
-
-
-def total_spending(attempts: Iterable[Attempt], settings: Settings) -> Spending:
-    roster = settings.roster
-    paid = [(found.reply, cost_of(found, roster)) for found in attempts if found.reply and not found.recorded]
-    costs = [cost for _, cost in paid if cost is not None]
+def total_spending(attempts: Iterable[Attempt]) -> Spending:
+    paid = [attempt.reply for attempt in attempts if attempt.reply and not attempt.recorded]
+    costs = [reply.cost for reply in paid if reply.cost is not None]
 
     def total(name: str) -> int | None:
-        known = [count for reply, _ in paid if (count := getattr(reply, name)) is not None]
+        known = [count for reply in paid if (count := getattr(reply, name)) is not None]
         return sum(known) if known else None
 
     return Spending(
         replies=len(paid),
         **{name: total(name) for name in ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens")},
         money=sum(costs) if costs else None,
-        without_counts=sum(None in (reply.prompt_tokens, reply.completion_tokens) for reply, _ in paid),
+        without_counts=sum(None in (reply.prompt_tokens, reply.completion_tokens) for reply in paid),
         without_cost=len(paid) - len(costs),
     )
 

@@ -11,7 +11,7 @@ import re
 import textwrap
 import tokenize
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -156,13 +156,19 @@ def _keys_to(values: Any, place: tuple[int | str, ...], is_missing: bool) -> lis
 
 
 def _hint_for(schema: type[BaseModel], keys: list[str]) -> str:
+    if keys[-1].lower() in ("key", "api_key", "openai_api_key"):
+        return " A key goes in an environment variable, never in a file."
     if len(keys) == 1:
-        return suggest(keys[0], schema.model_fields)
+        homes = [name for name, found in schema.model_fields.items() if keys[0] in _fields_of(found.annotation)]
+        return f" It goes under [{homes[0]}]." if homes else suggest(keys[0], schema.model_fields)
     if keys[-1] in schema.model_fields:
         return " It goes at the top of the file, above the first table."
     outer = schema.model_fields[keys[0]].annotation
-    tables = [kind for kind in get_args(outer) if isinstance(kind, type) and issubclass(kind, BaseModel)]
-    return suggest(keys[-1], tables[0].model_fields) if tables else ""
+    return suggest(keys[-1], next(filter(None, map(_fields_of, (outer, *get_args(outer)))), ()))
+
+
+def _fields_of(kind: object) -> Collection[str]:
+    return kind.model_fields if isinstance(kind, type) and issubclass(kind, BaseModel) else ()
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

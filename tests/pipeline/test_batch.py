@@ -9,6 +9,7 @@ from samples import kernel, reply_with
 import kernelkiln
 from kernelkiln import InputError
 from kernelkiln.pipeline.replies.batch import read_results
+from kernelkiln.runs.summary import request_files
 
 GOOD = reply_with(kernel())
 
@@ -69,6 +70,36 @@ def test_a_failed_request_stays_open(folder, failure):
     answer(folder, {"custom_id": before[0]["custom_id"], **failure}, notes=notes)
     assert requests(folder) == before
     assert "The request of attempt 1 failed, and stays open: too long" in notes
+
+
+def test_a_request_that_was_too_long_is_shortened_once_however_often_that_is_imported(folder):
+    first, second = requests(folder)
+    answer(folder, result(first, GOOD), result(second, "No code."))
+    (third,) = requests(folder)
+    failure = {"custom_id": third["custom_id"], "error": {"code": "context_length_exceeded"}}
+    answer(folder, failure)
+    (shorter,) = requests(folder)
+    assert "Tried so far" in str(third) and "Tried so far" not in str(shorter)
+    answer(folder, failure)
+    assert requests(folder) == [shorter]
+    assert answer(folder, result(shorter, GOOD)).attempt(3).status == "needs_gpu"
+
+
+def test_a_file_holds_one_model_and_keeps_the_limits(machine, leaky_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelkiln.pipeline.replies.batch.MAX_LINES", 2)
+    folder = kernelkiln.run(leaky_file, tmp_path / "run", batch=True, models=["a", "b"], attempts=5, width=5).folder
+    files = [[json.loads(line) for line in file.read_text().splitlines()] for file in request_files(folder)]
+    assert [[line["body"]["model"] for line in lines] for lines in files] == [["a", "a"], ["a"], ["b", "b"]]
+    answer(folder, *(result(line, GOOD) for line in files[0] + files[1]))
+    assert (request_files(folder), requests(folder)) == ([folder / "requests.jsonl"], files[2])
+
+
+def test_a_key_that_a_batch_echoes_is_not_kept(folder, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-value")
+    (first, second), notes = requests(folder), []
+    failure = {"custom_id": second["custom_id"], "error": "Bad key sk-secret-value"}
+    answer(folder, result(first, "sk-secret-value"), failure, notes=notes)
+    assert "Bad key [key]" in str(notes) and b"sk-secret" not in (folder / "run.sqlite").read_bytes()
 
 
 def test_a_bad_file_imports_nothing(folder):

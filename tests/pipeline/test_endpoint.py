@@ -6,11 +6,17 @@ from fake_endpoint import Answer, completion
 
 from kernelkiln import InputError, SetupError
 from kernelkiln.pipeline.replies import endpoint as module
-from kernelkiln.pipeline.replies.chat import request_body
+from kernelkiln.pipeline.replies.chat import TooLong, request_body
 from kernelkiln.pipeline.replies.endpoint import Endpoint, asked_wait
-from kernelkiln.records import Prompt, Settings
+from kernelkiln.records import Model, Prompt
 
 PROMPT = Prompt(system="s", user="u")
+USAGE = {
+    "prompt_tokens": 1000,
+    "completion_tokens": 100,
+    "prompt_tokens_details": {"cached_tokens": 600},
+    "completion_tokens_details": {"reasoning_tokens": 70},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +25,7 @@ def no_backoff(monkeypatch):
 
 
 def ask(endpoint, **settings):
-    return Endpoint(endpoint.url).complete(PROMPT, Settings(model="m", **settings))
+    return Endpoint(endpoint.url).complete(PROMPT, Model(name="m", **settings))
 
 
 def test_only_what_is_set_is_sent(endpoint):
@@ -29,7 +35,7 @@ def test_only_what_is_set_is_sent(endpoint):
     assert (reply.text, reply.model, reply.prompt_tokens, reply.completion_tokens) == ("one", "m", 11, 7)
     assert set(endpoint.requests[0]) == {"model", "messages"}
     assert endpoint.requests[1] == endpoint.requests[0] | {"temperature": 0, "max_tokens": 9}
-    assert request_body(PROMPT, Settings(max_tokens=9), for_openai=True)["max_completion_tokens"] == 9
+    assert request_body(PROMPT, Model(name="m", max_tokens=9), "max_completion_tokens")["max_completion_tokens"] == 9
 
 
 @pytest.mark.parametrize(
@@ -40,6 +46,10 @@ def test_only_what_is_set_is_sent(endpoint):
         (completion(None, refusal="No."), {"text": "No.", "finish_reason": "refusal"}),
         (completion([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]), {"text": "ab"}),
         (completion("half \ud83d", "length"), {"text": "half ?", "finish_reason": "length"}),
+        (completion("a", reasoning="draft"), {"text": "a", "reasoning": "draft"}),
+        (completion("a", "abort"), {"finish_reason": "abort"}),
+        (completion("a") | {"usage": {"prompt_tokens_details": None}}, {"cached_tokens": None}),
+        (completion("a") | {"usage": USAGE}, {"cached_tokens": 600, "reasoning_tokens": 70, "cost": None}),
     ],
 )
 def test_odd_replies_are_still_replies(endpoint, body, expected):
@@ -55,6 +65,10 @@ def test_odd_replies_are_still_replies(endpoint, body, expected):
         Answer("<html>"),
         Answer('{"cho'),
         Answer({"error": "x"}),
+        Answer({"choices": None, "error": {"code": 502, "message": "upstream"}}),
+        Answer({"choices": [{"message": {"content": "half"}, "error": {"message": "lost"}}]}),
+        Answer([{"error": {"code": 429, "message": "You exceeded your current quota"}}], 429),
+        Answer('{"choices": [', headers={"Content-Length": "999"}),
     ],
 )
 def test_a_failure_that_may_heal_is_tried_five_times_in_all(endpoint, failure):
@@ -70,7 +84,12 @@ def test_a_failure_that_may_heal_is_tried_five_times_in_all(endpoint, failure):
     [
         (401, {"message": "Bad key sk-secret-value"}, r"Bad key \[key\] Check OPENAI_API_KEY"),
         (429, {"message": "No credit", "type": "insufficient_quota", "code": None}, "429: No credit"),
-        (400, {"message": "maximum context length is 8"}, "maximum context length"),
+        (429, {"message": "Over", "code": "insufficient_quota"}, "429: Over"),
+        (429, {"message": "Over", "code": "project_spend_limit_exceeded"}, "429: Over"),
+        (429, {"message": "You have reached your spend limit", "code": None}, "spend limit"),
+        (402, {"message": "Pay"}, "402: Pay"),
+        (200, {"message": "No credit", "code": 402}, "No credit"),
+        (400, {"message": "temperature must be under 2", "param": "temperature"}, "under 2"),
         (404, "no such model", "Check --model"),
     ],
 )
@@ -78,8 +97,88 @@ def test_a_failure_that_never_heals_is_not_retried(endpoint, monkeypatch, status
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-value")
     endpoint.script(Answer({"error": error}, status))
     with pytest.raises(SetupError, match=words):
+        ask(endpoint, temperature=3)
+    assert len(endpoint.requests) == 1
+
+
+def test_reasoning_effort_and_a_free_body_are_sent(endpoint):
+    endpoint.script("one")
+    ask(endpoint, reasoning_effort="high", extra_body={"top_k": 5, "template": {"thinking": True}})
+    sent = {key: value for key, value in endpoint.requests[0].items() if key != "messages"}
+    assert sent == {"model": "m", "reasoning_effort": "high", "top_k": 5, "template": {"thinking": True}}
+    assert endpoint.user_message(0) == "u"
+
+
+def test_cost_is_known_only_with_prices_and_counts(endpoint):
+    endpoint.script(*[Answer(completion("a") | {"usage": usage}) for usage in (USAGE, USAGE, None)])
+    prices = {"input": 2, "output": 10}
+    assert ask(endpoint, prices=prices).cost == pytest.approx(0.003)
+    assert ask(endpoint, prices=prices | {"cached_input": 0.5}).cost == pytest.approx(0.0021)
+    assert ask(endpoint, prices=prices).cost is None
+
+
+def test_a_parameter_that_the_model_refuses_is_dropped_or_renamed_for_good(endpoint):
+    def refusal(name, words):
+        return Answer({"error": {"message": f"Unsupported parameter: '{name}'. {words}", "param": name}}, 400)
+
+    endpoint.script(refusal("max_tokens", "Use 'max_completion_tokens'."), refusal("temperature", ""), "one", "two")
+    notes = []
+    client, model = Endpoint(endpoint.url, notify=notes.append), Model(name="m", temperature=0.5, max_tokens=9)
+    assert [client.complete(PROMPT, model).temperature for _ in range(2)] == [None, None]
+    assert [set(request) - {"model", "messages"} for request in endpoint.requests[2:]] == [
+        {"max_completion_tokens"}
+    ] * 2
+    assert notes == ["m takes no temperature, so none is sent."]
+
+
+@pytest.mark.parametrize(
+    ("status", "body"),
+    [
+        (400, {"error": {"message": "No.", "code": "context_length_exceeded"}}),
+        (400, {"error": {"message": "No.", "code": 400, "type": "exceed_context_size_error"}}),
+        (400, {"object": "error", "message": "This model's maximum context length is 8192 tokens."}),
+        (400, {"error": {"message": "prompt is too long: 9 tokens > 8 maximum"}}),
+        (200, {"error": {"message": "maximum context length", "code": 400}}),
+        (413, "<html>"),
+    ],
+)
+def test_a_full_context_is_told_from_other_failures(endpoint, status, body):
+    endpoint.script(Answer(body, status))
+    with pytest.raises(TooLong):
         ask(endpoint)
     assert len(endpoint.requests) == 1
+
+
+def test_a_prompt_that_the_provider_filters_is_an_outcome(endpoint):
+    endpoint.script(Answer({"error": {"message": "No.", "code": "content_filter"}}, 400))
+    assert ask(endpoint).finish_reason == "content_filter"
+
+
+@pytest.mark.parametrize(("counted", "warnings"), [(2048, 1), (7500, 0), (11, 0)])
+def test_a_server_that_cuts_prompts_silently_is_noticed(endpoint, counted, warnings):
+    endpoint.improvise = lambda _: Answer(completion("a") | {"usage": {"prompt_tokens": counted}})
+    notes = []
+    client = Endpoint(endpoint.url, notify=notes.append)
+    for _ in range(2):
+        client.complete(Prompt(system="s", user="word " * 6000), Model(name="m"))
+    assert len(notes) == warnings
+
+
+def test_an_outage_of_a_server_that_has_answered_is_waited_out(endpoint, monkeypatch):
+    endpoint.script("one", *[Answer("", 503)] * 9, "two", *[Answer("", 503)] * 99)
+    client = Endpoint(endpoint.url)
+    assert [client.complete(PROMPT, Model(name="m")).text for _ in range(2)] == ["one", "two"]
+    monkeypatch.setattr(module, "_backoff", lambda _: 0.01)
+    with pytest.raises(SetupError, match="503"):
+        client.complete(PROMPT, Model(name="m", retry_minutes=0.001))
+    assert 5 <= len(endpoint.requests) - 11 <= 8
+
+
+def test_the_wait_that_is_asked_for_is_kept(endpoint, monkeypatch):
+    waits = []
+    monkeypatch.setattr("tenacity.sleep_using_event", lambda _: waits.append)
+    endpoint.script(Answer({}, 429, {"Retry-After": "7"}), Answer({}, 429, {"retry-after-ms": "250"}), "one")
+    assert (ask(endpoint).text, waits) == ("one", [7, 0.25])
 
 
 def test_a_server_that_has_gone(endpoint):

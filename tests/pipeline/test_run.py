@@ -151,7 +151,7 @@ def test_a_reply_is_stored_before_it_is_used(run, endpoint, monkeypatch):
 
 
 def test_the_file_alone_resumes_on_another_machine(run, endpoint, machine, on_stand_in, without_gpu, leaky_file):
-    endpoint.script(*[reply_with(stand_in_kernel())] * 3)
+    endpoint.script(reply_with(stand_in_kernel()), *[reply_with(stand_in_kernel("return x.maximum(0.1 * x)"))] * 2)
     here = run(attempts=1).folder
     there = here.with_name("there")
     there.mkdir()
@@ -162,7 +162,7 @@ def test_the_file_alone_resumes_on_another_machine(run, endpoint, machine, on_st
 
     machine(without_gpu)
     back = run([], there, attempts=3)
-    assert lineage(back)[1:] == [("speed_up", 1, "needs_gpu")], "it waits for the verdict before it asks again"
+    assert lineage(back)[1:] == [("propose", None, "needs_gpu")], "it waits for the verdict before it asks again"
     assert "stand-in" in endpoint.user_message(1)
 
 

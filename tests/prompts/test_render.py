@@ -1,6 +1,9 @@
+import pytest
 from samples import ENVIRONMENT, LEAKY, kernel, passed
 
-from kernelkiln.prompts.render import render
+from kernelkiln import InputError
+from kernelkiln.prompts.feedback import ledger_line
+from kernelkiln.prompts.render import Brief, Prompter, read_templates
 from kernelkiln.records import Attempt, Baselines, ShapeBaselines, Timing, Verdict
 
 BASELINES = Baselines(
@@ -10,10 +13,12 @@ BASELINES = Baselines(
 )
 
 
-def prompt(evaluator, intent, verdict=None, **options):
+def prompt(evaluator, intent, verdict=None, prompter=None, **options):
     history = [Attempt(id=7, task="leaky", origin="model", idea="Use warps.", kernel=kernel(), verdict=verdict)]
     facts = evaluator.inspect(LEAKY)
-    return render(intent, LEAKY, facts, ENVIRONMENT.gpu, BASELINES, history, history[0], **options)
+    ledger = [ledger_line(attempt) for attempt in history]
+    brief = Brief(intent, LEAKY, facts, ENVIRONMENT.gpu, BASELINES, ledger, parent=history[0], **options)
+    return (prompter or Prompter()).render(brief)
 
 
 def test_a_proposal_has_the_task_its_shapes_the_gpu_and_the_baselines(without_gpu):
@@ -40,3 +45,33 @@ def test_twins_differ_only_at_the_end(without_gpu):
     first, second = (prompt(without_gpu, "propose", twin=twin) for twin in (0, 1))
     assert second.system == first.system
     assert second.user.startswith(first.user) and second.user != first.user
+
+
+def test_hints_go_by_the_tasks_name_and_stay_text(without_gpu):
+    prompter = Prompter(hints={"*": "Use {{ warps }}.", "lea*": "Be brief.", "conv*": "Use tensor cores."})
+    found = prompt(without_gpu, "propose", prompter=prompter).user
+    assert "Use {{ warps }}.\n\nBe brief." in found and "tensor cores" not in found
+    assert found.index("Be brief.") < found.index("Tried so far")
+
+
+def test_a_users_template_replaces_only_its_namesake(without_gpu, tmp_path):
+    (tmp_path / "propose.md.j2").write_bytes("Mine, for {{ task.name }}.\r\n".encode("utf-8-sig"))
+    found = prompt(without_gpu, "propose", prompter=Prompter(read_templates(tmp_path)))
+    assert found.user.endswith("\nMine, for leaky.") and found.system == prompt(without_gpu, "propose").system
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("propos.md.j2", "", "Did you mean propose.md.j2"),
+        ("notes.txt", "", "holds no template"),
+        ("repair.md.j2", "\n{% if %}", "repair.md.j2, line 2"),
+        ("repair.md.j2", "{{ parnet.id }}", "uses parnet.*Did you mean parent"),
+        ("propose.md.j2", "{{ task.nam }}", "cannot give a propose prompt for leaky"),
+        ("propose.md.j2", "{{ files.__globals__.re }}", "unsafe"),
+    ],
+)
+def test_a_bad_template_is_named(without_gpu, tmp_path, name, text, words):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=words):
+        prompt(without_gpu, "propose", prompter=Prompter(read_templates(tmp_path)))

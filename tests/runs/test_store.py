@@ -1,4 +1,5 @@
 import contextlib
+import shutil
 import sqlite3
 
 import pytest
@@ -19,6 +20,22 @@ def test_a_run_in_format_1_opens_whole():
     assert (run.attempt(10).parent, run.attempt(10).intent) == (5, "speed_up")
     assert run.attempt(5).time_us == pytest.approx(43.48, abs=0.01)
     assert run.tasks["huber"].baselines.shapes["large"].timings["eager"].median_us == pytest.approx(257.6, abs=0.01)
+
+
+def test_a_writer_migrates_format_1_and_loses_nothing(tmp_path):
+    def layout(folder):
+        with contextlib.closing(sqlite3.connect(folder / "run.sqlite")) as database:
+            names = sorted(database.execute("SELECT name FROM sqlite_master"))
+            columns = [database.execute(f"PRAGMA table_info({name})").fetchall() for (name,) in names]
+            return names, columns, database.execute("PRAGMA user_version").fetchone()
+
+    file = shutil.copy(CHECKOUT / "tests/data/format-1.sqlite", tmp_path / "run.sqlite")
+    stored, before = file.read_bytes(), open_run(tmp_path)
+    assert file.read_bytes() == stored, "a reader changes nothing"
+    with write_run(tmp_path), write_run(tmp_path / "new"):
+        pass
+    assert open_run(tmp_path) == before
+    assert layout(tmp_path) == layout(tmp_path / "new")
 
 
 def test_the_ranking_holds_only_passes_fastest_first(tmp_path, without_gpu):
