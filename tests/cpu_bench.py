@@ -110,6 +110,11 @@ class GpuWithoutCupti(GpuBench):
             return super().environment()
 
 
+class Onlooker:
+    def visible(self):
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
+
 class NoGpu:
     def environment(self):
         return None

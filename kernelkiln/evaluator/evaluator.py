@@ -139,7 +139,8 @@ class Evaluator:
     ) -> Verdict:
         """Without `baselines`, they are found or measured once the kernel has passed."""
         verdict = self._evaluate(task, facts, kernel, timeout, baselines)
-        return verdict if verdict.environment else verdict.model_copy(update={"built_for": self.gpu.capability})
+        built = {"built_for": self.gpu.capability, "built_with": self.environment and self.environment.nvrtc}
+        return verdict if verdict.environment else verdict.model_copy(update=built)
 
     def _evaluate(
         self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, baselines: Baselines | None

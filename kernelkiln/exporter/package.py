@@ -37,6 +37,7 @@ class _Entry:
     task: Task
     facts: TaskFacts
     winner: Attempt
+    provenance: str
 
 
 def export(run: str | Path | Run, out: str | Path, tasks: Sequence[str] = (), *, allow_slower: bool = False) -> Export:
@@ -58,7 +59,7 @@ def export(run: str | Path | Run, out: str | Path, tasks: Sequence[str] = (), *,
         module = _identifier(name, "task")
         while any(entry.module == module for entry in entries.values()):
             module += "_"
-        entries[name] = _Entry(module, part.task, part.facts, part.winner)
+        entries[name] = _Entry(module, part.task, part.facts, part.winner, part.provenance(part.winner))
     if not entries or (named and skipped):
         raise InputError(" ".join(["Nothing was exported.", *(f"{name}: {why}" for name, why in skipped.items())]))
 

@@ -67,12 +67,10 @@ class Agenda:
     def _needs_verdict(self, node: Node) -> bool:
         if not (node.has_kernel and self._machine.can_build) or node.same_as:
             return False
-        is_for_another_gpu = node.built_for not in (None, self._machine.gpu.capability)
-        return (
-            node.status == "needs_build"
-            or is_for_another_gpu
-            or bool(node.is_provisional and self._machine.environment)
-        )
+        if node.status == "needs_build" or node.built_for not in (None, self._machine.gpu.capability):
+            return True
+        here = self._machine.environment
+        return here is not None and (node.is_provisional or node.built_with not in (None, here.nvrtc))
 
     def _later(self, tree: Tree) -> Iterator[Step]:
         nodes = list(tree.nodes.values())

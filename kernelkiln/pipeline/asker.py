@@ -1,7 +1,6 @@
-"""Opens requests: for which task, of which model, and whether the budgets allow it."""
+"""Opens requests: for which task, when, and whether the budgets allow it."""
 
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from kernelkiln.errors import SetupError
 from kernelkiln.pipeline.agenda import Agenda
@@ -10,30 +9,33 @@ from kernelkiln.pipeline.outcomes import read_replies
 from kernelkiln.pipeline.purse import Purse
 from kernelkiln.pipeline.replies.recorded import play_next
 from kernelkiln.pipeline.search.allowances import Allowances
-from kernelkiln.pipeline.search.drafts import Drafter, stated_room
-from kernelkiln.pipeline.search.policies import POLICIES, Move
+from kernelkiln.pipeline.search.composer import Composer
 from kernelkiln.pipeline.search.tree import Tree
-from kernelkiln.records import RECORDED_MODEL, Attempt, Intent, Model, Settings
+from kernelkiln.records import RECORDED_MODEL, Attempt, Model, Settings
 
 
 class Asker:
     """With `waits_for_gpu`, a kernel that needs a GPU holds up its task. A run that never met one does not wait."""
 
     def __init__(
-        self, settings: Settings, agenda: Agenda, drafter: Drafter, purse: Purse, news: News, waits_for_gpu: bool
+        self, settings: Settings, agenda: Agenda, composer: Composer, purse: Purse, news: News, waits_for_gpu: bool
     ) -> None:
-        self._settings, self._agenda, self._drafter, self._purse = settings, agenda, drafter, purse
-        self._news, self._waits_for_gpu, self._roster = news, waits_for_gpu, settings.roster
+        self._settings, self._agenda, self._composer, self._purse = settings, agenda, composer, purse
+        self._news, self._waits_for_gpu = news, waits_for_gpu
         self._allowances = Allowances(settings)
         self._trees: set[Tree] = set()
         self._wanting: dict[Tree, None] = {}
         self._held: dict[Tree, None] = {}
         """Those that wait for spare attempts, or for the other tasks to be prepared."""
-        self._asked: Counter[str | None] = Counter()
         self._unfit: set[Tree] = set()
         self._was_preparing = False
         self.shortfall: str | None = None
         self.failure: SetupError | None = None
+
+    def count_in(self, trees: Iterable[Tree]) -> None:
+        """Tasks that this command leaves alone have given and taken attempts too."""
+        for tree in trees:
+            self._allowances.note(tree)
 
     def notice(self, tree: Tree) -> None:
         self._trees.add(tree)
@@ -76,26 +78,13 @@ class Asker:
                 break  # for the budget
         return opened
 
-    def model_for(self, tree: Tree, intent: Intent | None, earlier: str | None = None) -> Model:
-        """Each task meets the models in their shares, and the tasks start with different ones."""
-        if same := [model for model in self._roster if earlier and model.name == earlier]:
-            return same[0]
-        able = [model for model in self._roster if not model.intents or intent in model.intents] or self._roster
-        own = Counter(node.model for node in tree.nodes.values() if node.origin == "model")
-        return min(able, key=lambda model: (own[model.name] / model.share, self._asked[model.name] / model.share))
-
     def shorten(self, tree: Tree, attempt: Attempt, model: Model, why: str) -> Attempt | None:
         """Writes a request again that the server refused as too long. None if it cannot be shorter."""
-        assert attempt.prompt and attempt.intent
-        self._drafter.note_refusal(model, attempt.prompt)
-        written = self._drafter.write(tree, Move(attempt.intent, attempt.parent, attempt.other_parent), model)
-        if not written:
+        if not (composed := self._composer.shorten(tree, attempt, model)):
             self._give_up(tree, f"{why} No shorter prompt can be written: lower --max-tokens, or use a longer context.")
             return None
-        move, prompt = written
         self._news.of_attempt(attempt, "too long for the model's context, and written again shorter")
-        prompt = prompt.model_copy(update={"revision": attempt.prompt.revision + 1})
-        return tree.update(attempt.id, prompt=prompt, **move._asdict())
+        return tree.revise(attempt, **composed.columns)
 
     def _wants(self, tree: Tree, in_round: bool) -> bool:
         if (
@@ -135,23 +124,19 @@ class Asker:
         ]
 
     def _open(self, tree: Tree, is_preparing: bool) -> Attempt | None:
-        move = POLICIES[self._settings.policy](tree.visible)
-        model = self.model_for(tree, move.intent)
-        if not (written := self._drafter.write(tree, move, model)):
-            room = max(0, stated_room(model))
-            self._give_up(tree, f"No prompt for {tree.name} fits the context, which leaves {room:.0f} tokens for it.")
+        if not (composed := self._composer.compose(tree)):
+            self._give_up(tree, f"No prompt for {tree.name} fits in the model's context beside its reply.")
             return None
-        move, prompt = written
-        charge = self._purse.expected(prompt, model)
+        charge = self._purse.expected(composed.prompt, composed.model)
         if is_preparing and tree.asked and tree.asked + 1 > self._purse.even_share(charge, len(self._trees)):
             self._held[tree] = self._wanting.pop(tree)  # or the first tasks would leave nothing for the last
             return None
         self.shortfall = self._purse.shortfall(charge)
         if self.shortfall:
             return None
-        attempt = tree.add("model", model=model.name, prompt=prompt, **move._asdict())
+        attempt = tree.add("model", **composed.columns)
         self._purse.reserve(attempt.id, charge)
-        self._asked[model.name] += 1
+        self._composer.asked[composed.model.name] += 1
         self._allowances.note(tree)
         return attempt
 

@@ -23,6 +23,7 @@ class Finished:
     tree: Tree
     step: Step
     future: "Future[jobs.Result]"
+    submitted_at: float
 
 
 class Dispatcher:
@@ -37,7 +38,9 @@ class Dispatcher:
         self._pressing: dict[Tree, None] = {}
         self._unhurried: dict[Tree, None] = {}
         self._resting: dict[Tree, float] = {}
-        self._set_back_at: dict[Tree, float] = {}
+        self._first_setback: dict[Tree, float] = {}
+        self._last_setback: dict[Tree, float] = {}
+        self._noticed: dict[Tree, None] = {}
         self.given_up: dict[Tree, str] = {}
         self.failure: SetupError | None = None
 
@@ -50,6 +53,7 @@ class Dispatcher:
         return bool(self._unprepared or self._counts["prepare"])
 
     def notice(self, tree: Tree) -> None:
+        self._noticed[tree] = None
         (self._unprepared if self._agenda.needs_preparing(tree) else self._pressing)[tree] = None
 
     def wake(self) -> list[Tree]:
@@ -80,9 +84,9 @@ class Dispatcher:
         self._counts[step.kind] -= 1
         result = finished.future.result()
         if isinstance(result, jobs.Undone):
-            self._set_back(tree, step, result)
+            self._set_back(finished, result)
         else:
-            self._set_back_at.pop(tree, None)
+            self._first_setback.pop(tree, None)
             if step.kind == "sanitize":
                 self._agenda.set_aside.add(step)  # one that is installed may still be unable to run
         return result
@@ -104,24 +108,31 @@ class Dispatcher:
             self._news.add(f"{tree.name}: measuring the PyTorch baselines")
         self._running[tree].add(step)
         self._counts[step.kind] += 1
-        future = self._pool.submit(self._agenda.job(tree, step))
-        future.add_done_callback(lambda done: self._post(Finished(tree, step, done)))
+        now, future = time.monotonic(), self._pool.submit(self._agenda.job(tree, step))
+        future.add_done_callback(lambda done: self._post(Finished(tree, step, done, now)))
 
-    def _set_back(self, tree: Tree, step: Step, undone: jobs.Undone) -> None:
+    def _set_back(self, finished: Finished, undone: jobs.Undone) -> None:
+        tree, step = finished.tree, finished.step
         if undone.cause == "missing_tool" and step.kind == "diagnose":
             if self._agenda.profiles:
                 self._news.add(f"Diagnoses go without Nsight Compute: {undone.reason}")
+                self._resting = dict.fromkeys(self._noticed, 0.0) | self._resting  # any may have waited for one
             self._agenda.profiles = False
         elif undone.cause == "missing_tool" and step.attempts:
             self._agenda.set_aside.add(step)
             self._news.add(f"{tree.name}: attempt {step.attempts[0]} waits. {undone.reason}")
-        elif undone.cause != "bad_task" and tree not in self._resting and tree not in self.given_up:
+        elif undone.cause == "machine" and step.kind in ("tune", "diagnose"):
+            self._agenda.set_aside.add(step)
+            self._news.add(f"{tree.name}: attempt {step.attempts[0]}: could not {step.kind} it. {undone.reason}")
+        # A job that was under way at the task's last setback met the same trouble, and is no second try.
+        elif undone.cause != "bad_task" and finished.submitted_at >= self._last_setback.get(tree, 0):
+            self._last_setback[tree] = time.monotonic()
             self._rest(tree, undone.reason, lacks_memory=undone.cause == "memory_taken")
 
     def _rest(self, tree: Tree, reason: str, lacks_memory: bool) -> None:
         """Any other failure of the machine gets one more try."""
-        now, is_first = time.monotonic(), tree not in self._set_back_at
-        since = self._set_back_at.setdefault(tree, now)
+        now, is_first = time.monotonic(), tree not in self._first_setback
+        since = self._first_setback.setdefault(tree, now)
         if is_first:
             self._news.add(f"{tree.name}: {reason} It will be tried again.")
         if is_first or (lacks_memory and now - since < MEMORY_PATIENCE_SECONDS):

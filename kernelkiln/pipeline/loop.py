@@ -19,6 +19,7 @@ from kernelkiln.pipeline.news import News
 from kernelkiln.pipeline.outbox import Outbox
 from kernelkiln.pipeline.purse import Purse
 from kernelkiln.pipeline.replies.courier import Courier, Delivery
+from kernelkiln.pipeline.search.composer import Composer
 from kernelkiln.pipeline.search.drafts import Drafter
 from kernelkiln.pipeline.search.similar import Shelf
 from kernelkiln.pipeline.search.tree import Tree
@@ -43,17 +44,19 @@ class Loop:
                 purse.pay(attempt)
         gpu = environment.gpu if environment else machine.gpu
         drafter = Drafter(settings, gpu, None if settings.cold else Shelf(self._trees, store.examples, gpu.name))
-        agenda = Agenda(settings, machine)
+        composer, agenda = Composer(settings, drafter), Agenda(settings, machine)
+        self._is_batch = settings.batch
         self._courier = Courier(addresses, self._inbox.put)
         self._dispatcher = Dispatcher(pool, agenda, news, self._inbox.put)
-        self._asker = Asker(settings, agenda, drafter, purse, news, bool(environment and not machine.environment))
-        self._outbox = Outbox(settings, self._courier, self._asker, purse, news)
+        self._asker = Asker(settings, agenda, composer, purse, news, bool(environment and not machine.environment))
+        self._outbox = Outbox(settings, self._courier, self._asker, composer, purse, news)
 
     def work(self, tasks: Collection[str], too_long: Collection[int] = ()) -> None:
         """Does all that this machine can for the named tasks. A failure is raised once the rest is done."""
         trees = [self._trees[name] for name in tasks]
+        self._asker.count_in(self._trees.values())
         with self._store.transaction():
-            for tree in trees:
+            for tree in self._trees.values() if self._is_batch else trees:  # a batch holds every open request
                 self._outbox.take_up(tree, too_long)
         with stops_posted_to(self._inbox.put), contextlib.closing(self._courier):
             self._advance(dict.fromkeys(trees), [])
@@ -77,7 +80,7 @@ class Loop:
         return events
 
     def _handle(self, events: list[Event]) -> None:
-        touched = dict.fromkeys(self._dispatcher.wake())
+        touched: dict[Tree, None] = {}
         # Replies are paid for, so they are committed before anything is made of them.
         with self._store.transaction():
             for event in sorted(events, key=_is_no_reply):
@@ -101,6 +104,7 @@ class Loop:
             for event in finished:
                 touched[event.tree] = None
                 outcomes.record(self._store, event.tree, event.step, self._dispatcher.receive(event), self._news)
+            touched |= dict.fromkeys(self._dispatcher.wake())
             self._clock.keep(self._store, now=not goes_on)
             for tree in touched:
                 outcomes.read_replies(tree, self._news)

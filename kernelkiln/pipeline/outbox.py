@@ -9,16 +9,19 @@ from kernelkiln.pipeline.news import News
 from kernelkiln.pipeline.purse import Purse
 from kernelkiln.pipeline.replies.chat import TooLong
 from kernelkiln.pipeline.replies.courier import Courier, Delivery
+from kernelkiln.pipeline.search.composer import Composer
 from kernelkiln.pipeline.search.tree import Tree
-from kernelkiln.records import RECORDED_MODEL, Attempt, Model, Reply, Settings
+from kernelkiln.records import RECORDED_MODEL, Attempt, Model, Prompt, Reply, Settings
 
 
 class Outbox:
     """After a failure it sends nothing more, and the requests stay in the run for the next command."""
 
-    def __init__(self, settings: Settings, courier: Courier, asker: Asker, purse: Purse, news: News) -> None:
+    def __init__(
+        self, settings: Settings, courier: Courier, asker: Asker, composer: Composer, purse: Purse, news: News
+    ) -> None:
         self._courier, self._asker, self._purse, self._news = courier, asker, purse, news
-        self._is_batch = settings.batch
+        self._composer, self._is_batch = composer, settings.batch
         self._sends = not settings.batch and settings.roster[0].name not in (None, RECORDED_MODEL)
         self._capacity = sum(model.concurrency for model in settings.roster)
         self._unsent: dict[int, tuple[Tree, Model]] = {}
@@ -37,19 +40,22 @@ class Outbox:
 
     def take_up(self, tree: Tree, too_long: Collection[int]) -> None:
         """The requests that an earlier command left open. Those for a model that has since gone get another."""
-        for node in [node for node in tree.nodes.values() if node.status == "needs_reply"]:
-            attempt, model = tree.attempt(node.id), self._asker.model_for(tree, node.intent, node.model)
-            if model.name != node.model and (self._sends or self._is_batch):
-                attempt = tree.update(node.id, model=model.name)
-            if node.id in too_long:
+        for attempt in [tree.attempt(node.id) for node in tree.nodes.values() if node.status == "needs_reply"]:
+            model = self._composer.model_for(tree, attempt)
+            if model.name != attempt.model and (self._sends or self._is_batch):
+                attempt = tree.revise(attempt, model=model.name)
+            elif attempt.id in too_long:
                 attempt = self._asker.shorten(tree, attempt, model, "The batch found a prompt too long.") or attempt
-            if self._is_batch and attempt.prompt:
-                self._purse.reserve(attempt.id, self._purse.expected(attempt.prompt, model))
             self.add(tree, attempt)
 
     def add(self, tree: Tree, attempt: Attempt) -> None:
+        """An older request has its share of the budget before a new one. A batch's may be submitted already."""
+        model = self._composer.model_for(tree, attempt)
         if self._sends:
-            self._unsent[attempt.id] = (tree, self._asker.model_for(tree, attempt.intent, attempt.model))
+            self._unsent[attempt.id] = (tree, model)
+        if attempt.prompt and not self._affords(attempt.id, attempt.prompt, model) and self._is_batch:
+            self._purse.reserve(attempt.id, self._purse.expected(attempt.prompt, model))
+            self._news.of_attempt(attempt, f"its request stays in the batch, though {self._asker.shortfall}")
 
     def send(self) -> None:
         """Only what is committed, so that every reply has a request to belong to."""
@@ -58,11 +64,8 @@ class Outbox:
                 continue
             attempt = tree.attempt(number)
             assert attempt.prompt
-            if not self._purse.holds(number):
-                if shortfall := self._purse.shortfall(charge := self._purse.expected(attempt.prompt, model)):
-                    self._asker.shortfall = shortfall
-                    continue
-                self._purse.reserve(number, charge)
+            if not self._affords(number, attempt.prompt, model):
+                continue
             try:
                 self._courier.send(attempt, model)
             except KilnError as error:
@@ -82,4 +85,12 @@ class Outbox:
                 self.add(tree, shorter)
         elif not self.failure:
             self.failure = outcome
-            self._news.add(f"No more requests are sent. {outcome}")
+            self._news.add(f"{delivery.model.name} failed, so no more requests are sent. {outcome}")
+
+    def _affords(self, number: int, prompt: Prompt, model: Model) -> bool:
+        if not self._purse.holds(number):
+            if shortfall := self._purse.shortfall(charge := self._purse.expected(prompt, model)):
+                self._asker.shortfall = shortfall
+                return False
+            self._purse.reserve(number, charge)
+        return True

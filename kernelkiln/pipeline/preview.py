@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kernelkiln.errors import InputError
 from kernelkiln.evaluator import Evaluator, Refusal
-from kernelkiln.pipeline.purse import ASSUMED_REPLY_TOKENS
+from kernelkiln.pipeline.purse import ASSUMED_REPLY_TOKENS, Purse
 from kernelkiln.pipeline.request import Request
 from kernelkiln.pipeline.search.drafts import Drafter
 from kernelkiln.pipeline.search.policies import Move
@@ -26,7 +26,9 @@ def preview(request: Request) -> str:
         [
             f"==== the first prompt for {name}\n{prompt.system}\n\n{prompt.user}\n\n==== estimate",
             *(f"{name} cannot be used: {why}" for name, why in unusable.items()),
-            *_estimate(request, prompt_tokens(prompt) - count_tokens(request.tasks[name].source), set(unusable)),
+            *_estimate(
+                request, prompt, prompt_tokens(prompt) - count_tokens(request.tasks[name].source), set(unusable)
+            ),
             "With a GPU the prompt also has the baselines' times, and the seeds' unless the run is cold.",
             "Nothing was sent or written.",
         ]
@@ -49,11 +51,18 @@ def _first_prompt(request: Request, unusable: dict[str, str]) -> tuple[str, Prom
                 written := Drafter(settings, request.target, shelf).write(tree, Move("propose"), settings.roster[0])
             ):
                 raise InputError(f"No prompt for {name} fits in {settings.roster[0].context_tokens} tokens of context.")
-            return name, written[1]
+            return name, written
     raise InputError("\n".join(f"{name}: {why}" for name, why in unusable.items()))
 
 
-def _estimate(request: Request, common_tokens: int, unusable: set[str]) -> Iterator[str]:
+def _shortfall(request: Request, first: Prompt) -> str | None:
+    purse = Purse(request.settings)
+    for attempt in request.earlier.attempts if request.earlier else ():
+        purse.pay(attempt)
+    return purse.shortfall(purse.expected(first, request.settings.roster[0]))
+
+
+def _estimate(request: Request, first: Prompt, common_tokens: int, unusable: set[str]) -> Iterator[str]:
     settings, roster, earlier = request.settings, request.settings.roster, request.earlier
     had = earlier.spending if earlier else None
     counted = had.replies - had.without_counts if had else 0
@@ -83,6 +92,9 @@ def _estimate(request: Request, common_tokens: int, unusable: set[str]) -> Itera
         yield f"Cost: about {amount(money)}, with nothing cached."
     else:
         yield f"Cost: unknown, with no prices for {', '.join(m.name or 'the model' for m in roster if not m.prices)}."
+    if requests and (shortfall := _shortfall(request, first)):
+        yield f"No request would go out: {shortfall}."
+        return
     needs = {
         "attempts": (requests, had.replies if had else 0),
         "tokens": (sent + came, (had.prompt_tokens or 0) + (had.completion_tokens or 0) if had else 0),

@@ -16,6 +16,9 @@ from kernelkiln.tasks.text import beside, read_toml, validate
 MODEL_VARIABLE = "KERNELKILN_MODEL"
 # They describe one model, so they do not pass to the next.
 MODELS_OWN = ("prices", "context_tokens", "extra_body")
+# What the run's results rest on stays, even when it is taken out of the file.
+STAYING = {"cold", "dtype", "scale"}
+COMMANDS_OWN = ("out", "seed", "seeds", "replies", "max_minutes", "dry_run")
 MAX_SHOWN = 60
 
 
@@ -62,12 +65,19 @@ def choose_settings(file: Path | None, options: Mapping[str, Any], earlier: Sett
     listed = _read(read_toml(file), file) if file else {}
     own = _read({key: value for key, value in options.items() if value is not None}, None)
     given = _override(listed, own)
+    if listed.get("hints") and own.get("hints"):
+        given["hints"] = listed["hints"] | own["hints"]
     addresses = {None: given.pop("base_url", None)}
     for model in given.get("models", ()):
         if address := model.pop("base_url", None):
             addresses[model["name"]], model["has_own_address"] = address, True
     tasks, devices, learn_from = (given.pop(key, []) for key in ("tasks", "devices", "learn_from"))
     values = (earlier or Settings(model=os.environ.get(MODEL_VARIABLE) or None)).model_dump()
+    from_file = set(values["from_file"])
+    if file:
+        values = {key: value for key, value in values.items() if key not in from_file - STAYING - listed.keys()}
+        from_file = listed.keys() & Settings.model_fields.keys()
+    values["from_file"] = sorted(from_file - own.keys())
     if given.keys() & {"model", "models"}:
         values["batch"] = False  # naming a model without --batch asks for its endpoint
     settings = validate(Settings, _override(values, given), "options")
@@ -89,7 +99,7 @@ def changes(before: Settings, after: Settings) -> list[str]:
     old, new = (settings.model_dump(mode="json", exclude_none=True) for settings in (before, after))
     found = []
     for key in Settings.model_fields:
-        if old.get(key) != new.get(key):
+        if old.get(key) != new.get(key) and key != "from_file":
             was, now = shown(old.get(key)), shown(new.get(key))
             found.append(key if len(was + now) > MAX_SHOWN or key == "extra_body" else f"{key} from {was} to {now}")
     return found
@@ -99,6 +109,8 @@ def _read(values: dict[str, Any], file: Path | None) -> dict[str, Any]:
     def path(name: str | Path) -> Path:
         return beside(file, str(name)) if file else Path(name)
 
+    for key in (key for key in COMMANDS_OWN if file and key in values):
+        raise InputError(f"{file}: {key} is an option of the command, and does not go in the file.")
     if isinstance(folder := values.get("templates"), str | Path):
         values["templates"] = read_templates(path(folder)) if folder else {}
     if isinstance(hints := values.get("hints"), str | list | tuple):

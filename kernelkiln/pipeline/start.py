@@ -150,7 +150,7 @@ def _price_earlier_replies(store: Store, request: Request) -> None:
         return
     prices = {model.name: model.prices for model in request.settings.roster}
     for outline in earlier.attempts:
-        own = prices.get(outline.model or earlier.settings.model)
+        own = prices.get(outline.model or (outline.reply.model if outline.reply else None))
         cost = own.of_reply(outline.reply) if own and outline.reply and outline.reply.cost is None else None
         if cost is not None and (reply := store.attempt(outline.id).reply):
             store.update_attempt(outline.id, reply=reply.model_copy(update={"cost": cost}))

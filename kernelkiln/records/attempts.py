@@ -14,7 +14,7 @@ class Prompt(Record):
     system: Annotated[str, Shared]
     user: str
     revision: int = 0
-    """How often it was written again, shorter, because the model's context did not hold it."""
+    """How often its request was changed: made shorter, or given to another model."""
 
 
 class Reply(Record):

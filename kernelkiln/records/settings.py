@@ -2,7 +2,15 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    SerializerFunctionWrapHandler,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from kernelkiln.records.attempts import Intent, Reply
 from kernelkiln.records.base import Positive, Record
@@ -21,7 +29,16 @@ Policy = Literal["tree", "chain", "best_of_n"]
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class Prices(Record):
+class _Typed(Record):
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _true_is_no_number(cls, given: object, convert: ValidatorFunctionWrapHandler) -> object:
+        if isinstance(value := convert(given), int | float) and isinstance(given, bool) and value is not given:
+            raise ValueError("it needs a number")
+        return value
+
+
+class Prices(_Typed):
     """For a million tokens, in the user's currency."""
 
     input: _Amount
@@ -39,7 +56,7 @@ class Prices(Record):
         return self.of(reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens or 0)
 
 
-class Budget(Record):
+class Budget(_Typed):
     """For the whole run, over all the commands that work on it."""
 
     attempts: int | None = Field(default=None, ge=0)
@@ -48,7 +65,7 @@ class Budget(Record):
     hours: Positive | None = None
 
 
-class ModelOptions(Record):
+class ModelOptions(_Typed):
     """At the top of a run.toml, these hold for each model that does not give its own."""
 
     temperature: _Amount | None = None
@@ -104,6 +121,8 @@ class Settings(ModelOptions):
     timeout: float = Field(default=DEFAULT_TIMEOUT, gt=0, le=MAX_TIMEOUT)
     dtype: DType | None = None
     scale: Scale | None = None
+    from_file: tuple[str, ...] = ()
+    """The keys whose values a run.toml gave. One that is taken out of the file goes back to its default."""
 
     @field_validator("dtype", mode="before")
     @classmethod

@@ -60,6 +60,8 @@ class Verdict(Record):
     """What emulation found that may be a fault, and may not."""
     built_for: tuple[int, int] | None = None
     """Where no GPU took part, the compute capability that it was built for."""
+    built_with: str | None = None
+    """For a build that failed on a GPU's machine, the version of NVRTC."""
     tuning: Tuning | None = None
     profile: Profile | None = None
 

@@ -36,6 +36,11 @@ class TaskRun(Record):
         ranking = self.ranking
         return [attempt for attempt in ranking[1:] if standing.ties(attempt, ranking[0])]
 
+    def provenance(self, attempt: Attempt) -> str:
+        """Its label, and for a tuned kernel that of the code."""
+        sources = (found for found in self.attempts if attempt.origin == "tuned" and found.id == attempt.parent)
+        return ": ".join(found.label for found in (attempt, *sources))
+
     @property
     def best_seed(self) -> Attempt | None:
         return next((attempt for attempt in self.ranking if attempt.origin == "seed"), None)

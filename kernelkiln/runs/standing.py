@@ -58,19 +58,35 @@ def winner(attempts: Sequence[Attempt]) -> Attempt | None:
     if fastest and fastest.verdict and fastest.verdict.environment and fastest.verdict.environment.judge == 1:
         return fastest  # that judge confirmed nothing, and its runs keep their winners
     leader = confirmed_leader(attempts)
-    return leader if leader and leader.sanitizer else None
+    if leader and leader.sanitizer:
+        return leader
+    # The last winner stands until the one that beat it has passed the sanitizer too.
+    return max(rank(attempt for attempt in attempts if attempt.sanitizer), key=_confirmation, default=None)
 
 
 def finalists(attempts: Sequence[Entry]) -> list[Entry]:
-    """Those to measure together next. A kernel challenges once, so this runs out."""
-    challengers = rank(attempt for attempt in attempts if not _confirmation(attempt))
-    if holder := confirmed_leader(attempts):
-        challengers = [attempt for attempt in challengers if (attempt.time_us or 0) < _interval(holder).low]
+    """Those to measure together next. A kernel challenges once, unless it lost to one that was then refused."""
+    holder, last = confirmed_leader(attempts), last_confirmation(attempts)
+
+    def challenges(attempt: Standing) -> bool:
+        if not holder:
+            return True
+        if not _confirmation(attempt):
+            return (attempt.time_us or 0) < _interval(holder).low
+        # The count ends it even for kernels whose times swing.
+        return _confirmation(attempt) < last < 2 * len(attempts) and _interval(attempt).beats(_interval(holder))
+
+    challengers = list(filter(challenges, rank(attempts)))
     if not challengers:
         return []
     fastest, *others = challengers
     level = sorted((attempt for attempt in others if ties(attempt, fastest)), key=_seniority)
     return [*filter(None, [holder]), fastest, *level][:MAX_FINALISTS]
+
+
+def is_settled(attempts: Sequence[Standing]) -> bool:
+    leader = confirmed_leader(attempts)
+    return bool(leader and leader.sanitizer) and not finalists(attempts)
 
 
 def _seniority(attempt: Standing) -> tuple[bool, int]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from kernelkiln.records import RECORDED_MODEL
 from kernelkiln.runs.report import over_seed
 from kernelkiln.runs.run import Run, TaskRun
+from kernelkiln.runs.standing import is_settled
 
 REQUESTS_FILE = "requests.jsonl"
 
@@ -46,7 +47,9 @@ def _finding(part: TaskRun) -> str:
     seed = f" and {gain:.2f}x the seed" if gain and winner.origin != "seed" else ""
     tied = f", tied with {', '.join(str(attempt.id) for attempt in part.tied)}" if part.tied else ""
     marks = ", ".join([*winner.verdict.marks, *["unconfirmed"] * (not winner.verdict.confirmed_in)])
-    found = f"attempt {winner.id} wins at {winner.speedup:.2f}x PyTorch{seed}{tied} [{winner.label}] ({counts})."
+    found = (
+        f"attempt {winner.id} wins at {winner.speedup:.2f}x PyTorch{seed}{tied} [{part.provenance(winner)}] ({counts})."
+    )
     return f"{found} Marked: {marks}." if marks else found
 
 
@@ -68,7 +71,7 @@ def next_steps(run: Run) -> list[str]:
         steps.append(f"{_waits(count, 'kernel')} to be built and judged. To go on: {resume}")
     if count := waiting["needs_gpu"]:
         steps.append(f"{_waits(count, 'kernel')} for a GPU. Copy the folder to a machine with one, and there: {resume}")
-    if any(part.ranking and not part.winner for part in usable):
+    if any(part.ranking and not (part.winner and is_settled(part.attempts)) for part in usable):
         steps.append(f"A leader waits to be confirmed. On a machine with the GPU: {resume}")
     if usable and not steps and run.settings.model != RECORDED_MODEL:
         steps.append(f"To search further, {_more(usable, run.settings.attempts)}.")

@@ -234,3 +234,10 @@ def operator(x: torch.Tensor) -> torch.Tensor:
 """
     verdict = judge(on_stand_in, stand_in_kernel("return self.operator(x)", members=members))
     assert "129 values that were never written" in verdict.reason
+
+
+def test_cached_baselines_are_not_those_of_another_dtype(on_stand_in):
+    measured = on_stand_in.baselines(LEAKY, on_stand_in.inspect(LEAKY))
+    cast = LEAKY.model_copy(update={"dtype": "bfloat16"})
+    floor_us = on_stand_in.baselines(cast, on_stand_in.inspect(cast)).shapes["main"].floor_us
+    assert floor_us == pytest.approx(measured.shapes["main"].floor_us / 2)

@@ -94,6 +94,14 @@ def test_a_file_holds_one_model_and_keeps_the_limits(machine, leaky_file, tmp_pa
     assert (request_files(folder), requests(folder)) == ([folder / "requests.jsonl"], files[2])
 
 
+def test_an_answer_from_before_a_change_of_model_is_not_taken_for_the_new_ones(folder):
+    old, _ = requests(folder)
+    kernelkiln.run([], folder, batch=True, model="cheap", prices={"input": 1, "output": 1})
+    new = requests(folder)[1]
+    run = answer(folder, result(old, GOOD), result(new, GOOD))
+    assert [(a.model, a.reply.cost) for a in run.attempts[:2]] == [(None, None), ("cheap", pytest.approx(18e-6))]
+
+
 def test_a_key_that_a_batch_echoes_is_not_kept(folder, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-value")
     (first, second), notes = requests(folder), []

@@ -43,6 +43,19 @@ def test_a_request_left_open_is_not_sent_past_a_lower_budget(search, endpoint, t
     assert Counter(a.status for a in search(tasks, budget={"attempts": 1}).attempts) == {"passed": 1, "needs_reply": 3}
 
 
+def test_a_batch_keeps_its_budget_when_tasks_are_named_one_by_one(search, tasks):
+    for file in sorted(tasks.iterdir()):
+        run = search(file, batch=True, width=3, budget={"attempts": 4})
+    assert len(run.attempts) == 4
+    search([], batch=True, budget={"attempts": 3})
+    assert "stays in the batch, though the budget of 3 attempts is used" in search.notes[-1]
+
+
+def test_open_requests_have_the_budget_before_new_ones(search, tasks):
+    search(tasks, batch=True, budget={"attempts": 4})
+    assert [attempt.status for attempt in search(tasks, width=2).attempts] == ["passed"] * 4
+
+
 def test_what_is_unknown_stays_unknown_and_still_counts(search, endpoint):
     endpoint.improvise = lambda _: Answer(completion(replies(500)[0]) | {"usage": None})
     run = search(attempts=50, max_tokens=100, budget={"tokens": 8000})

@@ -47,6 +47,8 @@ def test_only_what_is_set_is_sent(endpoint):
         (completion([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]), {"text": "ab"}),
         (completion("half \ud83d", "length"), {"text": "half ?", "finish_reason": "length"}),
         (completion("a", reasoning="draft"), {"text": "a", "reasoning": "draft"}),
+        (completion("a") | {"usage": USAGE | {"total_tokens": 9000}}, {"completion_tokens": 8000}),
+        (completion("a") | {"usage": {"prompt_tokens": 0, "completion_tokens": 0}}, {"completion_tokens": None}),
         (completion("a", "abort"), {"finish_reason": "abort"}),
         (completion("a") | {"usage": {"prompt_tokens_details": None}}, {"cached_tokens": None}),
         (completion("a") | {"usage": USAGE}, {"cached_tokens": 600, "reasoning_tokens": 70, "cost": None}),
@@ -60,14 +62,13 @@ def test_odd_replies_are_still_replies(endpoint, body, expected):
 @pytest.mark.parametrize(
     "failure",
     [
-        Answer({}, 429, {"retry-after-ms": "1"}),
+        Answer({"error": "upstream request took too long"}, 500, {"retry-after-ms": "1"}),
         Answer("", 503),
         Answer("<html>"),
         Answer('{"cho'),
         Answer({"error": "x"}),
         Answer({"choices": None, "error": {"code": 502, "message": "upstream"}}),
         Answer({"choices": [{"message": {"content": "half"}, "error": {"message": "lost"}}]}),
-        Answer([{"error": {"code": 429, "message": "You exceeded your current quota"}}], 429),
         Answer('{"choices": [', headers={"Content-Length": "999"}),
     ],
 )
@@ -171,7 +172,12 @@ def test_an_outage_of_a_server_that_has_answered_is_waited_out(endpoint, monkeyp
     monkeypatch.setattr(module, "_backoff", lambda _: 0.01)
     with pytest.raises(SetupError, match="503"):
         client.complete(PROMPT, Model(name="m", retry_minutes=0.001))
-    assert 5 <= len(endpoint.requests) - 11 <= 8
+    assert 5 <= len(endpoint.requests) - 11 <= 9
+
+
+def test_a_rate_limit_is_waited_out_from_the_first_request(endpoint):
+    endpoint.script(*[Answer([{"error": {"code": 429, "message": "You exceeded your current quota"}}], 429)] * 9, "one")
+    assert ask(endpoint).text == "one"
 
 
 def test_the_wait_that_is_asked_for_is_kept(endpoint, monkeypatch):

@@ -45,6 +45,8 @@ def test_a_glob_starts_at_the_file_and_takes_only_tasks(request_for, pattern, na
         ("[budget]\ntoken = 5", "unknown key budget.token. Did you mean tokens"),
         ("[budget]\nhours = -1", "budget.hours: Input should be greater than 0"),
         ("[budget]\nwidth = 2", "goes at the top of the file"),
+        ("attempts = true", "attempts: it needs a number"),
+        ("max_minutes = 5", "an option of the command"),
         ("money = 5", r"goes under \[budget\]"),
         ("[[models]]\nshare = 1", "models.1.name: Field required"),
         ('[[models]]\nname = "a"\napi_key = "sk-1"', "A key goes in an environment variable"),
@@ -78,10 +80,19 @@ def test_a_dry_run_shows_the_prompt_that_is_then_sent_and_writes_nothing(request
     shown = preview(request_for(text))
     assert "2 tasks, and up to 20 requests." in shown and "Cost: about 0.80" in shown
     assert "The budget of money would end it after about 10 requests." in shown
+    assert "No request would go out" in preview(request_for(text, max_tokens=50000))
     assert not endpoint.requests and not (tmp_path / "run").exists()
     prompt = kernelkiln.run(tmp_path / "run.toml", tmp_path / "run", batch=True).task("2_a").attempts[0].prompt
     assert f"{prompt.system}\n\n{prompt.user}" in shown and "Be brief." in shown
     assert "Cost: unknown, with no prices for other." in preview(request_for(text, model="other", budget={}))
+
+
+def test_a_key_that_leaves_the_file_leaves_the_run_and_an_option_stays(search, request_for, tmp_path):
+    request_for('tasks = "level1"\nattempts = 0\nmax_tokens = 9\ncold = true\nhints = {"2*" = "Mine."}')
+    assert search(tmp_path / "run.toml", width=3, hints="All.").settings.hints == {"2*": "Mine.", "*": "All."}
+    assert search([]).settings.max_tokens == 9
+    settings = request_for('tasks = "level1"').settings
+    assert (settings.max_tokens, settings.attempts, settings.width, settings.cold) == (None, 6, 3, True)
 
 
 def test_a_run_with_globs_resumes_where_its_files_are_absent(search, request_for, tmp_path):

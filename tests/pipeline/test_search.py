@@ -121,7 +121,7 @@ def test_a_leader_is_tuned_and_profiled_before_the_next_prompt(search, endpoint)
     assert search.pool.kinds.count("tune") == 1, "the others are too far behind"
     assert "- Nsight Compute: It is bound by a script." in endpoint.user_message(1)
     assert "TUNED = Tuned(" in endpoint.user_message(1) and "tuning chose threads=256" in endpoint.user_message(0)
-    assert run.task("relu").winner.label == "tuned from attempt 1"
+    assert "[tuned from attempt 1: seed kernel]" in findings(run)[0]
     assert search() == run and not search.pool.kinds
 
 
@@ -200,6 +200,31 @@ def test_prompts_fit_the_stated_context(search, endpoint):
     run = search(seeds=[long], attempts=16, patience=0, context_tokens=3400, max_tokens=1000)
     assert max(map(size, endpoint.requests)) <= 2400 and len(endpoint.requests) == 16
     assert all(attempt.parent != 1 for attempt in run.attempts)
+
+
+def test_a_repair_that_does_not_fit_its_model_gives_way_to_other_moves(search, endpoint):
+    long = Kernel(files=outcome("incorrect").files | {"model.py": "class ModelNew: pass\n" + "pass\n" * 9000})
+    endpoint.script(*replies(50), reply_with(long), *replies(*[500] * 4))
+    strong = {"name": "strong", "intents": ["propose", "speed_up", "merge"]}
+    run = search(model=None, models=[strong, {"name": "small", "intents": ["repair"], "context_tokens": 8000}])
+    assert {attempt.model for attempt in run.attempts} == {"strong"}
+    assert moves(run)[2] == ("speed_up", 1)
+
+
+def test_a_fault_in_any_template_costs_no_request(search, endpoint, tmp_path):
+    (tmp_path / "merge.md.j2").write_text("{{ other_parent.cod }}")
+    with pytest.raises(InputError, match="cannot give a merge prompt"):
+        search(templates=tmp_path)
+    assert not endpoint.requests
+
+
+def test_spare_attempts_are_given_only_once(search, endpoint, tmp_path):
+    tasks = write_tasks(tmp_path / "t", a="x.relu()", b="x.exp()", c="x.sin()")
+    endpoint.script(*replies(FLOOR_US))
+    endpoint.improvise = lambda _: replies("incorrect")[0]
+    for names in ("a", "ab", "ac"):
+        run = search([tasks / f"{name}.py" for name in names], attempts=4)
+    assert [len(part.attempts) for part in run.tasks.values()] == [1, 7, 4]
 
 
 def test_a_full_context_shrinks_the_prompt_and_later_ones(search, endpoint):

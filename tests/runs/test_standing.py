@@ -46,3 +46,13 @@ def test_there_is_no_winner_before_the_confirmation_and_the_sanitizer():
     assert standing.winner([attempt(1, 5)]) is None
     assert standing.winner([attempt(1, 5, confirmed_in=1)]) is None
     assert standing.winner([attempt(1, 5, confirmed_in=1, sanitizer=CLEAN), attempt(2, 1)]).id == 1
+
+
+def test_a_winner_stands_until_its_successor_is_sanitized():
+    attempts = [attempt(1, 5, confirmed_in=2, sanitizer=CLEAN), attempt(2, 1, confirmed_in=2)]
+    assert standing.winner(attempts).id == 1 and not standing.is_settled(attempts)
+
+
+def test_one_that_lost_to_a_kernel_that_was_then_refused_challenges_again():
+    attempts = [attempt(1, 55, confirmed_in=1), attempt(3, 80, confirmed_in=2)]
+    assert [found.id for found in standing.finalists(attempts)] == [3, 1]

@@ -102,10 +102,11 @@ def _words(launch: Counters) -> Iterator[str]:
         yield "It is too short to load any unit."
     elif units := {name: values[metric] for metric, name in UNITS.items() if metric in values}:
         yield f"Of their peaks: {', '.join(f'{name} {share:.0f}%' for name, share in units.items())}."
+        busiest = max(units, key=lambda name: units[name])
         # All that DRAM moves passes through L2, so a busy L2 beside a busy DRAM is no finding of its own.
-        busiest = "DRAM" if units.get("DRAM", 0) >= SATURATED else max(units, key=lambda name: units[name])
+        is_streaming = busiest == "L2" and units.get("DRAM", 0) >= UNDERUSED
         if units[busiest] >= SATURATED:
-            yield f"It is bound by {busiest}."
+            yield f"It is bound by {'DRAM traffic' if is_streaming else busiest}."
         elif units[busiest] < UNDERUSED:
             yield "No unit is busy, so latency bounds it: it needs more independent work in flight."
     for metric, name in PIPES.items():

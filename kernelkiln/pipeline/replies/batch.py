@@ -38,7 +38,7 @@ class Imported:
 
 
 def custom_id(run_id: str, attempt: Attempt) -> str:
-    """A prompt that was shortened gets a new one, so that the old one's failure is not taken for its own."""
+    """A request that was changed gets a new one, so that an answer to the old one is not taken for its own."""
     revision = attempt.prompt.revision if attempt.prompt else 0
     return f"kiln-{run_id}-{attempt.id}" + (f"-{revision}" if revision else "")
 
@@ -113,8 +113,12 @@ def import_results(store: Store, results: Sequence[Result], path: Path) -> Impor
     with store.transaction():
         for number, result in own:
             if isinstance(result.outcome, Reply) and number in still_open:
-                model = _model_of(store.attempt(number), roster)
-                store.update_attempt(number, reply=as_asked(result.outcome, model, model.temperature))
+                attempt, reply = store.attempt(number), result.outcome
+                if result.custom_id != custom_id(run_id, attempt):  # it answers the request as it was before
+                    store.update_attempt(number, model=reply.model)
+                elif (model := _model_of(attempt, roster)).name == attempt.model:
+                    reply = as_asked(reply, model, model.temperature)
+                store.update_attempt(number, reply=reply)
                 still_open.remove(number)
     notes = [f"Imported {before - len(still_open)} new replies from {len(results)} results."]
     if foreign := len(results) - len(own):

@@ -42,6 +42,11 @@ def read_reply(body: object, source: Literal["endpoint", "batch"]) -> Reply:
     if not isinstance(message, dict):
         raise BadBody(body)
     usage = field(body, "usage")
+    sent, came, total = (_count(field(usage, f"{name}_tokens")) for name in ("prompt", "completion", "total"))
+    if sent == 0:  # no prompt is empty, so the server does not count
+        sent, came = None, came or None
+    elif sent and came is not None and total:
+        came = max(came, total - sent)  # some leave reasoning out of the completion
     content = message.get("content")
     if isinstance(content, list):
         content = "".join(_text(field(part, "text")) or "" for part in content)
@@ -52,8 +57,8 @@ def read_reply(body: object, source: Literal["endpoint", "batch"]) -> Reply:
         model=_text(field(body, "model")),
         reasoning=_text(message.get("reasoning_content")) or _text(message.get("reasoning")),
         finish_reason="refusal" if refusal else _text(field(choice, "finish_reason")),
-        prompt_tokens=_count(field(usage, "prompt_tokens")),
-        completion_tokens=_count(field(usage, "completion_tokens")),
+        prompt_tokens=sent,
+        completion_tokens=came,
         cached_tokens=_count(field(usage, "prompt_tokens_details", "cached_tokens")),
         reasoning_tokens=_count(field(usage, "completion_tokens_details", "reasoning_tokens")),
     )

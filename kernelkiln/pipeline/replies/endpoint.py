@@ -123,7 +123,7 @@ class Endpoint:
         """An endpoint that has worked is waited for. One that never has is more likely a wrong address."""
 
         def gives_up(state: tenacity.RetryCallState) -> bool:
-            is_worth_waiting = self._has_answered and state.idle_for < 60 * model.retry_minutes
+            is_worth_waiting = self._has_answered and (state.seconds_since_start or 0) < 60 * model.retry_minutes
             return self._closed.is_set() or (state.attempt_number >= TRIES and not is_worth_waiting)
 
         def announce(state: tenacity.RetryCallState) -> None:
@@ -185,6 +185,7 @@ class Endpoint:
         try:
             yield
         except openai.APIStatusError as error:
+            self._has_answered |= error.status_code == 429  # which shows that the address is right
             body: object = without_key(error.response.text, self._key)
             with contextlib.suppress(ValueError, RecursionError):
                 body = json.loads(str(body))

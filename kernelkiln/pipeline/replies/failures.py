@@ -14,7 +14,7 @@ NO_CREDIT_WORDS = re.compile(
     r"spend(ing)? (limit|cap)|insufficient (credit|balance|funds)|credit balance", re.IGNORECASE
 )
 TOO_LONG = re.compile(
-    r"context.(length|size|window)|maximum model length|(prompt|input|request).{0,20}too.(long|large)"
+    r"context.(length|size|window)|maximum model length|(prompt|input)( is)? too (long|large)|request_too_large"
     r"|input token count.{0,40}exceeds",
     re.IGNORECASE,
 )

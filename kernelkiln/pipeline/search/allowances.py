@@ -43,5 +43,4 @@ class Allowances:
 
 def _is_settled(tree: Tree) -> bool:
     nodes = list(tree.nodes.values())
-    leader = standing.confirmed_leader(nodes)
-    return bool(leader and leader.sanitizer) and not (standing.finalists(nodes) or any(n.is_waiting for n in nodes))
+    return standing.is_settled(nodes) and not any(node.is_waiting for node in nodes)

@@ -7,6 +7,7 @@ from kernelkiln.pipeline.search.nodes import Node
 from kernelkiln.pipeline.search.policies import Move
 from kernelkiln.pipeline.search.similar import Shelf
 from kernelkiln.pipeline.search.tree import Tree
+from kernelkiln.prompts.rehearsal import rehearse
 from kernelkiln.prompts.render import Brief, Prompter, prompt_tokens
 from kernelkiln.records import Gpu, Model, Prompt, Settings
 from kernelkiln.runs.standing import rank
@@ -23,31 +24,32 @@ class Drafter:
     def __init__(self, settings: Settings, gpu: Gpu, shelf: Shelf | None) -> None:
         self._prompter, self._gpu, self._shelf = Prompter(settings.templates, settings.hints), gpu, shelf
         self._is_blind = settings.policy == "best_of_n"
+        self._is_unrehearsed = bool(settings.templates)
         self._refused: dict[str | None, int] = {}
 
     def note_refusal(self, model: Model, prompt: Prompt) -> None:
         size = prompt_tokens(prompt)
         self._refused[model.name] = min(size, self._refused.get(model.name, size))
 
-    def write(self, tree: Tree, move: Move, model: Model) -> tuple[Move, Prompt] | None:
-        """Where the code to show does not fit, the move becomes a simpler one. None if nothing fits."""
+    def write(self, tree: Tree, move: Move, model: Model) -> Prompt | None:
+        """None if it does not fit, however bare."""
         room, refused = stated_room(model), self._refused.get(model.name, float("inf"))
         fitting = None
-        for simpler in _simplifications(move, tree):
-            for brief in self._briefs(tree, simpler):
-                size = prompt_tokens(prompt := self._prompter.render(brief))
-                if size <= room and size < refused:
-                    fitting = (simpler, prompt)
-                    if size <= SHARE_OF_REFUSED * refused:
-                        return fitting
-            if fitting:
-                break
+        for brief in self._briefs(tree, move):
+            size = prompt_tokens(prompt := self._prompter.render(brief))
+            if size <= room and size < refused:
+                fitting = prompt
+                if size <= SHARE_OF_REFUSED * refused:
+                    break
         return fitting
 
     def _briefs(self, tree: Tree, move: Move) -> Iterator[Brief]:
         """From the fullest to the barest."""
         assert tree.facts
         brief = Brief(move.intent, tree.task, tree.facts, self._gpu, tree.baselines)
+        if self._is_unrehearsed:
+            self._is_unrehearsed = False
+            rehearse(self._prompter, dataclasses.replace(brief, intent="propose"))
         known: list[Node] = []
         if not self._is_blind:
             known = [node for node in tree.visible if node.has_kernel or node.status == "no_code"]
@@ -82,13 +84,3 @@ def ledger(nodes: Sequence[Node], move: Move, lines: int) -> list[str]:
     chosen = dict.fromkeys(node.id for node in (*rank(nodes)[: lines // 3], *siblings[: lines // 3], *latest))
     wanted = set(list(chosen)[:lines])
     return [node.line for node in nodes if node.id in wanted]
-
-
-def _simplifications(move: Move, tree: Tree) -> list[Move]:
-    def still_holds(move: Move) -> bool:
-        """Of a request that is written again, whose parents may have been judged again since."""
-        parents = [tree.nodes[number] for number in (move.parent, move.other_parent) if number]
-        return all(node.is_mendable or node.is_advised if move.intent == "repair" else node.time_us for node in parents)
-
-    halved = [Move("speed_up", move.parent)] if move.intent == "merge" else []
-    return list(filter(still_holds, dict.fromkeys([move, *halved, Move("propose")])))

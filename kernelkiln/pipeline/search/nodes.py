@@ -29,6 +29,7 @@ class Node:
     is_advised: bool
     is_provisional: bool
     built_for: tuple[int, int] | None
+    built_with: str | None
     time_us: float | None
     interval_us: Interval | None
     speedup: float | None
@@ -59,6 +60,7 @@ class Node:
             is_advised=bool(attempt.advice),
             is_provisional=verdict is not None and verdict.is_provisional,
             built_for=verdict.built_for if verdict else None,
+            built_with=verdict.built_with if verdict else None,
             time_us=attempt.time_us,
             interval_us=attempt.interval_us,
             speedup=attempt.speedup,

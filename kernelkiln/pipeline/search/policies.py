@@ -1,7 +1,10 @@
-"""Chooses what to ask for next. A policy sees open requests too, so that those of one round differ."""
+"""Chooses what to ask for next. A policy sees open requests too, so that those of one round differ.
+
+It never gives a `barred` move, which is one whose prompt does not fit. A proposal is always left.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from kernelkiln.pipeline.search.nodes import Node, champion
@@ -26,36 +29,44 @@ class Move(NamedTuple):
     other_parent: int | None = None
 
 
-def best_of_n(nodes: Sequence[Node]) -> Move:
+def best_of_n(nodes: Sequence[Node], barred: Collection[Move]) -> Move:
     return Move("propose")
 
 
-def chain(nodes: Sequence[Node]) -> Move:
+def chain(nodes: Sequence[Node], barred: Collection[Move]) -> Move:
     """Always the latest code, better or worse."""
     last = next((node for node in reversed(nodes) if node.origin == "model" and node.has_kernel), None)
+    move = Move("propose")
     if last and last.time_us:
         tuned = champion([last, *(node for node in nodes if node.origin == "tuned" and node.parent == last.id)])
-        return Move("speed_up", (tuned or last).id)
-    return Move("repair", last.id) if last and (last.is_mendable or last.is_advised) else Move("propose")
+        move = Move("speed_up", (tuned or last).id)
+    elif last and (last.is_mendable or last.is_advised):
+        move = Move("repair", last.id)
+    return Move("propose") if move in barred else move
 
 
-def tree(nodes: Sequence[Node]) -> Move:
+def tree(nodes: Sequence[Node], barred: Collection[Move]) -> Move:
     """A repair if one is due. Otherwise the kind of move that has been paying, on the kernel with most promise."""
     family = _Family(nodes)
-    if repair := next(family.repairs(), None):
+    if repair := next((move for move in family.repairs() if move not in barred), None):
         return repair
     best = champion(family.candidates)
     # The model starts with designs of its own, even where there is a seed.
     if not best or not any(node.origin == "model" and not node.is_waiting for node in nodes):
         return Move("propose")
-    moves = [Move("speed_up", max(family.candidates, key=lambda node: family.promise(node, best)).id), Move("propose")]
+    promising = sorted(family.candidates, key=lambda node: -family.promise(node, best))
+    moves = [*(Move("speed_up", node.id) for node in promising), Move("propose")]
     if partner := family.partner(best):
         moves.append(Move("merge", best.id, partner.id))
     chances = family.chances()
-    return max(moves, key=lambda move: chances[move.intent])
+    return max((move for move in moves if move not in barred), key=lambda move: chances[move.intent])
 
 
-POLICIES: dict[Policy, Callable[[Sequence[Node]], Move]] = {"tree": tree, "chain": chain, "best_of_n": best_of_n}
+POLICIES: dict[Policy, Callable[[Sequence[Node], Collection[Move]], Move]] = {
+    "tree": tree,
+    "chain": chain,
+    "best_of_n": best_of_n,
+}
 
 
 class _Family:

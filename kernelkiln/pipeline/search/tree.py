@@ -2,7 +2,7 @@
 
 from kernelkiln.pipeline.search.fingerprint import fingerprint
 from kernelkiln.pipeline.search.nodes import Node, champion
-from kernelkiln.records import Attempt, Kernel, Verdict
+from kernelkiln.records import Attempt, Kernel, Prompt, Verdict
 from kernelkiln.runs.run import TaskRun
 from kernelkiln.runs.store import Store
 
@@ -43,6 +43,13 @@ class Tree:
         if columns.get("same_as"):
             return self._read_again(number)  # for the original's verdict
         return self._note(self.attempt(number).model_copy(update=columns))
+
+    def revise(self, request: Attempt, **columns: object) -> Attempt:
+        """Changes an open request. Its new revision tells its answer from one to the request as it was."""
+        prompt = columns.get("prompt", request.prompt)
+        assert isinstance(prompt, Prompt) and request.prompt
+        revised = prompt.model_copy(update={"revision": request.prompt.revision + 1})
+        return self.update(request.id, **columns | {"prompt": revised})
 
     def add_verdict(self, number: int, verdict: Verdict) -> Attempt:
         self._store.add_verdict(number, verdict)

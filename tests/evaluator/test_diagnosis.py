@@ -1,0 +1,69 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import CHECKOUT, passed
+from scripted_pool import real
+
+from kernelkiln.evaluator.diagnosis import nsight
+from kernelkiln.evaluator.diagnosis.counters import METRICS, Counters, findings
+from kernelkiln.evaluator.diagnosis.resources import diagnose
+from kernelkiln.records import LaunchFacts
+
+# Nsight Compute 2025.3 on an H200, less the columns that are not read: a gather of stride 8, and an unpadded transpose.
+TABLE = (CHECKOUT / "tests/data/nsight-h200.csv").read_text()
+PLAIN = {"kernel": "k", "count": 1, "blocks": 16384, "threads": 256, "registers": 32, "local_bytes": 0}
+
+
+def words(time_us, shape="large", **launch):
+    launches = (LaunchFacts(**PLAIN | {"shared_bytes": 0, "blocks_per_sm": 8} | launch),)
+    floor_us = real().baselines.shapes[shape].floor_us
+    result = passed(time_us).results[0].model_copy(update={"floor_us": floor_us, "launches": launches})
+    return " ".join(diagnose(result, real().facts.shapes[shape], real().baselines))
+
+
+@pytest.mark.parametrize(
+    ("launch", "expected"),
+    [
+        ({}, "It moves the task's bytes at 2147 GB/s, 50% of the limit, so there is room."),
+        ({"registers": 128, "blocks_per_sm": 2}, "25% occupancy. Occupancy is held down by registers."),
+        ({"shared_bytes": 100_000, "blocks_per_sm": 2}, "held down by shared memory"),
+        ({"threads": 16, "blocks_per_sm": 32}, "no whole number of warps"),
+        ({"local_bytes": 96}, "96 bytes of local memory: registers spill"),
+        ({"blocks": 32}, "leaves 100 of 132 SMs idle"),
+        ({"blocks": 264}, "fills only 25%"),
+        ({"blocks": 1100}, "1.04 waves"),
+        ({"count": 3}, "It makes 3 launches"),
+    ],
+)
+def test_a_slow_kernel_is_told_why(launch, expected):
+    assert expected in words(250, **launch)
+
+
+def test_a_kernel_with_nothing_to_gain_is_not_sent_after_occupancy():
+    assert "little is left" in words(128, blocks=32) and "idle" not in words(128, blocks=32)
+    assert "Latency bounds" in words(2, "small", blocks=32) and "idle" not in words(2, "small", blocks=32)
+
+
+def test_real_counters_name_the_planted_faults():
+    gather, transpose = nsight.read_table(TABLE)
+    assert set(gather[0].values) == set(METRICS)
+    first, traffic = findings(gather, 2**26)
+    assert "bound by DRAM" in first and "loads use 12% of each 32-byte sector" in first and "conflicts" not in first
+    assert traffic.startswith("DRAM moves 4.")
+    (line,) = findings(transpose, 2**29)
+    assert "Bank conflicts cause 91%" in line and "coalesced" not in line
+
+
+@given(st.integers(0, len(TABLE)), st.text())
+def test_a_table_that_is_cut_or_mixed_with_output_still_reads(end, noise):
+    assert len(nsight.read_table(f"{noise}\n{TABLE[:end]}\n{noise}")) <= 2
+
+
+@given(st.lists(st.dictionaries(st.sampled_from(METRICS), st.floats(0, 1e12, allow_subnormal=False)), max_size=3))
+def test_any_counters_give_words(launches):
+    lines = findings([Counters(kernel="k", values=values) for values in launches], 1000)
+    assert len(lines) <= 2 and "nan%" not in str(lines)
+
+
+def test_nsight_compute_is_told_to_leave_the_clocks_alone():
+    assert nsight.OPTIONS[nsight.OPTIONS.index("--clock-control") + 1] == "none"
