@@ -97,6 +97,9 @@ def read_templates(folder: Path) -> dict[str, str]:
             raise InputError(f"{file} replaces no template.{suggest(file.name, known)}")
     if not (found := {name: read_text(folder / name) for name in sorted(known) if (folder / name).exists()}):
         raise InputError(f"{folder} holds no template.{suggest('', known)}")
+    for name, text in found.items():
+        if name != ANGLES and not text.strip():
+            raise InputError(f"{folder / name} is empty. Delete it, or write {{# nothing #}} in it if that is meant.")
     return found
 
 

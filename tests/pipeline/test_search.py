@@ -211,9 +211,12 @@ def test_a_repair_that_does_not_fit_its_model_gives_way_to_other_moves(search, e
     assert moves(run)[2] == ("speed_up", 1)
 
 
-def test_a_fault_in_any_template_costs_no_request(search, endpoint, tmp_path):
-    (tmp_path / "merge.md.j2").write_text("{{ other_parent.cod }}")
-    with pytest.raises(InputError, match="cannot give a merge prompt"):
+@pytest.mark.parametrize(
+    ("text", "words"), [("{{ other_parent.cod }}", "cannot give a merge prompt"), ("", "is empty"), (" \n", "is empty")]
+)
+def test_a_fault_in_any_template_costs_no_request(search, endpoint, tmp_path, text, words):
+    (tmp_path / "merge.md.j2").write_text(text)
+    with pytest.raises(InputError, match=words):
         search(templates=tmp_path)
     assert not endpoint.requests
 
