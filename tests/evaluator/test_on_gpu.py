@@ -87,6 +87,7 @@ def test_library_calls_count_and_its_own_share_is_told(on_gpu, plain):
 
 
 def test_a_forged_trace_changes_nothing_and_a_forged_stopwatch_is_refused(on_gpu, plain):
+    """It needs the GPU to itself: on a shared one the outside clock is not consulted."""
     slow = f"y = torch.empty_like(x)\n{LAUNCH}\nkernels.launch('spin', 1_000_000, grid=1, block=1)\nreturn y"
     trace = "torch._C._autograd._KinetoEvent.duration_ns = lambda _: 1\n"
     assert judge(on_gpu, kernel(trace + slow, LEAKY_CUDA + SPIN), TASK).time_us > 300
