@@ -23,7 +23,7 @@ from scripted_pool import ScriptedPool, real, write_tasks
 
 import kernelkiln
 from kernelkiln.pipeline.start import advance
-from kernelkiln.runs.store import read_run
+from kernelkiln.runs.store import open_outline
 from kernelkiln.runs.summary import findings
 from kernelkiln.runs.terminal import table
 
@@ -53,8 +53,7 @@ def measure(folder: Path, url: str) -> None:
     began = time.perf_counter()
     options = {"model": "scripted", "base_url": url, "attempts": ATTEMPTS, "patience": 0}
     advance(folder / "tasks", folder / "run", options, open_pool=ScriptedPool)
-    with read_run(folder / "run") as store:
-        run = store.read(texts=False)
+    run = open_outline(folder / "run")
     findings(run)
     seconds, command_mb, asked, count = time.perf_counter() - began, peak_mb(), run.spending.replies, len(run.attempts)
     assert asked == ATTEMPTS * len(run.tasks) and all(part.winner for part in run.tasks.values())

@@ -7,7 +7,7 @@ from kernelkiln.cli.options import DTypeOption, ScaleOption
 from kernelkiln.cli.output import say, tell
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Settings
-from kernelkiln.runs.store import read_run
+from kernelkiln.runs.store import open_outline
 from kernelkiln.runs.summary import findings, next_steps
 
 DEFAULTS = Settings()
@@ -96,8 +96,7 @@ def command(
     except (KeyboardInterrupt, Terminated) as stop:
         tell("Interrupted. The run is whole: repeat the command to go on.")
         raise Exit(TERMINATED if isinstance(stop, Terminated) else INTERRUPTED) from None
-    with read_run(out) as store:
-        result = store.read(texts=False)
+    result = open_outline(out)
     if all(part.error for part in result.tasks.values()):
         raise InputError("No task of this run can be used.")
     say("\n".join([*findings(result), "", "Next:", *(f"- {step}" for step in next_steps(result))]))

@@ -43,8 +43,8 @@ class Probe:
             _profiler(gpu, nvrtc),
             _neighbours(gpu),
             _nvcc(),
-            _sanitizer(),
-            _nsight(),
+            _toolkit_program("sanitizer", SANITIZER, "Winners will be marked as not sanitized."),
+            _toolkit_program("Nsight Compute", NSIGHT, "Diagnoses will go without hardware counters."),
         ]
 
     def containment(self) -> list[Check]:
@@ -160,18 +160,11 @@ def _nvcc() -> Check:
     return Check(name="extensions", state="ok", found="nvcc and a C++ compiler")
 
 
-def _sanitizer() -> Check:
-    if program := GpuBench().find_tool(SANITIZER):
-        return Check(name="sanitizer", state="ok", found=program)
-    remedy = "Winners will be marked as not sanitized. It comes with the CUDA toolkit."
-    return Check(name="sanitizer", state="absent", found="no compute-sanitizer on PATH", remedy=remedy)
-
-
-def _nsight() -> Check:
-    if program := GpuBench().find_tool(NSIGHT):
-        return Check(name="Nsight Compute", state="ok", found=program)
-    remedy = "Diagnoses will go without hardware counters. It comes with the CUDA toolkit."
-    return Check(name="Nsight Compute", state="absent", found=f"no {NSIGHT} on PATH", remedy=remedy)
+def _toolkit_program(name: str, program: str, loss: str) -> Check:
+    if found := GpuBench().find_tool(program):
+        return Check(name=name, state="ok", found=found)
+    remedy = f"{loss} It comes with the CUDA toolkit."
+    return Check(name=name, state="absent", found=f"no {program} on PATH", remedy=remedy)
 
 
 def _neighbours(gpu: Check) -> Check:

@@ -29,7 +29,6 @@ class Purse:
 
     def pay(self, attempt: Attempt) -> None:
         """Counts that the server left out are estimated from the text, or the budget would not hold."""
-        self.release(attempt.id)
         if not (attempt.reply and attempt.prompt) or attempt.recorded:
             return
         reply = attempt.reply

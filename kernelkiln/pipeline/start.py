@@ -86,10 +86,10 @@ def advance(
     began, news = time.monotonic(), News(progress)
     if max_minutes is not None and not max_minutes > 0:
         raise InputError("--max-minutes must be above 0.")
-    files = [Path(path) for path in listed(replies)]
+    files = [Path(path) for path in _listed(replies)]
     if files and not holds_a_run(folder):
         raise InputError(f"There is no run at {folder} to import replies into.")
-    request = read_request(listed(tasks), listed(seeds), {**options, **({"batch": True} if files else {})}, folder)
+    request = read_request(_listed(tasks), _listed(seeds), {**options, **({"batch": True} if files else {})}, folder)
     has_replies(request)
     results = [(path, read_results(path, request.settings.roster)) for path in files]
     devices = choose_devices(request.chosen.devices)
@@ -123,7 +123,7 @@ def advance(
         write_requests(store)
 
 
-def listed(paths: Paths) -> Sequence[str | Path]:
+def _listed(paths: Paths) -> Sequence[str | Path]:
     return [paths] if isinstance(paths, str | Path) else paths
 
 

@@ -52,8 +52,9 @@ def feedback(verdict: Verdict, short: bool = False) -> str:
     parts = [f"It is right at every shape, and scores {verdict.speedup:.3f}x.{own}", _table(heads, rows)]
     if not short:
         heaviest = sorted(verdict.results, key=lambda result: -result.weight)[:MAX_DIAGNOSED_SHAPES]
-        diagnoses = ((result.shape, verdict.diagnoses.get(result.shape)) for result in heaviest)
-        parts += ["\n- ".join([f"At shape {shape}:", *lines]) for shape, lines in diagnoses if lines]
+        diagnoses = verdict.diagnoses
+        shapes = [result.shape for result in heaviest if result.shape in diagnoses]
+        parts += ["\n- ".join([f"At shape {shape}:", *diagnoses[shape]]) for shape in shapes]
         parts += [f"Tuning {verdict.tuning}"] if verdict.tuning else []
     return "\n\n".join(parts)
 

@@ -38,8 +38,14 @@ RECORDS: dict[str, tuple[type[Record], dict[str, object]]] = {
 
 def open_run(folder: str | Path) -> Run:
     """Reads a run from its folder or its file. Safe while another process works on it."""
-    with read_run(folder) as store:
+    with _reading(folder) as store:
         return store.read()
+
+
+def open_outline(folder: Path) -> Run:
+    """As `open_run`, with the texts of prompts, replies and kernels left empty."""
+    with _reading(folder) as store:
+        return store.read(texts=False)
 
 
 def holds_a_run(folder: Path) -> bool:
@@ -52,7 +58,7 @@ def holds_a_run(folder: Path) -> bool:
 
 
 @contextlib.contextmanager
-def read_run(folder: str | Path) -> Iterator["Store"]:
+def _reading(folder: str | Path) -> Iterator["Store"]:
     path = Path(folder)
     file = path if path.is_file() else path / RUN_FILE
     if not file.is_file():
