@@ -31,9 +31,10 @@ from kernelkiln.evaluator.timing.trace import Sample
 from kernelkiln.evaluator.workers import sandbox
 from kernelkiln.records import Case, Kernel, LaunchFacts, Task, Weights
 from kernelkiln.runtime import DeviceFacts
-from kernelkiln.runtime.compiler import Source, compile_kernel
+from kernelkiln.runtime.compiler import compile_kernel
 from kernelkiln.runtime.kernels import replace_backend
 from kernelkiln.runtime.launch import Backend, Launch
+from kernelkiln.runtime.sources import Source
 
 COMPILE_OPTIONS: dict[str, dict[str, Any]] = {"compile": {}, "tuned": {"coordinate_descent_tuning": True}}
 # Longer than a checked call takes to queue.

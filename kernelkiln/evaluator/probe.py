@@ -20,8 +20,9 @@ from kernelkiln.evaluator.workers import sandbox
 from kernelkiln.evaluator.workers.limits import MB, Limits
 from kernelkiln.records import Check
 from kernelkiln.runtime import CompileError, DeviceFacts, ToolchainError
-from kernelkiln.runtime.compiler import Source, compile_kernel
+from kernelkiln.runtime.compiler import compile_kernel
 from kernelkiln.runtime.driver import check
+from kernelkiln.runtime.sources import Source
 from kernelkiln.runtime.toolchain import REMEDY, find_toolchain
 
 # As cuDriverGetVersion writes CUDA 13.0, which came with driver 580.

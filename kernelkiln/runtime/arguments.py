@@ -50,7 +50,7 @@ def _pointer(parameter: Parameter, value: object) -> bytes:
         raise _Mismatch(f"{_describe(value)}; pass the tensor itself, or None for a null pointer")
     if not value.is_cuda:
         raise _Mismatch("a tensor that is not on the GPU")
-    if not _may_point_to(parameter, value.dtype):
+    if not may_point_to(parameter, value.dtype):
         raise _Mismatch(f"a {value.dtype} tensor; to reinterpret its bits, pass tensor.view(dtype)")
     address = value.data_ptr()
     if address % parameter.alignment:
@@ -58,7 +58,7 @@ def _pointer(parameter: Parameter, value: object) -> bytes:
     return address.to_bytes(POINTER_BYTES, "little")
 
 
-def _may_point_to(parameter: Parameter, dtype: torch.dtype) -> bool:
+def may_point_to(parameter: Parameter, dtype: torch.dtype) -> bool:
     if expected := DTYPES.get((parameter.kind, parameter.size)):
         return dtype == expected
     if parameter.kind is Kind.UNSIGNED and parameter.size > 1:

@@ -4,12 +4,12 @@ import functools
 import hashlib
 import json
 import re
-from dataclasses import dataclass
 
-from . import cache
+from . import cache, shipped
 from .errors import CompileError, ToolchainError
 from .headers import STAND_INS, unusable_headers
-from .signature import Parameter, probe_expression, read_parameters
+from .signature import probe_expression, read_parameters
+from .sources import Binary, Source
 from .toolchain import Toolchain, find_toolchain
 
 # cuda.h and most pasted helpers declare functions with no __device__, which NVRTC otherwise refuses.
@@ -27,23 +27,11 @@ IDLE_FLAGS = re.compile(r"-O[0-3]|--?expt-(relaxed-constexpr|extended-lambda)")
 REFUSED_FLAGS = re.compile(r"(-I|--include-path|--pre-include|-include)|(-arch|--gpu-architecture|-gencode)")
 
 
-@dataclass(frozen=True)
-class Source:
-    name: str
-    text: str
-    flags: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Binary:
-    cubin: bytes
-    symbol: str
-    parameters: tuple[Parameter, ...]
-
-
 @functools.cache
 def compile_kernel(source: Source, kernel: str, arch: str) -> Binary:
     """`kernel` is a C++ name: `softmax`, `softmax<256, float>` or `ns::softmax`."""
+    if found := shipped.find(source, kernel, arch):
+        return found
     toolchain = find_toolchain()
     flags = _checked_flags(source.flags)
     identity = [source.name, source.text, kernel, flags, arch, toolchain.fingerprint, STAND_INS]

@@ -4,19 +4,24 @@ import ctypes
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from .arguments import convert
-from .compiler import Source, compile_kernel
+from .compiler import compile_kernel
 from .device import DeviceFacts
 from .driver import check
-from .errors import DriverError, LaunchError
+from .errors import LaunchError
 from .launch import PORTABLE_CLUSTER_BLOCKS, Launch
+from .packing import Packer
 from .signature import Parameter
+from .sources import Source
 
+# A grid follows the batch size, so a server meets thousands.
+MAX_READY_LAUNCHES = 2**14
 LAUNCH_ADVICE = {
     "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES": "the block needs more registers than one SM has",
     "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE": "the grid must fit on the GPU at once; see blocks_per_sm",
@@ -28,6 +33,66 @@ LAUNCH_ADVICE = {
 class _Loaded:
     function: Any
     parameters: tuple[Parameter, ...]
+    packer: Packer
+
+
+class _Slot:
+    """The memory that the driver reads during one launch."""
+
+    def __init__(self, launch: Launch, loaded: _Loaded) -> None:
+        self.config, self.stream = _config(launch, loaded.function), 0
+        self.config_address = ctypes.c_void_p(self.config.getPtr())
+        self.content = ctypes.create_string_buffer(sum(loaded.packer.sizes) + 1)
+        starts = itertools.accumulate(loaded.packer.sizes, initial=ctypes.addressof(self.content))
+        self.pointers = (ctypes.c_void_p * (len(loaded.parameters) + 1))(*starts)
+
+
+class ReadyLaunch:
+    """A launch on one device, with all done that does not depend on its arguments."""
+
+    def __init__(self, launch: Launch, device: int) -> None:
+        launch.check_limits(_facts(device))
+        self._launch, self._device = replace(launch, arguments=()), device
+        self._loaded = _load(launch.source, launch.kernel, device)
+        self._pack, self._is_empty = self._loaded.packer.pack, 0 in launch.grid
+        self._function = ctypes.c_void_p(int(self._loaded.function))
+        self._context = ctypes.c_void_p(int(_primary_context(device)))
+        self._make_current, self._submit = _library().cuCtxSetCurrent, _library().cuLaunchKernelEx
+        # The public current_stream() builds a Stream object, which costs more than the launch.
+        self._current_stream = torch._C._cuda_getCurrentRawStream
+        # Other threads run during the driver's call, so each launch takes a slot for itself.
+        self._idle: list[_Slot] = []
+
+    def __call__(self, arguments: Sequence[object]) -> None:
+        try:
+            slot = self._idle.pop()
+        except IndexError:
+            slot = _Slot(self._launch, self._loaded)
+        if not self._pack(slot.content, arguments, self._device):
+            slot.content.raw = self._convert(arguments)
+        if not self._is_empty:
+            if (stream := self._current_stream(self._device)) != slot.stream:
+                slot.config.hStream, slot.stream = _driver().CUstream(stream), stream
+            self._make_current(self._context)
+            if status := self._submit(slot.config_address, self._function, slot.pointers, None):
+                raise self._failure(_driver().CUresult(status).name)
+        self._idle.append(slot)
+
+    def _convert(self, arguments: Sequence[object]) -> bytes:
+        kernel, device = self._launch.kernel, self._device
+        converted = convert(kernel, self._loaded.parameters, arguments)
+        for value in arguments:
+            if isinstance(value, torch.Tensor) and value.get_device() != device:
+                raise LaunchError(f"{kernel} got a tensor on {value.device}, but cuda:{device} is current.")
+        _make_current(device)
+        return b"".join(part if isinstance(part, bytes) else part.encode() for part in converted)
+
+    def _failure(self, error: str) -> LaunchError:
+        launch, advice = self._launch, LAUNCH_ADVICE.get(error)
+        return LaunchError(
+            f"Launching {launch.kernel} with grid={launch.grid}, block={launch.block} and "
+            f"shared={launch.shared_bytes} failed: {error}" + (f" ({advice})." if advice else ".")
+        )
 
 
 class GpuBackend:
@@ -35,31 +100,8 @@ class GpuBackend:
         return _facts(torch.cuda.current_device())
 
     def launch(self, launch: Launch) -> None:
-        device = torch.cuda.current_device()
-        launch.check_limits(_facts(device))
-        loaded = _load(launch.source, launch.kernel, device)
-        converted = convert(launch.kernel, loaded.parameters, launch.arguments)
-        for value in launch.arguments:
-            if isinstance(value, torch.Tensor) and value.get_device() != device:
-                raise LaunchError(f"{launch.kernel} got a tensor on {value.device}, but cuda:{device} is current.")
-        if 0 in launch.grid:
-            return
-
-        _make_current(device)
-        parts = [part if isinstance(part, bytes) else part.encode() for part in converted]
-        content = ctypes.create_string_buffer(b"".join(parts))
-        starts = itertools.accumulate(map(len, parts), initial=ctypes.addressof(content))
-        pointers = (ctypes.c_void_p * (len(parts) + 1))(*starts)
-        # The public current_stream() builds a Stream object, which costs more than the launch.
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        try:
-            check(_submit(launch, loaded.function, stream, ctypes.addressof(pointers)))
-        except DriverError as error:
-            advice = LAUNCH_ADVICE.get(str(error))
-            raise LaunchError(
-                f"Launching {launch.kernel} with grid={launch.grid}, block={launch.block} and "
-                f"shared={launch.shared_bytes} failed: {error}" + (f" ({advice})." if advice else ".")
-            ) from None
+        form = (launch.grid, launch.block, launch.shared_bytes, launch.cluster, launch.cooperative)
+        _ready(torch.cuda.current_device(), launch.source, launch.kernel, form)(launch.arguments)
 
     def blocks_per_sm(self, source: Source, kernel: str, threads: int, shared_bytes: int) -> int:
         device = torch.cuda.current_device()
@@ -81,6 +123,17 @@ def _driver() -> Any:
     from cuda.bindings import driver
 
     return driver
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """For the two calls that each launch makes, where the bindings' conversions would take microseconds."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.lru_cache(MAX_READY_LAUNCHES)
+def _ready(device: int, source: Source, kernel: str, form: tuple[Any, ...]) -> ReadyLaunch:
+    return ReadyLaunch(Launch(source, kernel, (), *form), device)
 
 
 @functools.cache
@@ -118,15 +171,11 @@ def _load(source: Source, kernel: str, device: int) -> _Loaded:
     static = check(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
     dynamic = facts.max_shared_bytes_per_block - static
     check(driver.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
-    return _Loaded(function, binary.parameters)
+    return _Loaded(function, binary.parameters, Packer(binary.parameters))
 
 
-def _submit(launch: Launch, function: Any, stream: int, pointers: int) -> Any:
-    driver = _driver()
-    if launch.cluster is None and not launch.cooperative:
-        return driver.cuLaunchKernel(function, *launch.grid, *launch.block, launch.shared_bytes, stream, pointers, 0)
-
-    attributes = []
+def _config(launch: Launch, function: Any) -> Any:
+    driver, attributes = _driver(), []
     if launch.cluster is not None:
         if math.prod(launch.cluster) > PORTABLE_CLUSTER_BLOCKS:
             allowed = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
@@ -144,6 +193,6 @@ def _submit(launch: Launch, function: Any, stream: int, pointers: int) -> Any:
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
     config.sharedMemBytes = launch.shared_bytes
-    config.hStream = driver.CUstream(stream)
+    config.hStream = driver.CUstream(0)
     config.attrs, config.numAttrs = attributes, len(attributes)
-    return driver.cuLaunchKernelEx(config, function, pointers, 0)
+    return config

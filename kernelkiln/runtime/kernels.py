@@ -1,5 +1,6 @@
 """The launcher's API."""
 
+import functools
 import math
 import operator
 import os
@@ -7,12 +8,21 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .compiler import Source
-from .device import DeviceFacts
-from .gpu import GpuBackend
-from .launch import Backend, Launch, to_dims
+import torch
 
-_backend: Backend = GpuBackend()
+from .device import DeviceFacts
+from .gpu import MAX_READY_LAUNCHES, GpuBackend, ReadyLaunch
+from .launch import Backend, Launch, to_dims
+from .sources import Source
+
+_GPU = GpuBackend()
+_backend: Backend = _GPU
+
+
+@functools.cache
+def _ready_launches(_: Source) -> dict[tuple[object, ...], ReadyLaunch]:
+    """By the arguments as a launcher gives them, which spares a repeated launch all their checks."""
+    return {}
 
 
 def replace_backend(backend: Backend) -> None:
@@ -32,6 +42,7 @@ class Kernels:
         file = Path(caller).parent / path if caller else Path(path)
         listed = flags.split() if isinstance(flags, str) else flags
         self._source = Source(file.name, file.read_text(encoding="utf-8-sig"), tuple(listed))
+        self._ready = _ready_launches(self._source)
 
     def launch(
         self,
@@ -47,18 +58,31 @@ class Kernels:
 
         `kernel` is a C++ name with its template arguments, and `shared` is dynamic shared memory in bytes.
         """
-        _backend.launch(
-            Launch(
-                self._source,
-                kernel,
-                arguments,
-                to_dims("grid", grid),
-                to_dims("block", block),
-                operator.index(shared),
-                None if cluster is None else to_dims("cluster", cluster),
-                cooperative,
-            )
+        key = None
+        if _backend is _GPU:
+            key = (torch.cuda.current_device(), kernel, grid, block, shared, cluster, cooperative)
+            try:
+                ready = self._ready.get(key)
+            except TypeError:  # a list
+                ready = key = None
+            if ready is not None:
+                return ready(arguments)
+        launch = Launch(
+            self._source,
+            kernel,
+            arguments,
+            to_dims("grid", grid),
+            to_dims("block", block),
+            operator.index(shared),
+            None if cluster is None else to_dims("cluster", cluster),
+            cooperative,
         )
+        if key is None:
+            return _backend.launch(launch)
+        if len(self._ready) >= MAX_READY_LAUNCHES:
+            self._ready.clear()
+        ready = self._ready[key] = ReadyLaunch(launch, key[0])
+        return ready(arguments)
 
     def blocks_per_sm(self, kernel: str, *, block: int | Sequence[int], shared: int = 0) -> int:
         """How many such blocks fit on one SM at once, for sizing a persistent or cooperative grid."""

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from .compiler import Source
 from .device import DeviceFacts
 from .errors import LaunchError
+from .sources import Source
 
 Dims = tuple[int, int, int]
 

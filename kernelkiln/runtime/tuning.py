@@ -3,7 +3,7 @@
 import contextvars
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ Values = Mapping[str, object]
 Shapes = tuple[tuple[int, ...], ...]
 
 GLOBAL_NAME = "TUNED"
+_UNSET = object()
 
 
 def tune(name: str, default: Setting, *alternatives: Setting) -> Setting:
@@ -25,31 +26,43 @@ def tune(name: str, default: Setting, *alternatives: Setting) -> Setting:
 
 
 class Tuned:
-    """`by_shape` goes by the shapes of the tensors that `forward` is given."""
+    """`by_shape` goes by the shapes of the tensors that `forward` is given, and `backward` by that method's."""
 
-    def __init__(self, everywhere: Values | None = None, by_shape: Mapping[Shapes, Values] | None = None) -> None:
-        self._everywhere, self._by_shape = everywhere or {}, by_shape or {}
+    def __init__(
+        self,
+        everywhere: Values | None = None,
+        by_shape: Mapping[Shapes, Values] | None = None,
+        backward: Mapping[Shapes, Values] | None = None,
+    ) -> None:
+        self._everywhere, self._tables = everywhere or {}, {"forward": by_shape or {}, "backward": backward or {}}
         self._in_call = contextvars.ContextVar[Values | None]("tuned", default=None)
 
     def follow(self, model_class: Any) -> None:
-        """Has the class's `forward` say which shapes it was given."""
-        forward = model_class.forward
-
-        @functools.wraps(forward)
-        def with_values(*arguments: object, **named: object) -> object:
-            given = (*arguments, *named.values())
-            shapes = tuple(value.shape for value in given if isinstance(value, torch.Tensor))
-            before = self._in_call.set(self._by_shape.get(shapes, {}))
-            try:
-                return forward(*arguments, **named)
-            finally:
-                self._in_call.reset(before)
-
-        model_class.forward = with_values
+        """Has the class's `forward` and `backward` say which shapes they were given."""
+        for name, table in self._tables.items():
+            if hasattr(model_class, name):
+                setattr(model_class, name, self._following(getattr(model_class, name), table))
 
     def choose(self, name: str, listed: tuple[Setting, ...]) -> Setting:
         """A value that is not listed is passed over, since the launcher may have been edited since."""
-        for values in (self._in_call.get() or {}, self._everywhere):
-            if name in values and values[name] in listed:
-                return listed[listed.index(values[name])]
+        for values in (self._in_call.get(), self._everywhere):
+            if values and (value := values.get(name, _UNSET)) in listed:
+                return listed[listed.index(value)]
         return listed[0]
+
+    def _following(self, method: Callable[..., object], table: Mapping[Shapes, Values]) -> Callable[..., object]:
+        in_call = self._in_call
+
+        @functools.wraps(method)
+        def with_values(module: object, *arguments: object, **named: object) -> object:
+            before = in_call.set(table.get(shapes_of((*arguments, *named.values()) if named else arguments), {}))
+            try:
+                return method(module, *arguments, **named)
+            finally:
+                in_call.reset(before)
+
+        return with_values
+
+
+def shapes_of(arguments: Sequence[object]) -> Shapes:
+    return tuple([value.shape for value in arguments if isinstance(value, torch.Tensor)])

@@ -3,7 +3,8 @@ import re
 import pytest
 
 from kernelkiln.runtime import CompileError, ToolchainError, compiler, headers
-from kernelkiln.runtime.compiler import Source, compile_kernel
+from kernelkiln.runtime.compiler import compile_kernel
+from kernelkiln.runtime.sources import Source
 
 ARCH = "sm_90a"
 

@@ -17,9 +17,10 @@ from kernelkiln.evaluator.pretend import META, PassingForCuda, answer_for, comes
 from kernelkiln.records import Case, Gpu, Kernel, Task
 from kernelkiln.runtime import DeviceFacts, LaunchError
 from kernelkiln.runtime.arguments import convert
-from kernelkiln.runtime.compiler import Source, compile_kernel
+from kernelkiln.runtime.compiler import compile_kernel
 from kernelkiln.runtime.kernels import replace_backend
 from kernelkiln.runtime.launch import Launch
+from kernelkiln.runtime.sources import Source
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ from kernelkiln.evaluator.building.extensions import Built, Extension, Library
 from kernelkiln.records import Gpu
 from kernelkiln.runtime import CompileError, DeviceFacts, ToolchainError
 from kernelkiln.runtime.cache import cache_folder
-from kernelkiln.runtime.compiler import Source, compile_kernel
+from kernelkiln.runtime.compiler import compile_kernel
+from kernelkiln.runtime.sources import Source
 from kernelkiln.runtime.toolchain import find_toolchain
 
 # Builds give way to the processes that are being timed.

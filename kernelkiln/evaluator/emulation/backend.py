@@ -14,8 +14,8 @@ from kernelkiln.evaluator.workers import channel
 from kernelkiln.records import Refused
 from kernelkiln.runtime import DeviceFacts, TensorMap
 from kernelkiln.runtime.arguments import convert
-from kernelkiln.runtime.compiler import Source
 from kernelkiln.runtime.launch import Launch
+from kernelkiln.runtime.sources import Source
 
 # Each takes about a second.
 MAX_PROGRAMS = 8

@@ -16,9 +16,9 @@ from pathlib import Path
 from kernelkiln.evaluator.emulation.findings import COMPILER
 from kernelkiln.evaluator.emulation.translation import STAND_INS, translate, what_is_lacking
 from kernelkiln.runtime import DeviceFacts
-from kernelkiln.runtime.compiler import Source
 from kernelkiln.runtime.launch import Dims
 from kernelkiln.runtime.signature import decode_parameter
+from kernelkiln.runtime.sources import Source
 from kernelkiln.runtime.toolchain import SHIMS
 
 HERE = Path(__file__).parent

@@ -13,9 +13,9 @@ from kernelkiln.evaluator.building.forms import Candidate
 from kernelkiln.evaluator.correctness import weights
 from kernelkiln.evaluator.replaying.job import FINISHED_FILE, JOB_FILE, MARKER, STARTED_FILE, Job
 from kernelkiln.evaluator.workers import sandbox
-from kernelkiln.runtime.compiler import Source
 from kernelkiln.runtime.gpu import GpuBackend
 from kernelkiln.runtime.launch import Launch
+from kernelkiln.runtime.sources import Source
 
 GPU = torch.device("cuda", 0)
 # The second meets whatever the first left in scratch space.

@@ -11,9 +11,9 @@ import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from kernelkiln.evaluator.timing.trace import CLOSE, FLUSH, JOIN, SPIN, Activity, Sample, read_samples
-from kernelkiln.runtime.compiler import Source
 from kernelkiln.runtime.gpu import GpuBackend
 from kernelkiln.runtime.launch import Launch
+from kernelkiln.runtime.sources import Source
 
 Result = TypeVar("Result")
 
