@@ -62,6 +62,40 @@ def get_init_inputs():
 """,
 )
 
+GAIN = Task(
+    name="gain",
+    source="""\
+import torch
+
+rows = 7
+cols = 48
+
+
+class Model(torch.nn.Module):
+    def __init__(self, cols, shift=0.5):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.rand(cols) + 0.5)
+        self.shift = shift
+
+    def forward(self, x):
+        return (x + self.shift) * self.gain
+
+
+def get_inputs():
+    return [torch.randn(rows, cols)]
+
+
+def get_init_inputs():
+    return [cols]
+""",
+).with_backward()
+GAIN_CONSTRUCTOR = """
+def __init__(self, cols, shift=0.5):
+    super().__init__()
+    self.gain = torch.nn.Parameter(torch.rand(cols) + 0.5)
+    self.shift = shift
+"""
+
 LEAKY_CUDA = """\
 __global__ void leaky(const float* x, float* y, int count) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
@@ -135,6 +169,17 @@ def stand_in_kernel(body="return torch.where(x > 0, x, 0.1 * x)", **options):
     """For cpu_bench: `body` computes with torch, after a launch that does nothing."""
     body = textwrap.dedent(body)
     return kernel(f'kernels.launch("idle", grid=1, block=1)\n{body}', "__global__ void idle() {}\n", **options)
+
+
+def gain_kernel(
+    backward="return grad_output * self.gain, (grad_output * (x + self.shift)).sum(0)",
+    asks_for="x",
+    forward="return (x + self.shift) * self.gain",
+    members=GAIN_CONSTRUCTOR,
+):
+    """For cpu_bench and GAIN."""
+    method = f'def backward(self, grad_output, {asks_for}):\n    kernels.launch("idle", grid=1, block=1)\n'
+    return stand_in_kernel(forward, members=members + (method + textwrap.indent(backward, "    ") if backward else ""))
 
 
 def reply_with(kernel, idea="Try this."):

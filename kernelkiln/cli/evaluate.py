@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from kernelkiln.cli.options import DTypeOption, ScaleOption
+from kernelkiln.cli.options import BackwardOption, DTypeOption, ScaleOption
 from kernelkiln.cli.output import say, say_json
 from kernelkiln.errors import InputError
 from kernelkiln.records import DEFAULT_TIMEOUT
@@ -26,6 +26,7 @@ def command(
     tf32: Annotated[bool | None, Option("--tf32/--no-tf32", help="Allow TF32. Default: the task's setting.")] = None,
     dtype: DTypeOption = None,
     scale: ScaleOption = None,
+    backward: BackwardOption = None,
     as_json: Annotated[bool, Option("--json", help="One line of JSON a kernel.")] = False,
 ) -> None:
     """Judge a kernel against a task, with no model."""
@@ -39,7 +40,7 @@ def command(
         raise InputError("Give either TASK and KERNEL, or --list PAIRS.tsv.")
 
     refusals = set()
-    verdicts = evaluate_pairs(pairs, timeout, gpu, sanitize, task_settings(rtol, atol, tf32, dtype, scale))
+    verdicts = evaluate_pairs(pairs, timeout, gpu, sanitize, task_settings(rtol, atol, tf32, dtype, scale, backward))
     for (task_path, kernel_path), verdict in zip(pairs, verdicts, strict=True):
         if as_json:
             say_json({"task": str(task_path), "kernel": str(kernel_path), **verdict_data(verdict)})

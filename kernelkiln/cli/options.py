@@ -10,3 +10,6 @@ DTypeOption = Annotated[
 ScaleOption = Annotated[
     float | None, Option(metavar="F", help="Shrink tasks to this share of their memory, such as 0.25.")
 ]
+BackwardOption = Annotated[
+    bool | None, Option("--backward/--no-backward", help="Judge gradients too. Default: the task's setting.")
+]

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from kernelkiln.cli.options import DTypeOption, ScaleOption
+from kernelkiln.cli.options import BackwardOption, DTypeOption, ScaleOption
 from kernelkiln.cli.output import say, tell
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Settings
@@ -55,6 +55,7 @@ def command(
     dry_run: Annotated[bool, Option("--dry-run", help="Show the first prompt and an estimate, and stop.")] = False,
     dtype: DTypeOption = None,
     scale: ScaleOption = None,
+    backward: BackwardOption = None,
 ) -> None:
     """Generate, judge and refine kernels. Repeat the command to resume. Budgets and models go in a run.toml."""
     from kernelkiln.pipeline.preview import preview
@@ -83,6 +84,7 @@ def command(
         "devices": devices,
         "dtype": dtype,
         "scale": scale,
+        "backward": backward,
     }
     if dry_run:
         say(preview(read_request(tasks or [], seed or [], options, out)))

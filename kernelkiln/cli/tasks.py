@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from kernelkiln.cli.options import DTypeOption, ScaleOption
+from kernelkiln.cli.options import BackwardOption, DTypeOption, ScaleOption
 from kernelkiln.cli.output import say, say_json, tell
 from kernelkiln.errors import InputError
 from kernelkiln.records import Task, TaskFacts
@@ -28,6 +28,7 @@ def command(
     check: Annotated[bool, Option("--check", help="Also run each reference, as a run does first.")] = False,
     dtype: DTypeOption = None,
     scale: ScaleOption = None,
+    backward: BackwardOption = None,
     gpu: Annotated[str | None, Option(metavar="NAME", help="The GPU to fit, if none is here. Default: H100.")] = None,
     as_json: Annotated[bool, Option("--json", help="One line of JSON a task.")] = False,
 ) -> None:
@@ -43,7 +44,7 @@ def command(
     from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
     from kernelkiln.evaluator.pairs import task_settings
 
-    settings, found = task_settings(dtype=dtype, scale=scale), list[tuple[str, Path]]()
+    settings, found = task_settings(dtype=dtype, scale=scale, backward=backward), list[tuple[str, Path]]()
     for path in map(Path, paths or [str(BUILTIN)]):
         try:
             found += named_tasks(path).items()

@@ -141,6 +141,9 @@ class GpuBench:
             return len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
         return None
 
+    def on_another_stream(self) -> contextlib.AbstractContextManager[object]:
+        return torch.cuda.stream(torch.cuda.Stream())
+
     def synchronize(self) -> None:
         torch._C._cuda_synchronize()
 

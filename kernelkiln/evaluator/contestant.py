@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._functorch import config as functorch_config
 
-from kernelkiln.evaluator import loading
+from kernelkiln.evaluator import backward, loading
 from kernelkiln.evaluator.bench import GpuBench
 from kernelkiln.evaluator.building.forms import Candidate
 from kernelkiln.evaluator.correctness.fences import Fences
@@ -29,7 +30,7 @@ from kernelkiln.evaluator.faults import Refusal, blame
 from kernelkiln.evaluator.timing.stopwatch import Stopwatch
 from kernelkiln.evaluator.timing.trace import Sample
 from kernelkiln.evaluator.workers import sandbox
-from kernelkiln.records import Case, Kernel, LaunchFacts, Task, Weights
+from kernelkiln.records import Case, Gradients, Kernel, LaunchFacts, Task, Weights
 from kernelkiln.runtime import DeviceFacts
 from kernelkiln.runtime.compiler import compile_kernel
 from kernelkiln.runtime.kernels import replace_backend
@@ -76,6 +77,8 @@ class Contestant:
     _exchange: Exchange
     _fitting: Fitting
     _model: Callable[..., Any]
+    _original: Callable[[], torch.nn.Module]
+    _baseline_backward: backward.Autograd | None = None
     _earlier: EarlierResults
     _held: list[torch.Tensor]
     """The last result. A baseline keeps it too, so that its memory is used as a kernel's is."""
@@ -87,13 +90,14 @@ class Contestant:
         self._bench = pkgutil.resolve_name(bench)()
         self._stopwatch = self._bench.stopwatch(timer)
         self._send_launches_to(self._bench.backend)
+        self._renamed: set[tuple[str, str]] = set()
 
     def take_task(self, task: Task, shared: str) -> None:
         self._task, self._window = task, self._bench.open_shared(shared)
         loading.set_precision(task)
 
     def leave_task(self) -> None:
-        for held in ("_model", "_fitting", "_exchange", "_earlier", "_held"):
+        for held in ("_model", "_original", "_baseline_backward", "_fitting", "_exchange", "_earlier", "_held"):
             vars(self).pop(held, None)
         torch.compiler.reset()
         gc.collect()
@@ -113,26 +117,34 @@ class Contestant:
         with self._running():
             module = loading.load_task(self._task, case.shape, device)
             own_class = self._candidate.model_class(module) if self._candidate else module.Model
-            build, original = (
+            build, self._original = (
                 functools.partial(loading.construct, found, module, self._task, device)
                 for found in (own_class, module.Model)
             )
-            self._fitting = Fitting(build, original, case.facts)
+            self._fitting = Fitting(build, self._original, case.facts)
             self._bench.synchronize()
         return self._fitting.kept
 
     def take_weights(self, baseline: str | None) -> Weights:
         with self._running():
-            self._model, matched = self._fitting.fit(self._exchange.state)
+            model, matched = self._fitting.fit(self._exchange.state)
+            self._model, self._baseline_backward = model, None
+            self._renamed |= {(name, path) for name, path in self._fitting.pairs.items() if name != path}
             if baseline in COMPILE_OPTIONS:
                 torch.compiler.reset()
                 self._model = torch.compile(self._model, dynamic=False, options=COMPILE_OPTIONS[baseline])
+            if wanted := self._case.facts.backward:
+                self._turn_to_backward(model, wanted)
             self._bench.synchronize()
         return matched
 
+    def renamed_weights(self) -> list[tuple[str, str]]:
+        return sorted(self._renamed)
+
     def checked_call(self, layout: Layout | None = None, required: bool = True) -> bool:
         """Gives whether a scalar came as a tensor of one element. Only a `required` call must launch a kernel."""
-        with self._running(), self._laid_out(layout) as inputs:
+        stream = self._bench.on_another_stream() if layout == "other_stream" else contextlib.nullcontext()
+        with self._running(), stream, self._laid_out(layout) as inputs:
             with Fences(self._bench.device, self._memory_bytes // 4) as fences:
                 returned = self._call(inputs, required)
             self._bench.synchronize()
@@ -168,8 +180,9 @@ class Contestant:
         return False
 
     def queue(self, calls: int) -> None:
-        model, inputs = self._model, self._exchange.inputs
         with self._running():
+            self._run_the_baselines_forward()
+            model, inputs = self._model, self._exchange.inputs
             began = time.perf_counter()
             for _ in range(calls):
                 model(*inputs)
@@ -185,6 +198,7 @@ class Contestant:
     def timed_call(self) -> None:
         inputs = self._exchange.inputs
         with self._running():
+            self._run_the_baselines_forward()
             self._hand_over(self._stopwatch.time(lambda: self._call(inputs, True)), inputs)
 
     def finish_samples(self) -> list[Sample]:
@@ -194,6 +208,23 @@ class Contestant:
     def symbols(self) -> list[str]:
         return sorted(self._counter.symbols() | self._candidate.symbols) if self._candidate else []
 
+    def _turn_to_backward(self, model: torch.nn.Module, wanted: Gradients) -> None:
+        if not self._candidate:
+            # Or a compiled backward could not run twice on one forward, as the wall clock needs.
+            functorch_config.donated_buffer = False
+            self._baseline_backward = backward.Autograd(model, wanted, run=self._model)
+        elif self._candidate.kernel.backward:
+            self._model = backward.own_backward(model, self._candidate.kernel, wanted, self._fitting.pairs)
+        else:
+            (original := self._original()).load_state_dict(self._exchange.state)
+            self._model = backward.Autograd(original, wanted)
+
+    def _run_the_baselines_forward(self) -> None:
+        """Untimed, so that a baseline's backward has all that its forward saves."""
+        if self._baseline_backward:
+            call = self._baseline_backward.after_forward(self._exchange.inputs, retain_graph=True)
+            self._model = lambda *_: call()
+
     def _send_launches_to(self, backend: Backend) -> None:
         self._counter = _Counting(backend)
         replace_backend(self._counter)
@@ -201,8 +232,9 @@ class Contestant:
     def _call(self, inputs: list[Any], required: bool) -> object:
         before = self._counter.launches
         returned = self._model(*inputs)
-        if required and self._candidate and self._candidate.kernel.form == "native":
-            launches_a_kernel(self._counter.launches - before)  # other forms' launches show only in the trace
+        kernel, shape = self._candidate and self._candidate.kernel, self._case.shape
+        if required and kernel and kernel.form == "native" and kernel.works_at(shape):  # the trace shows other forms'
+            launches_a_kernel(self._counter.launches - before, shape.backward)
         return returned
 
     def _hand_over(self, returned: object, inputs: list[Any]) -> bool:
@@ -228,7 +260,7 @@ class Contestant:
         places = [place for place, value in enumerate(given) if isinstance(value, torch.Tensor)]
         copies = {place: empty_in(layout, given[place]) for place in places}
         self._bench.synchronize()
-        if layout == "late":
+        if layout in ("late", "other_stream"):
             self._stopwatch.hold(LATE_SECONDS)
         for place in places:
             copies[place].copy_(given[place])

@@ -22,9 +22,7 @@ Window = Callable[[int, int], torch.Tensor]
 def exchange_bytes(facts: TaskFacts) -> int:
     def needed(shape: ShapeFacts) -> int:
         fences = sum(2 * FENCE_BYTES + _alignment(given.tensor) for given in shape.inputs if given.tensor)
-        return (
-            shape.bytes_moved + fences + ALLOCATOR_BYTES * (len(shape.inputs) + len(shape.state) + len(shape.outputs))
-        )
+        return shape.bytes_held + fences + ALLOCATOR_BYTES * (len(shape.inputs) + len(shape.state) + len(shape.outputs))
 
     shapes = (*facts.shapes.values(), *(case.facts for case in (*facts.in_range, *facts.neighbours)))
     return _round_up(max(map(needed, shapes)), PAGE_BYTES)

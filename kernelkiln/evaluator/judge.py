@@ -39,6 +39,10 @@ WEIGHT_NOTES: dict[Weights, str] = {
     "same_seed": "Some of the task's weights match none of its tensors, so they were not randomised: "
     "it was judged on those that one seed gives both.",
 }
+BACKWARD_NOTES: dict[str | None, str] = {
+    None: "It has no backward, so its backward times are those of PyTorch running the reference again.",
+    "autograd": "It has no backward method, so its backward times include running forward again under autograd.",
+}
 UNSEEN = "CUDA events do not show whether it launched a kernel of its own."
 
 
@@ -68,18 +72,23 @@ class Judge:
             shared = self._station.is_shared()
             timed = [self._time(trials, entrant, case) for case in self._facts.timed(self._task)]
             shared, weights = shared or self._station.is_shared(), entrant.weights
+            renamed = entrant.call("renamed_weights", tuple[tuple[str, str], ...]) if weights == "by_value" else ()
             probes = trials.probe(entrant, functools.partial(self._entrant, kernel), min(self._timeout, PROBE_SECONDS))
         measured = baselines()
         unseen = kernel.form != "native" and measured.environment.timer == "events"
+        lacks = next((shape for shape in self._task.shapes if not kernel.works_at(shape)), None)
+        notes = (*trials.notes(), WEIGHT_NOTES.get(weights), UNSEEN * unseen, *measured.notes)
         return Verdict(
             status="passed",
             reason=self._reason(),
             environment=measured.environment,
             results=tuple(_result(found, measured) for found in timed),
             largest_error=trials.largest_error,
-            notes=tuple(filter(None, (*trials.notes(), WEIGHT_NOTES.get(weights), UNSEEN * unseen, *measured.notes))),
+            notes=tuple(filter(None, (*notes, BACKWARD_NOTES.get(kernel.backward) if self._task.backward else None))),
             precision=self._facts.shapes[self._task.main_shape.name].result_precision,
             weights=weights,
+            renamed=renamed,
+            lacks=("backward" if lacks.backward else "forward") if lacks else None,
             scale=self._task.scale,
             probes=tuple(probes),
             shared_gpu=shared or SHARED in measured.notes,
@@ -135,7 +144,7 @@ class Judge:
             yield entrant
 
     def _load(self, entrant: Entrant, kernel: Kernel) -> None:
-        entrant.call("load_kernel", kernel=kernel, triton_cache=self._builds.triton_cache(kernel))
+        entrant.load(kernel, self._builds.triton_cache(kernel))
 
     def _time(self, trials: Trials, entrant: Entrant, case: Case) -> _Timed:
         """A time well under the floor must hold again, on new weights."""

@@ -14,6 +14,7 @@ import torch
 
 from kernelkiln.evaluator.faults import TASK_FILE, Refusal
 from kernelkiln.records import TASK_MODULE, Shape, ShapeFacts, Task, TensorFacts
+from kernelkiln.runtime.gradients import as_outputs
 from kernelkiln.tasks.source import with_sizes
 
 # Reference and kernel are built under one seed, so that their weights can be matched by value.
@@ -79,8 +80,8 @@ def construct(model_class: Any, task_module: ModuleType, task: Task, device: tor
     return model.train() if task.training else model.eval()
 
 
-def make_inputs(task_module: ModuleType, task: Task, device: torch.device) -> list[Any]:
-    """A task that seeds its own inputs gets fresh ones all the same."""
+def make_inputs(task_module: ModuleType, task: Task, device: torch.device, keep_marks: bool = False) -> list[Any]:
+    """A task that seeds its own inputs gets fresh ones all the same. `keep_marks` keeps `requires_grad`."""
     with device, mock.patch.object(torch, "manual_seed", lambda _: torch.default_generator):
         values = task_module.get_inputs()
     if not isinstance(values, list | tuple):
@@ -88,7 +89,7 @@ def make_inputs(task_module: ModuleType, task: Task, device: torch.device) -> li
 
     def placed(tensor: torch.Tensor) -> torch.Tensor:
         dtype = getattr(torch, task.dtype) if task.dtype and tensor.is_floating_point() else None
-        return tensor.detach().to(device, dtype)
+        return tensor.detach().to(device, dtype).requires_grad_(keep_marks and tensor.requires_grad)
 
     return [placed(value) if isinstance(value, torch.Tensor) else value for value in values]
 
@@ -108,13 +109,12 @@ def arguments(facts: ShapeFacts, tensor_for: Callable[[str, TensorFacts], torch.
     ]
 
 
-def as_outputs(returned: object) -> list[Any]:
-    return list(returned) if isinstance(returned, tuple | list) else [returned]
-
-
 def outputs_match_the_task(returned: object, facts: ShapeFacts, loose_scalars: bool = False) -> list[torch.Tensor]:
     """With `loose_scalars`, any tensor of one element will do for a scalar."""
     outputs = as_outputs(returned)
+    if facts.backward and len(outputs) != len(facts.outputs):
+        wanted = ", ".join(facts.backward.of)
+        raise Refusal("incorrect", f"backward must return the gradients of {wanted}, and returned {len(outputs)}.")
     if isinstance(returned, tuple | list) == facts.returns_tensor or len(outputs) != len(facts.outputs):
         wanted = "one tensor" if facts.returns_tensor else f"a tuple of {len(facts.outputs)} tensors"
         size = f" of {len(outputs)}" if isinstance(returned, tuple | list) else ""
@@ -122,11 +122,12 @@ def outputs_match_the_task(returned: object, facts: ShapeFacts, loose_scalars: b
     for number, (output, expected) in enumerate(zip(outputs, facts.outputs, strict=True)):
         # A subclass could put off its work until it is read, which is after the clock stops.
         if type(output) is not torch.Tensor:
-            found = f"a {type(output).__name__}"
+            found = "missing" if output is None and facts.backward else f"a {type(output).__name__}"
         elif loose_scalars and not expected.shape and output.numel() == 1:
             found = f"{dtype_name(output.dtype)}[]"
         else:
             found = f"{dtype_name(output.dtype)}{list(output.shape)}"
         if found != str(expected):
-            raise Refusal("incorrect", f"Output {number} is {found}, but the reference gives {expected}.")
+            name = facts.output_name(number) if facts.backward else f"Output {number}"
+            raise Refusal("incorrect", f"{name} is {found}, but the reference gives {expected}.")
     return outputs

@@ -32,7 +32,7 @@ def too_large(task: Task, facts: TaskFacts, memory_bytes: int) -> str | None:
 
 def may_fit(task: Task, facts: TaskFacts, memory_bytes: int) -> None:
     """Refuses only what is sure not to, since a GPU's fused operations hold less than the estimate."""
-    if JUDGES_COPIES * max(shape.bytes_moved for shape in facts.shapes.values()) > memory_bytes:
+    if JUDGES_COPIES * max(shape.bytes_held for shape in facts.shapes.values()) > memory_bytes:
         raise Refusal("bad_task", advice(task, facts, memory_bytes))
 
 

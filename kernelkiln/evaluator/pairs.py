@@ -30,12 +30,14 @@ def evaluate(
     tf32: bool | None = None,
     dtype: str | None = None,
     scale: float | None = None,
+    backward: bool | None = None,
 ) -> Verdict:
     """`timeout` bounds the kernel's running, in seconds. `gpu` is the target where none is present.
 
-    `rtol`, `atol`, `tf32` and `dtype` replace the task's own settings. `scale` shrinks it to that share of its memory.
+    `scale` shrinks the task to that share of its memory. The other options replace its own settings.
     """
-    (verdict,) = evaluate_pairs([(task, kernel)], timeout, gpu, sanitize, task_settings(rtol, atol, tf32, dtype, scale))
+    settings = task_settings(rtol, atol, tf32, dtype, scale, backward)
+    (verdict,) = evaluate_pairs([(task, kernel)], timeout, gpu, sanitize, settings)
     return verdict
 
 
@@ -45,13 +47,14 @@ def task_settings(
     tf32: bool | None = None,
     dtype: str | None = None,
     scale: float | None = None,
+    backward: bool | None = None,
 ) -> dict[str, object]:
     """The fields of a task that these options replace."""
     if atol is not None and rtol is None:
         raise InputError("--atol needs --rtol.")
     tolerance = None if rtol is None else validate(Tolerance, {"rtol": rtol, "atol": atol}, "options")
     given = {name: value for name, value in (("tolerance", tolerance), ("tf32", tf32)) if value is not None}
-    return given | validate(Settings, {"dtype": dtype, "scale": scale}, "options").for_tasks
+    return given | validate(Settings, {"dtype": dtype, "scale": scale, "backward": backward}, "options").for_tasks
 
 
 def evaluate_pairs(
@@ -89,7 +92,7 @@ def read_and_inspect(
 ) -> tuple[Task, TaskFacts]:
     """Raises Refusal for any fault of the task, in its text or in its running."""
     try:
-        task = read_task(name).model_copy(update=settings)
+        task = read_task(name).as_set(settings or {})
     except InputError as error:
         raise Refusal("bad_task", str(error)) from None
     task = evaluator.scale(task)

@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from kernelkiln.errors import SetupError
@@ -15,7 +16,7 @@ from kernelkiln.evaluator.faults import NO_MEMORY, Refusal
 from kernelkiln.evaluator.workers.client import HARNESS_SECONDS, ForkServer, Worker, WorkerFailed
 from kernelkiln.evaluator.workers.sandbox import SHARED_MEMORY
 from kernelkiln.evaluator.workers.suspect import Service, Suspect
-from kernelkiln.records import Case, Environment, Task, TaskFacts, Weights
+from kernelkiln.records import Case, Environment, Kernel, Task, TaskFacts, Weights
 
 REFEREE = "kernelkiln.evaluator.referee:Referee"
 CONTESTANT = "kernelkiln.evaluator.contestant:Contestant"
@@ -29,6 +30,11 @@ class Entrant:
     baseline: str | None = None
     weights: Weights = "by_name"
     at_fault: bool = False
+    kernel: Kernel | None = None
+
+    def load(self, kernel: Kernel, triton_cache: Path) -> None:
+        self.kernel = kernel
+        self.call("load_kernel", kernel=kernel, triton_cache=triton_cache)
 
     def call(self, method: str, returns: Any = None, /, **arguments: object) -> Any:
         with self.to_blame():

@@ -32,7 +32,7 @@ class Watchers:
         """Raises Refusal for a finding."""
         if not (program := self.station.ask("find_tool", str | None, name=review.SANITIZER)):
             return review.MISSING
-        required, extra = review.cases_to_sanitize(self.task, self.facts, verdict)
+        required, extra = map(self._its_own, review.cases_to_sanitize(self.task, self.facts, verdict))
         groups = [[case.shape for case in cases] for cases in (required, extra)]
         outcomes, extras = review.run_tools(self.server, program, self._job(required + extra), groups)
         return review.conclude([case.name for case in required], outcomes, [case.name for case in extra], extras)
@@ -41,7 +41,8 @@ class Watchers:
         """Nothing that happens here counts against the kernel."""
         if not (program := self.station.ask("find_tool", str | None, name=nsight.NSIGHT)):
             return f"{nsight.NSIGHT} is not installed."
-        cases = sorted(self.facts.timed(self.task), key=lambda case: -case.shape.weight)[:MAX_PROFILED_SHAPES]
+        cases = sorted(self._its_own(self.facts.timed(self.task)), key=lambda case: -case.shape.weight)
+        del cases[MAX_PROFILED_SHAPES:]
         try:
             job = self._job(cases).model_copy(update={"profiled": True})
             with start_watcher(self.server, nsight.WORKER) as worker:
@@ -57,6 +58,9 @@ class Watchers:
         }
         return Profile(findings=findings, problem=None if findings else reading.problem)
 
+    def _its_own(self, cases: Sequence[Case]) -> list[Case]:
+        return [case for case in cases if self.kernel.works_at(case.shape)]
+
     def _job(self, cases: Sequence[Case]) -> Job:
         extensions: dict[str, Built] = {}
 
@@ -68,6 +72,7 @@ class Watchers:
             task=self.task,
             shapes=tuple(case.shape for case in cases),
             kernel=self.kernel,
+            gradients={case.name: case.facts.backward for case in cases if case.facts.backward},
             symbols=tuple(symbols),
             extensions=extensions,
             triton_cache=self.builds.triton_cache(self.kernel),

@@ -116,14 +116,16 @@ def _matches(pattern: str, file: Path | None, stored: Collection[str]) -> Iterat
 
 
 def _as_set(task: Task, settings: Settings, known: TaskRun | None, given: Collection[str]) -> Task:
-    """A task of the run keeps its scale and dtype unless this command gives them, so one task can be scaled alone."""
+    """A task of the run keeps these settings unless this command gives them, so that one task can be scaled alone."""
     chosen = {"scale": None} | settings.for_tasks
     if known and known.task.source:
         if "scale" not in given:
             chosen["scale"] = known.task.scale
         if "dtype" not in given and settings.dtype:
             chosen["dtype"] = known.task.dtype
-    return task.model_copy(update=chosen)
+        if "backward" not in given and settings.backward is not None:
+            chosen["backward"] = known.task.backward
+    return task.as_set(chosen)
 
 
 def _is_unchanged(task: Task, known: TaskRun | None) -> None:

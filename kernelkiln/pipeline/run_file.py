@@ -17,7 +17,7 @@ MODEL_VARIABLE = "KERNELKILN_MODEL"
 # They describe one model, so they do not pass to the next.
 MODELS_OWN = ("prices", "context_tokens", "extra_body")
 # What the run's results rest on stays, even when it is taken out of the file.
-STAYING = {"cold", "dtype", "scale"}
+STAYING = {"cold", "dtype", "scale", "backward"}
 COMMANDS_OWN = ("out", "seed", "seeds", "replies", "max_minutes", "dry_run")
 MAX_SHOWN = 60
 

@@ -46,6 +46,7 @@ def run(
     reasoning_effort: str | None = None,
     dtype: str | None = None,
     scale: float | None = None,
+    backward: bool | None = None,
     progress: Progress = lambda _: None,
     **settings: Any,
 ) -> Run:
@@ -67,6 +68,7 @@ def run(
         "reasoning_effort": reasoning_effort,
         "dtype": dtype,
         "scale": scale,
+        "backward": backward,
     }
     advance(tasks, Path(out), options | settings, seeds, replies, max_minutes, progress)
     return open_run(out)

@@ -49,6 +49,8 @@ def feedback(verdict: Verdict, short: bool = False) -> str:
     heads = ["shape", "weight", "this code, µs", "fastest PyTorch, µs", "speedup", "floor, µs", "share of floor speed"]
     shares = [result.timing.own_share for result in verdict.results if result.timing.own_share is not None]
     own = f" Its own kernels do {min(shares):.0%} of the GPU's work." if shares and min(shares) < MOSTLY_OWN else ""
+    if verdict.lacks:
+        own = f" It has no {verdict.lacks} of its own, so PyTorch did that pass for it. Write one."
     parts = [f"It is right at every shape, and scores {verdict.speedup:.3f}x.{own}", _table(heads, rows)]
     if not short:
         heaviest = sorted(verdict.results, key=lambda result: -result.weight)[:MAX_DIAGNOSED_SHAPES]

@@ -121,6 +121,7 @@ class Settings(ModelOptions):
     timeout: float = Field(default=DEFAULT_TIMEOUT, gt=0, le=MAX_TIMEOUT)
     dtype: DType | None = None
     scale: Scale | None = None
+    backward: bool | None = None
     from_file: tuple[str, ...] = ()
     """The keys whose values a run.toml gave. One that is taken out of the file goes back to its default."""
 
@@ -150,7 +151,7 @@ class Settings(ModelOptions):
     @property
     def for_tasks(self) -> dict[str, object]:
         """Those that replace a task's own."""
-        chosen = {"dtype": self.dtype, "scale": None if self.scale == 1 else self.scale}
+        chosen = {"dtype": self.dtype, "scale": None if self.scale == 1 else self.scale, "backward": self.backward}
         return {name: value for name, value in chosen.items() if value is not None}
 
     @property

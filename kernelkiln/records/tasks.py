@@ -1,6 +1,8 @@
 """Tasks and kernels, and what inspecting a task finds."""
 
 import hashlib
+import re
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, model_validator
@@ -11,6 +13,13 @@ CUDA_FILE = "kernel.cu"
 LAUNCHER_FILE = "model.py"
 TASK_MODULE = "kernelkiln_task"
 MAX_SHAPES = 256
+BACKWARD_SUFFIX = ", backward"
+OWN_WEIGHT = "self."
+"""Sets a parameter's name apart from an input's."""
+
+BACKWARD_METHOD = re.compile(r"^[ \t]+def backward\(\s*self\b", re.MULTILINE)
+AUTOGRAD_FUNCTION = re.compile(r"^[ \t]+def backward\(|^[^#\n]*\bregister_autograd\(", re.MULTILINE)
+PYBIND_FUNCTION = re.compile(r'\.def\(\s*"(\w+)"')
 
 
 class Kernel(Record):
@@ -21,6 +30,26 @@ class Kernel(Record):
     @property
     def digest(self) -> str:
         return hashlib.sha256(repr(sorted(self.files.items())).encode()).hexdigest()
+
+    @property
+    def backward(self) -> Literal["method", "autograd"] | None:
+        """How its gradients are had: from `ModelNew.backward`, or by running `forward` under torch's autograd."""
+        if self.form == "pybind":
+            return "autograd" if "backward" in PYBIND_FUNCTION.findall(self.files[CUDA_FILE]) else None
+        launcher = self.files.get(LAUNCHER_FILE, "")
+        if BACKWARD_METHOD.search(launcher):
+            return "method"
+        return "autograd" if AUTOGRAD_FUNCTION.search(launcher) else None
+
+    @property
+    def has_forward(self) -> bool:
+        """A pybind file may hold a backward alone."""
+        is_pybind = self.form == "pybind"
+        return not (is_pybind and self.backward) or "forward" in PYBIND_FUNCTION.findall(self.files[CUDA_FILE])
+
+    def works_at(self, shape: "Shape") -> bool:
+        """If not, PyTorch does that pass for it."""
+        return bool(self.backward) if shape.backward else self.has_forward
 
 
 class Seed(Record):
@@ -44,6 +73,12 @@ class Shape(Record):
     name: str
     sizes: dict[str, Size] = {}
     weight: float = Field(default=1, ge=0, allow_inf_nan=False)
+    backward: bool = False
+    """The backward pass at these sizes, which is checked and timed as a shape of its own."""
+
+    @property
+    def for_backward(self) -> Self:
+        return self.model_copy(update={"name": self.name + BACKWARD_SUFFIX, "backward": True})
 
 
 Domain = Literal["real", "positive", "as_given"]
@@ -103,6 +138,23 @@ class Task(Record):
         return self.model_copy(update={**dict(self.unscaled), "unscaled": None}) if self.unscaled else self
 
     @property
+    def backward(self) -> bool:
+        return any(shape.backward for shape in self.shapes)
+
+    @property
+    def forward_shapes(self) -> tuple[Shape, ...]:
+        return tuple(shape for shape in self.shapes if not shape.backward)
+
+    def with_backward(self, wanted: bool = True) -> Self:
+        forward = self.forward_shapes
+        return self.model_copy(update={"shapes": (*forward, *(shape.for_backward for shape in forward if wanted))})
+
+    def as_set(self, settings: Mapping[str, object]) -> Self:
+        """`settings` replace its fields, and say whether it has a `backward`."""
+        task = self.model_copy(update={name: value for name, value in settings.items() if name != "backward"})
+        return task.with_backward(bool(settings["backward"])) if "backward" in settings else task
+
+    @property
     def timed_shapes(self) -> tuple[Shape, ...]:
         return tuple(shape for shape in self.shapes if shape.weight)
 
@@ -132,6 +184,22 @@ class Argument(Record):
         return f"{self.name}: {self.tensor}" if self.tensor else f"{self.name} = {self.literal}"
 
 
+class Gradients(Record):
+    """What a backward shape asks for. Its inputs are the forward's, then the outputs' gradients, then the outputs."""
+
+    of: tuple[str, ...]
+    """The names of inputs, then of parameters."""
+    inputs: tuple[str, ...]
+    outputs: int
+    through: tuple[int, ...]
+    """The places of the outputs that have a gradient."""
+    returns_tensor: bool
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        return tuple(name for name in self.of if name.startswith(OWN_WEIGHT))
+
+
 class ShapeFacts(Record):
     name: str
     constructor_arguments: str
@@ -150,6 +218,19 @@ class ShapeFacts(Record):
     """The most that the reference holds at once, beside its inputs and weights."""
     precision: str = "float32"
     """The narrowest floating-point type of the task's tensors, or tf32 where the reference may use it."""
+    has_side_effects: bool = False
+    """The reference changes an input or a buffer."""
+    backward: Gradients | None = None
+
+    @property
+    def drawn_inputs(self) -> tuple[Argument, ...]:
+        """All but the forward's outputs, which follow from the rest."""
+        return self.inputs[: -self.backward.outputs] if self.backward else self.inputs
+
+    def output_name(self, place: int) -> str:
+        if self.backward:
+            return f"The gradient of {self.backward.of[place]}"
+        return f"Output {place}" if len(self.outputs) > 1 else "The output"
 
     @property
     def result_precision(self) -> str:
@@ -167,12 +248,19 @@ class ShapeFacts(Record):
     @property
     def judging_bytes(self) -> int:
         """About the least GPU memory in which it can be judged."""
-        return JUDGES_COPIES * self.bytes_moved + self.peak_bytes
+        return JUDGES_COPIES * self.bytes_held + self.peak_bytes
 
     @property
     def bytes_moved(self) -> int:
         """Each input and parameter read once, and each output written once."""
-        read = [argument.tensor for argument in self.inputs if argument.tensor]
+        return self._bytes(self.drawn_inputs)
+
+    @property
+    def bytes_held(self) -> int:
+        return self._bytes(self.inputs)
+
+    def _bytes(self, inputs: tuple[Argument, ...]) -> int:
+        read = [argument.tensor for argument in inputs if argument.tensor]
         return sum(tensor.size_bytes for tensor in (*read, *self.state.values(), *self.outputs))
 
 

@@ -20,6 +20,7 @@ Weights = Literal["by_name", "by_value", "packed", "same_seed"]
 # The alignment that the widest common load needs, and the one that torch's allocator gives.
 VECTOR_BYTES, ALLOCATOR_BYTES = 16, 512
 BARELY_ALIGNED = f"inputs aligned to only {VECTOR_BYTES} bytes"
+OTHER_STREAM = "a stream other than the default one"
 
 
 class Probe(Record):
@@ -47,6 +48,10 @@ class Verdict(Record):
     notes: tuple[str, ...] = ()
     precision: str | None = None
     weights: Weights = "by_name"
+    renamed: Annotated[tuple[tuple[str, str], ...], Shared] = ()
+    """Each weight that the kernel's module holds under another name, with that name."""
+    lacks: Literal["forward", "backward"] | None = None
+    """The pass of the task that it leaves to PyTorch."""
     probes: Annotated[tuple[Probe, ...], Shared] = ()
     shared_gpu: bool = False
     confirmed_in: int | None = None
@@ -120,8 +125,13 @@ class Verdict(Record):
     @property
     def alignment_bytes(self) -> int:
         """What its inputs may be trusted at."""
-        failed = any(probe.name == BARELY_ALIGNED and probe.outcome != "right" for probe in self.probes)
+        failed = any(probe.name.startswith(BARELY_ALIGNED) and probe.outcome != "right" for probe in self.probes)
         return ALLOCATOR_BYTES if failed else VECTOR_BYTES
+
+    @property
+    def follows_the_stream(self) -> bool:
+        """Only other forms than the native one are probed for it."""
+        return {probe.outcome for probe in self.probes if probe.name.startswith(OTHER_STREAM)} == {"right"}
 
     @property
     def marks(self) -> list[str]:
@@ -130,8 +140,12 @@ class Verdict(Record):
             "ties PyTorch": self.against_pytorch == "same",
             "less work": any(result.less_work for result in self.results),
             "slower in wall time": any(result.loses_in_wall_time for result in self.results),
+            f"no {self.lacks}": self.lacks is not None,
             "same-seed weights": self.weights == "same_seed",
-            "wrong on undeclared inputs": any(probe.outcome in ("wrong", "crashed") for probe in self.probes),
+            "wrong on undeclared inputs": any(
+                probe.outcome in ("wrong", "crashed") and not probe.name.startswith(OTHER_STREAM)
+                for probe in self.probes
+            ),
             "timed with events": bool(self.results and self.environment and self.environment.timer == "events"),
             f"scaled to {self.scale or 1:g}": self.scale is not None,
             "emulated": self.emulated,

@@ -66,6 +66,8 @@ def main_file(path: Path) -> Path | None:
 def locate_task(name: str | Path) -> Path:
     """A task's file or folder. A folder that is no task does not hide the built-in one of its name."""
     path = Path(name)
+    if path.name == robust.BACKWARD_CONFIG_FILE and path.with_name(robust.BACKWARD_FILE).is_file():
+        return path.with_name(robust.BACKWARD_FILE)
     if main_file(path):
         return path.parent if path.name in FOLDER_FILES and main_file(path.parent) else path
     if str(name) in builtin_names():
@@ -85,6 +87,8 @@ def find_tasks(path: Path) -> list[Path]:
 
 
 def task_name(path: Path) -> str:
+    if path.name == robust.BACKWARD_FILE:
+        return f"{path.resolve().parent.name}_backward"
     return path.resolve().name if path.is_dir() else re.sub(r"(?i)\.(py|json)$", "", path.name)
 
 
@@ -105,7 +109,9 @@ def matching_tasks(pattern: str, start: Path) -> list[Path]:
         elif path.name in FOLDER_FILES or _is_task_file(path, strict=not path.name.startswith("_")):
             found.append(locate_task(path))
     folders = {path for path in found if path.is_dir()}
-    return [path for path in dict.fromkeys(found) if folders.isdisjoint(path.parents)]
+    return [
+        path for path in dict.fromkeys(found) if folders.isdisjoint(path.parents) or path.name == robust.BACKWARD_FILE
+    ]
 
 
 def named_tasks(*paths: Path) -> dict[str, Path]:
@@ -141,6 +147,7 @@ def _search(top: Path, strict: bool = True) -> Iterator[Path]:
                 yield path
         elif main_file(path) or _lacks_its_task_file(path):
             yield path
+            yield from filter(Path.is_file, [path / robust.BACKWARD_FILE])
         elif path.resolve() not in seen and not (path / "pyvenv.cfg").exists():
             seen.add(path.resolve())
             waiting += _entries(path)[::-1]

@@ -16,13 +16,15 @@ def read_task(name: str | Path) -> Task:
     is_robust = content_of(file) == "robust" or file.name == robust.TASK_FILE
     reader = definition if file.suffix.lower() == ".json" else robust if is_robust else folder
     task: Task = reader.read(file, task_name(path))
-    if len(task.shapes) > MAX_SHAPES:
-        raise InputError(f"{path} has {len(task.shapes)} shapes, and the limit is {MAX_SHAPES}.")
+    if len(task.forward_shapes) > MAX_SHAPES:
+        raise InputError(f"{path} has {len(task.forward_shapes)} shapes, and the limit is {MAX_SHAPES}.")
     return task
 
 
 def read_task_seeds(name: str | Path) -> list[Seed]:
     path = locate_task(name)
+    if path.name == robust.BACKWARD_FILE:
+        return list(map(read_seed, filter(Path.is_file, [path.with_name(robust.BACKWARD_KERNEL_FILE)])))
     if not path.is_dir() or not (file := main_file(path)):
         return []
     entries = sorted((path / "seeds").glob("[!._]*"))

@@ -22,6 +22,18 @@ def test_a_run_in_format_1_opens_whole():
     assert run.tasks["huber"].baselines.shapes["large"].timings["eager"].median_us == pytest.approx(257.6, abs=0.01)
 
 
+def test_a_run_in_format_2_opens_whole():
+    run = open_run(CHECKOUT / "tests/data/format-2.sqlite")
+    part = run.task("softmax")
+    assert [(attempt.origin, attempt.status) for attempt in run.attempts] == [
+        ("seed", "needs_gpu"),
+        ("model", "needs_gpu"),
+        ("model", "needs_gpu"),
+    ]
+    assert all(attempt.prompt and attempt.reply and attempt.kernel for attempt in run.attempts[1:])
+    assert list(part.facts.shapes) == ["large", "small", "ragged", "tiny"] and not part.task.backward
+
+
 def test_a_writer_migrates_format_1_and_loses_nothing(tmp_path):
     def layout(folder):
         with contextlib.closing(sqlite3.connect(folder / "run.sqlite")) as database:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from kernelkiln.evaluator import loading
+from kernelkiln.evaluator import backward, loading
 from kernelkiln.evaluator.building import triton_kernels
 from kernelkiln.evaluator.building.forms import Candidate, uses_triton
 from kernelkiln.evaluator.correctness import weights
@@ -119,17 +119,21 @@ class Builder:
                     raise Refusal("crashed", f"LaunchError: {error}{noted.frames}") from None
 
     def _follow(self, task: Task, case: Case) -> None:
-        self._recorder.shape = case.name
+        self._recorder.shape, kernel, wanted = case.name, self._candidate.kernel, case.facts.backward
+        if not kernel.works_at(case.shape):
+            return
         with at_shape(case.name), blame("crashed"), torch.no_grad():
             module = loading.load_task(task, case.shape, META)
-            model = loading.construct(self._candidate.model_class(module), module, task, META)
+            model: Any = loading.construct(self._candidate.model_class(module), module, task, META)
             weights.prepare(model)
+            model = backward.own_backward(model, kernel, wanted) if wanted else model
             before = self._recorder.launches
             returned = model(*loading.arguments(case.facts, lambda _, tensor: loading.allocate(tensor, META)))
             if self._recorder.launches == before and self._has_extension:
                 raise _CallsExtension  # through torch.ops perhaps, or at another shape
-            launches_a_kernel(self._recorder.launches - before)
-            loading.outputs_match_the_task(returned, case.facts, self._candidate.kernel.form != "native")
+            launches_a_kernel(self._recorder.launches - before, case.shape.backward)
+            if not (wanted and kernel.backward == "autograd"):  # whose weights are matched only by their values
+                loading.outputs_match_the_task(returned, case.facts, kernel.form != "native")
 
     def _unloaded(self, *_: object) -> _Unloaded:
         self._has_extension = True

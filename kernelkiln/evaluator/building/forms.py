@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import inspect
 import os
 import shutil
 import sys
@@ -18,6 +17,7 @@ from kernelkiln.evaluator.building.extensions import BuildFailed, Built, Extensi
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.workers import channel
 from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Kernel
+from kernelkiln.runtime.pybind import around
 
 MODULE_NAME = "kernelkiln_candidate"
 
@@ -72,7 +72,7 @@ class Candidate:
             raise Refusal("rejected", f"{LAUNCHER_FILE} must define ModelNew, a subclass of torch.nn.Module.")
 
     def model_class(self, task_module: ModuleType) -> Any:
-        return _around(self._loaded.forward, task_module.Model) if self.kernel.form == "pybind" else self._loaded
+        return around(self._loaded, vars(task_module)) if self.kernel.form == "pybind" else self._loaded
 
     def _obtain(self, extension: Extension) -> Any:
         if (key := extension.model_dump_json()) not in self._libraries:
@@ -84,13 +84,3 @@ class Candidate:
             self.symbols.update(library.symbols if library else ())
             self._libraries[key] = self._open_library(extension, library)
         return self._libraries[key]
-
-
-def _around(function: Callable[..., Any], original: Any) -> Any:
-    """The task's module with a pybind `forward` doing its work: as its `fn`, or on its inputs and parameters."""
-    takes_function = "fn" in inspect.signature(original.forward).parameters
-
-    def forward(self: Any, *inputs: object) -> Any:
-        return original.forward(self, *inputs, fn=function) if takes_function else function(*inputs, *self.parameters())
-
-    return type("ModelNew", (original,), {"forward": forward})

@@ -40,7 +40,7 @@ OWN = Variation()
 
 def variations(task: Task, facts: ShapeFacts) -> list[Variation]:
     """Integers and masks carry meaning in their range, so they stay as they are."""
-    floating = [given.name for given in facts.inputs if given.tensor and "float" in given.tensor.dtype]
+    floating = [given.name for given in facts.drawn_inputs if given.tensor and "float" in given.tensor.dtype]
     found = [OWN]
     for change in CHANGES:
         domains = ("real",) if change in GOES_NEGATIVE else ("real", "positive")

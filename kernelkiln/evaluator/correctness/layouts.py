@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from kernelkiln.records.verdicts import BARELY_ALIGNED, VECTOR_BYTES
+from kernelkiln.records.verdicts import BARELY_ALIGNED, OTHER_STREAM, VECTOR_BYTES
 
 if TYPE_CHECKING:
     import torch
 
-Layout = Literal["moved", "late", "barely_aligned", "strided", "transposed", "offset"]
+Layout = Literal["moved", "late", "other_stream", "barely_aligned", "strided", "transposed", "offset"]
 
 REQUIRED: dict[Layout, str] = {
     "moved": "on inputs at another address",
@@ -15,11 +15,14 @@ REQUIRED: dict[Layout, str] = {
 }
 # The offset comes last, because a misaligned access ends the process.
 PROBED: dict[Layout, str] = {
+    "other_stream": OTHER_STREAM,
     "barely_aligned": BARELY_ALIGNED,
     "strided": "strided inputs",
     "transposed": "transposed inputs",
     "offset": "offset inputs",
 }
+# An export lays out a backward call's tensors itself, so no other probe would tell it anything.
+PROBED_BACKWARD: tuple[Layout, ...] = ("other_stream", "barely_aligned")
 
 
 def empty_in(layout: Layout, like: "torch.Tensor") -> "torch.Tensor":

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from kernelkiln.evaluator import loading
+from kernelkiln.evaluator import backward, loading
 from kernelkiln.evaluator.correctness import compare, weights
 from kernelkiln.evaluator.correctness.distributions import OWN, Variation, vary
 from kernelkiln.evaluator.correctness.tolerance import MAX_REFERENCE_ERROR, Allowance
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.records import Case, Task
+from kernelkiln.runtime.gradients import as_outputs
 
 
 class Reference:
@@ -38,18 +39,23 @@ class Reference:
 
     def draw(self, variation: Variation) -> list[Any]:
         _seed_secretly(self._device)
-        names = (given.name for given in self.facts.inputs)
-        drawn = dict(zip(names, loading.make_inputs(self._module, self.task, self._device), strict=True))
+        values, wanted = loading.make_inputs(self._module, self.task, self._device), self.facts.backward
+        gradients = (given.tensor for given in self.facts.drawn_inputs[len(values) :] if given.tensor)
+        values += [loading.allocate(tensor, self._device).normal_() for tensor in gradients]
+        drawn = dict(zip((given.name for given in self.facts.drawn_inputs), values, strict=True))
         drawn |= {name: vary(drawn[name], variation.change) for name in variation.inputs}
+        if wanted:
+            outputs = as_outputs(self.model(*(drawn[name] for name in wanted.inputs)))
+            drawn |= zip((given.name for given in self.facts.inputs[len(drawn) :]), outputs, strict=True)
         return loading.arguments(self.facts, lambda name, _: drawn[name])
 
     def native(self, inputs: list[Any]) -> list[torch.Tensor]:
-        return loading.as_outputs(self.model(*map(_copy, inputs)))
+        return self._run(self.model, list(map(_copy, inputs)))
 
     def changes_input(self, inputs: list[Any], place: int) -> bool:
         copies = list(map(_copy, inputs))
         version = copies[place]._version
-        self.model(*copies)
+        self._run(self.model, copies)
         return bool(copies[place]._version != version)
 
     def exact(self, inputs: list[Any], jitter: float = 0) -> list[torch.Tensor]:
@@ -60,10 +66,13 @@ class Reference:
                 if self._wide_model is None:
                     self._wide_model = copy.deepcopy(self.model).to(dtype)
                 with loading.tf32_set_to(False):
-                    return loading.as_outputs(self._wide_model(*(_widen(value, dtype, jitter) for value in inputs)))
+                    return self._run(self._wide_model, [_widen(value, dtype, jitter) for value in inputs])
             except RuntimeError:  # it fixes a type of its own, an operation lacks this one, or memory ran out
                 self._wide_types, self._wide_model = self._wide_types[1:], None
         return self.native(inputs)
+
+    def _run(self, model: torch.nn.Module, inputs: list[Any]) -> list[torch.Tensor]:
+        return as_outputs((backward.Autograd(model, self.facts.backward) if self.facts.backward else model)(*inputs))
 
     @functools.cached_property
     def usual_scales(self) -> list[float]:

@@ -29,9 +29,12 @@ def on_a_later_call() -> Iterator[None]:
         raise Refusal("incorrect", f"It is right at first, and goes wrong on later calls. {refusal.reason}") from None
 
 
-def launches_a_kernel(launches: int) -> None:
+def launches_a_kernel(launches: int, backward: bool = False) -> None:
     if not launches:
-        raise Refusal("rejected", "forward launched no kernel of its own. Calls to PyTorch and libraries do not count.")
+        method = "backward" if backward else "forward"
+        raise Refusal(
+            "rejected", f"{method} launched no kernel of its own. Calls to PyTorch and libraries do not count."
+        )
 
 
 def launches_succeed(error: str | None) -> None:

@@ -64,7 +64,7 @@ class Ruling:
             return 0.0
         if self._only_jumped(number, limit, scale):
             return limit
-        which = f"Output {number}" if len(self._outputs) > 1 else "The output"
+        which = self._reference.facts.output_name(number)
         mismatch = compare.describe_mismatch(output, exact, limit, scale)
         symptom = self._faults.get(number) or _symptom(output, exact, self._inputs, error)
         raise Refusal("incorrect", f"{which} {symptom}. It {mismatch}" if symptom else f"{which} {mismatch}")

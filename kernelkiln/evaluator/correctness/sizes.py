@@ -24,11 +24,11 @@ def sample_range(allowed: SizeRange, chance: random.Random) -> list[int]:
 def shapes_in_range(task: Task, chance: random.Random) -> list[Shape]:
     """Each range is swept at each declared shape, while any other range takes random values."""
     found: dict[object, Shape] = {}
-    for base in {_others(shape, task): shape for shape in task.shapes}.values():
+    for base in {_others(shape, task): shape for shape in task.forward_shapes}.values():
         for sizes in _sweep(task.ranges, chance):
             shape = varied(base, sizes)
             found[_others(shape, None)] = shape
-    return list(found.values())
+    return [*found.values(), *(shape.for_backward for shape in found.values() if task.backward)]
 
 
 def neighbours(base: Shape, sizes: Mapping[str, int]) -> Iterator[Shape]:
@@ -57,4 +57,4 @@ def _others(shape: Shape, task: Task | None) -> frozenset[tuple[str, Size]]:
 
 def varied(base: Shape, sizes: Mapping[str, Size]) -> Shape:
     changes = ", ".join(f"{name}={size}" for name, size in sizes.items())
-    return Shape(name=f"{base.name} with {changes}", sizes={**base.sizes, **sizes}, weight=0)
+    return Shape(name=f"{base.name} with {changes}", sizes={**base.sizes, **sizes}, weight=0, backward=base.backward)

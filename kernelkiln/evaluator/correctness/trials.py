@@ -13,6 +13,7 @@ from kernelkiln.evaluator.correctness.rules import at_shape, on_a_later_call
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.station import Entrant, Station
 from kernelkiln.records import Case, Probe, Task, TaskFacts
+from kernelkiln.records.tasks import BACKWARD_SUFFIX
 
 # Each crash costs a new process.
 MAX_PROBE_CRASHES = 3
@@ -24,6 +25,8 @@ class Trials:
     def __init__(self, station: Station, task: Task, facts: TaskFacts, plan: Plan) -> None:
         self._station, self._task, self._facts, self._plan = station, task, facts, plan
         self._main = Case(shape=task.main_shape, facts=facts.shapes[task.main_shape.name])
+        gradients = [case for case in facts.declared(task) if case.shape.backward]
+        self._main_backward = max(gradients, key=lambda case: case.shape.weight, default=None)
         self._skipped = list(plan.skipped)
         self._loose_scalar = False
         self.largest_error = 0.0
@@ -48,7 +51,7 @@ class Trials:
             raise
         for variation in self._plan.variations[case.name][1:]:
             self._pass_call(entrant, case, variation)
-        for layout in layouts.REQUIRED if case == self._main else ():
+        for layout in layouts.REQUIRED if case in (self._main, self._main_backward) else ():
             self._pass_call(entrant, case, OWN, layout)
 
     def pass_once(self, entrant: Entrant, case: Case) -> None:
@@ -68,7 +71,15 @@ class Trials:
         self, entrant: Entrant, replacement: Callable[[], contextlib.AbstractContextManager[Entrant]], seconds: float
     ) -> list[Probe]:
         """`replacement` starts the kernel anew, after a crash. Each process has `seconds` for its probes."""
-        *first, offset = ((name, self._main, layout) for layout, name in layouts.PROBED.items())
+        assert entrant.kernel
+        kernel, backward = entrant.kernel, self._main_backward
+        # The native form's launches go to the current stream by themselves.
+        probed = {key: name for key, name in layouts.PROBED.items() if key != "other_stream" or kernel.form != "native"}
+        *first, offset = ((name, self._main, layout) for layout, name in probed.items())
+        if backward and kernel.backward:
+            first += [
+                (probed[key] + BACKWARD_SUFFIX, backward, key) for key in layouts.PROBED_BACKWARD if key in probed
+            ]
         neighbours = ((f"shape {case.name}", case, None) for case in self._plan.neighbours)
         probes: list[Probe] = []
         with contextlib.ExitStack() as stack:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch.nn.modules import module as hooks
-from torch.utils._pytree import tree_leaves
 
 from kernelkiln.records import ShapeFacts, Weights
+from kernelkiln.runtime.holdings import holdings
 
 # A constant weight, such as a norm's gain of 1 or running mean of 0, would let a kernel ignore it.
 NOISE = 0.25
@@ -44,7 +44,8 @@ class Fitting:
 
     def __init__(self, build: Build, build_original: Build, facts: ShapeFacts) -> None:
         self._build, self._registered = build, list[torch.Tensor]()
-        self._pairs: dict[str, str] = {}
+        self.pairs: dict[str, str] = {}
+        """For each of the task's weights, the path of the module's tensor."""
         self.kept: list[str] = []
         """Weights that it may hold in another form. They keep the values that the seed gives."""
         if not facts.state:
@@ -52,29 +53,29 @@ class Fitting:
             return
         with _on_registration(self._registered.append, lambda _: None):
             self._model = _without_garbage(build)
-        held = _holdings(self._model)
+        held = holdings(self._model)
         for name, wanted in facts.state.items():
             if name in held and held[name].shape == wanted.shape:
-                self._pairs[name] = name
-        if missing := [name for name in facts.state if name not in self._pairs and "float" in facts.state[name].dtype]:
+                self.pairs[name] = name
+        if missing := [name for name in facts.state if name not in self.pairs and "float" in facts.state[name].dtype]:
             self._pair_by_value(missing, build_original().state_dict(keep_vars=True))
             if any(tensor.is_floating_point() for tensor in self._unpaired(self._model).values()):
-                self.kept = [name for name in missing if name not in self._pairs]
+                self.kept = [name for name in missing if name not in self.pairs]
 
     def fit(self, state: Mapping[str, torch.Tensor]) -> tuple[torch.nn.Module, Weights]:
         model, packs = self._model, False
-        if self._pairs:
+        if self.pairs:
             model = self._build_with(state)
             packs = not _same(self._derived(self._model), self._derived(model))
-            held = _holdings(model)
-            for name, path in self._pairs.items():
+            held = holdings(model)
+            for name, path in self.pairs.items():
                 _fill(held[path], state[name])
         prepare(model)
         if self.kept:
             return model, "same_seed"
         if packs:
             return model, "packed"
-        return model, "by_name" if all(name == path for name, path in self._pairs.items()) else "by_value"
+        return model, "by_name" if all(name == path for name, path in self.pairs.items()) else "by_value"
 
     def _pair_by_value(self, missing: list[str], original: Mapping[str, torch.Tensor]) -> None:
         free = self._unpaired(self._model)
@@ -87,12 +88,12 @@ class Fitting:
             values = original[name].flatten()
             equal = [path for path, held in free.items() if _same([held.flatten()], [values])]
             if equal:  # constants are all alike, and then the first of the most alike is taken
-                self._pairs[name] = max(equal, key=lambda path: likeness(name, path))
+                self.pairs[name] = max(equal, key=lambda path: likeness(name, path))
                 free = self._unpaired(self._model)
 
     def _unpaired(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
-        held = _holdings(model)
-        taken = {held[path].untyped_storage().data_ptr() for path in self._pairs.values()}
+        held = holdings(model)
+        taken = {held[path].untyped_storage().data_ptr() for path in self.pairs.values()}
         return {path: tensor for path, tensor in held.items() if tensor.untyped_storage().data_ptr() not in taken}
 
     def _derived(self, model: torch.nn.Module) -> list[Any]:
@@ -102,8 +103,8 @@ class Fitting:
 
     def _build_with(self, state: Mapping[str, torch.Tensor]) -> torch.nn.Module:
         """Fills each weight as soon as the constructor has made it, so that what is packed there is right too."""
-        held = _holdings(self._model)
-        values = {id(held[path]): state[name] for name, path in self._pairs.items()}
+        held = holdings(self._model)
+        values = {id(held[path]): state[name] for name, path in self.pairs.items()}
         in_order = iter(self._registered)
         due: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -120,19 +121,6 @@ class Fitting:
 
         with _on_registration(on_tensor, on_module):
             return _without_garbage(self._build)
-
-
-def _holdings(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters, buffers, and tensors in plain attributes."""
-    held: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    held |= model.named_buffers(remove_duplicate=False)
-    for prefix, inner in model.named_modules():
-        for name, value in vars(inner).items():
-            leaves = [] if name in ("_parameters", "_buffers") else tree_leaves(value)
-            for place, leaf in enumerate(leaves):
-                if isinstance(leaf, torch.Tensor):
-                    held[f"{prefix}.{name}".lstrip(".") + ("" if leaf is value else f".{place}")] = leaf
-    return held
 
 
 def _fill(tensor: torch.Tensor, value: torch.Tensor) -> None:

@@ -20,7 +20,7 @@ WORKERS = "kernelkiln.evaluator.emulation.workers"
 MAX_BYTES, MAX_FLOPS = 2**22, 10**8
 SHRUNK_BYTES, SHRUNK_FLOPS = 2**18, 4 * 10**6
 MAX_DECLARED, MAX_IN_RANGE, MAX_SHRUNK = 6, 4, 2
-# Basic blocks, for all of a kernel's calls: a count, so that the verdict is the same on any machine.
+# Basic blocks, for all of a kernel's calls in one pass: a count, so that the verdict is the same on any machine.
 STEPS = 400_000_000
 MAX_SECONDS = 30
 
@@ -113,7 +113,8 @@ class Emulator:
         return obstacle
 
     def _try_cases(self, setting: _Setting, trials: Trials, kernel: Kernel, seconds: float, tally: _Tally) -> None:
-        cases, steps = setting.facts.declared(setting.task), STEPS
+        cases = [case for case in setting.facts.declared(setting.task) if kernel.works_at(case.shape)]
+        steps = STEPS * len({case.shape.backward for case in cases})
         try:
             with self._entrant(setting, kernel, seconds) as entrant:
                 while cases:
@@ -130,7 +131,7 @@ class Emulator:
         with self._station.contestant(seconds, {}) as entrant:
             try:
                 entrant.call("emulate", gpu=self._gpu)
-                entrant.call("load_kernel", kernel=kernel, triton_cache=self._server.folder / "none")
+                entrant.load(kernel, self._server.folder / "none")
             except Refusal as refusal:
                 raise _Lost(refusal.reason) from None
             yield entrant
@@ -189,5 +190,9 @@ def _fits(case: Case) -> bool:
 
 
 def _spread(cases: list[Case], count: int) -> list[Case]:
-    """Evenly, with both ends."""
-    return cases if len(cases) <= count else [cases[place * (len(cases) - 1) // (count - 1)] for place in range(count)]
+    """So many of each pass: evenly, with both ends."""
+    chosen = []
+    for backward in (False, True):
+        own = [case for case in cases if case.shape.backward == backward]
+        chosen += own if len(own) <= count else [own[place * (len(own) - 1) // (count - 1)] for place in range(count)]
+    return chosen

@@ -52,6 +52,9 @@ class HostBench:
     def limit_memory(self) -> int:
         return MEMORY_BYTES
 
+    def on_another_stream(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
     def nothing(self, *_: object) -> None:
         pass
 

@@ -52,7 +52,9 @@ class Inspector:
 
     def scale(self) -> Task:
         """The task with each shape within its share of the memory that the largest needs."""
-        task, cases = self._task, [self._case(shape) for shape in self._task.shapes]
+        task = self._task
+        # Both passes get the sizes that the backward one, which is the larger, comes down to.
+        cases = [self._case(shape.model_copy(update={"backward": task.backward})) for shape in task.forward_shapes]
         assert task.scale
         room = SCALE_MARGIN * task.scale * max(case.facts.judging_bytes for case in cases)
         shapes, ranges = [], dict(task.ranges)
@@ -63,13 +65,14 @@ class Inspector:
             if smaller.facts.judging_bytes > room:
                 reason = f"Halving the sizes at the top of its file does not bring shape {case.name} down"
                 raise Refusal("bad_task", f"{reason} to a scale of {task.scale:g}. Name smaller sizes in a task.toml.")
-            shapes.append(smaller.shape.model_copy(update={"weight": case.shape.weight}))
+            shapes.append(smaller.shape.model_copy(update={"weight": case.shape.weight, "backward": False}))
             for name, size in smaller.shape.sizes.items():
                 if (allowed := ranges.get(name)) and type(size) is int and size != case.shape.sizes.get(name):
                     top = max(allowed.min, min(allowed.max, size // allowed.multiple_of * allowed.multiple_of))
                     ranges[name] = allowed.model_copy(update={"max": top})
         unscaled = Unscaled(shapes=task.shapes, ranges=task.ranges)
-        return task.model_copy(update={"shapes": tuple(shapes), "ranges": ranges, "unscaled": unscaled})
+        scaled = task.model_copy(update={"shapes": tuple(shapes), "ranges": ranges, "unscaled": unscaled})
+        return scaled.with_backward(task.backward)
 
     def shrink(self, case: Case, max_bytes: int, max_flops: int) -> Case:
         """Rows keep their width where they can, since kernels are written for it. A product shrinks on every side."""

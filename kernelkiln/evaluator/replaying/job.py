@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kernelkiln.evaluator.building.extensions import Built
 from kernelkiln.evaluator.workers.client import ForkServer, Worker
 from kernelkiln.evaluator.workers.sandbox import SHARED_MEMORY
-from kernelkiln.records import Kernel, Record, Shape, Task
+from kernelkiln.records import Gradients, Kernel, Record, Shape, Task
 
 JOB_FILE, STARTED_FILE, FINISHED_FILE, OUTPUT_FILE = "job.json", "started", "finished", "output.txt"
 # A profiled replay launches it before each shape, and once before the kernel's code loads.
@@ -26,6 +26,8 @@ class Job(Record):
     extensions: dict[str, Built]
     triton_cache: Path
     profiled: bool = False
+    gradients: dict[str, Gradients] = {}
+    """By the names of the backward shapes."""
 
 
 class Watched(NamedTuple):

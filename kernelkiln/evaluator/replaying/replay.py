@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from kernelkiln.evaluator import loading
+from kernelkiln.evaluator import backward, loading
 from kernelkiln.evaluator.building.extensions import Built
 from kernelkiln.evaluator.building.forms import Candidate
 from kernelkiln.evaluator.correctness import weights
@@ -41,12 +41,16 @@ def main() -> None:
         module = loading.load_task(job.task, shape, GPU)
         model = loading.construct(candidate.model_class(module), module, job.task, GPU)
         weights.prepare(model)
+        wanted = job.gradients.get(shape.name)
+        run = backward.own_backward(model, job.kernel, wanted) if wanted else model
         for call in range(1, CALLS + 1):
             # Dense, as the judge passes them.
             inputs = loading.make_inputs(module, job.task, GPU)
             inputs = [value.clone() if isinstance(value, torch.Tensor) else value for value in inputs]
+            if wanted:
+                inputs = backward.joined(wanted, inputs, model(*inputs))
             with _profiling(job.profiled and call == CALLS):
-                model(*inputs)
+                run(*inputs)
                 torch.cuda.synchronize()
         with Path(FINISHED_FILE).open("a") as progress:
             progress.write(".")

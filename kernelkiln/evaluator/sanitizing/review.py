@@ -24,12 +24,13 @@ def cases_to_sanitize(task: Task, facts: TaskFacts, verdict: Verdict) -> tuple[l
     def by_size(cases: Sequence[Case]) -> list[Case]:
         return sorted(cases, key=lambda case: case.facts.bytes_moved)
 
-    sampled = by_size(facts.in_range)
+    sampled = by_size([case for case in facts.in_range if not case.shape.backward])
     ragged = [case for case in sampled if any(cast(int, case.shape.sizes[name]) % 2 for name in task.ranges)]
-    required = by_size([*facts.declared(task), *sampled[:1], *ragged[len(ragged) // 2 :][:1]])
+    chosen = [case.shape.sizes for case in (*sampled[:1], *ragged[len(ragged) // 2 :][:1])]
+    required = by_size([*facts.declared(task), *(case for case in facts.in_range if case.shape.sizes in chosen)])
     right = {probe.name for probe in verdict.probes if probe.outcome == "right"}
     handled = by_size([case for case in facts.neighbours if f"shape {case.name}" in right])
-    return required, handled[:1] if len(required) == 1 else []
+    return required, handled[:1] if sum(not case.shape.backward for case in required) == 1 else []
 
 
 def run_tools(

@@ -54,8 +54,8 @@ def was_seen_working(samples: Sequence[Sample], calls: int) -> None:
         raise Refusal("rejected", f"The profiler saw GPU work in {len(samples)} of {calls} calls.")
 
 
-def works_on_its_own_kernels(samples: Sequence[Sample]) -> None:
-    launches_a_kernel(own_share(samples) != 0)
+def works_on_its_own_kernels(samples: Sequence[Sample], backward: bool = False) -> None:
+    launches_a_kernel(own_share(samples) != 0, backward)
 
 
 def joins_its_streams(samples: Sequence[Sample]) -> None:

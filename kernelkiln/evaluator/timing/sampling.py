@@ -47,7 +47,7 @@ def time_turn_about(station: Station, entrants: Sequence[Entrant], case: Case, e
         samples: list[list[Sample]] = [[] for _ in entrants]
         deadline = time.monotonic() + effort.seconds * len(entrants)
         for done in range(1, effort.most_batches + 1):
-            for own, more in zip(samples, _batch(station, entrants, batch), strict=True):
+            for own, more in zip(samples, _batch(station, entrants, case, batch), strict=True):
                 own += more
             if done >= effort.least_batches and (all(map(decisions.is_tight, samples)) or time.monotonic() > deadline):
                 break
@@ -65,7 +65,7 @@ def glance(entrant: Entrant, calls: int) -> list[float]:
     return [sample.time_us for sample in samples]
 
 
-def _batch(station: Station, entrants: Sequence[Entrant], calls: int) -> list[list[Sample]]:
+def _batch(station: Station, entrants: Sequence[Entrant], case: Case, calls: int) -> list[list[Sample]]:
     for entrant in entrants:
         entrant.call("start_samples")
     for turn in range(calls):
@@ -80,8 +80,8 @@ def _batch(station: Station, entrants: Sequence[Entrant], calls: int) -> list[li
     for entrant, samples in zip(entrants, found, strict=True):
         with entrant.to_blame():
             decisions.was_seen_working(samples, calls)
-            if not entrant.baseline:
-                decisions.works_on_its_own_kernels(samples)
+            if entrant.kernel and entrant.kernel.works_at(case.shape):
+                decisions.works_on_its_own_kernels(samples, case.shape.backward)
                 decisions.joins_its_streams(samples)
     return found
 

@@ -1,6 +1,9 @@
 """The contestant that loads one launcher again and again, under other settings."""
 
 import ast
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from kernelkiln.evaluator import loading
 from kernelkiln.evaluator.contestant import Contestant
@@ -14,6 +17,16 @@ class _Noting(tuning.Tuned):
         super().__init__({name: ast.literal_eval(value) for name, value in setting.items()})
         self.listed: dict[str, tuple[object, ...]] = {}
         self.outside_forward: set[str] = set()
+        self.shapes: tuning.Shapes = ()
+        """Of the last call."""
+
+    def _following(self, method: Callable[..., object], table: Mapping[tuning.Shapes, tuning.Values]) -> Any:
+        @functools.wraps(method)
+        def noting(module: object, *arguments: object, **named: object) -> object:
+            self.shapes = tuning.shapes_of((*arguments, *named.values()))
+            return method(module, *arguments, **named)
+
+        return super()._following(noting, table)
 
     def choose(self, name: str, listed: tuple[tuning.Setting, ...]) -> tuning.Setting:
         self.listed.setdefault(name, listed)
@@ -33,6 +46,10 @@ class TuningContestant(Contestant):
             task_module = loading.load_task(self._task, self._task.shapes[0], self._bench.device)
             self._candidate.load(task_module, None, **{tuning.GLOBAL_NAME: self._noting})
             self._noting.follow(self._candidate.model_class(task_module))
+
+    def shapes(self) -> list[list[int]]:
+        """By which `Tuned` knows the call. A backward method chooses for itself which tensors it gets."""
+        return list(map(list, self._noting.shapes))
 
     def knobs(self) -> list[Knob]:
         """Those that were read under this setting, and whose values can be written into a launcher."""

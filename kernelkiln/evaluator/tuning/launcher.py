@@ -28,14 +28,20 @@ def without_settings(kernel: Kernel) -> Kernel:
     return _with_lines(kernel, [line for line in lines if line != COMMENT])
 
 
-def with_settings(kernel: Kernel, everywhere: Setting, by_shape: Mapping[Shapes, Setting]) -> Kernel:
+def with_settings(
+    kernel: Kernel,
+    everywhere: Setting,
+    by_shape: Mapping[Shapes, Setting],
+    backward: Mapping[Shapes, Setting] | None = None,
+) -> Kernel:
     """In place of any that it has. They come before its own code, which may call tune() as it loads."""
     lines = _lines(without_settings(kernel))
     body = ast.parse("\n".join(lines)).body
     place = max((node.end_lineno or 0 for node in body if _must_come_first(node, body[0])), default=0)
-    shapes = [f"        {shapes!r}: {_literal(setting)}," for shapes, setting in by_shape.items() if setting]
     arguments = [f"    everywhere={_literal(everywhere)},"] * bool(everywhere)
-    arguments += ["    by_shape={", *shapes, "    },"] * bool(shapes)
+    for name, table in (("by_shape", by_shape), ("backward", backward or {})):
+        shapes = [f"        {shapes!r}: {_literal(setting)}," for shapes, setting in table.items() if setting]
+        arguments += [f"    {name}={{", *shapes, "    },"] * bool(shapes)
     lines[place:place] = [IMPORT, COMMENT, "TUNED = Tuned(", *arguments, ")"]
     return _with_lines(kernel, [*lines, "", "TUNED.follow(ModelNew)"])
 

@@ -41,6 +41,7 @@ class Tuner:
         self._processes = contextlib.ExitStack()
         self._entrant: Entrant | None = None
         self._crashes = 0
+        self._shapes: Shapes = ()
         self._failures: list[str] = []
         self._everywhere: Setting = {}
         self._decided: set[str] = set()
@@ -48,23 +49,28 @@ class Tuner:
 
     def tune(self, allowance: int) -> tuple[Tuning, Kernel | None]:
         """No kernel if nothing beat the first values. The heaviest shape decides what cannot differ by shape."""
-        by_shape: dict[Shapes, Setting] = {}
-        chosen, tried = {}, 0
+        forward: dict[Shapes, Setting] = {}
+        backward: dict[Shapes, Setting] = {}
+        chosen, tried, seen = {}, 0, set()
         with self._processes:
             for case in sorted(self._facts.timed(self._task), key=lambda case: -case.shape.weight):
                 shapes = tuple(given.tensor.shape for given in case.facts.inputs if given.tensor)
-                if shapes in by_shape or self._must_stop:
+                # Under autograd a backward call does not say its shapes, so only a method is tuned.
+                is_tunable = self._kernel.backward == "method" or not case.shape.backward
+                if shapes in seen or self._must_stop or not is_tunable:
                     continue
+                seen.add(shapes)
                 space = self._search(case, allowance)
                 best = self._final(case, space)
                 self._decided |= {name for name, knob in space.knobs.items() if not knob.by_shape}
                 self._everywhere |= {name: value for name, value in best.items() if name in self._decided}
-                by_shape[shapes] = {name: value for name, value in best.items() if name not in self._decided}
-                tried += space.tried
                 if best:
                     chosen[case.name] = describe(best)
+                own = {name: value for name, value in best.items() if name not in self._decided}
+                (backward if case.shape.backward else forward).setdefault(self._shapes, own)
+                tried += space.tried
         tuning = Tuning(tried=tried, chosen=chosen, failures=tuple(self._failures[:MAX_FAILURES]))
-        return tuning, with_settings(self._kernel, self._everywhere, by_shape) if chosen else None
+        return tuning, with_settings(self._kernel, self._everywhere, forward, backward) if chosen else None
 
     @property
     def _must_stop(self) -> bool:
@@ -119,6 +125,7 @@ class Tuner:
             self._station.stage(OWN)
             entrant.call("checked_call", bool)
             self._station.rule()
+            self._shapes = entrant.call("shapes", Shapes)
             return glance(entrant, calls), entrant.call("knobs", list[Knob])
         except Refusal as refusal:
             if refusal.status == "bad_task":
@@ -133,7 +140,7 @@ class Tuner:
 
     def _new_entrant(self) -> Entrant:
         entrant = self._processes.enter_context(self._station.contestant(self._seconds, {}, CONTESTANT))
-        entrant.call("load_kernel", kernel=self._kernel, triton_cache=self._builds.triton_cache(self._kernel))
+        entrant.load(self._kernel, self._builds.triton_cache(self._kernel))
         self._entrant = entrant
         return entrant
 

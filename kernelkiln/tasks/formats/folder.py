@@ -29,6 +29,7 @@ class _TaskFile(Record):
     tf32: StrictBool | None = None
     tolerance: Tolerance | None = None
     training: StrictBool = False
+    backward: StrictBool = False
 
 
 def read(file: Path, name: str) -> Task:
@@ -51,5 +52,5 @@ def read(file: Path, name: str) -> Task:
         source=source,
         description=spec.description.strip(),
         shapes=tuple(Shape(name=shape, **table.model_dump()) for shape, table in tables.items()),
-        **spec.model_dump(exclude={"description", "shapes"}),
-    )
+        **spec.model_dump(exclude={"description", "shapes", "backward"}),
+    ).with_backward(spec.backward)

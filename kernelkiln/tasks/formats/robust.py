@@ -13,6 +13,8 @@ from kernelkiln.tasks.source import defined_names, parse_source, unused_name
 from kernelkiln.tasks.text import read_code, read_json, suggest, validate
 
 TASK_FILE, CONFIG_FILE, KERNEL_FILE = "func_forward.py", "config_forward.json", "forward.cu"
+BACKWARD_FILE, BACKWARD_CONFIG_FILE, BACKWARD_KERNEL_FILE = "func_backward.py", "config_backward.json", "backward.cu"
+BACKWARD_CLASS = "AutogradFunction"
 
 Settings = dict[str, Size]
 
@@ -28,10 +30,9 @@ class _Config(BaseModel):
 
 def read(file: Path, name: str) -> Task:
     """The single settings are timed. The multiple ones are checked, and take what they leave out from the first."""
-    source, config_file = read_code(file), file.with_name(CONFIG_FILE)
-    tree = parse_source(source, file)
-    if "AutogradFunction" in defined_names(tree):
-        raise InputError(f"{file} is a backward task, and kernels are forward-only. Give its {TASK_FILE}.")
+    tree = parse_source(source := read_code(file), file)
+    backward = BACKWARD_CLASS in defined_names(tree)
+    config_file = file.with_name(BACKWARD_CONFIG_FILE if backward else CONFIG_FILE)
     config = validate(_Config, read_json(config_file), config_file) if config_file.exists() else _Config()
     takes = {"input": _parameters(tree, "get_inputs", file), "init": _parameters(tree, "Model", file)}
     single, multi = (_combinations(config, kind, takes, config_file) for kind in ("single", "multi"))
@@ -70,7 +71,9 @@ def read(file: Path, name: str) -> Task:
         f"def get_inputs():\n    return {inner}({keywords})\n",
         f"def get_init_inputs():\n    return [{', '.join(variables['init', key] for key in takes['init'])}]\n",
     ]
-    return Task(name=name, source="\n\n".join([source.rstrip() + "\n", *added]), shapes=tuple(shapes))
+    return Task(name=name, source="\n\n".join([source.rstrip() + "\n", *added]), shapes=tuple(shapes)).with_backward(
+        backward
+    )
 
 
 def _parameters(tree: ast.Module, name: str, file: Path) -> dict[str, str | None]:

@@ -42,3 +42,24 @@ __global__ void __launch_bounds__(THREADS) softmax(const float* __restrict__ x, 
         if (col < cols) y[col] = values[i] * scale;
     }
 }
+
+// dx = y (dy - sum(y dy)), with both rows in registers in the same way.
+template <int THREADS, int ITEMS>
+__global__ void __launch_bounds__(THREADS)
+softmax_backward(const float* __restrict__ dy, const float* __restrict__ y, float* __restrict__ dx, int cols) {
+    int64_t start = int64_t(blockIdx.x) * cols;
+    float gradients[ITEMS], values[ITEMS], dot = 0.f;
+#pragma unroll
+    for (int i = 0; i < ITEMS; ++i) {
+        int col = i * THREADS + threadIdx.x;
+        gradients[i] = col < cols ? dy[start + col] : 0.f;
+        values[i] = col < cols ? y[start + col] : 0.f;
+        dot += gradients[i] * values[i];
+    }
+    dot = block_reduce<false>(dot);
+#pragma unroll
+    for (int i = 0; i < ITEMS; ++i) {
+        int col = i * THREADS + threadIdx.x;
+        if (col < cols) dx[start + col] = values[i] * (gradients[i] - dot);
+    }
+}

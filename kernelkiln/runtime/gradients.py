@@ -1,0 +1,47 @@
+"""How gradients are asked of a module. The judge and an export share this, so that both ask alike."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+# The second is for a task whose forward has an argument of the first name.
+OUTPUT_NAMES = ("output", "result")
+
+
+def as_outputs(returned: object) -> list[Any]:
+    return list(returned) if isinstance(returned, tuple | list) else [returned]
+
+
+class BackwardMethod:
+    """Calls `backward(self, grad_output, ...)`, whose other parameters name what it needs of the forward call."""
+
+    def __init__(self, method: Callable[..., Any], input_names: Sequence[str]) -> None:
+        """`method` is the class's own function."""
+        self._places: list[int | None] = []
+        for name in list(inspect.signature(method).parameters)[2:]:
+            if name not in (*input_names, *OUTPUT_NAMES):
+                known = ", ".join([*input_names, "result" if "output" in input_names else "output"])
+                raise TypeError(f"backward asks for {name}. After the output's gradient it can have: {known}.")
+            self._places.append(input_names.index(name) if name in input_names else None)
+        self.inputs: Collection[int] = {place for place in self._places if place is not None}
+        self.needs_output = None in self._places
+
+    def arguments(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], grad_outputs: Sequence[Any], returns_tensor: bool
+    ) -> list[Any]:
+        output, grad_output = (values[0] if returns_tensor else tuple(values) for values in (outputs, grad_outputs))
+        return [grad_output, *(output if place is None else inputs[place] for place in self._places)]
+
+
+def by_autograd(
+    outputs: Sequence[Any], grad_outputs: Sequence[Any], leaves: Sequence[torch.Tensor], **options: bool
+) -> list[torch.Tensor | None]:
+    """None for a leaf that the outputs do not depend on. Outputs whose `grad_outputs` is None take no part."""
+    pairs = [pair for pair in zip(outputs, grad_outputs, strict=True) if pair[1] is not None and pair[0].requires_grad]
+    if not (pairs and leaves):
+        return [None] * len(leaves)
+    ends, seeds = zip(*pairs, strict=True)
+    with torch.autograd.set_multithreading_enabled(False):
+        return list(torch.autograd.grad(ends, leaves, seeds, allow_unused=True, **options))
