@@ -9,6 +9,7 @@ from kernelkiln.runs.store import write_run
 
 CHECKOUT = Path(__file__).parent.parent
 REAL_RUN = CHECKOUT / "runs/h200"
+TRAINING_RUN = CHECKOUT / "runs/h200-training"
 ENVIRONMENT = Environment(gpu=known_gpu("H100"), torch="2", triton=None, nvrtc="13", driver_cuda="13")
 
 LEAKY_SOURCE = """\
@@ -213,3 +214,29 @@ def run_with_seeds(folder, evaluator, task, *verdicts, seed=None, idea="mine"):
         for verdict in verdicts:
             store.add_verdict(store.add_attempt(task.name, "seed", idea=idea, kernel=seed or kernel()), verdict)
     return folder
+
+
+# On the default stream, as most published kernels are.
+EXTENSION_CUDA = f"""#include <torch/extension.h>
+{LEAKY_CUDA}
+torch::Tensor forward(torch::Tensor x) {{
+    x = x.contiguous();
+    auto y = torch::empty_like(x);
+    leaky<<<x.numel() / 256 + 1, 256>>>(x.data_ptr<float>(), y.data_ptr<float>(), x.numel());
+    return y;
+}}
+"""
+OTHER_FORMS = {
+    "inline": module_kernel(
+        f"from torch.utils.cpp_extension import load_inline\nextension = load_inline('own', "
+        f"'torch::Tensor forward(torch::Tensor);', {EXTENSION_CUDA!r}, functions=['forward'])\n\n"
+        "class ModelNew(torch.nn.Module):\n    def forward(self, x):\n        return extension.forward(x)\n"
+    ),
+    "pybind": Kernel(
+        form="pybind",
+        files={
+            "kernel.cu": EXTENSION_CUDA + 'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("forward", &forward); }'
+        },
+    ),
+    "triton": module_kernel(TRITON),
+}

@@ -11,14 +11,40 @@ def command(
     folder: Annotated[Path, Argument(metavar="RUN", help="A run's folder.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where to write; its name is the package's.")],
     tasks: Annotated[list[str] | None, Argument(metavar="[TASK...]", help="Default: all that have a winner.")] = None,
+    also: Annotated[
+        list[Path] | None, Option(metavar="RUN", help="Add a run in another dtype, or from another GPU.")
+    ] = None,
+    formats: Annotated[
+        list[str] | None, Option("--format", metavar="NAME", help="Also write kernelbench, gpucodeforces or kernels.")
+    ] = None,
     allow_slower: Annotated[bool, Option("--allow-slower", help="Export a winner that PyTorch beats.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace files that are in the way.")] = False,
+    test: Annotated[bool, Option("--test/--no-test", help="Run the self-test first, if there is a GPU.")] = True,
 ) -> None:
     """Write winners as a package that runs without kernelkiln."""
     from kernelkiln.exporter.package import export
 
-    written = export(folder, out, tasks or (), allow_slower=allow_slower)
-    for name, why in written.skipped.items():
-        tell(f"Left out {name}: {why}")
+    written = export(
+        folder,
+        out,
+        tasks or (),
+        allow_slower=allow_slower,
+        also=also or (),
+        formats=formats or (),
+        overwrite=overwrite,
+        test=test,
+        progress=tell,
+    )
+    for line in (*(f"Left out {name}: {why}" for name, why in written.skipped.items()), *written.notes):
+        tell(line)
+    outcomes = {
+        "passed": "The self-test passed.",
+        "failed": "The self-test FAILED on this GPU, which is of another architecture than was measured.",
+        "not_run": f"The self-test was not run. On a GPU: python -m {written.package} test",
+    }
+    say(outcomes[written.self_test])
+    for name, path in written.formats.items():
+        say(f"The {name} format is in {path}")
     say(f"Install it with: pip install {shlex.quote(str(out) if out.is_absolute() else f'./{out}')}")
-    for module in written.modules.values():
-        say(f"  from {module} import Model")
+    for name, module in written.modules.items():
+        say(f"  from {module} import Model, {written.functions[name]}")

@@ -39,7 +39,7 @@ class Autograd:
     def __init__(
         self, model: torch.nn.Module, wanted: Gradients, paths: Mapping[str, str] | None = None, run: Call | None = None
     ) -> None:
-        self._run, self._wanted = run or model, wanted
+        self._run, self._wanted = model if run is None else run, wanted
         held, names = holdings(model), (name.removeprefix(OWN_WEIGHT) for name in wanted.weights)
         self._weights = [held.get((paths or {}).get(name, name)) for name in names]
 

@@ -1,5 +1,6 @@
 """The evaluator as its callers see it: check a task, measure its baselines, judge kernels and confirm winners."""
 
+import contextlib
 import functools
 import math
 import shutil
@@ -128,6 +129,13 @@ class Evaluator:
                 keep_baselines(self.builds.cache, task, found)
             self._baselines[key] = found
         return self._baselines[key]
+
+    def binaries(
+        self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, gpu: Gpu
+    ) -> tuple[dict[str, bytes], str]:
+        """As `Builds.binaries`, for a GPU that need not be the one here."""
+        with contextlib.closing(Builds(self._server, gpu, for_real=False)) as builds:
+            return builds.binaries(task, facts, kernel, timeout)
 
     def start_build(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> None:
         """Lets a kernel that will be evaluated later build meanwhile."""

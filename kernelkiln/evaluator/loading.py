@@ -15,7 +15,7 @@ import torch
 from kernelkiln.evaluator.faults import TASK_FILE, Refusal
 from kernelkiln.records import TASK_MODULE, Shape, ShapeFacts, Task, TensorFacts
 from kernelkiln.runtime.gradients import as_outputs
-from kernelkiln.tasks.source import with_sizes
+from kernelkiln.tasks.sizing import with_sizes
 
 # Reference and kernel are built under one seed, so that their weights can be matched by value.
 CONSTRUCTION_SEED = 0

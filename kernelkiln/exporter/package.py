@@ -1,25 +1,29 @@
-"""Chooses what to export, and writes the package."""
+"""An export from start to end."""
 
+import contextlib
 import keyword
 import re
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-
-import jinja2
+from typing import Literal
 
 from kernelkiln.errors import InputError, SetupError
-from kernelkiln.exporter.imports import CARRIED, with_carried_runtime
-from kernelkiln.records import LAUNCHER_FILE, Argument, Attempt, Record, ShapeFacts, Task, TaskFacts, TensorFacts
-from kernelkiln.runs.run import Run, TaskRun
+from kernelkiln.evaluator import Evaluator, Refusal
+from kernelkiln.exporter import contents, formats, writing
+from kernelkiln.exporter.choice import Entry, choose
+from kernelkiln.exporter.contents import Files, Operation
+from kernelkiln.exporter.tables import CannotExport, make_spec
+from kernelkiln.exporter.trial import self_test
+from kernelkiln.records import DEFAULT_TIMEOUT, Record, TaskFacts
+from kernelkiln.runs.run import Run
 from kernelkiln.runs.store import open_run
-from kernelkiln.runs.tables import remarks, shape_rows
 
-HERE = Path(__file__).parent
-RUNTIME = HERE.parent / "runtime"
 # A package of one of these names would hide what it needs.
-TAKEN_NAMES = {"torch", "cuda", "nvidia", "numpy", "kernelkiln", *sys.stdlib_module_names}
+TAKEN_NAMES = {"torch", "cuda", "nvidia", "numpy", "triton", "kernelkiln", *sys.stdlib_module_names}
+PACKAGE_NAMES = ("set_strict",)
+
+Runs = str | Path | Run
 
 
 class Export(Record):
@@ -29,123 +33,147 @@ class Export(Record):
     """For each task, the module to import `Model` from."""
     skipped: dict[str, str]
     """For each task left out, why."""
+    functions: dict[str, str] = {}
+    """For each task, the name of the function in its module."""
+    formats: dict[str, Path] = {}
+    self_test: Literal["passed", "failed", "not_run"] = "not_run"
+    """Only on a GPU of another architecture is a package written though it failed."""
+    notes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class _Entry:
-    module: str
-    task: Task
-    facts: TaskFacts
-    winner: Attempt
-    provenance: str
+def export(
+    run: Runs,
+    out: str | Path,
+    tasks: Sequence[str] = (),
+    *,
+    allow_slower: bool = False,
+    also: Runs | Sequence[Runs] = (),
+    formats: Sequence[str] = (),
+    overwrite: bool = False,
+    test: bool = True,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Export:
+    """Writes the winners of `tasks`, or of all that have one, as a package named after the folder `out`.
+
+    `also` are more runs, in other types or on other GPUs. With `test`, a GPU here runs the self-test first.
+    """
+    given = [run, *([also] if isinstance(also, Runs) else also)]
+    runs = [own if isinstance(own, Run) else open_run(own) for own in given]
+    named, folder = [tasks] if isinstance(tasks, str) else tasks, Path(out)
+    job = _Job(folder, [formats] if isinstance(formats, str) else formats, bool(named), progress)
+    entries, job.skipped = choose(runs, named, allow_slower)
+    job.must_have(entries)
+    writing.check_room(folder, ["README.md", "pyproject.toml", f"{job.package}/__init__.py"], overwrite)
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(SetupError):  # on Windows, where a package can still be written
+            job.evaluator = stack.enter_context(Evaluator())
+        for name, own in entries.items():
+            job.add(name, own)
+        job.must_have(job.operations)
+        files = job.files()
+        writing.check_room(folder, list(files), overwrite)
+        if test:
+            job.test()
+    writing.write(folder, files, overwrite)
+    return job.result()
 
 
-def export(run: str | Path | Run, out: str | Path, tasks: Sequence[str] = (), *, allow_slower: bool = False) -> Export:
-    """Writes the winners of `tasks`, or of all that have one, as a package named after the folder `out`."""
-    stored = run if isinstance(run, Run) else open_run(run)
-    named = [tasks] if isinstance(tasks, str) else tasks
-    folder = Path(out)
-    package = _identifier(folder.resolve().name, "kernels")
-    package += "_kernels" if package in TAKEN_NAMES else ""
+class _Job:
+    def __init__(self, folder: Path, wanted: Sequence[str], is_named: bool, progress: Callable[[str], None]) -> None:
+        self._folder, self._formats, self._is_named, self._progress = folder, formats.known(wanted), is_named, progress
+        self.package = _identifier(folder.resolve().name, "kernels")
+        self.package += "_kernels" if self.package in TAKEN_NAMES else ""
+        self.evaluator: Evaluator | None = None
+        self.operations: dict[str, Operation] = {}
+        self.skipped: dict[str, str] = {}
+        self._notes: list[str] = []
+        self._tested: Literal["passed", "failed", "not_run"] = "not_run"
 
-    entries: dict[str, _Entry] = {}
-    skipped = {}
-    for name in dict.fromkeys(named or stored.tasks):
-        part = stored.task(name)
-        if reason := _why_not(part, allow_slower):
-            skipped[name] = reason
-            continue
-        assert part.facts and part.winner
-        module = _identifier(name, "task")
-        while any(entry.module == module for entry in entries.values()):
-            module += "_"
-        entries[name] = _Entry(module, part.task, part.facts, part.winner, part.provenance(part.winner))
-    if not entries or (named and skipped):
-        raise InputError(" ".join(["Nothing was exported.", *(f"{name}: {why}" for name, why in skipped.items())]))
+    def must_have(self, found: Mapping[str, object]) -> None:
+        if not found or (self._is_named and self.skipped):
+            reasons = (f"{name}: {why}" for name, why in self.skipped.items())
+            raise InputError(" ".join(["Nothing was exported.", *reasons]))
 
-    _write(folder, _files(package, list(entries.values()), stored))
-    modules = {name: f"{package}.{entry.module}" for name, entry in entries.items()}
-    return Export(folder=folder, package=package, modules=modules, skipped=skipped)
+    def add(self, name: str, entries: list[Entry]) -> None:
+        self._progress(f"{name}: building")
+        taken = (*PACKAGE_NAMES, *(operation.module for operation in self.operations.values()))
+        module = contents.unused(_identifier(name, "task"), taken)
+        try:
+            operation = Operation(module, entries, make_spec(module, entries, self._inspect(entries[0])))
+        except CannotExport as error:
+            self.skipped[name] = str(error)
+            return
+        for entry in entries:
+            self._build(operation, entry)
+        operation.notes = list(dict.fromkeys(operation.notes))
+        self.operations[name] = operation
+        self._notes += [f"{name}: {note}" for note in operation.notes]
 
+    def files(self) -> Files:
+        operations = list(self.operations.values())
+        files = contents.project_files(self.package, operations)
+        files |= contents.within(self.package, contents.package_files(operations))
+        for name in self._formats:
+            files |= contents.within(f"{formats.FOLDER}/{name}", formats.WRITERS[name](self.package, operations))
+        return files
 
-def _why_not(part: TaskRun, allow_slower: bool) -> str | None:
-    if not part.ranking or not part.facts or part.error:
-        return "no kernel has passed on a GPU."
-    winner = part.winner
-    if not (winner and winner.kernel and winner.verdict and (speedup := winner.speedup)):
-        return "its leader is not confirmed yet; resume the run on its GPU."
-    if winner.kernel.form != "native":
-        return f"its winner, attempt {winner.id}, is not in the native form, and only that is exported."
-    if winner.verdict.weights != "by_name":
-        return f"its winner, attempt {winner.id}, cannot load the task's state_dict as it is."
-    if part.task.training:
-        return "it is judged in training mode, and an export runs its kernel only in eval mode."
-    if speedup < 1 and not allow_slower:
-        return f"its best kernel is slower than PyTorch ({speedup:.3f}x); --allow-slower exports it."
-    return None
+    def test(self) -> None:
+        if not (self.evaluator and (here := self.evaluator.environment)):
+            return
+        self._progress(f"Running the self-test on {here.gpu.name}")
+        operations = list(self.operations.values())
+        passed, output = self_test(self.evaluator, self.package, contents.package_files(operations), len(operations))
+        self._tested = "passed" if passed else "failed"
+        measured = ([entry.environment.gpu.capability for entry in own.entries] for own in operations)
+        if not passed and all(here.gpu.capability in own for own in measured):
+            raise SetupError(f"The self-test failed, so nothing was exported. --no-test skips it.\n{output}")
+        self._notes += [f"The self-test said:\n{output}"] if output else []
+
+    def result(self) -> Export:
+        return Export(
+            folder=self._folder,
+            package=self.package,
+            modules={name: f"{self.package}.{operation.module}" for name, operation in self.operations.items()},
+            functions={name: operation.function for name, operation in self.operations.items()},
+            skipped=self.skipped,
+            formats={name: self._folder / formats.FOLDER / name for name in self._formats},
+            self_test=self._tested,
+            notes=tuple(self._notes),
+        )
+
+    def _inspect(self, entry: Entry) -> TaskFacts:
+        """An older run's facts do not say whether the reference has side effects."""
+        with contextlib.suppress(Refusal, SetupError):
+            if self.evaluator:
+                task = entry.task.with_backward(False).model_copy(update={"ranges": {}})
+                return self.evaluator.inspect(task, with_neighbours=False)
+        return entry.facts
+
+    def _build(self, operation: Operation, entry: Entry) -> None:
+        for shipped in entry.kernels:
+            try:
+                if not self.evaluator or self.evaluator.missing_compiler:
+                    raise SetupError("this machine has no NVRTC.")
+                gpu = entry.environment.gpu
+                files, nvrtc = self.evaluator.binaries(entry.task, entry.facts, shipped.kernel, DEFAULT_TIMEOUT, gpu)
+            except (Refusal, SetupError) as error:
+                operation.notes.append(f"It carries no binaries, and compiles at its first call: {error}")
+                continue
+            operation.binaries |= files
+            if shipped.kernel.form != "native" and not files:
+                tools = "nvcc for an extension, or a C compiler for Triton"
+                operation.notes.append(f"It is built at its first call, which takes {tools}.")
+            elif shipped.kernel.form == "native" and nvrtc != entry.environment.nvrtc:
+                operation.notes.append(
+                    f"Its cubins are from NVRTC {nvrtc}; it was measured with {entry.environment.nvrtc}."
+                )
+        if entry.task.ranges and not any(case.ranges for case in operation.spec.cases):
+            operation.notes.append(
+                "Its shapes follow its range in no simple way, so only the sampled sizes run the kernel."
+            )
 
 
 def _identifier(name: str, prefix: str) -> str:
     text = re.sub(r"[^a-z0-9_]+", "_", name.lower()).strip("_")
     return text if text.isidentifier() and not keyword.iskeyword(text) else f"{prefix}_{text}".rstrip("_")
-
-
-def _files(package: str, entries: list[_Entry], run: Run) -> dict[str, str]:
-    assert run.environment
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(HERE / "templates"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    templates.filters["words"] = lambda text: re.sub(r"[^\w .,:;'=%()/-]", " ", text)
-    values = {"package": package, "entries": entries, "environment": run.environment, "shape_rows": shape_rows}
-    values["remarks"] = remarks
-    files = {name: templates.get_template(f"{name}.j2").render(values) for name in ("README.md", "pyproject.toml")}
-    files[f"{package}/__init__.py"] = '"""CUDA kernels as PyTorch modules: import `Model` from a task\'s module."""\n'
-    files[f"{package}/{CARRIED}/__init__.py"] = 'from . import runtime\n\n__all__ = ["runtime"]\n'
-    files[f"{package}/{CARRIED}/guard.py"] = (HERE / "guard.py").read_text(encoding="utf-8")
-    for file in (*RUNTIME.glob("*.py"), *RUNTIME.glob("include/*.h")):
-        files[f"{package}/{CARRIED}/{file.relative_to(RUNTIME.parent).as_posix()}"] = file.read_text(encoding="utf-8")
-
-    for entry in entries:
-        assert entry.winner.kernel and entry.winner.verdict
-        own = {Path(name).name: text for name, text in entry.winner.kernel.files.items()}
-        own[LAUNCHER_FILE] = with_carried_runtime(own[LAUNCHER_FILE])
-        own["reference.py"] = entry.task.source
-        own["__init__.py"] = templates.get_template("module.py.j2").render(
-            capability=run.environment.gpu.capability,
-            alignment=entry.winner.verdict.alignment_bytes,
-            has_modes=any(shape.has_modes for shape in entry.facts.shapes.values()),
-            dtype=repr(entry.task.dtype),
-            cases=[repr(_case(shape)) for shape in entry.facts.shapes.values()],
-        )
-        files |= {f"{package}/{entry.module}/{name}": text for name, text in own.items()}
-    return files
-
-
-def _case(shape: ShapeFacts) -> object:
-    """In the form that guard.py compares against."""
-
-    def tensor(facts: TensorFacts) -> object:
-        strides = tuple(stride for side, stride in zip(facts.shape, facts.strides, strict=True) if side > 1)
-        return facts.dtype, facts.shape, strides
-
-    def argument(given: Argument) -> object:
-        return tensor(given.tensor) if given.tensor else given.literal
-
-    return (shape.constructor_arguments, tuple(map(argument, shape.inputs)), tuple(map(tensor, shape.state.values())))
-
-
-def _write(folder: Path, files: dict[str, str]) -> None:
-    for name in files:
-        if (folder / name).exists():
-            raise InputError(f"{folder / name} exists, and export overwrites nothing. Name a new folder.")
-    try:
-        for name, text in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text, encoding="utf-8")
-    except (NotADirectoryError, FileExistsError):
-        raise InputError(f"Cannot export to {folder}: a file is in the way.") from None
-    except OSError as error:
-        raise SetupError(f"Cannot write to {folder}: {error.strerror}.") from None

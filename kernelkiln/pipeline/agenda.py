@@ -93,3 +93,8 @@ class Agenda:
             went_without = leader.sanitizer and leader.sanitizer.state == "unavailable" and self._machine.has_sanitizer
             if went_without or not leader.sanitizer:
                 yield Step("sanitize", (leader.id,))
+            specialists = standing.specialists(nodes)
+            if unconfirmed := [node.id for node in specialists if not node.confirmed_in]:
+                yield Step("confirm", (leader.id, *unconfirmed)[: standing.MAX_FINALISTS])
+            else:
+                yield from (Step("sanitize", (node.id,)) for node in specialists)

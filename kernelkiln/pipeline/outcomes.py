@@ -61,7 +61,9 @@ def _record_verdicts(tree: Tree, step: Step, result: jobs.Judged, news: News) ->
             verdict = verdict.model_copy(update={"confirmed_in": number})
             good_news = f"measured again, {verdict.speedup:.2f}x"
         elif step.kind == "sanitize" and verdict.sanitizer:
-            good_news = f"wins. {verdict.sanitizer.detail}"
+            leader = standing.confirmed_leader(list(tree.nodes.values()))
+            wins = "wins" if leader and leader.id == step.attempts[place] else "is the fastest at some shape"
+            good_news = f"{wins}. {verdict.sanitizer.detail}"
         news.of_verdict(tree.add_verdict(step.attempts[place], verdict), good_news)
 
 

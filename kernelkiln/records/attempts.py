@@ -86,6 +86,10 @@ class Attempt(Record):
         return self.verdict.interval_us if self.verdict else None
 
     @property
+    def shapes_us(self) -> tuple[float, ...]:
+        return tuple(result.timing.median_us for result in self.verdict.results) if self.verdict else ()
+
+    @property
     def confirmed_in(self) -> int | None:
         return self.verdict.confirmed_in if self.verdict else None
 

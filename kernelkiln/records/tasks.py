@@ -194,6 +194,8 @@ class Gradients(Record):
     through: tuple[int, ...]
     """The places of the outputs that have a gradient."""
     returns_tensor: bool
+    unused: tuple[str, ...] = ()
+    """Inputs and parameters that the outputs do not depend on."""
 
     @property
     def weights(self) -> tuple[str, ...]:

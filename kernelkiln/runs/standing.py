@@ -7,6 +7,8 @@ from kernelkiln.records import Attempt, Interval, Sanitized
 
 # Each holds a process on the GPU while they take turns.
 MAX_FINALISTS = 3
+# What a second kernel must gain at a shape to be worth shipping. Both are past what two processes differ by.
+SHAPE_GAIN, SHAPE_GAIN_US = 0.03, 0.2
 
 
 class Standing(Protocol):
@@ -22,6 +24,8 @@ class Standing(Protocol):
     def time_us(self) -> float | None: ...
     @property
     def interval_us(self) -> Interval | None: ...
+    @property
+    def shapes_us(self) -> tuple[float, ...]: ...
     @property
     def confirmed_in(self) -> int | None: ...
     @property
@@ -82,6 +86,30 @@ def finalists(attempts: Sequence[Entry]) -> list[Entry]:
     fastest, *others = challengers
     level = sorted((attempt for attempt in others if ties(attempt, fastest)), key=_seniority)
     return [*filter(None, [holder]), fastest, *level][:MAX_FINALISTS]
+
+
+def by_shape(first: Entry, others: Sequence[Entry]) -> list[Entry]:
+    """For each timed shape: `first`, unless one of the others is clearly faster there."""
+    chosen = []
+    for place, time_us in enumerate(first.shapes_us):
+        best = min([first, *others], key=lambda attempt: attempt.shapes_us[place])
+        gain_us = time_us - best.shapes_us[place]
+        chosen.append(best if gain_us > max(SHAPE_GAIN * time_us, SHAPE_GAIN_US) else first)
+    return chosen
+
+
+def is_verified(attempt: Standing) -> bool:
+    return bool(attempt.confirmed_in and attempt.sanitizer)
+
+
+def specialists(attempts: Sequence[Entry]) -> list[Entry]:
+    """Those that an export would use at some shape beside a settled winner, once they have been verified too."""
+    leader, ranked = confirmed_leader(attempts), rank(attempts)
+    if not (leader and is_settled(attempts)):
+        return []
+    shipped = by_shape(leader, list(filter(is_verified, ranked)))
+    wanted = (by_shape(holder, ranked)[place] for place, holder in enumerate(shipped))
+    return list({attempt.id: attempt for attempt in wanted if not is_verified(attempt)}.values())
 
 
 def is_settled(attempts: Sequence[Standing]) -> bool:

@@ -5,10 +5,10 @@ import builtins
 import keyword
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 
 from kernelkiln.errors import InputError
-from kernelkiln.records import Size
+from kernelkiln.tasks.sizing import assigned
 
 REQUIRED_NAMES = ("Model", "get_inputs", "get_init_inputs")
 
@@ -51,7 +51,7 @@ def unused_name(wanted: str, taken: Collection[str]) -> str:
 
 def size_names(tree: ast.Module) -> set[str]:
     """The names that the module assigns at its top level."""
-    return {name for statement in tree.body for name in _assigned(statement)}
+    return {name for statement in tree.body for name in assigned(statement)}
 
 
 def free_size_names(tree: ast.Module) -> set[str]:
@@ -60,34 +60,6 @@ def free_size_names(tree: ast.Module) -> set[str]:
         name: not any(isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) for node in ast.walk(value))
         for statement in tree.body
         if (value := getattr(statement, "value", None))
-        for name in _assigned(statement)
+        for name in assigned(statement)
     }
     return set(filter(free.get, free))
-
-
-def with_sizes(source: str, sizes: Mapping[str, Size]) -> ast.Module:
-    """Sets each size again right after the module does, so that sizes derived from it follow."""
-    tree = ast.parse(source)
-    body: list[ast.stmt] = []
-    for statement in tree.body:
-        body.append(statement)
-        for name in _assigned(statement):
-            if name in sizes:
-                body.append(_override(name, sizes[name], statement))
-    return ast.fix_missing_locations(ast.Module(body, []))
-
-
-def _override(name: str, size: Size, after: ast.stmt) -> ast.stmt:
-    value = f"{list(size)!r} if type({name}) is list else {size!r}" if isinstance(size, tuple) else repr(size)
-    (override,) = ast.parse(f"{name} = {value}").body
-    for node in ast.walk(override):
-        ast.copy_location(node, after)
-    return override
-
-
-def _assigned(statement: ast.stmt) -> Iterator[str]:
-    if isinstance(statement, ast.Assign | ast.AnnAssign):
-        for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
-            for node in ast.walk(target):
-                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                    yield node.id

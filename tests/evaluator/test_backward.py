@@ -1,8 +1,11 @@
 import pytest
+import torch
 from samples import GAIN, GAIN_CONSTRUCTOR, gain_kernel, judge, stand_in_kernel, task_of
 
 from kernelkiln.evaluator import Refusal
+from kernelkiln.evaluator.backward import Autograd
 from kernelkiln.evaluator.gpus import known_gpu
+from kernelkiln.evaluator.loading import load_task
 from kernelkiln.prompts.render import Brief, Prompter
 from kernelkiln.records import Kernel, SizeRange
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
@@ -136,3 +139,26 @@ def test_emulation_finds_a_wrong_gradient(without_gpu):
     files = seed.kernel.files | {"kernel.cu": seed.kernel.files["kernel.cu"].replace("] - dot)", "] + dot)")}
     verdict = judge(without_gpu, Kernel(files=files), read_task("softmax"))
     assert verdict.status == "incorrect" and "tiny, backward" in verdict.reason and "gradient of x" in verdict.reason
+
+
+def test_a_compiled_baseline_gives_the_gradients_of_the_module_inside_it(without_gpu):
+    model, x, dy = load_task(GAIN, GAIN.shapes[0], torch.device("cpu")).Model(48), *torch.randn(2, 7, 48)
+    wanted = without_gpu.inspect(GAIN).shapes["default, backward"].backward
+    call = Autograd(model, wanted, run=torch.compile(model, backend="aot_eager")).after_forward([x, dy, None])
+    torch.testing.assert_close(call(), (dy * model.gain, (dy * (x + 0.5)).sum(0)))
+
+
+@pytest.mark.parametrize(("tilt", "status"), [("2e-7", "passed"), ("1e-2", "incorrect")])
+def test_a_gradient_may_take_the_other_side_of_a_step_only_within_rounding(on_stand_in, tilt, status):
+    inputs = "torch.cat([torch.ones(1, 64), torch.rand(39, 64) + 1.01]), torch.randn(64, 64)"
+    task = task_of("(x[:, :1] > 1) * (x @ w)", inputs, "x, w").model_copy(update={"domains": {"x": "as_given"}})
+    task = task.model_copy(update={"source": task.source.replace("1.01])", "1.01]).requires_grad_()")})
+    edge = "x[:, :1] > 1 - TILT" if status == "passed" else "x[:, :1] > 1 + 20 * TILT"
+    method = f"""
+    def backward(self, dy, x, w):
+        kernels.launch("idle", grid=1, block=1)
+        return (({edge.replace("TILT", tilt)}) * dy) @ w.T
+    """
+    own = stand_in_kernel("return (x[:, :1] > 1) * (x @ w)", arguments="x, w", members=method)
+    verdict = judge(on_stand_in, own, task.with_backward())
+    assert verdict.status == status, verdict.reason

@@ -56,3 +56,16 @@ def test_a_winner_stands_until_its_successor_is_sanitized():
 def test_one_that_lost_to_a_kernel_that_was_then_refused_challenges_again():
     attempts = [attempt(1, 55, confirmed_in=1), attempt(3, 80, confirmed_in=2)]
     assert [found.id for found in standing.finalists(attempts)] == [3, 1]
+
+
+def at_shapes(number, *times_us, **fields):
+    return attempt(number, 1, results=tuple(passed(time_us).results[0] for time_us in times_us), **fields)
+
+
+def test_a_kernel_that_clearly_leads_at_one_shape_is_verified_beside_the_winner():
+    winner = at_shapes(1, 100, 20, 2, confirmed_in=1, sanitizer=CLEAN)
+    close, slower_at_two = at_shapes(2, 98, 30, 1.85), at_shapes(3, 300, 15, 2)
+    assert standing.specialists([winner, close, slower_at_two, at_shapes(4, 300, 17, 2)]) == [slower_at_two]
+    verified = at_shapes(3, 300, 15, 2, confirmed_in=1, sanitizer=CLEAN)
+    assert not standing.specialists([winner, close, verified, at_shapes(4, 300, 14.9, 2)])
+    assert [found.id for found in standing.by_shape(winner, [close, verified])] == [1, 3, 1]

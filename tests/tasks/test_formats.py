@@ -9,7 +9,7 @@ from samples import LEAKY_SOURCE
 from kernelkiln import InputError
 from kernelkiln.tasks import finder
 from kernelkiln.tasks.finder import named_tasks
-from kernelkiln.tasks.source import with_sizes
+from kernelkiln.tasks.sizing import with_sizes
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
 
 ROBUST = """\

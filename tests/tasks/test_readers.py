@@ -6,7 +6,7 @@ from samples import LEAKY_CUDA, LEAKY_SOURCE, kernel, write_kernel
 from kernelkiln import InputError
 from kernelkiln.tasks.finder import builtin_names, find_tasks
 from kernelkiln.tasks.kernel_reader import read_kernel, read_pairs
-from kernelkiln.tasks.source import with_sizes
+from kernelkiln.tasks.sizing import with_sizes
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
 from kernelkiln.tasks.text import json_values, read_text, without_fences
 

@@ -31,6 +31,7 @@ SPARE_CORES = 2
 BUILD_BYTES = 6 * 2**30
 MAX_PROBLEM_CHARACTERS = 600
 LIBRARY_FILE, SYMBOLS_FILE = "library.so", "symbols.txt"
+CUBINS, LIBRARIES = "cubins", "libraries"
 
 
 class Builds:
@@ -65,6 +66,30 @@ class Builds:
         with self._starting:
             self.start(task, facts, kernel, timeout)
             return self._started.pop(_key(task, kernel, timeout))
+
+    def binaries(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> tuple[dict[str, bytes], str]:
+        """The cubins and libraries that a dry run asks for, by their paths in an export; and the version of NVRTC."""
+        extensions: list[Extension] = []
+
+        def note(extension: Extension) -> Built:
+            extensions.append(extension)
+            return Built(obstacle="It is built afterwards.")
+
+        with self._server.start_confined(BUILDER) as worker:
+            builder = Suspect(worker, timeout, {"extension": (Extension, note)})
+            cases = [*facts.declared(task), *facts.in_range]
+            builder.call("dry_run", str | None, task=task, required=cases, optional=[], kernel=kernel, gpu=self._gpu)
+            wanted = builder.call("wanted", list[Any])
+        self._fill_cache(wanted)
+        with self._server.start_confined(COMPILERS) as worker:
+            version = worker.call("write_cubins", str, BUILD_SECONDS, wanted=wanted, gpu=self._gpu)
+            cubins = (worker.scratch / CUBINS).glob("*/*")
+            files = {file.relative_to(worker.scratch).as_posix(): file.read_bytes() for file in cubins}
+            for extension in extensions:
+                if library := self.extension(extension).library:
+                    name = worker.call("library_name", str, extension=extension, gpu=self._gpu)
+                    files[f"{LIBRARIES}/{name}"] = library.file.read_bytes()
+        return files, version
 
     def services(self) -> dict[str, Service]:
         return {"extension": (Extension, self.extension)}

@@ -19,9 +19,11 @@ import torch
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.building import light_headers
+from kernelkiln.evaluator.building.builds import CUBINS
 from kernelkiln.evaluator.building.extensions import Built, Extension, Library
+from kernelkiln.evaluator.building.libraries import cuda_flags, library_name
 from kernelkiln.records import Gpu
-from kernelkiln.runtime import CompileError, DeviceFacts, ToolchainError
+from kernelkiln.runtime import CompileError, DeviceFacts, ToolchainError, shipped
 from kernelkiln.runtime.cache import cache_folder
 from kernelkiln.runtime.compiler import compile_kernel
 from kernelkiln.runtime.sources import Source
@@ -29,8 +31,6 @@ from kernelkiln.runtime.toolchain import find_toolchain
 
 # Builds give way to the processes that are being timed.
 NICENESS = 10
-# The build is for the GPU at hand, whatever the source's author had.
-ARCHITECTURE_FLAG = re.compile(r"(?<!\S)(-gencode|--generate-code|--?arch|--gpu-architecture|-code|--gpu-code)[= ]\S+")
 KERNEL_IN_LOG = re.compile(r"Compiling entry function '([^']+)'")
 NINJA_NOISE = re.compile(r"\[\d+/\d+\] |FAILED: |ninja: |ptxas info|\s+\d+ bytes stack frame|\S*(nvcc|c\+\+|g\+\+) ")
 
@@ -76,6 +76,17 @@ class Compilers:
                 list(threads.map(lambda pair: build(*pair), wanted))
         except ToolchainError as error:
             raise SetupError(str(error)) from None
+
+    def write_cubins(self, wanted: list[tuple[Source, str]], gpu: Gpu) -> str:
+        """Into the working folder, as an export carries them. Gives the version of NVRTC."""
+        arch = DeviceFacts(**gpu.model_dump()).arch
+        for source, kernel in wanted:
+            with contextlib.suppress(CompileError):
+                shipped.keep(Path(CUBINS), source, kernel, arch, compile_kernel(source, kernel, arch))
+        return find_toolchain().version
+
+    def library_name(self, extension: Extension, gpu: Gpu) -> str:
+        return library_name(extension.options, extension.files, torch.__version__, DeviceFacts(**gpu.model_dump()).arch)
 
     def build_extension(self, extension: Extension, gpu: Gpu) -> Built:
         os.nice(NICENESS)
@@ -131,8 +142,7 @@ def _build(extension: Extension, folder: Path, include: list[Path]) -> Built:
     failure = None
     with _output_to(log := folder / "log"):
         try:
-            flags = ARCHITECTURE_FLAG.sub("", " ".join(options.get("extra_cuda_cflags") or []))
-            options["extra_cuda_cflags"] = [flags, "-lineinfo", "--resource-usage"]
+            options["extra_cuda_cflags"] = [cuda_flags(options), "-lineinfo", "--resource-usage"]
             options["extra_include_paths"] = [*map(str, include), *(options.get("extra_include_paths") or [])]
             getattr(cpp_extension, extension.function)(**options, build_directory=str(folder), verbose=True)
         except Exception as error:

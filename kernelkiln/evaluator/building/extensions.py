@@ -1,17 +1,13 @@
 """Stands in for torch's `load_inline` and `load` in a kernel's process, so that builds happen elsewhere."""
 
-import importlib.util
-import inspect
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
+from kernelkiln.evaluator.building import libraries
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.records import Record
 
-# These do not change what is built.
-IDLE_OPTIONS = ("build_directory", "verbose", "keep_intermediates", "use_pch")
 HEADER_SUFFIXES = (".h", ".hpp", ".cuh")
 
 
@@ -46,11 +42,10 @@ def intercept(obtain: Callable[[Extension], object]) -> None:
     from torch.utils import cpp_extension
 
     def replacement(function: Literal["load_inline", "load"]) -> Callable[..., object]:
-        signature = inspect.signature(getattr(cpp_extension, function))
+        original = getattr(cpp_extension, function)
 
         def build(*args: object, **kwargs: object) -> object:
-            given = signature.bind(*args, **kwargs).arguments
-            options = {name: value for name, value in given.items() if name not in IDLE_OPTIONS}
+            options = libraries.options_of(original, *args, **kwargs)
             return obtain(_from_files(options) if function == "load" else Extension(function=function, options=options))
 
         return build
@@ -59,22 +54,11 @@ def intercept(obtain: Callable[[Extension], object]) -> None:
 
 
 def from_pybind_file(name: str, text: str) -> Extension:
-    named = re.search(r"^\s*PYBIND11_MODULE\s*\(\s*(?!TORCH_EXTENSION_NAME\b)(\w+)", text, re.MULTILINE)
-    options = {"name": named[1] if named else "kernel", "sources": [name], "extra_cuda_cflags": ["-O3"]}
-    return Extension(function="load", options=options, files={name: text})
+    return Extension(function="load", options=libraries.pybind_options(name, text), files={name: text})
 
 
 def open_library(extension: Extension, library: Library) -> object:
-    import torch
-
-    if not extension.options.get("is_python_module", True):
-        torch.ops.load_library(str(library.file))
-        return str(library.file)
-    spec = importlib.util.spec_from_file_location(extension.name, library.file)
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return libraries.open_library(extension.options, library.file)
 
 
 def _from_files(options: dict[str, Any]) -> Extension:

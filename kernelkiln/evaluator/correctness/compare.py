@@ -52,12 +52,14 @@ def rounding_error(output: torch.Tensor, exact: torch.Tensor, scale: float | Non
     return rest if jumps <= MAX_JUMP_SHARE * exact.numel() else largest
 
 
-def few_wrong_places(output: torch.Tensor, exact: torch.Tensor, limit: float, scale: float) -> torch.Tensor | None:
-    """Their flat indices, or None if they are more than jumps could explain."""
+def few_wrong_places(
+    output: torch.Tensor, exact: torch.Tensor, limit: float, scale: float, share: float = MAX_JUMP_SHARE
+) -> torch.Tensor | None:
+    """Their flat indices, or None if they are more than this share, which jumps could explain."""
     places: list[torch.Tensor] = []
     for start, errors in _errors(output, exact, scale):
         places.append((errors > limit).nonzero()[:, 0] + start)
-        if sum(map(len, places)) > max(1, MAX_JUMP_SHARE * exact.numel()):
+        if sum(map(len, places)) > max(1, share * exact.numel()):
             return None
     return torch.cat(places)
 

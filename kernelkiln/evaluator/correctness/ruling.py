@@ -24,6 +24,8 @@ from kernelkiln.evaluator.faults import Refusal
 JUMP_TRIES = 24
 # A value that moved by this many limits has not merely been rounded.
 JUMP_LIMITS = 10
+# In a gradient, one value on the other side of a step moves a whole row, by amounts large and small.
+SPREAD_SHARE = 0.25
 NARROWER_TYPES = (torch.bfloat16, torch.float16)
 
 
@@ -87,14 +89,20 @@ class Ruling:
     def _only_jumped(self, number: int, limit: float, scale: float) -> bool:
         """Whether each wrong value is what a step, such as floor or a threshold, gives for inputs within rounding."""
         output, exact = self._outputs[number], self._exacts[number]
-        places = compare.few_wrong_places(output, exact, limit, scale)
+        spreads = self._reference.facts.backward is not None
+        places = compare.few_wrong_places(
+            output, exact, limit, scale, SPREAD_SHARE if spreads else compare.MAX_JUMP_SHARE
+        )
         if places is None:
             return False
         others = (self._jitter(CONDITION_FACTOR * FLOAT32_ROUNDING) for _ in range(JUMP_TRIES))
         for outputs in itertools.chain([self._natives], others):
             got, expected, other = (tensor.reshape(-1)[places] for tensor in (output, exact, outputs[number]))
-            jumped = compare.errors_of(other, expected, scale) > JUMP_LIMITS * limit
-            places = places[~(jumped & (compare.errors_of(got, other, scale) <= limit))]
+            moved, apart = compare.errors_of(other, expected, scale), compare.errors_of(got, other, scale)
+            jumped = moved > JUMP_LIMITS * limit
+            if spreads:
+                jumped |= ((moved > limit) & (moved > JUMP_LIMITS * apart)).any()
+            places = places[~(jumped & (apart <= limit))]
             if not len(places):
                 return True
         return False

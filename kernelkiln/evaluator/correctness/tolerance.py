@@ -1,10 +1,9 @@
-"""How far an output may be from the reference."""
+"""How far an output may be from the reference. An export carries a copy, so it imports nothing of ours."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
-
-from kernelkiln.records import Tolerance
 
 # A sound sum in another order can have 10 to 100 times the reference's error, hence a minimum.
 # Each is below the error of computing in the next narrower type.
@@ -23,6 +22,13 @@ MAX_REFERENCE_ERROR = 0.1
 # Varied inputs can make outputs vanish. exp(x) - 1 and the like then keep only their absolute accuracy,
 # so the scale stays above this share of the one on the task's own inputs.
 MIN_SHARE_OF_USUAL_SCALE = 0.01
+
+
+class Tolerance(Protocol):
+    @property
+    def rtol(self) -> float: ...
+    @property
+    def atol(self) -> float | None: ...
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,7 @@ def _backward_facts(forward: ShapeFacts, model: torch.nn.Module, values: dict[st
                 outputs=len(outputs),
                 through=through,
                 returns_tensor=forward.returns_tensor,
+                unused=tuple(name for name in found if name not in wanted),
             ),
         }
     )

@@ -64,7 +64,7 @@ class Node:
             time_us=attempt.time_us,
             interval_us=attempt.interval_us,
             speedup=attempt.speedup,
-            shapes_us=tuple(result.timing.median_us for result in results),
+            shapes_us=attempt.shapes_us,
             is_at_limit=bool(results) and all(result.is_at_limit for result in results),
             can_be_tuned=is_untuned and kernel is not None and is_tunable(kernel),
             is_profiled=verdict is not None and verdict.profile is not None,

@@ -1,0 +1,1 @@
+"""What runs inside an exported package. Each package carries a copy, with its imports made relative."""

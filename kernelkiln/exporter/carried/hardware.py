@@ -1,0 +1,36 @@
+"""All that an operation asks of the GPU, apart from its launches."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+
+# torch's public functions for these cost as much as the rest of a call's checks together.
+current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
+
+def current_stream(device: int) -> int:
+    return int(torch._C._cuda_getCurrentRawStream(device))
+
+
+def is_capturing() -> bool:
+    return bool(torch._C._cuda_isCurrentStreamCapturing())
+
+
+@functools.cache
+def capability(device: torch.device) -> tuple[int, int] | None:
+    """None for all but an NVIDIA GPU."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and torch.version.cuda else None
+
+
+@contextlib.contextmanager
+def on_the_default_stream() -> Iterator[None]:
+    """In order with the current one. What is allocated inside needs `record_stream` if it outlives this."""
+    own, default = torch.cuda.current_stream(), torch.cuda.default_stream()
+    default.wait_stream(own)
+    try:
+        with torch.cuda.stream(default):
+            yield
+    finally:
+        own.wait_stream(default)

@@ -1,0 +1,198 @@
+"""Decides where a call goes, and runs a kernel's forward or backward pass."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from kernelkiln.exporter.carried import fallback, hardware
+from kernelkiln.exporter.carried.construction import from_text, with_defaults
+from kernelkiln.exporter.carried.launchers import Launchers
+from kernelkiln.exporter.carried.layouts import is_laid_out, laid_out
+from kernelkiln.exporter.carried.reference import under_autograd
+from kernelkiln.exporter.carried.spec import Case, Spec, Tensor
+from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd
+from kernelkiln.runtime.holdings import holdings
+
+MAX_REASON = 300
+
+
+class Declined(Exception):
+    """The call must go to the reference, for this reason."""
+
+
+class Table:
+    """An operation's verified cases."""
+
+    def __init__(self, spec: Spec, reference: ModuleType, name: str) -> None:
+        self.spec, self.name, self._class = spec, name, reference.Model
+        self.launchers = [Launchers(spec, kernel, reference) for kernel in spec.kernels]
+
+    def find(self, values: Sequence[Any], init: str, any_layout: bool = False) -> Case:
+        """One that was measured on this architecture comes first. Raises Declined."""
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
+            raise Declined("a tensor is sparse or nested")
+        given = [from_text(init), [_described(value) for value in values]]
+        cases = [case for case, pattern in self._patterns if case.holds(pattern, given)]
+        if not cases:
+            raise Declined("the kernel was not verified for these shapes, types or constructor arguments")
+        if not any_layout and not (cases := [case for case in cases if _has_layouts(case, values)]):
+            raise Declined("the kernel was not verified for these strides")
+        devices = {tensor.device for tensor in tensors}
+        if len(devices) != 1 or not (capability := hardware.capability(*devices)):
+            raise Declined("the tensors are not all on one GPU")
+        return next((case for case in cases if case.capability == capability), cases[0])
+
+    def forward_route(self, values: Sequence[Any], init: str) -> "Route":
+        case = self.find(values, init)
+        if case.forward is None:
+            raise Declined("only its backward pass has a kernel")
+        alignment = self.spec.kernels[case.forward].alignment
+        if any(value.data_ptr() % alignment for value in values if isinstance(value, torch.Tensor)):
+            raise Declined(f"a tensor is not aligned to {alignment} bytes")
+        return Route(self, case, case.forward, values, init, "forward")
+
+    def backward_route(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> "Route":
+        """By shapes and types alone, since its tensors are copied into the right layout where need be."""
+        case = self.find(values, init, any_layout=True)
+        if case.backward is None or not {*case.gradients, *case.unused}.issuperset(wanted):
+            raise Declined("its backward kernel was not verified for these gradients")
+        return Route(self, case, case.backward, values, init, "backward")
+
+    @functools.cached_property
+    def _patterns(self) -> list[tuple[Case, object]]:
+        def pattern(case: Case) -> object:
+            return [with_defaults(self._class, case.init, {}), list(map(_described, case.values))]
+
+        return [(case, pattern(case)) for case in self.spec.cases]
+
+
+class Route:
+    """The way of one kind of call to its kernel."""
+
+    def __init__(self, table: Table, case: Case, kernel: int, values: Sequence[Any], init: str, step: str) -> None:
+        self.case, self.launchers = case, table.launchers[kernel]
+        self.failure: str | None = None
+        self._spec, self._name, self._init, self._count = table.spec, table.name, init, len(table.spec.inputs)
+        self.device = next(value.device for value in values if isinstance(value, torch.Tensor))
+        self.index = -1 if self.device.index is None else self.device.index
+        self._call: Hashable = (step, repr([_described(value) for value in values[: self._count]]))
+        self.shortcut: Callable[..., Any] | None = None
+        """The launcher's own `forward`, once it is known that a call needs nothing else."""
+
+    @property
+    def is_measured(self) -> bool:
+        return hardware.capability(self.device) == self.case.capability
+
+    def forward(self, values: Sequence[Any]) -> Any:
+        return self._run(values, self._forward)
+
+    def backward(self, values: Sequence[Any], outputs: Sequence[Any], grad_outputs: Sequence[Any]) -> dict[int, Any]:
+        """The gradients, by their places among the values."""
+        case, kernel, count = self.case, self.launchers.kernel, self._count
+        needed = [
+            kernel.backward == "autograd" or place >= count or self._spec.inputs[place] in kernel.backward_needs
+            for place in range(len(values))
+        ]
+        values = [
+            laid_out(value, verified.order, kernel.alignment) if is_needed and isinstance(verified, Tensor) else value
+            for value, verified, is_needed in zip(values, case.values, needed, strict=True)
+        ]
+        outputs = [laid_out(*pair, kernel.alignment) for pair in zip(outputs, case.output_orders, strict=False)]
+        seeds = [
+            laid_out(grad_outputs[place], order, kernel.alignment) if place in case.through else None
+            for place, order in enumerate(case.output_orders)
+        ]
+        step = self._by_method if kernel.backward == "method" else self._by_autograd
+        gradients = self._run(values, functools.partial(step, outputs=outputs or [None] * len(seeds), seeds=seeds))
+        return {
+            place: found.reshape(values[place].shape) for place, found in zip(case.gradients, gradients, strict=True)
+        }
+
+    def _forward(self, launcher: Any, inputs: Sequence[Any]) -> Any:
+        returned = launcher.forward(*inputs)
+        if self.launchers.kernel.form == "native":
+            if not (self._spec.weights or self.launchers.keeps_state):
+                self.shortcut = launcher.forward
+            return returned
+        pairs = zip(as_outputs(returned), self.case.output_orders, strict=True)
+        outputs = [output if order else output.reshape(()) for output, order in pairs]  # the judge lets that pass
+        return outputs[0] if self._spec.returns_tensor else tuple(outputs)
+
+    def _by_method(self, launcher: Any, inputs: Sequence[Any], outputs: list[Any], seeds: list[Any]) -> list[Any]:
+        method = _backward_method(type(launcher).backward, self._spec.inputs)
+        return as_outputs(launcher.backward(*method.arguments(inputs, outputs, seeds, self._spec.returns_tensor)))
+
+    def _by_autograd(self, launcher: Any, inputs: Sequence[Any], outputs: list[Any], seeds: list[Any]) -> list[Any]:
+        held = holdings(launcher)
+        own: list[Any] = [*inputs, *(held.get(self.launchers.path_of(name)) for name in self._spec.weights)]
+        for place in self.case.gradients:
+            own[place] = own[place].detach() if place < self._count else own[place]
+        leaves = [own[place].requires_grad_() for place in self.case.gradients]
+        try:
+            with under_autograd():
+                returned = as_outputs(launcher.forward(*own[: self._count]))
+                pairs = zip(seeds, returned, strict=True)
+                return by_autograd(
+                    returned, [seed if seed is None else seed.view_as(end) for seed, end in pairs], leaves
+                )
+        finally:
+            for leaf in leaves:
+                leaf.requires_grad_(False)
+
+    def _run(self, values: Sequence[Any], step: Callable[[Any, Sequence[Any]], Any]) -> Any:
+        """Raises Declined where the kernel cannot run."""
+        if self.failure:
+            raise Declined(self.failure)
+        if hardware.current_device() != self.index:
+            with torch.cuda.device(self.index):
+                return self._run(values, step)
+        if not self.launchers.kernel.follows_the_stream and hardware.current_stream(self.index):
+            return self._on_the_default_stream(values, step)
+        try:
+            launcher = self.launchers.get(self.case, self._init, values[self._count :], self.device, self._call)
+            return step(launcher, values[: self._count])
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except Exception as error:
+            if hardware.is_capturing():
+                raise
+            self.failure = f"its kernel raised {type(error).__name__}: {' '.join(str(error).split())[:MAX_REASON]}"
+            raise Declined(self.failure) from error
+
+    def _on_the_default_stream(self, values: Sequence[Any], step: Callable[[Any, Sequence[Any]], Any]) -> Any:
+        if hardware.is_capturing():
+            raise Declined("its kernel launches on the default stream, which a CUDA graph cannot capture")
+        with hardware.on_the_default_stream():
+            returned = self._run(values, step)
+        for output in as_outputs(returned):
+            output.record_stream(torch.cuda.current_stream())
+        return returned
+
+    def announce(self) -> None:
+        if not self.is_measured:
+            here, there = (
+                ".".join(map(str, found or ())) for found in (hardware.capability(self.device), self.case.capability)
+            )
+            words = (
+                f"{self._name} was measured at compute capability {there}, and not at this GPU's {here}. It is "
+                "compiled from source, and may be slower than PyTorch: run the package's test and benchmark here."
+            )
+            fallback.warn_once(self._name, words, unmeasured=True)
+
+
+_backward_method = functools.lru_cache(BackwardMethod)
+
+
+def _described(value: Any) -> object:
+    if isinstance(value, torch.Tensor):
+        return {"dtype": str(value.dtype).removeprefix("torch."), "shape": tuple(value.shape)}
+    return {"dtype": value.dtype, "shape": value.shape} if isinstance(value, Tensor) else value
+
+
+def _has_layouts(case: Case, values: Sequence[Any]) -> bool:
+    pairs = zip(values, case.values, strict=True)
+    return all(is_laid_out(value, verified.order) for value, verified in pairs if isinstance(verified, Tensor))

@@ -1,0 +1,144 @@
+"""The files of an exported package."""
+
+import functools
+import keyword
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from kernelkiln.exporter.carried import spec
+from kernelkiln.exporter.choice import Entry
+from kernelkiln.exporter.imports import BORROWED, CARRIED, side_by_side, with_carried_runtime
+from kernelkiln.exporter.tables import folder_of
+from kernelkiln.records import LAUNCHER_FILE
+from kernelkiln.runs.tables import remarks, shape_rows
+
+HERE = Path(__file__).parent
+RUNTIME = HERE.parent / "runtime"
+# What a task's module defines beside its function, and what that function's body reads.
+MODULE_NAMES = ("reference", "verified", "model", "op", "cubins", "libraries")
+FUNCTION_NAMES = ("init", "_operation")
+# Packages that a task or a kernel may import, and that torch does not bring.
+EXTRA_PACKAGES = ("numpy", "einops", "triton")
+
+Files = dict[str, str | bytes]
+
+
+@dataclass
+class Operation:
+    module: str
+    entries: Sequence[Entry]
+    spec: spec.Spec
+    binaries: dict[str, bytes] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def function(self) -> str:
+        return unused(self.module, MODULE_NAMES)
+
+    @property
+    def parameters(self) -> list[str]:
+        names: list[str] = []
+        for name in (*self.spec.inputs, *self.spec.weights):
+            names.append(unused(re.sub(r"\W|^(?=\d)", "_", name), (*names, *FUNCTION_NAMES)))
+        return names
+
+    def folder_of(self, entry: Entry, shipped: Any) -> str:
+        return folder_of(self.entries, entry, shipped)
+
+
+def unused(name: str, taken: Collection[str]) -> str:
+    return unused(f"{name}_", taken) if name in taken or keyword.iskeyword(name) else name
+
+
+def render(template: str, **values: object) -> str:
+    return _templates().get_template(f"{template}.j2").render(values)
+
+
+def project_files(package: str, operations: Sequence[Operation]) -> Files:
+    """Those beside the package's folder."""
+    kernels = [shipped.kernel for own in operations for entry in own.entries for shipped in entry.kernels]
+    texts = [*(own.entries[0].task.source for own in operations), *(k.files.get(LAUNCHER_FILE, "") for k in kernels)]
+    needs = [name for name in EXTRA_PACKAGES if any(re.search(rf"(?m)^\s*(import|from) {name}\b", t) for t in texts)]
+    needs += ["ninja", "setuptools"] * any(kernel.form != "native" for kernel in kernels)
+    return {
+        "README.md": render("README.md", package=package, operations=operations),
+        "pyproject.toml": render("pyproject.toml", package=package, needs=needs),
+    }
+
+
+def package_files(operations: Sequence[Operation]) -> Files:
+    """They import one another by relative names only, so the folder works under any name."""
+    files: Files = {
+        "__init__.py": render("package.py", operations=operations),
+        "__main__.py": render("main.py"),
+        **within(CARRIED, _carried_files()),
+    }
+    for operation in operations:
+        files |= within(operation.module, _operation_files(operation))
+    return files
+
+
+def within(folder: str, files: Mapping[str, str | bytes]) -> Files:
+    return {f"{folder}/{name}".lstrip("/"): content for name, content in files.items()}
+
+
+def _operation_files(operation: Operation) -> Files:
+    files: Files = {
+        "__init__.py": render("module.py", operation=operation),
+        "verified.py": render("verified.py", spec=operation.spec),
+        "reference.py": operation.entries[0].task.source,
+        **operation.binaries,
+    }
+    for entry in operation.entries:
+        for shipped in entry.kernels:
+            folder = operation.folder_of(entry, shipped)
+            own = {Path(name).name: text for name, text in shipped.kernel.files.items()}
+            if LAUNCHER_FILE in own:
+                own[LAUNCHER_FILE] = with_carried_runtime(own[LAUNCHER_FILE], bool(folder))
+            files |= within(folder, own | ({"__init__.py": ""} if folder else {}))
+    return files
+
+
+def _carried_files() -> Files:
+    borrowed = (HERE.parents[1] / f"{module.replace('.', '/')}.py" for module in BORROWED)
+    files: Files = {
+        file.name: side_by_side(file.read_text(encoding="utf-8")) for file in (*HERE.glob("carried/*.py"), *borrowed)
+    }
+    files["__init__.py"] = 'from . import runtime\n\n__all__ = ["runtime"]\n'
+    for file in (*RUNTIME.glob("*.py"), *RUNTIME.glob("include/*.h")):
+        files[file.relative_to(RUNTIME.parent).as_posix()] = file.read_text(encoding="utf-8")
+    return files
+
+
+def _described(value: object) -> str:
+    if isinstance(value, spec.Tensor):
+        return f"{value.dtype}[{', '.join(map(_described, value.shape))}]"
+    if not isinstance(value, spec.Size):
+        return repr(value)
+    text = "*".join([*[str(value.factor)] * (value.factor != 1), *value.names]) + f"{value.offset:+}" * bool(
+        value.offset
+    )
+    return text if value.divisor == 1 else f"({text})//{value.divisor}"
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(HERE / "templates"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {
+        "words": lambda text: re.sub(r"[^\w +.,:;'=%()/-]", " ", str(text)),
+        "code": lambda text: re.sub(r"[`\n|]", " ", str(text)),
+        "described": _described,
+        "repr": repr,
+    }
+    templates.globals |= {"shape_rows": shape_rows, "remarks": remarks, "vars": vars}
+    return templates

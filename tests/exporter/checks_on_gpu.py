@@ -1,0 +1,121 @@
+"""What an installed export must do on a GPU. Runs where kernelkiln cannot be imported."""
+
+import copy
+import importlib
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+
+def close(result, expected):
+    torch.testing.assert_close(
+        result,
+        expected,
+        rtol=1e-4,
+        atol=1e-4 * float(expected.abs().nan_to_num().sum() / (expected.numel() or 1)),
+        equal_nan=True,
+    )
+
+
+def operation(package, name, sizes, ragged):
+    """`sizes` and `ragged` are verified shapes of its inputs."""
+    module = importlib.import_module(f"{package.__name__}.{name}")
+    init, count = module.reference.get_init_inputs(), len(module.verified.SPEC.inputs)
+    model, original = (kind(*init).cuda() for kind in (module.Model, module.reference.Model))
+    for weight in original.parameters():
+        weight.detach().uniform_(0.5, 2)
+    model.load_state_dict(original.state_dict())
+    text = model._kiln_init
+
+    def draw(shape=sizes, view=lambda x: x):
+        return [view(torch.rand(shape, device="cuda") * 3) for _ in range(count)]
+
+    def check(call, inputs):
+        with torch.no_grad():
+            close(call(*inputs), original(*inputs))
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        seed = torch.randn_like(original(*inputs))
+        own, theirs = (
+            torch.autograd.grad(run(*inputs), [*inputs, *owner.parameters()], seed)
+            for run, owner in ((call, model), (original, original))
+        )
+        for pair in zip(own, theirs, strict=True):
+            close(*pair)
+
+    package.set_strict()
+    for shape in (sizes, ragged):
+        check(model, draw(shape))
+    torch.library.opcheck(module.op, (*(x.requires_grad_() for x in draw()), *model.parameters(), text))
+    for options in ({"dynamic": False}, {"dynamic": True}, {"mode": "reduce-overhead"}):
+        torch.compiler.reset()
+        compiled = torch.compile(lambda *inputs: model(*(x * 1 for x in inputs)) * 1, fullgraph=True, **options)
+        for shape in (sizes, ragged, sizes, sizes):
+            check(compiled, draw(shape))
+
+    with torch.no_grad():
+        held, graphs = draw(), []
+        for _ in range(2):
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                graphs.append((graph, model(*held)))
+        for graph, result in [*reversed(graphs), *graphs]:
+            for x, fresh in zip(held, draw(), strict=True):
+                x.copy_(fresh)
+            graph.replay()
+            close(result, original(*held))
+
+    def on_a_stream(_):
+        with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+            inputs = [draw() for _ in range(50)]
+            return [(model(*own), original(*own)) for own in inputs]
+
+    with ThreadPoolExecutor(4) as threads:
+        results = [pair for own in threads.map(on_a_stream, range(4)) for pair in own]
+    torch.cuda.synchronize()
+    for pair in results:
+        close(*pair)
+
+    package.set_strict(False)
+    rows, cols = sizes
+    sweep = [
+        *(draw((count, cols)) for count in (0, 1, rows - 1, rows + 1, 4097)),
+        *(draw((rows, cols + more)) for more in (-1, 1) if not init),
+        draw((rows, 2 * cols), lambda x: x[:, ::2]),
+        draw((2 * rows, cols), lambda x: x[::2]),
+        draw((cols, rows), lambda x: x.T),
+        draw((1, cols), lambda x: x.expand(rows, cols)),
+        *(draw(rows * cols + 8, lambda x, at=at: x[at:][: rows * cols].view(sizes)) for at in (1, 2, 4)),
+    ]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for inputs in sweep:
+            check(model, inputs)
+        on_cpu = [x.cpu() for x in draw()]
+        close(copy.deepcopy(model).cpu()(*on_cpu), copy.deepcopy(original).cpu()(*on_cpu))
+    assert [found.category for found in caught].count(package.FallbackWarning) == 1
+
+
+def losses(softmax, way="eager", steps=200):
+    """Of a mixture of 512 experts, fitted to batches of 128."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = torch.nn.Sequential(torch.nn.Linear(32, 512), softmax, torch.nn.Linear(512, 8))
+        inputs = torch.randn(steps, 128, 32)
+        targets = (inputs @ torch.randn(32, 8) / 6).tanh()
+    optimiser, curve = torch.optim.Adam(model.parameters(), 0.02), []
+    run = torch.compile(model, fullgraph=True) if way == "compiled" else model
+    for x, target in zip(inputs, targets, strict=True):
+        optimiser.zero_grad()
+        (loss := (run(x) - target).square().mean()).backward()
+        optimiser.step()
+        curve.append(loss.item())
+    return torch.tensor(curve)
+
+
+def training(package):
+    package.set_strict()
+    expected = losses(package.softmax.reference.Model())
+    assert expected[-1] < expected[0] / 5
+    for way in ("eager", "compiled"):
+        apart = float((losses(package.softmax.Model(), way) / expected - 1).abs().max())
+        print(f"{way}: the loss goes from {expected[0]:.4f} to {expected[-1]:.4f}, and at most {apart:.1e} apart")
+        assert apart < 1e-3
