@@ -1,9 +1,10 @@
 """Times a run's exported winners in one plain process, beside the run's own figures: exported_winners.py RUN
 
-The judge times across two processes on shared memory. A gap between the device times would mean that
-this distorts them, or that the export is not the kernel that won. Use the run's model of GPU.
+The judge times across two processes on shared memory. The last column is the same kernel in this process without
+the export around it, which tells the harness's effect from the export's. Use the run's model of GPU.
 """
 
+import contextlib
 import functools
 import importlib
 import os
@@ -17,10 +18,15 @@ from pathlib import Path
 import torch
 
 import kernelkiln
+from kernelkiln.evaluator.building.forms import Candidate
+from kernelkiln.evaluator.correctness.weights import prepare
+from kernelkiln.evaluator.loading import construct, load_task
 from kernelkiln.evaluator.timing.stopwatch import Stopwatch, TracingStopwatch
+from kernelkiln.records import Attempt, Shape, Task
 from kernelkiln.runs import standing
 from kernelkiln.runs.terminal import table
 
+GPU = torch.device("cuda")
 SAMPLES = 45
 FIRST_CALL = """
 import time, torch
@@ -46,6 +52,15 @@ def device_us(stopwatch: Stopwatch, call: Callable[[], object]) -> float:
     return statistics.median(sample.time_us for sample in stopwatch.finish(()))
 
 
+def as_judged(attempt: Attempt, task: Task, sizes: dict, inputs: tuple) -> Callable[[], object]:
+    """The kernel as the judge loads it, but in this process."""
+    module, candidate = load_task(task, Shape(name="", sizes=sizes), GPU), Candidate(attempt.kernel)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        candidate.load(module)
+    prepare(model := construct(candidate.model_class(module), module, task, GPU))
+    return functools.partial(model, *inputs)
+
+
 def main(folder: str, scratch: Path) -> None:
     run = kernelkiln.open_run(folder)
     exported = kernelkiln.export(run, scratch / "winners", test=False, allow_slower=True)
@@ -55,25 +70,27 @@ def main(folder: str, scratch: Path) -> None:
     )
     package.set_strict()
     calls, rows = [], []
+    one_op = functools.partial(torch.add, *torch.ones(2, 128, 512, device="cuda"))
     for name, module_name in exported.modules.items():
         part, model = run.tasks[name], importlib.import_module(module_name).Model
         shipped = standing.by_shape(part.winner, list(filter(standing.is_verified, part.ranking)))
-        in_run = {own.shape: own for at, found in enumerate(shipped) for own in found.verdict.results[at : at + 1]}
+        in_run = {found.verdict.results[at].shape: (found, found.shapes_us[at]) for at, found in enumerate(shipped)}
         for case in (case for case in model._kiln.spec.cases if case.name in in_run):
             # The host's times come first, since CUPTI slows launches even after it has stopped.
             for suffix, own, eager in benchmark.passes(examples.Example(model, case, case.sizes)):
-                rows.append({"task": name, "shape": case.name + suffix})
-                rows[-1] |= {"host": f"{benchmark.host_us(own):.1f}", "host, eager": f"{benchmark.host_us(eager):.1f}"}
-                calls.append((own, torch.is_grad_enabled(), in_run[case.name + suffix].timing.median_us))
-    x = torch.ones(128, 512, device="cuda")
-    one_op = benchmark.host_us(functools.partial(torch.add, x, x))
+                host, theirs, one = benchmark.host_us(own, eager, one_op)
+                rows.append({"task": name, "shape": case.name + suffix, "host": f"{host:.1f}"})
+                rows[-1] |= {"over eager": f"{host / theirs:.2f}x", "over one add": f"{host / one:.2f}x"}
+                attempt, run_us = in_run[case.name + suffix]
+                is_plain = not suffix and attempt.kernel.form == "native"
+                calls.append((own, as_judged(attempt, part.task, case.sizes, own.args) if is_plain else None, run_us))
     stopwatch = TracingStopwatch()
-    for row, (own, with_gradients, run_us) in zip(rows, calls, strict=True):
-        with torch.set_grad_enabled(with_gradients):
+    for row, (own, bare, run_us) in zip(rows, calls, strict=True):
+        with torch.no_grad():
             here_us = device_us(stopwatch, own)
-        row |= {"device, run": f"{run_us:.2f}", "device, here": f"{here_us:.2f}", "gap": f"{here_us / run_us - 1:+.1%}"}
-    print(f"In µs. Run: {run.environment}. Here: {torch.cuda.get_device_name()}.\n{table(rows)}")
-    print(f"One eager torch.add takes the host {one_op:.1f} µs.", flush=True)
+            row |= {"run": f"{run_us:.2f}", "export": f"{here_us:.2f}", "gap": f"{here_us / run_us - 1:+.1%}"}
+            row["not exported"] = f"{device_us(stopwatch, bare):.2f}" if bare else ""
+    print(f"In µs. Run: {run.environment}. Here: {torch.cuda.get_device_name()}.\n{table(rows)}", flush=True)
     cold = {**os.environ, "KERNELKILN_CACHE": str(scratch / "empty")}
     for module_name in exported.modules.values():
         script = FIRST_CALL.format(module_name.partition(".")[2])

@@ -1,12 +1,16 @@
-"""Runs a package's self-test before it is written. It holds a model's code, so it runs in a confined worker."""
+"""Runs a package's self-test before it is written. It holds a model's code, so it gets a new, confined process."""
 
+import io
 import os
-import subprocess
+import runpy
 import sys
 import tempfile
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 from kernelkiln.evaluator import Evaluator, Refusal
+from kernelkiln.evaluator.faults import describe
 from kernelkiln.evaluator.workers.suspect import BUILD_SECONDS, Suspect
 from kernelkiln.exporter.contents import Files, within
 from kernelkiln.exporter.writing import write
@@ -17,12 +21,19 @@ MAX_OUTPUT_CHARACTERS = 4000
 
 class Tester:
     def run(self, folder: Path, package: str) -> tuple[bool, str]:
-        path = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
-        variables = {**os.environ, "PYTHONPATH": path, "KERNELKILN_CACHE": str(Path.cwd())}
-        command = [sys.executable, "-B", "-m", package, "test"]
-        done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        lines = done.stdout.decode(errors="replace").splitlines()
-        return not done.returncode, "\n".join(line for line in lines if ": ok: " not in line)[-MAX_OUTPUT_CHARACTERS:]
+        os.environ["KERNELKILN_CACHE"] = str(Path.cwd())
+        sys.path.insert(0, str(folder))
+        sys.argv[1:] = ["test"]
+        absent = dict.fromkeys(name for name in sys.modules if name.partition(".")[0] == "kernelkiln")
+        with mock.patch.dict(sys.modules, absent), redirect_stdout(output := io.StringIO()), redirect_stderr(output):
+            try:
+                runpy.run_module(package, run_name="__main__")
+            except SystemExit as ending:
+                lines = (line for line in output.getvalue().splitlines() if ": ok: " not in line)
+                return not ending.code, "\n".join(lines)[-MAX_OUTPUT_CHARACTERS:]
+            except Exception as error:
+                return False, describe(error)
+        return False, "It gave no result."
 
 
 def self_test(evaluator: Evaluator, package: str, files: Files, operations: int) -> tuple[bool, str]:

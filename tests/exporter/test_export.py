@@ -83,8 +83,7 @@ def test_overwriting_removes_what_the_last_export_wrote_and_nothing_else(tmp_pat
 
 def test_a_failed_self_test_writes_nothing(tmp_path, without_gpu, monkeypatch, write):
     monkeypatch.setattr(type(without_gpu), "environment", passed(1).environment)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    with pytest.raises(kernelkiln.SetupError, match="self-test failed"):
+    with pytest.raises(kernelkiln.SetupError, match=r"self-test failed(.|\n)*(no GPU|FAILED)"):
         write(LEAKY, kernel("return x"))
     assert not list(tmp_path.glob("out*")) and write(LEAKY, kernel(), test=False).self_test == "not_run"
 

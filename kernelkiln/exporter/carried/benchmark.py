@@ -19,7 +19,7 @@ FLUSH_CACHES = 4
 # About two milliseconds, in which the host queues the whole call.
 SPIN_CYCLES, SPIN_NAME = 4 * 10**6, "spin_kernel"
 # Few enough that the driver's queue never makes the host wait.
-HOST_CALLS, HOST_ROUNDS = 50, 15
+HOST_CALLS, HOST_ROUNDS = 50, 25
 TRACE_EDGE_SECONDS = 0.005
 
 Call = Callable[[], object]
@@ -35,7 +35,7 @@ def run(models: Sequence[Any]) -> bool:
                 mine, theirs = device_us(own), device_us(eager)
                 times = f"{mine:>10.2f}{theirs:>10.2f}{theirs / mine:>8.2f}x" if mine else f"{'no work':>29}"
                 label = f"{model._kiln.spec.name}, {name}{suffix}"
-                print(f"{label:<44}{times}{host_us(own):>9.1f}{host_us(eager):>9.1f}", flush=True)
+                print(f"{label:<44}{times}{''.join(f'{us:>9.1f}' for us in host_us(own, eager))}", flush=True)
     return True
 
 
@@ -85,12 +85,14 @@ def device_us(call: Call) -> float:
     return float(statistics.median(samples or [0]))
 
 
-def host_us(call: Call) -> float:
-    rounds = []
+def host_us(*calls: Call) -> list[float]:
+    """They take turns, since a host's speed drifts."""
+    rounds: list[list[float]] = [[] for _ in calls]
     for _ in range(HOST_ROUNDS):
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for _ in range(HOST_CALLS):
-            call()
-        rounds.append((time.perf_counter() - began) / HOST_CALLS * 1e6)
-    return statistics.median(rounds)
+        for call, own in zip(calls, rounds, strict=True):
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            for _ in range(HOST_CALLS):
+                call()
+            own.append((time.perf_counter() - began) / HOST_CALLS * 1e6)
+    return list(map(statistics.median, rounds))

@@ -67,9 +67,9 @@ class Operation:
         if (_any_requires_grad(*values) and torch.is_grad_enabled()) or _jit_traces():
             return self._through_the_operator(values, init, PLAIN)
         # A plain call spares itself the dispatcher, which would add half to its time.
-        if route.shortcut is not None and hardware.current_device() == route.index:
-            return route.shortcut(*values)
         try:
+            if route.shortcut is not None and hardware.current_device() == route.index:
+                return route.shortcut(*values)
             return route.forward(values)
         except Declined as declined:
             return self.decline(str(declined))

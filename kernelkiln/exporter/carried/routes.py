@@ -1,6 +1,7 @@
 """Decides where a call goes, and runs a kernel's forward or backward pass."""
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 from typing import Any
@@ -81,7 +82,8 @@ class Route:
         self.index = -1 if self.device.index is None else self.device.index
         self._call: Hashable = (step, repr([_described(value) for value in values[: self._count]]))
         self.shortcut: Callable[..., Any] | None = None
-        """The launcher's own `forward`, once it is known that a call needs nothing else."""
+        """A quicker `forward`, for a launcher without weights that has worked once."""
+        self._by_stream: dict[int, weakref.ref[Any]] = {}
 
     @property
     def is_measured(self) -> bool:
@@ -117,10 +119,18 @@ class Route:
         if self.launchers.kernel.form == "native":
             if not (self._spec.weights or self.launchers.keeps_state):
                 self.shortcut = launcher.forward
+            elif not (self._spec.weights or hardware.is_capturing()):
+                self._by_stream[hardware.current_stream(self.index)] = weakref.ref(launcher)
+                self.shortcut = self._on_its_stream
             return returned
         pairs = zip(as_outputs(returned), self.case.output_orders, strict=True)
         outputs = [output if order else output.reshape(()) for output, order in pairs]  # the judge lets that pass
         return outputs[0] if self._spec.returns_tensor else tuple(outputs)
+
+    def _on_its_stream(self, *inputs: Any) -> Any:
+        known = self._by_stream.get(hardware.current_stream(self.index))
+        launcher = None if known is None or hardware.is_capturing() else known()
+        return self.forward(inputs) if launcher is None else launcher.forward(*inputs)
 
     def _by_method(self, launcher: Any, inputs: Sequence[Any], outputs: list[Any], seeds: list[Any]) -> list[Any]:
         method = _backward_method(type(launcher).backward, self._spec.inputs)
