@@ -17,6 +17,7 @@ from kernelkiln.exporter.tables import folder_of
 from kernelkiln.records import LAUNCHER_FILE
 from kernelkiln.runs.tables import remarks, shape_rows
 
+SUMMARY = "CUDA kernels exported by kernelkiln"
 HERE = Path(__file__).parent
 RUNTIME = HERE.parent / "runtime"
 # What a task's module defines beside its function, and what that function's body reads.
@@ -67,7 +68,7 @@ def project_files(package: str, operations: Sequence[Operation]) -> Files:
     needs += ["ninja", "setuptools"] * any(kernel.form != "native" for kernel in kernels)
     return {
         "README.md": render("README.md", package=package, operations=operations),
-        "pyproject.toml": render("pyproject.toml", package=package, needs=needs),
+        "pyproject.toml": render("pyproject.toml", package=package, needs=needs, summary=SUMMARY),
     }
 
 

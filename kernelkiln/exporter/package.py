@@ -1,6 +1,7 @@
 """An export from start to end."""
 
 import contextlib
+import importlib.metadata
 import keyword
 import re
 import sys
@@ -21,7 +22,7 @@ from kernelkiln.runs.store import open_run
 
 # A package of one of these names would hide what it needs.
 TAKEN_NAMES = {"torch", "cuda", "nvidia", "numpy", "triton", "kernelkiln", *sys.stdlib_module_names}
-PACKAGE_NAMES = ("set_strict",)
+PACKAGE_NAMES = ("refresh_weights", "set_strict")
 
 Runs = str | Path | Run
 
@@ -88,6 +89,11 @@ class _Job:
         self.operations: dict[str, Operation] = {}
         self.skipped: dict[str, str] = {}
         self._notes: list[str] = []
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            if importlib.metadata.metadata(self.package).get_all("Summary", [contents.SUMMARY]) != [contents.SUMMARY]:
+                self._notes.append(
+                    f"Installing it would replace another package named {self.package}. Consider another folder."
+                )
         self._tested: Literal["passed", "failed", "not_run"] = "not_run"
 
     def must_have(self, found: Mapping[str, object]) -> None:

@@ -8,28 +8,60 @@ from collections.abc import Iterator, Mapping
 from kernelkiln.records import LAUNCHER_FILE, Kernel
 from kernelkiln.tasks.sizing import assigned
 
-# Of lists, dicts, sets and modules, and the ways to set an attribute without an assignment.
+# Of lists, dicts and sets, and the ways to set an attribute without an assignment.
 KEEPING_CALLS = {
     *("append", "extend", "insert", "add", "update", "setdefault", "pop", "popitem", "next", "__next__"),
-    *("setattr", "__setattr__", "__setitem__", "register_buffer", "register_parameter", "add_module"),
+    *("setattr", "__setattr__", "__setitem__"),
 }
 CACHES = {"cache", "lru_cache", "cached_property"}
+FACTORIES = {"empty", "zeros", "ones", "full", "tensor", "arange", "empty_like", "zeros_like", "to", "cuda"}
 
 
 def keeps_state(kernel: Kernel) -> bool:
     """Whether a call might leave anything behind for the next. A false alarm only costs an export some host time."""
     tree = ast.parse(kernel.files.get(LAUNCHER_FILE, ""))
-    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-    if any(function.name == "prepare" for function in functions) or not CACHES.isdisjoint(map(_name, ast.walk(tree))):
-        return True
-    for node in (node for function in functions if function.name != "__init__" for node in ast.walk(function)):
-        if isinstance(node, ast.Global | ast.Nonlocal):
+    for node in ast.walk(tree):
+        if (isinstance(node, ast.FunctionDef) and node.name == "prepare") or _name(node) == "register_buffer":
             return True
-        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Attribute) and _makes_a_tensor(node.value):
+            return True
+    return keeps_globals(kernel) or any(_sets_an_attribute_of(node, "self") for node in _run_by_calls(tree))
+
+
+def keeps_globals(kernel: Kernel) -> bool:
+    """As `keeps_state`, of places other than its own attributes."""
+    tree = ast.parse(kernel.files.get(LAUNCHER_FILE, ""))
+    shared = [*tree.body, *(inner for node in tree.body if isinstance(node, ast.ClassDef) for inner in node.body)]
+    if any(isinstance(node, ast.Assign) and _makes_a_tensor(node.value) for node in shared):
+        return True
+    if not CACHES.isdisjoint(map(_name, ast.walk(tree))):
+        return True
+    for node in _run_by_calls(tree):
+        is_stored = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
+        if isinstance(node, ast.Global | ast.Nonlocal) or (
+            is_stored and not _sets_an_attribute_of(node, "self", "ctx")
+        ):
             return True
         if isinstance(node, ast.Call) and _name(node.func) in KEEPING_CALLS:
             return True
     return False
+
+
+def _run_by_calls(tree: ast.Module) -> Iterator[ast.AST]:
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name != "__init__")
+    return (node for function in functions for node in ast.walk(function))
+
+
+def _sets_an_attribute_of(node: ast.AST, *owners: str) -> bool:
+    if not isinstance(node, ast.Attribute) or isinstance(node.ctx, ast.Load):
+        return False
+    return isinstance(node.value, ast.Name) and node.value.id in owners
+
+
+def _makes_a_tensor(value: ast.expr) -> bool:
+    """Other than a parameter."""
+    calls = {_name(node.func) for node in ast.walk(value) if isinstance(node, ast.Call)}
+    return "Parameter" not in calls and not calls.isdisjoint(FACTORIES)
 
 
 def backward_needs(kernel: Kernel) -> tuple[str, ...]:

@@ -220,6 +220,8 @@ class ShapeFacts(Record):
     """The most that the reference holds at once, beside its inputs and weights."""
     precision: str = "float32"
     """The narrowest floating-point type of the task's tensors, or tf32 where the reference may use it."""
+    container: str = "tuple"
+    """Where `forward` returns several tensors, the name of the type that holds them."""
     has_side_effects: bool = False
     """The reference changes an input or a buffer."""
     backward: Gradients | None = None

@@ -22,7 +22,10 @@ def leaky(old, new):
 def test_the_seed_kernels_are_right_and_get_no_time(name, without_gpu):
     verdict = judge(without_gpu, read_task_seeds(name)[0].kernel, read_task(name))
     assert (verdict.status, verdict.emulated, verdict.advice, verdict.time_us) == ("needs_gpu", True, (), None)
-    assert re.search(r"matches the reference at tiny; small; ragged with [^;(]+; large with [^;(]+\.$", verdict.reason)
+    right = verdict.reason.partition("matches the reference at ")[2].removesuffix(".").split("; ")
+    forward = "; ".join(shape for shape in right if "backward" not in shape)
+    assert re.fullmatch(r"tiny; small; ragged with [^;(]+; large with [^;(]+", forward)
+    assert sum("backward" in shape for shape in right) == 4 * read_task(name).backward
 
 
 @pytest.mark.parametrize("name", RIGHT)

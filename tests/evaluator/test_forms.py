@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from samples import LEAKY, TRITON, judge, module_kernel, task_of
 
-from kernelkiln.evaluator.building.compilers import ARCHITECTURE_FLAG
 from kernelkiln.evaluator.building.extensions import from_pybind_file
 from kernelkiln.evaluator.building.forms import _around
+from kernelkiln.evaluator.building.libraries import ARCHITECTURE_FLAG
 
 HOST_EXTENSION = '''
 from torch.utils.cpp_extension import load_inline

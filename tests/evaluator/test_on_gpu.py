@@ -5,7 +5,8 @@ import pytest
 from samples import LAUNCH, LEAKY, LEAKY_CUDA, TRITON, judge, kernel, module_kernel, task_of
 
 from kernelkiln.evaluator import Evaluator
-from kernelkiln.records import Shape, SizeRange
+from kernelkiln.records import Kernel, Shape, SizeRange
+from kernelkiln.tasks.task_reader import read_task, read_task_seeds
 
 pytestmark = pytest.mark.gpu
 
@@ -199,3 +200,15 @@ def test_an_extension_must_launch_its_own_kernel_and_can_be_sanitized(on_gpu):
             "no kernel of its own"
             in judge(on_gpu, module_kernel(EXTENSION.replace("built.own(x)", instead)), TASK).reason
         )
+
+
+def test_a_backward_is_timed_against_every_baseline_and_a_forward_only_kernel_pays_for_pytorchs(on_gpu):
+    task, (seed,) = read_task("softmax"), read_task_seeds("softmax")
+    task = task.model_copy(update={"shapes": task.shapes[2:4]}).with_backward()
+    launcher = seed.kernel.files["model.py"].partition("    def backward")[0]
+    both, half = (
+        judge(on_gpu, own, task) for own in (seed.kernel, Kernel(files=seed.kernel.files | {"model.py": launcher}))
+    )
+    assert (both.status, both.lacks, half.status, half.lacks) == ("passed", None, "passed", "backward")
+    assert set(both.results[1].baselines_us) == {"eager", "compile", "tuned"}
+    assert (both.results[1].timing.own_share, half.results[1].timing.own_share) == (1, 0)

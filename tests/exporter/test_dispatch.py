@@ -5,6 +5,7 @@ import gc
 import io
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -172,7 +173,12 @@ def test_the_kernel_follows_the_weights(package_of, forward, members, fields):
     first.gain.data -= first.gain.grad
     check()
     first.gain.data += 1
-    first.refresh()
+    package.refresh_weights()
+    check()
+    torch.optim.AdamW(first.parameters(), fused=True).step()
+    check()
+    falls_back(package, lambda: first(x[:3]), "shapes").sum().backward()
+    first.gain.data -= first.gain.grad
     check()
     with torch.inference_mode():
         first = package.gain.Model(48)
@@ -218,6 +224,7 @@ def test_a_module_that_was_changed_goes_to_the_reference(package_of):
         (lambda model: model.train(), "eval mode"),
         (lambda model: model.layers[1].train(), "eval mode"),
         (lambda model: setattr(model.layers[0], "negative_slope", 0.2), "changed"),
+        (lambda model: setattr(model.layers[0], "forward", torch.tanh), "changed"),
         (lambda model: model.layers.append(torch.nn.ReLU()), "changed"),
         (lambda model: model.layers.__setitem__(0, torch.nn.ReLU().eval()), "changed"),
         (lambda model: model.layers[0].register_forward_hook(lambda *given: given[-1] * 2), "hook"),
@@ -248,3 +255,59 @@ def test_a_model_that_reads_its_files_sizes_runs_the_kernel_only_at_those(packag
     package = package_of(task, stand_in_kernel())
     package.leaky.leaky(torch.randn(64, 129))
     falls_back(package, lambda: package.leaky.leaky(torch.randn(3, 5)), "these shapes")
+
+
+def test_whatever_else_the_forward_reads_is_watched(package_of):
+    constructor = "self.act, self._dims, self.mask = torch.abs, [1], torch.ones(129)"
+    task = task_of("self.last(self.act(x * self.mask).sum(self._dims))", constructor=constructor)
+    helper = "    def last(self, y):\n        return y\n\n    def forward"
+    task = task.model_copy(update={"source": task.source.replace("    def forward", helper)})
+    package, x = package_of(task, stand_in_kernel("return x.abs().sum(1)")), torch.randn(64, 129)
+    compiled = torch.compile(package.made.Model(), backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(x), x.abs().sum(1)) and package.gpu.launched
+    changes = [
+        lambda model: setattr(model, "act", torch.tanh),
+        lambda model: model._dims.append(0),
+        lambda model: model.mask.mul_(2),
+        lambda model: setattr(model, "last", torch.neg),
+    ]
+    for change in changes:
+        (model := package.made.Model())(x)
+        change(model)
+        assert not torch.equal(falls_back(package, lambda: model(x), "changed|outside"), x.abs().sum(1))
+    negated = type("Negated", (package.made.Model,), {"last": lambda _, y: -y})()
+    assert torch.equal(falls_back(package, lambda: negated(x), "subclass"), -x.abs().sum(1))
+
+
+def test_threads_on_one_stream_do_not_mix_their_scratch_space(package_of):
+    members = "def prepare(self):\n    self.scratch = torch.empty(3, 5)"
+    own = stand_in_kernel("self.scratch.copy_(x)\ntime.sleep(0.001)\nreturn self.scratch.clone()", members=members)
+    function, inputs = package_of(LEAKY, own).leaky.leaky, [torch.rand(3, 5) for _ in range(40)]
+    with ThreadPoolExecutor(4) as threads:
+        assert all(map(torch.equal, threads.map(function, inputs), inputs))
+
+
+def test_a_launcher_is_built_as_the_judge_built_it(package_of):
+    members = GAIN_CONSTRUCTOR + "    torch.manual_seed(5)\n    torch.nn.init.trunc_normal_(self.gain, a=1, b=2)\n"
+    package, x = package_of(FORWARD_GAIN, gain_kernel(None, members=members)), torch.randn(7, 48)
+    model, random_state = package.gain.Model(48), torch.get_rng_state()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert torch.equal(model(x), (x + 0.5) * model.gain) and torch.get_default_dtype() == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(random_state, torch.get_rng_state())
+    with pytest.raises(TypeError, match="needs init"):
+        package.gain.gain(x[:, :5], model.gain[:5])
+
+
+def test_weights_that_were_untied_go_to_the_reference(package_of):
+    constructor = "self.a = self.b = torch.nn.Parameter(torch.rand(129))"
+    own = stand_in_kernel(
+        "return x * self.a + self.b", members=f"def __init__(self):\n    super().__init__()\n    {constructor}"
+    )
+    package, x = package_of(task_of("x * self.a + self.b", constructor=constructor), own), torch.randn(64, 129)
+    model = package.made.Model()
+    assert torch.equal(model(x), x * model.a + model.a)
+    model.b = torch.nn.Parameter(torch.zeros(129))
+    assert torch.equal(falls_back(package, lambda: model(x), "tied"), x * model.a)

@@ -64,7 +64,9 @@ def test_fullgraph_compile_can_fall_back_as_it_traces(package_of):
 
 def test_torch_export_keeps_the_operator(package_of):
     package, x = package_of(GAIN, gain_kernel()), torch.randn(7, 48)
-    program = torch.export.export(model := package.gain.Model(48), (x,))
+    program = torch.export.export(
+        model := package.gain.Model(48), (x,), dynamic_shapes={"x": {0: torch.export.Dim.AUTO}}
+    )
     assert package.gain.op in [node.target for node in program.graph.nodes]
     assert torch.equal(program.module()(x), (x + 0.5) * model.gain)
 
@@ -89,7 +91,7 @@ def test_only_what_the_backward_reads_is_kept(package_of):
     assert memory() is None
     y.sum().backward(retain_graph=True)  # whose gradient has no memory of its own
     assert torch.equal(leaf.grad, y) and len(package.gpu.launched) == 2
-    with pytest.raises(RuntimeError, match="no second derivative"):
+    with pytest.raises(RuntimeError, match="differentiated again"):
         torch.autograd.grad(y.sum(), leaf, create_graph=True)
     leaf.grad = None
     torch.compile(package.made.made, backend="aot_eager", fullgraph=True, dynamic=False)(leaf + 1).sum().backward()
@@ -141,3 +143,15 @@ def test_two_exports_and_two_copies_live_in_one_process(write):
     x = torch.ones(64, 129)
     assert [int(package.leaky.op(x, "([], {})")[0, 0]) for package in packages[:2]] == [2, 3]
     assert int(packages[2].leaky.leaky(x)[0, 0]) == 2
+
+
+def test_an_unused_output_adds_nothing_to_the_gradients(package_of):
+    package = package_of(task_of("x * 2, x.sqrt()"), stand_in_kernel("return x * 2, x.sqrt()"))
+    x = torch.zeros(64, 129, requires_grad=True)
+    assert torch.equal(torch.autograd.grad(package.made.made(x)[0].sum(), x)[0], x + 2)
+
+
+def test_named_outputs_keep_their_names(package_of):
+    package, x = package_of(task_of("x.topk(3)"), stand_in_kernel("return tuple(x.topk(3))")), torch.rand(64, 129)
+    for call in (package.made.made, torch.compile(package.made.Model(), backend="aot_eager", fullgraph=True)):
+        assert torch.equal(call(x).indices, x.topk(3).indices)

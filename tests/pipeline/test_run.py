@@ -318,5 +318,3 @@ def test_a_seed_in_another_form_is_shown_and_lends_no_file(run, endpoint, machin
     result = run(attempts=2, seeds=seed)
     assert lineage(result) == [(None, None, "passed"), ("propose", None, "no_code"), ("speed_up", 1, "no_code")]
     assert "load_inline" in endpoint.user_message(1) and "Write both" in endpoint.user_message(1)
-    with pytest.raises(InputError, match="not in the native form"):
-        kernelkiln.export(result, tmp_path / "out", allow_slower=True)

@@ -84,8 +84,19 @@ def test_a_robust_kbench_task(tmp_path):
     model, (x,) = at(task, 3)
     assert (x.shape, model.weight.shape, model.mode) == ((4, 16), (16, 3), "relu")
     assert [seed.kernel.form for seed in read_task_seeds(folder)] == ["pybind"]
-    with pytest.raises(InputError, match="is a backward task"):
-        read_task(folder / "func_backward.py")
+
+
+def test_a_robust_kbench_backward_task(tmp_path):
+    files = {"func_forward.py": ROBUST, "config_forward.json": CONFIG, "config_backward.json": CONFIG}
+    files |= {
+        "func_backward.py": f"{ROBUST}class AutogradFunction: pass",
+        "backward.cu": 'PYBIND11_MODULE(a, m) { m.def("backward", &f); }',
+    }
+    file = write(tmp_path / "linear", files) / "func_backward.py"
+    task = read_task(file)
+    assert (task.name, task.shapes) == ("linear_backward", read_task(file.parent).with_backward().shapes)
+    assert [(seed.kernel.backward, seed.kernel.has_forward) for seed in read_task_seeds(file)] == [("autograd", False)]
+    assert named_tasks(tmp_path) == {"linear": file.parent, "linear_backward": file}
 
 
 @pytest.mark.parametrize(

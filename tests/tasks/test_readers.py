@@ -22,7 +22,8 @@ def folder(tmp_path):
     ("name", "rows", "cols"), [("huber", 8192, 8192), ("log_weighted_sum_exp", 16384, 4096), ("softmax", 16384, 4096)]
 )
 def test_builtin_tasks(name, rows, cols):
-    shapes = {shape.name: shape for shape in read_task(name).shapes}
+    shapes = {shape.name: shape for shape in read_task(name).forward_shapes}
+    assert read_task(name).backward == (name == "softmax")
     assert name in builtin_names()
     assert list(shapes) == ["large", "small", "ragged", "tiny"]
     assert shapes["large"].sizes == {"rows": rows, "cols": cols}

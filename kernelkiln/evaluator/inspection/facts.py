@@ -60,6 +60,7 @@ def shape_facts(
         outputs=tuple(map(_tensor_facts, outputs)),
         returns_tensor=isinstance(returned, torch.Tensor),
         has_modes="training" in task.source or any(map(_reads_its_mode, model.modules())),
+        container="tuple" if isinstance(returned, torch.Tensor) else type(returned).__name__,
         has_side_effects=versions != [tensor._version for tensor in held],
         flops=counter.get_total_flops(),
         other_flops=costs.flops,

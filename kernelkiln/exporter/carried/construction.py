@@ -1,4 +1,4 @@
-"""Builds modules whose weights will be replaced, without drawing any."""
+"""Builds modules whose weights will be replaced."""
 
 import contextlib
 import inspect
@@ -11,28 +11,23 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from kernelkiln.exporter.carried.spec import read_literal
+from kernelkiln.exporter.carried import hardware
+from kernelkiln.exporter.carried.spec import Spec, read_literal
 from kernelkiln.tasks.sizing import with_sizes
 
-FILLS = ("uniform_", "normal_", "kaiming_uniform_")
-FACTORIES: dict[str, Callable[..., torch.Tensor]] = {
-    "rand": torch.empty,
-    "randn": torch.empty,
-    "rand_like": torch.empty_like,
-    "randn_like": torch.empty_like,
-}
+# As in the judge, so that a constructor's own random tables are the verified ones.
+SEED = 0
 
 
-class _WithoutDraws(TorchFunctionMode):
-    """They would take time, move the caller's random stream, and be captured into a CUDA graph."""
+class _WithoutInitialWeights(TorchFunctionMode):
+    """In a CUDA graph they would be drawn again at each replay."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, named = getattr(func, "__name__", ""), kwargs or {}
-        if name in FILLS:
-            return args[0] if args else named["tensor"]
-        return (func if "generator" in named else FACTORIES.get(name, func))(*args, **named)
+        if getattr(func, "__module__", None) == torch.nn.init.__name__ and func.__name__ != "constant_":
+            return args[0] if args else (kwargs or {})["tensor"]
+        return func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
@@ -46,11 +41,25 @@ def from_text(text: str) -> Any:
     return read_literal(text, lambda name: getattr(torch, name.removeprefix("torch.")) if "." in name else float(name))
 
 
-def construct(model_class: Any, init: str, device: torch.device, cast: torch.dtype | None, training: bool) -> Any:
+def construct(model_class: Any, spec: Spec, init: str, device: torch.device, cast: torch.dtype | None) -> Any:
+    """It leaves the caller's random streams and default type as they are."""
     args, kwargs = from_text(init)
-    with device, _WithoutDraws():
-        model = model_class(*args, **kwargs)
-    return model.to(device, cast).train(training)
+    with contextlib.ExitStack() as stack, device:
+        if torch.get_default_dtype() != torch.float32 and not spec.sets_default_dtype:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
+        generators = [torch.default_generator]
+        if device.type == "cuda" and not hardware.is_capturing():
+            torch.cuda.init()
+            generators.append(torch.cuda.default_generators[device.index or 0])
+        for generator in generators:
+            stack.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(SEED)
+        with (
+            _WithoutInitialWeights() if device.type == "cuda" and hardware.is_capturing() else contextlib.nullcontext()
+        ):
+            model = model_class(*args, **kwargs)
+    return model.to(device, cast).train(spec.training)
 
 
 def with_defaults(model_class: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:

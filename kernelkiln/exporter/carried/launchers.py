@@ -12,10 +12,10 @@ import weakref
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from kernelkiln.exporter.carried import extensions, hardware
 from kernelkiln.exporter.carried.construction import apart_from_the_caller, construct, task_at
@@ -23,39 +23,63 @@ from kernelkiln.exporter.carried.spec import Case, Kernel, Spec
 from kernelkiln.runtime.holdings import holdings
 from kernelkiln.runtime.pybind import around
 
-# For one set of weights. Each launcher may hold scratch space, and with weights a packed copy of them.
-MAX_KEPT, MAX_KEPT_WITH_WEIGHTS = 256, 8
+# For one set of weights. Each launcher may hold scratch space, or a packed copy of the weights.
+LEAST_KEPT, MOST_KEPT, KEPT_BYTES = 4, 8192, 2**26
+# What those hold cannot be seen.
+KEPT_WITH_GLOBALS = 32
+
+_occasions = 0
+
+
+class Untied(Exception):
+    pass
+
+
+def weights_may_change(*_: object) -> None:
+    """Has each launcher that may have packed its weights take them anew at its next call."""
+    global _occasions
+    _occasions += 1
+
+
+@functools.cache
+def _follow_optimisers() -> None:
+    """Fused ones leave the weights' versions as they were."""
+    register_optimizer_step_post_hook(weights_may_change)
+
+
+class _Kept(NamedTuple):
+    stamp: object
+    launcher: Any
 
 
 class Launchers:
     def __init__(self, spec: Spec, kernel: Kernel, reference: ModuleType) -> None:
         self.kernel, self.keeps_state = kernel, kernel.keeps_state
-        self.updates = 0
-        """Counts the occasions on which weights may have changed without their version showing it."""
+        self.lock = threading.RLock()
+        """Held during a call that keeps state, since threads on one stream share its scratch space."""
         self._spec, self._reference = spec, reference
         self._home = Path(str(reference.__file__)).parent
-        self._kept: dict[int, dict[Hashable, tuple[object, Any]]] = {}
+        self._kept: dict[int, dict[Hashable, _Kept]] = {}
         self._watchers: dict[int, Any] = {}
-        self._lock = threading.RLock()
 
     def get(self, case: Case, init: str, weights: Sequence[torch.Tensor], device: torch.device, call: Hashable) -> Any:
-        """`call` tells apart the shapes, and the two passes. The device is current."""
+        """`call` tells apart the shapes, and the two passes. The device is current. Raises Untied."""
         keeps_state = self.keeps_state
-        stamp: object = tuple([weight.data_ptr() for weight in weights])
+        stamp: object = [weight.data_ptr() for weight in weights]
         key: Hashable = (init, case.cast, device)
         if keeps_state:
             if hardware.is_capturing():  # its setting up is then replayed too, and no other call shares its state
                 return self._make(case, init, weights, device)
             key = (key, call, hardware.current_stream(device.index))
             if weights:
-                stamp = (stamp, self.updates, [0 if weight.is_inference() else weight._version for weight in weights])
+                stamp = (stamp, _occasions, [0 if weight.is_inference() else weight._version for weight in weights])
         owner = id(weights[0]) if weights else 0
-        if (found := self._kept.get(owner, {}).get(key)) and found[0] == stamp:
-            return found[1]
-        with self._lock:
+        if (found := self._kept.get(owner, {}).get(key)) and found.stamp == stamp:
+            return found.launcher
+        with self.lock:
             launcher = self._make(case, init, weights, device)
             if self.keeps_state == keeps_state:
-                self._keep(weights, key, (stamp, launcher))
+                self._keep(weights, key, _Kept(stamp, launcher))
         return launcher
 
     def forget(self, owner: int) -> None:
@@ -67,26 +91,33 @@ class Launchers:
     def path_of(self, weight: str) -> str:
         return self.kernel.renamed.get(weight, weight)
 
-    def _keep(self, weights: Sequence[torch.Tensor], key: Hashable, entry: tuple[object, Any]) -> None:
+    def _keep(self, weights: Sequence[torch.Tensor], key: Hashable, entry: _Kept) -> None:
         owner = id(weights[0]) if weights else 0
         if weights and owner not in self._watchers:
             self._watchers[owner] = weakref.finalize(weights[0], self.forget, owner)
+        if weights and self.keeps_state:
+            _follow_optimisers()
         kept = self._kept.setdefault(owner, {})
+        # The last one has been called, and so shows what a launcher comes to hold.
+        held = holdings(next(reversed(kept.values()), entry).launcher).values()
+        lent = {weight.data_ptr() for weight in weights}
+        size = sum(tensor.nbytes for tensor in held if tensor.data_ptr() not in lent)
+        most = (
+            KEPT_WITH_GLOBALS
+            if self.kernel.keeps_globals
+            else max(LEAST_KEPT, min(MOST_KEPT, KEPT_BYTES // (size + 1)))
+        )
         kept[key] = entry
-        if len(kept) > (MAX_KEPT_WITH_WEIGHTS if weights else MAX_KEPT):
+        while len(kept) > most:
             del kept[next(iter(kept))]
 
     def _make(self, case: Case, init: str, weights: Sequence[torch.Tensor], device: torch.device) -> Any:
-        is_native = self.kernel.form == "native"
         with apart_from_the_caller(), self._building():
-            # Loading it anew sets apart what it keeps in its file's globals. Other forms would be compiled anew.
-            names = self._load() if is_native and self.keeps_state else self._loaded
+            # Loading it anew sets apart what it keeps in its file's globals.
+            names = self._load() if self.kernel.keeps_globals else self._loaded
             cast = getattr(torch, case.cast) if case.cast else None
-            launcher = construct(names["ModelNew"], init, device, cast, self._spec.training).requires_grad_(False)
-            has_globals = any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(_own_globals(names)))
-            if (not self._lend(launcher, weights) or has_globals) and not self.keeps_state:
-                self.keeps_state = True
-                return self._make(case, init, weights, device)
+            launcher = construct(names["ModelNew"], self._spec, init, device, cast).requires_grad_(False)
+            self.keeps_state |= not self._lend(launcher, weights)
             if prepare := getattr(launcher, "prepare", None):
                 prepare()
         return launcher
@@ -96,10 +127,13 @@ class Launchers:
         held = holdings(launcher)
         own = {id(tensor): tensor for tensor in held.values()}
         sharers = collections.Counter(tensor.untyped_storage().data_ptr() for tensor in own.values())
+        lent: dict[int, int] = {}
         for name, weight in zip(self._spec.weights, weights, strict=True):
             tensor = held.get(self.path_of(name))
             if tensor is None or tensor.numel() != weight.numel():
                 continue  # it was right without this one
+            if lent.setdefault(id(tensor), weight.data_ptr()) != weight.data_ptr():
+                raise Untied
             is_alike = (tensor.shape, tensor.stride(), tensor.dtype) == (weight.shape, weight.stride(), weight.dtype)
             if is_alike and sharers[tensor.untyped_storage().data_ptr()] <= 1:
                 tensor.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
@@ -135,7 +169,3 @@ class Launchers:
 @functools.cache
 def _compiled(file: str) -> CodeType:
     return compile(Path(file).read_bytes(), file, "exec")
-
-
-def _own_globals(names: dict[str, Any]) -> list[object]:
-    return [value for name, value in names.items() if name[:2] != "__"]

@@ -1,6 +1,6 @@
 """One task as an operation: the kernel where it was verified, and the PyTorch reference on all else."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -8,19 +8,17 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from kernelkiln.exporter.carried import hardware
+from kernelkiln.exporter.carried import hardware, launchers
 from kernelkiln.exporter.carried.construction import from_text, with_defaults
 from kernelkiln.exporter.carried.fallback import fall_back, while_tracing
 from kernelkiln.exporter.carried.operators import Operators
 from kernelkiln.exporter.carried.reference import Reference
-from kernelkiln.exporter.carried.routes import Declined, Route, Table
+from kernelkiln.exporter.carried.routes import MAX_ROUTES, Declined, Route, Table
 from kernelkiln.exporter.carried.spec import Spec, Tensor
 from kernelkiln.runtime import shipped
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat)
-# A server meets a shape for each batch size.
-MAX_ROUTES = 2**14
 UNUSUAL = "an argument is of another kind than was verified"
 
 _is_tracing = torch.compiler.is_dynamo_compiling
@@ -38,7 +36,7 @@ class Operation:
         self.operators = Operators(self.table, self.reference, self.forward_route)
         self._routes: dict[Hashable, Route | str] = {}
         self._alignment = max(kernel.alignment for kernel in spec.kernels)
-        self._kinds = (*spec.kinds, *("tensor" for _ in spec.weights))
+        self._container = _container(spec, reference)
         self._usual_init = _usual_inits(self)
         shipped.folders.append(Path(str(reference.__file__)).with_name("cubins"))
 
@@ -69,10 +67,12 @@ class Operation:
         # A plain call spares itself the dispatcher, which would add half to its time.
         try:
             if route.shortcut is not None and hardware.current_device() == route.index:
-                return route.shortcut(*values)
-            return route.forward(values)
+                returned = route.shortcut(*values)
+            else:
+                returned = route.forward(values)
         except Declined as declined:
             return self.decline(str(declined))
+        return returned if self._container is None else self._container(returned)
 
     def forward_route(self, values: Sequence[Any], init: str) -> Route | str:
         """Or the reason why there is none."""
@@ -91,10 +91,12 @@ class Operation:
 
     def decline(self, reason: str) -> Any:
         fall_back(self.name, reason)
+        if self.spec.weights and torch.is_grad_enabled() and not _is_tracing():
+            launchers.weights_may_change()  # it may be training, where no backward of ours will say so
 
     def forget(self, first_weight: object) -> None:
-        for launchers in self.table.launchers:
-            launchers.forget(id(first_weight))
+        for own in self.table.launchers:
+            own.forget(id(first_weight))
 
     def _new_route(self, key: Hashable, values: Sequence[Any], init: str) -> Route | str:
         found: Route | str
@@ -110,7 +112,7 @@ class Operation:
 
     def _through_the_operator(self, values: tuple[Any, ...], init: str, types: tuple[type, ...] | None) -> Any:
         arguments = []
-        for kind, value in zip(self._kinds, values, strict=True):
+        for kind, value in zip(self.operators.kinds, values, strict=True):
             if kind == "tensor":
                 fits = isinstance(value, torch.Tensor) and (types is None or type(value) in types)
             elif kind == "number":
@@ -122,16 +124,23 @@ class Operation:
                 return self.decline(UNUSUAL)
             arguments.append(value)
         returned = self.operators.forward(*arguments, init)
-        return returned if self.spec.returns_tensor else tuple(returned)
+        return returned if self._container is None else self._container(returned)
 
     def _init_for(self, values: tuple[Any, ...]) -> str:
-        """That of the first verified shape with weights like these, or else of the main one."""
-        if len(self._usual_init) > 1:
-            shapes = [tuple(weight.shape) for weight in values[len(self.spec.inputs) :]]
-            for own, text in self._usual_init:
-                if own == shapes:
-                    return text
-        return self._usual_init[0][1]
+        """That of the first verified shape with weights like these."""
+        shapes = [tuple(weight.shape) for weight in values[len(self.spec.inputs) :]]
+        for own, text in self._usual_init:
+            if own == shapes or not self.spec.cases[0].init:
+                return text
+        raise TypeError(f"{self.name} needs init=(...), the constructor's arguments that go with these weights.")
+
+
+def _container(spec: Spec, reference: ModuleType) -> Callable[[Sequence[Any]], Any] | None:
+    if spec.container is None:
+        return None
+    if hasattr(own := getattr(reference, spec.container, None), "_fields"):
+        return lambda outputs: own(*outputs)  # type: ignore[misc]
+    return list if spec.container == "list" else getattr(torch.return_types, spec.container, tuple)
 
 
 @while_tracing

@@ -51,11 +51,14 @@ class Reference:
             outputs = as_outputs(self(own, init))
             return by_autograd(outputs, grad_outputs, [own[place] for place in wanted], create_graph=again)
 
+    def built(self, init: str, device: torch.device, cast: torch.dtype | None) -> torch.nn.Module:
+        return self._modules[self.module(init, device, cast)]
+
     def module(self, init: str, device: torch.device, cast: torch.dtype | None) -> str:
         """Gives its key. It has all that the constructor makes but the weights."""
         if (key := repr((init, device, cast))) not in self._modules:
             with apart_from_the_caller():
-                module = construct(self._class, init, device, cast, self._spec.training)
+                module = construct(self._class, self._spec, init, device, cast)
                 for weight in module.state_dict(keep_vars=True).values():
                     weight.data = weight.new_empty(0)
             self._modules[key] = module

@@ -10,7 +10,7 @@ import torch
 
 from kernelkiln.exporter.carried import fallback, hardware
 from kernelkiln.exporter.carried.construction import from_text, with_defaults
-from kernelkiln.exporter.carried.launchers import Launchers
+from kernelkiln.exporter.carried.launchers import Launchers, Untied
 from kernelkiln.exporter.carried.layouts import is_laid_out, laid_out
 from kernelkiln.exporter.carried.reference import under_autograd
 from kernelkiln.exporter.carried.spec import Case, Spec, Tensor
@@ -18,6 +18,8 @@ from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd
 from kernelkiln.runtime.holdings import holdings
 
 MAX_REASON = 300
+# A server meets a shape for each batch size.
+MAX_ROUTES = 2**14
 
 
 class Declined(Exception):
@@ -130,7 +132,10 @@ class Route:
     def _on_its_stream(self, *inputs: Any) -> Any:
         known = self._by_stream.get(hardware.current_stream(self.index))
         launcher = None if known is None or hardware.is_capturing() else known()
-        return self.forward(inputs) if launcher is None else launcher.forward(*inputs)
+        if launcher is None:
+            return self.forward(inputs)
+        with self.launchers.lock:
+            return launcher.forward(*inputs)
 
     def _by_method(self, launcher: Any, inputs: Sequence[Any], outputs: list[Any], seeds: list[Any]) -> list[Any]:
         method = _backward_method(type(launcher).backward, self._spec.inputs)
@@ -164,7 +169,12 @@ class Route:
             return self._on_the_default_stream(values, step)
         try:
             launcher = self.launchers.get(self.case, self._init, values[self._count :], self.device, self._call)
-            return step(launcher, values[: self._count])
+            if not self.launchers.keeps_state:
+                return step(launcher, values[: self._count])
+            with self.launchers.lock:
+                return step(launcher, values[: self._count])
+        except Untied:
+            raise Declined("the kernel was verified with tied weights") from None
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:

@@ -37,6 +37,8 @@ class Kernel:
     form: str
     alignment: int
     keeps_state: bool
+    keeps_globals: bool = False
+    """Some of that state may lie outside the instance."""
     follows_the_stream: bool = True
     backward: Literal["method", "autograd"] | None = None
     backward_needs: tuple[str, ...] = ()
@@ -92,7 +94,9 @@ class Spec:
     inputs: tuple[str, ...]
     kinds: tuple[Kind, ...]
     weights: tuple[str, ...]
-    returns_tensor: bool
+    container: str | None
+    """The name of the type that holds the outputs; None for a lone tensor."""
+    sets_default_dtype: bool
     training: bool
     has_modes: bool
     tolerance: Tolerance | None
@@ -101,6 +105,10 @@ class Spec:
     """The first is the task's main shape."""
     load_sizes: Mapping[str, Any]
     """The sizes that a one-file kernel sees among the task's names."""
+
+    @property
+    def returns_tensor(self) -> bool:
+        return self.container is None
 
 
 def tells_its_size(size: Size) -> bool:
