@@ -183,6 +183,27 @@ def gain_kernel(
     return stand_in_kernel(forward, members=members + (method + textwrap.indent(backward, "    ") if backward else ""))
 
 
+def autograd_kernel(weight="gain", factor=1):
+    """As `gain_kernel`, with an autograd.Function in place of the method."""
+    members = GAIN_CONSTRUCTOR.replace("gain", weight)
+    files = gain_kernel(None, forward=f"return Scale.apply(x + 0.5, self.{weight})", members=members).files
+    function = f"""
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gain):
+        ctx.save_for_backward(x, gain)
+        return x * gain
+
+    @staticmethod
+    def backward(ctx, dy):
+        kernels.launch("own_backward", grid=1, block=1)
+        x, gain = ctx.saved_tensors
+        return dy * gain, (dy * x).sum(0) * {factor}
+"""
+    cuda = files["kernel.cu"] + "__global__ void own_backward() {}\n"
+    return Kernel(files={"kernel.cu": cuda, "model.py": files["model.py"] + function})
+
+
 def reply_with(kernel, idea="Try this."):
     blocks = "".join(f"{name}\n```\n{text}```\n\n" for name, text in kernel.files.items())
     return f"Idea: {idea}\n\n{blocks}"

@@ -70,6 +70,8 @@ def _entry(run: Run, part: TaskRun, allow_slower: bool) -> Entry | str:
             f"its winner, attempt {winner.id}, would not follow the weights that you load. "
             "It needs the task's parameter names, and any packing done in prepare()."
         )
+    if winner.verdict and winner.verdict.lacks == "forward":
+        return f"its winner, attempt {winner.id}, has no forward kernel."
     if speedup < 1 and not allow_slower:
         return f"its best kernel is slower than PyTorch ({speedup:.3f}x); --allow-slower exports it."
 

@@ -6,12 +6,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from kernelkiln.exporter.carried import spec
-from kernelkiln.exporter.choice import Entry
+from kernelkiln.exporter.choice import Entry, Shipped
 from kernelkiln.exporter.imports import BORROWED, CARRIED, side_by_side, with_carried_runtime
 from kernelkiln.exporter.tables import folder_of
 from kernelkiln.records import LAUNCHER_FILE
@@ -48,7 +47,7 @@ class Operation:
             names.append(unused(re.sub(r"\W|^(?=\d)", "_", name), (*names, *FUNCTION_NAMES)))
         return names
 
-    def folder_of(self, entry: Entry, shipped: Any) -> str:
+    def folder_of(self, entry: Entry, shipped: Shipped) -> str:
         return folder_of(self.entries, entry, shipped)
 
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from samples import GAIN, GAIN_CONSTRUCTOR, gain_kernel, judge, stand_in_kernel, task_of
+from samples import GAIN, GAIN_CONSTRUCTOR, autograd_kernel, gain_kernel, judge, stand_in_kernel, task_of
 
 from kernelkiln.evaluator import Refusal
 from kernelkiln.evaluator.backward import Autograd
@@ -9,19 +9,6 @@ from kernelkiln.evaluator.loading import load_task
 from kernelkiln.prompts.render import Brief, Prompter
 from kernelkiln.records import Kernel, SizeRange
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
-
-AUTOGRAD = """
-class Scale(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, gain):
-        ctx.save_for_backward(x, gain)
-        return x * gain
-
-    @staticmethod
-    def backward(ctx, dy):
-        x, gain = ctx.saved_tensors
-        return dy * gain, (dy * x).sum(0) * FACTOR
-"""
 
 
 def test_both_passes_are_checked_and_timed(on_stand_in):
@@ -78,11 +65,7 @@ def test_a_forward_only_kernel_passes_with_a_mark(on_stand_in):
 
 @pytest.mark.parametrize(("factor", "status"), [("1", "passed"), ("1.01", "incorrect")])
 def test_an_autograd_function_is_judged_too_under_other_names(on_stand_in, factor, status):
-    own = gain_kernel(
-        None, forward="return Scale.apply(x + 0.5, self.scale)", members=GAIN_CONSTRUCTOR.replace("gain", "scale")
-    )
-    files = own.files | {"model.py": own.files["model.py"] + AUTOGRAD.replace("FACTOR", factor)}
-    verdict = judge(on_stand_in, Kernel(files=files), GAIN)
+    verdict = judge(on_stand_in, autograd_kernel("scale", factor), GAIN)
     assert verdict.status == status, verdict.reason
     assert verdict.renamed == ((("gain", "scale"),) if status == "passed" else ())
 

@@ -5,9 +5,9 @@ import weakref
 import pytest
 import torch
 from exported import falls_back, on_stand_in_gpu
-from samples import GAIN, GAIN_CONSTRUCTOR, LEAKY, gain_kernel, stand_in_kernel, task_of
+from samples import GAIN, LEAKY, autograd_kernel, gain_kernel, stand_in_kernel, task_of
 
-from kernelkiln.records import Kernel, SizeRange
+from kernelkiln.records import SizeRange
 
 RANGED = GAIN.model_copy(update={"ranges": {"rows": SizeRange(min=1, max=64)}})
 EXP = task_of("x.exp()").with_backward()
@@ -119,20 +119,7 @@ def test_a_gradient_that_was_not_verified_comes_from_the_reference(package_of):
 
 
 def test_an_autograd_function_gives_the_gradients(package_of):
-    own = gain_kernel(None, forward="return Scale.apply(x + 0.5, self.gain)", members=GAIN_CONSTRUCTOR)
-    function = """
-class Scale(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, gain):
-        ctx.save_for_backward(x, gain)
-        return x * gain
-
-    @staticmethod
-    def backward(ctx, dy):
-        kernels.launch("own_backward", grid=1, block=1)
-        return dy * ctx.saved_tensors[1], (dy * ctx.saved_tensors[0]).sum(0)
-"""
-    package = package_of(GAIN, Kernel(files=own.files | {"model.py": own.files["model.py"] + function}))
+    package = package_of(GAIN, autograd_kernel())
     same_gradients(package, package.gain.Model(48), torch.randn(7, 48))
     assert "own_backward" in package.gpu.launched
 

@@ -248,3 +248,12 @@ def test_a_task_that_no_context_holds_does_not_stop_the_others(search, endpoint,
     endpoint.improvise = lambda _: replies(500)[0]
     before = len(endpoint.requests)
     assert len(search(tasks).attempts) == 4 and (before, len(endpoint.requests)) == (3, 5)
+
+
+def test_a_kernel_that_leads_at_one_shape_is_verified_beside_the_winner(search):
+    run = search(seeds=[outcome(30, 30, 30), outcome(90, 10, 30), outcome(90, 20, 30)], attempts=0, profile=False)
+    assert [(bool(own.confirmed_in), bool(own.sanitizer)) for own in run.attempts] == [(True, True)] * 2 + [
+        (False, False)
+    ]
+    assert run.task("relu").winner.id == 1 and any("fastest at some shape" in note for note in search.notes)
+    assert search() == run and not search.pool.kinds

@@ -11,6 +11,7 @@ from kernelkiln.evaluator.gpus import known_gpu
 from kernelkiln.runtime import DeviceFacts, LaunchError, TensorMap
 from kernelkiln.runtime.arguments import convert
 from kernelkiln.runtime.launch import Launch, to_dims
+from kernelkiln.runtime.packing import Packer
 from kernelkiln.runtime.signature import Kind, Parameter
 
 
@@ -104,3 +105,24 @@ def test_dimensions():
     for bad in (2.5, (), (1, 1, 1, 1), "12"):
         with pytest.raises(LaunchError, match="must be an integer"):
             to_dims("grid", bad)
+
+
+@given(
+    st.sampled_from(
+        [(kind, size) for kind in (Kind.SIGNED, Kind.UNSIGNED, Kind.FLOAT) for size in (2, 4, 8)] + [(Kind.BOOL, 1)]
+    ),
+    st.integers(-(2**65), 2**65) | st.integers(-3, 3) | st.floats(allow_nan=False) | st.booleans() | st.none(),
+)
+def test_the_quick_way_writes_the_same_bytes_or_leaves_it_to_the_rules(kind_and_size, value):
+    kind, size = kind_and_size
+    buffer = ctypes.create_string_buffer(size)
+    if Packer([Parameter(kind, size, size, False)]).pack(buffer, [value], 0):
+        assert buffer.raw == one(kind, size, value)
+
+
+def test_the_quick_way_takes_only_a_fitting_tensor_on_the_current_device():
+    packer, x, buffer = Packer([Parameter(Kind.FLOAT, 4, 16, True)]), torch.ones(8), ctypes.create_string_buffer(8)
+    assert packer.pack(buffer, [x], -1) and buffer.raw == x.data_ptr().to_bytes(8, "little")
+    assert not any(
+        packer.pack(buffer, *given) for given in (([x], 0), ([x.int()], -1), ([x[1:]], -1), ([x, x], -1), ([4], -1))
+    )

@@ -8,7 +8,8 @@ import torch
 from kernelkiln.exporter.carried import launchers
 from kernelkiln.exporter.carried.fallback import fall_back
 from kernelkiln.exporter.carried.reference import Reference
-from kernelkiln.exporter.carried.routes import MAX_ROUTES, Declined, Route, Table
+from kernelkiln.exporter.carried.routes import Declined, Route
+from kernelkiln.exporter.carried.table import Routes, Table
 from kernelkiln.runtime.gradients import OUTPUT_NAMES, as_outputs
 
 
@@ -20,7 +21,7 @@ class Backward:
         self._has_kernel = any(case.backward is not None for case in spec.cases)
         self._output_names = {name for name in OUTPUT_NAMES if name not in spec.inputs}
         self._all_needs = {*spec.inputs, *(name for kernel in spec.kernels for name in kernel.backward_needs)}
-        self._routes: dict[object, Route | str] = {}
+        self._routes = Routes()
 
     def save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         """Keeps only what the backward kernel reads, where it is sure that the kernel will run."""
@@ -106,15 +107,8 @@ class Backward:
         if not self._has_kernel:
             return "it has no backward kernel"
         described = [(own.shape, own.dtype, own.device) if torch.is_tensor(own) else repr(own) for own in values]
-        if (found := self._routes.get(key := (init, *described, *wanted))) is None:
-            try:
-                found = self._table.backward_route(values, init, wanted)
-            except Declined as declined:
-                found = str(declined)
-            if len(self._routes) >= MAX_ROUTES:
-                self._routes.clear()
-            self._routes[key] = found
-        return found
+        key = (init, *described, *wanted)
+        return self._routes.get(key) or self._routes.learn(key, self._table.backward_route, values, init, wanted)
 
 
 def _is_batched(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,6 @@
 """One task as an operation: the kernel where it was verified, and the PyTorch reference on all else."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,8 +13,9 @@ from kernelkiln.exporter.carried.construction import from_text, with_defaults
 from kernelkiln.exporter.carried.fallback import fall_back, while_tracing
 from kernelkiln.exporter.carried.operators import Operators
 from kernelkiln.exporter.carried.reference import Reference
-from kernelkiln.exporter.carried.routes import MAX_ROUTES, Declined, Route, Table
+from kernelkiln.exporter.carried.routes import Declined, Route
 from kernelkiln.exporter.carried.spec import Spec, Tensor
+from kernelkiln.exporter.carried.table import Routes, Table
 from kernelkiln.runtime import shipped
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -34,7 +35,7 @@ class Operation:
         self.spec, self.task, self.name = spec, reference, str(reference.__package__)
         self.reference, self.table = Reference(spec, reference.Model), Table(spec, reference, self.name)
         self.operators = Operators(self.table, self.reference, self.forward_route)
-        self._routes: dict[Hashable, Route | str] = {}
+        self._routes = Routes()
         self._alignment = max(kernel.alignment for kernel in spec.kernels)
         self._container = _container(spec, reference)
         self._usual_init = _usual_inits(self)
@@ -87,7 +88,7 @@ class Operation:
                     return UNUSUAL
         except RuntimeError:
             return "a tensor is sparse or nested"
-        return self._routes.get(key) or self._new_route(key, values, init)
+        return self._routes.get(key) or self._routes.learn(key, self.table.forward_route, values, init)
 
     def decline(self, reason: str) -> Any:
         fall_back(self.name, reason)
@@ -97,18 +98,6 @@ class Operation:
     def forget(self, first_weight: object) -> None:
         for own in self.table.launchers:
             own.forget(id(first_weight))
-
-    def _new_route(self, key: Hashable, values: Sequence[Any], init: str) -> Route | str:
-        found: Route | str
-        try:
-            found = self.table.forward_route(values, init)
-            found.announce()
-        except Declined as declined:
-            found = str(declined)
-        if len(self._routes) >= MAX_ROUTES:
-            self._routes.clear()
-        self._routes[key] = found
-        return found
 
     def _through_the_operator(self, values: tuple[Any, ...], init: str, types: tuple[type, ...] | None) -> Any:
         arguments = []

@@ -14,8 +14,9 @@ from kernelkiln.exporter.carried.construction import from_text
 from kernelkiln.exporter.carried.fallback import fall_back
 from kernelkiln.exporter.carried.layouts import as_promised, empty_in
 from kernelkiln.exporter.carried.reference import Reference
-from kernelkiln.exporter.carried.routes import Declined, Route, Table
+from kernelkiln.exporter.carried.routes import Declined, Route
 from kernelkiln.exporter.carried.spec import Tensor
+from kernelkiln.exporter.carried.table import Table
 from kernelkiln.runtime.gradients import as_outputs
 
 SCHEMA_TYPES = {"tensor": "Tensor", "number": "Scalar", "text": "str"}

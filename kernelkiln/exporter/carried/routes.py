@@ -1,91 +1,43 @@
-"""Decides where a call goes, and runs a kernel's forward or backward pass."""
+"""Runs a kernel's forward or backward pass, on the right device and stream."""
 
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from kernelkiln.exporter.carried import fallback, hardware
-from kernelkiln.exporter.carried.construction import from_text, with_defaults
 from kernelkiln.exporter.carried.launchers import Launchers, Untied
-from kernelkiln.exporter.carried.layouts import is_laid_out, laid_out
+from kernelkiln.exporter.carried.layouts import laid_out
 from kernelkiln.exporter.carried.reference import under_autograd
 from kernelkiln.exporter.carried.spec import Case, Spec, Tensor
 from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd
 from kernelkiln.runtime.holdings import holdings
 
 MAX_REASON = 300
-# A server meets a shape for each batch size.
-MAX_ROUTES = 2**14
 
 
 class Declined(Exception):
     """The call must go to the reference, for this reason."""
 
 
-class Table:
-    """An operation's verified cases."""
-
-    def __init__(self, spec: Spec, reference: ModuleType, name: str) -> None:
-        self.spec, self.name, self._class = spec, name, reference.Model
-        self.launchers = [Launchers(spec, kernel, reference) for kernel in spec.kernels]
-
-    def find(self, values: Sequence[Any], init: str, any_layout: bool = False) -> Case:
-        """One that was measured on this architecture comes first. Raises Declined."""
-        tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
-            raise Declined("a tensor is sparse or nested")
-        given = [from_text(init), [_described(value) for value in values]]
-        cases = [case for case, pattern in self._patterns if case.holds(pattern, given)]
-        if not cases:
-            raise Declined("the kernel was not verified for these shapes, types or constructor arguments")
-        if not any_layout and not (cases := [case for case in cases if _has_layouts(case, values)]):
-            raise Declined("the kernel was not verified for these strides")
-        devices = {tensor.device for tensor in tensors}
-        if len(devices) != 1 or not (capability := hardware.capability(*devices)):
-            raise Declined("the tensors are not all on one GPU")
-        return next((case for case in cases if case.capability == capability), cases[0])
-
-    def forward_route(self, values: Sequence[Any], init: str) -> "Route":
-        case = self.find(values, init)
-        if case.forward is None:
-            raise Declined("only its backward pass has a kernel")
-        alignment = self.spec.kernels[case.forward].alignment
-        if any(value.data_ptr() % alignment for value in values if isinstance(value, torch.Tensor)):
-            raise Declined(f"a tensor is not aligned to {alignment} bytes")
-        return Route(self, case, case.forward, values, init, "forward")
-
-    def backward_route(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> "Route":
-        """By shapes and types alone, since its tensors are copied into the right layout where need be."""
-        case = self.find(values, init, any_layout=True)
-        if case.backward is None or not {*case.gradients, *case.unused}.issuperset(wanted):
-            raise Declined("its backward kernel was not verified for these gradients")
-        return Route(self, case, case.backward, values, init, "backward")
-
-    @functools.cached_property
-    def _patterns(self) -> list[tuple[Case, object]]:
-        def pattern(case: Case) -> object:
-            return [with_defaults(self._class, case.init, {}), list(map(_described, case.values))]
-
-        return [(case, pattern(case)) for case in self.spec.cases]
-
-
 class Route:
     """The way of one kind of call to its kernel."""
 
-    def __init__(self, table: Table, case: Case, kernel: int, values: Sequence[Any], init: str, step: str) -> None:
-        self.case, self.launchers = case, table.launchers[kernel]
+    def __init__(
+        self, spec: Spec, name: str, launchers: Launchers, case: Case, values: Sequence[Any], init: str, step: str
+    ) -> None:
+        self.case, self.launchers = case, launchers
         self.failure: str | None = None
-        self._spec, self._name, self._init, self._count = table.spec, table.name, init, len(table.spec.inputs)
+        self._spec, self._name, self._init, self._count = spec, name, init, len(spec.inputs)
         self.device = next(value.device for value in values if isinstance(value, torch.Tensor))
         self.index = -1 if self.device.index is None else self.device.index
-        self._call: Hashable = (step, repr([_described(value) for value in values[: self._count]]))
+        self._call: Hashable = (step, repr([getattr(value, "shape", value) for value in values[: self._count]]))
         self.shortcut: Callable[..., Any] | None = None
         """A quicker `forward`, for a launcher without weights that has worked once."""
         self._by_stream: dict[int, weakref.ref[Any]] = {}
+        self._announce()
 
     @property
     def is_measured(self) -> bool:
@@ -192,7 +144,7 @@ class Route:
             output.record_stream(torch.cuda.current_stream())
         return returned
 
-    def announce(self) -> None:
+    def _announce(self) -> None:
         if not self.is_measured:
             here, there = (
                 ".".join(map(str, found or ())) for found in (hardware.capability(self.device), self.case.capability)
@@ -205,14 +157,3 @@ class Route:
 
 
 _backward_method = functools.lru_cache(BackwardMethod)
-
-
-def _described(value: Any) -> object:
-    if isinstance(value, torch.Tensor):
-        return {"dtype": str(value.dtype).removeprefix("torch."), "shape": tuple(value.shape)}
-    return {"dtype": value.dtype, "shape": value.shape} if isinstance(value, Tensor) else value
-
-
-def _has_layouts(case: Case, values: Sequence[Any]) -> bool:
-    pairs = zip(values, case.values, strict=True)
-    return all(is_laid_out(value, verified.order) for value, verified in pairs if isinstance(verified, Tensor))
