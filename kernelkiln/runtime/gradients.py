@@ -1,7 +1,7 @@
 """How gradients are asked of a module. The judge and an export share this, so that both ask alike."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ OUTPUT_NAMES = ("output", "result")
 
 
 def as_outputs(returned: object) -> list[Any]:
-    return list(returned) if isinstance(returned, tuple | list) else [returned]
+    return list(returned) if isinstance(returned, (tuple, list)) else [returned]
 
 
 class BackwardMethod:
@@ -25,14 +25,12 @@ class BackwardMethod:
                 known = ", ".join([*input_names, "result" if "output" in input_names else "output"])
                 raise TypeError(f"backward asks for {name}. After the output's gradient it can have: {known}.")
             self._places.append(input_names.index(name) if name in input_names else None)
-        self.inputs: Collection[int] = {place for place in self._places if place is not None}
-        self.needs_output = None in self._places
 
     def arguments(
         self, inputs: Sequence[Any], outputs: Sequence[Any], grad_outputs: Sequence[Any], returns_tensor: bool
     ) -> list[Any]:
-        output, grad_output = (values[0] if returns_tensor else tuple(values) for values in (outputs, grad_outputs))
-        return [grad_output, *(output if place is None else inputs[place] for place in self._places)]
+        output, grad_output = (outputs[0], grad_outputs[0]) if returns_tensor else (tuple(outputs), tuple(grad_outputs))
+        return [grad_output, *[output if place is None else inputs[place] for place in self._places]]
 
 
 def by_autograd(

@@ -311,3 +311,23 @@ def test_weights_that_were_untied_go_to_the_reference(package_of):
     assert torch.equal(model(x), x * model.a + model.a)
     model.b = torch.nn.Parameter(torch.zeros(129))
     assert torch.equal(falls_back(package, lambda: model(x), "tied"), x * model.a)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "forward", "builds"),
+    [
+        ("self.own = self.gain.new_zeros(self.gain.shape)", "", 1),
+        ("self.own = self.gain.data_ptr()", "", 3),
+        ("self.own = None", "self.own = self.gain * 1 if self.own is None else self.own\n", 3),
+    ],
+)
+def test_only_a_launcher_that_may_pack_its_weights_is_built_again_at_each_step(package_of, prepare, forward, builds):
+    members = GAIN_CONSTRUCTOR + f'def prepare(self):\n    kernels.launch("prepare", grid=1, block=1)\n    {prepare}\n'
+    package = package_of(
+        FORWARD_GAIN, gain_kernel(None, forward=forward + "return (x + 0.5) * self.gain", members=members)
+    )
+    optimiser = torch.optim.SGD((model := package.gain.Model(48)).parameters())
+    for _ in range(3):
+        model(torch.randn(7, 48)).sum().backward()
+        optimiser.step()
+    assert package.gpu.launched.count("prepare") == builds

@@ -142,3 +142,10 @@ def test_named_outputs_keep_their_names(package_of):
     package, x = package_of(task_of("x.topk(3)"), stand_in_kernel("return tuple(x.topk(3))")), torch.rand(64, 129)
     for call in (package.made.made, torch.compile(package.made.Model(), backend="aot_eager", fullgraph=True)):
         assert torch.equal(call(x).indices, x.topk(3).indices)
+
+
+def test_a_result_can_be_written_to_in_training(package_of):
+    package = package_of(task_of("x * 2"), stand_in_kernel("return (x.flatten() * 2).view(x.shape)"))
+    x = torch.randn(64, 129, requires_grad=True)
+    package.made.made(x).relu_().sum().backward()
+    assert torch.equal(x.grad, 2.0 * (x > 0))

@@ -17,17 +17,23 @@ from kernelkiln.tasks.sizing import with_sizes
 
 # As in the judge, so that a constructor's own random tables are the verified ones.
 SEED = 0
+DRAWS: dict[str, Callable[..., torch.Tensor]] = {"rand": torch.empty, "randn": torch.empty}
 
 
-class _WithoutInitialWeights(TorchFunctionMode):
-    """In a CUDA graph they would be drawn again at each replay."""
+class WithoutInitialWeights(TorchFunctionMode):
+    """For a constructor that runs in a CUDA graph, where they would be drawn again at each replay."""
+
+    left_a_tensor_undrawn = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if getattr(func, "__module__", None) == torch.nn.init.__name__ and func.__name__ != "constant_":
-            return args[0] if args else (kwargs or {})["tensor"]
-        return func(*args, **(kwargs or {}))
+        name, named = getattr(func, "__name__", ""), kwargs or {}
+        if getattr(func, "__module__", None) == torch.nn.init.__name__ and name != "constant_":
+            return args[0] if args else named["tensor"]
+        if name in DRAWS and "generator" not in named:
+            self.left_a_tensor_undrawn, func = True, DRAWS[name]
+        return func(*args, **named)
 
 
 @contextlib.contextmanager
@@ -55,10 +61,7 @@ def construct(model_class: Any, spec: Spec, init: str, device: torch.device, cas
         for generator in generators:
             stack.callback(generator.set_state, generator.get_state())
             generator.manual_seed(SEED)
-        with (
-            _WithoutInitialWeights() if device.type == "cuda" and hardware.is_capturing() else contextlib.nullcontext()
-        ):
-            model = model_class(*args, **kwargs)
+        model = model_class(*args, **kwargs)
     return model.to(device, cast).train(spec.training)
 
 

@@ -10,6 +10,10 @@ strict = False
 _warned: set[tuple[str, type[Warning]]] = set()
 
 
+class Declined(Exception):
+    """The call must go to the reference, for this reason."""
+
+
 class Unverified(RuntimeError):
     """In strict mode, a call that would have gone to the PyTorch reference."""
 

@@ -6,19 +6,24 @@ The judge gave each shape a fresh module, and called it on one stream. A launche
 import collections
 import contextlib
 import functools
+import operator
 import sys
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from kernelkiln.exporter.carried import extensions, hardware
-from kernelkiln.exporter.carried.construction import apart_from_the_caller, construct, task_at
+from kernelkiln.exporter.carried.construction import WithoutInitialWeights, apart_from_the_caller, construct, task_at
+from kernelkiln.exporter.carried.fallback import Declined
 from kernelkiln.exporter.carried.spec import Case, Kernel, Spec
 from kernelkiln.runtime.holdings import holdings
 from kernelkiln.runtime.pybind import around
@@ -27,12 +32,12 @@ from kernelkiln.runtime.pybind import around
 LEAST_KEPT, MOST_KEPT, KEPT_BYTES = 4, 8192, 2**26
 # What those hold cannot be seen.
 KEPT_WITH_GLOBALS = 32
+READS_NO_VALUES = {
+    *("shape", "size", "numel", "dim", "ndim", "dtype", "device", "is_cuda", "element_size"),
+    *("new_empty", "new_zeros", "empty_like", "zeros_like"),
+}
 
 _occasions = 0
-
-
-class Untied(Exception):
-    pass
 
 
 def weights_may_change(*_: object) -> None:
@@ -47,9 +52,40 @@ def _follow_optimisers() -> None:
     register_optimizer_step_post_hook(weights_may_change)
 
 
-class _Kept(NamedTuple):
-    stamp: object
+class _Watching(TorchFunctionMode):
+    """Notes whether the code inside reads the values of these tensors."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._watched, self.read = set(map(id, tensors)), False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
+        self.read |= name not in READS_NO_VALUES and any(
+            id(leaf) in self._watched for leaf in tree_leaves((args, kwargs))
+        )
+        return func(*args, **(kwargs or {}))
+
+
+@dataclass
+class _Kept:
     launcher: Any
+    addresses: list[int]
+    versions: object = None
+    prepared: list[object] | None = None
+    """Its attributes after `prepare`, if none of them can hold anything of the weights' values."""
+
+    def ignores_versions(self) -> bool:
+        """Not if a call has set an attribute since, since that may be a packed copy."""
+        now = _attributes(self.launcher)
+        return (
+            self.prepared is not None and len(now) == len(self.prepared) and all(map(operator.is_, now, self.prepared))
+        )
+
+
+def _attributes(launcher: torch.nn.Module) -> list[object]:
+    return [value for part in launcher.modules() for own in (vars(part), part._buffers) for value in own.values()]
 
 
 class Launchers:
@@ -63,24 +99,24 @@ class Launchers:
         self._watchers: dict[int, Any] = {}
 
     def get(self, case: Case, init: str, weights: Sequence[torch.Tensor], device: torch.device, call: Hashable) -> Any:
-        """`call` tells apart the shapes, and the two passes. The device is current. Raises Untied."""
-        keeps_state = self.keeps_state
-        stamp: object = [weight.data_ptr() for weight in weights]
+        """`call` tells apart the shapes, and the two passes. The device is current. Raises Declined."""
+        keeps_state, versions = self.keeps_state, None
         key: Hashable = (init, case.cast, device)
         if keeps_state:
             if hardware.is_capturing():  # its setting up is then replayed too, and no other call shares its state
-                return self._make(case, init, weights, device)
+                return self._make(case, init, weights, device).launcher
             key = (key, call, hardware.current_stream(device.index))
             if weights:
-                stamp = (stamp, _occasions, [0 if weight.is_inference() else weight._version for weight in weights])
-        owner = id(weights[0]) if weights else 0
-        if (found := self._kept.get(owner, {}).get(key)) and found.stamp == stamp:
-            return found.launcher
-        with self.lock:
-            launcher = self._make(case, init, weights, device)
-            if self.keeps_state == keeps_state:
-                self._keep(weights, key, _Kept(stamp, launcher))
-        return launcher
+                versions = (_occasions, [0 if weight.is_inference() else weight._version for weight in weights])
+        found = self._kept.get(id(weights[0]) if weights else 0, {}).get(key)
+        is_lent = found is not None and found.addresses == [weight.data_ptr() for weight in weights]
+        if not (found and is_lent and (found.versions == versions or found.ignores_versions())):
+            with self.lock:
+                found = self._make(case, init, weights, device)
+                if self.keeps_state == keeps_state:
+                    self._keep(weights, key, found)
+        found.versions = versions
+        return found.launcher
 
     def forget(self, owner: int) -> None:
         """Drops those made for the weights whose first has this id."""
@@ -111,36 +147,48 @@ class Launchers:
         while len(kept) > most:
             del kept[next(iter(kept))]
 
-    def _make(self, case: Case, init: str, weights: Sequence[torch.Tensor], device: torch.device) -> Any:
+    def _make(self, case: Case, init: str, weights: Sequence[torch.Tensor], device: torch.device) -> _Kept:
+        skipping = WithoutInitialWeights()
         with apart_from_the_caller(), self._building():
             # Loading it anew sets apart what it keeps in its file's globals.
             names = self._load() if self.kernel.keeps_globals else self._loaded
             cast = getattr(torch, case.cast) if case.cast else None
-            launcher = construct(names["ModelNew"], self._spec, init, device, cast).requires_grad_(False)
-            self.keeps_state |= not self._lend(launcher, weights)
-            if prepare := getattr(launcher, "prepare", None):
-                prepare()
-        return launcher
+            with skipping if hardware.is_capturing() else contextlib.nullcontext():
+                launcher = construct(names["ModelNew"], self._spec, init, device, cast).requires_grad_(False)
+            lent, has_copies = self._lend(launcher, weights)
+            has_its_own = len(lent) < len(set(map(id, holdings(launcher).values())))
+            if has_its_own and skipping.left_a_tensor_undrawn:
+                raise Declined("its constructor draws random values, which a CUDA graph would draw at each replay")
+            self.keeps_state |= has_its_own
+            with _Watching(lent) as watching:
+                if prepare := getattr(launcher, "prepare", None):
+                    prepare()
+        # An extension could read the weights unseen.
+        may_pack = has_copies or watching.read or self.kernel.keeps_globals or self.kernel.form != "native"
+        return _Kept(
+            launcher, [weight.data_ptr() for weight in weights], None, None if may_pack else _attributes(launcher)
+        )
 
-    def _lend(self, launcher: torch.nn.Module, weights: Sequence[torch.Tensor]) -> bool:
-        """Gives whether all its tensors are now the caller's own memory."""
+    def _lend(self, launcher: torch.nn.Module, weights: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], bool]:
+        """Gives its tensors that are now the caller's own memory, and whether others had to be copied."""
         held = holdings(launcher)
-        own = {id(tensor): tensor for tensor in held.values()}
-        sharers = collections.Counter(tensor.untyped_storage().data_ptr() for tensor in own.values())
-        lent: dict[int, int] = {}
+        distinct = {id(tensor): tensor for tensor in held.values()}
+        sharers = collections.Counter(tensor.untyped_storage().data_ptr() for tensor in distinct.values())
+        given: dict[int, int] = {}
+        lent = {}
         for name, weight in zip(self._spec.weights, weights, strict=True):
             tensor = held.get(self.path_of(name))
             if tensor is None or tensor.numel() != weight.numel():
                 continue  # it was right without this one
-            if lent.setdefault(id(tensor), weight.data_ptr()) != weight.data_ptr():
-                raise Untied
+            if given.setdefault(id(tensor), weight.data_ptr()) != weight.data_ptr():
+                raise Declined("the kernel was verified with tied weights")
             is_alike = (tensor.shape, tensor.stride(), tensor.dtype) == (weight.shape, weight.stride(), weight.dtype)
             if is_alike and sharers[tensor.untyped_storage().data_ptr()] <= 1:
+                lent[id(tensor)] = tensor
                 tensor.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
-                own.pop(id(tensor), None)
             else:  # it keeps views of it, or another form
                 tensor.copy_(weight.reshape(tensor.shape))
-        return not own
+        return list(lent.values()), len(lent) < len(given)
 
     @functools.cached_property
     def _loaded(self) -> dict[str, Any]:

@@ -4,9 +4,13 @@ import torch
 
 from kernelkiln.exporter.carried.spec import dense_strides
 
+ROW_MAJOR = tuple(range(64))
+
 
 def is_laid_out(tensor: torch.Tensor, order: tuple[int, ...]) -> bool:
     """The stride of a side of one is arbitrary, and so are all of an empty tensor's."""
+    if order == ROW_MAJOR[: len(order)]:
+        return tensor.is_contiguous()
     strides = zip(tensor.shape, tensor.stride(), dense_strides(tensor.shape, order), strict=True)
     return not tensor.numel() or all(side == 1 or own == wanted for side, own, wanted in strides)
 

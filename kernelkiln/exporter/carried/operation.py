@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from kernelkiln.exporter.carried import hardware, launchers
+from kernelkiln.exporter.carried import launchers
 from kernelkiln.exporter.carried.construction import from_text, with_defaults
-from kernelkiln.exporter.carried.fallback import fall_back, while_tracing
+from kernelkiln.exporter.carried.fallback import Declined, fall_back, while_tracing
 from kernelkiln.exporter.carried.operators import Operators
 from kernelkiln.exporter.carried.reference import Reference
-from kernelkiln.exporter.carried.routes import Declined, Route
+from kernelkiln.exporter.carried.routes import Route
 from kernelkiln.exporter.carried.spec import Spec, Tensor
 from kernelkiln.exporter.carried.table import Routes, Table
 from kernelkiln.runtime import shipped
@@ -63,14 +63,15 @@ class Operation:
             return (
                 self._through_the_operator(values, init, None) if torch.compiler.is_compiling() else self.decline(route)
             )
-        if (_any_requires_grad(*values) and torch.is_grad_enabled()) or _jit_traces():
+        needs_gradients = torch.is_grad_enabled() and _any_requires_grad(*values)
+        if _jit_traces() or (needs_gradients and not self.operators.directly):
             return self._through_the_operator(values, init, PLAIN)
         # A plain call spares itself the dispatcher, which would add half to its time.
         try:
-            if route.shortcut is not None and hardware.current_device() == route.index:
-                returned = route.shortcut(*values)
+            if needs_gradients and self.operators.directly:
+                returned = self.operators.directly(route, *values, init)
             else:
-                returned = route.forward(values)
+                returned = route.forward(*values)
         except Declined as declined:
             return self.decline(str(declined))
         return returned if self._container is None else self._container(returned)

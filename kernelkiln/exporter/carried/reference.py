@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from kernelkiln.exporter.carried import hardware
+from kernelkiln.exporter.carried.changes import table_paths
 from kernelkiln.exporter.carried.construction import apart_from_the_caller, construct
 from kernelkiln.exporter.carried.fallback import while_tracing
 from kernelkiln.exporter.carried.spec import Spec, Tensor
@@ -59,6 +61,8 @@ class Reference:
         if (key := repr((init, device, cast))) not in self._modules:
             with apart_from_the_caller():
                 module = construct(self._class, self._spec, init, device, cast)
+                if device.type == "cuda" and hardware.is_capturing() and table_paths(module):
+                    raise RuntimeError(f"Call {self._spec.name} once before you capture it in a CUDA graph.")
                 for weight in module.state_dict(keep_vars=True).values():
                     weight.data = weight.new_empty(0)
             self._modules[key] = module

@@ -3,12 +3,13 @@
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from kernelkiln.exporter.carried import fallback, hardware
-from kernelkiln.exporter.carried.launchers import Launchers, Untied
+from kernelkiln.exporter.carried.fallback import Declined
+from kernelkiln.exporter.carried.launchers import Launchers
 from kernelkiln.exporter.carried.layouts import laid_out
 from kernelkiln.exporter.carried.reference import under_autograd
 from kernelkiln.exporter.carried.spec import Case, Spec, Tensor
@@ -16,10 +17,6 @@ from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd
 from kernelkiln.runtime.holdings import holdings
 
 MAX_REASON = 300
-
-
-class Declined(Exception):
-    """The call must go to the reference, for this reason."""
 
 
 class Route:
@@ -34,48 +31,53 @@ class Route:
         self.device = next(value.device for value in values if isinstance(value, torch.Tensor))
         self.index = -1 if self.device.index is None else self.device.index
         self._call: Hashable = (step, repr([getattr(value, "shape", value) for value in values[: self._count]]))
-        self.shortcut: Callable[..., Any] | None = None
+        self._shortcut: Callable[..., Any] | None = None
         """A quicker `forward`, for a launcher without weights that has worked once."""
         self._by_stream: dict[int, weakref.ref[Any]] = {}
+        self._gradient_shapes = [values[place].shape for place in case.gradients]
         self._announce()
 
     @property
     def is_measured(self) -> bool:
         return hardware.capability(self.device) == self.case.capability
 
-    def forward(self, values: Sequence[Any]) -> Any:
+    def forward(self, *values: Any) -> Any:
+        if self._shortcut is not None and hardware.current_device() == self.index:
+            return self._shortcut(*values)
         return self._run(values, self._forward)
 
     def backward(self, values: Sequence[Any], outputs: Sequence[Any], grad_outputs: Sequence[Any]) -> dict[int, Any]:
         """The gradients, by their places among the values."""
-        case, kernel, count = self.case, self.launchers.kernel, self._count
-        needed = [
-            kernel.backward == "autograd" or place >= count or self._spec.inputs[place] in kernel.backward_needs
-            for place in range(len(values))
+        case, alignment, values = self.case, self.launchers.kernel.alignment, list(values)
+        for place, order in self._read_by_backward:
+            values[place] = laid_out(values[place], order, alignment)
+        ends: list[Any] = [None] * len(grad_outputs)
+        seeds = list(ends)
+        for place, output in enumerate(outputs):
+            ends[place] = laid_out(output, case.output_orders[place], alignment)
+        for place in case.through:
+            seeds[place] = laid_out(grad_outputs[place], case.output_orders[place], alignment)
+        step = self._by_method if self.launchers.kernel.backward == "method" else self._by_autograd
+        return dict(zip(case.gradients, self._run(values, step, ends, seeds), strict=True))
+
+    @functools.cached_property
+    def _read_by_backward(self) -> list[tuple[int, tuple[int, ...]]]:
+        kernel, names = self.launchers.kernel, self._spec.inputs
+        return [
+            (place, verified.order)
+            for place, verified in enumerate(self.case.values)
+            if isinstance(verified, Tensor)
+            and (kernel.backward == "autograd" or place >= self._count or names[place] in kernel.backward_needs)
         ]
-        values = [
-            laid_out(value, verified.order, kernel.alignment) if is_needed and isinstance(verified, Tensor) else value
-            for value, verified, is_needed in zip(values, case.values, needed, strict=True)
-        ]
-        outputs = [laid_out(*pair, kernel.alignment) for pair in zip(outputs, case.output_orders, strict=False)]
-        seeds = [
-            laid_out(grad_outputs[place], order, kernel.alignment) if place in case.through else None
-            for place, order in enumerate(case.output_orders)
-        ]
-        step = self._by_method if kernel.backward == "method" else self._by_autograd
-        gradients = self._run(values, functools.partial(step, outputs=outputs or [None] * len(seeds), seeds=seeds))
-        return {
-            place: found.reshape(values[place].shape) for place, found in zip(case.gradients, gradients, strict=True)
-        }
 
     def _forward(self, launcher: Any, inputs: Sequence[Any]) -> Any:
         returned = launcher.forward(*inputs)
         if self.launchers.kernel.form == "native":
             if not (self._spec.weights or self.launchers.keeps_state):
-                self.shortcut = launcher.forward
+                self._shortcut = launcher.forward
             elif not (self._spec.weights or hardware.is_capturing()):
                 self._by_stream[hardware.current_stream(self.index)] = weakref.ref(launcher)
-                self.shortcut = self._on_its_stream
+                self._shortcut = self._on_its_stream
             return returned
         pairs = zip(as_outputs(returned), self.case.output_orders, strict=True)
         outputs = [output if order else output.reshape(()) for output, order in pairs]  # the judge lets that pass
@@ -85,7 +87,7 @@ class Route:
         known = self._by_stream.get(hardware.current_stream(self.index))
         launcher = None if known is None or hardware.is_capturing() else known()
         if launcher is None:
-            return self.forward(inputs)
+            return self._run(inputs, self._forward)
         with self.launchers.lock:
             return launcher.forward(*inputs)
 
@@ -103,31 +105,31 @@ class Route:
             with under_autograd():
                 returned = as_outputs(launcher.forward(*own[: self._count]))
                 pairs = zip(seeds, returned, strict=True)
-                return by_autograd(
-                    returned, [seed if seed is None else seed.view_as(end) for seed, end in pairs], leaves
-                )
+                found = by_autograd(returned, [own if own is None else own.view_as(end) for own, end in pairs], leaves)
+            # It may hold a weight in another shape.
+            return [
+                cast(torch.Tensor, own).reshape(shape) for own, shape in zip(found, self._gradient_shapes, strict=True)
+            ]
         finally:
             for leaf in leaves:
                 leaf.requires_grad_(False)
 
-    def _run(self, values: Sequence[Any], step: Callable[[Any, Sequence[Any]], Any]) -> Any:
+    def _run(self, values: Sequence[Any], step: Callable[..., Any], *more: object) -> Any:
         """Raises Declined where the kernel cannot run."""
         if self.failure:
             raise Declined(self.failure)
         if hardware.current_device() != self.index:
             with torch.cuda.device(self.index):
-                return self._run(values, step)
+                return self._run(values, step, *more)
         if not self.launchers.kernel.follows_the_stream and hardware.current_stream(self.index):
-            return self._on_the_default_stream(values, step)
+            return self._on_the_default_stream(values, step, *more)
         try:
             launcher = self.launchers.get(self.case, self._init, values[self._count :], self.device, self._call)
             if not self.launchers.keeps_state:
-                return step(launcher, values[: self._count])
+                return step(launcher, values[: self._count], *more)
             with self.launchers.lock:
-                return step(launcher, values[: self._count])
-        except Untied:
-            raise Declined("the kernel was verified with tied weights") from None
-        except (torch.OutOfMemoryError, torch.AcceleratorError):
+                return step(launcher, values[: self._count], *more)
+        except (Declined, torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:
             if hardware.is_capturing():
@@ -135,11 +137,11 @@ class Route:
             self.failure = f"its kernel raised {type(error).__name__}: {' '.join(str(error).split())[:MAX_REASON]}"
             raise Declined(self.failure) from error
 
-    def _on_the_default_stream(self, values: Sequence[Any], step: Callable[[Any, Sequence[Any]], Any]) -> Any:
+    def _on_the_default_stream(self, values: Sequence[Any], step: Callable[..., Any], *more: object) -> Any:
         if hardware.is_capturing():
             raise Declined("its kernel launches on the default stream, which a CUDA graph cannot capture")
         with hardware.on_the_default_stream():
-            returned = self._run(values, step)
+            returned = self._run(values, step, *more)
         for output in as_outputs(returned):
             output.record_stream(torch.cuda.current_stream())
         return returned

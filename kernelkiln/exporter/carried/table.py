@@ -9,9 +9,10 @@ import torch
 
 from kernelkiln.exporter.carried import hardware
 from kernelkiln.exporter.carried.construction import from_text, with_defaults
+from kernelkiln.exporter.carried.fallback import Declined
 from kernelkiln.exporter.carried.launchers import Launchers
 from kernelkiln.exporter.carried.layouts import is_laid_out
-from kernelkiln.exporter.carried.routes import Declined, Route
+from kernelkiln.exporter.carried.routes import Route
 from kernelkiln.exporter.carried.spec import Case, Spec, Tensor
 
 # A server meets a shape for each batch size.
