@@ -39,10 +39,10 @@ def test_only_findings_in_the_candidates_kernels_count():
 @pytest.mark.parametrize(
     ("declared", "extra", "state", "words"),
     [
-        (outcome(2), outcome(1), "passed", "were run at small, large, odd."),
+        (outcome(2), outcome(1), "passed", "were run at small; large; odd."),
         (outcome(1), outcome(1), "passed", "racecheck did not get through large: it ran past 60 s"),
         (outcome(2), outcome(0, "Race"), "passed", "At the undeclared shape odd, racecheck found: Race"),
-        (outcome(0), outcome(0), "incomplete", "did not get through small, large"),
+        (outcome(0), outcome(0), "incomplete", "did not get through small; large"),
         (outcome(0, started=False), outcome(0, started=False), "unavailable", "could not run here"),
     ],
 )

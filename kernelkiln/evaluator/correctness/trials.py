@@ -126,7 +126,7 @@ class Trials:
 
     def _where(self, names: Iterable[str]) -> str:
         listed = dict.fromkeys(names)
-        return "" if listed.keys() == self._facts.shapes.keys() else f" at {', '.join(listed)}"
+        return "" if listed.keys() == self._facts.shapes.keys() else f" at {' and '.join(listed)}"
 
     def _pass_call(self, entrant: Entrant, case: Case, variation: Variation, layout: Layout | None = None) -> None:
         with at_shape(case.name, layouts.REQUIRED[layout] if layout else str(variation)):

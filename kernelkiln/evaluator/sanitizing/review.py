@@ -65,10 +65,10 @@ def conclude(
                 )
             remarks.append(f"At the undeclared shape {extra[0]}, {tool} found: {other.finding.splitlines()[0]}")
         if left := required[outcome.shapes_finished :]:
-            remarks.append(f"{tool} did not get through {', '.join(left)}: {outcome.last_words}.")
+            remarks.append(f"{tool} did not get through {'; '.join(left)}: {outcome.last_words}.")
         covered &= bool(outcome.shapes_finished or (other and other.shapes_finished))
     if not any(outcome.started for outcome in outcomes.values()):
         why = next(iter(outcomes.values())).last_words
         return Sanitized(state="unavailable", detail=f"compute-sanitizer could not run here: {why}")
-    summary = f"compute-sanitizer's {', '.join(outcomes)} were run at {', '.join([*required, *extra])}."
+    summary = f"compute-sanitizer's {', '.join(outcomes)} were run at {'; '.join([*required, *extra])}."
     return Sanitized(state="passed" if covered else "incomplete", detail=" ".join([summary, *remarks]))
