@@ -2,13 +2,14 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from samples import LEAKY, TRITON, judge, module_kernel, task_of
 
 from kernelkiln.evaluator.building.extensions import from_pybind_file
-from kernelkiln.evaluator.building.forms import _around
 from kernelkiln.evaluator.building.libraries import ARCHITECTURE_FLAG
+from kernelkiln.runtime.pybind import around
 
 HOST_EXTENSION = '''
 from torch.utils.cpp_extension import load_inline
@@ -89,8 +90,9 @@ def test_a_pybind_forward_is_the_tasks_fn_or_takes_its_inputs_and_parameters():
         def forward(self, x, fn=None):
             return fn(x, 3)
 
-    assert _around(lambda *given: given, Functional)()("x") == ("x", 3)
-    linear = _around(lambda *given: given, torch.nn.Linear)(2, 2)
+    extension = SimpleNamespace(forward=lambda *given: given)
+    assert around(extension, {"Model": Functional})()("x") == ("x", 3)
+    linear = around(extension, {"Model": torch.nn.Linear})(2, 2)
     assert linear("x") == ("x", linear.weight, linear.bias)
 
 
