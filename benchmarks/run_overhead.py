@@ -23,7 +23,7 @@ from scripted_pool import ScriptedPool, real, write_tasks
 
 import kernelkiln
 from kernelkiln.pipeline.start import advance
-from kernelkiln.runs.store import open_outline
+from kernelkiln.runs.reader import open_board
 from kernelkiln.runs.summary import findings
 from kernelkiln.runs.terminal import table
 
@@ -53,9 +53,9 @@ def measure(folder: Path, url: str) -> None:
     began = time.perf_counter()
     options = {"model": "scripted", "base_url": url, "attempts": ATTEMPTS, "patience": 0}
     advance(folder / "tasks", folder / "run", options, open_pool=ScriptedPool)
-    run = open_outline(folder / "run")
+    run = open_board(folder / "run")
     findings(run)
-    seconds, command_mb, asked, count = time.perf_counter() - began, peak_mb(), run.spending.replies, len(run.attempts)
+    seconds, command_mb, asked, count = time.perf_counter() - began, peak_mb(), run.spending.replies, len(run.entries)
     assert asked == ATTEMPTS * len(run.tasks) and all(part.winner for part in run.tasks.values())
     figures = {"replies": asked, "with tuned": count, "s": seconds, "ms a reply": 1e3 * seconds / asked}
     print(json.dumps(figures | {"peak MB": command_mb, "file MB": (folder / "run/run.sqlite").stat().st_size / 2**20}))

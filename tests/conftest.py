@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from browsers import browser_path
 from fake_endpoint import FakeEndpoint
 from hypothesis import settings
 from samples import LEAKY_SOURCE, write_kernel
@@ -29,6 +30,8 @@ def has_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("browser") and not browser_path():
+        pytest.skip("needs Chromium or Chrome on PATH")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -85,12 +88,13 @@ def endpoint():
 def search(endpoint, tmp_path):
     """Runs tasks against the scripted endpoint and pool. Its `notes` and `pool` are those of the last call."""
 
-    def search(tasks=None, out="run", seeds=(), pool=None, **options):
+    def search(tasks=None, out="run", seeds=(), pool=None, watch=None, **options):
         search.notes, search.pool = [], pool or RemotePool()
         tasks = write_tasks(tmp_path / "one", relu="x.relu()") if tasks is None else tasks
         seeds = [write_kernel(Path(tempfile.mkdtemp(dir=tmp_path), "seed"), seed) for seed in seeds]
         options = {"model": "m", "base_url": endpoint.url} | options
-        advance(tasks, tmp_path / out, options, seeds, progress=search.notes.append, open_pool=lambda *_: search.pool)
+        hooks = {"progress": search.notes.append, "open_pool": lambda *_: search.pool, "watch": watch}
+        advance(tasks, tmp_path / out, options, seeds, **hooks)
         return open_run(tmp_path / out)
 
     return search

@@ -7,7 +7,7 @@ from kernelkiln.cli.options import BackwardOption, DTypeOption, ScaleOption
 from kernelkiln.cli.output import say, tell
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Settings
-from kernelkiln.runs.store import open_outline
+from kernelkiln.runs.reader import open_board
 from kernelkiln.runs.summary import findings, next_steps
 
 DEFAULTS = Settings()
@@ -58,6 +58,7 @@ def command(
     backward: BackwardOption = None,
 ) -> None:
     """Generate, judge and refine kernels. Repeat the command to resume. Budgets and models go in a run.toml."""
+    from kernelkiln.cli.progress import progress_display
     from kernelkiln.pipeline.preview import preview
     from kernelkiln.pipeline.request import read_request
     from kernelkiln.pipeline.start import advance
@@ -92,13 +93,16 @@ def command(
     if out is None:
         raise InputError("Missing option --out: name the run's folder.")
     try:
-        advance(tasks or [], out, options, seed or [], replies or [], max_minutes, tell)
+        with progress_display() as display:
+            advance(
+                tasks or [], out, options, seed or [], replies or [], max_minutes, display.tell, watch=display.watch
+            )
     except SetupError as error:
         raise SetupError(f"{error}\nThe run is whole: repeat the command to go on.") from None
     except (KeyboardInterrupt, Terminated) as stop:
         tell("Interrupted. The run is whole: repeat the command to go on.")
         raise Exit(TERMINATED if isinstance(stop, Terminated) else INTERRUPTED) from None
-    result = open_outline(out)
+    result = open_board(out)
     if all(part.error for part in result.tasks.values()):
         raise InputError("No task of this run can be used.")
     say("\n".join([*findings(result), "", "Next:", *(f"- {step}" for step in next_steps(result))]))

@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -5,12 +6,11 @@ from typer import Argument, Option
 
 from kernelkiln.cli.output import say, say_json, tell
 from kernelkiln.errors import InputError
-from kernelkiln.records import Attempt
-from kernelkiln.runs.report import run_data, whole_attempt_data
-from kernelkiln.runs.run import Run
-from kernelkiln.runs.spreadsheet import attempts_csv
-from kernelkiln.runs.store import RUN_FILE, open_run
-from kernelkiln.runs.terminal import attempt_text, run_text
+from kernelkiln.runs import report, screens
+from kernelkiln.runs.comparison import Comparison, compare
+from kernelkiln.runs.dossier import Dossier
+from kernelkiln.runs.reader import Reader, read_run
+from kernelkiln.runs.spreadsheet import attempts_csv, matches_csv
 
 
 def command(
@@ -21,48 +21,86 @@ def command(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print a row an attempt.")] = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write one page that works offline.")] = None,
-    serve: Annotated[bool, Option("--serve", help="Serve that page on 127.0.0.1.")] = False,
+    serve: Annotated[bool, Option("--serve", help="Serve that page on 127.0.0.1, following the run.")] = False,
+    port: Annotated[int | None, Option(metavar="N", min=1, max=65535, help="For --serve. Default: a free one.")] = None,
+    diff: Annotated[bool, Option("--diff", help="Print only an attempt's changes to its parent.")] = False,
+    against: Annotated[Path | None, Option(metavar="RUN", help="Compare with another run, task by task.")] = None,
 ) -> None:
-    """Show a run's ranking, one task, or one attempt."""
-    if sum(map(bool, (as_json, as_csv, html, serve))) > 1:
-        raise InputError("Give one of --json, --csv, --html and --serve.")
-    run, attempt = _select(folder, part)
-    if html or serve:
-        from kernelkiln.runs.page import run_page
-        from kernelkiln.runs.server import page_server
-
-        if html:
-            _write_page(html, run_page(run))
-            return
-        with page_server(lambda: run_page(_select(folder, part)[0])) as server:
-            say(f"http://127.0.0.1:{server.server_port}/")
-            tell("Reload to follow a run in progress. Ctrl-C stops the server.")
-            server.serve_forever()
-    elif as_json or as_csv:
-        data = whole_attempt_data(attempt, run.task(attempt.task).best_seed) if attempt else run_data(run)
-        if as_json:
-            say_json(data, indent=2)
+    """Show a run's winners and rankings, one task, or one attempt."""
+    if sum(map(bool, (as_json, as_csv, html, serve, diff))) > 1:
+        raise InputError("Give one of --json, --csv, --html, --serve and --diff.")
+    if against and (html or serve or diff):
+        raise InputError("--against prints text, --json or --csv.")
+    if port and not serve:
+        raise InputError("--port needs --serve.")
+    with read_run(folder) as reader:
+        task, number = (None, None) if part is None else reader.locate(part)
+        if against:
+            with read_run(against) as other:
+                _print_comparison(compare(reader, other, part), as_json, as_csv)
+        elif html:
+            _write_page(html, reader, task, number)
+        elif serve:
+            _serve(reader.path, task, number, port or 0)
+        elif number:
+            _print_attempt(reader.dossier(number), as_json, as_csv, diff)
+        elif diff:
+            raise InputError("--diff needs an attempt's number.")
         else:
-            say(attempts_csv([data] if attempt else data["attempts"]).removesuffix("\n"))
+            _print_board(reader, task, as_json, as_csv)
+
+
+def _print_board(reader: Reader, task: str | None, as_json: bool, as_csv: bool) -> None:
+    board = reader.board(task, shapes=as_json)
+    if as_json:
+        sys.stdout.writelines(report.run_json(board))  # JSON escapes all that is not plain ASCII
+        sys.stdout.flush()
+    elif as_csv:
+        say(attempts_csv(report.attempt_data(entry, board.tasks[entry.task]) for entry in board.entries)[:-1])
+    elif task is None:
+        say(screens.run_text(board))
     else:
-        say(attempt_text(attempt) if attempt else run_text(run))
+        part = board.tasks[task]
+        say(screens.task_text(board, part, reader.dossier(part.leader.id, part) if part.leader else None))
 
 
-def _select(folder: Path, part: str | None) -> tuple[Run, Attempt | None]:
-    """The run, narrowed to the task that is named or that the named attempt belongs to."""
-    run = open_run(folder)
-    if part is None:
-        return run, None
-    attempt = run.attempt(int(part)) if part.isdecimal() and part not in run.tasks else None
-    name = attempt.task if attempt else part
-    return run.model_copy(update={"tasks": {name: run.task(name)}}), attempt
+def _print_attempt(dossier: Dossier, as_json: bool, as_csv: bool, diff: bool) -> None:
+    if as_json:
+        say_json(report.whole_attempt_data(dossier), indent=2)
+    elif as_csv:
+        say(attempts_csv([report.attempt_data(dossier.entry, dossier.part)])[:-1])
+    elif not diff:
+        say(screens.attempt_text(dossier))
+    elif not dossier.diffs:
+        lack = "code" if not dossier.attempt.kernel else "parent"
+        raise InputError(f"Attempt {dossier.attempt.id} has no {lack}, so there is nothing to compare.")
+    elif changes := "\n".join(filter(None, dossier.diffs.values())):
+        say(changes)
+    else:
+        tell("It has the same code as its parent.")
 
 
-def _write_page(file: Path, page: str) -> None:
-    if file.name == RUN_FILE:
-        raise InputError(f"{file} is a run, and the page would overwrite it.")
-    try:
-        file.write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"Cannot write {file}: {error.strerror}.") from None
-    tell(f"Wrote {file}.")
+def _print_comparison(comparison: Comparison, as_json: bool, as_csv: bool) -> None:
+    if as_json:
+        say_json(report.comparison_data(comparison), indent=2)
+    elif as_csv:
+        say(matches_csv(map(report.match_data, comparison.matches))[:-1])
+    else:
+        say(screens.comparison_text(comparison))
+
+
+def _write_page(file: Path, reader: Reader, task: str | None, number: int | None) -> None:
+    from kernelkiln.runs.web.page import write_page
+
+    left_out = write_page(file, reader, task, number)
+    tell(" ".join([f"Wrote {file}.", *left_out]))
+
+
+def _serve(path: Path, task: str | None, number: int | None, port: int) -> None:
+    from kernelkiln.runs.web.server import run_server
+    from kernelkiln.runs.web.views import address_of
+
+    with run_server(path, port) as server:
+        say(f"http://127.0.0.1:{server.server_port}/" + (address_of(task, number) if task is not None else ""))
+        tell("The page follows the run. Ctrl-C stops the server.")
+        server.serve_forever()

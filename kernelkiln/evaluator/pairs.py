@@ -8,7 +8,7 @@ from kernelkiln.errors import InputError
 from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
-from kernelkiln.records import DEFAULT_TIMEOUT, Settings, Task, TaskFacts, Tolerance, Verdict
+from kernelkiln.records import DEFAULT_TIMEOUT, Kernel, Settings, Task, TaskFacts, Tolerance, Verdict
 from kernelkiln.tasks.finder import locate_task
 from kernelkiln.tasks.kernel_reader import read_kernel
 from kernelkiln.tasks.task_reader import read_task
@@ -58,7 +58,7 @@ def task_settings(
 
 
 def evaluate_pairs(
-    pairs: Sequence[tuple[str | Path, str | Path]],
+    pairs: Sequence[tuple[str | Path | Task, str | Path | Kernel]],
     timeout: float,
     gpu: str | None,
     sanitize: bool = False,
@@ -66,15 +66,18 @@ def evaluate_pairs(
 ) -> Iterator[Verdict]:
     """Verdicts in order. A path that leads nowhere is refused before any work starts."""
     validate(Settings, {"timeout": timeout}, "options")
-    located = [(locate_task(task), read_kernel(Path(kernel))) for task, kernel in pairs]
+    given = {_key(task): task if isinstance(task, Task) else locate_task(task) for task, _ in pairs}
+    located = [
+        (_key(task), kernel if isinstance(kernel, Kernel) else read_kernel(Path(kernel))) for task, kernel in pairs
+    ]
     with Evaluator(known_gpu(gpu or DEFAULT_GPU)) as evaluator:
-        inspected: dict[Path, tuple[Task, TaskFacts] | Refusal] = {}
+        inspected: dict[Path | int, tuple[Task, TaskFacts] | Refusal] = {}
         started = 0
         for place, (path, kernel) in enumerate(located):
             for later_path, later_kernel in located[started : (started := place + LOOK_AHEAD)]:
                 if later_path not in inspected:
                     try:
-                        inspected[later_path] = read_and_inspect(evaluator, later_path, settings)
+                        inspected[later_path] = read_and_inspect(evaluator, given[later_path], settings)
                     except Refusal as refusal:
                         inspected[later_path] = refusal
                 if not isinstance(found := inspected[later_path], Refusal):
@@ -87,12 +90,19 @@ def evaluate_pairs(
             yield evaluator.sanitize(*found, kernel, verdict, timeout) if sanitize and verdict.results else verdict
 
 
+def _key(task: str | Path | Task) -> Path | int:
+    return id(task) if isinstance(task, Task) else locate_task(task)
+
+
 def read_and_inspect(
-    evaluator: Evaluator, name: str | Path, settings: Mapping[str, object] | None = None, with_neighbours: bool = True
+    evaluator: Evaluator,
+    name: str | Path | Task,
+    settings: Mapping[str, object] | None = None,
+    with_neighbours: bool = True,
 ) -> tuple[Task, TaskFacts]:
     """Raises Refusal for any fault of the task, in its text or in its running."""
     try:
-        task = read_task(name).as_set(settings or {})
+        task = (name if isinstance(name, Task) else read_task(name)).as_set(settings or {})
     except InputError as error:
         raise Refusal("bad_task", str(error)) from None
     task = evaluator.scale(task)

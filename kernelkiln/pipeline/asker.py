@@ -48,6 +48,10 @@ class Asker:
     def is_searching(self, tree: Tree) -> bool:
         return tree in self._wanting or any(node.status == "needs_reply" for node in tree.nodes.values())
 
+    def wants_more(self, tree: Tree) -> bool:
+        """It waits for room, or for the other tasks to be prepared."""
+        return tree in self._wanting or (tree in self._held and self._allowances.has_own(tree))
+
     def why_stopped(self, tree: Tree) -> str | None:
         if tree in self._unfit:
             return "no prompt fits the model's context"

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -51,6 +51,13 @@ class Dispatcher:
     @property
     def is_preparing(self) -> bool:
         return bool(self._unprepared or self._counts["prepare"])
+
+    def running(self, tree: Tree) -> Collection[Step]:
+        """Those with the pool, which may still queue for a GPU."""
+        return self._running.get(tree, ())
+
+    def is_resting(self, tree: Tree) -> bool:
+        return tree in self._resting
 
     def notice(self, tree: Tree) -> None:
         self._noticed[tree] = None

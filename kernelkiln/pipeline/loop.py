@@ -15,6 +15,7 @@ from kernelkiln.pipeline.agenda import Agenda
 from kernelkiln.pipeline.asker import Asker
 from kernelkiln.pipeline.clock import Clock
 from kernelkiln.pipeline.dispatcher import Dispatcher, Finished
+from kernelkiln.pipeline.lookout import Lookout, Watch
 from kernelkiln.pipeline.news import News
 from kernelkiln.pipeline.outbox import Outbox
 from kernelkiln.pipeline.purse import Purse
@@ -32,7 +33,15 @@ Event = Delivery | Finished | Stop | str
 
 
 class Loop:
-    def __init__(self, store: Store, pool: Pool, addresses: Mapping[str | None, str], clock: Clock, news: News) -> None:
+    def __init__(
+        self,
+        store: Store,
+        pool: Pool,
+        addresses: Mapping[str | None, str],
+        clock: Clock,
+        news: News,
+        watch: Watch | None,
+    ) -> None:
         self._store, self._clock, self._news = store, clock, news
         settings, environment, machine = store.settings, store.environment, pool.machine
         self._inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -50,11 +59,13 @@ class Loop:
         self._dispatcher = Dispatcher(pool, agenda, news, self._inbox.put)
         self._asker = Asker(settings, agenda, composer, purse, news, bool(environment and not machine.environment))
         self._outbox = Outbox(settings, self._courier, self._asker, composer, purse, news)
+        self._lookout = Lookout(watch, settings, agenda, self._dispatcher, self._asker, purse, clock)
 
     def work(self, tasks: Collection[str], too_long: Collection[int] = ()) -> None:
         """Does all that this machine can for the named tasks. A failure is raised once the rest is done."""
         trees = [self._trees[name] for name in tasks]
         self._asker.count_in(self._trees.values())
+        self._lookout.begin(trees)
         with self._store.transaction():
             for tree in self._trees.values() if self._is_batch else trees:  # a batch holds every open request
                 self._outbox.take_up(tree, too_long)
@@ -68,6 +79,7 @@ class Loop:
                 lacked = self._dispatcher.given_up.get(tree)
                 why = lacked or self._asker.why_stopped(tree) or self._clock.why_stopped
                 self._store.set_stopped(tree.name, why and why.rstrip("."))
+        self._lookout.report(is_last=True)
         if failure := self._outbox.failure or self._dispatcher.failure or self._asker.failure:
             raise failure
 
@@ -119,6 +131,7 @@ class Loop:
                 self._outbox.send()
             self._dispatcher.fill(self._asker.is_searching)
         self._news.publish()
+        self._lookout.report()
 
 
 def _is_no_reply(event: Event) -> bool:

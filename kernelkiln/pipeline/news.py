@@ -24,7 +24,7 @@ class News:
 
     def of_verdict(self, attempt: Attempt, good_news: str | None = None) -> None:
         if attempt.speedup:
-            self.of_attempt(attempt, good_news or f"passed, {attempt.speedup:.2f}x")
+            self.of_attempt(attempt, good_news or f"passed, {attempt.speedup:.2f}x, unconfirmed")
         else:
             reason = f"Advice: {attempt.advice[0]}" if attempt.advice and attempt.waiting else attempt.reason
             self.of_attempt(attempt, f"{attempt.status}: {textwrap.shorten(reason, MAX_REASON)}")

@@ -1,5 +1,6 @@
 """Holds a run to its budgets. An open request counts at the most that it is expected to cost."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from kernelkiln.prompts.render import count_tokens, prompt_tokens
@@ -26,6 +27,9 @@ class Purse:
         self._longest: dict[str | None, int] = {}
         self._reserved: dict[int, Charge] = {}
         self.spent = Charge()
+        self.spent_on: dict[str, Charge] = defaultdict(Charge)
+        self.is_estimated = False
+        """Some reply came without counts."""
 
     def pay(self, attempt: Attempt) -> None:
         """Counts that the server left out are estimated from the text, or the budget would not hold."""
@@ -43,7 +47,9 @@ class Purse:
             prices = next((model.prices for model in self._roster if model.name == attempt.model), None)
             money = prices.of(sent, came) if prices else 0
         self._longest[attempt.model] = max(came, self._longest.get(attempt.model, 0))
-        self.spent = self.spent.plus(Charge(1, sent + came, money))
+        charge = Charge(1, sent + came, money)
+        self.spent, self.spent_on[attempt.task] = self.spent.plus(charge), self.spent_on[attempt.task].plus(charge)
+        self.is_estimated |= None in (reply.prompt_tokens, reply.completion_tokens)
 
     def expected(self, prompt: Prompt, model: Model) -> Charge:
         sent, coming = prompt_tokens(prompt), model.max_tokens or self._longest.get(model.name, ASSUMED_REPLY_TOKENS)

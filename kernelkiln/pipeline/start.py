@@ -12,6 +12,7 @@ from kernelkiln.evaluator.pool import Machine, Pool
 from kernelkiln.evaluator.pool.devices import choose_devices
 from kernelkiln.evaluator.pool.local import LocalPool
 from kernelkiln.pipeline.clock import Clock
+from kernelkiln.pipeline.lookout import Watch
 from kernelkiln.pipeline.loop import Loop
 from kernelkiln.pipeline.news import News, Progress
 from kernelkiln.pipeline.replies.batch import import_results, read_results, write_requests
@@ -83,6 +84,7 @@ def advance(
     max_minutes: float | None = None,
     progress: Progress = lambda _: None,
     open_pool: OpenPool | None = None,
+    watch: Watch | None = None,
 ) -> None:
     """As `run`, without reading the whole run back."""
     began, news = time.monotonic(), News(progress)
@@ -111,7 +113,7 @@ def advance(
             clock.check()
             with (open_pool or LocalPool)(devices, request.target, clock.deadline, store.environment) as pool:
                 _meet(store, pool.machine, news)
-                Loop(store, pool, request.chosen.addresses, clock, news).work(request.tasks, too_long)
+                Loop(store, pool, request.chosen.addresses, clock, news, watch).work(request.tasks, too_long)
         except OutOfTime:
             with store.transaction():
                 clock.keep(store)

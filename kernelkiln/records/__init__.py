@@ -13,6 +13,7 @@ from kernelkiln.records.measurements import (
     ShapeBaselines,
     ShapeResult,
     Timing,
+    weighted_geomean,
 )
 from kernelkiln.records.settings import (
     DEFAULT_TIMEOUT,
@@ -108,4 +109,5 @@ __all__ = [
     "Unscaled",
     "Verdict",
     "Weights",
+    "weighted_geomean",
 ]  # fmt: skip

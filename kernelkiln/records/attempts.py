@@ -90,6 +90,11 @@ class Attempt(Record):
         return tuple(result.timing.median_us for result in self.verdict.results) if self.verdict else ()
 
     @property
+    def judge(self) -> int | None:
+        """The version of the rules by which a GPU judged it."""
+        return self.verdict.environment.judge if self.verdict and self.verdict.environment else None
+
+    @property
     def confirmed_in(self) -> int | None:
         return self.verdict.confirmed_in if self.verdict else None
 

@@ -101,6 +101,12 @@ class Verdict(Record):
         return self._mean(result.speedup for result in self.results)
 
     @property
+    def share_of_limit(self) -> float | None:
+        """The same mean, of the floor over the time. None for a task that has no floor."""
+        shares = [result.share_of_limit for result in self.results]
+        return self._mean(shares) if all(shares) else None
+
+    @property
     def interval_us(self) -> Interval | None:
         return self._mean_interval([result.timing for result in self.results])
 

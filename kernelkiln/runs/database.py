@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Record
 
-FORMAT = 2
+FORMAT = 3
 APPLICATION_ID = int.from_bytes(b"kiln", "big")
 BUSY_SECONDS = 60
 DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -40,6 +40,7 @@ class Database:
                 )
             for later in range(version + 1, FORMAT + 1) if writer else ():
                 self._apply(f"format_{later}.sql", later)
+            self.format: int = FORMAT if writer else version
 
     def close(self) -> None:
         self._db.close()
@@ -54,6 +55,10 @@ class Database:
             self._db.execute("BEGIN")
             with self._db:
                 yield self
+                self._before_commit()
+
+    def _before_commit(self) -> None:
+        pass
 
     def _apply(self, script: str, version: int, then: str = "") -> None:
         steps = Path(__file__).with_name(script).read_text(encoding="utf-8")

@@ -1,9 +1,23 @@
-"""A run's facts as plain data, which every view shares."""
+"""A run's facts as plain data, for JSON and CSV."""
 
+import json
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kernelkiln.records import Attempt, ShapeResult, Verdict
-from kernelkiln.runs.run import Run, TaskRun
+from kernelkiln.records import Verdict
+from kernelkiln.runs.board import Board, TaskBoard
+from kernelkiln.runs.causes import failures
+from kernelkiln.runs.comparison import Comparison, Match
+from kernelkiln.runs.dossier import Dossier
+from kernelkiln.runs.entries import Entry
+from kernelkiln.runs.shapes import shapes_data
+from kernelkiln.runs.totals import Totals
+
+# What a task, and each side of a comparison, gives of its leader.
+LEADER_FIELDS = (
+    "time_us", "interval_us", "speedup", "speedup_over_eager", "speedup_over_compile", "speedup_over_seed",
+    "share_of_limit", "winner", "confirmed", "recorded", "marks",
+)  # fmt: skip
 
 
 def verdict_data(verdict: Verdict) -> dict[str, Any]:
@@ -31,91 +45,137 @@ def verdict_data(verdict: Verdict) -> dict[str, Any]:
                 "profile",
             },
         ),
-        "shapes": [_shape_data(result) for result in verdict.results],
+        "shapes": shapes_data(verdict),
         "notes": list(verdict.notes),
         "environment": verdict.environment and verdict.environment.model_dump(mode="json"),
     }
 
 
-def _shape_data(result: ShapeResult) -> dict[str, Any]:
+def attempt_data(entry: Entry, part: TaskBoard) -> dict[str, Any]:
+    """All but its shapes."""
+    reply = entry.reply
     return {
-        "shape": result.shape,
-        "weight": result.weight,
-        "time_us": result.timing.median_us,
-        "interval_us": result.timing.interval_us,
-        "samples": len(result.timing.samples_us),
-        "spread": result.timing.spread,
-        "own_share": result.timing.own_share,
-        "wall_us": result.timing.wall_us,
-        "speedup": result.speedup,
-        "baselines_us": result.baselines_us,
-        "floor_us": result.floor_us,
-        "share_of_limit": result.share_of_limit,
-        "less_work": result.less_work,
-        "loses_in_wall_time": result.loses_in_wall_time,
-        **result.model_dump(mode="json", include={"launches", "diagnosis"}),
+        "id": entry.id,
+        "task": entry.task,
+        "origin": entry.origin,
+        "parent": entry.parent,
+        "other_parent": entry.other_parent,
+        "same_as": entry.same_as,
+        "intent": entry.intent,
+        "model": entry.model,
+        "status": entry.status,
+        "rank": part.ranks.get(entry.id),
+        "winner": part.winner is not None and part.winner.id == entry.id,
+        "tied": entry.id in part.tied,
+        "time_us": entry.time_us,
+        "interval_us": entry.interval_us,
+        "speedup": entry.speedup,
+        "speedup_over_eager": entry.over_eager,
+        "speedup_over_compile": entry.over_compile,
+        "speedup_over_seed": part.over_seed(entry),
+        "share_of_limit": entry.share_of_limit,
+        "largest_error": entry.largest_error,
+        "confirmed": bool(entry.confirmed_in),
+        "recorded": part.source_of(entry).recorded,
+        "emulated": entry.emulated,
+        "marks": entry.marks,
+        "label": entry.label,
+        "temperature": reply and reply.temperature,
+        "prompt_tokens": reply and reply.prompt_tokens,
+        "completion_tokens": reply and reply.completion_tokens,
+        "cost": reply and reply.cost,
+        "idea": entry.idea,
+        "reason": entry.reason,
     }
 
 
-def over_seed(attempt: Attempt, seed: Attempt | None) -> float | None:
-    return seed.time_us / attempt.time_us if seed and seed.time_us and attempt.time_us else None
-
-
-def attempt_data(attempt: Attempt, seed: Attempt | None) -> dict[str, Any]:
-    verdict = attempt.verdict
+def evaluation_data(dossier: Dossier) -> dict[str, Any]:
+    verdict = dossier.attempt.verdict
     return {
-        "id": attempt.id,
-        "task": attempt.task,
-        "origin": attempt.origin,
-        "parent": attempt.parent,
-        "other_parent": attempt.other_parent,
-        "same_as": attempt.same_as,
-        "intent": attempt.intent,
-        "model": attempt.model,
-        "status": attempt.status,
-        "time_us": attempt.time_us,
-        "speedup": attempt.speedup,
-        "speedup_over_seed": over_seed(attempt, seed),
-        "interval_us": verdict and verdict.interval_us,
-        "confirmed": bool(verdict and verdict.confirmed_in),
-        "marks": verdict.marks if verdict else [],
-        "label": attempt.label,
-        "idea": attempt.idea,
-        "reason": attempt.reason,
-        "shapes": [_shape_data(result) for result in verdict.results] if verdict else [],
+        **attempt_data(dossier.entry, dossier.part),
+        "shapes": shapes_data(verdict),
+        "verdict": verdict and verdict_data(verdict),
+        "checks": [check._asdict() for check in dossier.checks],
+        "command": dossier.command,
     }
 
 
-def whole_attempt_data(attempt: Attempt, seed: Attempt | None) -> dict[str, Any]:
+def whole_attempt_data(dossier: Dossier) -> dict[str, Any]:
+    attempt = dossier.attempt
     return {
-        **attempt_data(attempt, seed),
+        **evaluation_data(dossier),
         **attempt.model_dump(mode="json", include={"prompt", "reply"}),
         "files": attempt.kernel and attempt.kernel.files,
-        "verdict": attempt.verdict and verdict_data(attempt.verdict),
+        "diffs": dossier.diffs,
     }
 
 
-def best_first(part: TaskRun) -> list[Attempt]:
-    """The ranking, then the rest in their order."""
-    return [*part.ranking, *(attempt for attempt in part.attempts if attempt.status != "passed" or attempt.same_as)]
+def run_json(board: Board) -> Iterator[str]:
+    """In pieces, with a line an attempt. Shapes go in as they are stored, since parsing them would double the time."""
+    head = {
+        "environment": board.environment and board.environment.model_dump(mode="json"),
+        "settings": board.settings.model_dump(mode="json"),
+        "spending": board.spending.model_dump(mode="json"),
+        "totals": Totals.of(board).model_dump(mode="json"),
+        "failures": _failures_data(board.entries),
+    }
+    attempts = (
+        f'{json.dumps(attempt_data(entry, board.tasks[entry.task]))[:-1]}, "shapes": {board.shapes_json[entry.id]}}}'
+        for entry in board.entries
+    )
+    lists = {"tasks": (json.dumps(_task_data(part)) for part in board.tasks.values()), "attempts": attempts}
+    yield "{\n" + ",\n".join(f'"{name}": {json.dumps(value)}' for name, value in head.items())
+    for name, lines in lists.items():
+        yield f',\n"{name}": ['
+        for place, line in enumerate(lines):
+            yield f"{',' * bool(place)}\n{line}"
+        yield "\n]"
+    yield "\n}\n"
 
 
-def run_data(run: Run) -> dict[str, Any]:
-    seeds = {name: part.best_seed for name, part in run.tasks.items()}
+def comparison_data(comparison: Comparison) -> dict[str, Any]:
+    runs = {
+        side: {"run": str(board.folder), "environment": board.environment and board.environment.model_dump(mode="json")}
+        for side, board in (("a", comparison.first), ("b", comparison.second))
+    }
+    return {**runs, "tasks": [match_data(match) for match in comparison.matches]}
+
+
+def match_data(match: Match) -> dict[str, Any]:
     return {
-        "environment": run.environment and run.environment.model_dump(mode="json"),
-        "settings": run.settings.model_dump(mode="json"),
-        "spending": run.spending.model_dump(mode="json"),
-        "tasks": [
-            {
-                "name": name,
-                "error": part.error,
-                "stopped": part.stopped,
-                "winner": part.winner and part.winner.id,
-                "ranking": [attempt.id for attempt in part.ranking],
-                "tied": [attempt.id for attempt in part.tied],
-            }
-            for name, part in run.tasks.items()
-        ],
-        "attempts": [attempt_data(attempt, seeds[attempt.task]) for attempt in run.attempts],
+        "task": match.task,
+        "outcome": match.outcome,
+        "why": match.why,
+        "speedup": match.speedup,
+        "a": match.first and _leader_data(match.first),
+        "b": match.second and _leader_data(match.second),
     }
+
+
+def _task_data(part: TaskBoard) -> dict[str, Any]:
+    return {
+        "name": part.name,
+        "error": part.error,
+        "stopped": part.stopped,
+        "winner": part.winner and part.winner.id,
+        "ranking": [entry.id for entry in part.ranking],
+        "tied": list(part.tied),
+        "leader": _leader_data(part),
+        "statuses": part.statuses,
+        "spending": part.spending.model_dump(mode="json"),
+    }
+
+
+def _leader_data(part: TaskBoard) -> dict[str, Any] | None:
+    if not part.leader:
+        return None
+    data = attempt_data(part.leader, part)
+    return {name: data[name] for name in ("id", *LEADER_FIELDS)}
+
+
+def _failures_data(entries: Iterable[Entry]) -> list[dict[str, Any]]:
+    return [
+        {"status": group.status, "cause": cause.words, "attempts": [entry.id for entry in cause.attempts]}
+        for group in failures(entries)
+        for cause in group.causes
+    ]

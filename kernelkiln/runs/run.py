@@ -1,5 +1,6 @@
 """A run as it stood when it was read."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from kernelkiln.errors import InputError
@@ -23,8 +24,7 @@ class TaskRun(Record):
     @property
     def ranking(self) -> list[Attempt]:
         """Those that passed on a GPU, repeated code aside: the winner, then the fastest first."""
-        winner = self.winner
-        return sorted(standing.rank(self.attempts), key=lambda attempt: attempt is not winner)
+        return standing.ranking(self.attempts)
 
     @property
     def winner(self) -> Attempt | None:
@@ -33,8 +33,7 @@ class TaskRun(Record):
     @property
     def tied(self) -> list[Attempt]:
         """Those that cannot be told apart from the first of the ranking."""
-        ranking = self.ranking
-        return [attempt for attempt in ranking[1:] if standing.ties(attempt, ranking[0])]
+        return standing.tied_with_first(self.ranking)
 
     def provenance(self, attempt: Attempt) -> str:
         """Its label, and for a tuned kernel that of the code."""
@@ -62,11 +61,19 @@ class Run(Record):
 
     def task(self, name: str) -> TaskRun:
         if name not in self.tasks:
-            raise InputError(f"{self.folder} has no task {name}.{suggest(name, self.tasks)}")
+            raise no_task(self.folder, name, self.tasks)
         return self.tasks[name]
 
     def attempt(self, number: int) -> Attempt:
         for attempt in (attempts := self.attempts):
             if attempt.id == number:
                 return attempt
-        raise InputError(f"{self.folder} has no attempt {number}; it has {len(attempts)}, numbered from 1.")
+        raise no_attempt(self.folder, number, len(attempts))
+
+
+def no_task(folder: Path, name: str, names: Iterable[str]) -> InputError:
+    return InputError(f"{folder} has no task {name}.{suggest(name, names)}")
+
+
+def no_attempt(folder: Path, number: int | str, count: int) -> InputError:
+    return InputError(f"{folder} has no attempt {number}; it has {count}, numbered from 1.")

@@ -1,4 +1,4 @@
--- Format 2. Columns marked JSON hold a type of kernelkiln.records.
+-- Format 3. Columns marked JSON hold a type of kernelkiln.records.
 
 CREATE TABLE run (
     id          TEXT NOT NULL,  -- random; ties batch results to this run
@@ -38,6 +38,7 @@ CREATE TABLE attempts (
     same_as INTEGER REFERENCES attempts  -- whose verdicts stand for its own
 );
 CREATE INDEX attempts_by_task ON attempts (task);
+CREATE INDEX attempts_by_original ON attempts (same_as) WHERE same_as NOT NULL;
 
 -- Only ever added to: an attempt's latest verdict in each environment is the one that counts.
 CREATE TABLE verdicts (
@@ -46,6 +47,14 @@ CREATE TABLE verdicts (
     record  TEXT NOT NULL  -- JSON: Verdict
 );
 CREATE INDEX verdicts_by_attempt ON verdicts (attempt);
+
+-- What views need of each attempt. It follows from the tables above, and is written in the same transaction.
+CREATE TABLE entries (
+    attempt INTEGER PRIMARY KEY REFERENCES attempts,
+    version INTEGER NOT NULL,  -- rows of another ENTRY_VERSION count as missing
+    record  TEXT NOT NULL,     -- JSON: kernelkiln.runs.entries.Entry
+    shapes  TEXT NOT NULL      -- JSON: its "shapes" in show --json
+);
 
 -- Winners copied from other runs.
 CREATE TABLE examples (

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from kernelkiln.records import Attempt, Record
+from kernelkiln.runs.entries import Entry
 
 
 class Spending(Record):
@@ -24,14 +25,14 @@ class Spending(Record):
             tokens = f"{self.prompt_tokens or 0:,} tokens in{cached} and {self.completion_tokens or 0:,} out"
             tokens += _unknown(self.without_counts)
         money = "cost unknown" if self.money is None else f"cost {amount(self.money)}{_unknown(self.without_cost)}"
-        return f"{self.replies} {'reply' if self.replies == 1 else 'replies'}; {tokens}; {money}"
+        return f"{self.replies:,} {'reply' if self.replies == 1 else 'replies'}; {tokens}; {money}"
 
 
 def amount(money: float) -> str:
     return f"{money:,.2f}" if money >= 0.1 else f"{money:.2g}"
 
 
-def total_spending(attempts: Iterable[Attempt]) -> Spending:
+def total_spending(attempts: Iterable[Attempt | Entry]) -> Spending:
     paid = [attempt.reply for attempt in attempts if attempt.reply and not attempt.recorded]
     costs = [reply.cost for reply in paid if reply.cost is not None]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
 
-from kernelkiln.records import Attempt, Interval, Sanitized
+from kernelkiln.records import Interval, Sanitized
 
 # Each holds a process on the GPU while they take turns.
 MAX_FINALISTS = 3
@@ -32,10 +32,16 @@ class Standing(Protocol):
     def sanitizer(self) -> Sanitized | None: ...
 
 
-Entry = TypeVar("Entry", bound=Standing)
+class Stored(Standing, Protocol):
+    @property
+    def judge(self) -> int | None: ...
 
 
-def rank(attempts: Iterable[Entry]) -> list[Entry]:
+Rival = TypeVar("Rival", bound=Standing)
+Kept = TypeVar("Kept", bound=Stored)
+
+
+def rank(attempts: Iterable[Rival]) -> list[Rival]:
     """Those that passed on a GPU, fastest first."""
     passed = (attempt for attempt in attempts if attempt.time_us and not attempt.same_as)
     return sorted(passed, key=lambda attempt: (attempt.time_us, attempt.id))
@@ -50,16 +56,16 @@ def last_confirmation(attempts: Iterable[Standing]) -> int:
     return max(map(_confirmation, attempts), default=0)
 
 
-def confirmed_leader(attempts: Sequence[Entry]) -> Entry | None:
+def confirmed_leader(attempts: Sequence[Rival]) -> Rival | None:
     """Of those measured together last, the most senior that ties with the fastest."""
     last = last_confirmation(attempts)
     measured = rank(attempt for attempt in attempts if last and _confirmation(attempt) == last)
     return min((attempt for attempt in measured if ties(attempt, measured[0])), key=_seniority, default=None)
 
 
-def winner(attempts: Sequence[Attempt]) -> Attempt | None:
+def winner(attempts: Sequence[Kept]) -> Kept | None:
     fastest = next(iter(rank(attempts)), None)
-    if fastest and fastest.verdict and fastest.verdict.environment and fastest.verdict.environment.judge == 1:
+    if fastest and fastest.judge == 1:
         return fastest  # that judge confirmed nothing, and its runs keep their winners
     leader = confirmed_leader(attempts)
     if leader and leader.sanitizer:
@@ -68,7 +74,17 @@ def winner(attempts: Sequence[Attempt]) -> Attempt | None:
     return max(rank(attempt for attempt in attempts if attempt.sanitizer), key=_confirmation, default=None)
 
 
-def finalists(attempts: Sequence[Entry]) -> list[Entry]:
+def ranking(attempts: Sequence[Kept]) -> list[Kept]:
+    """The winner, then the fastest first."""
+    first = winner(attempts)
+    return sorted(rank(attempts), key=lambda attempt: attempt is not first)
+
+
+def tied_with_first(ranked: Sequence[Rival]) -> list[Rival]:
+    return [attempt for attempt in ranked[1:] if ties(attempt, ranked[0])]
+
+
+def finalists(attempts: Sequence[Rival]) -> list[Rival]:
     """Those to measure together next. A kernel challenges once, unless it lost to one that was then refused."""
     holder, last = confirmed_leader(attempts), last_confirmation(attempts)
 
@@ -88,7 +104,7 @@ def finalists(attempts: Sequence[Entry]) -> list[Entry]:
     return [*filter(None, [holder]), fastest, *level][:MAX_FINALISTS]
 
 
-def by_shape(first: Entry, others: Sequence[Entry]) -> list[Entry]:
+def by_shape(first: Rival, others: Sequence[Rival]) -> list[Rival]:
     """For each timed shape: `first`, unless one of the others is clearly faster there."""
     chosen = []
     for place, time_us in enumerate(first.shapes_us):
@@ -102,7 +118,7 @@ def is_verified(attempt: Standing) -> bool:
     return bool(attempt.confirmed_in and attempt.sanitizer)
 
 
-def specialists(attempts: Sequence[Entry]) -> list[Entry]:
+def specialists(attempts: Sequence[Rival]) -> list[Rival]:
     """Those that an export would use at some shape beside a settled winner, once they have been verified too."""
     leader, ranked = confirmed_leader(attempts), rank(attempts)
     if not (leader and is_settled(attempts)):

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import json
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,7 +25,9 @@ from kernelkiln.records import (
     Verdict,
 )
 from kernelkiln.runs.database import Database
+from kernelkiln.runs.entries import ENTRY_VERSION, Entry
 from kernelkiln.runs.run import Run, TaskRun
+from kernelkiln.runs.shapes import shapes_data
 
 RUN_FILE = "run.sqlite"
 LOCK_FILE = "run.lock"
@@ -59,12 +62,15 @@ def holds_a_run(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def _reading(folder: str | Path) -> Iterator["Store"]:
-    path = Path(folder)
+    with contextlib.closing(Store(run_file(Path(folder)))) as store:
+        yield store
+
+
+def run_file(path: Path) -> Path:
     file = path if path.is_file() else path / RUN_FILE
     if not file.is_file():
         raise InputError(f"There is no run at {path}: it has no {RUN_FILE}.")
-    with contextlib.closing(Store(file)) as store:
-        yield store
+    return file
 
 
 @contextlib.contextmanager
@@ -90,6 +96,16 @@ def write_run(folder: Path) -> Iterator["Store"]:
 
 
 class Store(Database):
+    def __init__(self, file: Path, writer: bool = False) -> None:
+        super().__init__(file, writer)
+        self._changed: set[int] = set()
+        """The attempts whose entries are to be written at the next commit."""
+        if writer:
+            with self.transaction():
+                self._note(
+                    "SELECT id FROM attempts EXCEPT SELECT attempt FROM entries WHERE version = ?", ENTRY_VERSION
+                )
+
     @classmethod
     def in_memory(cls) -> "contextlib.closing[Store]":
         return contextlib.closing(cls(Path(":memory:"), writer=True))
@@ -171,7 +187,9 @@ class Store(Database):
         self._write("UPDATE run SET settings = ?", settings)
 
     def set_environment(self, environment: Environment) -> None:
-        self._write("UPDATE run SET environment = ?", environment)
+        with self.transaction():
+            self._write("UPDATE run SET environment = ?", environment)
+            self._note("SELECT id FROM attempts")
 
     def set_seconds(self, seconds: float) -> None:
         self._write("UPDATE run SET seconds = ?", seconds)
@@ -195,14 +213,33 @@ class Store(Database):
     def add_attempt(self, task: str, origin: str, **columns: object) -> int:
         columns |= {"task": task, "origin": origin}
         marks = ", ".join("?" * len(columns))
-        return self._write(f"INSERT INTO attempts ({', '.join(columns)}) VALUES ({marks})", *columns.values())
+        with self.transaction():
+            number = self._write(f"INSERT INTO attempts ({', '.join(columns)}) VALUES ({marks})", *columns.values())
+            self._changed.add(number)
+        return number
 
     def update_attempt(self, attempt: int, **columns: object) -> None:
         assignments = ", ".join(f"{name} = ?" for name in columns)
-        self._write(f"UPDATE attempts SET {assignments} WHERE id = ?", *columns.values(), attempt)
+        with self.transaction():
+            self._write(f"UPDATE attempts SET {assignments} WHERE id = ?", *columns.values(), attempt)
+            self._changed.add(attempt)
 
     def add_verdict(self, attempt: int, verdict: Verdict) -> None:
-        self._write("INSERT INTO verdicts (attempt, record) VALUES (?, ?)", attempt, verdict)
+        with self.transaction():
+            self._write("INSERT INTO verdicts (attempt, record) VALUES (?, ?)", attempt, verdict)
+            self._note("SELECT id FROM attempts WHERE id = ? OR same_as = ?", attempt, attempt)
+
+    def _note(self, query: str, *values: object) -> None:
+        self._changed.update(row["id"] for row in self._rows(query, *values))
+
+    def _before_commit(self) -> None:
+        changed, self._changed = self._changed, set()
+        # Some may be of a transaction that was rolled back.
+        for number in [n for n in sorted(changed) if self._rows("SELECT id FROM attempts WHERE id = ?", n)]:
+            attempt = self.attempt(number)
+            record = Entry.of(attempt).model_dump_json(exclude_defaults=True)
+            shapes = json.dumps(shapes_data(attempt.verdict))
+            self._write("REPLACE INTO entries VALUES (?, ?, ?, ?)", number, ENTRY_VERSION, record, shapes)
 
     @property
     def _run(self) -> dict[str, Any]:

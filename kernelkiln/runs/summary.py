@@ -6,10 +6,10 @@ from collections import Counter
 from pathlib import Path
 
 from kernelkiln.records import RECORDED_MODEL
-from kernelkiln.runs.report import over_seed
-from kernelkiln.runs.run import Run, TaskRun
+from kernelkiln.runs.board import Board, TaskBoard
 from kernelkiln.runs.standing import is_settled
 
+MAX_TIES_NAMED = 8
 REQUESTS_FILE = "requests.jsonl"
 
 
@@ -19,45 +19,43 @@ def request_files(folder: Path) -> list[Path]:
     return sorted(found, key=lambda file: (len(file.name), file.name))
 
 
-def findings(run: Run) -> list[str]:
-    lines = [
-        f"{name}: {_finding(part)}" + (f" Stopped: {part.stopped}." if part.stopped and not part.error else "")
-        for name, part in run.tasks.items()
-    ]
-    if (spending := run.spending).replies:
-        lines.append(f"Spent: {spending}.")
-    if run.environment:
-        lines.append(f"Speedups are device time against the fastest PyTorch baseline, on {run.environment}.")
-    if any(attempt.recorded for attempt in run.attempts):
+def findings(board: Board) -> list[str]:
+    return [*(f"{name}: {finding(part)}" for name, part in board.tasks.items()), *footnotes(board)]
+
+
+def footnotes(board: Board) -> list[str]:
+    lines = [f"Spent: {board.spending}."] if board.spending.replies else []
+    if board.environment:
+        lines.append(f"Speedups are device time against the fastest PyTorch baseline, on {board.environment}.")
+    if any(entry.recorded for entry in board.entries):
         lines.append("The replies are recorded ones, played back; every verdict is this run's own.")
     return lines
 
 
-def _finding(part: TaskRun) -> str:
+def finding(part: TaskBoard) -> str:
     if part.error:
         return f"cannot be used. {part.error}"
-    counts = ", ".join(f"{n} {status}" for status, n in Counter(a.status for a in part.attempts).most_common())
-    winner = part.winner
-    if not (winner and winner.verdict):
+    counts = ", ".join(f"{count} {status}" for status, count in part.statuses.most_common())
+    stopped = f" Stopped: {part.stopped}." if part.stopped else ""
+    if not (winner := part.winner):
         leads = "".join(f"; attempt {a.id} leads at {a.speedup:.2f}x, unconfirmed" for a in part.ranking[:1])
-        right = sum(a.emulated and a.waiting and not a.advice for a in part.attempts)
+        right = sum(a.emulated and a.waiting and not a.is_advised for a in part.entries.values())
         emulated = f"; {right} right where the CPU could emulate {'it' if right == 1 else 'them'}" if right else ""
-        return f"no winner yet ({counts or 'no attempts'}){leads}{emulated}."
-    gain = over_seed(winner, part.best_seed)
+        return f"no winner yet ({counts or 'no attempts'}){leads}{emulated}.{stopped}"
+    gain = part.over_seed(winner)
     seed = f" and {gain:.2f}x the seed" if gain and winner.origin != "seed" else ""
-    tied = f", tied with {', '.join(str(attempt.id) for attempt in part.tied)}" if part.tied else ""
-    marks = ", ".join([*winner.verdict.marks, *["unconfirmed"] * (not winner.verdict.confirmed_in)])
-    found = (
-        f"attempt {winner.id} wins at {winner.speedup:.2f}x PyTorch{seed}{tied} [{part.provenance(winner)}] ({counts})."
-    )
-    return f"{found} Marked: {marks}." if marks else found
+    named = f"{len(part.tied):,} others" if len(part.tied) > MAX_TIES_NAMED else ", ".join(map(str, part.tied))
+    tied = f", tied with {named}" if named else ""
+    marks = f" Marked: {', '.join(cautions)}." if (cautions := part.cautions(winner)) else ""
+    wins = f"attempt {winner.id} wins at {winner.speedup:.2f}x PyTorch{seed}{tied}"
+    return f"{wins} [{part.provenance(winner)}] ({counts}).{marks}{stopped}"
 
 
-def next_steps(run: Run) -> list[str]:
+def next_steps(run: Board) -> list[str]:
     folder = shlex.quote(str(run.folder))
     resume = f"kernelkiln run --out {folder}"
     usable = [part for part in run.tasks.values() if not part.error]
-    waiting = Counter(attempt.status for part in usable for attempt in part.attempts)
+    waiting = Counter(entry.status for part in usable for entry in part.entries.values())
     steps = []
     if (count := waiting["needs_reply"]) and run.settings.batch:
         files = request_files(run.folder) or [run.folder / REQUESTS_FILE]
@@ -71,11 +69,12 @@ def next_steps(run: Run) -> list[str]:
         steps.append(f"{_waits(count, 'kernel')} to be built and judged. To go on: {resume}")
     if count := waiting["needs_gpu"]:
         steps.append(f"{_waits(count, 'kernel')} for a GPU. Copy the folder to a machine with one, and there: {resume}")
-    if any(part.ranking and not (part.winner and is_settled(part.attempts)) for part in usable):
+    if any(part.ranking and not (part.winner and is_settled(list(part.entries.values()))) for part in usable):
         steps.append(f"A leader waits to be confirmed. On a machine with the GPU: {resume}")
     if usable and not steps and run.settings.model != RECORDED_MODEL:
         steps.append(f"To search further, {_more(usable, run.settings.attempts)}.")
-    steps.append(f"See the ranking, or any attempt: kernelkiln show {folder} [ATTEMPT]")
+    steps.append(f"See the ranking, or any attempt: kernelkiln show {folder} [TASK|ATTEMPT]")
+    steps.append(f"See it in a browser: kernelkiln show {folder} --serve")
     if any(part.winner for part in usable):
         steps.append(f"Write the winners as a package: kernelkiln export {folder} --out my_kernels")
     if run.settings.model == RECORDED_MODEL:
@@ -83,7 +82,7 @@ def next_steps(run: Run) -> list[str]:
     return steps
 
 
-def _more(usable: list[TaskRun], attempts: int) -> str:
+def _more(usable: list[TaskBoard], attempts: int) -> str:
     reasons = [part.stopped or "" for part in usable]
     if any("budget" in reason for reason in reasons):
         return "raise the [budget] in a run.toml, and run that"

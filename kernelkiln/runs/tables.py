@@ -1,8 +1,6 @@
-"""The rows that the terminal and the page both show, as text."""
+"""Figures as text, in the rows that the terminal, the page and an export's README share."""
 
-from kernelkiln.records import Attempt, Verdict
-from kernelkiln.runs.report import best_first, over_seed
-from kernelkiln.runs.run import TaskRun
+from kernelkiln.records import Interval, Verdict
 
 Row = dict[str, str]
 
@@ -14,37 +12,18 @@ PROBE_WORDS = {
 }
 
 
-def ranking_rows(part: TaskRun) -> list[Row]:
-    seed = part.best_seed
-    places = {attempt.id: "tie" for attempt in part.tied} | {part.winner and part.winner.id: "winner"}
-    return [
-        {
-            "attempt": str(attempt.id),
-            "from": "+".join(str(number) for number in (attempt.parent, attempt.other_parent) if number),
-            "origin": "recorded" if attempt.recorded else attempt.origin,
-            "status": attempt.status,
-            "place": f"copy of {attempt.same_as}" if attempt.same_as else places.get(attempt.id, ""),
-            "µs": _figure(attempt.time_us),
-            "speedup": _figure(attempt.speedup, "x"),
-            "vs seed": _figure(over_seed(attempt, seed), "x"),
-            "idea, or fault": _marks(attempt) + " ".join((attempt.reason if attempt.failed else attempt.idea).split()),
-        }
-        for attempt in best_first(part)
-    ]
-
-
 def shape_rows(verdict: Verdict) -> list[Row]:
     return [
         {
             "shape": result.shape,
-            "µs": _figure(result.timing.median_us),
-            "interval": "{:.2f}-{:.2f}".format(*result.timing.interval_us),
-            "wall µs": _figure(result.timing.wall_us),
-            **{f"{name} µs": _figure(time) for name, time in result.baselines_us.items()},
-            "floor µs": _figure(result.floor_us),
-            "of limit": f"{result.share_of_limit:.0%}",
-            "own": "" if result.timing.own_share is None else f"{result.timing.own_share:.0%}",
-            "speedup": _figure(result.speedup, "x"),
+            "µs": figure(result.timing.median_us),
+            "interval": span(result.timing.interval_us),
+            "wall µs": figure(result.timing.wall_us),
+            **{f"{name} µs": figure(time) for name, time in result.baselines_us.items()},
+            "floor µs": figure(result.floor_us),
+            "of limit": share(result.share_of_limit),
+            "own": share(result.timing.own_share),
+            "speedup": figure(result.speedup, "x"),
         }
         for result in verdict.results
     ]
@@ -63,9 +42,23 @@ def remarks(verdict: Verdict) -> list[str]:
     return [*lines, *([verdict.sanitizer.detail] if verdict.sanitizer else []), *verdict.notes]
 
 
-def _marks(attempt: Attempt) -> str:
-    return "".join(f"[{mark}] " for mark in attempt.verdict.marks) if attempt.verdict else ""
+def figure(value: float | None, unit: str = "") -> str:
+    """Two decimals, unless they would hide a small figure."""
+    if value is None:
+        return ""
+    return f"{value:.2g}{unit}" if 0 < value < 0.1 else f"{value:.2f}{unit}"
 
 
-def _figure(value: float | None, unit: str = "") -> str:
-    return "" if value is None else f"{value:.2f}{unit}"
+def share(value: float | None) -> str:
+    """It is 0% or 100% only if nothing or everything is meant."""
+    if value is None:
+        return ""
+    return "<1%" if 0 < value < 0.01 else "99%" if 0.99 < value < 1 else f"{value:.0%}"
+
+
+def span(interval: Interval | None) -> str:
+    return f"{interval.low:.2f}-{interval.high:.2f}" if interval else ""
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {plural or noun + 's'}"

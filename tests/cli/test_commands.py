@@ -1,12 +1,14 @@
+import csv
 import json
 import re
+import shlex
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 from fake_endpoint import Answer
-from samples import REAL_RUN, kernel, reply_with, stand_in_kernel, write_kernel
+from samples import CHECKOUT, LEAKY_CUDA, REAL_RUN, TRAINING_RUN, kernel, reply_with, stand_in_kernel, write_kernel
 
 from kernelkiln.cli import main
 
@@ -102,7 +104,11 @@ def test_the_template_is_a_task_with_or_without_its_comments(command, tmp_path):
 
 
 def test_show_a_task_an_attempt_and_a_page(command, tmp_path):
-    assert "softmax" not in command("show", REAL_RUN, "huber").out
+    task = command("show", REAL_RUN, "huber").out
+    assert "softmax" not in task and "Lineage" in task and "The winner, attempt 11, by shape" in task
+    assert command("show", REAL_RUN, 10, "--diff").out.startswith(
+        "--- attempt-5/kernel.cu\n+++ attempt-10/kernel.cu\n@@"
+    )
     shown = command("show", REAL_RUN, 10).out
     for words in ("speed_up of attempt 5", "imported from a batch file", "==== kernel.cu", "==== prompt", "==== reply"):
         assert words in shown
@@ -110,6 +116,29 @@ def test_show_a_task_an_attempt_and_a_page(command, tmp_path):
     assert command("show", REAL_RUN, "--csv").out.startswith("id,task,origin,parent,")
     assert command("show", REAL_RUN, "--html", "page.html").status == 0
     assert 'id="attempt-21"' in (tmp_path / "page.html").read_text()
+
+
+def test_show_against_another_run(command):
+    assert "A against B: 3 same." in command("show", REAL_RUN, "--against", REAL_RUN).out
+    (match,) = json.loads(command("show", REAL_RUN, "softmax", "--against", TRAINING_RUN, "--json").out)["tasks"]
+    assert (match["outcome"], match["why"], match["speedup"]) == ("unclear", "the tasks differ in shapes", None)
+    rows = list(csv.DictReader(command("show", REAL_RUN, "--against", TRAINING_RUN, "--csv").out.splitlines()))
+    assert [(row["task"], row["a_id"], row["b_id"]) for row in rows[::2]] == [
+        ("huber", "11", ""),
+        ("softmax", "14", "8"),
+    ]
+
+
+def test_the_command_that_an_attempt_gives_judges_it_again_on_the_runs_own_task(command, tmp_path, leaky_file):
+    write_kernel(tmp_path / "wrong", kernel(cuda=LEAKY_CUDA.replace("0.1f", "0.2f")))
+    options = ["--seed", "wrong", "--attempts", 0, "--batch", "--timeout", 45, "--scale", 0.5]
+    assert command("run", leaky_file, "--out", "my run", *options).status == 0
+    leaky_file.unlink()
+    shown = json.loads(command("show", "my run", 1, "--json").out)
+    assert shown["command"] == "kernelkiln eval 'my run' 1 --timeout 45"
+    again = command(*shlex.split(shown["command"])[1:], "--json")
+    assert (again.status, json.loads(again.out)["status"], shown["status"]) == (1, "incorrect", "incorrect")
+    assert json.loads(again.out)["scale"] == shown["verdict"]["scale"]
 
 
 def test_export(command, tmp_path):
@@ -133,6 +162,17 @@ def test_doctor_checks_each_part(command, endpoint):
         (["show", REAL_RUN, "99"], "no attempt 99"),
         (["show", REAL_RUN, "--json", "--csv"], "Give one of"),
         (["show", REAL_RUN, "--html", "nowhere/page.html"], "Cannot write"),
+        (["show", REAL_RUN, "9" * 30], "no attempt 999"),
+        (["show", REAL_RUN, "0"], "no attempt 0"),
+        (["show", REAL_RUN, "--html", CHECKOUT / "tests/data"], "Cannot write"),
+        (["show", REAL_RUN, "--diff"], "needs an attempt"),
+        (["show", REAL_RUN, 1, "--diff"], "has no parent"),
+        (["show", REAL_RUN, "--port", 8000], "needs --serve"),
+        (["show", REAL_RUN, "--against", "nowhere"], "no run at nowhere"),
+        (["show", REAL_RUN, 3, "--against", REAL_RUN], "not one attempt"),
+        (["show", REAL_RUN, "huber", "--against", TRAINING_RUN], "has no task huber"),
+        (["show", REAL_RUN, "--against", REAL_RUN, "--serve"], "--against prints"),
+        (["eval", REAL_RUN, 99], "no attempt 99"),
         (["eval", "huber"], "Give either"),
         (["eval", "huber", "nowhere"], "no kernel at nowhere"),
         (["eval", "--list", "nowhere.tsv"], "No such file"),
@@ -148,8 +188,9 @@ def test_bad_usage_is_one_message_and_status_2(command, arguments, words):
     assert words in done.err
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["show", REAL_RUN]])
-def test_help_and_show_load_neither_torch_nor_the_sdk(arguments):
+@pytest.mark.parametrize("arguments", [["--help"], ["show", REAL_RUN], ["show", REAL_RUN, "--html", "page.html"]])
+def test_help_and_show_load_neither_torch_nor_the_sdk(arguments, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "kernelkiln", *arguments], capture_output=True, text=True, check=True
     )

@@ -3,7 +3,8 @@ from samples import REAL_RUN, TRAINING_RUN
 
 import kernelkiln
 from kernelkiln.pipeline.replies.recorded import record
-from kernelkiln.runs.terminal import run_text
+from kernelkiln.runs.reader import open_board
+from kernelkiln.runs.screens import run_text
 from kernelkiln.tasks.finder import builtin_names
 
 
@@ -17,7 +18,7 @@ def test_playback_gives_the_real_runs_kernels_and_lineage_but_none_of_its_times(
     assert [own.kernel for own in played.attempts] == [own.kernel for own in real.attempts if own.origin != "tuned"]
     assert played.winner is None and not any(attempt.status == "needs_build" for attempt in played.attempts)
     assert all(attempt.label.startswith("recorded") for attempt in played.attempts[1:])
-    assert run_text(run).count(" recorded ") > len(played.attempts[1:])
+    assert run_text(open_board(run.folder)).count(" recorded ") > len(played.attempts[1:])
 
 
 def test_a_recorded_run_resumes_under_a_version_with_other_recordings(machine, tmp_path, monkeypatch):

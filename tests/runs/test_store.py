@@ -1,4 +1,5 @@
 import contextlib
+import json
 import shutil
 import sqlite3
 
@@ -7,7 +8,12 @@ from pydantic import ValidationError
 from samples import CHECKOUT, ENVIRONMENT, LEAKY, passed, run_with_seeds
 
 from kernelkiln import InputError, Verdict, open_run
+from kernelkiln.runs.entries import ENTRY_VERSION, Entry
+from kernelkiln.runs.reader import open_board
+from kernelkiln.runs.shapes import shapes_data
 from kernelkiln.runs.store import write_run
+
+FORMAT_3 = CHECKOUT / "tests/data/format-3.sqlite"
 
 
 def test_a_run_in_format_1_opens_whole():
@@ -34,19 +40,41 @@ def test_a_run_in_format_2_opens_whole():
     assert list(part.facts.shapes) == ["large", "small", "ragged", "tiny"] and not part.task.backward
 
 
-def test_a_writer_migrates_format_1_and_loses_nothing(tmp_path):
+def test_a_run_in_format_3_opens_whole():
+    run = open_run(FORMAT_3)
+    assert [(attempt.origin, attempt.status) for attempt in run.attempts] == [("seed", "passed"), ("model", "passed")]
+    assert run.attempt(2).prompt and run.attempt(2).reply and run.attempt(2).time_us == pytest.approx(54.41, abs=0.01)
+
+
+def test_stored_entries_are_what_this_version_works_out():
+    """If this fails, raise ENTRY_VERSION, and let a writer open the file."""
+    with contextlib.closing(sqlite3.connect(FORMAT_3)) as database:
+        rows = database.execute("SELECT version, record, shapes FROM entries ORDER BY attempt").fetchall()
+    for (version, record, shapes), attempt in zip(rows, open_run(FORMAT_3).attempts, strict=True):
+        fresh = Entry.of(attempt).model_dump_json(exclude_defaults=True), json.dumps(shapes_data(attempt.verdict))
+        assert version == ENTRY_VERSION
+        assert list(map(rounded, (record, shapes))) == list(map(rounded, fresh))
+
+
+def rounded(text):
+    return json.loads(text, parse_float=lambda digits: f"{float(digits):.9g}")
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_writer_migrates_an_earlier_format_and_loses_nothing(tmp_path, number):
     def layout(folder):
         with contextlib.closing(sqlite3.connect(folder / "run.sqlite")) as database:
             names = sorted(database.execute("SELECT name FROM sqlite_master"))
             columns = [database.execute(f"PRAGMA table_info({name})").fetchall() for (name,) in names]
             return names, columns, database.execute("PRAGMA user_version").fetchone()
 
-    file = shutil.copy(CHECKOUT / "tests/data/format-1.sqlite", tmp_path / "run.sqlite")
-    stored, before = file.read_bytes(), open_run(tmp_path)
+    file = shutil.copy(CHECKOUT / f"tests/data/format-{number}.sqlite", tmp_path / "run.sqlite")
+    stored, before, board = file.read_bytes(), open_run(tmp_path), open_board(tmp_path)
     assert file.read_bytes() == stored, "a reader changes nothing"
     with write_run(tmp_path), write_run(tmp_path / "new"):
         pass
-    assert open_run(tmp_path) == before
+    assert open_run(tmp_path) == before and open_board(tmp_path) == board
+    assert len(board.entries) == len(before.attempts)
     assert layout(tmp_path) == layout(tmp_path / "new")
 
 

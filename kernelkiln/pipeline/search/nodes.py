@@ -35,6 +35,7 @@ class Node:
     speedup: float | None
     shapes_us: tuple[float, ...]
     is_at_limit: bool
+    share_of_limit: float | None
     can_be_tuned: bool
     is_profiled: bool
     confirmed_in: int | None
@@ -66,6 +67,7 @@ class Node:
             speedup=attempt.speedup,
             shapes_us=attempt.shapes_us,
             is_at_limit=bool(results) and all(result.is_at_limit for result in results),
+            share_of_limit=verdict.share_of_limit if verdict else None,
             can_be_tuned=is_untuned and kernel is not None and is_tunable(kernel),
             is_profiled=verdict is not None and verdict.profile is not None,
             confirmed_in=attempt.confirmed_in,

@@ -1,0 +1,119 @@
+"""A run as its views need it: each task's entries, and where they stand."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from kernelkiln.records import Environment, Settings
+from kernelkiln.runs import standing
+from kernelkiln.runs.entries import Entry
+from kernelkiln.runs.spending import Spending, total_spending
+
+
+@dataclass(frozen=True)
+class TaskBoard:
+    name: str
+    error: str | None
+    stopped: str | None
+    entries: Mapping[int, Entry]
+    """By number, in order."""
+
+    @cached_property
+    def winner(self) -> Entry | None:
+        return standing.winner(list(self.entries.values()))
+
+    @cached_property
+    def ranking(self) -> list[Entry]:
+        return standing.ranking(list(self.entries.values()))
+
+    @property
+    def leader(self) -> Entry | None:
+        """The winner, or else the fastest."""
+        return next(iter(self.ranking), None)
+
+    @cached_property
+    def tied(self) -> dict[int, Entry]:
+        return {entry.id: entry for entry in standing.tied_with_first(self.ranking)}
+
+    @cached_property
+    def best_seed(self) -> Entry | None:
+        return next((entry for entry in self.ranking if entry.origin == "seed"), None)
+
+    @cached_property
+    def best_first(self) -> list[Entry]:
+        """By rank, then the rest in their order."""
+        rest = (entry for entry in self.entries.values() if entry.id not in self.ranks)
+        return [*(self.entries[number] for number in self.ranks), *rest]
+
+    @cached_property
+    def ranks(self) -> dict[int, int]:
+        """The leader shares its rank with all that it ties with. Each later rank is shared with its fastest's ties."""
+        ranks = {entry.id: 1 for entry in (*self.ranking[:1], *self.tied.values())}
+        head = None
+        for entry in [entry for entry in self.ranking if entry.id not in ranks]:
+            if head and standing.ties(entry, head):
+                ranks[entry.id] = ranks[head.id]
+            else:
+                head, ranks[entry.id] = entry, len(ranks) + 1
+        return ranks
+
+    @cached_property
+    def _holders(self) -> Counter[int]:
+        return Counter(self.ranks.values())
+
+    @cached_property
+    def statuses(self) -> Counter[str]:
+        return Counter(entry.status for entry in self.entries.values())
+
+    @cached_property
+    def spending(self) -> Spending:
+        return total_spending(self.entries.values())
+
+    def rank_of(self, entry: Entry) -> str:
+        """With "=" if it is shared."""
+        return f"{'=' * (self._holders[rank] > 1)}{rank}" if (rank := self.ranks.get(entry.id)) else ""
+
+    def place_of(self, entry: Entry) -> str:
+        if entry.same_as:
+            return f"copy of {entry.same_as}"
+        return "winner" if self.winner and entry.id == self.winner.id else "tie" if entry.id in self.tied else ""
+
+    def over_seed(self, entry: Entry) -> float | None:
+        return entry.over(self.best_seed.time_us if self.best_seed else None)
+
+    def source_of(self, entry: Entry) -> Entry:
+        """The attempt that wrote its code, which for a tuned kernel is its parent."""
+        return self.entries.get(entry.parent or 0, entry) if entry.origin == "tuned" else entry
+
+    def provenance(self, entry: Entry) -> str:
+        source = self.source_of(entry)
+        return entry.label if source is entry else f"{entry.label}: {source.label}"
+
+    def cautions(self, entry: Entry) -> list[str]:
+        """All that a reader should know before believing it. Every view shows these wherever it shows a figure."""
+        own = {"recorded": self.source_of(entry).recorded, "unconfirmed": entry.time_us and not entry.confirmed_in}
+        return [*(word for word, holds in own.items() if holds), *entry.marks]
+
+
+@dataclass(frozen=True)
+class Board:
+    folder: Path
+    settings: Settings
+    environment: Environment | None
+    tasks: Mapping[str, TaskBoard]
+    shapes_json: Mapping[int, str] = field(default_factory=dict)
+    """Each attempt's figures by shape, if they were asked for."""
+
+    @property
+    def name(self) -> str:
+        return self.folder.resolve().name
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        return sorted((entry for part in self.tasks.values() for entry in part.entries.values()), key=lambda e: e.id)
+
+    @cached_property
+    def spending(self) -> Spending:
+        return total_spending(self.entries)

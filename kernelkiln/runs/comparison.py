@@ -1,0 +1,70 @@
+"""Two runs, task by task. Times are compared only where they are of the same task in the same environment."""
+
+from typing import Literal, NamedTuple
+
+from kernelkiln.errors import InputError
+from kernelkiln.records import Task
+from kernelkiln.runs import standing
+from kernelkiln.runs.board import Board, TaskBoard
+from kernelkiln.runs.reader import Reader
+
+Outcome = Literal["faster", "slower", "same", "unclear"]
+# These change nothing that is judged.
+IGNORED_FIELDS = {"name", "description", "unscaled"}
+
+
+class Match(NamedTuple):
+    """Of the first run's leader against the second's."""
+
+    task: str
+    first: TaskBoard | None
+    second: TaskBoard | None
+    outcome: Outcome
+    why: str = ""
+    speedup: float | None = None
+
+
+class Comparison(NamedTuple):
+    first: Board
+    second: Board
+    matches: list[Match]
+
+
+def compare(first: Reader, second: Reader, task: str | None = None) -> Comparison:
+    if task is not None:
+        for reader in (first, second):
+            if reader.locate(task)[1] is not None:
+                raise InputError("--against compares runs or tasks, and not one attempt.")
+    ours, theirs = first.board(task), second.board(task)
+    machines = _machines(ours, theirs)
+    matches = []
+    for name in {**ours.tasks, **theirs.tasks}:
+        own, other = ours.tasks.get(name), theirs.tasks.get(name)
+        unlike = (_tasks(first.task(name), second.task(name)) or machines) if own and other else ""
+        matches.append(_match(name, own, other, unlike))
+    return Comparison(ours, theirs, matches)
+
+
+def _match(name: str, own: TaskBoard | None, other: TaskBoard | None, unlike: str) -> Match:
+    if not (own and other):
+        return Match(name, own, other, "unclear", f"only in {'A' if own else 'B'}")
+    ours, theirs = own.leader, other.leader
+    if not (ours and theirs):
+        return Match(name, own, other, "unclear", f"nothing passed in {'B' if ours else 'A' if theirs else 'either'}")
+    if unlike:
+        return Match(name, own, other, "unclear", unlike)
+    speedup = ours.over(theirs.time_us)
+    outcome: Outcome = "same" if standing.ties(ours, theirs) else "faster" if (speedup or 0) > 1 else "slower"
+    return Match(name, own, other, outcome, speedup=speedup)
+
+
+def _tasks(own: Task, other: Task) -> str:
+    changed = [name for name, value in own if name not in IGNORED_FIELDS and value != getattr(other, name)]
+    return f"the tasks differ in {', '.join(changed)}" if changed else ""
+
+
+def _machines(ours: Board, theirs: Board) -> str:
+    if not (ours.environment and theirs.environment):
+        return ""
+    changed = [name for name, value in ours.environment if value != getattr(theirs.environment, name)]
+    return f"the environments differ in {', '.join(changed)}" if changed else ""

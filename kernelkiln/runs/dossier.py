@@ -1,0 +1,127 @@
+"""One attempt with all that explains it: its task, its rivals, its parents and how to judge it again."""
+
+import difflib
+import re
+import shlex
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Settings, Task, Verdict
+from kernelkiln.runs.board import TaskBoard
+from kernelkiln.runs.entries import Entry
+
+# Finding the shortest diff takes time that grows with the square of the lines, or worse.
+MAX_DIFF_LINES = 4000
+KERNEL_FUNCTION = re.compile(r"__global__[^;{]{0,400}?\b(?!__)(\w+)\s*\((?=[^;{]{0,2000}?\{)")
+ATTRIBUTE = re.compile(r"__(?:launch_bounds|cluster_dims|maxnreg)__\s*\((?:[^()]|\([^()]{0,200}\)){0,200}\)")
+
+
+class Finding(NamedTuple):
+    state: Literal["passed", "failed", "doubt", "not done"]
+    name: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Dossier:
+    run: Path
+    settings: Settings
+    task: Task
+    part: TaskBoard
+    attempt: Attempt
+    parents: tuple[Attempt, ...]
+
+    @cached_property
+    def entry(self) -> Entry:
+        return Entry.of(self.attempt)
+
+    @property
+    def kernel_names(self) -> list[str]:
+        """Those that it was seen to launch, or else those in its source."""
+        verdict, kernel = self.attempt.verdict, self.attempt.kernel
+        results = verdict.results if verdict else ()
+        launched = [launch.kernel.partition("<")[0] for result in results for launch in result.launches]
+        source = "\n".join(kernel.files.values()) if kernel else ""
+        return list(dict.fromkeys(launched or KERNEL_FUNCTION.findall(ATTRIBUTE.sub("", source))))
+
+    @property
+    def command(self) -> str | None:
+        """Judges it again as the run did."""
+        if not self.attempt.kernel:
+            return None
+        timeout = ["--timeout", f"{self.settings.timeout:g}"] * (self.settings.timeout != DEFAULT_TIMEOUT)
+        sanitized = self.attempt.sanitizer or self.attempt.reason.startswith("compute-sanitizer")
+        words = ["kernelkiln", "eval", str(self.run), str(self.attempt.id), *timeout]
+        return shlex.join([*words, *["--sanitize"] * bool(sanitized)])
+
+    @cached_property
+    def diffs(self) -> dict[int, str]:
+        """Unified, against each parent that has code. Empty where nothing changed."""
+        return {
+            parent.id: _diff(parent, self.attempt) for parent in self.parents if parent.kernel and self.attempt.kernel
+        }
+
+    @property
+    def checks(self) -> list[Finding]:
+        """Only what the verdict itself records."""
+        if not (verdict := self.attempt.verdict):
+            return []
+        advice = [Finding("doubt", "Emulation", words) for words in verdict.advice]
+        if verdict.refused:
+            where = " in emulation on the CPU" * verdict.emulated
+            return [Finding("failed", verdict.status.replace("_", " ").capitalize() + where, verdict.reason), *advice]
+        if not verdict.results:
+            return [Finding("not done", "Judged on a GPU", verdict.reason), *advice]
+        return [
+            Finding("passed", "Correct", verdict.reason),
+            *_probes(verdict),
+            _confirmation(verdict),
+            _sanitizer(verdict),
+            *(Finding("doubt", "Note", note) for note in verdict.notes),
+        ]
+
+
+def _probes(verdict: Verdict) -> list[Finding]:
+    def named(*outcomes: str) -> str:
+        found = (probe for probe in verdict.probes if probe.outcome in outcomes)
+        return "; ".join(probe.name + f" ({probe.detail})" * (probe.outcome in ("wrong", "crashed")) for probe in found)
+
+    findings = [
+        Finding("passed", "Right outside the task", named("right")),
+        Finding("passed", "Declines outside the task", named("declined")),
+        Finding("doubt", "Silently wrong outside the task", named("wrong")),
+        Finding("doubt", "Crashes outside the task", named("crashed")),
+        Finding("not done", "Not probed", named("not_tried")),
+    ]
+    return [finding for finding in findings if finding.detail]
+
+
+def _confirmation(verdict: Verdict) -> Finding:
+    if verdict.confirmed_in:
+        return Finding("passed", "Confirmed", "Timed again in a new process, turn about with the fastest baseline.")
+    return Finding("not done", "Unconfirmed", "Timed once. Only a task's leaders are timed again.")
+
+
+def _sanitizer(verdict: Verdict) -> Finding:
+    if not (found := verdict.sanitizer):
+        return Finding("not done", "Sanitizer", "compute-sanitizer runs only on kernels that an export would ship.")
+    return Finding("passed" if found.state == "passed" else "doubt", "Sanitizer", found.detail)
+
+
+def _diff(parent: Attempt, child: Attempt) -> str:
+    assert parent.kernel and child.kernel
+    lines: list[str] = []
+    for name in dict.fromkeys([*child.kernel.files, *parent.kernel.files]):
+        before, after = (_lines(kernel.files.get(name, "")) for kernel in (parent.kernel, child.kernel))
+        names = f"attempt-{parent.id}/{name}", f"attempt-{child.id}/{name}"
+        if before != after and max(len(before), len(after)) > MAX_DIFF_LINES:
+            lines.append(f"{name} differs, and has over {MAX_DIFF_LINES:,} lines, which is too long to compare.")
+        else:
+            lines += difflib.unified_diff(before, after, *names, lineterm="")
+    return "\n".join(lines)
+
+
+def _lines(text: str) -> list[str]:
+    return text.removesuffix("\n").split("\n") if text else []

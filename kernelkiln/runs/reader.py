@@ -1,0 +1,97 @@
+"""Reads no more of a run than a view needs, and changes nothing."""
+
+import contextlib
+import json
+from collections import defaultdict
+from pathlib import Path
+
+from kernelkiln.records import Task
+from kernelkiln.runs.board import Board, TaskBoard
+from kernelkiln.runs.dossier import Dossier
+from kernelkiln.runs.entries import ENTRY_VERSION, Entry
+from kernelkiln.runs.run import no_attempt, no_task
+from kernelkiln.runs.shapes import shapes_data
+from kernelkiln.runs.store import Store, run_file
+
+FIRST_WITH_ENTRIES = 3
+# SQLite's integers have one more.
+MAX_DIGITS = 18
+
+
+def read_run(path: Path) -> "contextlib.closing[Reader]":
+    return contextlib.closing(Reader(path))
+
+
+def open_board(path: Path) -> Board:
+    with read_run(path) as reader:
+        return reader.board()
+
+
+class Reader(Store):
+    def __init__(self, path: Path) -> None:
+        super().__init__(run_file(path))
+        self.path = self.folder if path.is_dir() else path
+        """What names the run in a command."""
+
+    def locate(self, word: str) -> tuple[str, int | None]:
+        """The task that a user's word names, and the attempt if it is a number. A task's name comes first."""
+        if word in (names := self.task_names):
+            return word, None
+        if not word.isdecimal():
+            raise no_task(self.path, word, names)
+        return self.task_of(word), int(word)
+
+    def task_of(self, number: str) -> str:
+        fits = number.isdecimal() and len(number) <= MAX_DIGITS
+        for row in self._rows("SELECT task FROM attempts WHERE id = ?", int(number)) if fits else ():
+            return str(row["task"])
+        raise no_attempt(self.path, number, self._rows("SELECT count(*) AS count FROM attempts")[0]["count"])
+
+    def task(self, name: str) -> Task:
+        with self._translated_errors():
+            return Task.model_validate_json(self._rows("SELECT spec FROM tasks WHERE name = ?", name)[0]["spec"])
+
+    def board(self, task: str | None = None, shapes: bool = False) -> Board:
+        """Of one task, or of all. A writer waits only while the rows are fetched."""
+        if task is not None and task not in (names := self.task_names):
+            raise no_task(self.path, task, names)
+        with self.transaction():
+            settings, environment = self.settings, self.environment
+            stopped = "stopped" if self.format > 1 else "NULL"
+            query = f"SELECT name, error, {stopped} FROM tasks WHERE coalesce(name = ?, 1) ORDER BY rowid"
+            tasks = self._db.execute(query, (task,)).fetchall()
+            rows = self._entry_rows(task, shapes)
+        entries: dict[str, dict[int, Entry]] = defaultdict(dict)
+        figures = {}
+        with self._translated_errors():
+            for number, record, stored in rows:
+                if record:
+                    entry = Entry.model_validate_json(record)
+                else:
+                    entry = Entry.of(attempt := self.attempt(number))
+                    stored = json.dumps(shapes_data(attempt.verdict)) if shapes else None
+                entries[entry.task][number] = entry
+                if stored:
+                    figures[number] = stored
+        parts = {name: TaskBoard(name, error, stopped, entries[name]) for name, error, stopped in tasks}
+        return Board(self.path, settings, environment, parts, figures)
+
+    def dossier(self, number: int, part: TaskBoard | None = None) -> Dossier:
+        """`part` is its task's board, if that has been read."""
+        with self.transaction():
+            name = self.task_of(str(number))
+            attempt = self.attempt(number)
+            parents = tuple(self.attempt(parent) for parent in (attempt.parent, attempt.other_parent) if parent)
+            task, settings = self.task(name), self.settings
+        return Dossier(self.path, settings, task, part or self.board(name).tasks[name], attempt, parents)
+
+    def _entry_rows(self, task: str | None, shapes: bool) -> list[tuple[int, str | None, str | None]]:
+        """Every attempt, with its entry if that is stored. Attempts are large, so only their index is read."""
+        where, values = ("", ()) if task is None else ("WHERE task = ?", (task,))
+        numbers = sorted(number for (number,) in self._db.execute(f"SELECT id FROM attempts {where}", values))
+        stored = {}
+        if self.format >= FIRST_WITH_ENTRIES:
+            among = where and f"AND attempt IN (SELECT id FROM attempts {where})"
+            query = f"SELECT attempt, record, {'shapes' if shapes else 'NULL'} FROM entries WHERE version = ? {among}"
+            stored = {row[0]: row for row in self._db.execute(query, (ENTRY_VERSION, *values))}
+        return [stored.get(number) or (number, None, None) for number in numbers]

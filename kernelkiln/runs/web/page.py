@@ -1,0 +1,92 @@
+"""A run as one HTML file that needs nothing else. Each view in it is compressed, and unpacked when it is opened."""
+
+import base64
+import gzip
+import itertools
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from kernelkiln.errors import InputError
+from kernelkiln.runs.board import Board
+from kernelkiln.runs.causes import failures
+from kernelkiln.runs.reader import Reader
+from kernelkiln.runs.store import RUN_FILE
+from kernelkiln.runs.web import views
+
+# The first bounds the time that writing takes. Under the second, the file can still go by mail.
+MAX_KERNELS, MAX_BYTES = 500, 18 * 2**20
+ABSENT = "absent"
+SQLITE_HEADER = b"SQLite format 3\0"
+
+
+def write_page(file: Path, reader: Reader, task: str | None = None, number: int | None = None) -> list[str]:
+    """Of one task or of all, opening at that task or attempt. Returns the words for what it left out."""
+    try:
+        if _is_a_run(file):
+            raise InputError(f"{file} is a run, and the page would overwrite it.")
+        if not file.parent.is_dir():
+            raise InputError(f"Cannot write {file}: there is no folder {file.parent}.")
+        page, left_out = run_page(reader, task, number)
+        file.write_text(page, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error.strerror}.") from None
+    return left_out
+
+
+def run_page(reader: Reader, task: str | None = None, number: int | None = None) -> tuple[str, list[str]]:
+    board = reader.board(task)
+    packed: dict[str, str] = {}
+    size = 0
+    for key, view in _views(reader, board, number):
+        if size + len(content := _pack(view)) > MAX_BYTES:
+            break
+        packed[key], size = content, size + len(content)
+    left_out = _left_out(board, set(packed))
+    run = shlex.quote(str(board.folder))
+    words = " ".join(left_out) or f"It holds {'the whole run' if task is None else 'one task'}, and no such view."
+    packed[ABSENT] = _pack(
+        views.message_view("Not in this file", f"{words} For all of it: kernelkiln show {run} --serve")
+    )
+    start = "" if task is None else views.key_of(task, number)
+    return views.page(board.name, views.overview(board, left_out), start=start, packed=packed), left_out
+
+
+def _views(reader: Reader, board: Board, first: int | None) -> Iterator[tuple[str, str]]:
+    """The most wanted first."""
+    parts = list(board.tasks.values())
+    for part in parts:
+        yield views.key_of(part.name), views.task_view(reader, board, part)
+    wanted = itertools.chain(
+        (entry for entry in board.entries if entry.id == first),
+        (part.leader for part in parts),
+        (cause.attempts[0] for group in failures(board.entries) for cause in group.causes[: views.MAX_CAUSES]),
+        itertools.chain.from_iterable(itertools.zip_longest(*(part.best_first for part in parts))),
+    )
+    for number, task in itertools.islice({entry.id: entry.task for entry in wanted if entry}.items(), MAX_KERNELS):
+        yield views.key_of(task, number), views.kernel_view(reader.dossier(number, board.tasks[task]))
+
+
+def _left_out(board: Board, keys: set[str]) -> list[str]:
+    tasks = sum(views.key_of(name) not in keys for name in board.tasks)
+    attempts = sum(views.key_of(entry.task, entry.id) not in keys for entry in board.entries)
+    words = []
+    if attempts:
+        words.append(
+            f"To stay small, this file leaves out the code, prompts and verdicts of {attempts:,} of "
+            f"{len(board.entries):,} attempts. It keeps each task's best first, and an example of each common failure."
+        )
+    if tasks:
+        words.append(f"It leaves out the rankings of the last {tasks:,} of {len(board.tasks):,} tasks.")
+    return words
+
+
+def _pack(view: str) -> str:
+    return base64.b64encode(gzip.compress(view.encode(errors="backslashreplace"), 6, mtime=0)).decode()
+
+
+def _is_a_run(file: Path) -> bool:
+    if file.name == RUN_FILE or not file.is_file():
+        return file.name == RUN_FILE
+    with file.open("rb") as existing:
+        return existing.read(len(SQLITE_HEADER)) == SQLITE_HEADER

@@ -1,0 +1,123 @@
+"""The overview, a task and a kernel as fragments of HTML, and the page that holds one."""
+
+import base64
+import functools
+import hashlib
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+import jinja2
+from markupsafe import Markup
+
+from kernelkiln.runs import lineage
+from kernelkiln.runs.board import Board, TaskBoard
+from kernelkiln.runs.causes import failures
+from kernelkiln.runs.dossier import Dossier
+from kernelkiln.runs.entries import Entry
+from kernelkiln.runs.reader import Reader
+from kernelkiln.runs.spending import amount
+from kernelkiln.runs.tables import counted, figure, share
+from kernelkiln.runs.terminal import plain
+from kernelkiln.runs.totals import Totals
+from kernelkiln.runs.web import charts, listings
+from kernelkiln.runs.web.downloads import downloads
+
+TEMPLATES = Path(__file__).with_name("templates")
+OVERVIEW, TASK, ATTEMPT = "overview", "task-", "attempt-"
+# A browser is slow to lay out and sort many more rows.
+MAX_ROWS, MAX_RELATED, MAX_CAUSES = 500, 20, 3
+# Of a kernel's ancestors, and of its children.
+MAX_KIN = 8
+
+
+def key_of(task: str | None, number: int | None = None) -> str:
+    return f"{ATTEMPT}{number}" if number else OVERVIEW if task is None else TASK + task
+
+
+def address_of(task: str | None, number: int | None = None) -> str:
+    return f"#{quote(key_of(task, number), safe='')}"
+
+
+def overview(board: Board, left_out: Sequence[str] = ()) -> Markup:
+    return _render("overview", board=board, totals=Totals.of(board), left_out=left_out)
+
+
+def task_view(reader: Reader, board: Board, part: TaskBoard) -> Markup:
+    leader = part.leader and reader.attempt(part.leader.id)
+    return _render(
+        "task",
+        board=board,
+        part=part,
+        task=reader.task(part.name),
+        verdict=leader and leader.verdict,
+        fastest=_fastest_by_shape(part),
+        history=charts.history(part),
+        knots=charts.tree(part),
+    )
+
+
+def kernel_view(dossier: Dossier) -> Markup:
+    part, entry = dossier.part, dossier.entry
+    related = part.best_first[: min(MAX_RELATED, len(part.ranks))]
+    ancestors = sorted(lineage.ancestry(entry, part.entries) - {entry.id})
+    return _render(
+        "kernel",
+        dossier=dossier,
+        part=part,
+        entry=entry,
+        downloads=downloads(dossier),
+        related=related + [entry] * (entry.id in part.ranks and all(other.id != entry.id for other in related)),
+        ancestors=[part.entries[number] for number in ancestors],
+        children=[other for other in part.entries.values() if entry.id in (other.parent, other.other_parent)],
+    )
+
+
+def message_view(title: str, words: str) -> Markup:
+    return _render("message", title=title, words=words)
+
+
+def page(name: str, first: Markup, version: str = "", start: str = "", packed: Mapping[str, str] | None = None) -> str:
+    """With a `version` it asks its server for views, and otherwise it finds them in `packed`."""
+    style, script = (Markup((TEMPLATES / f"viewer.{kind}").read_text(encoding="utf-8")) for kind in ("css", "js"))
+    policy = (
+        f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'; img-src data:; "
+        f"base-uri 'none'; form-action 'none'" + "; connect-src 'self'" * bool(version)
+    )
+    template = _templates().get_template("page.html.j2")
+    values = {"policy": policy, "style": style, "script": script, "packed": packed or {}}
+    return template.render(name=plain(name), first=first, version=version, start=start, **values)
+
+
+def _fastest_by_shape(part: TaskBoard) -> list[Entry]:
+    shapes = len(part.leader.shapes_us) if part.leader else 0
+    timed = [entry for entry in part.ranking if len(entry.shapes_us) == shapes]
+    return [min(timed, key=lambda entry: entry.shapes_us[place]) for place in range(shapes)]
+
+
+def _render(view: str, **values: object) -> Markup:
+    """Control characters and overrides of direction are spelt out, since they can hide what code does."""
+    return Markup(plain(_templates().get_template(f"{view}.html.j2").render(values).replace("\r\n", "\n")))
+
+
+def _digest(text: str) -> str:
+    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.filters |= {"figure": figure, "share": share, "counted": counted, "amount": amount}
+    templates.filters |= {"grouped": "{:,}".format, "argument": lambda word: shlex.quote(str(word))}
+    templates.globals |= {"address_of": address_of, "failures": failures, "interval_scale": charts.interval_scale}
+    templates.globals |= {"code_lines": listings.code_lines, "diff_lines": listings.diff_lines}
+    templates.globals |= {"MAX_ROWS": MAX_ROWS, "MAX_CAUSES": MAX_CAUSES, "MAX_KIN": MAX_KIN}
+    return templates

@@ -1,0 +1,182 @@
+import contextlib
+import json
+import sqlite3
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from staged_runs import ENVIRONMENT, mixed_run, refused, staged, timed, won
+
+from kernelkiln import InputError, open_run
+from kernelkiln.records import Attempt
+from kernelkiln.runs import lineage, standing
+from kernelkiln.runs.board import TaskBoard
+from kernelkiln.runs.causes import MAX_CAUSE, cause_of, failures
+from kernelkiln.runs.entries import Entry
+from kernelkiln.runs.reader import open_board, read_run
+from kernelkiln.runs.shapes import shapes_data
+from kernelkiln.runs.store import Store, write_run
+from kernelkiln.runs.totals import Totals
+
+ELSEWHERE = ENVIRONMENT.model_copy(update={"torch": "3"})
+
+
+def entry(number, verdict=None, **fields):
+    return Entry.of(Attempt(id=number, task="t", origin="model", verdict=verdict, **fields))
+
+
+def board_of(*verdicts):
+    return TaskBoard("t", None, None, {n: entry(n, verdict) for n, verdict in enumerate(verdicts, start=1)})
+
+
+def change(stage, kind, pick):
+    numbers = sorted(stage.store.requests())
+    number = numbers[pick % len(numbers)] if numbers else stage.attempt("t")
+    verdicts = [timed(pick + 1), won(pick + 1), refused(), timed(pick + 1, ELSEWHERE), refused(environment=None)]
+    match kind:
+        case "add":
+            stage.attempt(f"t{pick % 2}")
+        case "copy":
+            original = stage.store.attempt(number)
+            stage.attempt(original.task, same_as=original.same_as or number)
+        case "judge":
+            stage.store.add_verdict(number, verdicts[pick % len(verdicts)])
+        case "edit":
+            stage.store.update_attempt(number, idea=f"Idea {pick}.")
+        case "move":
+            stage.store.set_environment([ENVIRONMENT, ELSEWHERE][pick % 2])
+        case "fail":
+            with contextlib.suppress(KeyError), stage.store.transaction():
+                stage.attempt("lost", timed(1))
+                raise KeyError
+
+
+@given(st.lists(st.tuples(st.sampled_from(["add", "copy", "judge", "edit", "move", "fail"]), st.integers(0, 20))))
+def test_entries_agree_with_the_whole_records_after_any_writes(changes):
+    with tempfile.TemporaryDirectory() as name:
+        with staged(folder := Path(name)) as stage:
+            stage.store._db.execute("PRAGMA synchronous = OFF")
+            for kind, pick in changes:
+                change(stage, kind, pick)
+        attempts = open_run(folder).attempts
+        with read_run(folder) as reader:
+            reader.attempt = None  # so that no entry can be worked out in place of a stored one
+            board = reader.board(shapes=True)
+    assert board.entries == list(map(Entry.of, attempts))
+    assert board.shapes_json == {found.id: json.dumps(shapes_data(found.verdict)) for found in attempts}
+
+
+def test_entries_of_another_version_are_ignored_and_a_writer_replaces_them(tmp_path, monkeypatch):
+    before = open_board(mixed_run(tmp_path))
+    with contextlib.closing(sqlite3.connect(tmp_path / "run.sqlite", isolation_level=None)) as database:
+        database.execute("UPDATE entries SET version = 0, record = '{}' WHERE attempt % 2")
+    assert open_board(tmp_path) == before
+    with write_run(tmp_path):
+        pass
+    monkeypatch.delattr(Store, "attempt")
+    assert open_board(tmp_path) == before
+
+
+def test_a_damaged_entry_says_so(tmp_path):
+    with contextlib.closing(sqlite3.connect(mixed_run(tmp_path) / "run.sqlite", isolation_level=None)) as database:
+        database.execute("UPDATE entries SET record = '{'")
+    with pytest.raises(InputError, match="damaged"):
+        open_board(tmp_path)
+
+
+def test_a_rank_is_shared_only_where_intervals_overlap():
+    part = board_of(timed(100), won(101), timed(102), timed(110), timed(111), timed(130), refused())
+    assert [(found.id, part.rank_of(found), part.place_of(found)) for found in part.best_first] == [
+        (2, "=1", "winner"),
+        (1, "=1", "tie"),
+        (3, "=1", "tie"),
+        (4, "=4", ""),
+        (5, "=4", ""),
+        (6, "6", ""),
+        (7, "", ""),
+    ]
+
+
+@given(st.lists(st.floats(90, 110), min_size=1, max_size=20))
+def test_each_kernel_ties_with_the_first_of_its_rank_and_not_with_the_one_before(times_us):
+    part = board_of(*map(timed, times_us))
+    heads = {}
+    for place, found in enumerate(part.best_first, start=1):
+        if (rank := part.ranks[found.id]) not in heads:
+            assert rank == place and not (heads and standing.ties(found, heads[max(heads)]))
+        assert standing.ties(found, heads.setdefault(rank, found))
+
+
+def test_totals_count_failed_tasks_and_only_winners(tmp_path):
+    totals = Totals.of(open_board(mixed_run(tmp_path)))
+    assert (totals.tasks, totals.tasks_with_winner, totals.seed_winners, totals.waiting) == (5, 2, 1, 2)
+    assert (totals.replies_passed, totals.replies_judged, totals.correctness_rate) == (4, 8, 0.5)
+    assert (totals.geomean, totals.geomean_of_winners) == pytest.approx((4**0.2, 2))
+    assert list(totals.share_above.values()) == [0.2] * 5 + [0]
+
+
+def test_a_winner_that_ties_with_pytorch_is_not_above_it(tmp_path):
+    with staged(tmp_path) as stage:
+        stage.attempt("t", won(9.9))
+    totals = Totals.of(open_board(tmp_path))
+    assert totals.geomean > 1 and totals.share_above["1"] == 0
+
+
+def test_without_a_gpu_there_is_no_rate_to_give(tmp_path):
+    with staged(tmp_path, None) as stage:
+        stage.attempt("t", refused("compile_error", environment=None))
+    totals = Totals.of(open_board(tmp_path))
+    assert (totals.correctness_rate, totals.geomean, totals.replies_judged) == (None, None, 1)
+
+
+def test_what_was_tuned_from_a_recorded_reply_is_marked_recorded(tmp_path):
+    with staged(tmp_path) as stage:
+        stage.attempt("t", won(4), "tuned", parent=stage.attempt("t", timed(5), source="recorded"))
+    part = open_board(tmp_path).tasks["t"]
+    assert [part.cautions(found) for found in part.best_first] == [["recorded"], ["recorded", "unconfirmed"]]
+
+
+@pytest.mark.parametrize(
+    ("status", "reason", "cause"),
+    [
+        (
+            "compile_error",
+            'x\nkernel.cu(31): error: identifier "a" is undefined\n  a = 1;',
+            "identifier … is undefined",
+        ),
+        (
+            "incorrect",
+            "At shape large, on inputs scaled by 0.001: The output is wrong in 3 of 64 values, from index [0, 1] to [3]",
+            "The output is wrong in … of … values",
+        ),
+        ("incorrect", "At shape a: The output is wrong: got 1e-05, expected -2.5.", "The output is wrong"),
+        ("timeout", "It did not finish within 0.5 s.", "It did not finish within … s"),
+        ("rejected", "It needs float32. More follows.", "It needs float32"),
+        (
+            "rejected",
+            "compute-sanitizer's racecheck found a fault:\nRace",
+            "compute-sanitizer's racecheck found a fault",
+        ),
+        ("crashed", "", "No reason given"),
+    ],
+)
+def test_a_cause_drops_what_varies(status, reason, cause):
+    assert cause_of(entry(1, refused(status, reason))) == cause
+
+
+@given(st.lists(st.text(max_size=300), max_size=6))
+def test_every_failure_has_one_short_cause(reasons):
+    groups = failures([*(entry(n, refused(reason=why)) for n, why in enumerate(reasons)), entry(99, timed(1))])
+    causes = [cause for group in groups for cause in group.causes]
+    assert sorted(found.id for cause in causes for found in cause.attempts) == list(range(len(reasons)))
+    assert all(0 < len(cause.words) <= MAX_CAUSE and "\n" not in cause.words for cause in causes)
+
+
+def test_a_chain_of_any_length_can_be_walked():
+    chain = {
+        n: Entry(id=n, task="t", origin="model", status="", label="", parent=n - 1 or None) for n in range(1, 3001)
+    }
+    assert [branch.depth for branch in lineage.walk(chain.values())] == list(range(3000))
+    assert lineage.ancestry(chain[3000], chain) == set(chain)

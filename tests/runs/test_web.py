@@ -1,0 +1,111 @@
+import html
+import http.client
+import re
+import shutil
+
+import pytest
+from browsers import serving
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import CHECKOUT
+from staged_runs import mixed_run, refused, staged, timed, won
+
+from kernelkiln import InputError, SetupError
+from kernelkiln.runs.reader import open_board, read_run
+from kernelkiln.runs.web import charts, page, views
+from kernelkiln.runs.web.listings import code_lines
+from kernelkiln.runs.web.server import run_server
+
+
+def get(server, path="/", **headers):
+    connection = http.client.HTTPConnection(*server.server_address)
+    connection.request("GET", path, headers=headers)
+    response = connection.getresponse()
+    return response.read().decode() if response.status == 200 else response.status
+
+
+def written(folder, *part):
+    with read_run(folder) as reader:
+        text, left_out = page.run_page(reader, *part)
+    return re.findall(r'data-view="([^"]*)"', text), left_out, text
+
+
+def test_the_server_answers_this_machine_alone_and_gives_no_file(tmp_path):
+    with serving(mixed_run(tmp_path)) as server:
+        assert server.server_address[0] == "127.0.0.1" and "<h1>Overview" in get(server, Host="localhost:8000")
+        assert [get(server, "/run.sqlite"), get(server, Host="example.invalid")] == [404, 403]
+        assert "Did you mean fast?" in get(server, "/view/task-fst")
+        assert all("has no attempt" in get(server, f"/view/attempt-{word}") for word in ("99", "x", "9" * 30, ""))
+        with pytest.raises(SetupError, match=f"port {server.server_port}"):
+            run_server(tmp_path, server.server_port)
+        (tmp_path / "run.sqlite").unlink()
+        assert get(server) == get(server, "/version") == 503
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_every_view_of_every_format_is_in_its_file_and_the_run_is_unchanged(tmp_path, number):
+    file = shutil.copy(CHECKOUT / f"tests/data/format-{number}.sqlite", tmp_path / "old.sqlite")
+    before, board = file.read_bytes(), open_board(file)
+    keys, left_out, _ = written(file)
+    assert len(keys) == len(board.tasks) + len(board.entries) + 1 and not left_out
+    assert file.read_bytes() == before and list(tmp_path.iterdir()) == [file]
+
+
+def test_a_large_file_keeps_the_best_and_says_what_it_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "MAX_KERNELS", 5)
+    keys, (words,), text = written(mixed_run(tmp_path))
+    assert keys[5:-1] == [f"attempt-{number}" for number in (3, 7, 9, 2, 8)]
+    assert "7 of 12 attempts" in words and words in html.unescape(text)
+    monkeypatch.setattr(page, "MAX_KERNELS", 1)
+    assert written(tmp_path, "fast", 6)[0] == ["task-fast", "attempt-6", "absent"]
+    monkeypatch.setattr(page, "MAX_BYTES", 0)
+    assert "last 5 of 5 tasks" in written(tmp_path)[1][1]
+
+
+def test_a_large_task_says_what_its_view_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(charts, "MAX_DOTS", 10)
+    monkeypatch.setattr(charts, "MAX_TREE_NODES", 10)
+    with staged(tmp_path) as stage, stage.store.transaction():
+        for place in range(views.MAX_ROWS + 1):
+            stage.attempt("t", won(2) if place == 333 else timed(9), parent=place or None)
+    with read_run(tmp_path) as reader:
+        part = (board := reader.board()).tasks["t"]
+        text = views.task_view(reader, board, part)
+    assert "first 500 of 501" in text and "11 of 501 attempts are drawn" in text and "best 10 of 501" in text
+    assert list(charts.tree(part)) == list(range(325, 335))
+
+
+def test_a_page_never_overwrites_a_run_by_any_name(tmp_path):
+    copy = shutil.copy(mixed_run(tmp_path) / "run.sqlite", tmp_path / "kept.db")
+    with read_run(tmp_path) as reader, pytest.raises(InputError, match="is a run"):
+        page.write_page(copy, reader)
+    assert len(open_board(copy).entries) == 12
+
+
+def test_the_history_draws_the_best_so_far_between_baselines_and_floor(tmp_path):
+    with staged(tmp_path) as stage:
+        for verdict in (timed(10), refused(), timed(5000), won(2)):
+            stage.attempt("t", verdict)
+    chart = charts.history(open_board(tmp_path).tasks["t"])
+    first, failed, slow, best = chart.dots
+    eager, compiled, floor = (level.y for level in chart.levels)
+    assert 0 < eager < compiled == first.y < best.y < floor < 100 and failed.y is None and slow.is_cut
+    assert chart.steps == [(first.x, first.y), (best.x, first.y), (best.x, best.y), (100, best.y)]
+
+
+@given(st.lists(st.floats(1e-3, 1e8), min_size=1, max_size=5))
+def test_a_scale_holds_its_values_and_has_a_few_ticks(values):
+    scale = charts.Scale.around(values)
+    assert all(0 < scale.at(value) < 100 for value in values)
+    assert 1 <= len(scale.ticks) <= charts.MAX_TICKS and all(scale.low <= tick <= scale.high for tick in scale.ticks)
+
+
+PIECES = st.sampled_from(
+    ["/*", "*/", '"', "'''", "\n", "\\\n", "<b>", "&lt;", "#if 0", "int x(", "\t", "é", "\f", "\ufeff"]
+)
+
+
+@given(st.sampled_from(["kernel.cu", "model.py"]), st.lists(PIECES).map("".join))
+def test_highlighting_changes_no_character(name, text):
+    lines = [html.unescape(re.sub(r"</?span[^>]*>", "", str(line))) for line in code_lines(name, text)]
+    assert lines == text.removesuffix("\n").split("\n")

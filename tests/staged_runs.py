@@ -1,0 +1,97 @@
+"""Runs written straight into a store, with made-up verdicts, for tests of what shows them."""
+
+import contextlib
+
+import samples
+from samples import passed
+from scripted_pool import TASK, outcome
+
+from kernelkiln.records import JUDGE_VERSION, Prompt, Reply, Sanitized, Task, Verdict
+from kernelkiln.runs.store import write_run
+
+ENVIRONMENT = samples.ENVIRONMENT.model_copy(update={"judge": JUDGE_VERSION})
+SANITIZED = Sanitized(state="passed", detail="It found nothing.")
+# Text that a page, a terminal or a spreadsheet might obey.
+WORDS = '=HYPERLINK("x") </script><script>alert(1)</script><img src=x onerror=alert(1)> [bold]\x1b[2J\u202e {{ 7 * 7 }}'
+
+
+def timed(time_us, environment=ENVIRONMENT, **fields):
+    """Against eager at 20 µs, and torch.compile at 12 and, tuned, 10."""
+    verdict = passed(time_us, environment=environment)
+    (result,) = verdict.results
+    (rival,) = passed(10).results
+    rivals = {"baselines_us": {"eager": 20, "compile": 12, "tuned": 10}, "fastest_baseline": rival.timing}
+    return verdict.model_copy(update={"results": (result.model_copy(update=rivals),), **fields})
+
+
+def won(time_us, **fields):
+    return timed(time_us, confirmed_in=1, sanitizer=SANITIZED, **fields)
+
+
+def refused(status="incorrect", reason="The output is wrong.", **fields):
+    return Verdict(**{"status": status, "reason": reason, "environment": ENVIRONMENT} | fields)
+
+
+class Stage:
+    def __init__(self, store):
+        self.store = store
+
+    def task(self, name, expression="x.relu()", error=None, **fields):
+        self.store.put_task(Task(**{"name": name, "source": TASK.format(expression)} | fields), error=error)
+
+    def attempt(self, task, verdict=None, origin="model", source="endpoint", **columns):
+        if task not in self.store.task_names:
+            self.task(task)
+        own = {"kernel": outcome(1, mark=verdict and int(verdict.time_us or 0)), "idea": "An idea."}
+        if origin == "model":
+            counts = {"prompt_tokens": 1000, "completion_tokens": 200, "cost": 0.25, "temperature": 0.7}
+            own |= {"model": "m", "intent": "speed_up" if columns.get("parent") else "propose"}
+            own["prompt"] = Prompt(system="The rules.", user="The task.")
+            own["reply"] = Reply(text="The answer.", source=source, model="m", **counts)
+        number = self.store.add_attempt(task, origin, **own | columns)
+        if verdict:
+            self.store.add_verdict(number, verdict)
+        return number
+
+
+@contextlib.contextmanager
+def staged(folder, environment=ENVIRONMENT):
+    with write_run(folder) as store:
+        if environment:
+            store.set_environment(environment)
+        yield Stage(store)
+
+
+def mixed_run(folder):
+    """Each state that a task and an attempt can be in."""
+    with staged(folder) as stage, stage.store.transaction():
+        stage.attempt("fast", timed(8), "seed", idea="plain")
+        stage.attempt("fast", refused("compile_error", 'kernel.cu(3): error: identifier "foo" is undefined'))
+        stage.attempt("fast", won(2.5), parent=2, intent="repair")
+        stage.attempt("fast", timed(2.52), parent=3, other_parent=1, intent="merge")
+        stage.attempt("fast", same_as=3, parent=3)
+        stage.attempt("fast", parent=3, reply=None, kernel=None, idea="")
+        stage.attempt("level", won(10), "seed", idea="plain")
+        stage.attempt("level", kernel=None, no_code="The reply held no fenced block.")
+        stage.attempt("leading", timed(5), source="recorded")
+        stage.attempt("failing", refused("compile_error", 'kernel.cu(9): error: identifier "bar" is undefined'))
+        stage.attempt("failing", refused(environment=None, emulated=True))
+        stage.attempt("failing", refused("needs_gpu", "It builds.", environment=None, emulated=True))
+        stage.task("broken", error="task.py has no Model.", source="")
+    return folder
+
+
+def wordy_run(folder):
+    """With WORDS wherever a user, a model or a kernel can put text."""
+    with staged(folder) as stage:
+        stage.task(WORDS, f"x  # {WORDS}", description=WORDS, shapes=[{"name": WORDS, "sizes": {"mode": WORDS}}])
+        kernel = outcome(1).model_copy(update={"files": {"kernel.cu": f"// {WORDS}\n{WORDS}", "model.py": WORDS}})
+        reply = Reply(text=WORDS, reasoning=WORDS, source="batch", model=WORDS)
+        texts = {"idea": WORDS, "prompt": Prompt(system=WORDS, user=WORDS), "reply": reply, "model": WORDS}
+        verdict = won(4, reason=WORDS, notes=(WORDS,))
+        result = verdict.results[0].model_copy(update={"shape": WORDS, "diagnosis": (WORDS,)})
+        stage.attempt(WORDS, refused("crashed", WORDS), **texts)
+        stage.attempt(WORDS, verdict.model_copy(update={"results": (result,)}), parent=1, kernel=kernel, **texts)
+        stage.store.set_stopped(WORDS, WORDS)
+        stage.task("broken", error=WORDS)
+    return folder
