@@ -4,8 +4,6 @@ import contextlib
 import shutil
 import threading
 
-from playwright.sync_api import sync_playwright
-
 from kernelkiln.runs.web.server import run_server
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
@@ -18,11 +16,15 @@ def browser_path():
 
 @contextlib.contextmanager
 def open_browser():
+    from playwright.sync_api import sync_playwright  # the GPU tests run without it
+
     if not (path := browser_path()):
         raise SystemExit(f"This needs a browser on PATH: one of {', '.join(NAMES)}.")
-    with sync_playwright() as playwright:
-        with contextlib.closing(playwright.chromium.launch(executable_path=path, args=QUIET)) as browser:
-            yield browser
+    with (
+        sync_playwright() as playwright,
+        contextlib.closing(playwright.chromium.launch(executable_path=path, args=QUIET)) as browser,
+    ):
+        yield browser
 
 
 @contextlib.contextmanager

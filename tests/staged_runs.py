@@ -42,7 +42,7 @@ class Stage:
     def attempt(self, task, verdict=None, origin="model", source="endpoint", **columns):
         if task not in self.store.task_names:
             self.task(task)
-        own = {"kernel": outcome(1, mark=verdict and int(verdict.time_us or 0)), "idea": "An idea."}
+        own = {"kernel": outcome(1, mark=int((verdict and verdict.time_us) or 0)), "idea": "An idea."}
         if origin == "model":
             counts = {"prompt_tokens": 1000, "completion_tokens": 200, "cost": 0.25, "temperature": 0.7}
             own |= {"model": "m", "intent": "speed_up" if columns.get("parent") else "propose"}

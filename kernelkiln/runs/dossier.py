@@ -14,7 +14,7 @@ from kernelkiln.runs.entries import Entry
 
 # Finding the shortest diff takes time that grows with the square of the lines, or worse.
 MAX_DIFF_LINES = 4000
-KERNEL_FUNCTION = re.compile(r"__global__[^;{]{0,400}?\b(?!__)(\w+)\s*\((?=[^;{]{0,2000}?\{)")
+KERNEL_FUNCTION = re.compile(r"__global__(?>[^;{]{0,400}?\b(?!__)(\w+)\s*\()(?=[^;{]{0,2000}+\{)")
 ATTRIBUTE = re.compile(r"__(?:launch_bounds|cluster_dims|maxnreg)__\s*\((?:[^()]|\([^()]{0,200}\)){0,200}\)")
 
 

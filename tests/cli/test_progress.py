@@ -87,7 +87,7 @@ def test_a_log_gets_plain_lines_now_and_then_for_what_changed(capsys):
 def test_a_terminal_gets_a_table_that_fits_and_obeys_no_text(monkeypatch):
     def read_all():
         chunks = []
-        with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as source:
+        with contextlib.suppress(OSError), os.fdopen(screen, "rb", buffering=0) as source:
             while chunk := source.read(4096):
                 chunks.append(chunk)
         return b"".join(chunks).decode()

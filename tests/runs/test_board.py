@@ -148,7 +148,7 @@ def test_what_was_tuned_from_a_recorded_reply_is_marked_recorded(tmp_path):
         ),
         (
             "incorrect",
-            "At shape large, on inputs scaled by 0.001: The output is wrong in 3 of 64 values, from index [0, 1] to [3]",
+            "At shape large, on inputs scaled by 0.01: The output is wrong in 3 of 64 values, from index [0, 1] to [3]",
             "The output is wrong in … of … values",
         ),
         ("incorrect", "At shape a: The output is wrong: got 1e-05, expected -2.5.", "The output is wrong"),

@@ -103,7 +103,11 @@ def test_from_the_overview_to_a_task_a_kernel_and_its_downloads(view):
     assert dict(downloaded(page, label) for label in ("CUDA", "Launcher")) == part.winner.kernel.files
     assert downloaded(page, "PyTorch") == ("task.py", part.task.source)
     assert json.loads(downloaded(page, "Evaluation")[1])["speedup"] == part.winner.speedup
+    assert json.loads(downloaded(page, "Profile")[1])["shapes"][0]["launches"]
+    page.get_by_role("link", name="#5", exact=True).first.click()
+    expect(page.locator("h1")).to_have_text("softmax #5")
     assert json.loads(downloaded(page, "Profile")[1])["nsight_compute"]["findings"]["large"]
+    page.go_back()
     page.go_back()
     expect(page.locator("h1")).to_have_text("softmax")
 
@@ -123,10 +127,13 @@ def test_sorting_and_filtering_outlive_a_visit_to_a_task(view, tmp_path):
     expect(task_names(page)).to_have_text(["leading", "failing"])
 
 
+def test_a_page_opens_at_the_attempt_that_was_named(view, tmp_path):
+    expect(view(mixed_run(tmp_path / "run"), "3").locator("h1")).to_have_text("fast #3")
+
+
 def test_every_state_has_a_view_that_fits_a_phone(view, tmp_path):
-    page = view(mixed_run(tmp_path / "run"), "fast")
+    page = view(mixed_run(tmp_path / "run"))
     page.set_viewport_size({"width": 360, "height": 700})
-    expect(page.locator("h1")).to_have_text("fast")
     run = open_run(tmp_path / "run")
     titles = {f"attempt-{found.id}": f"{found.task} #{found.id}" for found in run.attempts}
     for key, title in (titles | {f"task-{name}": name for name in run.tasks} | {"overview": "Overview"}).items():

@@ -42,7 +42,7 @@ class Scale(NamedTuple):
         found = max((values for values in choices if len(values) <= MAX_TICKS), key=len, default=None)
         if found is None:
             return choices[0][:: math.ceil(len(choices[0]) / MAX_TICKS)]
-        return found if len(found) > 1 else sorted({float(f"{end:.3g}") for end in self._inner_ends})
+        return found if len(found) > 1 else sorted({float(f"{end:.4g}") for end in self._inner_ends})
 
     @property
     def _inner_ends(self) -> tuple[float, float]:

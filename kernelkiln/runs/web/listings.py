@@ -17,7 +17,8 @@ DIFF_KINDS = {"+": "added", "-": "removed", "@": "hunk"}
 def code_lines(name: str, text: str) -> list[Markup]:
     text = text.replace("\r\n", "\n").removesuffix("\n")
     lines = text.split("\n")
-    if len(text) > MAX_COLOURED or "\r" in text or max(map(len, lines)) > MAX_COLOURED_LINE:
+    would_change = "\r" in text or text.startswith("\ufeff")  # Pygments rewrites the one and drops the other
+    if would_change or len(text) > MAX_COLOURED or max(map(len, lines)) > MAX_COLOURED_LINE:
         return [escape(line) for line in lines]
     coloured = pygments.highlight(f"{text}\n", _lexer(name.endswith(".py")), HtmlFormatter(nowrap=True))
     return [Markup(line) for line in coloured.removesuffix("\n").split("\n")]
