@@ -1,4 +1,7 @@
+import contextlib
+import gc
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -36,7 +39,7 @@ def command(
     with read_run(folder) as reader:
         task, number = (None, None) if part is None else reader.locate(part)
         if against:
-            with read_run(against) as other:
+            with read_run(against) as other, _uncollected():
                 _print_comparison(compare(reader, other, part), as_json, as_csv)
         elif html:
             _write_page(html, reader, task, number)
@@ -47,7 +50,18 @@ def command(
         elif diff:
             raise InputError("--diff needs an attempt's number.")
         else:
-            _print_board(reader, task, as_json, as_csv)
+            with _uncollected():
+                _print_board(reader, task, as_json, as_csv)
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """A board is many small objects with no cycles, which the collector would walk again and again."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+        gc.disable()
+        yield
 
 
 def _print_board(reader: Reader, task: str | None, as_json: bool, as_csv: bool) -> None:

@@ -1,5 +1,6 @@
 """Text that is safe in a terminal: tables, and a verdict."""
 
+import itertools
 import re
 import shutil
 import sys
@@ -35,19 +36,24 @@ def table(rows: list[Row], cut: bool = True, columns: int | None = None) -> str:
     """Aligned columns. With `cut`, the last ends at `columns`, which is by default the terminal's width."""
     if not rows:
         return "  (nothing yet)"
-    heads = list(dict.fromkeys(head for row in rows for head in row))
-    lines = [heads, *([one_line(row.get(head, "")) for head in heads] for row in rows)]
-    widths = [max(_width(line[column]) for line in lines) for column in range(len(heads))]
+    heads = dict.fromkeys(itertools.chain.from_iterable(rows))
+    cells = [[head, *(row.get(head, "") for row in rows)] for head in heads]
+    # A long table's texts mostly repeat, so each is cleaned and fitted once.
+    shown = [{text: one_line(text) for text in set(column)} for column in cells]
+    widths = [max(map(_width, texts.values())) for texts in shown]
     columns = columns or (shutil.get_terminal_size().columns if sys.stdout.isatty() else PIPED_COLUMNS)
     if cut:
         widths[-1] = min(widths[-1], max(MIN_LAST_COLUMN, columns - sum(widths[:-1]) - 2 * len(heads)))
-    return "\n".join(("  " + "  ".join(map(_fit, line, widths))).rstrip() for line in lines)
+    for column, texts, width in zip(cells, shown, widths, strict=True):
+        fitted = {text: _fit(line, width) for text, line in texts.items()}
+        column[:] = [fitted[text] for text in column]
+    return "\n".join(("  " + "  ".join(line)).rstrip() for line in zip(*cells, strict=True))
 
 
 def filled(rows: list[Row]) -> list[Row]:
     """Without the columns that are empty in every row."""
-    used = {head for row in rows for head, text in row.items() if text}
-    return [{head: text for head, text in row.items() if head in used} for row in rows]
+    unused = {head for head in set().union(*rows) if not any(row.get(head) for row in rows)}
+    return [{head: text for head, text in row.items() if head not in unused} for row in rows] if unused else rows
 
 
 def one_line(text: str) -> str:
