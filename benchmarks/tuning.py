@@ -47,7 +47,7 @@ def main() -> None:
             figures = {"settings": str(tuning.tried), "s": f"{seconds:.1f}", "failed": str(len(tuning.failures))}
             rows.append({"task": attempt.task, "attempt": str(attempt.id), **figures, "gain, and µs": gains})
             print(*rows[-1].values(), tuning.chosen, *tuning.failures, file=sys.stderr, flush=True)
-        print(f"{evaluator.environment}, {os.cpu_count()} cores\n{table(rows, cut=False)}")
+        print(f"{evaluator.environment}, {os.cpu_count()} cores\n{table(rows)}")
 
 
 if __name__ == "__main__":

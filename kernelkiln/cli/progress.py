@@ -20,7 +20,9 @@ from kernelkiln.runs.terminal import filled, one_line, plain, table
 LOG_SECONDS = 30
 # The table leaves this share of the screen to the lines above it.
 MAX_SCREEN_SHARE = 0.6
-MAX_NAME = 28
+# Names shrink between these, so that the other columns keep the room that they need.
+MIN_NAME, MAX_NAME, OTHER_COLUMNS = 14, 40, 66
+UNCONFIRMED = "*"
 
 
 class Display(Protocol):
@@ -56,7 +58,7 @@ class Log:
         changed = [task for task in status.tasks if self._logged.get(task.name) != task._replace(seconds_left=None)]
         for task in changed:
             self._logged[task.name] = task._replace(seconds_left=None)
-            cells = _row(task, status)
+            cells = _row(task, status, " unconfirmed")
             tell(f"{one_line(task.name)}: " + "; ".join(f"{head} {text}" for head, text in cells.items() if text))
         if changed:
             tell(_footer(status))
@@ -71,28 +73,30 @@ class Screen:
 
     def watch(self, status: Status) -> None:
         console = self._live.console
-        room = max(1, int(MAX_SCREEN_SHARE * console.height) - 4)
+        room = max(1, int(MAX_SCREEN_SHARE * console.height) - 5)
         tasks = status.tasks
         if len(tasks) > room:
             tasks = sorted(tasks, key=lambda task: (not task.is_active, task.waits_for == "its turn"))[:room]
-        rows = [{"task": _short(task.name), **_row(task, status)} for task in tasks]
-        head, *lines = table(filled(rows), columns=console.width).split("\n")
+        width = min(MAX_NAME, max(MIN_NAME, console.width - OTHER_COLUMNS))
+        rows = [{"task": _short(task.name, width), **_row(task, status, UNCONFIRMED)} for task in tasks]
+        head, *lines = table(filled(rows), fold=False).split("\n")
         more = [f"  and {counted(len(status.tasks) - len(tasks), 'more task')}"] * (len(status.tasks) > len(tasks))
+        key = [f"  {UNCONFIRMED} unconfirmed"] * any(task.speedup and not task.is_confirmed for task in tasks)
         parts = [
             Text(),
             Text(head, "bold"),
             *(Text(line, "" if task.is_active else "dim") for line, task in zip(lines, tasks, strict=False)),
-            *map(Text, [*more, f"  {_footer(status)}"]),
+            *map(Text, [*more, *key, f"  {_footer(status)}"]),
         ]
         self._live.update(Text("\n", no_wrap=True, overflow="ellipsis").join(parts), refresh=True)
 
 
-def _row(task: TaskStatus, status: Status) -> Row:
+def _row(task: TaskStatus, status: Status, unconfirmed: str) -> Row:
     return {
         "replies": f"{task.replies}/{task.wanted}",
-        "best": figure(task.speedup, "x" if task.is_confirmed else "x unconfirmed"),
+        "best": figure(task.speedup, "x" if task.is_confirmed else f"x{unconfirmed}"),
         "of limit": share(task.share_of_limit),
-        "spent": _spent(task.spent, status),
+        "spent" if status.spent.money else "tokens": _spent(task.spent, status),
         "left": "" if task.seconds_left is None else f"~{duration(task.seconds_left)}",
         "waits for": task.waits_for,
     }
@@ -102,7 +106,7 @@ def _footer(status: Status) -> str:
     facts = [
         f"{sum(task.is_active for task in status.tasks)} of {counted(len(status.tasks), 'task')} at work",
         "recorded replies" * status.is_recorded,
-        status.spent.attempts and f"spent {_spent(status.spent, status)}",
+        status.spent.attempts and f"spent {_spent(status.spent, status)}" + " tokens" * (not status.spent.money),
         f"{duration(status.seconds)} so far",
         status.seconds_left is not None and f"about {duration(status.seconds_left)} left",
     ]
@@ -113,11 +117,12 @@ def _spent(charge: Charge, status: Status) -> str:
     """Tokens, where there are no prices."""
     if not charge.attempts:
         return ""
-    return "~" * status.is_estimated + (amount(charge.money) if status.spent.money else f"{charge.tokens:,} tokens")
+    return "~" * status.is_estimated + (amount(charge.money) if status.spent.money else f"{charge.tokens:,}")
 
 
-def _short(name: str) -> str:
-    return name if len(name) <= MAX_NAME else f"{name[: MAX_NAME - 1]}…"
+def _short(name: str, width: int) -> str:
+    """Names in a family differ at either end."""
+    return name if len(name) <= width else f"{name[: width // 2]}…{name[-((width - 1) // 2) :]}"
 
 
 def duration(seconds: float) -> str:

@@ -106,6 +106,8 @@ def _print_comparison(comparison: Comparison, as_json: bool, as_csv: bool) -> No
 def _write_page(file: Path, reader: Reader, task: str | None, number: int | None) -> None:
     from kernelkiln.runs.web.page import write_page
 
+    if file == Path("-"):
+        raise InputError("--html needs a file's name.")
     left_out = write_page(file, reader, task, number)
     tell(" ".join([f"Wrote {file}.", *left_out]))
 

@@ -126,7 +126,7 @@ def _task_text(data: dict[str, Any]) -> str:
     ]
     remarks = [f"{name} from {found['min']} to {found['max']}" for name, found in data["ranges"].items()]
     below = "".join(f"  {remark}\n" for remark in filter(None, (*remarks, data["too_large"])))
-    return f"{data['name']}  {data['description']}".rstrip() + f"\n{table(rows, cut=False)}\n{below}"
+    return f"{data['name']}  {data['description']}".rstrip() + f"\n{table(rows)}\n{below}"
 
 
 def _amount(count: int, unit: str) -> str:

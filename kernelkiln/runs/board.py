@@ -38,6 +38,18 @@ class TaskBoard:
         return {entry.id: entry for entry in standing.tied_with_first(self.ranking)}
 
     @cached_property
+    def challengers(self) -> dict[int, Entry]:
+        """Clearly faster than the winner, which stands until one of them is confirmed and sanitized."""
+        winner_us = (self.winner and self.winner.time_us) or 0
+        faster = (entry for entry in self.ranking if entry.time_us and entry.time_us < winner_us)
+        return {entry.id: entry for entry in faster if entry.id not in self.tied}
+
+    @property
+    def doubt(self) -> str:
+        """Why the leader may not last."""
+        return "has not won yet" if not self.winner else "challenged" if self.challengers else ""
+
+    @cached_property
     def best_seed(self) -> Entry | None:
         return next((entry for entry in self.ranking if entry.origin == "seed"), None)
 
@@ -78,7 +90,9 @@ class TaskBoard:
     def place_of(self, entry: Entry) -> str:
         if entry.same_as:
             return f"copy of {entry.same_as}"
-        return "winner" if self.winner and entry.id == self.winner.id else "tie" if entry.id in self.tied else ""
+        if self.winner and entry.id == self.winner.id:
+            return "winner"
+        return "tie" if entry.id in self.tied else "challenger" if entry.id in self.challengers else ""
 
     def over_seed(self, entry: Entry) -> float | None:
         return entry.over(self.best_seed.time_us if self.best_seed else None)
@@ -105,6 +119,8 @@ class Board:
     tasks: Mapping[str, TaskBoard]
     shapes_json: Mapping[int, str] = field(default_factory=dict)
     """Each attempt's figures by shape, if they were asked for."""
+    has_moved: bool = False
+    """Some attempts wait because their verdicts are of another environment."""
 
     @property
     def name(self) -> str:

@@ -16,6 +16,7 @@ FORMAT = 3
 APPLICATION_ID = int.from_bytes(b"kiln", "big")
 BUSY_SECONDS = 60
 DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+SIGNS_OF_DAMAGE = (LookupError, ValueError, TypeError, AttributeError)
 
 
 class Database:
@@ -41,6 +42,18 @@ class Database:
             for later in range(version + 1, FORMAT + 1) if writer else ():
                 self._apply(f"format_{later}.sql", later)
             self.format: int = FORMAT if writer else version
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """SQLite reads some damaged pages without complaint, and gives rows that cannot be. Only then is it asked."""
+        with contextlib.closing(self), self._translated_errors():
+            if (
+                isinstance(error, SIGNS_OF_DAMAGE)
+                and self._db.execute("PRAGMA integrity_check(1)").fetchone()[0] != "ok"
+            ):
+                raise InputError(f"{self._file} is damaged: it fails SQLite's integrity check.") from None
 
     def close(self) -> None:
         self._db.close()

@@ -73,7 +73,7 @@ class Dossier:
             where = " in emulation on the CPU" * verdict.emulated
             return [Finding("failed", verdict.status.replace("_", " ").capitalize() + where, verdict.reason), *advice]
         if not verdict.results:
-            return [Finding("not done", "Judged on a GPU", verdict.reason), *advice]
+            return [Finding("not done", "Not judged on a GPU", verdict.reason), *advice]
         return [
             Finding("passed", "Correct", verdict.reason),
             *_probes(verdict),
@@ -106,7 +106,7 @@ def _confirmation(verdict: Verdict) -> Finding:
 
 def _sanitizer(verdict: Verdict) -> Finding:
     if not (found := verdict.sanitizer):
-        return Finding("not done", "Sanitizer", "compute-sanitizer runs only on kernels that an export would ship.")
+        return Finding("not done", "Not sanitized", "compute-sanitizer runs only on kernels that an export would ship.")
     return Finding("passed" if found.state == "passed" else "doubt", "Sanitizer", found.detail)
 
 

@@ -1,11 +1,10 @@
 """Reads no more of a run than a view needs, and changes nothing."""
 
-import contextlib
 import json
 from collections import defaultdict
 from pathlib import Path
 
-from kernelkiln.records import Task
+from kernelkiln.records import Environment, Task, Verdict
 from kernelkiln.runs.board import Board, TaskBoard
 from kernelkiln.runs.dossier import Dossier
 from kernelkiln.runs.entries import ENTRY_VERSION, Entry
@@ -18,8 +17,8 @@ FIRST_WITH_ENTRIES = 3
 MAX_DIGITS = 18
 
 
-def read_run(path: Path) -> "contextlib.closing[Reader]":
-    return contextlib.closing(Reader(path))
+def read_run(path: Path) -> "Reader":
+    return Reader(path)
 
 
 def open_board(path: Path) -> Board:
@@ -34,12 +33,15 @@ class Reader(Store):
         """What names the run in a command."""
 
     def locate(self, word: str) -> tuple[str, int | None]:
-        """The task that a user's word names, and the attempt if it is a number. A task's name comes first."""
+        """The task that a user's word names, and the attempt if it is a number. A task's name comes first.
+
+        A number may start with "#", as the page writes it.
+        """
         if word in (names := self.task_names):
             return word, None
-        if not word.isdecimal():
+        if not (number := word.removeprefix("#")).isdecimal():
             raise no_task(self.path, word, names)
-        return self.task_of(word), int(word)
+        return self.task_of(number), int(number)
 
     def task_of(self, number: str) -> str:
         fits = number.isdecimal() and len(number) <= MAX_DIGITS
@@ -74,7 +76,9 @@ class Reader(Store):
                 if stored:
                     figures[number] = stored
         parts = {name: TaskBoard(name, error, stopped, entries[name]) for name, error, stopped in tasks}
-        return Board(self.path, settings, environment, parts, figures)
+        waiting = (entry.id for part in entries.values() for entry in part.values() if entry.waiting)
+        has_moved = bool(environment) and any(self._met(number) - {None, environment} for number in waiting)
+        return Board(self.path, settings, environment, parts, figures, has_moved)
 
     def dossier(self, number: int, part: TaskBoard | None = None) -> Dossier:
         """`part` is its task's board, if that has been read."""
@@ -84,6 +88,11 @@ class Reader(Store):
             parents = tuple(self.attempt(parent) for parent in (attempt.parent, attempt.other_parent) if parent)
             task, settings = self.task(name), self.settings
         return Dossier(self.path, settings, task, part or self.board(name).tasks[name], attempt, parents)
+
+    def _met(self, number: int) -> set[Environment | None]:
+        rows = self._rows("SELECT record FROM verdicts WHERE attempt = ?", number)
+        with self._translated_errors():
+            return {Verdict.model_validate_json(row["record"]).environment for row in rows}
 
     def _entry_rows(self, task: str | None, shapes: bool) -> list[tuple[int, str | None, str | None]]:
         """Every attempt, with its entry if that is stored. Attempts are large, so only their index is read."""

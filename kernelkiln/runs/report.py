@@ -160,6 +160,7 @@ def _task_data(part: TaskBoard) -> dict[str, Any]:
         "winner": part.winner and part.winner.id,
         "ranking": [entry.id for entry in part.ranking],
         "tied": list(part.tied),
+        "challengers": list(part.challengers),
         "leader": _leader_data(part),
         "statuses": part.statuses,
         "spending": part.spending.model_dump(mode="json"),

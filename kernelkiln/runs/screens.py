@@ -20,13 +20,15 @@ MAX_CAUSES = 3
 # A deeper branch is drawn no further right, and its "from" column says where it hangs.
 MAX_DRAWN_DEPTH = 12
 MAX_CELL = 400
+STORY, NOTE = "idea, or fault", "note"
 
 
 def run_text(board: Board) -> str:
     is_small = len(board.entries) <= MAX_ATTEMPTS_LISTED
     last_words = findings(board) if is_small else footnotes(board)
     sections = [f"{name}\n{_ranking(part)}" for name, part in board.tasks.items() if is_small]
-    sections.append(f"Winners\n{table(filled([_overview_row(part) for part in board.tasks.values()]))}")
+    overview = [_overview_row(part) | ({} if is_small else _note(part)) for part in board.tasks.values()]
+    sections.append(f"Winners\n{table(filled(overview), NOTE)}")
     sections += [
         _failures(board),
         "\n".join(_totals(Totals.of(board))),
@@ -37,7 +39,8 @@ def run_text(board: Board) -> str:
 
 
 def task_text(board: Board, part: TaskBoard, leader: Dossier | None) -> str:
-    sections = [f"{part.name}\n{_ranking(part)}", f"Lineage\n{table(filled(_tree_rows(part)))}" * bool(part.entries)]
+    tree = table(filled(_tree_rows(part)), STORY)
+    sections = [f"{part.name}\n{_ranking(part)}", f"Lineage\n{tree}" * bool(part.entries)]
     if leader and (verdict := leader.attempt.verdict):
         who = "winner" if part.winner else "leader, which has not won yet"
         lines = [f"The {who}, attempt {leader.attempt.id}, by shape", table(shape_rows(verdict))]
@@ -75,10 +78,11 @@ def comparison_text(comparison: Comparison) -> str:
     rows = [
         {
             "task": match.task,
+            "A is": match.outcome,
+            "A over B": figure(match.speedup, "x") * (match.outcome != "same"),
             **_side("A", match.first),
             **_side("B", match.second),
-            "A is": f"{match.outcome}: {match.why}" if match.why else match.outcome,
-            "speed of A over B": figure(match.speedup, "x") * (match.outcome != "same"),
+            "why": match.why,
         }
         for match in comparison.matches
     ]
@@ -88,7 +92,7 @@ def comparison_text(comparison: Comparison) -> str:
     return "\n".join(
         [
             *(f"{side}: {board.folder}, {board.environment or 'not judged on a GPU'}" for side, board in runs),
-            f"\n{table(filled(rows), cut=False)}\n",
+            f"\n{table(filled(rows))}\n",
             f"A against B: {tally or 'no tasks'}. Winners whose intervals overlap are the same.",
         ]
     )
@@ -104,7 +108,7 @@ def _side(side: str, part: TaskBoard | None) -> Row:
 
 
 def _leader_marks(part: TaskBoard, leader: Entry) -> list[str]:
-    return [*["has not won yet"] * (not part.winner), *part.cautions(leader)]
+    return [*filter(None, [part.doubt]), *part.cautions(leader)]
 
 
 def _overview_row(part: TaskBoard) -> Row:
@@ -123,8 +127,12 @@ def _overview_row(part: TaskBoard) -> Row:
         "passed": f"{part.statuses['passed']}/{len(part.entries)}",
         "cost": "" if spent is None else amount(spent),
         "marks": ", ".join(_leader_marks(part, best)) if best else nothing,
-        "stopped": part.stopped or "",
     }
+
+
+def _note(part: TaskBoard) -> Row:
+    """What the lines under a small run's table would say."""
+    return {NOTE: (part.error or (f"stopped: {part.stopped}" if part.stopped else ""))[:MAX_CELL]}
 
 
 def _totals(totals: Totals) -> list[str]:
@@ -166,11 +174,11 @@ def _ranking(part: TaskBoard) -> str:
             "speedup": figure(entry.speedup, "x"),
             "vs seed": figure(part.over_seed(entry), "x"),
             "marks": ", ".join(part.cautions(entry)),
-            "idea, or fault": _story(entry),
+            STORY: _story(entry),
         }
         for entry in part.best_first
     ]
-    return table(filled(rows))
+    return table(filled(rows), STORY)
 
 
 def _tree_rows(part: TaskBoard) -> list[Row]:
@@ -187,7 +195,7 @@ def _tree_rows(part: TaskBoard) -> list[Row]:
                 "status": part.place_of(entry) or entry.status,
                 "speedup": figure(entry.speedup, "x"),
                 "marks": ", ".join(part.cautions(entry)),
-                "idea, or fault": _story(entry),
+                STORY: _story(entry),
             }
         )
     return rows

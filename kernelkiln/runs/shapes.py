@@ -19,6 +19,7 @@ def _shape_data(result: ShapeResult) -> dict[str, Any]:
         "spread": result.timing.spread,
         "own_share": result.timing.own_share,
         "wall_us": result.timing.wall_us,
+        "baseline_wall_us": result.least_baseline_wall_us,
         "speedup": result.speedup,
         "baselines_us": result.baselines_us,
         "floor_us": result.floor_us,

@@ -7,7 +7,7 @@ import json
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import (
@@ -41,13 +41,13 @@ RECORDS: dict[str, tuple[type[Record], dict[str, object]]] = {
 
 def open_run(folder: str | Path) -> Run:
     """Reads a run from its folder or its file. Safe while another process works on it."""
-    with _reading(folder) as store:
+    with Store(run_file(Path(folder))) as store:
         return store.read()
 
 
 def open_outline(folder: Path) -> Run:
     """As `open_run`, with the texts of prompts, replies and kernels left empty."""
-    with _reading(folder) as store:
+    with Store(run_file(folder)) as store:
         return store.read(texts=False)
 
 
@@ -58,12 +58,6 @@ def holds_a_run(folder: Path) -> bool:
     with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(file)) as database:
         database.execute("PRAGMA user_version")
     return file.stat().st_size > 0
-
-
-@contextlib.contextmanager
-def _reading(folder: str | Path) -> Iterator["Store"]:
-    with contextlib.closing(Store(run_file(Path(folder)))) as store:
-        yield store
 
 
 def run_file(path: Path) -> Path:
@@ -91,7 +85,7 @@ def write_run(folder: Path) -> Iterator["Store"]:
             raise InputError(f"Another process is working on {folder}. Wait for it, or stop it.") from None
         except OSError:
             pass  # some cluster file systems have no locks, and a run there is better than none
-        with contextlib.closing(Store(folder / RUN_FILE, writer=True)) as store:
+        with Store(folder / RUN_FILE, writer=True) as store:
             yield store
 
 
@@ -107,8 +101,8 @@ class Store(Database):
                 )
 
     @classmethod
-    def in_memory(cls) -> "contextlib.closing[Store]":
-        return contextlib.closing(cls(Path(":memory:"), writer=True))
+    def in_memory(cls) -> Self:
+        return cls(Path(":memory:"), writer=True)
 
     @property
     def run_id(self) -> str:

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from kernelkiln.records import RECORDED_MODEL
 from kernelkiln.runs.board import Board, TaskBoard
+from kernelkiln.runs.entries import Entry
 from kernelkiln.runs.standing import is_settled
 
 MAX_TIES_NAMED = 8
 REQUESTS_FILE = "requests.jsonl"
+MOVED = "Some attempts were judged on another GPU or with other versions. They wait until the run judges them again."
 
 
 def request_files(folder: Path) -> list[Path]:
@@ -29,7 +31,7 @@ def footnotes(board: Board) -> list[str]:
         lines.append(f"Speedups are device time against the fastest PyTorch baseline, on {board.environment}.")
     if any(entry.recorded for entry in board.entries):
         lines.append("The replies are recorded ones, played back; every verdict is this run's own.")
-    return lines
+    return lines + [MOVED] * board.has_moved
 
 
 def finding(part: TaskBoard) -> str:
@@ -38,7 +40,7 @@ def finding(part: TaskBoard) -> str:
     counts = ", ".join(f"{count} {status}" for status, count in part.statuses.most_common())
     stopped = f" Stopped: {part.stopped}." if part.stopped else ""
     if not (winner := part.winner):
-        leads = "".join(f"; attempt {a.id} leads at {a.speedup:.2f}x, unconfirmed" for a in part.ranking[:1])
+        leads = "".join(f"; attempt {a.id} leads at {a.speedup:.2f}x, {_lacks(a)}" for a in part.ranking[:1])
         right = sum(a.emulated and a.waiting and not a.is_advised for a in part.entries.values())
         emulated = f"; {right} right where the CPU could emulate {'it' if right == 1 else 'them'}" if right else ""
         return f"no winner yet ({counts or 'no attempts'}){leads}{emulated}.{stopped}"
@@ -48,7 +50,14 @@ def finding(part: TaskBoard) -> str:
     tied = f", tied with {named}" if named else ""
     marks = f" Marked: {', '.join(cautions)}." if (cautions := part.cautions(winner)) else ""
     wins = f"attempt {winner.id} wins at {winner.speedup:.2f}x PyTorch{seed}{tied}"
-    return f"{wins} [{part.provenance(winner)}] ({counts}).{marks}{stopped}"
+    loses = " PyTorch is faster." if (winner.speedup or 0) < 1 and "ties PyTorch" not in winner.marks else ""
+    best = next(iter(part.challengers.values()), None)
+    challenged = f" Attempt {best.id} challenges it at {best.speedup:.2f}x, {_lacks(best)}." if best else ""
+    return f"{wins} [{part.provenance(winner)}] ({counts}).{loses}{marks}{challenged}{stopped}"
+
+
+def _lacks(entry: Entry) -> str:
+    return "not yet verified as a winner" if entry.confirmed_in else "unconfirmed"
 
 
 def next_steps(run: Board) -> list[str]:

@@ -1,6 +1,6 @@
 """Figures as text, in the rows that the terminal, the page and an export's README share."""
 
-from kernelkiln.records import Interval, Verdict
+from kernelkiln.records import Interval, ShapeResult, Verdict
 
 Row = dict[str, str]
 
@@ -18,15 +18,19 @@ def shape_rows(verdict: Verdict) -> list[Row]:
             "shape": result.shape,
             "µs": figure(result.timing.median_us),
             "interval": span(result.timing.interval_us),
-            "wall µs": figure(result.timing.wall_us),
+            "speedup": figure(result.speedup, "x"),
+            "wall µs": figure(result.timing.wall_us) + _rival_wall(result),
             **{f"{name} µs": figure(time) for name, time in result.baselines_us.items()},
             "floor µs": figure(result.floor_us),
             "of limit": share(result.share_of_limit),
             "own": share(result.timing.own_share),
-            "speedup": figure(result.speedup, "x"),
         }
         for result in verdict.results
     ]
+
+
+def _rival_wall(result: ShapeResult) -> str:
+    return f" (PyTorch {figure(result.least_baseline_wall_us)})" if result.loses_in_wall_time else ""
 
 
 def remarks(verdict: Verdict) -> list[str]:

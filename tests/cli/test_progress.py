@@ -84,7 +84,7 @@ def test_a_log_gets_plain_lines_now_and_then_for_what_changed(capsys):
     assert re.fullmatch(r"relu: replies 3/6.*\n.*recorded replies.*\n", capsys.readouterr().err)
 
 
-def test_a_terminal_gets_a_table_that_fits_and_obeys_no_text(monkeypatch):
+def on_a_terminal(monkeypatch, found, columns):
     def read_all():
         chunks = []
         with contextlib.suppress(OSError), os.fdopen(screen, "rb", buffering=0) as source:
@@ -93,17 +93,28 @@ def test_a_terminal_gets_a_table_that_fits_and_obeys_no_text(monkeypatch):
         return b"".join(chunks).decode()
 
     screen, device = pty.openpty()
-    for name, value in {"TERM": "xterm", "COLUMNS": "110", "LINES": "20"}.items():
+    for name, value in {"TERM": "xterm", "COLUMNS": str(columns), "LINES": "20"}.items():
         monkeypatch.setenv(name, value)
-    idle = [task(f"idle{n}", is_active=False, waits_for="nothing: done") for n in range(50)]
     with ThreadPoolExecutor(1) as threads:
         reading = threads.submit(read_all)
         with os.fdopen(device, "w", encoding="utf-8") as terminal, monkeypatch.context() as patch:
             patch.setattr(sys, "stderr", terminal)
             with progress_display() as display:
                 display.tell(WORDS)
-                display.watch(status(*idle, task("[red]\x1b[2J")))
-        text = reading.result()
+                display.watch(found)
+        return reading.result()
+
+
+def test_a_terminal_gets_a_table_that_fits_and_obeys_no_text(monkeypatch):
+    idle = [task(f"idle{n}", is_active=False, waits_for="nothing: done") for n in range(50)]
+    text = on_a_terminal(monkeypatch, status(*idle, task("[red]\x1b[2J")), 110)
     assert "\x1b[2J" not in text and "[bold]\\x1b[2J" in text
-    assert re.search(r"\[red]\\x1b\[2J +2/6 +1.50x unconfirmed +80% +0.50 +~4 min +the model", text)
-    assert "and 43 more tasks" in text and "1 of 51 tasks at work" in text
+    assert re.search(r"\[red]\\x1b\[2J +2/6 +1.50x\* +80% +0.50 +~4 min +the model", text)
+    assert "and 44 more tasks" in text and "1 of 51 tasks at work" in text and "* unconfirmed" in text
+
+
+def test_eighty_columns_tell_long_names_apart_and_say_what_each_waits_for(monkeypatch):
+    spent = Charge(2, 123_456, 0)
+    tasks = [task(f"12_Matmul_with_diagonal_matrices_{end}", spent=spent) for end in ("left", "right")]
+    text = on_a_terminal(monkeypatch, status(*tasks, spent=spent), 80)
+    assert re.findall(r"12_Matm…(\w+) .* 123,456 .* the model", text)[:2] == ["s_left", "_right"]

@@ -10,7 +10,7 @@ from browsers import open_browser, serving
 from playwright.sync_api import expect
 from samples import TRAINING_RUN
 from scripted_pool import replies
-from staged_runs import WORDS, mixed_run, staged, won, wordy_run
+from staged_runs import WORDS, mixed_run, staged, timed, won, wordy_run
 
 from kernelkiln import open_run
 from kernelkiln.cli import show
@@ -192,6 +192,20 @@ def test_the_page_follows_a_run_in_progress(visit, search, endpoint, tmp_path):
             expect(fact(page, "Over fastest PyTorch")).to_contain_text("4.00")
             page.close()
         assert running.result().task("relu").winner.id == 2
+
+
+def test_a_selection_pauses_the_page_and_it_says_so(visit, tmp_path):
+    with serving(mixed_run(tmp_path)) as server:
+        page = visit(f"http://127.0.0.1:{server.server_port}/#task-fast")
+        expect(page.locator("h1")).to_have_text("fast")
+        page.locator("h1").select_text()
+        expect(page.locator("#state")).to_have_text("Paused while you select")
+        with staged(tmp_path) as stage:
+            stage.attempt("fast", timed(1))
+        page.evaluate("getSelection().removeAllRanges()")
+        expect(page.locator("main .notice")).to_contain_text("#13 is faster, at 10.00")
+        expect(page.locator("#state")).to_have_text("Following the run")
+        page.close()
 
 
 def test_the_page_says_when_it_cannot_follow_and_then_catches_up(visit, tmp_path):

@@ -42,7 +42,7 @@ def test_each_task_is_faster_slower_the_same_or_unclear(runs):
 
 def test_the_text_gives_no_ratio_for_a_tie_and_marks_what_is_unconfirmed(runs):
     lines = {line.split()[0]: line for line in comparison_text(compared(*runs)).splitlines() if line}
-    assert lines["near"].endswith("same") and lines["ahead"].endswith("1.50x")
+    assert lines["near"].split()[1:3] == ["same", "2"] and lines["ahead"].split()[1:3] == ["faster", "1.50x"]
     assert "has not won yet, unconfirmed" in lines["behind"]
 
 

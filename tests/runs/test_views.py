@@ -1,16 +1,23 @@
 import csv
 import io
 import json
+import re
+import sys
+from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from samples import REAL_RUN, TRAINING_RUN
-from staged_runs import WORDS, mixed_run, staged, timed, wordy_run
+from staged_runs import ENVIRONMENT, WORDS, mixed_run, staged, timed, won, wordy_run
 
+from kernelkiln import InputError
 from kernelkiln.cli import show
 from kernelkiln.records import Kernel
 from kernelkiln.runs import dossier, screens
 from kernelkiln.runs.reader import read_run
 from kernelkiln.runs.tables import figure, share
+from kernelkiln.runs.terminal import table
 
 
 @pytest.fixture
@@ -64,6 +71,79 @@ def test_a_large_run_leaves_its_rankings_to_each_task(tmp_path, shown, monkeypat
     monkeypatch.setattr(screens, "MAX_ATTEMPTS_LISTED", 5)
     text = shown(mixed_run(tmp_path))
     assert "interval" not in text and "4/6" in text and "Add a task's name for its ranking" in text
+    assert line_with(text, "broken").endswith("cannot be used task.py has no Model.")
+
+
+@pytest.mark.parametrize("columns", [40, 80, 120])
+def test_a_narrow_terminal_loses_no_figure_and_no_mark(tmp_path, shown, monkeypatch, columns):
+    def figures_and_marks(text):
+        return sorted(re.findall(r"\d+\.\d+|recorded|unconfirmed|emulated", text))
+
+    for part in (None, "leading", "fast"):
+        piped = shown(tmp_path if part else mixed_run(tmp_path), part)
+        with monkeypatch.context() as patch:
+            patch.setenv("COLUMNS", str(columns))
+            patch.setattr(sys.stdout, "isatty", lambda: True)
+            assert figures_and_marks(shown(tmp_path, part)) == figures_and_marks(piped)
+
+
+@given(st.lists(st.lists(st.text("ab \n\x1b", max_size=7), min_size=9, max_size=9), min_size=1), st.integers(30, 99))
+def test_a_table_fits_its_terminal(cells, columns):
+    rows = [dict(zip("cdefghijk", row, strict=True)) | {"story": "word " * 50} for row in cells]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COLUMNS", str(columns))
+        patch.setattr(sys, "stdout", SimpleNamespace(isatty=lambda: True))
+        text = table(rows, "story")
+    assert max(map(len, text.split("\n"))) <= columns and text.count("…") == len(rows)
+    assert text.count("a") == sum(cell.count("a") for row in cells for cell in row)
+
+
+def test_a_faster_kernel_that_has_not_won_is_called_a_challenger(tmp_path, shown):
+    with staged(tmp_path) as stage:
+        for verdict in (won(5), timed(4.98), timed(2), timed(9)):
+            stage.attempt("t", verdict)
+    text = shown(tmp_path)
+    assert "Attempt 3 challenges it at 5.00x, unconfirmed." in text and line_with(text, "4/4").endswith("challenged")
+    assert line_with(text, "challenger").startswith("3 3 model challenger 2.00")
+    assert json.loads(shown(tmp_path, as_json=True))["tasks"][0]["challengers"] == [3]
+
+
+def test_the_summary_says_what_a_leader_lacks_and_when_pytorch_is_faster(tmp_path, shown):
+    with staged(tmp_path) as stage:
+        stage.attempt("confirmed", timed(4, confirmed_in=1))
+        stage.attempt("slow", won(40))
+    text = shown(tmp_path)
+    assert "unconfirmed" not in text and "leads at 2.50x, not yet verified" in text
+    assert line_with(text, "wins at 0.25x").endswith("PyTorch is faster.")
+
+
+def test_a_loss_in_wall_time_is_shown_at_its_shape(shown):
+    shapes = json.loads(shown(REAL_RUN, "14", as_json=True))["shapes"]
+    text = shown(REAL_RUN, "14")
+    assert any(shape["loses_in_wall_time"] for shape in shapes)
+    for shape in shapes:
+        words = f"{shape['wall_us']:.2f} (PyTorch {shape['baseline_wall_us']:.2f})"
+        assert (words in text) == shape["loses_in_wall_time"]
+
+
+def test_verdicts_of_another_environment_are_said_to_wait(tmp_path, shown):
+    assert "another GPU" not in shown(mixed_run(tmp_path))
+    with staged(tmp_path, ENVIRONMENT.model_copy(update={"torch": "3"})):
+        assert "judged on another GPU or with other versions" in shown(tmp_path)
+
+
+def test_a_damaged_page_gives_a_message_and_no_other_fault_is_hidden(tmp_path, shown):
+    whole, messages = (mixed_run(tmp_path) / "run.sqlite").read_bytes(), set()
+    with pytest.raises(KeyError), read_run(tmp_path):
+        raise KeyError
+    for end in range(8192, len(whole) + 1, 4096):
+        (tmp_path / "run.sqlite").write_bytes(whole[: end - 2048] + bytes(2048) + whole[end:])
+        for part in (None, "fast", "3"):
+            try:
+                shown(tmp_path, part)
+            except InputError as error:
+                messages.add(str(error))
+    assert any("integrity check" in message for message in messages)
 
 
 def test_a_tasks_tree(shown):
@@ -93,7 +173,7 @@ def test_an_empty_run_has_every_view(tmp_path, shown):
 def test_a_task_named_by_a_number_comes_before_the_attempt(tmp_path, shown):
     with staged(tmp_path) as stage:
         stage.attempt("1", timed(1))
-    assert "Lineage" in shown(tmp_path, "1")
+    assert "Lineage" in shown(tmp_path, "1") and shown(tmp_path, "#1").startswith("Attempt 1 of 1")
 
 
 def test_a_merge_has_a_diff_against_each_parent():
@@ -111,7 +191,7 @@ def test_checks_say_what_was_not_done():
     with read_run(REAL_RUN) as reader:
         winner, other = ({check.name: check.state for check in reader.dossier(n).checks} for n in (14, 8))
     assert winner.items() >= {"Correct": "passed", "Confirmed": "passed", "Sanitizer": "passed"}.items()
-    assert other.items() >= {"Correct": "passed", "Unconfirmed": "not done", "Sanitizer": "not done"}.items()
+    assert other.items() >= {"Correct": "passed", "Unconfirmed": "not done", "Not sanitized": "not done"}.items()
 
 
 def test_a_kernel_that_never_ran_is_named_from_its_source(tmp_path):

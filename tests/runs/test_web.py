@@ -57,7 +57,8 @@ def test_a_large_file_keeps_the_best_and_says_what_it_left_out(tmp_path, monkeyp
     assert keys[5:-1] == [f"attempt-{number}" for number in (3, 7, 9, 2, 8)]
     assert "7 of 12 attempts" in words and words in html.unescape(text)
     monkeypatch.setattr(page, "MAX_KERNELS", 1)
-    assert written(tmp_path, "fast", 6)[0] == ["task-fast", "attempt-6", "absent"]
+    keys, (_, words), _ = written(tmp_path, "fast", 6)
+    assert keys == ["task-fast", "attempt-6", "absent"] and "4 other tasks" in words
     monkeypatch.setattr(page, "MAX_BYTES", 0)
     assert "last 5 of 5 tasks" in written(tmp_path)[1][1]
 
@@ -71,7 +72,8 @@ def test_a_large_task_says_what_its_view_left_out(tmp_path, monkeypatch):
     with read_run(tmp_path) as reader:
         part = (board := reader.board()).tasks["t"]
         text = views.task_view(reader, board, part)
-    assert "first 500 of 501" in text and "11 of 501 attempts are drawn" in text and "best 10 of 501" in text
+    assert "first 500 of 501" in text and "10 of 501 attempts are drawn" in text and "best 10 of 501" in text
+    assert {dot.entry.id for dot in charts.history(part).dots} >= {found.id for found in part.best_first[:5]}
     assert list(charts.tree(part)) == list(range(325, 335))
 
 

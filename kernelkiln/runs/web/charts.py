@@ -95,12 +95,12 @@ def history(part: TaskBoard) -> History | None:
     def height(time_us: float) -> float:
         return round(100 - scale.at(time_us), 2)
 
-    every = math.ceil(len(entries) / MAX_DOTS)
-    dots = [
-        Dot(entry, places[entry.id], entry.time_us and height(entry.time_us), (entry.time_us or 0) > scale.high)
-        for place, entry in enumerate(entries)
-        if place % every == 0 or entry.id in records or entry.id == leader.id
-    ]
+    def dot(entry: Entry) -> Dot:
+        return Dot(entry, places[entry.id], entry.time_us and height(entry.time_us), (entry.time_us or 0) > scale.high)
+
+    half = MAX_DOTS // 2
+    sample = [*part.best_first[:half], *entries[:: math.ceil(len(entries) / half)]] if entries[MAX_DOTS:] else entries
+    kept = {entry.id for entry in sample} | records.keys()
     ends = [*(places[number] for number in records), 100]
     corners = [
         (x, height(time_us))
@@ -108,11 +108,11 @@ def history(part: TaskBoard) -> History | None:
         for x in both
     ]
     return History(
-        dots=dots,
+        dots=[dot(entry) for entry in entries if entry.id in kept],
         steps=corners,
         levels=[Level(kind, time_us, height(time_us)) for kind, time_us in drawn.items()],
         ticks=[(value, height(value)) for value in scale.ticks],
-        marks=dots[:: math.ceil(len(dots) / (MAX_TICKS + 1))],
+        marks=list(map(dot, entries[:: math.ceil(len(entries) / (MAX_TICKS + 1))])),
     )
 
 

@@ -12,6 +12,7 @@ from kernelkiln.runs.board import Board
 from kernelkiln.runs.causes import failures
 from kernelkiln.runs.reader import Reader
 from kernelkiln.runs.store import RUN_FILE
+from kernelkiln.runs.tables import counted
 from kernelkiln.runs.web import views
 
 # The first bounds the time that writing takes. Under the second, the file can still go by mail.
@@ -43,8 +44,10 @@ def run_page(reader: Reader, task: str | None = None, number: int | None = None)
             break
         packed[key], size = content, size + len(content)
     left_out = _left_out(board, set(packed))
+    if others := len(reader.task_names) - len(board.tasks):
+        left_out.append(f"This file and its totals leave out the run's {counted(others, 'other task')}.")
     run = shlex.quote(str(board.folder))
-    words = " ".join(left_out) or f"It holds {'the whole run' if task is None else 'one task'}, and no such view."
+    words = " ".join(left_out) or "It holds the whole run, and no such view."
     packed[ABSENT] = _pack(
         views.message_view("Not in this file", f"{words} For all of it: kernelkiln show {run} --serve")
     )

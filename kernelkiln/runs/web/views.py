@@ -18,6 +18,7 @@ from kernelkiln.runs.dossier import Dossier
 from kernelkiln.runs.entries import Entry
 from kernelkiln.runs.reader import Reader
 from kernelkiln.runs.spending import amount
+from kernelkiln.runs.summary import MOVED
 from kernelkiln.runs.tables import counted, figure, share
 from kernelkiln.runs.terminal import plain
 from kernelkiln.runs.totals import Totals
@@ -119,5 +120,5 @@ def _templates() -> jinja2.Environment:
     templates.filters |= {"grouped": "{:,}".format, "argument": lambda word: shlex.quote(str(word))}
     templates.globals |= {"address_of": address_of, "failures": failures, "interval_scale": charts.interval_scale}
     templates.globals |= {"code_lines": listings.code_lines, "diff_lines": listings.diff_lines}
-    templates.globals |= {"MAX_ROWS": MAX_ROWS, "MAX_CAUSES": MAX_CAUSES, "MAX_KIN": MAX_KIN}
+    templates.globals |= {"MAX_ROWS": MAX_ROWS, "MAX_CAUSES": MAX_CAUSES, "MAX_KIN": MAX_KIN, "MOVED": MOVED}
     return templates

@@ -2,6 +2,7 @@
 // Shows the view that the address names. Views arrive as escaped HTML; nothing here builds markup from a run's text.
 
 const POLL_MS = 1500;
+const STATES = { live: "Following the run", paused: "Paused while you select", lost: "Cannot read the run" };
 const main = document.querySelector("main");
 const state = document.getElementById("state");
 const isLive = Boolean(document.body.dataset.version);
@@ -121,11 +122,10 @@ async function copy(button) {
   }
 }
 
-function setConnected(isConnected) {
-  const words = isConnected ? "Following the run" : "Cannot read the run";
-  if (state.textContent !== words) state.textContent = words;
-  state.className = isConnected ? "live" : "lost";
-  if (!isConnected) version = "";
+function setState(name) {
+  if (state.className === name) return;
+  [state.className, state.textContent] = [name, STATES[name]];
+  if (name === "lost") version = "";
 }
 
 // An update would drop a selection or close an open menu, so it waits for the reader.
@@ -136,14 +136,16 @@ function isInUse() {
 
 async function follow() {
   try {
-    const found = document.hidden || isInUse() ? version : await ask("version");
-    if (found !== version) {
-      await show();
+    if (isInUse()) {
+      setState("paused");
+    } else if (!document.hidden) {
+      const found = await ask("version");
+      if (found !== version) await show();
       version = found;
-      setConnected(true);
+      setState("live");
     }
   } catch {
-    setConnected(false);
+    setState("lost");
   }
   setTimeout(follow, POLL_MS);
 }
@@ -169,7 +171,7 @@ main.addEventListener("input", ({ target }) => {
   filter(target.closest(".filters"));
 });
 
-const navigate = () => (isLive ? show().catch(() => setConnected(false)) : show());
+const navigate = () => (isLive ? show().catch(() => setState("lost")) : show());
 history.scrollRestoration = "manual";
 addEventListener("hashchange", navigate);
 if (wantedKey() !== shown.key) navigate();
