@@ -7,7 +7,7 @@ from kernelkiln.cli.options import BackwardOption, DTypeOption, ScaleOption
 from kernelkiln.cli.output import say, say_json
 from kernelkiln.errors import InputError
 from kernelkiln.records import DEFAULT_TIMEOUT, Kernel, Task
-from kernelkiln.runs.reader import read_run
+from kernelkiln.runs.reader import Reader
 from kernelkiln.runs.report import verdict_data
 from kernelkiln.runs.store import RUN_FILE
 from kernelkiln.runs.terminal import verdict_text
@@ -66,7 +66,7 @@ def _stored_attempt(path: Path, number: str) -> tuple[Task, Kernel] | None:
     is_task_and_kernel = (path / TASK_FILE).is_file() and Path(number).exists()
     if not (number.isdecimal() and (is_run_file or (path / RUN_FILE).is_file())) or is_task_and_kernel:
         return None
-    with read_run(path) as reader:
+    with Reader(path) as reader:
         task, attempt = reader.task(reader.task_of(number)), reader.attempt(int(number))
     if not attempt.kernel:
         raise InputError(f"Attempt {number} of {path} has no code to judge: its status is {attempt.status}.")

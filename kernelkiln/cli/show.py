@@ -12,7 +12,7 @@ from kernelkiln.errors import InputError
 from kernelkiln.runs import report, screens
 from kernelkiln.runs.comparison import Comparison, compare
 from kernelkiln.runs.dossier import Dossier
-from kernelkiln.runs.reader import Reader, read_run
+from kernelkiln.runs.reader import Reader
 from kernelkiln.runs.spreadsheet import attempts_csv, matches_csv
 
 
@@ -36,10 +36,10 @@ def command(
         raise InputError("--against prints text, --json or --csv.")
     if port and not serve:
         raise InputError("--port needs --serve.")
-    with read_run(folder) as reader:
+    with Reader(folder) as reader:
         task, number = (None, None) if part is None else reader.locate(part)
         if against:
-            with read_run(against) as other, _uncollected():
+            with Reader(against) as other, _uncollected():
                 _print_comparison(compare(reader, other, part), as_json, as_csv)
         elif html:
             _write_page(html, reader, task, number)
@@ -57,11 +57,13 @@ def command(
 @contextlib.contextmanager
 def _uncollected() -> Iterator[None]:
     """A board is many small objects with no cycles, which the collector would walk again and again."""
-    with contextlib.ExitStack() as stack:
-        if gc.isenabled():
-            stack.callback(gc.enable)
-        gc.disable()
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
         yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _print_board(reader: Reader, task: str | None, as_json: bool, as_csv: bool) -> None:
@@ -75,7 +77,7 @@ def _print_board(reader: Reader, task: str | None, as_json: bool, as_csv: bool) 
         say(screens.run_text(board))
     else:
         part = board.tasks[task]
-        say(screens.task_text(board, part, reader.dossier(part.leader.id, part) if part.leader else None))
+        say(screens.task_text(board, part, reader.leading_verdict(part)))
 
 
 def _print_attempt(dossier: Dossier, as_json: bool, as_csv: bool, diff: bool) -> None:

@@ -66,23 +66,26 @@ def evaluate_pairs(
 ) -> Iterator[Verdict]:
     """Verdicts in order. A path that leads nowhere is refused before any work starts."""
     validate(Settings, {"timeout": timeout}, "options")
-    given = {_key(task): task if isinstance(task, Task) else locate_task(task) for task, _ in pairs}
     located = [
-        (_key(task), kernel if isinstance(kernel, Kernel) else read_kernel(Path(kernel))) for task, kernel in pairs
+        (
+            task if isinstance(task, Task) else locate_task(task),
+            kernel if isinstance(kernel, Kernel) else read_kernel(Path(kernel)),
+        )
+        for task, kernel in pairs
     ]
     with Evaluator(known_gpu(gpu or DEFAULT_GPU)) as evaluator:
         inspected: dict[Path | int, tuple[Task, TaskFacts] | Refusal] = {}
         started = 0
-        for place, (path, kernel) in enumerate(located):
-            for later_path, later_kernel in located[started : (started := place + LOOK_AHEAD)]:
-                if later_path not in inspected:
+        for place, (task, kernel) in enumerate(located):
+            for later_task, later_kernel in located[started : (started := place + LOOK_AHEAD)]:
+                if (key := _key(later_task)) not in inspected:
                     try:
-                        inspected[later_path] = read_and_inspect(evaluator, given[later_path], settings)
+                        inspected[key] = read_and_inspect(evaluator, later_task, settings)
                     except Refusal as refusal:
-                        inspected[later_path] = refusal
-                if not isinstance(found := inspected[later_path], Refusal):
+                        inspected[key] = refusal
+                if not isinstance(found := inspected[key], Refusal):
                     evaluator.start_build(*found, later_kernel, timeout)
-            if isinstance(found := inspected[path], Refusal):
+            if isinstance(found := inspected[_key(task)], Refusal):
                 yield found.verdict()
                 continue
             judge = functools.partial(evaluator.evaluate, *found, kernel, timeout)
@@ -90,8 +93,9 @@ def evaluate_pairs(
             yield evaluator.sanitize(*found, kernel, verdict, timeout) if sanitize and verdict.results else verdict
 
 
-def _key(task: str | Path | Task) -> Path | int:
-    return id(task) if isinstance(task, Task) else locate_task(task)
+def _key(task: Path | Task) -> Path | int:
+    """A task holds dicts, so it cannot be a key itself."""
+    return id(task) if isinstance(task, Task) else task
 
 
 def read_and_inspect(

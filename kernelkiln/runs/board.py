@@ -26,7 +26,7 @@ class TaskBoard:
 
     @cached_property
     def ranking(self) -> list[Entry]:
-        return standing.ranking(list(self.entries.values()))
+        return standing.ranking(self.entries.values(), self.winner)
 
     @property
     def leader(self) -> Entry | None:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from kernelkiln.runs.entries import Entry
 
 MAX_CAUSE = 110
+# Those that a view lists for each status.
+MAX_CAUSES = 3
 # The words that matter come this early, and the patterns below are then quick on any text.
 SEARCHED_CHARACTERS = 1500
 PLACE = re.compile(r"At shape [^:\n]*: ")

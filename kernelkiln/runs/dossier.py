@@ -84,9 +84,9 @@ class Dossier:
 
 
 def _probes(verdict: Verdict) -> list[Finding]:
-    def named(*outcomes: str) -> str:
-        found = (probe for probe in verdict.probes if probe.outcome in outcomes)
-        return "; ".join(probe.name + f" ({probe.detail})" * (probe.outcome in ("wrong", "crashed")) for probe in found)
+    def named(outcome: str) -> str:
+        found = (probe for probe in verdict.probes if probe.outcome == outcome)
+        return "; ".join(probe.name + f" ({probe.detail})" * (outcome in ("wrong", "crashed")) for probe in found)
 
     findings = [
         Finding("passed", "Right outside the task", named("right")),

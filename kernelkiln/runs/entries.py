@@ -5,7 +5,7 @@ from typing import Self
 from kernelkiln.records import Attempt, Intent, Interval, Record, Reply, Sanitized, Verdict, weighted_geomean
 
 # Raise it when what is stored for an attempt would come out otherwise: a new field, mark or rule for intervals.
-ENTRY_VERSION = 1
+ENTRY_VERSION = 2
 
 
 class Rivals(Record):
@@ -48,6 +48,8 @@ class Entry(Record):
     reason: str = ""
     reply: Reply | None = None
     """Without its text."""
+    waiting: bool = False
+    failed: bool = False
     recorded: bool = False
     emulated: bool = False
     is_advised: bool = False
@@ -73,14 +75,6 @@ class Entry(Record):
             "largest_error": verdict and verdict.largest_error,
         }
         return cls.model_validate({name: getattr(attempt, name) for name in cls.model_fields.keys() - own} | own)
-
-    @property
-    def waiting(self) -> bool:
-        return self.status.startswith("needs_")
-
-    @property
-    def failed(self) -> bool:
-        return not self.waiting and self.status != "passed"
 
     @property
     def over_eager(self) -> float | None:

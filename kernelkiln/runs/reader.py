@@ -17,12 +17,8 @@ FIRST_WITH_ENTRIES = 3
 MAX_DIGITS = 18
 
 
-def read_run(path: Path) -> "Reader":
-    return Reader(path)
-
-
 def open_board(path: Path) -> Board:
-    with read_run(path) as reader:
+    with Reader(path) as reader:
         return reader.board()
 
 
@@ -52,6 +48,9 @@ class Reader(Store):
     def task(self, name: str) -> Task:
         with self._translated_errors():
             return Task.model_validate_json(self._rows("SELECT spec FROM tasks WHERE name = ?", name)[0]["spec"])
+
+    def leading_verdict(self, part: TaskBoard) -> Verdict | None:
+        return self.attempt(part.leader.id).verdict if part.leader else None
 
     def board(self, task: str | None = None, shapes: bool = False) -> Board:
         """Of one task, or of all. A writer waits only while the rows are fetched."""

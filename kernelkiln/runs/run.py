@@ -24,7 +24,7 @@ class TaskRun(Record):
     @property
     def ranking(self) -> list[Attempt]:
         """Those that passed on a GPU, repeated code aside: the winner, then the fastest first."""
-        return standing.ranking(self.attempts)
+        return standing.ranking(self.attempts, self.winner)
 
     @property
     def winner(self) -> Attempt | None:

@@ -2,9 +2,10 @@
 
 from collections import Counter
 
+from kernelkiln.records import Verdict
 from kernelkiln.runs import lineage
 from kernelkiln.runs.board import Board, TaskBoard
-from kernelkiln.runs.causes import failures
+from kernelkiln.runs.causes import MAX_CAUSES, failures
 from kernelkiln.runs.comparison import Comparison
 from kernelkiln.runs.dossier import Dossier
 from kernelkiln.runs.entries import Entry
@@ -16,7 +17,6 @@ from kernelkiln.runs.totals import Totals
 
 # Past this a run's rankings would bury its overview, and each is left to `show RUN TASK`.
 MAX_ATTEMPTS_LISTED = 200
-MAX_CAUSES = 3
 # A deeper branch is drawn no further right, and its "from" column says where it hangs.
 MAX_DRAWN_DEPTH = 12
 MAX_CELL = 400
@@ -38,12 +38,13 @@ def run_text(board: Board) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def task_text(board: Board, part: TaskBoard, leader: Dossier | None) -> str:
+def task_text(board: Board, part: TaskBoard, verdict: Verdict | None) -> str:
+    """The verdict is its leader's."""
     tree = table(filled(_tree_rows(part)), STORY)
     sections = [f"{part.name}\n{_ranking(part)}", f"Lineage\n{tree}" * bool(part.entries)]
-    if leader and (verdict := leader.attempt.verdict):
+    if part.leader and verdict:
         who = "winner" if part.winner else "leader, which has not won yet"
-        lines = [f"The {who}, attempt {leader.attempt.id}, by shape", table(shape_rows(verdict))]
+        lines = [f"The {who}, attempt {part.leader.id}, by shape", table(shape_rows(verdict))]
         sections.append("\n".join([*lines, *(f"  {line}" for line in remarks(verdict))]))
     sections += [_failures(board), "\n".join([f"{part.name}: {finding(part)}", *footnotes(board)])]
     return "\n\n".join(filter(None, sections))

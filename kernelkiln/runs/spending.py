@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from kernelkiln.records import Attempt, Record
 from kernelkiln.runs.entries import Entry
+from kernelkiln.runs.tables import counted
 
 
 class Spending(Record):
@@ -25,7 +26,7 @@ class Spending(Record):
             tokens = f"{self.prompt_tokens or 0:,} tokens in{cached} and {self.completion_tokens or 0:,} out"
             tokens += _unknown(self.without_counts)
         money = "cost unknown" if self.money is None else f"cost {amount(self.money)}{_unknown(self.without_cost)}"
-        return f"{self.replies:,} {'reply' if self.replies == 1 else 'replies'}; {tokens}; {money}"
+        return f"{counted(self.replies, 'reply', 'replies')}; {tokens}; {money}"
 
 
 def amount(money: float) -> str:

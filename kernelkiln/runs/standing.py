@@ -74,9 +74,8 @@ def winner(attempts: Sequence[Kept]) -> Kept | None:
     return max(rank(attempt for attempt in attempts if attempt.sanitizer), key=_confirmation, default=None)
 
 
-def ranking(attempts: Sequence[Kept]) -> list[Kept]:
-    """The winner, then the fastest first."""
-    first = winner(attempts)
+def ranking(attempts: Iterable[Rival], first: Rival | None) -> list[Rival]:
+    """`first`, which is their winner, and then the fastest first."""
     return sorted(rank(attempts), key=lambda attempt: attempt is not first)
 
 

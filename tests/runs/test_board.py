@@ -15,7 +15,7 @@ from kernelkiln.runs import lineage, standing
 from kernelkiln.runs.board import TaskBoard
 from kernelkiln.runs.causes import MAX_CAUSE, cause_of, failures
 from kernelkiln.runs.entries import Entry
-from kernelkiln.runs.reader import open_board, read_run
+from kernelkiln.runs.reader import Reader, open_board
 from kernelkiln.runs.shapes import shapes_data
 from kernelkiln.runs.store import Store, write_run
 from kernelkiln.runs.totals import Totals
@@ -61,7 +61,7 @@ def test_entries_agree_with_the_whole_records_after_any_writes(changes):
             for kind, pick in changes:
                 change(stage, kind, pick)
         attempts = open_run(folder).attempts
-        with read_run(folder) as reader:
+        with Reader(folder) as reader:
             reader.attempt = None  # so that no entry can be worked out in place of a stored one
             board = reader.board(shapes=True)
     assert board.entries == list(map(Entry.of, attempts))

@@ -2,12 +2,12 @@ import pytest
 from staged_runs import ENVIRONMENT, refused, staged, timed, won
 
 from kernelkiln.runs.comparison import compare
-from kernelkiln.runs.reader import read_run
+from kernelkiln.runs.reader import Reader
 from kernelkiln.runs.screens import comparison_text
 
 
 def compared(first, second):
-    with read_run(first) as ours, read_run(second) as theirs:
+    with Reader(first) as ours, Reader(second) as theirs:
         return compare(ours, theirs)
 
 

@@ -15,7 +15,7 @@ from kernelkiln import InputError
 from kernelkiln.cli import show
 from kernelkiln.records import Kernel
 from kernelkiln.runs import dossier, screens
-from kernelkiln.runs.reader import read_run
+from kernelkiln.runs.reader import Reader
 from kernelkiln.runs.tables import figure, share
 from kernelkiln.runs.terminal import table
 
@@ -134,7 +134,7 @@ def test_verdicts_of_another_environment_are_said_to_wait(tmp_path, shown):
 
 def test_a_damaged_page_gives_a_message_and_no_other_fault_is_hidden(tmp_path, shown):
     whole, messages = (mixed_run(tmp_path) / "run.sqlite").read_bytes(), set()
-    with pytest.raises(KeyError), read_run(tmp_path):
+    with pytest.raises(KeyError), Reader(tmp_path):
         raise KeyError
     for end in range(8192, len(whole) + 1, 4096):
         (tmp_path / "run.sqlite").write_bytes(whole[: end - 2048] + bytes(2048) + whole[end:])
@@ -177,7 +177,7 @@ def test_a_task_named_by_a_number_comes_before_the_attempt(tmp_path, shown):
 
 
 def test_a_merge_has_a_diff_against_each_parent():
-    with read_run(TRAINING_RUN) as reader:
+    with Reader(TRAINING_RUN) as reader:
         diffs = reader.dossier(9).diffs
     assert list(diffs) == [5, 4] and all(diff.startswith(f"--- attempt-{n}/kernel.cu") for n, diff in diffs.items())
 
@@ -188,7 +188,7 @@ def test_a_file_too_long_to_compare_is_named(tmp_path, shown, monkeypatch):
 
 
 def test_checks_say_what_was_not_done():
-    with read_run(REAL_RUN) as reader:
+    with Reader(REAL_RUN) as reader:
         winner, other = ({check.name: check.state for check in reader.dossier(n).checks} for n in (14, 8))
     assert winner.items() >= {"Correct": "passed", "Confirmed": "passed", "Sanitizer": "passed"}.items()
     assert other.items() >= {"Correct": "passed", "Unconfirmed": "not done", "Not sanitized": "not done"}.items()
@@ -199,7 +199,7 @@ def test_a_kernel_that_never_ran_is_named_from_its_source(tmp_path):
     extern "C" __global__ __launch_bounds__(256)\nvoid second (int n)\n{ helper(n); }"""
     with staged(tmp_path) as stage:
         stage.attempt("t", kernel=Kernel(files={"kernel.cu": source, "model.py": ""}))
-    with read_run(tmp_path) as reader:
+    with Reader(tmp_path) as reader:
         assert reader.dossier(1).kernel_names == ["first", "second"]
 
 

@@ -11,7 +11,7 @@ from samples import CHECKOUT
 from staged_runs import mixed_run, refused, staged, timed, won
 
 from kernelkiln import InputError, SetupError
-from kernelkiln.runs.reader import open_board, read_run
+from kernelkiln.runs.reader import Reader, open_board
 from kernelkiln.runs.web import charts, page, views
 from kernelkiln.runs.web.listings import code_lines
 from kernelkiln.runs.web.server import run_server
@@ -25,7 +25,7 @@ def get(server, path="/", **headers):
 
 
 def written(folder, *part):
-    with read_run(folder) as reader:
+    with Reader(folder) as reader:
         text, left_out = page.run_page(reader, *part)
     return re.findall(r'data-view="([^"]*)"', text), left_out, text
 
@@ -69,7 +69,7 @@ def test_a_large_task_says_what_its_view_left_out(tmp_path, monkeypatch):
     with staged(tmp_path) as stage, stage.store.transaction():
         for place in range(views.MAX_ROWS + 1):
             stage.attempt("t", won(2) if place == 333 else timed(9), parent=place or None)
-    with read_run(tmp_path) as reader:
+    with Reader(tmp_path) as reader:
         part = (board := reader.board()).tasks["t"]
         text = views.task_view(reader, board, part)
     assert "first 500 of 501" in text and "10 of 501 attempts are drawn" in text and "best 10 of 501" in text
@@ -79,7 +79,7 @@ def test_a_large_task_says_what_its_view_left_out(tmp_path, monkeypatch):
 
 def test_a_page_never_overwrites_a_run_by_any_name(tmp_path):
     copy = shutil.copy(mixed_run(tmp_path) / "run.sqlite", tmp_path / "kept.db")
-    with read_run(tmp_path) as reader, pytest.raises(InputError, match="is a run"):
+    with Reader(tmp_path) as reader, pytest.raises(InputError, match="is a run"):
         page.write_page(copy, reader)
     assert len(open_board(copy).entries) == 12
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kernelkiln.errors import InputError
 from kernelkiln.runs.board import Board
-from kernelkiln.runs.causes import failures
+from kernelkiln.runs.causes import MAX_CAUSES, failures
 from kernelkiln.runs.reader import Reader
 from kernelkiln.runs.store import RUN_FILE
 from kernelkiln.runs.tables import counted
@@ -63,7 +63,7 @@ def _views(reader: Reader, board: Board, first: int | None) -> Iterator[tuple[st
     wanted = itertools.chain(
         (entry for entry in board.entries if entry.id == first),
         (part.leader for part in parts),
-        (cause.attempts[0] for group in failures(board.entries) for cause in group.causes[: views.MAX_CAUSES]),
+        (cause.attempts[0] for group in failures(board.entries) for cause in group.causes[:MAX_CAUSES]),
         itertools.chain.from_iterable(itertools.zip_longest(*(part.best_first for part in parts))),
     )
     for number, task in itertools.islice({entry.id: entry.task for entry in wanted if entry}.items(), MAX_KERNELS):

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from kernelkiln.errors import InputError, KilnError, SetupError
-from kernelkiln.runs.reader import read_run
+from kernelkiln.runs.reader import Reader
 from kernelkiln.runs.store import run_file
 from kernelkiln.runs.web import views
 
@@ -61,14 +61,14 @@ def _answer(path: Path, route: str) -> str | None:
         return _version(path)
     if route == "/":
         version = _version(path)
-        with read_run(path) as reader:
+        with Reader(path) as reader:
             board = reader.board()
         return views.page(board.name, views.overview(board), version)
     return _view(path, unquote(route.removeprefix(VIEW_ROUTE))) if route.startswith(VIEW_ROUTE) else None
 
 
 def _view(path: Path, key: str) -> str:
-    with read_run(path) as reader:
+    with Reader(path) as reader:
         try:
             if key.startswith(views.TASK):
                 board = reader.board(name := key.removeprefix(views.TASK))

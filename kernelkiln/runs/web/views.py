@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from kernelkiln.runs import lineage
 from kernelkiln.runs.board import Board, TaskBoard
-from kernelkiln.runs.causes import failures
+from kernelkiln.runs.causes import MAX_CAUSES, failures
 from kernelkiln.runs.dossier import Dossier
 from kernelkiln.runs.entries import Entry
 from kernelkiln.runs.reader import Reader
@@ -28,7 +28,7 @@ from kernelkiln.runs.web.downloads import downloads
 TEMPLATES = Path(__file__).with_name("templates")
 OVERVIEW, TASK, ATTEMPT = "overview", "task-", "attempt-"
 # A browser is slow to lay out and sort many more rows.
-MAX_ROWS, MAX_RELATED, MAX_CAUSES = 500, 20, 3
+MAX_ROWS, MAX_RELATED = 500, 20
 # Of a kernel's ancestors, and of its children.
 MAX_KIN = 8
 
@@ -46,13 +46,12 @@ def overview(board: Board, left_out: Sequence[str] = ()) -> Markup:
 
 
 def task_view(reader: Reader, board: Board, part: TaskBoard) -> Markup:
-    leader = part.leader and reader.attempt(part.leader.id)
     return _render(
         "task",
         board=board,
         part=part,
         task=reader.task(part.name),
-        verdict=leader and leader.verdict,
+        verdict=reader.leading_verdict(part),
         fastest=_fastest_by_shape(part),
         history=charts.history(part),
         knots=charts.tree(part),
