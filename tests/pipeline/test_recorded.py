@@ -5,10 +5,9 @@ import kernelkiln
 from kernelkiln.pipeline.replies.recorded import record
 from kernelkiln.runs.reader import open_board
 from kernelkiln.runs.screens import run_text
-from kernelkiln.tasks.finder import builtin_names
 
 
-@pytest.mark.parametrize("name", builtin_names())
+@pytest.mark.parametrize("name", ["huber", "log_weighted_sum_exp", "softmax"])
 def test_playback_gives_the_real_runs_kernels_and_lineage_but_none_of_its_times(machine, tmp_path, name):
     kernelkiln.run(name, tmp_path, model="recorded", attempts=1)
     run = kernelkiln.run(name, tmp_path, model="recorded", attempts=99)

@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 from samples import LEAKY_CUDA, LEAKY_SOURCE, kernel, write_kernel
 
 from kernelkiln import InputError
-from kernelkiln.tasks.finder import builtin_names, find_tasks
+from kernelkiln.tasks.finder import find_tasks
 from kernelkiln.tasks.kernel_reader import read_kernel, read_pairs
 from kernelkiln.tasks.sizing import with_sizes
-from kernelkiln.tasks.task_reader import read_task, read_task_seeds
+from kernelkiln.tasks.task_reader import read_task
 from kernelkiln.tasks.text import json_values, read_text, without_fences
 
 
@@ -16,19 +16,6 @@ def folder(tmp_path):
     (tmp_path / "my täsk").mkdir()
     (tmp_path / "my täsk/task.py").write_text(LEAKY_SOURCE)
     return tmp_path / "my täsk"
-
-
-@pytest.mark.parametrize(
-    ("name", "rows", "cols"), [("huber", 8192, 8192), ("log_weighted_sum_exp", 16384, 4096), ("softmax", 16384, 4096)]
-)
-def test_builtin_tasks(name, rows, cols):
-    shapes = {shape.name: shape for shape in read_task(name).forward_shapes}
-    assert read_task(name).backward == (name == "softmax")
-    assert name in builtin_names()
-    assert list(shapes) == ["large", "small", "ragged", "tiny"]
-    assert shapes["large"].sizes == {"rows": rows, "cols": cols}
-    assert shapes["ragged"].sizes["cols"] % 2
-    assert len(read_task_seeds(name)) == 1
 
 
 def test_a_folder_that_is_no_task_does_not_hide_a_builtin(tmp_path, monkeypatch):

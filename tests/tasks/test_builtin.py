@@ -1,0 +1,62 @@
+"""The built-in tasks: their sizes, and that each refuses the shortcuts which its operation invites."""
+
+import pytest
+from samples import judge
+
+from kernelkiln.tasks.finder import builtin_names
+from kernelkiln.tasks.task_reader import read_task, read_task_seeds
+
+# The first input at the large shape, and the megabytes in and out that set its floor.
+LARGE = {
+    "add_rmsnorm": ("bfloat16[16384, 4096]", 537),
+    "cross_entropy": ("bfloat16[4096, 128256]", 1051),
+    "cumsum": ("float32[4096, 32768]", 1074),
+    "depthwise_conv": ("float32[64, 256, 56, 56]", 411),
+    "groupnorm_silu": ("bfloat16[32, 512, 64, 64]", 268),
+    "huber": ("float32[8192, 8192]", 537),
+    "layernorm": ("bfloat16[32768, 4096]", 537),
+    "linear_gelu": ("bfloat16[4096, 4096]", 101),
+    "log_weighted_sum_exp": ("float32[16384, 4096]", 537),
+    "maxpool": ("float32[64, 64, 224, 224]", 1028),
+    "rope": ("bfloat16[8, 32, 4096, 128]", 539),
+    "softmax": ("float32[16384, 4096]", 537),
+    "softmax_backward": ("float32[16384, 4096]", 805),
+    "softmax_topk": ("float32[65536, 256]", 73),
+    "softmax_wide": ("bfloat16[2048, 131072]", 1074),
+    "swiglu": ("bfloat16[8192, 14336]", 705),
+}
+
+# A change to the task's seed kernel, and where or how it must show.
+SHORTCUTS = {
+    "add_rmsnorm without epsilon": (" + epsilon)", ")", "scaled by 0.001"),
+    "cross_entropy without padding": ("target == IGNORED ? 0.f : NAN", "logf(row.sum) + row.top", "own inputs"),
+    "cross_entropy with a maximum from zero": ("top = -FLT_MAX", "top = 0.f", "shifted by -1000"),
+    "groupnorm_silu with sums about zero": ("origin = in[0].at[0]", "origin = 0.f", "shifted by"),
+    "layernorm without its bias": (" + float(b.at[j])", "", "ignores weights"),
+    "linear_gelu as a ReLU": ("0.5f * value * (1.f + erff(value * 0.70710678f))", "fmaxf(value, 0.f)", "own inputs"),
+    "maxpool padded with zeros": ("row[left]", "col ? row[left] : 0.f", "At shape"),
+    "rope with one half of its tables": ("cos_b = cos[HALF]", "cos_b = cos[0]", "own inputs"),
+    "softmax_topk in rising order": ("lane == round", "lane == K - 1 - round", "own inputs"),
+    "softmax_wide with a maximum from zero": ("top = -FLT_MAX", "top = 0.f", "shifted by -1000"),
+}
+
+
+@pytest.mark.parametrize("name", builtin_names())
+def test_each_has_its_sizes_and_a_seed(name, without_gpu):
+    task = read_task(name)
+    facts = without_gpu.inspect(task, with_neighbours=False).shapes
+    weights = {shape.name: shape.weight for shape in task.forward_shapes}
+    assert weights == {"large": 4, "small": 1, "ragged": 1, "tiny": 0}
+    assert (str(facts["large"].inputs[0].tensor), round(facts["large"].bytes_moved / 1e6)) == LARGE[name]
+    assert facts["ragged"].inputs[0].tensor.shape[-1] % 4
+    assert task.backward == (name == "softmax") and len(read_task_seeds(name)) == 1
+
+
+@pytest.mark.parametrize("shortcut", SHORTCUTS)
+def test_a_shortcut_is_refused(shortcut, without_gpu):
+    name, (old, new, words) = shortcut.split()[0], SHORTCUTS[shortcut]
+    seed = read_task_seeds(name)[0].kernel
+    assert old in seed.files["kernel.cu"]
+    changed = seed.model_copy(update={"files": seed.files | {"kernel.cu": seed.files["kernel.cu"].replace(old, new)}})
+    verdict = judge(without_gpu, changed, read_task(name))
+    assert verdict.status == "incorrect" and words in verdict.reason, verdict.reason
