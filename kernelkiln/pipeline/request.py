@@ -7,7 +7,7 @@ from typing import Any
 
 from kernelkiln.errors import InputError
 from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
-from kernelkiln.pipeline.replies.recorded import has_recordings
+from kernelkiln.pipeline.replies.recorded import has_recordings, recorded_names
 from kernelkiln.pipeline.run_file import Chosen, choose_settings
 from kernelkiln.pipeline.search.similar import examples_in
 from kernelkiln.prompts.render import is_named
@@ -155,9 +155,12 @@ def has_replies(request: Request) -> None:
         for task in tasks.values():
             resumed = earlier and earlier.settings.model == RECORDED_MODEL and task.name in earlier.tasks
             if not (resumed or has_recordings(task)):
-                raise InputError(f"There are no recorded replies for {task.name}, only for the built-in tasks.")
+                raise InputError(
+                    f"There are no recorded replies for {task.name}, only for these built-in tasks as they stand: "
+                    f"{', '.join(recorded_names())}."
+                )
     elif not (settings.model or settings.models or settings.batch) and settings.attempts:
         raise InputError(
             "Say where replies come from: --model NAME for an endpoint, --batch for batch files, "
-            f"or --model {RECORDED_MODEL} to play back the replies that ship with the built-in tasks."
+            f"or --model {RECORDED_MODEL} to play back the replies that ship with some built-in tasks."
         )

@@ -41,6 +41,8 @@ class Brief:
     """How many open requests would otherwise read the same."""
     short: bool = False
     """Whether to leave out the diagnosis, and all but the start of a long fault."""
+    guided: bool = True
+    """Whether to give the guide to techniques."""
 
 
 class Prompter:

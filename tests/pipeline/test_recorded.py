@@ -20,6 +20,13 @@ def test_playback_gives_the_real_runs_kernels_and_lineage_but_none_of_its_times(
     assert run_text(open_board(run.folder)).count(" recorded ") > len(played.attempts[1:])
 
 
+def test_a_built_in_task_without_recordings_is_told_which_have_them(machine, tmp_path):
+    with pytest.raises(
+        kernelkiln.InputError, match=r"no recorded replies for rope.*: huber, log_weighted_sum_exp, soft"
+    ):
+        kernelkiln.run("rope", tmp_path, model="recorded")
+
+
 def test_a_recorded_run_resumes_under_a_version_with_other_recordings(machine, tmp_path, monkeypatch):
     before = kernelkiln.run("softmax", tmp_path, model="recorded", attempts=1)
     others = record(kernelkiln.open_run(REAL_RUN).task("huber"))

@@ -250,7 +250,8 @@ def test_a_task_that_no_context_holds_does_not_stop_the_others(search, endpoint,
         search(tasks, attempts=2)
     endpoint.improvise = lambda _: replies(500)[0]
     before = len(endpoint.requests)
-    assert len(search(tasks).attempts) == 4 and (before, len(endpoint.requests)) == (3, 5)
+    assert sum("# Techniques" not in request["messages"][-1]["content"] for request in endpoint.requests) >= 1
+    assert len(search(tasks).attempts) == 4 and (before, len(endpoint.requests)) == (4, 6)
 
 
 def test_a_kernel_that_leads_at_one_shape_is_verified_beside_the_winner(search):

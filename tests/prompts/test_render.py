@@ -2,9 +2,11 @@ import pytest
 from samples import ENVIRONMENT, LEAKY, kernel, passed
 
 from kernelkiln import InputError
+from kernelkiln.evaluator.gpus import known_gpu
 from kernelkiln.prompts.feedback import ledger_line
 from kernelkiln.prompts.render import Brief, Prompter, read_templates
 from kernelkiln.records import Attempt, Baselines, ShapeBaselines, Timing, Verdict
+from kernelkiln.tasks.task_reader import read_task
 
 BASELINES = Baselines(
     environment=ENVIRONMENT,
@@ -39,6 +41,32 @@ def test_a_speed_up_sets_the_time_against_baseline_and_floor(without_gpu):
     found = prompt(without_gpu, "speed_up", passed(4))
     assert "| main | 1 | 4.00 | 10.00 | 2.50x | 1.00 | 25% |" in found.user
     assert "Attempt 7: Use warps. => scores 2.500x" in found.user
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu", "present"),
+    [
+        ("softmax", "H100", {"cluster"}),
+        ("softmax", "A100", set()),
+        ("linear_gelu", "H200", {"cluster", "Bound by products", "wgmma"}),
+        ("linear_gelu", "B200", {"cluster", "Bound by products"}),
+        ("linear_gelu", "L40S", {"Bound by products"}),
+    ],
+)
+def test_the_guide_names_only_what_the_task_needs_and_the_gpu_has(without_gpu, name, gpu, present):
+    task = read_task(name)
+    brief = Brief("propose", task, without_gpu.inspect(task, with_neighbours=False), known_gpu(gpu))
+    found = Prompter().render(brief).user
+    assert "Bound by memory" in found
+    assert {words for words in ("cluster", "Bound by products", "wgmma") if words in found} == present
+
+
+def test_the_guide_is_left_out_for_room_or_at_the_users_wish(without_gpu):
+    assert "# Techniques" in prompt(without_gpu, "propose").user
+    assert "# Techniques" not in prompt(without_gpu, "propose", guided=False).user
+    assert (
+        "# Techniques" not in prompt(without_gpu, "propose", prompter=Prompter({"guide.md.j2": "{# nothing #}"})).user
+    )
 
 
 def test_twins_differ_only_at_the_end(without_gpu):

@@ -10,7 +10,7 @@ from pathlib import Path
 from kernelkiln.pipeline.search.tree import Tree
 from kernelkiln.records import Attempt, Intent, Prompt, Record, Reply, Task
 from kernelkiln.runs.run import TaskRun
-from kernelkiln.tasks.finder import BUILTIN, builtin_names
+from kernelkiln.tasks.finder import BUILTIN
 from kernelkiln.tasks.task_reader import read_task
 
 RECORDINGS = Path(__file__).with_name("recordings")
@@ -30,8 +30,12 @@ def _recordings(name: str) -> list[Recording]:
     return [Recording.model_validate_json(line) for line in file.read_bytes().splitlines()] if file.exists() else []
 
 
+def recorded_names() -> list[str]:
+    return sorted(file.stem for file in RECORDINGS.glob("*.jsonl"))
+
+
 def has_recordings(task: Task) -> bool:
-    return task.name in builtin_names() and task == read_task(BUILTIN / task.name) and bool(_recordings(task.name))
+    return task.name in recorded_names() and task == read_task(BUILTIN / task.name) and bool(_recordings(task.name))
 
 
 def play_next(tree: Tree) -> Attempt | None:

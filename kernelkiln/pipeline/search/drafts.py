@@ -64,6 +64,7 @@ class Drafter:
         examples = self._shelf.for_task(tree, EXAMPLES.get(move.intent, 0)) if self._shelf else []
         for count in range(len(examples), -1, -1):
             yield dataclasses.replace(brief, examples=examples[:count])
+        yield (brief := dataclasses.replace(brief, guided=False))
         yield dataclasses.replace(brief, ledger=ledger(known, move, SHORT_LEDGER_LINES))
         yield dataclasses.replace(brief, ledger=(), short=True)
 
