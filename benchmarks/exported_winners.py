@@ -73,7 +73,7 @@ def main(folder: str, scratch: Path) -> None:
     one_op = functools.partial(torch.add, *torch.ones(2, 128, 512, device="cuda"))
     for name, module_name in exported.modules.items():
         part, model = run.tasks[name], importlib.import_module(module_name).Model
-        shipped = standing.by_shape(part.winner, list(filter(standing.is_verified, part.ranking)))
+        shipped = standing.shipped(part.winner, part.ranking)
         in_run = {found.verdict.results[at].shape: (found, found.shapes_us[at]) for at, found in enumerate(shipped)}
         for case in (case for case in model._kiln.spec.cases if case.name in in_run):
             # The host's times come first, since CUPTI slows launches even after it has stopped.

@@ -1,26 +1,36 @@
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from typer import Argument, Exit, Option
 
 from kernelkiln.cli.options import BackwardOption, DTypeOption, ScaleOption
 from kernelkiln.cli.output import say, say_json
 from kernelkiln.errors import InputError
-from kernelkiln.records import DEFAULT_TIMEOUT, Kernel, Task
+from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Kernel, Task
 from kernelkiln.runs.reader import Reader
 from kernelkiln.runs.report import verdict_data
 from kernelkiln.runs.store import RUN_FILE
-from kernelkiln.runs.terminal import verdict_text
+from kernelkiln.runs.terminal import one_line, verdict_text
+from kernelkiln.runs.winners import Holder, read_winners, summary
 from kernelkiln.tasks.formats.folder import TASK_FILE
 from kernelkiln.tasks.kernel_reader import read_pairs
 
 KERNEL_REFUSED = 1
 
 
+class _Case(NamedTuple):
+    task: Path | Task
+    kernel: Path | Kernel
+    names: Mapping[str, object]
+    """What its line of JSON starts with."""
+    heading: str
+
+
 def command(
     task: Annotated[str | None, Argument(metavar="TASK", help="A built-in name, a file or a folder; or a run.")] = None,
     kernel: Annotated[
-        str | None, Argument(metavar="KERNEL", help="A folder, a .py or .cu file; or an attempt's number.")
+        str | None, Argument(metavar="KERNEL", help="A folder, a .py or .cu file; or a run's task or attempt.")
     ] = None,
     pairs_file: Annotated[Path | None, Option("--list", metavar="PAIRS.tsv", help="TASK<tab>KERNEL lines.")] = None,
     timeout: Annotated[float, Option(metavar="S", help="Seconds that a kernel may run.")] = DEFAULT_TIMEOUT,
@@ -34,40 +44,67 @@ def command(
     backward: BackwardOption = None,
     as_json: Annotated[bool, Option("--json", help="One line of JSON a kernel.")] = False,
 ) -> None:
-    """Judge a kernel against a task, with no model. Given a run and a number, judge that attempt again."""
+    """Judge a kernel against a task, with no model. Given a run, judge its winners again, or one task's or attempt."""
     from kernelkiln.evaluator.pairs import evaluate_pairs, task_settings
 
-    if pairs_file and not task:
-        pairs = read_pairs(pairs_file)
+    winners = None
+    if task and not pairs_file and _is_run(Path(task), kernel):
+        with Reader(Path(task)) as reader:
+            if kernel and (number := _number(kernel)):
+                own = reader.task(reader.task_of(number))
+                cases = [_stored(own, reader.attempt(int(number)), {"task": task, "kernel": kernel})]
+            else:
+                winners = read_winners(reader, kernel)
+                cases = list(map(_held, winners.holders))
+    elif pairs_file and not task:
+        cases = [_given(*pair, headed=True) for pair in read_pairs(pairs_file)]
     elif task and kernel and not pairs_file:
-        pairs = [(Path(task), Path(kernel))]
+        cases = [_given(Path(task), Path(kernel), headed=False)]
     else:
-        raise InputError("Give either TASK and KERNEL, or --list PAIRS.tsv.")
+        raise InputError("Give either TASK and KERNEL, a run, or --list PAIRS.tsv.")
 
-    refusals = set()
-    stored = _stored_attempt(Path(task), kernel) if task and kernel else None
-    verdicts = evaluate_pairs(
-        [stored] if stored else pairs, timeout, gpu, sanitize, task_settings(rtol, atol, tf32, dtype, scale, backward)
-    )
-    for (task_path, kernel_path), verdict in zip(pairs, verdicts, strict=True):
+    settings, verdicts = task_settings(rtol, atol, tf32, dtype, scale, backward), []
+    judged = evaluate_pairs([(case.task, case.kernel) for case in cases], timeout, gpu, sanitize, settings)
+    for case, verdict in zip(cases, judged, strict=True):
         if as_json:
-            say_json({"task": str(task_path), "kernel": str(kernel_path), **verdict_data(verdict)})
+            say_json({**case.names, **verdict_data(verdict)})
         else:
-            say((f"{task_path}, {kernel_path}\n" if pairs_file else "") + verdict_text(verdict))
-        if verdict.refused:
-            refusals.add(verdict.status)
-    if refusals:
+            say(case.heading + verdict_text(verdict))
+        verdicts.append(verdict)
+    if winners and not as_json:
+        changed = f"\nThe tasks' {' and '.join(settings)} changed here, so the two do not compare." * bool(settings)
+        say(f"\n{summary(winners, verdicts)}{changed}")
+    if refusals := {verdict.status for verdict in verdicts if verdict.refused}:
         raise Exit(InputError.exit_status if refusals == {"bad_task"} else KERNEL_REFUSED)
 
 
-def _stored_attempt(path: Path, number: str) -> tuple[Task, Kernel] | None:
-    """A task's folder may hold a run too, and a kernel's folder may have a number for its name."""
-    is_run_file = path.suffix == Path(RUN_FILE).suffix
-    is_task_and_kernel = (path / TASK_FILE).is_file() and Path(number).exists()
-    if not (number.isdecimal() and (is_run_file or (path / RUN_FILE).is_file())) or is_task_and_kernel:
-        return None
+def _is_run(path: Path, part: str | None) -> bool:
+    """A task's folder may hold a run too, and a kernel's folder may have a number or a task's name for its own."""
+    if not (path.suffix == Path(RUN_FILE).suffix or (path / RUN_FILE).is_file()):
+        return False
+    if not (part and Path(part).exists()):
+        return True
+    if (path / TASK_FILE).is_file():
+        return False
     with Reader(path) as reader:
-        task, attempt = reader.task(reader.task_of(number)), reader.attempt(int(number))
+        return bool(_number(part)) or part in reader.task_names
+
+
+def _number(part: str) -> str | None:
+    return number if (number := part.removeprefix("#")).isdecimal() else None
+
+
+def _given(task: Path, kernel: Path, headed: bool) -> _Case:
+    return _Case(task, kernel, {"task": str(task), "kernel": str(kernel)}, f"{task}, {kernel}\n" * headed)
+
+
+def _held(holder: Holder) -> _Case:
+    task, attempt = holder.task, holder.attempt
+    names = {"task": task.name, "kernel": str(attempt.id), "role": holder.role, "speedup_in_run": attempt.speedup}
+    return _stored(task, attempt, names, f"{one_line(task.name)}, attempt {attempt.id}\n")
+
+
+def _stored(task: Task, attempt: Attempt, names: Mapping[str, object], heading: str = "") -> _Case:
     if not attempt.kernel:
-        raise InputError(f"Attempt {number} of {path} has no code to judge: its status is {attempt.status}.")
-    return task.as_requested, attempt.kernel
+        raise InputError(f"Attempt {attempt.id} has no code to judge: its status is {attempt.status}.")
+    return _Case(task.as_requested, attempt.kernel, names, heading)

@@ -75,9 +75,9 @@ def _entry(run: Run, part: TaskRun, allow_slower: bool) -> Entry | str:
     if speedup < 1 and not allow_slower:
         return f"its best kernel is slower than PyTorch ({speedup:.3f}x); --allow-slower exports it."
 
-    others = [attempt for attempt in part.ranking if standing.is_verified(attempt) and _takes_weights(attempt)]
+    others = filter(_takes_weights, part.ranking)
     shapes: dict[int, list[str]] = {winner.id: []}
-    for shape, attempt in zip(part.task.timed_shapes, standing.by_shape(winner, others), strict=False):
+    for shape, attempt in zip(part.task.timed_shapes, standing.shipped(winner, others), strict=False):
         shapes.setdefault(attempt.id, []).append(shape.name)
     kernels = []
     for attempt in map(run.attempt, shapes):

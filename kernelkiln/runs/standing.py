@@ -117,13 +117,17 @@ def is_verified(attempt: Standing) -> bool:
     return bool(attempt.confirmed_in and attempt.sanitizer)
 
 
+def shipped(first: Rival, ranked: Iterable[Rival]) -> list[Rival]:
+    """For each timed shape: the winner, or a specialist that has been verified."""
+    return by_shape(first, list(filter(is_verified, ranked)))
+
+
 def specialists(attempts: Sequence[Rival]) -> list[Rival]:
     """Those that an export would use at some shape beside a settled winner, once they have been verified too."""
     leader, ranked = confirmed_leader(attempts), rank(attempts)
     if not (leader and is_settled(attempts)):
         return []
-    shipped = by_shape(leader, list(filter(is_verified, ranked)))
-    wanted = (by_shape(holder, ranked)[place] for place, holder in enumerate(shipped))
+    wanted = (by_shape(holder, ranked)[place] for place, holder in enumerate(shipped(leader, ranked)))
     return list({attempt.id: attempt for attempt in wanted if not is_verified(attempt)}.values())
 
 

@@ -4,27 +4,12 @@ import re
 import shlex
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 from fake_endpoint import Answer
 from samples import CHECKOUT, LEAKY_CUDA, REAL_RUN, TRAINING_RUN, kernel, reply_with, stand_in_kernel, write_kernel
 
-from kernelkiln.cli import main
-
-
-@pytest.fixture
-def command(machine, monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def command(*arguments):
-        monkeypatch.setattr(sys, "argv", ["kernelkiln", *map(str, arguments)])
-        with pytest.raises(SystemExit) as leaving:
-            main()
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=leaving.value.code, out=out, err=err)
-
-    return command
+from kernelkiln.tasks.finder import builtin_names
 
 
 def json_lines(text):
@@ -70,9 +55,7 @@ def test_eval_of_a_kernel_that_passes(command, machine, on_stand_in, tmp_path, l
 
 def test_tasks(command, tmp_path, leaky_file):
     listed = json_lines(command("tasks", "--json").out)
-    assert [(task["name"], task["error"]) for task in listed] == [
-        (name, None) for name in ("huber", "log_weighted_sum_exp", "softmax")
-    ]
+    assert [(task["name"], task["error"]) for task in listed] == [(name, None) for name in builtin_names()]
     (tmp_path / "broken.py").write_text("x = (")
     done = command("tasks", ".")
     assert done.status == 2
@@ -173,6 +156,7 @@ def test_doctor_checks_each_part(command, endpoint):
         (["show", REAL_RUN, "huber", "--against", TRAINING_RUN], "has no task huber"),
         (["show", REAL_RUN, "--against", REAL_RUN, "--serve"], "--against prints"),
         (["eval", REAL_RUN, 99], "no attempt 99"),
+        (["eval", REAL_RUN, "hubr"], "Did you mean huber?"),
         (["eval", "huber"], "Give either"),
         (["eval", "huber", "nowhere"], "no kernel at nowhere"),
         (["eval", "--list", "nowhere.tsv"], "No such file"),
