@@ -52,6 +52,10 @@ def command(
     learn_from: Annotated[list[Path] | None, Option(metavar="RUN", help="Show its winners for similar tasks.")] = None,
     cold: Annotated[bool, Option("--cold", help="Show the model no seeds and no other task's winners.")] = False,
     devices: Annotated[str | None, Option(metavar="0,1", help="The GPUs to use. Default: every idle one.")] = None,
+    confirm: Annotated[
+        bool | None,
+        Option("--confirm/--no-confirm", help="Confirm and sanitize leaders (the default), or leave that for later."),
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the first prompt and an estimate, and stop.")] = False,
     dtype: DTypeOption = None,
     scale: ScaleOption = None,
@@ -83,6 +87,7 @@ def command(
         "learn_from": learn_from or None,
         "cold": cold or None,
         "devices": devices,
+        "confirm": confirm,
         "dtype": dtype,
         "scale": scale,
         "backward": backward,

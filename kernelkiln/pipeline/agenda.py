@@ -23,8 +23,8 @@ class Step(NamedTuple):
 
 
 class Agenda:
-    def __init__(self, settings: Settings, machine: Machine) -> None:
-        self._settings, self._machine = settings, machine
+    def __init__(self, settings: Settings, machine: Machine, confirms: bool) -> None:
+        self._settings, self._machine, self._confirms = settings, machine, confirms
         self.profiles = settings.profile
         self.set_aside: set[Step] = set()
         """Those that are not to be tried again by this command."""
@@ -87,6 +87,10 @@ class Agenda:
         best = tree.champion
         if self.profiles and best and not best.is_profiled:
             yield Step("diagnose", (best.same_as or best.id,))
+        if self._confirms:
+            yield from self._towards_a_winner(nodes)
+
+    def _towards_a_winner(self, nodes: list[Node]) -> Iterator[Step]:
         if finalists := standing.finalists(nodes):
             yield Step("confirm", tuple(node.id for node in finalists))
         elif leader := standing.confirmed_leader(nodes):

@@ -6,7 +6,7 @@ All that it knows comes from the store, so resuming is starting again.
 import contextlib
 import queue
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from kernelkiln.errors import OutOfTime
 from kernelkiln.evaluator.pool import Pool
@@ -20,6 +20,7 @@ from kernelkiln.pipeline.news import News
 from kernelkiln.pipeline.outbox import Outbox
 from kernelkiln.pipeline.purse import Purse
 from kernelkiln.pipeline.replies.courier import Courier, Delivery
+from kernelkiln.pipeline.run_file import Chosen
 from kernelkiln.pipeline.search.composer import Composer
 from kernelkiln.pipeline.search.drafts import Drafter
 from kernelkiln.pipeline.search.similar import Shelf
@@ -37,7 +38,7 @@ class Loop:
         self,
         store: Store,
         pool: Pool,
-        addresses: Mapping[str | None, str],
+        chosen: Chosen,
         clock: Clock,
         news: News,
         watch: Watch | None,
@@ -53,9 +54,9 @@ class Loop:
                 purse.pay(attempt)
         gpu = environment.gpu if environment else machine.gpu
         drafter = Drafter(settings, gpu, None if settings.cold else Shelf(self._trees, store.examples, gpu.name))
-        composer, agenda = Composer(settings, drafter), Agenda(settings, machine)
+        composer, agenda = Composer(settings, drafter), Agenda(settings, machine, chosen.confirm)
         self._is_batch = settings.batch
-        self._courier = Courier(addresses, self._inbox.put)
+        self._courier = Courier(chosen.addresses, self._inbox.put)
         self._dispatcher = Dispatcher(pool, agenda, news, self._inbox.put)
         self._asker = Asker(settings, agenda, composer, purse, news, bool(environment and not machine.environment))
         self._outbox = Outbox(settings, self._courier, self._asker, composer, purse, news)

@@ -44,6 +44,7 @@ class _RunFile(Settings):
     tasks: Annotated[list[str], BeforeValidator(_names)] = []
     base_url: str | None = None
     devices: Annotated[list[int], BeforeValidator(_numbers)] = []
+    confirm: bool = True
     learn_from: Annotated[list[str], BeforeValidator(_names)] = []
     models: tuple[_ModelEntry, ...] = ()
 
@@ -58,6 +59,7 @@ class Chosen:
     """Each model's own, and under None the run's."""
     devices: list[int]
     learn_from: list[Path]
+    confirm: bool
 
 
 def choose_settings(file: Path | None, options: Mapping[str, Any], earlier: Settings | None) -> Chosen:
@@ -72,6 +74,7 @@ def choose_settings(file: Path | None, options: Mapping[str, Any], earlier: Sett
         if address := model.pop("base_url", None):
             addresses[model["name"]], model["has_own_address"] = address, True
     tasks, devices, learn_from = (given.pop(key, []) for key in ("tasks", "devices", "learn_from"))
+    confirm = given.pop("confirm", True)
     values = (earlier or Settings(model=os.environ.get(MODEL_VARIABLE) or None)).model_dump()
     from_file = set(values["from_file"])
     if file:
@@ -89,6 +92,7 @@ def choose_settings(file: Path | None, options: Mapping[str, Any], earlier: Sett
         {name: address for name, address in addresses.items() if address},
         devices,
         list(map(Path, learn_from)),
+        confirm,
     )
 
 

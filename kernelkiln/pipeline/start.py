@@ -113,7 +113,7 @@ def advance(
             clock.check()
             with (open_pool or LocalPool)(devices, request.target, clock.deadline, store.environment) as pool:
                 _meet(store, pool.machine, news)
-                Loop(store, pool, request.chosen.addresses, clock, news, watch).work(request.tasks, too_long)
+                Loop(store, pool, request.chosen, clock, news, watch).work(request.tasks, too_long)
         except OutOfTime:
             with store.transaction():
                 clock.keep(store)

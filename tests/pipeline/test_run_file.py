@@ -30,7 +30,7 @@ def request_for(tmp_path):
         ("level1/[0-9]_*.py", ["2_a"]),
         ("level*", ["level1_2_a", "10_b", "deep_2_a"]),
         ("level?/**/*.py", ["level1_2_a", "10_b", "deep_2_a"]),
-        ("soft*", ["softmax"]),
+        ("soft*", ["softmax", "softmax_backward", "softmax_topk", "softmax_wide"]),
     ],
 )
 def test_a_glob_starts_at_the_file_and_takes_only_tasks(request_for, pattern, names):

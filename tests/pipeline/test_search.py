@@ -254,6 +254,17 @@ def test_a_task_that_no_context_holds_does_not_stop_the_others(search, endpoint,
     assert len(search(tasks).attempts) == 4 and (before, len(endpoint.requests)) == (4, 6)
 
 
+def test_confirming_can_be_left_for_the_next_command(search, endpoint):
+    endpoint.script(*replies(500, 400))
+    statuses = []
+    run = search(attempts=2, confirm=False, watch=statuses.append)
+    assert [attempt.status for attempt in run.attempts] == ["passed"] * 2
+    assert "Aims at 500. => scores" in run.attempts[1].prompt.user
+    assert run.task("relu").winner is None and not {"confirm", "sanitize"} & set(search.pool.kinds)
+    assert statuses[-1].tasks[0].waits_for == "the next command"
+    assert search().task("relu").winner.id == 2 and search.pool.kinds == ["confirm", "sanitize"]
+
+
 def test_a_kernel_that_leads_at_one_shape_is_verified_beside_the_winner(search):
     run = search(seeds=[outcome(30, 30, 30), outcome(90, 10, 30), outcome(90, 20, 30)], attempts=0, profile=False)
     assert [(bool(own.confirmed_in), bool(own.sanitizer)) for own in run.attempts] == [(True, True)] * 2 + [
