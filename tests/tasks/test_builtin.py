@@ -1,8 +1,13 @@
 """The built-in tasks: their sizes, and that each refuses the shortcuts which its operation invites."""
 
+import importlib
+
 import pytest
+import torch
+from exported import export_of, on_stand_in_gpu
 from samples import judge
 
+from kernelkiln.evaluator import loading
 from kernelkiln.tasks.finder import builtin_names
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
 
@@ -60,3 +65,14 @@ def test_a_shortcut_is_refused(shortcut, without_gpu):
     changed = seed.model_copy(update={"files": seed.files | {"kernel.cu": seed.files["kernel.cu"].replace(old, new)}})
     verdict = judge(without_gpu, changed, read_task(name))
     assert verdict.status == "incorrect" and words in verdict.reason, verdict.reason
+
+
+@pytest.mark.parametrize("name", ["add_rmsnorm", "cross_entropy", "softmax_topk"])
+def test_a_seed_exports_and_runs_at_its_shapes(name, without_gpu, tmp_path):
+    """These have weights, a cast that leaves integers alone, and several outputs."""
+    task, cpu = read_task(name), torch.device("cpu")
+    package = on_stand_in_gpu(export_of(tmp_path, without_gpu, task, read_task_seeds(name)[0].kernel))
+    source = loading.load_task(task, task.shapes[1], cpu)
+    model = loading.construct(importlib.import_module(f"{package.__name__}.{name}").Model, source, task, cpu)
+    model(*loading.make_inputs(source, task, cpu))
+    assert [kernel.partition("<")[0] for kernel in package.gpu.launched] == [name]
