@@ -78,6 +78,8 @@ __constant__ float kFactors[2] = {0.5f, 2.f};
 
 KERNEL(mathematics) {
     float value = std::clamp(x[AT], -3.f, 3.f);
+    value = __hiloint2double(__double2hiint(value), __double2loint(value)) * __hiloint2double(0x3ff00000, -1 << 31) /
+            (1 + 0x1p-21);
     y[AT] = kFactors[1] * erff(value) + rsqrtf(1 + value * value) + __fdividef(tanhf(value), 4.f) +
             __saturatef(value) + std::exp(min(value, 1.f)) + __logf(4 + value);
 }

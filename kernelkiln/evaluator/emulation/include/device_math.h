@@ -88,6 +88,11 @@ inline float __double2float_rn(double x) { return x; }
     inline T __##REAL##_as_##NAME(REAL x) { return __builtin_bit_cast(T, x); }         \
     inline REAL __##NAME##_as_##REAL(T x) { return __builtin_bit_cast(REAL, x); }
 KILN_REINTERPRET(float, int, int) KILN_REINTERPRET(float, uint, unsigned) KILN_REINTERPRET(double, longlong, long long)
+inline int __double2hiint(double x) { return __double_as_longlong(x) >> 32; }
+inline int __double2loint(double x) { return __double_as_longlong(x); }
+inline double __hiloint2double(int high, int low) {
+    return __longlong_as_double((unsigned long long)high << 32 | unsigned(low));
+}
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
