@@ -5,8 +5,9 @@ import importlib
 import pytest
 import torch
 from exported import export_of, on_stand_in_gpu
-from samples import judge
+from samples import CHECKOUT, judge
 
+import kernelkiln
 from kernelkiln.evaluator import loading
 from kernelkiln.tasks.finder import builtin_names
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
@@ -76,3 +77,13 @@ def test_a_seed_exports_and_runs_at_its_shapes(name, without_gpu, tmp_path):
     model = loading.construct(importlib.import_module(f"{package.__name__}.{name}").Model, source, task, cpu)
     model(*loading.make_inputs(source, task, cpu))
     assert [kernel.partition("<")[0] for kernel in package.gpu.launched] == [name]
+
+
+def test_the_committed_run_is_of_these_tasks_and_seeds():
+    """Or the command that made it could not go on with it."""
+    run = kernelkiln.open_run(CHECKOUT / "runs/sixteen")
+    assert sorted(run.tasks) == builtin_names() and (run.folder / "run.sqlite").stat().st_size <= 10**7
+    for name, part in run.tasks.items():
+        assert part.task == read_task(name).as_set({"backward": False})
+        assert part.attempts[0].kernel == read_task_seeds(name)[0].kernel
+        assert {own.label for own in part.attempts if own.reply} == {"model-written, imported from a batch file"}
