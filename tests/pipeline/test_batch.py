@@ -79,7 +79,7 @@ def test_a_request_that_was_too_long_is_shortened_once_however_often_that_is_imp
     failure = {"custom_id": third["custom_id"], "error": {"code": "context_length_exceeded"}}
     answer(folder, failure)
     (shorter,) = requests(folder)
-    assert "Tried so far" in str(third) and "Tried so far" not in str(shorter)
+    assert "# Techniques" in str(third) and "# Techniques" not in str(shorter) and "Tried so far" in str(shorter)
     answer(folder, failure)
     assert requests(folder) == [shorter]
     assert answer(folder, result(shorter, GOOD)).attempt(3).status == "needs_gpu"
