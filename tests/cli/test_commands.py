@@ -9,8 +9,6 @@ import pytest
 from fake_endpoint import Answer
 from samples import CHECKOUT, LEAKY_CUDA, REAL_RUN, TRAINING_RUN, kernel, reply_with, stand_in_kernel, write_kernel
 
-from kernelkiln.tasks.finder import builtin_names
-
 
 def json_lines(text):
     return [json.loads(line) for line in text.splitlines()]
@@ -55,7 +53,12 @@ def test_eval_of_a_kernel_that_passes(command, machine, on_stand_in, tmp_path, l
 
 def test_tasks(command, tmp_path, leaky_file):
     listed = json_lines(command("tasks", "--json").out)
-    assert [(task["name"], task["error"]) for task in listed] == [(name, None) for name in builtin_names()]
+    names = (
+        "add_rmsnorm", "cross_entropy", "cumsum", "depthwise_conv", "groupnorm_silu", "huber", "layernorm",
+        "linear_gelu", "log_weighted_sum_exp", "maxpool", "rope", "softmax", "softmax_backward", "softmax_topk",
+        "softmax_wide", "swiglu",
+    )  # fmt: skip
+    assert [(task["name"], task["error"]) for task in listed] == [(name, None) for name in names]
     (tmp_path / "broken.py").write_text("x = (")
     done = command("tasks", ".")
     assert done.status == 2

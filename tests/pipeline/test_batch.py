@@ -82,7 +82,10 @@ def test_a_request_that_was_too_long_is_shortened_once_however_often_that_is_imp
     assert "# Techniques" in str(third) and "# Techniques" not in str(shorter) and "Tried so far" in str(shorter)
     answer(folder, failure)
     assert requests(folder) == [shorter]
-    assert answer(folder, result(shorter, GOOD)).attempt(3).status == "needs_gpu"
+    answer(folder, failure | {"custom_id": shorter["custom_id"]})
+    (shortest,) = requests(folder)
+    assert "Tried so far" not in str(shortest)
+    assert answer(folder, result(shortest, GOOD)).attempt(3).status == "needs_gpu"
 
 
 def test_a_file_holds_one_model_and_keeps_the_limits(machine, leaky_file, tmp_path, monkeypatch):

@@ -54,7 +54,7 @@ def test_each_has_its_sizes_and_a_seed(name, without_gpu):
     weights = {shape.name: shape.weight for shape in task.forward_shapes}
     assert weights == {"large": 4, "small": 1, "ragged": 1, "tiny": 0}
     assert (str(facts["large"].inputs[0].tensor), round(facts["large"].bytes_moved / 1e6)) == LARGE[name]
-    assert facts["ragged"].inputs[0].tensor.shape[-1] % 4
+    assert facts["ragged"].inputs[0].tensor.shape[-1] % (4 if name == "rope" else 2), "odd, or a head of odd halves"
     assert task.backward == (name == "softmax") and len(read_task_seeds(name)) == 1
 
 
