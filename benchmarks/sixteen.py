@@ -3,15 +3,15 @@
 It reads the run and needs no GPU. A task's time is that of the kernel which an export runs at that shape.
 """
 
-import statistics
 import sys
 from pathlib import Path
 
 import kernelkiln
 from kernelkiln.records import Attempt, ShapeResult
-from kernelkiln.runs import standing
+from kernelkiln.runs import lineage, standing
 from kernelkiln.runs.run import TaskRun
 from kernelkiln.runs.tables import Row, figure, share
+from kernelkiln.runs.totals import mean_speedup
 
 RUN = Path(__file__).parent.parent / "runs/sixteen"
 MEAN, MEAN_WITHOUT_OUTLIER, LEAST = 1.4, 1.2, 0.97
@@ -55,9 +55,7 @@ def row(part: TaskRun) -> Row:
     found = {"Task": f"`{part.task.name}`", "Seed": time_of(seed), "Replies": str(len(replies))}
     found["First reply"] = time_of(next(iter(replies), None))
     if (best := holder(part)) and (result := main_result(part, best)):
-        source = next(
-            (attempt for attempt in part.attempts if best.origin == "tuned" and attempt.id == best.parent), best
-        )
+        source = lineage.source_of(best, {attempt.id: attempt for attempt in part.attempts})
         found["Winner"] = time_of(best) + " (seed)" * (source.origin == "seed")
         found |= {name.capitalize(): figure(time_us) for name, time_us in result.baselines_us.items()}
         found |= {"Floor": figure(result.floor_us), "Speedup": figure(result.speedup, "x")}
@@ -66,15 +64,14 @@ def row(part: TaskRun) -> Row:
 
 
 def targets(parts: dict[str, TaskRun]) -> list[tuple[str, bool]]:
-    """A task without a winner keeps PyTorch, so it counts as 1x."""
     results = {name: result for name, part in parts.items() if (result := main_result(part, holder(part)))}
-    speedups = {name: results[name].speedup if name in results else 1 for name in parts}
-    mean = statistics.geometric_mean(speedups.values())
-    without = statistics.geometric_mean([value for name, value in speedups.items() if name != OUTLIER] or [1])
+    speedups = {name: results[name].speedup if name in results else None for name in parts}
+    mean = mean_speedup(speedups.values())
+    without = mean_speedup([value for name, value in speedups.items() if name != OUTLIER] or [None])
     checked = [[part.winner, holder(part)] for part in parts.values() if part.winner]
     sanitized = sum(all(own.sanitizer and own.sanitizer.state == "passed" for own in pair) for pair in checked)
     near = sum(result.share_of_limit >= NEAR_FLOOR for name, result in results.items() if name != COMPUTE_BOUND)
-    slow = [name for name, value in speedups.items() if value < LEAST or name not in results]
+    slow = [name for name, value in speedups.items() if value is None or value < LEAST]
     return [
         (f"Every task has a winner that passed the sanitizer: {sanitized} of {len(parts)}", sanitized == len(parts)),
         (f"A geometric mean of {MEAN}x: {mean:.3f}x", mean >= MEAN),

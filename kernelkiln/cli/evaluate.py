@@ -8,7 +8,7 @@ from kernelkiln.cli.options import BackwardOption, DTypeOption, ScaleOption
 from kernelkiln.cli.output import say, say_json
 from kernelkiln.errors import InputError
 from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Kernel, Task
-from kernelkiln.runs.reader import Reader
+from kernelkiln.runs.reader import Reader, attempt_number
 from kernelkiln.runs.report import verdict_data
 from kernelkiln.runs.store import RUN_FILE
 from kernelkiln.runs.terminal import one_line, verdict_text
@@ -50,7 +50,7 @@ def command(
     winners = None
     if task and not pairs_file and _is_run(Path(task), kernel):
         with Reader(Path(task)) as reader:
-            if kernel and (number := _number(kernel)):
+            if kernel and (number := attempt_number(kernel)):
                 own = reader.task(reader.task_of(number))
                 cases = [_stored(own, reader.attempt(int(number)), {"task": task, "kernel": kernel})]
             else:
@@ -87,11 +87,7 @@ def _is_run(path: Path, part: str | None) -> bool:
     if (path / TASK_FILE).is_file():
         return False
     with Reader(path) as reader:
-        return bool(_number(part)) or part in reader.task_names
-
-
-def _number(part: str) -> str | None:
-    return number if (number := part.removeprefix("#")).isdecimal() else None
+        return bool(attempt_number(part)) or part in reader.task_names
 
 
 def _given(task: Path, kernel: Path, headed: bool) -> _Case:

@@ -75,10 +75,7 @@ def _entry(run: Run, part: TaskRun, allow_slower: bool) -> Entry | str:
     if speedup < 1 and not allow_slower:
         return f"its best kernel is slower than PyTorch ({speedup:.3f}x); --allow-slower exports it."
 
-    others = filter(_takes_weights, part.ranking)
-    shapes: dict[int, list[str]] = {winner.id: []}
-    for shape, attempt in zip(part.task.timed_shapes, standing.shipped(winner, others), strict=False):
-        shapes.setdefault(attempt.id, []).append(shape.name)
+    shapes = standing.shapes_held(winner, filter(_takes_weights, part.ranking), part.task.timed_shapes)
     kernels = []
     for attempt in map(run.attempt, shapes):
         assert attempt.kernel and attempt.verdict

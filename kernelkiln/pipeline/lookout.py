@@ -142,8 +142,7 @@ class Lookout:
             return "the next command"
         if "needs_gpu" in statuses:
             return "a machine with a GPU"
-        nodes = list(tree.nodes.values())
-        if standing.rank(nodes) and not standing.is_settled(nodes):
+        if standing.awaits_confirming(list(tree.nodes.values())):
             return "the next command"
         return f"nothing: {self._asker.why_stopped(tree) or self._clock.why_stopped or 'done'}"
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from kernelkiln.records import Environment, Settings
-from kernelkiln.runs import standing
+from kernelkiln.runs import lineage, standing
 from kernelkiln.runs.entries import Entry
 from kernelkiln.runs.spending import Spending, total_spending
 
@@ -98,12 +98,10 @@ class TaskBoard:
         return entry.over(self.best_seed.time_us if self.best_seed else None)
 
     def source_of(self, entry: Entry) -> Entry:
-        """The attempt that wrote its code, which for a tuned kernel is its parent."""
-        return self.entries.get(entry.parent or 0, entry) if entry.origin == "tuned" else entry
+        return lineage.source_of(entry, self.entries)
 
     def provenance(self, entry: Entry) -> str:
-        source = self.source_of(entry)
-        return entry.label if source is entry else f"{entry.label}: {source.label}"
+        return lineage.provenance(entry, self.entries)
 
     def cautions(self, entry: Entry) -> list[str]:
         """All that a reader should know before believing it. Every view shows these wherever it shows a figure."""

@@ -2,9 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from kernelkiln.records import Attempt
 from kernelkiln.runs.entries import Entry
+
+Member = TypeVar("Member", Attempt, Entry)
 
 
 class Branch(NamedTuple):
@@ -28,6 +31,16 @@ def walk(entries: Iterable[Entry]) -> Iterator[Branch]:
     while waiting:
         yield (branch := waiting.pop())
         waiting += below(branch.entry.id, branch.depth + 1)
+
+
+def source_of(member: Member, known: Mapping[int, Member]) -> Member:
+    """The attempt that wrote its code, which for a tuned kernel is its parent."""
+    return known.get(member.parent or 0, member) if member.origin == "tuned" else member
+
+
+def provenance(member: Member, known: Mapping[int, Member]) -> str:
+    source = source_of(member, known)
+    return member.label if source is member else f"{member.label}: {source.label}"
 
 
 def ancestry(entry: Entry, entries: Mapping[int, Entry]) -> set[int]:

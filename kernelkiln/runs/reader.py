@@ -22,6 +22,11 @@ def open_board(path: Path) -> Board:
         return reader.board()
 
 
+def attempt_number(word: str) -> str | None:
+    """Its digits, if it is one. A number may start with "#", as the page writes it."""
+    return number if (number := word.removeprefix("#")).isdecimal() else None
+
+
 class Reader(Store):
     def __init__(self, path: Path) -> None:
         super().__init__(run_file(path))
@@ -29,13 +34,10 @@ class Reader(Store):
         """What names the run in a command."""
 
     def locate(self, word: str) -> tuple[str, int | None]:
-        """The task that a user's word names, and the attempt if it is a number. A task's name comes first.
-
-        A number may start with "#", as the page writes it.
-        """
+        """The task that a user's word names, and the attempt if it is a number. A task's name comes first."""
         if word in (names := self.task_names):
             return word, None
-        if not (number := word.removeprefix("#")).isdecimal():
+        if not (number := attempt_number(word)):
             raise no_task(self.path, word, names)
         return self.task_of(number), int(number)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kernelkiln.errors import InputError
 from kernelkiln.records import Attempt, Baselines, Environment, Record, Settings, Task, TaskFacts
-from kernelkiln.runs import standing
+from kernelkiln.runs import lineage, standing
 from kernelkiln.runs.spending import Spending, total_spending
 from kernelkiln.tasks.text import suggest
 
@@ -37,8 +37,7 @@ class TaskRun(Record):
 
     def provenance(self, attempt: Attempt) -> str:
         """Its label, and for a tuned kernel that of the code."""
-        sources = (found for found in self.attempts if attempt.origin == "tuned" and found.id == attempt.parent)
-        return ": ".join(found.label for found in (attempt, *sources))
+        return lineage.provenance(attempt, {found.id: found for found in self.attempts})
 
     @property
     def best_seed(self) -> Attempt | None:

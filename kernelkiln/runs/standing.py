@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
 
-from kernelkiln.records import Interval, Sanitized
+from kernelkiln.records import Interval, Sanitized, Shape
 
 # Each holds a process on the GPU while they take turns.
 MAX_FINALISTS = 3
@@ -122,6 +122,14 @@ def shipped(first: Rival, ranked: Iterable[Rival]) -> list[Rival]:
     return by_shape(first, list(filter(is_verified, ranked)))
 
 
+def shapes_held(first: Rival, ranked: Iterable[Rival], shapes: Iterable[Shape]) -> dict[int, list[str]]:
+    """By attempt, the timed shapes at which it ships. The winner comes first, though it may hold none."""
+    held: dict[int, list[str]] = {first.id: []}
+    for shape, attempt in zip(shapes, shipped(first, ranked), strict=False):
+        held.setdefault(attempt.id, []).append(shape.name)
+    return held
+
+
 def specialists(attempts: Sequence[Rival]) -> list[Rival]:
     """Those that an export would use at some shape beside a settled winner, once they have been verified too."""
     leader, ranked = confirmed_leader(attempts), rank(attempts)
@@ -134,6 +142,10 @@ def specialists(attempts: Sequence[Rival]) -> list[Rival]:
 def is_settled(attempts: Sequence[Standing]) -> bool:
     leader = confirmed_leader(attempts)
     return bool(leader and leader.sanitizer) and not finalists(attempts)
+
+
+def awaits_confirming(attempts: Sequence[Standing]) -> bool:
+    return bool(rank(attempts)) and not is_settled(attempts)
 
 
 def _seniority(attempt: Standing) -> tuple[bool, int]:

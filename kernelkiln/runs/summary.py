@@ -8,7 +8,7 @@ from pathlib import Path
 from kernelkiln.records import RECORDED_MODEL
 from kernelkiln.runs.board import Board, TaskBoard
 from kernelkiln.runs.entries import Entry
-from kernelkiln.runs.standing import is_settled
+from kernelkiln.runs.standing import awaits_confirming
 
 MAX_TIES_NAMED = 8
 REQUESTS_FILE = "requests.jsonl"
@@ -78,7 +78,7 @@ def next_steps(run: Board) -> list[str]:
         steps.append(f"{_waits(count, 'kernel')} to be built and judged. To go on: {resume}")
     if count := waiting["needs_gpu"]:
         steps.append(f"{_waits(count, 'kernel')} for a GPU. Copy the folder to a machine with one, and there: {resume}")
-    if any(part.ranking and not (part.winner and is_settled(list(part.entries.values()))) for part in usable):
+    if any(awaits_confirming(list(part.entries.values())) for part in usable):
         steps.append(f"A leader waits to be confirmed. On a machine with the GPU: {resume}")
     if usable and not steps and run.settings.model != RECORDED_MODEL:
         steps.append(f"To search further, {_more(usable, run.settings.attempts)}.")

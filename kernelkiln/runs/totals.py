@@ -1,12 +1,18 @@
 """A whole run in a few figures. Every task counts, whatever became of it, and only winners give a speedup."""
 
 import statistics
+from collections.abc import Iterable
 from typing import Self
 
 from kernelkiln.records import Record
 from kernelkiln.runs.board import Board
 
 THRESHOLDS = (1, 1.1, 1.25, 1.5, 2, 4)
+
+
+def mean_speedup(speedups: Iterable[float | None]) -> float:
+    """A task without one keeps PyTorch, so it counts as 1."""
+    return statistics.geometric_mean(speedup or 1 for speedup in speedups)
 
 
 class Totals(Record):
@@ -21,7 +27,7 @@ class Totals(Record):
     correctness_rate: float | None
     """Of the judged replies. None before any GPU has taken part, since none could have passed."""
     geomean: float | None
-    """Over all tasks. One without a winner keeps PyTorch, so it counts as 1."""
+    """Over all tasks, with or without a winner."""
     geomean_of_winners: float | None
     share_above: dict[str, float]
     """Of all tasks, by speedup. A winner that ties with PyTorch is above none."""
@@ -42,7 +48,7 @@ class Totals(Record):
             replies_passed=passed,
             waiting=sum(entry.waiting for entry in board.entries),
             correctness_rate=passed / len(judged) if judged and board.environment else None,
-            geomean=statistics.geometric_mean(speedups + [1] * (tasks - len(speedups))) if speedups else None,
+            geomean=mean_speedup([*speedups, *[None] * (tasks - len(speedups))]) if speedups else None,
             geomean_of_winners=statistics.geometric_mean(speedups) if speedups else None,
             share_above={f"{bar:g}": sum(found > bar for found in clear) / (tasks or 1) for bar in THRESHOLDS},
         )

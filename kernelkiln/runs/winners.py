@@ -1,6 +1,5 @@
 """A run's winners and specialists, to be judged again, and how their new verdicts stand beside the stored ones."""
 
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from kernelkiln.runs import standing
 from kernelkiln.runs.reader import Reader
 from kernelkiln.runs.tables import counted, figure
 from kernelkiln.runs.terminal import filled, table
+from kernelkiln.runs.totals import mean_speedup
 
 
 class Holder(NamedTuple):
@@ -35,10 +35,8 @@ def read_winners(reader: Reader, name: str | None = None) -> Winners:
     for part in board.tasks.values():
         if part.winner:
             task = reader.task(part.name)
-            shapes: dict[int, list[str]] = {part.winner.id: []}
-            for shape, entry in zip(task.timed_shapes, standing.shipped(part.winner, part.ranking), strict=False):
-                if entry.id != part.winner.id:
-                    shapes.setdefault(entry.id, []).append(shape.name)
+            shapes = standing.shapes_held(part.winner, part.ranking, task.timed_shapes)
+            shapes[part.winner.id] = []  # a winner is no specialist
             holders += [Holder(task, reader.attempt(number), tuple(own)) for number, own in shapes.items()]
     if not holders:
         raise InputError(
@@ -65,7 +63,7 @@ def summary(winners: Winners, verdicts: Sequence[Verdict]) -> str:
     rows += [{"task": name, "role": "no winner"} for name in winners.without_winner]
     first = [(holder.attempt.speedup, verdict.speedup) for holder, verdict in pairs if not holder.specialist_at]
     first += [(None, None)] * len(winners.without_winner)
-    stored, fresh = (statistics.geometric_mean(found or 1 for found in side) for side in zip(*first, strict=True))
+    stored, fresh = map(mean_speedup, zip(*first, strict=True))
     lines = [
         "Speedups over the fastest PyTorch baseline",
         table(filled(rows)),
