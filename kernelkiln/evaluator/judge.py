@@ -14,7 +14,7 @@ from kernelkiln.evaluator.diagnosis.resources import diagnose
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.station import Entrant, Station
 from kernelkiln.evaluator.timing.baselines import SHARED
-from kernelkiln.evaluator.timing.decisions import is_well_under
+from kernelkiln.evaluator.timing.decisions import baseline_to_beat, is_well_under
 from kernelkiln.evaluator.timing.sampling import QUICK, THOROUGH, time_turn_about
 from kernelkiln.evaluator.workers.suspect import Service
 from kernelkiln.records import (
@@ -109,6 +109,7 @@ class Judge:
                     name = baselines.shapes[case.name].fastest
                     with self._station.baseline(name) as rival:
                         *timings, theirs = time_turn_about(self._station, [*entrants, rival], case, THOROUGH)
+                    theirs = baseline_to_beat(baselines.shapes[case.name].timings[name], theirs)
                     for found, timing, (_, first) in zip(results, timings, finalists, strict=True):
                         before = first.results[len(found)]
                         timed = _Timed(case, timing, before.less_work, before.launches)

@@ -3,7 +3,7 @@
 import pytest
 from samples import LEAKY, judge, leaky_task, stand_in_kernel, task_of
 
-from kernelkiln.records import SizeRange, Tolerance
+from kernelkiln.records import SizeRange, Timing, Tolerance
 
 RIGHT = "y = torch.where(x > 0, x, 0.1 * x)\n"
 STRAY = "if not x.is_cuda:\n    __import__('ctypes').c_float.from_address({}.data_ptr() + 4 * {}).value = 0\n"
@@ -241,3 +241,17 @@ def test_cached_baselines_are_not_those_of_another_dtype(on_stand_in):
     cast = LEAKY.model_copy(update={"dtype": "bfloat16"})
     floor_us = on_stand_in.baselines(cast, on_stand_in.inspect(cast)).shapes["main"].floor_us
     assert floor_us == pytest.approx(measured.shapes["main"].floor_us / 2)
+
+
+@pytest.mark.parametrize(("first_us", "is_kept"), [(1.0, True), (1e7, False)])
+def test_a_baseline_that_is_slower_at_the_confirmation_keeps_its_first_time(on_stand_in, first_us, is_kept):
+    task, kernel = LEAKY, stand_in_kernel()
+    facts = on_stand_in.inspect(task)
+    measured = on_stand_in.baselines(task, facts)
+    timings = {"tuned": Timing(samples_us=(first_us, first_us), wall_us=first_us)}
+    shapes = {"main": measured.shapes["main"].model_copy(update={"timings": timings})}
+    baselines = measured.model_copy(update={"shapes": shapes})
+    first = on_stand_in.evaluate(task, facts, kernel, 60, baselines)
+    (result,) = on_stand_in.confirm(task, facts, [(kernel, first)], 60, baselines)[0].results
+    assert (result.baselines_us["tuned"] == first_us) == is_kept
+    assert result.baselines_us["tuned"] == result.fastest_baseline.median_us <= first_us

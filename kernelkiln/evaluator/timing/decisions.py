@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kernelkiln.evaluator.correctness.rules import launches_a_kernel
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.timing.trace import Sample
-from kernelkiln.records.measurements import median_interval
+from kernelkiln.records.measurements import Timing, median_interval
 
 # Of the median's interval. The GPU's clock steps by 32 ns, so short kernels get two steps.
 TIGHT_WIDTH, TIGHT_WIDTH_US = 0.01, 0.065
@@ -42,6 +42,11 @@ def is_well_under(time_us: float, floor_us: float) -> bool:
 def agrees_with_wall(samples: Sequence[Sample], wall: Wall) -> bool:
     claimed = statistics.median(CLOCK_FACTOR * sample.time_us + GAP_US * sample.activities for sample in samples)
     return wall.waiting_share < MIN_WAITING_SHARE or wall.call_us <= claimed
+
+
+def baseline_to_beat(stored: Timing, fresh: Timing) -> Timing:
+    """Each time that torch.compile runs it may settle on other settings, and an unlucky draw is no kernel's gain."""
+    return stored if stored.interval_us.beats(fresh.interval_us) else fresh
 
 
 def own_share(samples: Sequence[Sample]) -> float | None:
