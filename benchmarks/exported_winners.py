@@ -4,30 +4,24 @@ The judge times across two processes on shared memory. The last column is the sa
 the export around it, which tells the harness's effect from the export's. Use the run's model of GPU.
 """
 
-import contextlib
 import functools
 import importlib
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from plain_process import GPU, as_judged, device_us
 
 import kernelkiln
-from kernelkiln.evaluator.building.forms import Candidate
-from kernelkiln.evaluator.correctness.weights import prepare
-from kernelkiln.evaluator.loading import construct, load_task
-from kernelkiln.evaluator.timing.stopwatch import Stopwatch, TracingStopwatch
-from kernelkiln.records import Attempt, Shape, Task
+from kernelkiln.evaluator.loading import load_task
+from kernelkiln.evaluator.timing.stopwatch import TracingStopwatch
+from kernelkiln.records import Shape
 from kernelkiln.runs import standing
 from kernelkiln.runs.terminal import table
 
-GPU = torch.device("cuda")
-SAMPLES = 45
 FIRST_CALL = """
 import time, torch
 torch.zeros(1, device="cuda").item()
@@ -42,23 +36,6 @@ own.Model(*init).cuda()(*inputs)
 torch.cuda.synchronize()
 print(f"{0}: {{imported - began:.2f}} s to import, and {{time.perf_counter() - ready:.2f}} s for the first call")
 """
-
-
-def device_us(stopwatch: Stopwatch, call: Callable[[], object]) -> float:
-    call()
-    stopwatch.start()
-    for _ in range(SAMPLES):
-        stopwatch.time(call)
-    return statistics.median(sample.time_us for sample in stopwatch.finish(()))
-
-
-def as_judged(attempt: Attempt, task: Task, sizes: dict, inputs: tuple) -> Callable[[], object]:
-    """The kernel as the judge loads it, but in this process."""
-    module, candidate = load_task(task, Shape(name="", sizes=sizes), GPU), Candidate(attempt.kernel)
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        candidate.load(module)
-    prepare(model := construct(candidate.model_class(module), module, task, GPU))
-    return functools.partial(model, *inputs)
 
 
 def main(folder: str, scratch: Path) -> None:
@@ -82,8 +59,11 @@ def main(folder: str, scratch: Path) -> None:
                 rows.append({"task": name, "shape": case.name + suffix, "host": f"{host:.1f}"})
                 rows[-1] |= {"over eager": f"{host / theirs:.2f}x", "over one add": f"{host / one:.2f}x"}
                 attempt, run_us = in_run[case.name + suffix]
-                is_plain = not suffix and attempt.kernel.form == "native"
-                calls.append((own, as_judged(attempt, part.task, case.sizes, own.args) if is_plain else None, run_us))
+                bare = None
+                if not suffix and attempt.kernel.form == "native":
+                    module = load_task(part.task, Shape(name="", sizes=case.sizes), GPU)
+                    bare = functools.partial(as_judged(attempt, part.task, module), *own.args)
+                calls.append((own, bare, run_us))
     stopwatch = TracingStopwatch()
     for row, (own, bare, run_us) in zip(rows, calls, strict=True):
         with torch.no_grad():

@@ -1,0 +1,35 @@
+"""What benchmarks share to run and time a kernel in their own process, outside the judge."""
+
+import contextlib
+import statistics
+import tempfile
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+
+from kernelkiln.evaluator.building.forms import Candidate
+from kernelkiln.evaluator.correctness.weights import prepare
+from kernelkiln.evaluator.loading import construct
+from kernelkiln.evaluator.timing.stopwatch import Stopwatch
+from kernelkiln.records import Attempt, Task
+
+GPU = torch.device("cuda")
+SAMPLES = 45
+
+
+def device_us(stopwatch: Stopwatch, call: Callable[[], object]) -> float:
+    call()
+    stopwatch.start()
+    for _ in range(SAMPLES):
+        stopwatch.time(call)
+    return statistics.median(sample.time_us for sample in stopwatch.finish(()))
+
+
+def as_judged(attempt: Attempt, task: Task, module: ModuleType) -> torch.nn.Module:
+    """`module` is the task's, loaded at one shape."""
+    candidate = Candidate(attempt.kernel)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        candidate.load(module)
+    prepare(model := construct(candidate.model_class(module), module, task, GPU))
+    return model
