@@ -5,19 +5,21 @@ from samples import CHECKOUT, passed
 from scripted_pool import real
 
 from kernelkiln.evaluator.diagnosis import nsight
-from kernelkiln.evaluator.diagnosis.counters import METRICS, Counters, findings
+from kernelkiln.evaluator.diagnosis.counters import LOADED_SECTORS, METRICS, READ, Counters, findings
 from kernelkiln.evaluator.diagnosis.resources import diagnose
 from kernelkiln.records import LaunchFacts
 
-# Nsight Compute 2025.3 on an H200, less the columns that are not read: a gather of stride 8, and an unpadded transpose.
+# Nsight Compute 2025.3 on an H200, with all but one of the metrics: a gather of stride 8, and an unpadded transpose.
 TABLE = (CHECKOUT / "tests/data/nsight-h200.csv").read_text()
 PLAIN = {"kernel": "k", "count": 1, "blocks": 16384, "threads": 256, "registers": 32, "local_bytes": 0}
 
 
-def words(time_us, shape="large", **launch):
+def words(time_us, shape="large", rival_us=None, **launch):
     launches = (LaunchFacts(**PLAIN | {"shared_bytes": 0, "blocks_per_sm": 8} | launch),)
     floor_us = real().baselines.shapes[shape].floor_us
-    result = passed(time_us).results[0].model_copy(update={"floor_us": floor_us, "launches": launches})
+    changes = {"floor_us": floor_us, "launches": launches}
+    changes["fastest_baseline"] = rival_us and passed(rival_us).results[0].timing
+    result = passed(time_us).results[0].model_copy(update=changes)
     return " ".join(diagnose(result, real().facts.shapes[shape], real().baselines))
 
 
@@ -44,9 +46,22 @@ def test_a_kernel_with_nothing_to_gain_is_not_sent_after_occupancy():
     assert "Latency bounds" in words(2, "small", blocks=32) and "idle" not in words(2, "small", blocks=32)
 
 
+def test_a_few_percent_short_of_the_floor_or_of_pytorch_is_room():
+    assert "93% of the limit, so there is room" in words(136)
+    assert "but PyTorch is faster, so there is room" in words(128, rival_us=120)
+    assert "little is left" in words(128, rival_us=127)
+
+
+@pytest.mark.parametrize(("share", "is_named"), [(0.03, False), (1, True)])
+def test_scattered_loads_are_named_only_if_they_are_much_of_what_is_read(share, is_named):
+    (gather,), _ = nsight.read_table(TABLE)
+    values = gather.values | {LOADED_SECTORS: share * gather.values[READ] / 32}
+    assert ("not coalesced" in findings([Counters(kernel="k", values=values)], 2**26)[0]) == is_named
+
+
 def test_real_counters_name_the_planted_faults():
     gather, transpose = nsight.read_table(TABLE)
-    assert set(gather[0].values) == set(METRICS)
+    assert set(gather[0].values) == set(METRICS) - {LOADED_SECTORS}
     first, traffic = findings(gather, 2**26)
     assert "bound by DRAM" in first and "loads use 12% of each 32-byte sector" in first and "conflicts" not in first
     assert traffic.startswith("DRAM moves 4.")

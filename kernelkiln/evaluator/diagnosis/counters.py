@@ -1,5 +1,6 @@
 """Which hardware counters are read, and what they mean in words."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 
@@ -8,6 +9,7 @@ from kernelkiln.records.findings import MAX_KERNEL_NAME
 
 DURATION = "gpu__time_duration.sum"
 READ, WRITTEN = "dram__bytes_read.sum", "dram__bytes_write.sum"
+LOADED_SECTORS, SECTOR_BYTES = "l1tex__t_sectors_pipe_lsu_mem_global_op_ld.sum", 32
 OCCUPANCY = "sm__warps_active.avg.pct_of_peak_sustained_active"
 CONFLICTS = "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum"
 SHARED_ACCESSES = "l1tex__data_pipe_lsu_wavefronts_mem_shared.sum"
@@ -49,7 +51,7 @@ STALLS = {
 }
 CYCLES_AN_ISSUE = "smsp__average_warp_latency_per_inst_issued.ratio"
 METRICS = (
-    *(DURATION, READ, WRITTEN, OCCUPANCY, CONFLICTS, SHARED_ACCESSES, CYCLES_AN_ISSUE),
+    *(DURATION, READ, WRITTEN, LOADED_SECTORS, OCCUPANCY, CONFLICTS, SHARED_ACCESSES, CYCLES_AN_ISSUE),
     *(*UNITS, *PIPES, *SECTOR_USE, *STALLS),
 )
 
@@ -126,8 +128,12 @@ def _words(launch: Counters) -> Iterator[str]:
 
 
 def _matters(access: str, values: dict[str, float]) -> bool:
-    """A reduction stores one value a row, which is uncoalesced and costs nothing."""
-    return access == "loads" or values.get(WRITTEN, 0) > MINOR_KERNEL * values.get(READ, 0)
+    """A reduction stores one value a row, and a kernel fed by bulk copies loads only a few weights itself.
+
+    Either is uncoalesced, and costs nothing.
+    """
+    moved = SECTOR_BYTES * values.get(LOADED_SECTORS, math.inf) if access == "loads" else values.get(WRITTEN, 0)
+    return moved > MINOR_KERNEL * values.get(READ, 0)
 
 
 def _short(name: str) -> str:

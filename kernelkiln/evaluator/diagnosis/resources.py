@@ -10,7 +10,8 @@ WARP = 32
 # The same on every GPU that CUDA 13 supports. A warp gets its registers in units of 8 a thread.
 REGISTERS_PER_SM, REGISTER_UNIT = 65536, 8
 RESERVED_SHARED_BYTES = 1024
-NEAR_LIMIT = 0.9
+# The floor can be reached: see the sixteen tasks in docs/results.md.
+NEAR_LIMIT = 0.97
 LOW_OCCUPANCY = 0.5
 # Past a few waves, a last one that is part empty costs little.
 FEW_WAVES, WASTEFUL_TAIL = 4, 0.2
@@ -18,10 +19,15 @@ FEW_WAVES, WASTEFUL_TAIL = 4, 0.2
 
 def diagnose(result: ShapeResult, facts: ShapeFacts, baselines: Baselines) -> tuple[str, ...]:
     is_small = result.floor_us < LAUNCH_US
-    has_room = not is_small and result.share_of_limit < NEAR_LIMIT
+    has_room = not is_small and (result.share_of_limit < NEAR_LIMIT or _loses(result))
     gpu = baselines.environment.gpu
     launches = (" ".join(_launch_words(launch, gpu, has_room)) for launch in result.launches)
     return (_bound(result, facts, baselines, is_small), *launches)
+
+
+def _loses(result: ShapeResult) -> bool:
+    rival = result.fastest_baseline
+    return rival is not None and rival.interval_us.beats(result.timing.interval_us)
 
 
 def _bound(result: ShapeResult, facts: ShapeFacts, baselines: Baselines, is_small: bool) -> str:
@@ -37,6 +43,8 @@ def _bound(result: ShapeResult, facts: ShapeFacts, baselines: Baselines, is_smal
     else:
         rate = f"Memory bounds this shape. It moves the task's bytes at {facts.bytes_moved / time_us / 1e3:.0f} GB/s"
     verdict = "so little is left to gain" if result.share_of_limit >= NEAR_LIMIT else "so there is room"
+    if result.share_of_limit >= NEAR_LIMIT and _loses(result):
+        verdict = "but PyTorch is faster, so there is room"
     return f"{rate}, {result.share_of_limit:.0%} of the limit, {verdict}.{several}"
 
 
