@@ -1,4 +1,4 @@
-"""Compiles CUDA device code with NVRTC and launches it on torch tensors.
+"""Compiles CUDA device code with NVRTC, or CUDA Tile C++ with nvcc, and launches it on torch tensors.
 
 This package imports nothing else of kernelkiln's, so that an export can carry a copy of it.
 """

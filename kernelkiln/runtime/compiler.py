@@ -4,13 +4,15 @@ import functools
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 
-from . import cache, shipped
+from . import cache, shipped, tile
 from .errors import CompileError, ToolchainError
 from .headers import STAND_INS, unusable_headers
+from .nvcc import find_nvcc
 from .signature import probe_expression, read_parameters
 from .sources import Binary, Source
-from .toolchain import Toolchain, find_toolchain
+from .toolchain import SHIMS, Toolchain, find_toolchain
 
 # cuda.h and most pasted helpers declare functions with no __device__, which NVRTC otherwise refuses.
 BASE_FLAGS = (
@@ -32,13 +34,17 @@ def compile_kernel(source: Source, kernel: str, arch: str) -> Binary:
     """`kernel` is a C++ name: `softmax`, `softmax<256, float>` or `ns::softmax`."""
     if found := shipped.find(source, kernel, arch):
         return found
-    toolchain = find_toolchain()
-    flags = _checked_flags(source.flags)
-    identity = [source.name, source.text, kernel, flags, arch, toolchain.fingerprint, STAND_INS]
+    if source.is_tile:
+        flags, run = tile.checked_flags(source.flags), tile.run_nvcc
+        tools: list[object] = [find_nvcc().version, tile.OPTIONS, tile.MAIN, (SHIMS / tile.SIGNATURE_FILE).read_text()]
+    else:
+        tools = [find_toolchain().fingerprint, STAND_INS]
+        flags, run = _checked_flags(source.flags), _run_nvrtc
+    identity = [source.name, source.text, kernel, flags, arch, *tools]
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     built = cache.load(key)
     if built is None:
-        built = b"\n".join(_run_nvrtc(source, kernel, flags, arch, toolchain))
+        built = b"\n".join(run(source, kernel, flags, arch))
         cache.save(key, built)
     symbol, probe, cubin = built.split(b"\n", 2)
     return Binary(cubin, symbol.decode(), read_parameters(probe.decode()))
@@ -53,12 +59,11 @@ def _checked_flags(flags: tuple[str, ...]) -> list[str]:
     return [*BASE_FLAGS, *([] if names_standard else [DEFAULT_STANDARD]), *own]
 
 
-def _run_nvrtc(
-    source: Source, kernel: str, flags: list[str], arch: str, toolchain: Toolchain
-) -> tuple[bytes, bytes, bytes]:
+def _run_nvrtc(source: Source, kernel: str, flags: Sequence[str], arch: str) -> tuple[bytes, bytes, bytes]:
     """The kernel's mangled name, the signature probe's, and the cubin."""
     from cuda.bindings import nvrtc
 
+    toolchain = find_toolchain()
     _, supported = nvrtc.nvrtcGetSupportedArchs()
     if int(arch.removeprefix("sm_").rstrip("a")) not in supported:
         raise ToolchainError(f"NVRTC {toolchain.version} cannot compile for this GPU's architecture, {arch}.")

@@ -14,4 +14,4 @@ class DriverError(RuntimeError):
 
 
 class ToolchainError(RuntimeError):
-    """NVRTC or its headers are missing or unfit. The kernel is not at fault."""
+    """A compiler or its headers are missing or unfit. The kernel is not at fault."""

@@ -14,7 +14,7 @@ from .arguments import convert
 from .compiler import compile_kernel
 from .device import DeviceFacts
 from .driver import check
-from .errors import LaunchError
+from .errors import DriverError, LaunchError, ToolchainError
 from .launch import PORTABLE_CLUSTER_BLOCKS, Launch
 from .packing import Packer
 from .signature import Parameter
@@ -22,6 +22,8 @@ from .sources import Source
 
 # A grid follows the batch size, so a server meets thousands.
 MAX_READY_LAUNCHES = 2**14
+UNKNOWN_TO_THE_DRIVER = ("INVALID_IMAGE", "NO_BINARY_FOR_GPU", "NOT_SUPPORTED", "CALL_REQUIRES_NEWER_DRIVER")
+NO_TILE_DRIVER = "This machine's driver cannot load CUDA Tile kernels"
 LAUNCH_ADVICE = {
     "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES": "the block needs more registers than one SM has",
     "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE": "the grid must fit on the GPU at once; see blocks_per_sm",
@@ -109,13 +111,12 @@ class GpuBackend:
         _make_current(device)
         return int(check(_driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes)))
 
-    def resources(self, source: Source, kernel: str) -> tuple[int, int, int]:
-        """A thread's registers and bytes of local memory, and a block's bytes of static shared memory."""
+    def resources(self, source: Source, kernel: str) -> tuple[int, ...]:
+        """A thread's registers and bytes of local memory, and a block's static shared bytes and most threads."""
         driver, function = _driver(), _load(source, kernel, torch.cuda.current_device()).function
-        names = ("NUM_REGS", "LOCAL_SIZE_BYTES", "SHARED_SIZE_BYTES")
+        names = ("NUM_REGS", "LOCAL_SIZE_BYTES", "SHARED_SIZE_BYTES", "MAX_THREADS_PER_BLOCK")
         attributes = (getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}") for name in names)
-        registers, local, shared = (int(check(driver.cuFuncGetAttribute(found, function))) for found in attributes)
-        return registers, local, shared
+        return tuple(int(check(driver.cuFuncGetAttribute(found, function))) for found in attributes)
 
 
 @functools.cache
@@ -164,13 +165,19 @@ def _load(source: Source, kernel: str, device: int) -> _Loaded:
     driver, facts = _driver(), _facts(device)
     binary = compile_kernel(source, kernel, facts.arch)
     _make_current(device)
-    module = check(driver.cuModuleLoadData(binary.cubin))
+    try:
+        module = check(driver.cuModuleLoadData(binary.cubin))
+    except DriverError as error:
+        if source.is_tile and any(name in str(error) for name in UNKNOWN_TO_THE_DRIVER):
+            raise ToolchainError(f"{NO_TILE_DRIVER}: {error}") from None
+        raise
     function = check(driver.cuModuleGetFunction(module, binary.symbol.encode()))
-    # Without this a launch may ask for only 48 KB. It raises a limit and reserves nothing.
-    attributes = driver.CUfunction_attribute
-    static = check(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
-    dynamic = facts.max_shared_bytes_per_block - static
-    check(driver.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
+    if not source.is_tile:
+        # Without this a launch may ask for only 48 KB. It raises a limit and reserves nothing.
+        attributes = driver.CUfunction_attribute
+        static = check(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+        dynamic = facts.max_shared_bytes_per_block - static
+        check(driver.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
     return _Loaded(function, binary.parameters, Packer(binary.parameters))
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 
 from .device import DeviceFacts
+from .errors import LaunchError
 from .gpu import MAX_READY_LAUNCHES, GpuBackend, ReadyLaunch
-from .launch import Backend, Launch, to_dims
+from .launch import Backend, Dims, Launch, to_dims
 from .sources import Source
 
 _GPU = GpuBackend()
@@ -34,7 +35,7 @@ def replace_backend(backend: Backend) -> None:
 class Kernels:
     """The kernels of one CUDA file. Each is compiled at its first launch, and cached on disk.
 
-    A relative `path` starts at the folder of the calling file. `flags` go to NVRTC.
+    A relative `path` starts at the folder of the calling file. `flags` go to the compiler.
     """
 
     def __init__(self, path: str | os.PathLike[str], flags: Sequence[str] = ()) -> None:
@@ -49,7 +50,7 @@ class Kernels:
         kernel: str,
         *arguments: object,
         grid: int | Sequence[int],
-        block: int | Sequence[int],
+        block: int | Sequence[int] | None = None,
         shared: int = 0,
         cluster: int | Sequence[int] | None = None,
         cooperative: bool = False,
@@ -57,6 +58,7 @@ class Kernels:
         """Launches on torch's current device and stream. An empty grid launches nothing.
 
         `kernel` is a C++ name with its template arguments, and `shared` is dynamic shared memory in bytes.
+        A Tile kernel takes only `grid`, since its compiler chooses the rest.
         """
         key = None
         if _backend is _GPU:
@@ -72,7 +74,7 @@ class Kernels:
             kernel,
             arguments,
             to_dims("grid", grid),
-            to_dims("block", block),
+            self._block(kernel, block),
             operator.index(shared),
             None if cluster is None else to_dims("cluster", cluster),
             cooperative,
@@ -86,7 +88,14 @@ class Kernels:
 
     def blocks_per_sm(self, kernel: str, *, block: int | Sequence[int], shared: int = 0) -> int:
         """How many such blocks fit on one SM at once, for sizing a persistent or cooperative grid."""
+        if self._source.is_tile:
+            raise LaunchError("blocks_per_sm is not for Tile kernels. Size the grid by device_facts().sm_count.")
         return _backend.blocks_per_sm(self._source, kernel, math.prod(to_dims("block", block)), shared)
+
+    def _block(self, kernel: str, block: int | Sequence[int] | None) -> Dims:
+        if block is None and not self._source.is_tile:
+            raise LaunchError(f"Cannot launch {kernel}: give block=, its number of threads.")
+        return to_dims("block", 1 if block is None else block)
 
 
 def device_facts() -> DeviceFacts:

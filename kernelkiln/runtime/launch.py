@@ -40,6 +40,8 @@ class Launch:
     def _problem(self, facts: DeviceFacts) -> str | None:
         if min(self.grid) < 0 or any(map(operator.gt, self.grid, MAX_GRID)):
             return f"grid={self.grid} is outside the limits, {MAX_GRID}"
+        if self.source.is_tile and (self.block != (1, 1, 1) or self.shared_bytes or self.cluster or self.cooperative):
+            return "a Tile kernel takes only grid=, since its compiler chooses threads, shared memory and clusters"
         if min(self.block) < 1 or any(map(operator.gt, self.block, MAX_BLOCK)):
             return f"block={self.block} is outside the limits, (1, 1, 1) to {MAX_BLOCK}"
         if math.prod(self.block) > MAX_THREADS_PER_BLOCK:

@@ -1,8 +1,9 @@
-"""Cubins that an export carries, so that its first call needs no compiler."""
+"""Cubins that an export or a run carries, so that they need no compiler."""
 
 import dataclasses
 import hashlib
 import json
+import tempfile
 from pathlib import Path
 
 from .signature import Kind, Parameter
@@ -35,8 +36,10 @@ def keep(folder: Path, source: Source, kernel: str, arch: str, binary: Binary) -
         "parameters": list(map(dataclasses.astuple, binary.parameters)),
         "sha256": hashlib.sha256(binary.cubin).hexdigest(),
     }
-    stem.with_suffix(".cubin").write_bytes(binary.cubin)
-    stem.with_suffix(".json").write_text(json.dumps(facts) + "\n", encoding="utf-8")
+    for suffix, content in ((".cubin", binary.cubin), (".json", f"{json.dumps(facts)}\n".encode())):
+        with tempfile.NamedTemporaryFile(dir=stem.parent, delete=False) as part:
+            part.write(content)
+        Path(part.name).replace(stem.with_suffix(suffix))  # another process may be reading the folder
 
 
 def _name(source: Source, kernel: str) -> str:

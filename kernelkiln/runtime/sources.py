@@ -1,8 +1,12 @@
 """What goes into the compiler, and what comes out."""
 
+import functools
+import re
 from dataclasses import dataclass
 
 from .signature import Parameter
+
+COMMENTS = re.compile(r"//.*|/\*[\s\S]*?(?:\*/|\Z)")
 
 
 @dataclass(frozen=True)
@@ -10,6 +14,11 @@ class Source:
     name: str
     text: str
     flags: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def is_tile(self) -> bool:
+        """Whether it is CUDA Tile C++."""
+        return "__tile_global__" in self.text and "__tile_global__" in COMMENTS.sub("", self.text)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from kernelkiln.runtime.arguments import convert
 from kernelkiln.runtime.launch import Launch, to_dims
 from kernelkiln.runtime.packing import Packer
 from kernelkiln.runtime.signature import Kind, Parameter
+from kernelkiln.runtime.sources import Source
 
 
 @pytest.fixture
@@ -97,7 +98,7 @@ def test_a_tensor_map_that_the_driver_would_refuse(tensors_pass_for_cuda, column
 def test_launch_limits(gpu, change, words):
     fields = {"grid": (6, 1, 1), "block": (32, 1, 1), "shared_bytes": 0, "cluster": None, "cooperative": False}
     with pytest.raises(LaunchError, match=words):
-        Launch(None, "k", (), **fields | change).check_limits(DeviceFacts(**known_gpu(gpu).model_dump()))
+        Launch(Source("k.cu", ""), "k", (), **fields | change).check_limits(DeviceFacts(**known_gpu(gpu).model_dump()))
 
 
 def test_dimensions():
