@@ -27,7 +27,20 @@ def has_gpu():
     return torch.cuda.is_available()
 
 
+@functools.cache
+def why_no_tile():
+    from kernelkiln.runtime import ToolchainError
+    from kernelkiln.runtime.nvcc import find_nvcc
+
+    try:
+        find_nvcc()
+    except ToolchainError as error:
+        return str(error)
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("tile") and why_no_tile():
+        pytest.skip(why_no_tile())
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a GPU")
     if item.get_closest_marker("browser") and not browser_path():
@@ -39,7 +52,8 @@ def isolated(tmp_path_factory):
     """No test sees the user's key, endpoint or cache."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("OPENAI_", "KERNELKILN_"))]:
-            patch.delenv(name)
+            if name != "KERNELKILN_NVCC":
+                patch.delenv(name)
         patch.setenv("KERNELKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
         from cpu_bench import buffer_folder
 

@@ -172,6 +172,11 @@ def stand_in_kernel(body="return torch.where(x > 0, x, 0.1 * x)", **options):
     return kernel(f'kernels.launch("idle", grid=1, block=1)\n{body}', "__global__ void idle() {}\n", **options)
 
 
+def tile_kernel(body='kernels.launch("idle<8>", grid=1)\nreturn torch.where(x > 0, x, 0.1 * x)', comment=""):
+    """For cpu_bench, in CUDA Tile C++."""
+    return kernel(body, f"{comment}#include <cuda_tile.h>\ntemplate <int WIDTH> __tile_global__ void idle() {{}}\n")
+
+
 def gain_kernel(
     backward="return grad_output * self.gain, (grad_output * (x + self.shift)).sum(0)",
     asks_for="x",

@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 from kernelkiln.cli.options import BackwardOption, DTypeOption, ScaleOption
 from kernelkiln.cli.output import say, say_json
 from kernelkiln.errors import InputError
-from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Kernel, Task
+from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Cubins, Kernel, Task
 from kernelkiln.runs.reader import Reader, attempt_number
 from kernelkiln.runs.report import verdict_data
 from kernelkiln.runs.store import RUN_FILE
@@ -48,6 +48,7 @@ def command(
     from kernelkiln.evaluator.pairs import evaluate_pairs, task_settings
 
     winners = None
+    cubins: tuple[Cubins, ...] = ()
     if task and not pairs_file and _is_run(Path(task), kernel):
         with Reader(Path(task)) as reader:
             if kernel and (number := attempt_number(kernel)):
@@ -56,6 +57,7 @@ def command(
             else:
                 winners = read_winners(reader, kernel)
                 cases = list(map(_held, winners.holders))
+            cubins = reader.cubins(case.kernel for case in cases if isinstance(case.kernel, Kernel))
     elif pairs_file and not task:
         cases = [_given(*pair, headed=True) for pair in read_pairs(pairs_file)]
     elif task and kernel and not pairs_file:
@@ -64,7 +66,7 @@ def command(
         raise InputError("Give either TASK and KERNEL, a run, or --list PAIRS.tsv.")
 
     settings, verdicts = task_settings(rtol, atol, tf32, dtype, scale, backward), []
-    judged = evaluate_pairs([(case.task, case.kernel) for case in cases], timeout, gpu, sanitize, settings)
+    judged = evaluate_pairs([(case.task, case.kernel) for case in cases], timeout, gpu, sanitize, settings, cubins)
     for case, verdict in zip(cases, judged, strict=True):
         if as_json:
             say_json({**case.names, **verdict_data(verdict)})

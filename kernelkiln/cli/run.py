@@ -40,6 +40,9 @@ def command(
     context_tokens: Annotated[
         int | None, Option(metavar="N", help="The model's context, which prompts are made to fit.")
     ] = None,
+    language: Annotated[
+        str | None, Option(metavar="NAME", help="What the model writes: cuda (the default), or tile for CUDA Tile C++.")
+    ] = None,
     policy: Annotated[str | None, Option(metavar="NAME", help="tree (the default), chain or best-of-n.")] = None,
     patience: Annotated[
         int | None,
@@ -80,6 +83,7 @@ def command(
         "max_tokens": max_tokens,
         "reasoning_effort": reasoning_effort,
         "context_tokens": context_tokens,
+        "language": language,
         "policy": policy,
         "patience": patience,
         "tune": tune,

@@ -96,8 +96,9 @@ class GpuBench:
         return int(torch.cuda.mem_get_info()[0])
 
     def launch_facts(self, launch: Launch, count: int) -> LaunchFacts | None:
-        backend, threads = GpuBackend(), math.prod(launch.block)
-        registers, local_bytes, static_bytes = backend.resources(launch.source, launch.kernel)
+        backend = GpuBackend()
+        registers, local_bytes, static_bytes, most_threads = backend.resources(launch.source, launch.kernel)
+        threads = most_threads if launch.source.is_tile else math.prod(launch.block)
         return LaunchFacts(
             kernel=" ".join(launch.kernel.split())[:MAX_KERNEL_NAME],
             count=count,

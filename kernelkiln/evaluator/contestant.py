@@ -103,12 +103,12 @@ class Contestant:
         gc.collect()
         self._bench.close_shared()
 
-    def load_kernel(self, kernel: Kernel, triton_cache: Path) -> None:
+    def load_kernel(self, kernel: Kernel, prebuilt: Path) -> None:
         sandbox.limit_writes([Path.cwd()])  # the shared buffer is open, so /dev/shm can close
         self._memory_bytes = self._bench.limit_memory()
         self._candidate = Candidate(kernel)
         with self._running():
-            self._candidate.load(loading.load_task(self._task, self._task.shapes[0], self._bench.device), triton_cache)
+            self._candidate.load(loading.load_task(self._task, self._task.shapes[0], self._bench.device), prebuilt)
 
     def take_case(self, case: Case) -> list[str]:
         """Builds the module. Gives the weights that must not be randomised."""

@@ -12,7 +12,7 @@ from kernelkiln.evaluator import memory
 from kernelkiln.evaluator.building.builds import Builds
 from kernelkiln.evaluator.correctness.plan import Plan, check_without_gpu, make_plan
 from kernelkiln.evaluator.emulation.emulator import Emulator
-from kernelkiln.evaluator.faults import MemoryTaken, Refusal
+from kernelkiln.evaluator.faults import CannotBuild, MemoryTaken, Refusal
 from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu, known_memory
 from kernelkiln.evaluator.judge import Judge
 from kernelkiln.evaluator.sanitizing.review import SANITIZER
@@ -135,6 +135,7 @@ class Evaluator:
     ) -> tuple[dict[str, bytes], str]:
         """As `Builds.binaries`, for a GPU that need not be the one here."""
         with contextlib.closing(Builds(self._server, gpu, for_real=False)) as builds:
+            builds.shelf = self.builds.shelf
             return builds.binaries(task, facts, kernel, timeout)
 
     def start_build(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> None:
@@ -146,7 +147,7 @@ class Evaluator:
         self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, baselines: Baselines | None = None
     ) -> Verdict:
         """Without `baselines`, they are found or measured once the kernel has passed."""
-        verdict = self._evaluate(task, facts, kernel, timeout, baselines)
+        verdict = self._if_its_own(kernel, self._evaluate(task, facts, kernel, timeout, baselines))
         built = {"built_for": self.gpu.capability, "built_with": self.environment and self.environment.nvrtc}
         return verdict if verdict.environment else verdict.model_copy(update=built)
 
@@ -176,6 +177,9 @@ class Evaluator:
                 if kernel.form != "native":
                     built = f"It builds for {self.gpu.name}. Only the native form is emulated, so it needs a GPU."
                     return Verdict(status="needs_gpu", reason=unfollowed or built)
+                if kernel.language == "tile":
+                    built = f"It builds for {self.gpu.name}. Tile kernels are not emulated, so it needs a GPU."
+                    return Verdict(status="needs_gpu", reason=unfollowed or built)
                 emulated = self._emulator.verdict(task, facts, kernel, timeout)
                 return (
                     Verdict(status="needs_gpu", reason=unfollowed) if unfollowed and not emulated.emulated else emulated
@@ -199,8 +203,8 @@ class Evaluator:
             verdicts = judge.race(finalists, baselines)
             if len(finalists) > 1 and any(OUT_OF_MEMORY in verdict.reason for verdict in verdicts.values()):
                 # They do not fit together, so each takes turns with the baseline alone.
-                return {place: judge.race([finalist], baselines)[0] for place, finalist in enumerate(finalists)}
-            return verdicts
+                verdicts = {place: judge.race([finalist], baselines)[0] for place, finalist in enumerate(finalists)}
+            return {place: self._if_its_own(finalists[place][0], verdict) for place, verdict in verdicts.items()}
         except Refusal as refusal:
             if refusal.status == "bad_task":
                 raise
@@ -213,7 +217,7 @@ class Evaluator:
                 update={"sanitizer": self._watchers(task, facts, kernel, timeout).sanitize(verdict)}
             )
         except Refusal as refusal:
-            return refusal.verdict(self.environment)
+            return self._if_its_own(kernel, refusal.verdict(self.environment))
 
     def profile(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Profile | str:
         """Of a kernel that passed. Text says why Nsight Compute does not work on this machine."""
@@ -236,6 +240,11 @@ class Evaluator:
             if not self._is_worth_repeating(faults(result)):
                 return result
         return work()
+
+    def _if_its_own(self, kernel: Kernel, verdict: Verdict) -> Verdict:
+        if verdict.refused and (why := self.builds.why_not_its_fault(kernel, verdict.reason)):
+            raise CannotBuild(why)
+        return verdict
 
     def _is_worth_repeating(self, faults: str) -> bool:
         """The program that held the memory may have left since."""

@@ -145,7 +145,7 @@ class Judge:
             yield entrant
 
     def _load(self, entrant: Entrant, kernel: Kernel) -> None:
-        entrant.load(kernel, self._builds.triton_cache(kernel))
+        entrant.load(kernel, self._builds.folder_of(kernel))
 
     def _time(self, trials: Trials, entrant: Entrant, case: Case) -> _Timed:
         """A time well under the floor must hold again, on new weights."""

@@ -8,7 +8,7 @@ from kernelkiln.errors import InputError
 from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
-from kernelkiln.records import DEFAULT_TIMEOUT, Kernel, Settings, Task, TaskFacts, Tolerance, Verdict
+from kernelkiln.records import DEFAULT_TIMEOUT, Cubins, Kernel, Settings, Task, TaskFacts, Tolerance, Verdict
 from kernelkiln.tasks.finder import locate_task
 from kernelkiln.tasks.kernel_reader import read_kernel
 from kernelkiln.tasks.task_reader import read_task
@@ -63,6 +63,7 @@ def evaluate_pairs(
     gpu: str | None,
     sanitize: bool = False,
     settings: Mapping[str, object] | None = None,
+    cubins: Sequence[Cubins] = (),
 ) -> Iterator[Verdict]:
     """Verdicts in order. A path that leads nowhere is refused before any work starts."""
     validate(Settings, {"timeout": timeout}, "options")
@@ -74,6 +75,7 @@ def evaluate_pairs(
         for task, kernel in pairs
     ]
     with Evaluator(known_gpu(gpu or DEFAULT_GPU)) as evaluator:
+        evaluator.builds.shelf.put(cubins)
         inspected: dict[Path | int, tuple[Task, TaskFacts] | Refusal] = {}
         started = 0
         for place, (task, kernel) in enumerate(located):

@@ -22,7 +22,9 @@ from kernelkiln.records import Check
 from kernelkiln.runtime import CompileError, DeviceFacts, ToolchainError
 from kernelkiln.runtime.compiler import compile_kernel
 from kernelkiln.runtime.driver import check
+from kernelkiln.runtime.nvcc import CANNOT, INSTALL
 from kernelkiln.runtime.sources import Source
+from kernelkiln.runtime.tile import check_toolchain
 from kernelkiln.runtime.toolchain import REMEDY, find_toolchain
 
 # As cuDriverGetVersion writes CUDA 13.0, which came with driver 580.
@@ -44,6 +46,7 @@ class Probe:
             _profiler(gpu, nvrtc),
             _neighbours(gpu),
             _nvcc(),
+            _tile(gpu),
             _toolkit_program("sanitizer", SANITIZER, "Winners will be marked as not sanitized."),
             _toolkit_program("Nsight Compute", NSIGHT, "Diagnoses will go without hardware counters."),
         ]
@@ -159,6 +162,17 @@ def _nvcc() -> Check:
         remedy = "Only kernels in the load_inline and pybind forms need it."
         return Check(name="extensions", state="absent", found=problem, remedy=remedy)
     return Check(name="extensions", state="ok", found="nvcc and a C++ compiler")
+
+
+def _tile(gpu: Check) -> Check:
+    major, minor = torch.cuda.get_device_capability() if gpu.state == "ok" else known_gpu(DEFAULT_GPU).capability
+    try:
+        nvcc = check_toolchain(f"sm_{major}{minor}")
+    except ToolchainError as error:
+        found, _, command = str(error).removeprefix(f"{CANNOT}: ").partition(INSTALL)
+        remedy = "Only --language tile needs it, and not where a run was built elsewhere."
+        return Check(name="Tile", state="absent", found=found, remedy=remedy + (INSTALL + command) * bool(command))
+    return Check(name="Tile", state="ok", found=f"nvcc {nvcc.version} at {nvcc.program}, and a test kernel compiles")
 
 
 def _toolkit_program(name: str, program: str, loss: str) -> Check:

@@ -32,9 +32,9 @@ class Entrant:
     at_fault: bool = False
     kernel: Kernel | None = None
 
-    def load(self, kernel: Kernel, triton_cache: Path) -> None:
+    def load(self, kernel: Kernel, prebuilt: Path) -> None:
         self.kernel = kernel
-        self.call("load_kernel", kernel=kernel, triton_cache=triton_cache)
+        self.call("load_kernel", kernel=kernel, prebuilt=prebuilt)
 
     def call(self, method: str, returns: Any = None, /, **arguments: object) -> Any:
         with self.to_blame():

@@ -75,5 +75,5 @@ class Watchers:
             gradients={case.name: case.facts.backward for case in cases if case.facts.backward},
             symbols=tuple(symbols),
             extensions=extensions,
-            triton_cache=self.builds.triton_cache(self.kernel),
+            prebuilt=self.builds.folder_of(self.kernel),
         )

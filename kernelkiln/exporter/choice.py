@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from kernelkiln.errors import InputError
 from kernelkiln.exporter.sources import sizes_read_by_the_model
-from kernelkiln.records import Attempt, Environment, Kernel, Shape, Task, TaskFacts, Verdict
+from kernelkiln.records import Attempt, Cubins, Environment, Kernel, Shape, Task, TaskFacts, Verdict
 from kernelkiln.runs import standing
 from kernelkiln.runs.run import Run, TaskRun
+from kernelkiln.runs.store import Store, run_file
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Entry:
     facts: TaskFacts
     environment: Environment
     kernels: tuple[Shipped, ...]
+    cubins: tuple[Cubins, ...]
+    """Those of its Tile kernels, as they were judged."""
 
     def place_for(self, shape: Shape) -> int | None:
         """Of the kernel that runs there. None if that one leaves the pass to PyTorch."""
@@ -81,10 +84,17 @@ def _entry(run: Run, part: TaskRun, allow_slower: bool) -> Entry | str:
         assert attempt.kernel and attempt.verdict
         own = tuple(shapes[attempt.id])
         kernels.append(Shipped(attempt, attempt.kernel, attempt.verdict, part.provenance(attempt), own))
-    entry = Entry(part, part.task, part.facts, run.environment, tuple(kernels))
+    entry = Entry(part, part.task, part.facts, run.environment, tuple(kernels), _cubins(run, kernels))
     if read := sizes_read_by_the_model(part.task.source, part.task.main_shape.sizes):
         return f"its Model reads {read[0]} from the top of its file, and it was judged with another value there."
     return entry
+
+
+def _cubins(run: Run, kernels: Sequence[Shipped]) -> tuple[Cubins, ...]:
+    if all(shipped.kernel.language != "tile" for shipped in kernels):
+        return ()
+    with Store(run_file(run.folder)) as store:
+        return store.cubins(shipped.kernel for shipped in kernels)
 
 
 def _takes_weights(attempt: Attempt) -> bool:

@@ -88,6 +88,17 @@ WRITERS: dict[str, Callable[[str, Sequence[Operation]], Files]] = {
     "kernels": _hub,
 }
 OTHER_NAMES = {"hf": "kernels", "huggingface": "kernels"}
+# Their files are built by load_inline where they run.
+FROM_SOURCE = ("kernelbench", "gpucodeforces")
+
+
+def held(name: str, operations: Sequence[Operation]) -> list[Operation]:
+    """Those that the format can hold."""
+    return [own for own in operations if name not in FROM_SOURCE or own.entries[0].kernels[0].kernel.language != "tile"]
+
+
+def write(name: str, package: str, operations: Sequence[Operation]) -> Files:
+    return WRITERS[name](package, held(name, operations))
 
 
 def known(wanted: Sequence[str]) -> list[str]:

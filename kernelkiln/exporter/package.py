@@ -11,6 +11,7 @@ from typing import Literal
 
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.evaluator import Evaluator, Refusal
+from kernelkiln.evaluator.building.builds import CUBINS
 from kernelkiln.exporter import contents, formats, writing
 from kernelkiln.exporter.choice import Entry, choose
 from kernelkiln.exporter.contents import Files, Operation
@@ -23,6 +24,10 @@ from kernelkiln.runs.store import open_run
 # A package of one of these names would hide what it needs.
 TAKEN_NAMES = {"torch", "cuda", "nvidia", "numpy", "triton", "kernelkiln", *sys.stdlib_module_names}
 PACKAGE_NAMES = ("refresh_weights", "set_strict")
+TILE_NOTE = (
+    "It is CUDA Tile C++, and carries its cubins. Where a call needs another, as on another architecture, "
+    "that takes nvcc 13.3 or newer; without it the reference runs."
+)
 
 Runs = str | Path | Run
 
@@ -114,6 +119,11 @@ class _Job:
             self._build(operation, entry)
         operation.notes = list(dict.fromkeys(operation.notes))
         self.operations[name] = operation
+        if entries[0].kernels[0].kernel.language == "tile":
+            lacking = (own for own in self._formats if own in formats.FROM_SOURCE)
+            self._notes += [
+                f"{name}: it is left out of the {own} format, which cannot hold Tile kernels." for own in lacking
+            ]
         self._notes += [f"{name}: {note}" for note in operation.notes]
 
     def files(self) -> Files:
@@ -121,7 +131,7 @@ class _Job:
         files = contents.project_files(self.package, operations)
         files |= contents.within(self.package, contents.package_files(operations))
         for name in self._formats:
-            files |= contents.within(f"{formats.FOLDER}/{name}", formats.WRITERS[name](self.package, operations))
+            files |= contents.within(f"{formats.FOLDER}/{name}", formats.write(name, self.package, operations))
         return files
 
     def test(self) -> None:
@@ -143,7 +153,11 @@ class _Job:
             modules={name: f"{self.package}.{operation.module}" for name, operation in self.operations.items()},
             functions={name: operation.function for name, operation in self.operations.items()},
             skipped=self.skipped,
-            formats={name: self._folder / formats.FOLDER / name for name in self._formats},
+            formats={
+                name: self._folder / formats.FOLDER / name
+                for name in self._formats
+                if formats.held(name, list(self.operations.values()))
+            },
             self_test=self._tested,
             notes=tuple(self._notes),
         )
@@ -162,14 +176,21 @@ class _Job:
                 if not self.evaluator or self.evaluator.missing_compiler:
                     raise SetupError("this machine has no NVRTC.")
                 gpu = entry.environment.gpu
+                self.evaluator.builds.shelf.put(entry.cubins)
                 files, nvrtc = self.evaluator.binaries(entry.task, entry.facts, shipped.kernel, DEFAULT_TIMEOUT, gpu)
             except (Refusal, SetupError) as error:
-                operation.notes.append(f"It carries no binaries, and compiles at its first call: {error}")
+                stored = (own.files for own in entry.cubins if own.source == shipped.kernel.cuda_digest)
+                if files := next(stored, {}):  # all that the run has, since none could be picked out
+                    operation.binaries |= {f"{CUBINS}/{path}": content for path, content in files.items()}
+                else:
+                    operation.notes.append(f"It carries no binaries, and compiles at its first call: {error}")
                 continue
             operation.binaries |= files
             if shipped.kernel.form != "native" and not files:
                 tools = "nvcc for an extension, or a C compiler for Triton"
                 operation.notes.append(f"It is built at its first call, which takes {tools}.")
+            elif shipped.kernel.language == "tile":
+                operation.notes.append(TILE_NOTE)
             elif shipped.kernel.form == "native" and nvrtc != entry.environment.nvrtc:
                 operation.notes.append(
                     f"Its cubins are from NVRTC {nvrtc}; it was measured with {entry.environment.nvrtc}."

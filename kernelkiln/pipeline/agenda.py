@@ -52,7 +52,7 @@ class Agenda:
             return jobs.Prepare(task=tree.task)
         first, *_ = attempts = [tree.attempt(number) for number in step.attempts]
         own: dict[str, dict[str, object]] = {
-            "evaluate": {"kernel": first.kernel, "baselines": tree.baselines},
+            "evaluate": {"kernel": first.kernel, "baselines": tree.baselines, "allowance": self._settings.tune},
             "tune": {"kernel": first.kernel, "allowance": self._settings.tune},
             "diagnose": {"kernel": first.kernel},
             "confirm": {
@@ -62,7 +62,8 @@ class Agenda:
             "sanitize": {"kernel": first.kernel, "verdict": first.verdict},
         }
         common = {"kind": step.kind, "task": tree.task, "facts": tree.facts, "timeout": self._settings.timeout}
-        return jobs.JOBS.validate_python(common | own[step.kind])
+        cubins = tree.cubins([found.kernel for found in attempts])
+        return jobs.JOBS.validate_python(common | own[step.kind] | {"cubins": cubins})
 
     def _needs_verdict(self, node: Node) -> bool:
         if not (node.has_kernel and self._machine.can_build) or node.same_as:

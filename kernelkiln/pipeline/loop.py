@@ -49,7 +49,7 @@ class Loop:
         self._trees: dict[str, Tree] = {}
         purse = Purse(settings)
         for name in store.task_names:
-            self._trees[name] = Tree(store, part := store.read_task(name), settings.cold)
+            self._trees[name] = Tree(store, part := store.read_task(name), settings)
             for attempt in part.attempts:
                 purse.pay(attempt)
         gpu = environment.gpu if environment else machine.gpu

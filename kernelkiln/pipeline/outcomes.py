@@ -18,7 +18,7 @@ def read_replies(tree: Tree, news: News) -> None:
         parent = tree.attempt(node.parent).kernel if node.parent and tree.nodes[node.parent].is_native else None
         idea = read_idea(reply.text)
         try:
-            attempt = tree.give_kernel(node.id, read_kernel_from(reply, parent), idea)
+            attempt = tree.give_kernel(node.id, read_kernel_from(reply, parent, node.language), idea)
         except NoCode as why:
             news.of_attempt(tree.update(node.id, idea=idea, no_code=str(why)), f"no_code: {why}")
             continue
@@ -36,6 +36,8 @@ def record(store: Store, tree: Tree, step: Step, result: jobs.Result, news: News
                 store.add_baselines(tree.name, result.baselines)
             news.add(*(f"{tree.name}: {note}" for note in result.notes))
         case jobs.Judged():
+            for cubins in result.cubins:
+                store.add_cubins(cubins)
             _record_verdicts(tree, step, result, news)
         case jobs.Tuned():
             attempt = _amend(tree, step, tuning=result.tuning)

@@ -45,7 +45,7 @@ def _first_prompt(request: Request, unusable: dict[str, str]) -> tuple[str, Prom
             except Refusal as refusal:
                 unusable[name] = refusal.reason
                 continue
-            tree = Tree(store, TaskRun(task=task, facts=facts, error=None, baselines=None, attempts=()), settings.cold)
+            tree = Tree(store, TaskRun(task=task, facts=facts, error=None, baselines=None, attempts=()), settings)
             shelf = None if settings.cold else Shelf({}, request.examples, request.target.name)
             if not (
                 written := Drafter(settings, request.target, shelf).write(tree, Move("propose"), settings.roster[0])

@@ -17,7 +17,7 @@ from kernelkiln.runs.store import holds_a_run, open_outline, open_run
 from kernelkiln.tasks.finder import builtin_names, is_pattern, matching_tasks, named_tasks, task_name
 from kernelkiln.tasks.formats.folder import SETTINGS_FILE
 from kernelkiln.tasks.kernel_reader import read_seed
-from kernelkiln.tasks.task_reader import read_task, read_task_seeds
+from kernelkiln.tasks.task_reader import read_task, read_task_seeds, read_tile_seeds
 from kernelkiln.tasks.text import beside
 
 
@@ -80,7 +80,7 @@ def _read_tasks(request: Request, names: Sequence[str], file: Path | None) -> No
         if request.tasks.setdefault(name, task) != task:
             raise InputError(f"Two different tasks are named {name}. Rename one.")
         _is_unchanged(task, stored.get(name))
-        request.seeds[name] = seeds
+        request.seeds[name] = seeds + (read_tile_seeds(task) if request.settings.language == "tile" else [])
     if not request.tasks:
         known = ", ".join(builtin_names())
         raise InputError(
@@ -150,6 +150,8 @@ def _stays_cold(request: Request) -> None:
 def has_replies(request: Request) -> None:
     settings, tasks, earlier = request.settings, request.tasks, request.earlier
     if settings.model == RECORDED_MODEL:
+        if settings.language != "cuda":
+            raise InputError("The recorded replies are plain CUDA. For Tile kernels, name a model or use --batch.")
         if settings.batch:
             raise InputError("The recorded replies need no batch. Leave out --batch and --replies, or name a model.")
         for task in tasks.values():

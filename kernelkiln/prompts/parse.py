@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from markdown_it import MarkdownIt
 
-from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Kernel, Reply
+from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Kernel, Language, Reply
+from kernelkiln.records.tasks import language_of
 
 MAX_IDEA_CHARACTERS = 400
 FINISHED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete")
@@ -17,6 +18,11 @@ LATE_FENCE = re.compile(r"(?<=[^\s`>])[ \t]*(```[\w+]+)$")
 # A line that is a file's name and little else, as against prose that mentions one.
 MAX_LABEL_WORDS = 5
 COMMENTS = re.compile(r"//.*|/\*[\s\S]*?(?:\*/|\Z)|^[ \t]*#(?:\s.*)?$", re.MULTILINE)
+ENTRY_WORDS = {"cuda": "__global__", "tile": "__tile_global__"}
+OTHER_LANGUAGE = {
+    "cuda": "The reply is in CUDA Tile C++, and plain CUDA was asked for.",
+    "tile": "The reply is in plain CUDA, and CUDA Tile C++ was asked for: its kernels must be __tile_global__.",
+}
 
 # With HTML on, a tag before a fence would swallow it; with indented code on, so would four spaces.
 _markdown = MarkdownIt("commonmark", {"html": False}).disable("code")
@@ -33,7 +39,7 @@ class _Block:
     labelled: bool
 
 
-def read_kernel_from(reply: Reply, parent: Kernel | None) -> Kernel:
+def read_kernel_from(reply: Reply, parent: Kernel | None, language: Language = "cuda") -> Kernel:
     """A file that the reply leaves out is the parent's."""
     if reply.finish_reason in ("content_filter", "refusal"):
         raise NoCode(f"The model gave no answer ({reply.finish_reason}).")
@@ -45,7 +51,11 @@ def read_kernel_from(reply: Reply, parent: Kernel | None) -> Kernel:
         found[LAUNCHER_FILE] = launcher
     inherited = parent.files if parent and not cut_off else {}
     launched = set(re.findall(r"""["'](\w+)[<"']""", launcher or inherited.get(LAUNCHER_FILE, "")))
-    if cuda := _choose([block for block in blocks if block.file == CUDA_FILE], launched):
+    device_code = [block for block in blocks if block.file == CUDA_FILE]
+    wanted = [block for block in device_code if language_of(block.text) == language]
+    if device_code and not wanted and not cut_off:
+        raise NoCode(OTHER_LANGUAGE[language])
+    if cuda := _choose(wanted, launched):
         found[CUDA_FILE] = cuda
 
     files = inherited | found
@@ -54,7 +64,7 @@ def read_kernel_from(reply: Reply, parent: Kernel | None) -> Kernel:
         how = "at the token limit" if reply.finish_reason == "length" else f"({str(reply.finish_reason)[:40]})"
         raise NoCode(f"The reply was cut off {how} before its code was whole.")
     if not found:
-        raise NoCode("The reply held no fenced block with a __global__ function or a ModelNew class.")
+        raise NoCode(f"The reply held no fenced block with a {ENTRY_WORDS[language]} function or a ModelNew class.")
     if missing:
         raise NoCode(f"The reply held no {missing[0]}; both files are needed.")
     return Kernel(files=dict(sorted(files.items())))
@@ -103,7 +113,7 @@ def _label(line: str) -> str | None:
 def _file_by_content(text: str) -> str | None:
     if re.search(r"^class\s+ModelNew\b", text, re.MULTILINE):
         return LAUNCHER_FILE
-    return CUDA_FILE if "__global__" in COMMENTS.sub("", text) else None
+    return CUDA_FILE if any(word in COMMENTS.sub("", text) for word in ENTRY_WORDS.values()) else None
 
 
 def _choose(blocks: list[_Block], launched: set[str] | None = None) -> str | None:

@@ -12,12 +12,12 @@ import jinja2.sandbox
 
 from kernelkiln.errors import InputError
 from kernelkiln.prompts import feedback
-from kernelkiln.records import Attempt, Baselines, Example, Gpu, Intent, Prompt, Task, TaskFacts
+from kernelkiln.records import Attempt, Baselines, Example, Gpu, Intent, Language, Prompt, Task, TaskFacts
 from kernelkiln.tasks.kernel_reader import read_kernel
 from kernelkiln.tasks.text import read_text, suggest
 
 TEMPLATES = Path(__file__).with_name("templates")
-EXAMPLE = Path(__file__).with_name("example")
+EXAMPLE, TILE_EXAMPLE = (Path(__file__).with_name(name) for name in ("example", "tile_example"))
 ANGLES = "angles.txt"
 HELPERS = (feedback.baseline_table, feedback.feedback, feedback.fenced, feedback.files)
 # Prose takes about four bytes a token and code about three, so this errs on the long side.
@@ -43,6 +43,7 @@ class Brief:
     """Whether to leave out the diagnosis, and all but the start of a long fault."""
     guided: bool = True
     """Whether to give the guide to techniques."""
+    language: Language = "cuda"
 
 
 class Prompter:
@@ -57,7 +58,8 @@ class Prompter:
         self._jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
             loader=jinja2.DictLoader(self._texts), undefined=jinja2.StrictUndefined, trim_blocks=True
         )
-        self._jinja.globals.update({helper.__name__: helper for helper in HELPERS}, example=read_kernel(EXAMPLE))
+        self._jinja.globals.update({helper.__name__: helper for helper in HELPERS})
+        self._jinja.globals.update(example=read_kernel(EXAMPLE), tile_example=read_kernel(TILE_EXAMPLE))
         for name in sorted((templates or {}).keys() - {ANGLES}):
             self._check(name)
 
@@ -73,7 +75,9 @@ class Prompter:
             raise InputError(
                 f"The templates cannot give a {brief.intent} prompt for {brief.task.name}: {error}."
             ) from None
-        return Prompt(system=system.strip(), user=user.strip())
+        if brief.language == "tile" and "__tile_global__" not in system + user:
+            raise InputError("Your templates do not ask for Tile kernels. Start again from the built-in system.md.j2.")
+        return Prompt(system=system.strip(), user=user.strip(), language=brief.language)
 
     def _check(self, name: str) -> None:
         try:

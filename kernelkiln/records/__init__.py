@@ -2,6 +2,7 @@
 
 from kernelkiln.records.attempts import Attempt, Example, Intent, Prompt, Reply
 from kernelkiln.records.base import Positive, Record
+from kernelkiln.records.cubins import Cubins
 from kernelkiln.records.findings import LaunchFacts, Profile, Tuning
 from kernelkiln.records.measurements import (
     JUDGE_VERSION,
@@ -38,6 +39,7 @@ from kernelkiln.records.tasks import (
     DType,
     Gradients,
     Kernel,
+    Language,
     Scale,
     Seed,
     Shape,
@@ -69,6 +71,7 @@ __all__ = [
     "Budget",
     "Case",
     "Check",
+    "Cubins",
     "DType",
     "Domain",
     "Environment",
@@ -78,6 +81,7 @@ __all__ = [
     "Intent",
     "Interval",
     "Kernel",
+    "Language",
     "LaunchFacts",
     "Model",
     "Policy",

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from kernelkiln.records.base import Record, Shared
 from kernelkiln.records.measurements import Interval
-from kernelkiln.records.tasks import Kernel, Task
+from kernelkiln.records.tasks import Kernel, Language, Task
 from kernelkiln.records.verdicts import Sanitized, Status, Verdict
 
 Intent = Literal["propose", "repair", "speed_up", "merge"]
@@ -15,6 +15,8 @@ class Prompt(Record):
     user: str
     revision: int = 0
     """How often its request was changed: made shorter, or given to another model."""
+    language: Language = "cuda"
+    """The one that it asks for."""
 
 
 class Reply(Record):
@@ -68,6 +70,11 @@ class Attempt(Record):
         if self.no_code:
             return "no_code"
         return "needs_build" if self.reply or self.kernel else "needs_reply"
+
+    @property
+    def language(self) -> Language:
+        """Its kernel's, or else the one that was asked for."""
+        return self.kernel.language if self.kernel else self.prompt.language if self.prompt else "cuda"
 
     @property
     def waiting(self) -> bool:

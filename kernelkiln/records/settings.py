@@ -14,7 +14,7 @@ from pydantic import (
 
 from kernelkiln.records.attempts import Intent, Reply
 from kernelkiln.records.base import Positive, Record
-from kernelkiln.records.tasks import DType, Scale
+from kernelkiln.records.tasks import DType, Language, Scale
 
 DEFAULT_TIMEOUT = 60.0
 MAX_TIMEOUT = 86400
@@ -108,6 +108,7 @@ class Settings(ModelOptions):
     attempts: int = Field(default=6, ge=0)
     width: int = Field(default=1, ge=1)
     budget: Budget = Budget()
+    language: Language = "cuda"
     policy: Policy = "tree"
     patience: int = Field(default=8, ge=0)
     tune: int = Field(default=24, ge=0, le=MAX_TUNED_SETTINGS)
@@ -132,7 +133,7 @@ class Settings(ModelOptions):
             DTYPE_NAMES.get(name.removeprefix("torch."), name.removeprefix("torch.")) if isinstance(name, str) else name
         )
 
-    @field_validator("policy", mode="before")
+    @field_validator("policy", "language", mode="before")
     @classmethod
     def _by_any_spelling(cls, name: object) -> object:
         return name.lower().replace("-", "_") if isinstance(name, str) else name

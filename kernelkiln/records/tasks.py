@@ -20,6 +20,15 @@ OWN_WEIGHT = "self."
 BACKWARD_METHOD = re.compile(r"^[ \t]+def backward\(\s*self\b", re.MULTILINE)
 AUTOGRAD_FUNCTION = re.compile(r"^[ \t]+def backward\(|^[^#\n]*\bregister_autograd\(", re.MULTILINE)
 PYBIND_FUNCTION = re.compile(r'\.def\(\s*"(\w+)"')
+CUDA_COMMENTS = re.compile(r"//.*|/\*[\s\S]*?(?:\*/|\Z)")
+
+Language = Literal["cuda", "tile"]
+"""Plain CUDA C++, or CUDA Tile C++."""
+
+
+def language_of(cuda: str) -> Language:
+    """By the same rule as the runtime's."""
+    return "tile" if "__tile_global__" in cuda and "__tile_global__" in CUDA_COMMENTS.sub("", cuda) else "cuda"
 
 
 class Kernel(Record):
@@ -30,6 +39,14 @@ class Kernel(Record):
     @property
     def digest(self) -> str:
         return hashlib.sha256(repr(sorted(self.files.items())).encode()).hexdigest()
+
+    @property
+    def cuda_digest(self) -> str:
+        return hashlib.sha256(self.files.get(CUDA_FILE, "").encode(errors="replace")).hexdigest()
+
+    @property
+    def language(self) -> Language:
+        return language_of(self.files.get(CUDA_FILE, "")) if self.form == "native" else "cuda"
 
     @property
     def backward(self) -> Literal["method", "autograd"] | None:

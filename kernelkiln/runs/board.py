@@ -105,7 +105,11 @@ class TaskBoard:
 
     def cautions(self, entry: Entry) -> list[str]:
         """All that a reader should know before believing it. Every view shows these wherever it shows a figure."""
-        own = {"recorded": self.source_of(entry).recorded, "unconfirmed": entry.time_us and not entry.confirmed_in}
+        own = {
+            "Tile": entry.language == "tile",
+            "recorded": self.source_of(entry).recorded,
+            "unconfirmed": entry.time_us and not entry.confirmed_in,
+        }
         return [*(word for word, holds in own.items() if holds), *entry.marks]
 
 

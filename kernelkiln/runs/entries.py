@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from kernelkiln.records import Attempt, Intent, Interval, Record, Reply, Sanitized, Verdict, weighted_geomean
+from kernelkiln.records import Attempt, Intent, Interval, Language, Record, Reply, Sanitized, Verdict, weighted_geomean
 
 # Raise it when what is stored for an attempt would come out otherwise: a new field, mark or rule for intervals.
 ENTRY_VERSION = 2
@@ -39,6 +39,7 @@ class Entry(Record):
     origin: str
     status: str
     label: str
+    language: Language = "cuda"
     parent: int | None = None
     other_parent: int | None = None
     same_as: int | None = None

@@ -86,6 +86,7 @@ def attempt_data(entry: Entry, part: TaskBoard) -> dict[str, Any]:
         "cost": reply and reply.cost,
         "idea": entry.idea,
         "reason": entry.reason,
+        "language": entry.language,
     }
 
 

@@ -1,4 +1,4 @@
--- Format 3. Columns marked JSON hold a type of kernelkiln.records.
+-- Format 4. Columns marked JSON hold a type of kernelkiln.records.
 
 CREATE TABLE run (
     id          TEXT NOT NULL,  -- random; ties batch results to this run
@@ -54,6 +54,14 @@ CREATE TABLE entries (
     version INTEGER NOT NULL,  -- rows of another ENTRY_VERSION count as missing
     record  TEXT NOT NULL,     -- JSON: kernelkiln.runs.entries.Entry
     shapes  TEXT NOT NULL      -- JSON: its "shapes" in show --json
+);
+
+-- Tile kernels as compiled, so that a machine without their compiler can judge and export them.
+CREATE TABLE cubins (
+    source  TEXT NOT NULL,  -- SHA-256 of the kernel.cu, which several attempts may share
+    path    TEXT NOT NULL,  -- as in an export: the architecture, then a cubin or the JSON that describes it
+    content BLOB NOT NULL,  -- compressed by zlib
+    PRIMARY KEY (source, path)
 );
 
 -- Winners copied from other runs.

@@ -12,7 +12,7 @@ COLUMNS = (
     "id", "task", "origin", "parent", "intent", "status", "time_us", "speedup", "speedup_over_seed", "label",
     "idea", "reason", "rank", "winner", "tied", "interval_us", "speedup_over_eager", "speedup_over_compile",
     "share_of_limit", "largest_error", "confirmed", "recorded", "emulated", "marks", "other_parent", "same_as",
-    "model", "temperature", "prompt_tokens", "completion_tokens", "cost",
+    "model", "temperature", "prompt_tokens", "completion_tokens", "cost", "language",
 )  # fmt: skip
 MATCH_COLUMNS = ("task", "outcome", "why", "speedup")
 MARKS, INTERVAL, ENDS = "marks", "interval_us", ("low_us", "high_us")

@@ -5,7 +5,8 @@ import errno
 import functools
 import json
 import sqlite3
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import (
     Attempt,
     Baselines,
+    Cubins,
     Environment,
     Example,
     Kernel,
@@ -31,6 +33,7 @@ from kernelkiln.runs.shapes import shapes_data
 
 RUN_FILE = "run.sqlite"
 LOCK_FILE = "run.lock"
+FIRST_WITH_CUBINS = 4
 # An attempt's columns of JSON, and what each is left with when it is read without its texts.
 RECORDS: dict[str, tuple[type[Record], dict[str, object]]] = {
     "prompt": (Prompt, {"system": "", "user": ""}),
@@ -170,6 +173,19 @@ class Store(Database):
             query = "SELECT attempt, record FROM verdicts WHERE attempt = ? ORDER BY id"
             return _attempt(row, _latest(self._rows(query, row.get("same_as") or number), self.environment), True)
 
+    def cubins(self, kernels: Iterable[Kernel | None]) -> tuple[Cubins, ...]:
+        """Only Tile kernels have any. A damaged one is left out, and compiled again where it is needed."""
+        sources = dict.fromkeys(kernel.cuda_digest for kernel in kernels if kernel and kernel.language == "tile")
+        found = []
+        for source in sources if self.format >= FIRST_WITH_CUBINS else ():
+            files = {}
+            for row in self._rows("SELECT path, content FROM cubins WHERE source = ?", source):
+                with contextlib.suppress(zlib.error):
+                    files[row["path"]] = zlib.decompress(row["content"])
+            with self._translated_errors():
+                found.append(Cubins(source=source, files=files))
+        return tuple(found)
+
     def open_requests(self) -> list[int]:
         query = "SELECT id FROM attempts WHERE prompt NOT NULL AND reply IS NULL ORDER BY id"
         return [row["id"] for row in self._rows(query)]
@@ -200,6 +216,11 @@ class Store(Database):
 
     def add_baselines(self, task: str, baselines: Baselines) -> None:
         self._write("INSERT INTO baselines (task, record) VALUES (?, ?)", task, baselines)
+
+    def add_cubins(self, cubins: Cubins) -> None:
+        with self.transaction():
+            for path, content in cubins.files.items():
+                self._write("REPLACE INTO cubins VALUES (?, ?, ?)", cubins.source, path, zlib.compress(content))
 
     def add_example(self, example: Example) -> None:
         self._write("INSERT OR IGNORE INTO examples VALUES (?)", example)

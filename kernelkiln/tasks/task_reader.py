@@ -5,9 +5,11 @@ from pathlib import Path
 
 from kernelkiln.errors import InputError
 from kernelkiln.records import LAUNCHER_FILE, MAX_SHAPES, TASK_MODULE, Seed, Task
-from kernelkiln.tasks.finder import content_of, locate_task, main_file, task_name
+from kernelkiln.tasks.finder import BUILTIN, content_of, locate_task, main_file, task_name
 from kernelkiln.tasks.formats import definition, folder, robust
-from kernelkiln.tasks.kernel_reader import FILE_SUFFIXES, read_seed
+from kernelkiln.tasks.kernel_reader import FILE_SUFFIXES, read_kernel, read_seed
+
+TILE_SEEDS = dict.fromkeys(("softmax", "softmax_wide"), Path(__file__).with_name("tile_seeds") / "softmax")
 
 
 def read_task(name: str | Path) -> Task:
@@ -34,6 +36,13 @@ def read_task_seeds(name: str | Path) -> list[Seed]:
     elif file.name != folder.TASK_FILE and content_of(file) == "kernelbench":  # a GPUCodeForces entry
         paths += [entry for entry in sorted(path.glob("[!._]*")) if content_of(entry) == "kernel"]
     return [_importing_from(file.stem, read_seed(found)) for found in paths]
+
+
+def read_tile_seeds(task: Task) -> list[Seed]:
+    """Those that ship for a built-in task. They need a compiler of their own, so only a Tile run gets them."""
+    if task.name not in TILE_SEEDS or task.source != read_task(BUILTIN / task.name).source:
+        return []
+    return [Seed(name="tile", kernel=read_kernel(TILE_SEEDS[task.name]))]
 
 
 def _importing_from(task_file: str, seed: Seed) -> Seed:

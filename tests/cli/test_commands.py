@@ -134,7 +134,7 @@ def test_export(command, tmp_path):
 
 def test_doctor_checks_each_part(command, endpoint):
     done = command("doctor", "--base-url", endpoint.url, "--model", "scripted")
-    for words in ("driver:", "GPU:", "ok      NVRTC:", "C compiler:", "profiler:", "ok      endpoint:"):
+    for words in ("driver:", "GPU:", "ok      NVRTC:", "C compiler:", "Tile:", "profiler:", "ok      endpoint:"):
         assert words in done.out
     done = command("doctor", "--base-url", endpoint.url, "--model", "scriptd")
     assert done.status == 3 and "Did you mean scripted?" in done.out

@@ -60,7 +60,7 @@ def rounded(text):
     return json.loads(text, parse_float=lambda digits: f"{float(digits):.9g}")
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_a_writer_migrates_an_earlier_format_and_loses_nothing(tmp_path, number):
     def layout(folder):
         with contextlib.closing(sqlite3.connect(folder / "run.sqlite")) as database:

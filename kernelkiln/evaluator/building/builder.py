@@ -1,8 +1,10 @@
 """The worker that builds a kernel by a dry run of its launcher, on tensors without storage."""
 
 import contextlib
+import itertools
 import traceback
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -14,6 +16,9 @@ from kernelkiln.evaluator.correctness import weights
 from kernelkiln.evaluator.correctness.rules import at_shape, launches_a_kernel
 from kernelkiln.evaluator.faults import Refusal, blame, users_frames
 from kernelkiln.evaluator.pretend import META, PassingForCuda, answer_for, comes_from_pretence
+from kernelkiln.evaluator.tuning.launcher import Setting
+from kernelkiln.evaluator.tuning.noting import load_with
+from kernelkiln.evaluator.tuning.space import Knob, nearest_first
 from kernelkiln.records import Case, Gpu, Kernel, Task
 from kernelkiln.runtime import DeviceFacts, LaunchError
 from kernelkiln.runtime.arguments import convert
@@ -21,6 +26,9 @@ from kernelkiln.runtime.compiler import compile_kernel
 from kernelkiln.runtime.kernels import replace_backend
 from kernelkiln.runtime.launch import Launch
 from kernelkiln.runtime.sources import Source
+
+# At one shape. Settings that change only a grid ask for no new kernel, and could go on for long.
+MAX_FOLLOWED_SETTINGS = 100
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,9 @@ class Builder:
     _required: list[_Recorded]
     _has_extension = False
 
-    def dry_run(self, task: Task, required: list[Case], optional: list[Case], kernel: Kernel, gpu: Gpu) -> str | None:
+    def dry_run(
+        self, task: Task, required: list[Case], optional: list[Case], kernel: Kernel, gpu: Gpu, shelf: Path | None
+    ) -> str | None:
         """Runs the launcher at each shape. Gives the reason, if it cannot be followed without a GPU."""
         answer_for(gpu)
         PassingForCuda(META).hold()
@@ -83,7 +93,7 @@ class Builder:
             with blame("crashed"), torch.no_grad():
                 if uses_triton(kernel):
                     triton_kernels.compile_only(gpu, self._recorder.count)
-                self._candidate.load(loading.load_task(task, required[0].shape, META))
+                self._candidate.load(loading.load_task(task, required[0].shape, META), shelf)
             for case in required:
                 self._follow(task, case)
         except _CallsExtension:
@@ -100,6 +110,24 @@ class Builder:
             with contextlib.suppress(Refusal, _CallsExtension):
                 self._follow(task, case)
         return None
+
+    def try_settings(self, task: Task, case: Case, allowance: int) -> None:
+        """Follows it under other settings, until they have asked for `allowance` more kernels.
+
+        At a shape that is not timed, only those can differ that are the same at every shape.
+        """
+
+        def knobs_under(setting: Setting) -> list[Knob]:
+            with contextlib.suppress(Refusal), blame("crashed"):
+                noting = load_with(self._candidate, loading.load_task(task, case.shape, META), setting)
+                self._follow(task, case)
+                return [knob for knob in noting.knobs() if case.shape in task.timed_shapes or not knob.by_shape]
+            return []
+
+        most = len(self.wanted()) + allowance
+        for _ in itertools.islice(nearest_first(knobs_under), MAX_FOLLOWED_SETTINGS):
+            if len(self.wanted()) >= most:
+                break
 
     def wanted(self) -> list[tuple[Source, str]]:
         return list(dict.fromkeys((noted.launch.source, noted.launch.kernel) for noted in self._recorder.recorded))

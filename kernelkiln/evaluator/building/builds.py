@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,12 @@ import psutil
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.building.extensions import Built, Extension, Library
+from kernelkiln.evaluator.building.shelf import CubinShelf
 from kernelkiln.evaluator.faults import CannotBuild, Refusal
+from kernelkiln.evaluator.tuning.launcher import without_settings
 from kernelkiln.evaluator.workers.client import ForkServer, WorkerFailed, WorkerLost
 from kernelkiln.evaluator.workers.suspect import BUILD_SECONDS, Service, Suspect
-from kernelkiln.records import Gpu, Kernel, Task, TaskFacts
+from kernelkiln.records import Case, Gpu, Kernel, Task, TaskFacts
 
 BUILDER = "kernelkiln.evaluator.building.builder:Builder"
 COMPILERS = "kernelkiln.evaluator.building.compilers:Compilers"
@@ -32,6 +34,9 @@ BUILD_BYTES = 6 * 2**30
 MAX_PROBLEM_CHARACTERS = 600
 LIBRARY_FILE, SYMBOLS_FILE = "library.so", "symbols.txt"
 CUBINS, LIBRARIES = "cubins", "libraries"
+# As the runtime words them.
+NO_TILE_COMPILER = "CUDA Tile kernels cannot be compiled here"
+NO_TILE_DRIVER = "This machine's driver cannot load CUDA Tile kernels"
 
 
 class Builds:
@@ -47,6 +52,7 @@ class Builds:
         self._starting = threading.RLock()
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._failed: dict[str, Built] = {}
+        self.shelf = CubinShelf(server.folder / "tile")
         with server.start(COMPILERS) as worker:
             self.missing_nvrtc: str | None = worker.call("find_nvrtc", str | None)
             self.cache = worker.call("cache_folder", Path)
@@ -77,12 +83,12 @@ class Builds:
 
         with self._server.start_confined(BUILDER) as worker:
             builder = Suspect(worker, timeout, {"extension": (Extension, note)})
-            cases = [*facts.declared(task), *facts.in_range]
-            builder.call("dry_run", str | None, task=task, required=cases, optional=[], kernel=kernel, gpu=self._gpu)
+            self._dry_run(builder, task, facts, kernel)
             wanted = builder.call("wanted", list[Any])
-        self._fill_cache(wanted)
+        self._fill_cache(wanted, kernel)
         with self._server.start_confined(COMPILERS) as worker:
-            version = worker.call("write_cubins", str, BUILD_SECONDS, wanted=wanted, gpu=self._gpu)
+            shelf = self._shelf_of(kernel)
+            version = worker.call("write_cubins", str, BUILD_SECONDS, wanted=wanted, gpu=self._gpu, shelf=shelf)
             cubins = (worker.scratch / CUBINS).glob("*/*")
             files = {file.relative_to(worker.scratch).as_posix(): file.read_bytes() for file in cubins}
             for extension in extensions:
@@ -91,12 +97,31 @@ class Builds:
                     files[f"{LIBRARIES}/{name}"] = library.file.read_bytes()
         return files, version
 
+    def build_settings(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, allowance: int) -> None:
+        """Compiles what tuning is likely to try, for a machine that cannot. Nothing here counts against the kernel."""
+        with contextlib.suppress(Refusal), self._server.start_confined(BUILDER) as worker:
+            builder = Suspect(worker, timeout)
+            self._dry_run(builder, task, facts, without_settings(kernel))
+            for case in (*facts.declared(task), *facts.in_range):
+                builder.allow(timeout)
+                builder.call("try_settings", task=task, case=case, allowance=allowance)
+            self._fill_cache(builder.call("wanted", list[Any]), kernel)
+
+    def why_not_its_fault(self, kernel: Kernel, reason: str) -> str | None:
+        """For a refusal that only says that a Tile kernel met a machine without the means for it.
+
+        The reason comes from the kernel's process, so it is checked, and its words are not passed on.
+        """
+        if kernel.language == "tile" and NO_TILE_DRIVER in reason:
+            return f"{NO_TILE_DRIVER}. Upgrade it."
+        return self._missing_nvcc if kernel.language == "tile" and NO_TILE_COMPILER in reason else None
+
     def services(self) -> dict[str, Service]:
         return {"extension": (Extension, self.extension)}
 
-    def triton_cache(self, kernel: Kernel) -> Path:
-        """A kernel's own code fills it, so no other kernel may use it."""
-        return self._shelf("triton") / _key(self._gpu, kernel)
+    def folder_of(self, kernel: Kernel) -> Path:
+        """With its Tile cubins, or else Triton's cache. A kernel's own code fills that, so no other may use it."""
+        return self._shelf_of(kernel) or self._cache_folder("triton") / _key(self._gpu, kernel)
 
     def extension(self, extension: Extension) -> Built:
         """A failure is the kernel's only if this machine can build an empty extension of its kind."""
@@ -113,7 +138,7 @@ class Builds:
 
     def _cached(self, extension: Extension) -> Built:
         key = _key(self._extension_toolchain[0], self._gpu.capability, extension)
-        folder = self._shelf("extensions") / key
+        folder = self._cache_folder("extensions") / key
         with self._locks[key]:
             if not (_stored(folder) or key in self._failed):
                 self._compile(extension, key, folder)
@@ -129,33 +154,45 @@ class Builds:
 
         with self._server.start_confined(BUILDER) as worker:
             builder = Suspect(worker, timeout, {"extension": (Extension, build_extension)})
-            unfollowed = builder.call(
-                "dry_run",
-                str | None,
-                task=task,
-                required=[*facts.declared(task), *facts.in_range],
-                optional=facts.neighbours if self._for_real else [],
-                kernel=kernel,
-                gpu=self._gpu,
-            )
+            # The probes' shapes are built where they will run, unless that machine may lack the compiler.
+            is_probed = self._for_real or kernel.language == "tile"
+            unfollowed = self._dry_run(builder, task, facts, kernel, facts.neighbours if is_probed else ())
             if wanted := builder.call("wanted", list[Any]):
-                self._fill_cache(wanted)
+                self._fill_cache(wanted, kernel)
                 Suspect(worker, BUILD_SECONDS).call("check_launches")
             worker.end()
-            if (worker.scratch / "triton").is_dir():
-                with _publishing(self.triton_cache(kernel)) as folder:
+            if (worker.scratch / "triton").is_dir() and kernel.language != "tile":
+                with _publishing(self.folder_of(kernel)) as folder:
                     _copy_plain_files(worker.scratch / "triton", folder)
         if skipped:
             return skipped[0]
         return unfollowed and f"Its launcher could not be followed to the end without a GPU. {unfollowed}"
 
-    def _fill_cache(self, wanted: list[Any]) -> None:
-        cubins = self.cache / "cubins"
+    def _dry_run(
+        self, builder: Suspect, task: Task, facts: TaskFacts, kernel: Kernel, optional: Sequence[Case] = ()
+    ) -> str | None:
+        cases = {"required": [*facts.declared(task), *facts.in_range], "optional": optional}
+        unfollowed: str | None = builder.call(
+            "dry_run", str | None, task=task, kernel=kernel, gpu=self._gpu, shelf=self._shelf_of(kernel), **cases
+        )
+        return unfollowed
+
+    def _shelf_of(self, kernel: Kernel) -> Path | None:
+        return self.shelf.folder(kernel) if kernel.language == "tile" else None
+
+    @functools.cached_property
+    def _missing_nvcc(self) -> str | None:
+        with self._server.start_confined(COMPILERS) as worker:
+            found: str | None = worker.call("find_nvcc", str | None, gpu=self._gpu)
+        return found
+
+    def _fill_cache(self, wanted: list[Any], kernel: Kernel) -> None:
+        cubins, shelf = self.cache / "cubins", self._shelf_of(kernel)
         with contextlib.suppress(OSError):
             cubins.mkdir(parents=True, exist_ok=True)
-        with self._server.start_confined(COMPILERS, [cubins]) as worker:
+        with self._server.start_confined(COMPILERS, [cubins, *filter(None, [shelf])]) as worker:
             try:
-                worker.call("fill_cache", None, BUILD_SECONDS, wanted=wanted, gpu=self._gpu)
+                worker.call("fill_cache", None, BUILD_SECONDS, wanted=wanted, gpu=self._gpu, shelf=shelf)
             except WorkerLost as lost:
                 raise Refusal("compile_error", f"The compiler {lost.how}") from None
             except WorkerFailed as failure:
@@ -187,7 +224,7 @@ class Builds:
             found: tuple[str, str | None] = worker.call("extension_toolchain", tuple[str, str | None])
         return found
 
-    def _shelf(self, name: str) -> Path:
+    def _cache_folder(self, name: str) -> Path:
         """A cache that cannot be written gives way to a folder that lasts as long as the workers."""
         for folder in (self.cache / name, self._server.folder / name):
             with contextlib.suppress(OSError):

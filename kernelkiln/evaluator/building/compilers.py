@@ -22,11 +22,13 @@ from kernelkiln.evaluator.building import light_headers
 from kernelkiln.evaluator.building.builds import CUBINS
 from kernelkiln.evaluator.building.extensions import Built, Extension, Library
 from kernelkiln.evaluator.building.libraries import cuda_flags, library_name
+from kernelkiln.evaluator.faults import blame
 from kernelkiln.records import Gpu
 from kernelkiln.runtime import CompileError, DeviceFacts, ToolchainError, shipped
 from kernelkiln.runtime.cache import cache_folder
 from kernelkiln.runtime.compiler import compile_kernel
 from kernelkiln.runtime.sources import Source
+from kernelkiln.runtime.tile import check_toolchain
 from kernelkiln.runtime.toolchain import find_toolchain
 
 # Builds give way to the processes that are being timed.
@@ -62,14 +64,29 @@ class Compilers:
             problem = "nvcc or a C++ compiler is missing. Install the CUDA toolkit and g++, or set CUDA_HOME."
         return hashlib.sha256(identity.encode()).hexdigest(), problem
 
-    def fill_cache(self, wanted: list[tuple[Source, str]], gpu: Gpu) -> None:
-        """Compiles native kernels side by side. Their errors are left for the builder, which knows the place."""
+    def find_nvcc(self, gpu: Gpu) -> str | None:
+        """None, or why Tile kernels cannot be compiled here for that GPU."""
+        try:
+            check_toolchain(DeviceFacts(**gpu.model_dump()).arch)
+        except ToolchainError as error:
+            return str(error)
+        return None
 
+    def fill_cache(self, wanted: list[tuple[Source, str]], gpu: Gpu, shelf: Path | None) -> None:
+        """Compiles native kernels side by side. Their errors are left for the builder, which knows the place.
+
+        Tile kernels go on the shelf too, unless they are there. It is the builder that says if one is missing.
+        """
+        arch, shipped.folders = DeviceFacts(**gpu.model_dump()).arch, [shelf] if shelf else []
         os.environ["CUDA_CACHE_DISABLE"] = "1"  # or NVRTC starts the driver, for a cache that it cannot write to
 
         def build(source: Source, kernel: str) -> None:
-            with contextlib.suppress(CompileError):
-                compile_kernel(source, kernel, DeviceFacts(**gpu.model_dump()).arch)
+            if not (shelf and source.is_tile):
+                with contextlib.suppress(CompileError):
+                    compile_kernel(source, kernel, arch)
+            elif not shipped.find(source, kernel, arch):
+                with contextlib.suppress(CompileError, ToolchainError):
+                    shipped.keep(shelf, source, kernel, arch, compile_kernel(source, kernel, arch))
 
         try:
             with ThreadPoolExecutor(os.cpu_count()) as threads:
@@ -77,11 +94,11 @@ class Compilers:
         except ToolchainError as error:
             raise SetupError(str(error)) from None
 
-    def write_cubins(self, wanted: list[tuple[Source, str]], gpu: Gpu) -> str:
+    def write_cubins(self, wanted: list[tuple[Source, str]], gpu: Gpu, shelf: Path | None) -> str:
         """Into the working folder, as an export carries them. Gives the version of NVRTC."""
-        arch = DeviceFacts(**gpu.model_dump()).arch
+        arch, shipped.folders = DeviceFacts(**gpu.model_dump()).arch, [shelf] if shelf else []
         for source, kernel in wanted:
-            with contextlib.suppress(CompileError):
+            with blame("compile_error"), contextlib.suppress(CompileError):
                 shipped.keep(Path(CUBINS), source, kernel, arch, compile_kernel(source, kernel, arch))
         return find_toolchain().version
 

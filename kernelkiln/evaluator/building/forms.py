@@ -17,6 +17,7 @@ from kernelkiln.evaluator.building.extensions import BuildFailed, Built, Extensi
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.workers import channel
 from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Kernel
+from kernelkiln.runtime import shipped
 from kernelkiln.runtime.pybind import around
 
 MODULE_NAME = "kernelkiln_candidate"
@@ -46,8 +47,10 @@ class Candidate:
         self._libraries: dict[str, Any] = {}
         self._loaded: Any = None
 
-    def load(self, task_module: ModuleType, triton_cache: Path | None = None, **names: object) -> None:
-        """Its Python file starts with `names` defined."""
+    def load(self, task_module: ModuleType, prebuilt: Path | None = None, **names: object) -> None:
+        """`prebuilt` holds what its build made. Its Python file starts with `names` defined."""
+        if prebuilt and self.kernel.language == "tile":
+            shipped.folders.append(prebuilt)
         for name, text in self.kernel.files.items():
             Path(Path(name).name).write_text(text, encoding="utf-8")
         if self.kernel.form == "pybind":
@@ -63,9 +66,9 @@ class Candidate:
             extensions.intercept(self._obtain)
         if uses_triton(self.kernel):
             triton_kernels.watch(MODULE_NAME, self.symbols.add)
-            if triton_cache:
+            if prebuilt and self.kernel.language != "tile":
                 with contextlib.suppress(OSError):
-                    shutil.copytree(triton_cache, os.environ["TRITON_CACHE_DIR"])
+                    shutil.copytree(prebuilt, os.environ["TRITON_CACHE_DIR"])
         spec.loader.exec_module(module)
         self._loaded = getattr(module, "ModelNew", None)
         if not (isinstance(self._loaded, type) and issubclass(self._loaded, torch.nn.Module)):

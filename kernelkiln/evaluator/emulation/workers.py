@@ -90,9 +90,9 @@ class EmulatedContestant(Contestant):
         backend = self._backend
         return Outcome(finding=self._finding, doubts=backend.doubts[:1], calls=self._calls, steps=backend.steps)
 
-    def load_kernel(self, kernel: Kernel, triton_cache: Path) -> None:
+    def load_kernel(self, kernel: Kernel, prebuilt: Path) -> None:
         with self._as_on_a_gpu():
-            super().load_kernel(kernel, triton_cache)
+            super().load_kernel(kernel, prebuilt)
 
     def take_case(self, case: Case) -> list[str]:
         self._backend.addressed.clear()

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from kernelkiln.records import Baselines, Kernel, Profile, Record, Task, TaskFacts, Tuning, Verdict
+from kernelkiln.records import Baselines, Cubins, Kernel, Profile, Record, Task, TaskFacts, Tuning, Verdict
 
 
 class Prepare(Record):
@@ -16,12 +16,16 @@ class _OnTask(Record):
     task: Task
     facts: TaskFacts
     timeout: float
+    cubins: tuple[Cubins, ...] = ()
+    """All that the run holds of its kernels."""
 
 
 class Evaluate(_OnTask):
     kind: Literal["evaluate"] = "evaluate"
     kernel: Kernel
     baselines: Baselines | None
+    allowance: int = 0
+    """Without a GPU, so many of a Tile kernel's settings are compiled at each shape, for tuning later."""
 
 
 class Tune(_OnTask):
@@ -59,6 +63,8 @@ class Judged(Record):
     kind: Literal["judged"] = "judged"
     verdicts: dict[int, Verdict]
     """By the kernel's place in the job."""
+    cubins: tuple[Cubins, ...] = ()
+    """Those that the job did not bring."""
 
 
 class Tuned(Record):

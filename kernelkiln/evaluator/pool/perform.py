@@ -5,7 +5,8 @@ from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.faults import CannotBuild, MemoryTaken, Refusal
 from kernelkiln.evaluator.pool import jobs
 from kernelkiln.evaluator.pool.jobs import Job, Result, Undone
-from kernelkiln.records import Task
+from kernelkiln.evaluator.tuning.launcher import is_tunable
+from kernelkiln.records import Cubins, Task, Verdict
 
 
 def perform(evaluator: Evaluator, job: Job) -> Result:
@@ -22,6 +23,7 @@ def perform(evaluator: Evaluator, job: Job) -> Result:
 
 
 def _perform(evaluator: Evaluator, job: Job) -> Result:
+    cubins: tuple[Cubins, ...] = ()
     match job:
         case jobs.Prepare():
             return _prepare(evaluator, job.task)
@@ -35,6 +37,7 @@ def _perform(evaluator: Evaluator, job: Job) -> Result:
             )
         case jobs.Evaluate():
             verdicts = {0: evaluator.evaluate(job.task, job.facts, job.kernel, job.timeout, job.baselines)}
+            cubins = _new_cubins(evaluator, job, verdicts[0])
         case jobs.Confirm():
             verdicts = evaluator.confirm(job.task, job.facts, job.finalists, job.timeout, job.baselines)
         case jobs.Sanitize():
@@ -42,7 +45,15 @@ def _perform(evaluator: Evaluator, job: Job) -> Result:
     for verdict in verdicts.values():
         if verdict.status == "bad_task":
             raise Refusal("bad_task", verdict.reason)
-    return jobs.Judged(verdicts=verdicts)
+    return jobs.Judged(verdicts=verdicts, cubins=cubins)
+
+
+def _new_cubins(evaluator: Evaluator, job: jobs.Evaluate, verdict: Verdict) -> tuple[Cubins, ...]:
+    if job.kernel.language != "tile" or verdict.status == "compile_error":
+        return ()
+    if verdict.status == "needs_gpu" and job.allowance > 1 and is_tunable(job.kernel):
+        evaluator.builds.build_settings(job.task, job.facts, job.kernel, job.timeout, job.allowance)
+    return evaluator.builds.shelf.take(job.kernel, job.cubins)
 
 
 def _prepare(evaluator: Evaluator, task: Task) -> jobs.Prepared:

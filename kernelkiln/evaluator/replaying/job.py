@@ -24,7 +24,7 @@ class Job(Record):
     kernel: Kernel
     symbols: tuple[str, ...]
     extensions: dict[str, Built]
-    triton_cache: Path
+    prebuilt: Path
     profiled: bool = False
     gradients: dict[str, Gradients] = {}
     """By the names of the backward shapes."""

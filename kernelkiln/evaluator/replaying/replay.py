@@ -36,7 +36,7 @@ def main() -> None:
     candidate = Candidate(
         job.kernel, lambda wanted: job.extensions.get(wanted.model_dump_json(), Built(error="unbuilt"))
     )
-    candidate.load(loading.load_task(job.task, job.task.shapes[0], GPU), job.triton_cache)
+    candidate.load(loading.load_task(job.task, job.task.shapes[0], GPU), job.prebuilt)
     for shape in job.shapes:
         module = loading.load_task(job.task, shape, GPU)
         model = loading.construct(candidate.model_class(module), module, job.task, GPU)

@@ -1,9 +1,10 @@
 """Which settings to time next. All are tried if they fit the allowance, and otherwise those near the fastest."""
 
 import ast
+import collections
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
@@ -32,6 +33,25 @@ class Knob(Record):
     values: tuple[Annotated[str, AfterValidator(_checked)], ...] = Field(min_length=2, max_length=MAX_VALUES)
     by_shape: bool
     """False if it is read outside `forward`, where no shape is known."""
+
+
+def nearest_first(knobs_under: Callable[[Setting], Iterable[Knob]]) -> Iterator[Setting]:
+    """Every setting once, those with fewest changes first. It is for when nothing can be timed."""
+    waiting: collections.deque[Setting] = collections.deque([{}])
+    seen: set[frozenset[tuple[str, str]]] = set()
+    while waiting:
+        knobs = [knob for knob in knobs_under(waiting[0]) if knob.name not in waiting[0]]
+        yield (setting := waiting.popleft())
+        for turn in _turns({knob.name: knob.values[1:] for knob in knobs}):
+            if (key := frozenset((setting | turn).items())) not in seen:
+                seen.add(key)
+                waiting.append(setting | turn)
+
+
+def _turns(values: Mapping[str, Iterable[str]]) -> Iterator[Setting]:
+    """Every knob is turned once before any is turned twice."""
+    rows = ([{name: value} for value in own] for name, own in values.items())
+    return (turn for column in itertools.zip_longest(*rows) for turn in column if turn)
 
 
 class Space:
@@ -87,9 +107,7 @@ class Space:
         return combined
 
     def _neighbours(self, setting: Setting) -> Iterator[Setting]:
-        """Every knob is turned once before any is turned twice."""
-        turns = ([{name: value} for value in knob.values] for name, knob in self.knobs.items())
-        return (setting | turn for column in itertools.zip_longest(*turns) for turn in column if turn)
+        return (setting | turn for turn in _turns({name: knob.values for name, knob in self.knobs.items()}))
 
     def _new(self, settings: Iterable[Setting], most: int) -> list[Setting]:
         changes = (

@@ -29,6 +29,7 @@ SETTING_SECONDS, TUNING_SECONDS = 15, 180
 # Each costs a new process.
 MAX_CRASHES = 4
 MAX_FAILURES, MAX_FAILURE_CHARACTERS = 3, 240
+UNBUILT = "it was not tried, since the run holds no cubin for it and this machine has no compiler."
 
 
 class Tuner:
@@ -130,7 +131,8 @@ class Tuner:
         except Refusal as refusal:
             if refusal.status == "bad_task":
                 raise
-            reason = textwrap.shorten(refusal.reason, MAX_FAILURE_CHARACTERS)
+            is_unbuilt = self._builds.why_not_its_fault(self._kernel, refusal.reason)
+            reason = UNBUILT if is_unbuilt else textwrap.shorten(refusal.reason, MAX_FAILURE_CHARACTERS)
             self._failures.append(f"At shape {case.name}, {describe(setting) or 'the first values'}: {reason}")
             if not (self._entrant and self._entrant.is_healthy()):
                 self._processes.close()
@@ -140,7 +142,7 @@ class Tuner:
 
     def _new_entrant(self) -> Entrant:
         entrant = self._processes.enter_context(self._station.contestant(self._seconds, {}, CONTESTANT))
-        entrant.load(self._kernel, self._builds.triton_cache(self._kernel))
+        entrant.load(self._kernel, self._builds.folder_of(self._kernel))
         self._entrant = entrant
         return entrant
 

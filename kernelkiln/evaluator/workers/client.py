@@ -34,7 +34,7 @@ HARNESS_SECONDS = 1800
 # Workers run a model's code, so they inherit what torch and the compilers need and no secret.
 INHERITED = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|TMPDIR|CC|CXX|CPATH|LIBRARY_PATH|CONDA_PREFIX|XDG_CACHE_HOME"
-    r"|KERNELKILN_CACHE|(LC|LD|DYLD|CUDA|NVIDIA|OMP|MKL|OPENBLAS|PYTORCH|TRITON)_.*|(TORCH|PYTHON).*"
+    r"|KERNELKILN_(CACHE|NVCC)|(LC|LD|DYLD|CUDA|NVIDIA|OMP|MKL|OPENBLAS|PYTORCH|TRITON)_.*|(TORCH|PYTHON).*"
 )
 SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL")
 
@@ -69,8 +69,11 @@ class WorkerFailed(SetupError):
 
 def worker_environment() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if INHERITED.fullmatch(name) and not SECRET.search(name)}
+    # Workers have working folders of their own.
     if cache := kept.get("KERNELKILN_CACHE"):
-        kept["KERNELKILN_CACHE"] = str(Path(cache).resolve())  # workers have working folders of their own
+        kept["KERNELKILN_CACHE"] = str(Path(cache).resolve())
+    if os.sep in (nvcc := kept.get("KERNELKILN_NVCC", "")):
+        kept["KERNELKILN_NVCC"] = str(Path(nvcc).expanduser().absolute())
     return {
         # Inductor's pool of compile processes takes longer to start than our few kernels to compile.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",

@@ -46,7 +46,7 @@ class Drafter:
     def _briefs(self, tree: Tree, move: Move) -> Iterator[Brief]:
         """From the fullest to the barest."""
         assert tree.facts
-        brief = Brief(move.intent, tree.task, tree.facts, self._gpu, tree.baselines)
+        brief = Brief(move.intent, tree.task, tree.facts, self._gpu, tree.baselines, language=tree.language)
         if self._is_unrehearsed:
             self._is_unrehearsed = False
             rehearse(self._prompter, dataclasses.replace(brief, intent="propose"))

@@ -6,7 +6,7 @@ from typing import Self
 
 from kernelkiln.evaluator.tuning.launcher import is_tunable
 from kernelkiln.prompts.feedback import ledger_line
-from kernelkiln.records import Attempt, Intent, Interval, Sanitized
+from kernelkiln.records import Attempt, Intent, Interval, Language, Sanitized
 
 # Verdicts of one kernel differ by up to this much, so a smaller gain is none.
 MIN_GAIN = 0.01
@@ -26,6 +26,7 @@ class Node:
     """For the ledger."""
     has_kernel: bool
     is_native: bool
+    language: Language
     is_advised: bool
     is_provisional: bool
     built_for: tuple[int, int] | None
@@ -58,6 +59,7 @@ class Node:
             line=ledger_line(attempt),
             has_kernel=kernel is not None,
             is_native=kernel is not None and kernel.form == "native",
+            language=attempt.language,
             is_advised=bool(attempt.advice),
             is_provisional=verdict is not None and verdict.is_provisional,
             built_for=verdict.built_for if verdict else None,

@@ -63,7 +63,8 @@ class Shelf:
     def for_task(self, tree: Tree, most: int) -> list[Example]:
         if tree.name not in self._nearest:
             others: list[Tree | Example] = [found for found in self._trees.values() if found is not tree]
-            others += sorted(self._stored, key=lambda example: -example.speedup)
+            stored = (example for example in self._stored if example.kernel.language == tree.language)
+            others += sorted(stored, key=lambda example: -example.speedup)
             scored = [(likeness(tree.task.source, other.task.source), other) for other in others]
             scored.sort(key=lambda pair: -pair[0])
             self._nearest[tree.name] = [other for score, other in scored if score >= MIN_LIKENESS]

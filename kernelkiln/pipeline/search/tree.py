@@ -1,8 +1,10 @@
 """One task's attempts while a run works on them. Every change goes to the store first."""
 
+from collections.abc import Iterable
+
 from kernelkiln.pipeline.search.fingerprint import fingerprint
 from kernelkiln.pipeline.search.nodes import Node, champion
-from kernelkiln.records import Attempt, Kernel, Prompt, Verdict
+from kernelkiln.records import Attempt, Cubins, Kernel, Prompt, Settings, Verdict
 from kernelkiln.runs.run import TaskRun
 from kernelkiln.runs.store import Store
 
@@ -11,10 +13,10 @@ RECENT = 3
 
 
 class Tree:
-    """With `cold`, the search does not see the seeds, nor what came of them."""
+    """The search sees only attempts in the run's language, and in a cold run no seeds, nor what came of them."""
 
-    def __init__(self, store: Store, part: TaskRun, cold: bool) -> None:
-        self._store, self._cold = store, cold
+    def __init__(self, store: Store, part: TaskRun, settings: Settings) -> None:
+        self._store, self._cold, self.language = store, settings.cold, settings.language
         self.name, self.task, self.facts = part.task.name, part.task, part.facts
         self.baselines, self.error = part.baselines, part.error
         self.nodes = {attempt.id: Node.of(attempt) for attempt in part.attempts}
@@ -28,11 +30,16 @@ class Tree:
         for node in self.nodes.values() if self._cold else ():
             if node.origin == "seed" or node.parent in hidden:
                 hidden.add(node.id)
-        self.visible = [node for node in self.nodes.values() if node.id not in hidden]
+        self.visible = [
+            node for node in self.nodes.values() if node.id not in hidden and node.language == self.language
+        ]
         self.champion = champion(self.visible)
 
     def attempt(self, number: int) -> Attempt:
         return self._keep(self._recent.get(number) or self._store.attempt(number))
+
+    def cubins(self, kernels: Iterable[Kernel | None]) -> tuple[Cubins, ...]:
+        return self._store.cubins(kernels)
 
     def add(self, origin: str, **columns: object) -> Attempt:
         self.asked += origin == "model"
