@@ -96,9 +96,8 @@ class GpuBench:
         return int(torch.cuda.mem_get_info()[0])
 
     def launch_facts(self, launch: Launch, count: int) -> LaunchFacts | None:
-        backend = GpuBackend()
-        registers, local_bytes, static_bytes, most_threads = backend.resources(launch.source, launch.kernel)
-        threads = most_threads if launch.source.is_tile else math.prod(launch.block)
+        backend, threads = GpuBackend(), None if launch.source.is_tile else math.prod(launch.block)
+        registers, local_bytes, static_bytes = backend.resources(launch.source, launch.kernel)
         return LaunchFacts(
             kernel=" ".join(launch.kernel.split())[:MAX_KERNEL_NAME],
             count=count,
@@ -107,7 +106,8 @@ class GpuBench:
             registers=registers,
             local_bytes=local_bytes,
             shared_bytes=static_bytes + launch.shared_bytes,
-            blocks_per_sm=max(1, backend.blocks_per_sm(launch.source, launch.kernel, threads, launch.shared_bytes)),
+            blocks_per_sm=threads
+            and max(1, backend.blocks_per_sm(launch.source, launch.kernel, threads, launch.shared_bytes)),
         )
 
     def limit_memory(self) -> int:

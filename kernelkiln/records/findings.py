@@ -13,11 +13,12 @@ class LaunchFacts(Record):
     kernel: str = Field(max_length=MAX_KERNEL_NAME)
     count: int = Field(ge=1)
     blocks: int = Field(ge=1)
-    threads: int = Field(ge=1)
+    threads: int | None = Field(ge=1)
+    """None for a Tile kernel: its compiler chooses, and the driver does not say."""
     registers: int = Field(ge=0)
     local_bytes: int = Field(ge=0)
     shared_bytes: int = Field(ge=0)
-    blocks_per_sm: int = Field(ge=1)
+    blocks_per_sm: int | None = Field(ge=1)
 
 
 class Tuning(Record):

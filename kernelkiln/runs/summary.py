@@ -8,7 +8,7 @@ from pathlib import Path
 from kernelkiln.records import RECORDED_MODEL
 from kernelkiln.runs.board import Board, TaskBoard
 from kernelkiln.runs.entries import Entry
-from kernelkiln.runs.standing import awaits_confirming
+from kernelkiln.runs.standing import awaits_confirming, specialists
 
 MAX_TIES_NAMED = 8
 REQUESTS_FILE = "requests.jsonl"
@@ -80,6 +80,8 @@ def next_steps(run: Board) -> list[str]:
         steps.append(f"{_waits(count, 'kernel')} for a GPU. Copy the folder to a machine with one, and there: {resume}")
     if any(awaits_confirming(list(part.entries.values())) for part in usable):
         steps.append(f"A leader waits to be confirmed. On a machine with the GPU: {resume}")
+    elif any(specialists(list(part.entries.values())) for part in usable):
+        steps.append(f"A kernel that may beat its winner at one shape waits to be verified. With the GPU: {resume}")
     if usable and not steps and run.settings.model != RECORDED_MODEL:
         steps.append(f"To search further, {_more(usable, run.settings.attempts)}.")
     steps.append(f"See the ranking, or any attempt: kernelkiln show {folder} [TASK|ATTEMPT]")

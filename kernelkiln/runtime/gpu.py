@@ -111,12 +111,13 @@ class GpuBackend:
         _make_current(device)
         return int(check(_driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes)))
 
-    def resources(self, source: Source, kernel: str) -> tuple[int, ...]:
-        """A thread's registers and bytes of local memory, and a block's static shared bytes and most threads."""
+    def resources(self, source: Source, kernel: str) -> tuple[int, int, int]:
+        """A thread's registers and bytes of local memory, and a block's bytes of static shared memory."""
         driver, function = _driver(), _load(source, kernel, torch.cuda.current_device()).function
-        names = ("NUM_REGS", "LOCAL_SIZE_BYTES", "SHARED_SIZE_BYTES", "MAX_THREADS_PER_BLOCK")
+        names = ("NUM_REGS", "LOCAL_SIZE_BYTES", "SHARED_SIZE_BYTES")
         attributes = (getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}") for name in names)
-        return tuple(int(check(driver.cuFuncGetAttribute(found, function))) for found in attributes)
+        registers, local, shared = (int(check(driver.cuFuncGetAttribute(found, function))) for found in attributes)
+        return registers, local, shared
 
 
 @functools.cache

@@ -34,6 +34,7 @@ def words(time_us, shape="large", rival_us=None, **launch):
         ({"blocks": 32}, "leaves 100 of 132 SMs idle"),
         ({"blocks": 264}, "fills only 25%"),
         ({"blocks": 1100}, "1.04 waves"),
+        ({"threads": None, "blocks_per_sm": None, "blocks": 32}, "32 blocks, 32 registers a thread. The grid leaves"),
         ({"count": 3}, "It makes 3 launches"),
     ],
 )

@@ -10,7 +10,7 @@ WARP = 32
 # The same on every GPU that CUDA 13 supports. A warp gets its registers in units of 8 a thread.
 REGISTERS_PER_SM, REGISTER_UNIT = 65536, 8
 RESERVED_SHARED_BYTES = 1024
-# The floor can be reached: see the sixteen tasks in docs/results.md.
+# The floor can be reached: see docs/sixteen.md.
 NEAR_LIMIT = 0.97
 LOW_OCCUPANCY = 0.5
 # Past a few waves, a last one that is part empty costs little.
@@ -49,13 +49,16 @@ def _bound(result: ShapeResult, facts: ShapeFacts, baselines: Baselines, is_smal
 
 
 def _launch_words(launch: LaunchFacts, gpu: Gpu, has_room: bool) -> Iterator[str]:
-    padded_threads = WARP * math.ceil(launch.threads / WARP)
-    occupancy = launch.blocks_per_sm * padded_threads / gpu.max_threads_per_sm
     shared = f", {launch.shared_bytes / 1024:.3g} KB of shared memory a block" if launch.shared_bytes else ""
-    yield (
-        f"`{launch.kernel}`: {launch.blocks} blocks of {launch.threads} threads, {launch.registers} registers a "
-        f"thread{shared}; an SM holds {launch.blocks_per_sm}, which is {occupancy:.0%} occupancy."
-    )
+    holds = f"{launch.registers} registers a thread{shared}"
+    if launch.threads and launch.blocks_per_sm:
+        occupancy = _occupancy(launch.threads, launch.blocks_per_sm, gpu)
+        yield (
+            f"`{launch.kernel}`: {launch.blocks} blocks of {launch.threads} threads, {holds}; "
+            f"an SM holds {launch.blocks_per_sm}, which is {occupancy:.0%} occupancy."
+        )
+    else:
+        yield f"`{launch.kernel}`: {launch.blocks} blocks, {holds}."
     if launch.local_bytes:
         yield (
             f"Each thread has {launch.local_bytes} bytes of local memory: registers spill, "
@@ -63,20 +66,33 @@ def _launch_words(launch: LaunchFacts, gpu: Gpu, has_room: bool) -> Iterator[str
         )
     if not has_room:
         return
-    if launch.threads != padded_threads:
+    if launch.threads and launch.threads % WARP:
         yield "The block is no whole number of warps, so some lanes idle."
-    waves = launch.blocks / (launch.blocks_per_sm * gpu.sm_count)
     if launch.blocks < gpu.sm_count:
         yield f"The grid leaves {gpu.sm_count - launch.blocks} of {gpu.sm_count} SMs idle."
-    elif waves * occupancy < LOW_OCCUPANCY and waves < 1:
+    elif launch.threads and launch.blocks_per_sm:
+        yield from _filling_words(launch, launch.threads, launch.blocks_per_sm, gpu)
+
+
+def _filling_words(launch: LaunchFacts, threads: int, blocks_per_sm: int, gpu: Gpu) -> Iterator[str]:
+    waves, occupancy = launch.blocks / (blocks_per_sm * gpu.sm_count), _occupancy(threads, blocks_per_sm, gpu)
+    if waves * occupancy < LOW_OCCUPANCY and waves < 1:
         yield f"The grid fills only {waves * occupancy:.0%} of the GPU's thread slots."
     elif occupancy < LOW_OCCUPANCY:
-        yield f"Occupancy is held down by {_limiter(launch, gpu, padded_threads)}."
+        yield f"Occupancy is held down by {_limiter(launch, gpu, _padded(threads), blocks_per_sm)}."
     if 1 < waves < FEW_WAVES and 1 - waves / math.ceil(waves) > WASTEFUL_TAIL:
         yield f"The grid is {waves:.2f} waves, so the last runs part empty."
 
 
-def _limiter(launch: LaunchFacts, gpu: Gpu, padded_threads: int) -> str:
+def _padded(threads: int) -> int:
+    return WARP * math.ceil(threads / WARP)
+
+
+def _occupancy(threads: int, blocks_per_sm: int, gpu: Gpu) -> float:
+    return blocks_per_sm * _padded(threads) / gpu.max_threads_per_sm
+
+
+def _limiter(launch: LaunchFacts, gpu: Gpu, padded_threads: int, blocks_per_sm: int) -> str:
     registers = REGISTER_UNIT * max(1, math.ceil(launch.registers / REGISTER_UNIT)) * padded_threads
     shared_per_sm = gpu.max_shared_bytes_per_block + RESERVED_SHARED_BYTES
     fitting = {
@@ -85,4 +101,4 @@ def _limiter(launch: LaunchFacts, gpu: Gpu, padded_threads: int) -> str:
     }
     # The driver rounds each of these in ways of its own.
     limit = min(fitting, key=lambda name: fitting[name])
-    return limit if fitting[limit] <= 1.25 * launch.blocks_per_sm + 1 else "blocks this small"
+    return limit if fitting[limit] <= 1.25 * blocks_per_sm + 1 else "blocks this small"
