@@ -30,6 +30,8 @@ HEADS = (
     "Floor",
     "Speedup",
     "Of floor",
+    "Small",
+    "Ragged",
     "Replies",
 )
 
@@ -60,6 +62,9 @@ def row(part: TaskRun) -> Row:
         found |= {name.capitalize(): figure(time_us) for name, time_us in result.baselines_us.items()}
         found |= {"Floor": figure(result.floor_us), "Speedup": figure(result.speedup, "x")}
         found["Of floor"] = share(result.share_of_limit)
+        for place, own in enumerate(standing.shipped(part.winner, part.ranking)):
+            at_shape = own.verdict.results[place]
+            found[at_shape.shape.capitalize()] = figure(at_shape.speedup, "x")
     return found
 
 

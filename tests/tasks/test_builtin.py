@@ -1,6 +1,8 @@
 """The built-in tasks: their sizes, and that each refuses the shortcuts which its operation invites."""
 
 import importlib
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ from samples import CHECKOUT, judge
 
 import kernelkiln
 from kernelkiln.evaluator import loading
+from kernelkiln.runs.reader import open_board
+from kernelkiln.runs.summary import next_steps
 from kernelkiln.tasks.finder import builtin_names
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
 
@@ -87,3 +91,16 @@ def test_the_committed_run_is_of_these_tasks_and_seeds():
         assert part.task == read_task(name).as_set({"backward": False})
         assert part.attempts[0].kernel == read_task_seeds(name)[0].kernel
         assert {own.label for own in part.attempts if own.reply} == {"model-written, imported from a batch file"}
+
+
+def test_the_manuals_table_is_that_of_the_committed_run():
+    printed = subprocess.run(
+        [sys.executable, CHECKOUT / "benchmarks/sixteen.py"], capture_output=True, text=True
+    ).stdout
+    rows = [line for line in printed.splitlines() if line.startswith("|")]
+    assert len(rows) == 18 and "\n".join(rows) in (CHECKOUT / "docs/sixteen.md").read_text()
+    assert (printed.count("**Met.**"), printed.count("**Missed.**")) == (5, 0)
+
+
+def test_the_committed_run_says_what_it_has_yet_to_verify():
+    assert "may beat its winner at one shape" in next_steps(open_board(CHECKOUT / "runs/sixteen"))[0]
