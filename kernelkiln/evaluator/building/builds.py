@@ -1,38 +1,32 @@
-"""The caller's side of building: a queue of builds that run side by side, and the cache of their results."""
+"""The caller's side of building: a queue of dry runs and compilations that go on side by side."""
 
 import contextlib
 import functools
-import hashlib
 import os
-import shutil
-import tempfile
 import threading
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from kernelkiln.errors import SetupError
-from kernelkiln.evaluator.building.extensions import Built, Extension, Library
+from kernelkiln.evaluator.building.caching import cache_folder, copy_plain_files, key_of, publishing
+from kernelkiln.evaluator.building.extension_builds import COMPILERS, ExtensionBuilds
+from kernelkiln.evaluator.building.extensions import Built, Extension
 from kernelkiln.evaluator.building.shelf import CubinShelf
-from kernelkiln.evaluator.faults import CannotBuild, Refusal
+from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.tuning.launcher import without_settings
 from kernelkiln.evaluator.workers.client import ForkServer, WorkerFailed, WorkerLost
 from kernelkiln.evaluator.workers.suspect import BUILD_SECONDS, Service, Suspect
 from kernelkiln.records import Case, Gpu, Kernel, Task, TaskFacts
 
 BUILDER = "kernelkiln.evaluator.building.builder:Builder"
-COMPILERS = "kernelkiln.evaluator.building.compilers:Compilers"
 
 # For the referee and the contestant.
 SPARE_CORES = 2
 # nvcc and g++ together, on torch's full headers.
 BUILD_BYTES = 6 * 2**30
-MAX_PROBLEM_CHARACTERS = 600
-LIBRARY_FILE, SYMBOLS_FILE = "library.so", "symbols.txt"
 CUBINS, LIBRARIES = "cubins", "libraries"
 # As the runtime words them.
 NO_TILE_COMPILER = "CUDA Tile kernels cannot be compiled here"
@@ -50,12 +44,11 @@ class Builds:
         )
         self._started: dict[object, Future[str | None]] = {}
         self._starting = threading.RLock()
-        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
-        self._failed: dict[str, Built] = {}
         self.shelf = CubinShelf(server.folder / "tile")
         with server.start(COMPILERS) as worker:
             self.missing_nvrtc: str | None = worker.call("find_nvrtc", str | None)
             self.cache = worker.call("cache_folder", Path)
+        self.extension = ExtensionBuilds(server, gpu, for_real, self.cache).build
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -63,7 +56,7 @@ class Builds:
     def start(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> "Future[str | None]":
         """The future raises Refusal, or gives why the kernel could not be checked to the end without a GPU."""
         with self._starting:
-            if (key := _key(task, kernel, timeout)) not in self._started:
+            if (key := key_of(task, kernel, timeout)) not in self._started:
                 self._started[key] = self._threads.submit(self._build, task, facts, kernel, timeout)
             return self._started[key]
 
@@ -71,7 +64,7 @@ class Builds:
         """As `start`, and forgets it."""
         with self._starting:
             self.start(task, facts, kernel, timeout)
-            return self._started.pop(_key(task, kernel, timeout))
+            return self._started.pop(key_of(task, kernel, timeout))
 
     def binaries(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> tuple[dict[str, bytes], str]:
         """The cubins and libraries that a dry run asks for, by their paths in an export; and the version of NVRTC."""
@@ -121,28 +114,7 @@ class Builds:
 
     def folder_of(self, kernel: Kernel) -> Path:
         """With its Tile cubins, or else Triton's cache. A kernel's own code fills that, so no other may use it."""
-        return self._shelf_of(kernel) or self._cache_folder("triton") / _key(self._gpu, kernel)
-
-    def extension(self, extension: Extension) -> Built:
-        """A failure is the kernel's only if this machine can build an empty extension of its kind."""
-        has_cuda = _has_cuda(extension)
-        problem = self._extension_toolchain[1] if has_cuda else None
-        if not problem:
-            built = self._cached(extension)
-            if not (built.error and (error := self._cached(_empty_extension(has_cuda)).error)):
-                return built
-            problem = f"even an empty extension fails to build. {error[:MAX_PROBLEM_CHARACTERS]}"
-        if self._for_real:
-            raise CannotBuild(f"A kernel in this form cannot be built here: {problem}")
-        return Built(obstacle=problem)
-
-    def _cached(self, extension: Extension) -> Built:
-        key = _key(self._extension_toolchain[0], self._gpu.capability, extension)
-        folder = self._cache_folder("extensions") / key
-        with self._locks[key]:
-            if not (_stored(folder) or key in self._failed):
-                self._compile(extension, key, folder)
-        return self._failed.get(key) or Built(library=_stored(folder))
+        return self._shelf_of(kernel) or cache_folder(self.cache, self._server, "triton") / key_of(self._gpu, kernel)
 
     def _build(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> str | None:
         skipped = []
@@ -162,8 +134,8 @@ class Builds:
                 Suspect(worker, BUILD_SECONDS).call("check_launches")
             worker.end()
             if (worker.scratch / "triton").is_dir() and kernel.language != "tile":
-                with _publishing(self.folder_of(kernel)) as folder:
-                    _copy_plain_files(worker.scratch / "triton", folder)
+                with publishing(self.folder_of(kernel)) as folder:
+                    copy_plain_files(worker.scratch / "triton", folder)
         if skipped:
             return skipped[0]
         return unfollowed and f"Its launcher could not be followed to the end without a GPU. {unfollowed}"
@@ -199,86 +171,3 @@ class Builds:
                 if "ValidationError" in str(failure):
                     raise Refusal("crashed", "Its process sent a message that makes no sense.") from None
                 raise
-
-    def _compile(self, extension: Extension, key: str, folder: Path) -> None:
-        with self._server.start_confined(COMPILERS) as worker:
-            try:
-                built = Suspect(worker, BUILD_SECONDS).call(
-                    "build_extension", Built, extension=extension, gpu=self._gpu
-                )
-            except Refusal as refusal:
-                built = Built(error=f"The build failed. {refusal.reason}")
-            worker.end()
-            if built.library is None or not built.library.file.is_file():
-                self._failed[key] = Built(error=built.error or "The build made no library.")
-                return
-            shutil.rmtree(folder, ignore_errors=True)  # what is there is damaged
-            with _publishing(folder) as draft:
-                shutil.copyfile(built.library.file, draft / LIBRARY_FILE)
-                lines = (_checksum(draft / LIBRARY_FILE), *built.library.symbols)
-                (draft / SYMBOLS_FILE).write_text("\n".join(lines), encoding="utf-8")
-
-    @functools.cached_property
-    def _extension_toolchain(self) -> tuple[str, str | None]:
-        with self._server.start(COMPILERS) as worker:
-            found: tuple[str, str | None] = worker.call("extension_toolchain", tuple[str, str | None])
-        return found
-
-    def _cache_folder(self, name: str) -> Path:
-        """A cache that cannot be written gives way to a folder that lasts as long as the workers."""
-        for folder in (self.cache / name, self._server.folder / name):
-            with contextlib.suppress(OSError):
-                folder.mkdir(parents=True, exist_ok=True)
-            if os.access(folder, os.W_OK):
-                break
-        return folder
-
-
-def _key(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-def _has_cuda(extension: Extension) -> bool:
-    options = extension.options
-    return bool(options.get("cuda_sources") or options.get("with_cuda")) or any(
-        name.endswith(".cu") for name in extension.files
-    )
-
-
-def _empty_extension(has_cuda: bool) -> Extension:
-    options = {"name": "empty", "cpp_sources": "void nothing() {}", "functions": ["nothing"]}
-    return Extension(function="load_inline", options=options | {"cuda_sources": "__global__ void k() {}" * has_cuda})
-
-
-def _checksum(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
-
-
-def _stored(folder: Path) -> Library | None:
-    with contextlib.suppress(OSError, ValueError):
-        checksum, *symbols = (folder / SYMBOLS_FILE).read_text(encoding="utf-8").split()
-        if checksum == _checksum(folder / LIBRARY_FILE):
-            return Library(file=folder / LIBRARY_FILE, symbols=tuple(symbols))
-    return None
-
-
-@contextlib.contextmanager
-def _publishing(folder: Path) -> Iterator[Path]:
-    """The folder appears whole or not at all, so there is no lock to go stale. Of two builders the first wins."""
-    try:
-        with tempfile.TemporaryDirectory(dir=folder.parent, suffix=".part") as parent:
-            (draft := Path(parent, "draft")).mkdir()
-            yield draft
-            with contextlib.suppress(OSError):
-                draft.rename(folder)
-    except OSError as error:
-        raise SetupError(f"Cannot write to the cache at {folder.parent}: {error.strerror}.") from None
-
-
-def _copy_plain_files(source: Path, target: Path) -> None:
-    """Links and pipes stay behind, since a kernel's code could have made them."""
-    for inner, _, names in os.walk(source) if not source.is_symlink() else ():
-        for file in (Path(inner, name) for name in names):
-            if file.is_file() and not file.is_symlink() and os.access(file, os.R_OK):
-                (copy := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, copy)

@@ -1,0 +1,48 @@
+"""Folders in the cache of builds: naming them, and filling them whole."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from kernelkiln.errors import SetupError
+from kernelkiln.evaluator.workers.client import ForkServer
+
+
+def cache_folder(cache: Path, server: ForkServer, name: str) -> Path:
+    """A cache that cannot be written gives way to a folder that lasts as long as the workers."""
+    for folder in (cache / name, server.folder / name):
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            break
+    return folder
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def publishing(folder: Path) -> Iterator[Path]:
+    """The folder appears whole or not at all, so there is no lock to go stale. Of two builders the first wins."""
+    try:
+        with tempfile.TemporaryDirectory(dir=folder.parent, suffix=".part") as parent:
+            (draft := Path(parent, "draft")).mkdir()
+            yield draft
+            with contextlib.suppress(OSError):
+                draft.rename(folder)
+    except OSError as error:
+        raise SetupError(f"Cannot write to the cache at {folder.parent}: {error.strerror}.") from None
+
+
+def copy_plain_files(source: Path, target: Path) -> None:
+    """Links and pipes stay behind, since a kernel's code could have made them."""
+    for inner, _, names in os.walk(source) if not source.is_symlink() else ():
+        for file in (Path(inner, name) for name in names):
+            if file.is_file() and not file.is_symlink() and os.access(file, os.R_OK):
+                (copy := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)

@@ -1,0 +1,98 @@
+"""Builds each extension once, and keeps its library in the cache."""
+
+import contextlib
+import functools
+import hashlib
+import shutil
+import threading
+from collections import defaultdict
+from pathlib import Path
+
+from kernelkiln.evaluator.building.caching import cache_folder, key_of, publishing
+from kernelkiln.evaluator.building.extensions import Built, Extension, Library
+from kernelkiln.evaluator.faults import CannotBuild, Refusal
+from kernelkiln.evaluator.workers.client import ForkServer
+from kernelkiln.evaluator.workers.suspect import BUILD_SECONDS, Suspect
+from kernelkiln.records import Gpu
+
+COMPILERS = "kernelkiln.evaluator.building.compilers:Compilers"
+MAX_PROBLEM_CHARACTERS = 600
+LIBRARY_FILE, SYMBOLS_FILE = "library.so", "symbols.txt"
+
+
+class ExtensionBuilds:
+    """Safe for threads."""
+
+    def __init__(self, server: ForkServer, gpu: Gpu, for_real: bool, cache: Path) -> None:
+        self._server, self._gpu, self._for_real, self._cache = server, gpu, for_real, cache
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._failed: dict[str, Built] = {}
+
+    def build(self, extension: Extension) -> Built:
+        """A failure is the kernel's only if this machine can build an empty extension of its kind."""
+        has_cuda = _has_cuda(extension)
+        problem = self._toolchain[1] if has_cuda else None
+        if not problem:
+            built = self._cached(extension)
+            if not (built.error and (error := self._cached(_empty_extension(has_cuda)).error)):
+                return built
+            problem = f"even an empty extension fails to build. {error[:MAX_PROBLEM_CHARACTERS]}"
+        if self._for_real:
+            raise CannotBuild(f"A kernel in this form cannot be built here: {problem}")
+        return Built(obstacle=problem)
+
+    def _cached(self, extension: Extension) -> Built:
+        key = key_of(self._toolchain[0], self._gpu.capability, extension)
+        folder = cache_folder(self._cache, self._server, "extensions") / key
+        with self._locks[key]:
+            if not (_stored(folder) or key in self._failed):
+                self._compile(extension, key, folder)
+        return self._failed.get(key) or Built(library=_stored(folder))
+
+    def _compile(self, extension: Extension, key: str, folder: Path) -> None:
+        with self._server.start_confined(COMPILERS) as worker:
+            try:
+                built = Suspect(worker, BUILD_SECONDS).call(
+                    "build_extension", Built, extension=extension, gpu=self._gpu
+                )
+            except Refusal as refusal:
+                built = Built(error=f"The build failed. {refusal.reason}")
+            worker.end()
+            if built.library is None or not built.library.file.is_file():
+                self._failed[key] = Built(error=built.error or "The build made no library.")
+                return
+            shutil.rmtree(folder, ignore_errors=True)  # what is there is damaged
+            with publishing(folder) as draft:
+                shutil.copyfile(built.library.file, draft / LIBRARY_FILE)
+                lines = (_checksum(draft / LIBRARY_FILE), *built.library.symbols)
+                (draft / SYMBOLS_FILE).write_text("\n".join(lines), encoding="utf-8")
+
+    @functools.cached_property
+    def _toolchain(self) -> tuple[str, str | None]:
+        with self._server.start(COMPILERS) as worker:
+            found: tuple[str, str | None] = worker.call("extension_toolchain", tuple[str, str | None])
+        return found
+
+
+def _has_cuda(extension: Extension) -> bool:
+    options = extension.options
+    return bool(options.get("cuda_sources") or options.get("with_cuda")) or any(
+        name.endswith(".cu") for name in extension.files
+    )
+
+
+def _empty_extension(has_cuda: bool) -> Extension:
+    options = {"name": "empty", "cpp_sources": "void nothing() {}", "functions": ["nothing"]}
+    return Extension(function="load_inline", options=options | {"cuda_sources": "__global__ void k() {}" * has_cuda})
+
+
+def _checksum(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def _stored(folder: Path) -> Library | None:
+    with contextlib.suppress(OSError, ValueError):
+        checksum, *symbols = (folder / SYMBOLS_FILE).read_text(encoding="utf-8").split()
+        if checksum == _checksum(folder / LIBRARY_FILE):
+            return Library(file=folder / LIBRARY_FILE, symbols=tuple(symbols))
+    return None
