@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import importlib
 import os
 import shutil
 import tempfile
@@ -83,6 +84,7 @@ def on_gpu(isolated):
 @pytest.fixture
 def machine(monkeypatch, without_gpu):
     """Gives runs and commands an evaluator that has already started: at first one without a GPU."""
+    importlib.import_module("kernelkiln.exporter.package")  # imported later, it would keep this test's evaluator
 
     def move_to(evaluator):
         for module in ("evaluator.pool.local", "pipeline.preview", "evaluator.pairs", "evaluator"):

@@ -126,7 +126,7 @@ def test_the_seed_builds_for_both_passes(without_gpu, name):
 
 @pytest.mark.tile
 def test_an_export_carries_the_runs_cubins_where_nothing_can_be_built(without_gpu, endpoint, machine, ask, monkeypatch):
-    endpoint.script(reply_with(tile_kernel()))
+    endpoint.script(reply_with(tile_kernel(comment="// Unlike the others, whose cubins are on the same shelf.\n")))
     folder = ask().folder
     with write_run(folder) as store:
         verdict = won(store.read_task("leaky").task)
