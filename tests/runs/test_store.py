@@ -11,7 +11,7 @@ from kernelkiln import InputError, Verdict, open_run
 from kernelkiln.runs.entries import ENTRY_VERSION, Entry
 from kernelkiln.runs.reader import open_board
 from kernelkiln.runs.shapes import shapes_data
-from kernelkiln.runs.store import write_run
+from kernelkiln.runs.store import Store, write_run
 
 FORMAT_3 = CHECKOUT / "tests/data/format-3.sqlite"
 
@@ -44,6 +44,16 @@ def test_a_run_in_format_3_opens_whole():
     run = open_run(FORMAT_3)
     assert [(attempt.origin, attempt.status) for attempt in run.attempts] == [("seed", "passed"), ("model", "passed")]
     assert run.attempt(2).prompt and run.attempt(2).reply and run.attempt(2).time_us == pytest.approx(54.41, abs=0.01)
+
+
+def test_a_run_in_format_4_opens_whole():
+    with Store(CHECKOUT / "tests/data/format-4.sqlite") as store:
+        run = store.read()
+        (cubins,) = store.cubins(attempt.kernel for attempt in run.attempts)
+    found = [(attempt.origin, attempt.language) for attempt in run.attempts]
+    assert found == [("seed", "cuda"), ("seed", "tile"), ("model", "tile")] and run.settings.language == "tile"
+    starts = [content[:4] for path, content in cubins.files.items() if path.endswith(".cubin")]
+    assert set(starts) == {b"\x7fELF"} and len(cubins.files) == 2 * len(starts)
 
 
 def test_stored_entries_are_what_this_version_works_out():
