@@ -41,7 +41,8 @@ def command(
         int | None, Option(metavar="N", help="The model's context, which prompts are made to fit.")
     ] = None,
     language: Annotated[
-        str | None, Option(metavar="NAME", help="What the model writes: cuda (the default), or tile for CUDA Tile C++.")
+        str | None,
+        Option(metavar="NAME", help="What the model writes: cuda (the default), tile, load_inline or triton."),
     ] = None,
     policy: Annotated[str | None, Option(metavar="NAME", help="tree (the default), chain or best-of-n.")] = None,
     patience: Annotated[

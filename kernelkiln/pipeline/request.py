@@ -151,7 +151,9 @@ def has_replies(request: Request) -> None:
     settings, tasks, earlier = request.settings, request.tasks, request.earlier
     if settings.model == RECORDED_MODEL:
         if settings.language != "cuda":
-            raise InputError("The recorded replies are plain CUDA. For Tile kernels, name a model or use --batch.")
+            raise InputError(
+                f"The recorded replies are plain CUDA. For {settings.language}, name a model or use --batch."
+            )
         if settings.batch:
             raise InputError("The recorded replies need no batch. Leave out --batch and --replies, or name a model.")
         for task in tasks.values():

@@ -8,6 +8,7 @@ MAX_LEDGER_REASON = 160
 MAX_DIAGNOSED_SHAPES = 3
 SHORT_REASON = 1000
 MOSTLY_OWN = 0.95
+LANGUAGE_NAMES = {"cuda": "plain CUDA", "tile": "CUDA Tile C++", "load_inline": "load_inline", "triton": "Triton"}
 HEADLINES = {
     "compile_error": "It does not compile:",
     "incorrect": "Its result is wrong:",
@@ -90,6 +91,9 @@ def ledger_line(attempt: Attempt) -> str:
     idea = f'the seed kernel "{attempt.idea}"' if attempt.origin == "seed" else attempt.idea or "no idea stated"
     parent = f", from {attempt.parent}" if attempt.parent else ""
     parent += f" and {attempt.other_parent}" if attempt.other_parent else ""
+    if attempt.prompt and attempt.language != attempt.prompt.language:
+        written, asked = LANGUAGE_NAMES[attempt.language], LANGUAGE_NAMES[attempt.prompt.language]
+        outcome += f" [it is in {written}, and {asked} was asked for]"
     return f"Attempt {attempt.id}{parent}: {idea} => {outcome}"
 
 

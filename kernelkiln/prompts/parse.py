@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from markdown_it import MarkdownIt
 
-from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Kernel, Language, Reply
+from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, NATIVE_LANGUAGES, Kernel, Language, Reply
 from kernelkiln.records.tasks import language_of
 
 MAX_IDEA_CHARACTERS = 400
@@ -19,10 +19,9 @@ LATE_FENCE = re.compile(r"(?<=[^\s`>])[ \t]*(```[\w+]+)$")
 MAX_LABEL_WORDS = 5
 COMMENTS = re.compile(r"//.*|/\*[\s\S]*?(?:\*/|\Z)|^[ \t]*#(?:\s.*)?$", re.MULTILINE)
 ENTRY_WORDS = {"cuda": "__global__", "tile": "__tile_global__"}
-OTHER_LANGUAGE = {
-    "cuda": "The reply is in CUDA Tile C++, and plain CUDA was asked for.",
-    "tile": "The reply is in plain CUDA, and CUDA Tile C++ was asked for: its kernels must be __tile_global__.",
-}
+USES_THE_RUNTIME = re.compile(r"^[ \t]*(from|import)[ \t]+kernelkiln\b(?!_)|\bKernels\(", re.MULTILINE)
+BUILDS_KERNELS = re.compile(r"\bload_inline\s*\(|\bcpp_extension\b.*\bload\b|^[ \t]*@(triton\.)?jit\b", re.MULTILINE)
+DEFINITIONS = "the kernels of a module whose ModelNew is in another block"
 
 # With HTML on, a tag before a fence would swallow it; with indented code on, so would four spaces.
 _markdown = MarkdownIt("commonmark", {"html": False}).disable("code")
@@ -40,34 +39,56 @@ class _Block:
 
 
 def read_kernel_from(reply: Reply, parent: Kernel | None, language: Language = "cuda") -> Kernel:
-    """A file that the reply leaves out is the parent's."""
+    """In whatever form it is written. `language` is what was asked for, and a file left out is the native parent's."""
     if reply.finish_reason in ("content_filter", "refusal"):
         raise NoCode(f"The model gave no answer ({reply.finish_reason}).")
     # A reason that we do not know, such as an abort, may have cut the reply short too.
     cut_off = (reply.finish_reason or "stop").lower() not in FINISHED
     blocks = list(_blocks(_answer(reply.text), cut_off))
-    found = {}
-    if launcher := _choose([block for block in blocks if block.file == LAUNCHER_FILE]):
-        found[LAUNCHER_FILE] = launcher
     inherited = parent.files if parent and not cut_off else {}
-    launched = set(re.findall(r"""["'](\w+)[<"']""", launcher or inherited.get(LAUNCHER_FILE, "")))
-    device_code = [block for block in blocks if block.file == CUDA_FILE]
-    wanted = [block for block in device_code if language_of(block.text) == language]
-    if device_code and not wanted and not cut_off:
-        raise NoCode(OTHER_LANGUAGE[language])
-    if cuda := _choose(wanted, launched):
-        found[CUDA_FILE] = cuda
-
+    if kernel := _in_one_file(blocks, may_inherit=bool(inherited) and language in NATIVE_LANGUAGES):
+        return kernel
+    found = _native_files(blocks, inherited, language)
     files = inherited | found
     missing = [name for name in (CUDA_FILE, LAUNCHER_FILE) if name not in files]
     if missing and cut_off:
         how = "at the token limit" if reply.finish_reason == "length" else f"({str(reply.finish_reason)[:40]})"
         raise NoCode(f"The reply was cut off {how} before its code was whole.")
+    if language not in NATIVE_LANGUAGES and (missing or not found):
+        raise NoCode("The reply held no fenced block with a whole Python file: its kernels and a ModelNew class.")
     if not found:
         raise NoCode(f"The reply held no fenced block with a {ENTRY_WORDS[language]} function or a ModelNew class.")
     if missing:
         raise NoCode(f"The reply held no {missing[0]}; both files are needed.")
     return Kernel(files=dict(sorted(files.items())))
+
+
+def _in_one_file(blocks: list[_Block], may_inherit: bool) -> Kernel | None:
+    """A module with `load_inline`, Triton or no kernel at all; or a CUDA file with its own bindings."""
+    device_code = _of(blocks, CUDA_FILE)
+    if not (launcher := _choose(_of(blocks, LAUNCHER_FILE))):
+        bound = _choose([block for block in device_code if "PYBIND11_MODULE" in block.text])
+        return Kernel(form="pybind", files={CUDA_FILE: bound}) if bound else None
+    if USES_THE_RUNTIME.search(launcher):
+        return None
+    if not BUILDS_KERNELS.search(launcher):
+        if definitions := _choose(_of(blocks, DEFINITIONS)):
+            launcher = f"{definitions}\n\n{launcher}"
+        elif device_code or may_inherit:
+            return None
+    return Kernel(form="module", files={LAUNCHER_FILE: launcher})
+
+
+def _native_files(blocks: list[_Block], inherited: dict[str, str], language: Language) -> dict[str, str]:
+    launcher, device_code = _choose(_of(blocks, LAUNCHER_FILE)), _of(blocks, CUDA_FILE)
+    launched = set(re.findall(r"""["'](\w+)[<"']""", launcher or inherited.get(LAUNCHER_FILE, "")))
+    wanted = [block for block in device_code if language_of(block.text) == language]
+    found = {CUDA_FILE: _choose(wanted or device_code, launched), LAUNCHER_FILE: launcher}
+    return {name: text for name, text in found.items() if text}
+
+
+def _of(blocks: list[_Block], file: str) -> list[_Block]:
+    return [block for block in blocks if block.file == file]
 
 
 def read_idea(text: str) -> str:
@@ -85,6 +106,8 @@ def _answer(text: str) -> str:
 
 
 def _blocks(answer: str, cut_off: bool) -> Iterator[_Block]:
+    if "```" not in answer and re.match(r"\s*(import|from) \w", answer):  # as a model tuned on bare files writes
+        answer = f"```\n{answer.lstrip()}"
     # Models sometimes open a fence at the end of a line of prose, where Markdown sees none.
     lines = answer.split("\n")
     answer = "\n".join(LATE_FENCE.sub(r"\n\1", line) if "```" in line else line for line in lines)
@@ -113,16 +136,19 @@ def _label(line: str) -> str | None:
 def _file_by_content(text: str) -> str | None:
     if re.search(r"^class\s+ModelNew\b", text, re.MULTILINE):
         return LAUNCHER_FILE
+    if re.search(r"^(import|from) \w", text, re.MULTILINE) and BUILDS_KERNELS.search(text):
+        return DEFINITIONS
     return CUDA_FILE if any(word in COMMENTS.sub("", text) for word in ENTRY_WORDS.values()) else None
 
 
 def _choose(blocks: list[_Block], launched: set[str] | None = None) -> str | None:
     """A later block corrects an earlier one, unless it is only an excerpt quoted in the explanation."""
 
-    def completeness(block: _Block) -> tuple[bool, int, bool]:
+    def completeness(block: _Block) -> tuple[bool, bool, int, bool]:
         elided = re.search(r"(?m)^[ \t]*+(//|#|/\*)?[ \t]*\.\.\.|\{\s*\.\.\.\s*\}", block.text)
         defined = set(re.findall(r"\b(\w++)\s*\(", block.text))
-        return not elided, len(defined & (launched or set())), block.labelled
+        has_kernels = USES_THE_RUNTIME.search(block.text) or BUILDS_KERNELS.search(block.text)
+        return not elided, bool(has_kernels), len(defined & (launched or set())), block.labelled
 
     if len(blocks) < 2:
         return blocks[0].text if blocks else None

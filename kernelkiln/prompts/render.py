@@ -12,12 +12,24 @@ import jinja2.sandbox
 
 from kernelkiln.errors import InputError
 from kernelkiln.prompts import feedback
-from kernelkiln.records import Attempt, Baselines, Example, Gpu, Intent, Language, Prompt, Task, TaskFacts
+from kernelkiln.records import (
+    NATIVE_LANGUAGES,
+    Attempt,
+    Baselines,
+    Example,
+    Gpu,
+    Intent,
+    Language,
+    Prompt,
+    Task,
+    TaskFacts,
+)
 from kernelkiln.tasks.kernel_reader import read_kernel
 from kernelkiln.tasks.text import read_text, suggest
 
 TEMPLATES = Path(__file__).with_name("templates")
 EXAMPLE, TILE_EXAMPLE = (Path(__file__).with_name(name) for name in ("example", "tile_example"))
+ONE_FILE_EXAMPLES = Path(__file__).with_name("one_file_examples")
 ANGLES = "angles.txt"
 HELPERS = (feedback.baseline_table, feedback.feedback, feedback.fenced, feedback.files)
 # Prose takes about four bytes a token and code about three, so this errs on the long side.
@@ -60,12 +72,15 @@ class Prompter:
         )
         self._jinja.globals.update({helper.__name__: helper for helper in HELPERS})
         self._jinja.globals.update(example=read_kernel(EXAMPLE), tile_example=read_kernel(TILE_EXAMPLE))
+        examples = map(read_kernel, ONE_FILE_EXAMPLES.glob("*.py"))
+        self._jinja.globals.update(one_file_examples={kernel.language: kernel for kernel in examples})
         for name in sorted((templates or {}).keys() - {ANGLES}):
             self._check(name)
 
     def render(self, brief: Brief) -> Prompt:
         angles = [line for line in self._texts[ANGLES].splitlines() if line.strip()]
         values = vars(brief) | {
+            "is_native": brief.language in NATIVE_LANGUAGES,
             "angle": angles[(brief.twin - 1) % len(angles)] if brief.twin and angles else None,
             "hints": [text for pattern, text in self._hints.items() if is_named(brief.task.name, pattern)],
         }
@@ -85,7 +100,7 @@ class Prompter:
             used = jinja2.meta.find_undeclared_variables(self._jinja.parse(self._texts[name]))
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"The template {name}, line {error.lineno}: {error.message}") from None
-        known = {*Brief.__dataclass_fields__, "angle", "hints"}
+        known = {*Brief.__dataclass_fields__, "angle", "hints", "is_native"}
         for unknown in sorted(used - known):
             raise InputError(f"The template {name} uses {unknown}, which it is not given.{suggest(unknown, known)}")
 

@@ -21,9 +21,11 @@ BACKWARD_METHOD = re.compile(r"^[ \t]+def backward\(\s*self\b", re.MULTILINE)
 AUTOGRAD_FUNCTION = re.compile(r"^[ \t]+def backward\(|^[^#\n]*\bregister_autograd\(", re.MULTILINE)
 PYBIND_FUNCTION = re.compile(r'\.def\(\s*"(\w+)"')
 CUDA_COMMENTS = re.compile(r"//.*|/\*[\s\S]*?(?:\*/|\Z)")
+USES_TRITON = re.compile(r"^[ \t]*@(?:triton\.)?jit\b", re.MULTILINE)
 
-Language = Literal["cuda", "tile"]
-"""Plain CUDA C++, or CUDA Tile C++."""
+Language = Literal["cuda", "tile", "load_inline", "triton"]
+"""The native form in plain CUDA C++ or CUDA Tile C++; or one file, with an extension of torch or with Triton."""
+NATIVE_LANGUAGES = ("cuda", "tile")
 
 
 def language_of(cuda: str) -> Language:
@@ -46,7 +48,9 @@ class Kernel(Record):
 
     @property
     def language(self) -> Language:
-        return language_of(self.files.get(CUDA_FILE, "")) if self.form == "native" else "cuda"
+        if self.form == "native":
+            return language_of(self.files.get(CUDA_FILE, ""))
+        return "triton" if USES_TRITON.search(self.files.get(LAUNCHER_FILE, "")) else "load_inline"
 
     @property
     def backward(self) -> Literal["method", "autograd"] | None:

@@ -5,7 +5,7 @@ from typing import Self
 from kernelkiln.records import Attempt, Intent, Interval, Language, Record, Reply, Sanitized, Verdict, weighted_geomean
 
 # Raise it when what is stored for an attempt would come out otherwise: a new field, mark or rule for intervals.
-ENTRY_VERSION = 2
+ENTRY_VERSION = 3
 
 
 class Rivals(Record):

@@ -7,7 +7,7 @@ from samples import LEAKY, kernel, reply_with, tile_kernel
 
 from kernelkiln.errors import InputError
 from kernelkiln.evaluator.gpus import known_gpu
-from kernelkiln.prompts.parse import NoCode, read_kernel_from
+from kernelkiln.prompts.parse import read_kernel_from
 from kernelkiln.prompts.render import TEMPLATES, TILE_EXAMPLE, Brief, Prompter
 from kernelkiln.records import Reply
 from kernelkiln.runtime.compiler import compile_kernel
@@ -76,10 +76,10 @@ def test_each_language_gets_only_its_own_advice(without_gpu):
         Prompter({"system.md.j2": "Write CUDA."}).render(Brief(**vars(brief) | {"language": "tile"}))
 
 
-def test_a_reply_must_be_in_the_language_that_was_asked_for():
+def test_a_reply_is_read_in_the_language_that_it_is_in():
     tile, plain = (Reply(text=reply_with(own), source="batch") for own in (tile_kernel(), kernel()))
     assert read_kernel_from(tile, None, "tile") == tile_kernel()
-    with pytest.raises(NoCode, match="must be __tile_global__"):
-        read_kernel_from(plain, tile_kernel(), "tile")
-    with pytest.raises(NoCode, match="plain CUDA was asked for"):
-        read_kernel_from(tile, None)
+    assert read_kernel_from(plain, tile_kernel(), "tile") == kernel()
+    assert read_kernel_from(tile, None) == tile_kernel()
+    both = Reply(text=f"{tile.text}\n\nIn plain CUDA:\n```cuda\n{kernel().files['kernel.cu']}```", source="batch")
+    assert read_kernel_from(both, None, "tile") == tile_kernel()

@@ -52,7 +52,9 @@ class Drafter:
             rehearse(self._prompter, dataclasses.replace(brief, intent="propose"))
         known: list[Node] = []
         if not self._is_blind:
-            known = [node for node in tree.visible if node.has_kernel or node.status == "no_code"]
+            strays = [n for n in tree.nodes.values() if n.asked_in == tree.language and not n.serves(tree.language)]
+            told = sorted([*tree.visible, *strays], key=lambda node: node.id)
+            known = [node for node in told if node.has_kernel or node.status == "no_code"]
             open_moves = [(n.intent, n.parent, n.other_parent) for n in tree.visible if n.status == "needs_reply"]
             brief = dataclasses.replace(
                 brief,

@@ -27,6 +27,7 @@ class Node:
     has_kernel: bool
     is_native: bool
     language: Language
+    asked_in: Language | None
     is_advised: bool
     is_provisional: bool
     built_for: tuple[int, int] | None
@@ -60,6 +61,7 @@ class Node:
             has_kernel=kernel is not None,
             is_native=kernel is not None and kernel.form == "native",
             language=attempt.language,
+            asked_in=attempt.prompt.language if attempt.prompt else None,
             is_advised=bool(attempt.advice),
             is_provisional=verdict is not None and verdict.is_provisional,
             built_for=verdict.built_for if verdict else None,
@@ -75,6 +77,10 @@ class Node:
             confirmed_in=attempt.confirmed_in,
             sanitizer=attempt.sanitizer,
         )
+
+    def serves(self, language: Language) -> bool:
+        """Plain CUDA and Triton can be carried from one form to another. Tile code shares too little with them."""
+        return (self.language == "tile") == (language == "tile")
 
     @property
     def is_waiting(self) -> bool:

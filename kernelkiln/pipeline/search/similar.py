@@ -48,7 +48,7 @@ def likeness(first: str, second: str) -> float:
 def examples_in(run: Run) -> Iterator[Example]:
     for part in run.tasks.values():
         winner = part.winner
-        if winner and winner.kernel and winner.kernel.form == "native" and winner.speedup and winner.speedup >= 1:
+        if winner and winner.kernel and winner.kernel.form != "pybind" and winner.speedup and winner.speedup >= 1:
             gpu = run.environment.gpu.name if run.environment else "a GPU"
             yield Example(task=part.task, kernel=winner.kernel, speedup=winner.speedup, gpu=gpu)
 
@@ -78,7 +78,9 @@ class Shelf:
 
     def _best_of(self, tree: Tree) -> Example | None:
         best = tree.champion
-        if not (best and best.is_native and best.speedup and best.speedup >= 1) or tree.error:
+        if not (best and best.language == tree.language and best.speedup and best.speedup >= 1) or tree.error:
             return None
         kernel = tree.attempt(best.id).kernel
-        return Example(task=tree.task, kernel=kernel, speedup=best.speedup, gpu=self._gpu) if kernel else None
+        if not kernel or kernel.form == "pybind":
+            return None
+        return Example(task=tree.task, kernel=kernel, speedup=best.speedup, gpu=self._gpu)

@@ -13,7 +13,7 @@ RECENT = 3
 
 
 class Tree:
-    """The search sees only attempts in the run's language, and in a cold run no seeds, nor what came of them."""
+    """The search sees only what serves the run's language, and in a cold run no seeds, nor what came of them."""
 
     def __init__(self, store: Store, part: TaskRun, settings: Settings) -> None:
         self._store, self._cold, self.language = store, settings.cold, settings.language
@@ -30,9 +30,7 @@ class Tree:
         for node in self.nodes.values() if self._cold else ():
             if node.origin == "seed" or node.parent in hidden:
                 hidden.add(node.id)
-        self.visible = [
-            node for node in self.nodes.values() if node.id not in hidden and node.language == self.language
-        ]
+        self.visible = [node for node in self.nodes.values() if node.id not in hidden and node.serves(self.language)]
         self.champion = champion(self.visible)
 
     def attempt(self, number: int) -> Attempt:
