@@ -84,6 +84,13 @@ class CpuBench(HostBench):
         os.close(descriptor)
         return name, self.open_shared(name)
 
+    def cold_event_times_ms(self, call, count):
+        stopwatch = HostStopwatch("events")
+        stopwatch.start()
+        for _ in range(count):
+            stopwatch.time(call)
+        return [sample.time_us / 1e3 for sample in stopwatch.samples]
+
     def copy_gb_per_s(self):
         return 10.0
 

@@ -13,3 +13,6 @@ ScaleOption = Annotated[
 BackwardOption = Annotated[
     bool | None, Option("--backward/--no-backward", help="Judge gradients too. Default: the task's setting.")
 ]
+ProtocolOption = Annotated[
+    str | None, Option(metavar="NAME", help="kernelbench: score every sample by KernelBench's rules too.")
+]

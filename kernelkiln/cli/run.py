@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from kernelkiln.cli.options import BackwardOption, DTypeOption, ScaleOption
+from kernelkiln.cli.options import BackwardOption, DTypeOption, ProtocolOption, ScaleOption
 from kernelkiln.cli.output import say, tell
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Settings
@@ -44,6 +44,11 @@ def command(
         str | None,
         Option(metavar="NAME", help="What the model writes: cuda (the default), tile, load_inline or triton."),
     ] = None,
+    protocol: ProtocolOption = None,
+    until: Annotated[
+        str | None, Option(metavar="STAGE", help="replied: only ask the model, and leave the GPU to its server.")
+    ] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Build and judge on this Ray cluster.")] = None,
     policy: Annotated[str | None, Option(metavar="NAME", help="tree (the default), chain or best-of-n.")] = None,
     patience: Annotated[
         int | None,
@@ -85,6 +90,9 @@ def command(
         "reasoning_effort": reasoning_effort,
         "context_tokens": context_tokens,
         "language": language,
+        "protocol": protocol,
+        "until": until,
+        "ray": ray,
         "policy": policy,
         "patience": patience,
         "tune": tune,
@@ -113,6 +121,7 @@ def command(
         tell("Interrupted. The run is whole: repeat the command to go on.")
         raise Exit(TERMINATED if isinstance(stop, Terminated) else INTERRUPTED) from None
     result = open_board(out)
-    if all(part.error for part in result.tasks.values()):
+    has_samples = result.settings.protocol and result.entries
+    if all(part.error for part in result.tasks.values()) and not has_samples:
         raise InputError("No task of this run can be used.")
     say("\n".join([*findings(result), "", "Next:", *(f"- {step}" for step in next_steps(result))]))

@@ -30,6 +30,7 @@ IPC_HANDLE_BYTES = 64
 COPY_BYTES = 2**30
 PRODUCT_SIDE = 8192
 RATE_SAMPLES = 9
+EVICTING_BYTES = 256 * 2**20
 
 
 class GpuBench:
@@ -147,6 +148,21 @@ class GpuBench:
 
     def synchronize(self) -> None:
         torch._C._cuda_synchronize()
+
+    def cold_event_times_ms(self, call: Callable[[], object], count: int) -> list[float]:
+        """KernelBench's timer: two events on the current stream, after a fill that pushes the inputs out of L2."""
+        torch.cuda.empty_cache()
+        times_ms = []
+        for _ in range(count):
+            self.synchronize()
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.empty(EVICTING_BYTES // 8, dtype=torch.int64, device=self.device).fill_(1)
+            start.record()
+            _held = call()
+            end.record()
+            self.synchronize()
+            times_ms.append(start.elapsed_time(end))
+        return times_ms
 
     def copy_gb_per_s(self) -> float:
         """Bytes read plus bytes written."""

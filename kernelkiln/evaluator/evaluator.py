@@ -15,6 +15,7 @@ from kernelkiln.evaluator.emulation.emulator import Emulator
 from kernelkiln.evaluator.faults import CannotBuild, MemoryTaken, Refusal
 from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu, known_memory
 from kernelkiln.evaluator.judge import Judge
+from kernelkiln.evaluator.kernelbench.scoring import Scoring
 from kernelkiln.evaluator.sanitizing.review import SANITIZER
 from kernelkiln.evaluator.station import Station
 from kernelkiln.evaluator.timing.baselines import keep_baselines, load_baselines, measure_baselines
@@ -23,7 +24,19 @@ from kernelkiln.evaluator.watchers import Watchers
 from kernelkiln.evaluator.workers.client import ForkServer, Worker
 from kernelkiln.evaluator.workers.limits import Limits
 from kernelkiln.evaluator.workers.suspect import Suspect
-from kernelkiln.records import Baselines, Case, Environment, Gpu, Kernel, Profile, Task, TaskFacts, Tuning, Verdict
+from kernelkiln.records import (
+    Baselines,
+    Case,
+    Environment,
+    Gpu,
+    Kernel,
+    Profile,
+    Score,
+    Task,
+    TaskFacts,
+    Tuning,
+    Verdict,
+)
 
 INSPECTOR = "kernelkiln.evaluator.inspection.inspector:Inspector"
 GPU_BENCH = "kernelkiln.evaluator.bench:GpuBench"
@@ -54,6 +67,7 @@ class Evaluator:
         self._server = ForkServer(limits or Limits(), device)
         self._server.deadline = deadline
         self._station = Station(self._server, bench)
+        self._scoring = Scoring(self._server, bench)
         self._plans: dict[str, Plan | Refusal | None] = {}
         self._baselines: dict[str, Baselines] = {}
 
@@ -228,6 +242,11 @@ class Evaluator:
     ) -> tuple[Tuning, Kernel | None]:
         """Tries up to `allowance` settings a shape. The tuned kernel, if there is one, has yet to be judged."""
         return Tuner(self._station, self.builds, task, facts, kernel, timeout).tune(allowance)
+
+    def score(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Score:
+        """By KernelBench's rules. Needs a GPU."""
+        assert self.environment
+        return self._scoring.score(self.builds, task, facts, kernel, timeout)
 
     def without_false_blame(self, work: Callable[[], Result], faults: Callable[[Result], str]) -> Result:
         """Does the work, but raises SetupError where `faults` of its result came from a shortage that others caused."""

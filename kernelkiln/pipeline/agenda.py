@@ -14,17 +14,22 @@ TUNED_PLACES, TUNED_MARGIN = 3, 0.25
 
 
 class Step(NamedTuple):
-    kind: Literal["prepare", "evaluate", "tune", "diagnose", "confirm", "sanitize"]
+    kind: Literal["prepare", "evaluate", "tune", "diagnose", "score", "confirm", "sanitize"]
     attempts: tuple[int, ...] = ()
 
     @property
     def informs_the_search(self) -> bool:
-        return self.kind not in ("confirm", "sanitize")
+        return self.kind not in ("score", "confirm", "sanitize")
+
+    @property
+    def goes_beside_others(self) -> bool:
+        """The other steps rewrite verdicts, so a task has one of them at a time."""
+        return self.kind in ("evaluate", "score")
 
 
 class Agenda:
-    def __init__(self, settings: Settings, machine: Machine, confirms: bool) -> None:
-        self._settings, self._machine, self._confirms = settings, machine, confirms
+    def __init__(self, settings: Settings, machine: Machine, confirms: bool, judges: bool) -> None:
+        self._settings, self._machine, self._confirms, self._judges = settings, machine, confirms, judges
         self.profiles = settings.profile
         self.set_aside: set[Step] = set()
         """Those that are not to be tried again by this command."""
@@ -33,12 +38,16 @@ class Agenda:
         return not tree.error and (not tree.facts or bool(self._machine.environment and not tree.baselines))
 
     def steps(self, tree: Tree) -> Iterator[Step]:
-        """The most pressing first. Only the verdicts can go side by side, since each other step builds on them."""
-        if tree.error:
-            return
+        """The most pressing first. Every step but a score builds on the verdicts."""
         if self.needs_preparing(tree):
             yield Step("prepare")
-            return
+        elif self._judges and tree.is_usable:
+            own = [] if tree.error else list(self._judging(tree))
+            yield from (step for step in own if step.informs_the_search)
+            yield from (step for step in self._scores(tree) if step not in self.set_aside)
+            yield from (step for step in own if not step.informs_the_search)
+
+    def _judging(self, tree: Tree) -> Iterator[Step]:
         verdicts = [Step("evaluate", (node.id,)) for node in tree.nodes.values() if self._needs_verdict(node)]
         if due := [step for step in verdicts if step not in self.set_aside]:
             yield from due
@@ -55,6 +64,7 @@ class Agenda:
             "evaluate": {"kernel": first.kernel, "baselines": tree.baselines, "allowance": self._settings.tune},
             "tune": {"kernel": first.kernel, "allowance": self._settings.tune},
             "diagnose": {"kernel": first.kernel},
+            "score": {"kernel": first.kernel},
             "confirm": {
                 "finalists": [(found.kernel, found.verdict) for found in attempts],
                 "baselines": tree.baselines,
@@ -72,6 +82,13 @@ class Agenda:
             return True
         here = self._machine.environment
         return here is not None and (node.is_provisional or node.built_with not in (None, here.nvrtc))
+
+    def _scores(self, tree: Tree) -> Iterator[Step]:
+        """After the verdict, which has built the kernel."""
+        for node in tree.nodes.values() if self._settings.protocol and self._machine.environment else ():
+            is_due = node.origin == "model" and node.has_kernel and not node.is_scored
+            if is_due and (tree.error or not self._needs_verdict(node)):
+                yield Step("score", (node.id,))
 
     def _later(self, tree: Tree) -> Iterator[Step]:
         nodes = list(tree.nodes.values())

@@ -92,7 +92,7 @@ class Asker:
 
     def _wants(self, tree: Tree, in_round: bool) -> bool:
         if (
-            tree.error
+            not tree.is_usable
             or self._agenda.needs_preparing(tree)
             or tree in self._unfit
             or self._allowances.why_stopped(tree)

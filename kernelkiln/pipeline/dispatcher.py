@@ -103,8 +103,7 @@ class Dispatcher:
             return None
         running = self._running[tree]
         step = next((step for step in self._agenda.steps(tree) if step not in running), None)
-        # The other steps rewrite verdicts, so a task has one of them at a time.
-        return None if step and step.kind != "evaluate" and running else step
+        return None if step and running and not step.goes_beside_others else step
 
     def _submit_next(self, tree: Tree) -> None:
         if step := self._next(tree):

@@ -21,6 +21,7 @@ STEP_WORDS = {
     "evaluate": "a verdict",
     "tune": "tuning",
     "diagnose": "the profiler",
+    "score": "KernelBench's score",
     "confirm": "confirmation",
     "sanitize": "the sanitizer",
 }
@@ -118,7 +119,7 @@ class Lookout:
         return sum(node.origin == "model" and node.status not in unfinished for node in tree.nodes.values())
 
     def _busy_with(self, tree: Tree) -> str | None:
-        if tree.error or tree in self._dispatcher.given_up:
+        if not tree.is_usable or tree in self._dispatcher.given_up:
             return None
         if self._dispatcher.is_resting(tree):
             return "the GPU, to try again"
@@ -134,7 +135,7 @@ class Lookout:
 
     def _left_with(self, tree: Tree) -> str:
         statuses = {node.status for node in tree.nodes.values()}
-        if tree.error:
+        if tree.error and not (tree.is_usable and "needs_reply" in statuses):
             return "nothing: it cannot be used"
         if "needs_reply" in statuses and self._settings.batch:
             return "batch results"

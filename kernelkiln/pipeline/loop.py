@@ -54,11 +54,12 @@ class Loop:
                 purse.pay(attempt)
         gpu = environment.gpu if environment else machine.gpu
         drafter = Drafter(settings, gpu, None if settings.cold else Shelf(self._trees, store.examples, gpu.name))
-        composer, agenda = Composer(settings, drafter), Agenda(settings, machine, chosen.confirm)
+        composer, agenda = Composer(settings, drafter), Agenda(settings, machine, chosen.confirm, chosen.judges)
         self._is_batch = settings.batch
         self._courier = Courier(chosen.addresses, self._inbox.put)
         self._dispatcher = Dispatcher(pool, agenda, news, self._inbox.put)
-        self._asker = Asker(settings, agenda, composer, purse, news, bool(environment and not machine.environment))
+        waits_for_gpu = chosen.judges and bool(environment and not machine.environment)
+        self._asker = Asker(settings, agenda, composer, purse, news, waits_for_gpu)
         self._outbox = Outbox(settings, self._courier, self._asker, composer, purse, news)
         self._lookout = Lookout(watch, settings, agenda, self._dispatcher, self._asker, purse, clock)
 

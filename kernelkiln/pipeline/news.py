@@ -10,6 +10,10 @@ Progress = Callable[[str], None]
 MAX_REASON = 200
 
 
+def shortened(words: str) -> str:
+    return textwrap.shorten(words, MAX_REASON)
+
+
 class News:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -27,7 +31,7 @@ class News:
             self.of_attempt(attempt, good_news or f"passed, {attempt.speedup:.2f}x, unconfirmed")
         else:
             reason = f"Advice: {attempt.advice[0]}" if attempt.advice and attempt.waiting else attempt.reason
-            self.of_attempt(attempt, f"{attempt.status}: {textwrap.shorten(reason, MAX_REASON)}")
+            self.of_attempt(attempt, f"{attempt.status}: {shortened(reason)}")
 
     def publish(self) -> None:
         lines, self._lines = self._lines, []

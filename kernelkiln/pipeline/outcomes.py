@@ -2,7 +2,7 @@
 
 from kernelkiln.evaluator.pool import jobs
 from kernelkiln.pipeline.agenda import Step
-from kernelkiln.pipeline.news import News
+from kernelkiln.pipeline.news import News, shortened
 from kernelkiln.pipeline.search.tree import Tree
 from kernelkiln.prompts.parse import NoCode, read_idea, read_kernel_from
 from kernelkiln.records import Attempt
@@ -49,8 +49,13 @@ def record(store: Store, tree: Tree, step: Step, result: jobs.Result, news: News
             attempt = _amend(tree, step, profile=result.profile)
             problem = result.profile.problem
             news.of_attempt(attempt, f"Nsight Compute gave nothing. {problem}" if problem else "profiled")
+        case jobs.Scored():
+            news.of_attempt(
+                tree.add_score(step.attempts[0], result.score), shortened(f"by KernelBench's rules, {result.score}")
+            )
         case jobs.Undone(cause="bad_task"):
             tree.error = result.reason
+            tree.facts = tree.facts or (None if tree.task.scale else result.facts)
             store.put_task(tree.task, tree.facts, result.reason)
             news.add(f"{tree.name}: bad_task: {result.reason}")
 

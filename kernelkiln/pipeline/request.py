@@ -7,16 +7,18 @@ from typing import Any
 
 from kernelkiln.errors import InputError
 from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
+from kernelkiln.pipeline.protocol import check_protocol
 from kernelkiln.pipeline.replies.recorded import has_recordings, recorded_names
 from kernelkiln.pipeline.run_file import Chosen, choose_settings
 from kernelkiln.pipeline.search.similar import examples_in
 from kernelkiln.prompts.render import is_named
-from kernelkiln.records import RECORDED_MODEL, Example, Gpu, Seed, Settings, Task
+from kernelkiln.records import RECORDED_MODEL, Example, Gpu, Problem, Seed, Settings, Task
 from kernelkiln.runs.run import Run, TaskRun
 from kernelkiln.runs.store import holds_a_run, open_outline, open_run
 from kernelkiln.tasks.finder import builtin_names, is_pattern, matching_tasks, named_tasks, task_name
 from kernelkiln.tasks.formats.folder import SETTINGS_FILE
 from kernelkiln.tasks.kernel_reader import read_seed
+from kernelkiln.tasks.problems import problem_at
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds, read_tile_seeds
 from kernelkiln.tasks.text import beside
 
@@ -31,6 +33,7 @@ class Request:
     examples: list[Example]
     tasks: dict[str, Task] = field(default_factory=dict)
     seeds: dict[str, list[Seed]] = field(default_factory=dict)
+    problems: dict[str, Problem] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
     """For each task that could not be read, why."""
 
@@ -46,7 +49,7 @@ def read_request(
     file = Path(names[0]) if any(map(_is_run_file, names)) else None
     if file and len(names) > 1:
         raise InputError("Give either tasks or one run.toml, not both.")
-    chosen = choose_settings(file, options, earlier.settings if earlier else None)
+    chosen = choose_settings(file, options, earlier.settings if earlier else None, _has_asked(earlier))
     target = known_gpu(chosen.settings.gpu or DEFAULT_GPU)
     if earlier and earlier.environment:
         target = earlier.environment.gpu  # which its prompts describe
@@ -57,8 +60,13 @@ def read_request(
         if len(request.tasks) + len(request.unreadable) > 1:
             raise InputError("--seed needs a single task, or it is unclear which the kernel is for.")
         request.seeds[next(iter(request.tasks))] += [read_seed(Path(path)) for path in seed_paths]
+    check_protocol(chosen.settings, request.tasks.values(), bool(seed_paths), bool(chosen.learn_from))
     _stays_cold(request)
     return request
+
+
+def _has_asked(earlier: Run | None) -> bool:
+    return earlier is not None and any(attempt.prompt for attempt in earlier.attempts)
 
 
 def _is_run_file(name: str | Path) -> bool:
@@ -68,6 +76,8 @@ def _is_run_file(name: str | Path) -> bool:
 def _read_tasks(request: Request, names: Sequence[str], file: Path | None) -> None:
     stored = request.earlier.tasks if request.earlier else {}
     for name, path in _wanted(names, file, stored):
+        if path and (problem := problem_at(path)):
+            request.problems[name] = problem
         try:
             task, seeds = (read_task(path), read_task_seeds(path)) if path else (stored[name].task.as_requested, [])
         except InputError as error:
@@ -80,7 +90,8 @@ def _read_tasks(request: Request, names: Sequence[str], file: Path | None) -> No
         if request.tasks.setdefault(name, task) != task:
             raise InputError(f"Two different tasks are named {name}. Rename one.")
         _is_unchanged(task, stored.get(name))
-        request.seeds[name] = seeds + (read_tile_seeds(task) if request.settings.language == "tile" else [])
+        seeds += read_tile_seeds(task) if request.settings.language == "tile" else []
+        request.seeds[name] = [] if request.settings.protocol else seeds
     if not request.tasks:
         known = ", ".join(builtin_names())
         raise InputError(
@@ -143,7 +154,7 @@ def _stays_cold(request: Request) -> None:
     earlier, settings = request.earlier, request.settings
     if settings.cold and (request.chosen.learn_from or settings.model == RECORDED_MODEL):
         raise InputError("A cold run is shown no earlier kernels, so it takes neither learn_from nor recorded replies.")
-    if settings.cold and earlier and not earlier.settings.cold and any(found.prompt for found in earlier.attempts):
+    if settings.cold and earlier and not earlier.settings.cold and _has_asked(earlier):
         raise InputError("This run's prompts may have shown seeds and winners, so it cannot be cold. Use a new --out.")
 
 

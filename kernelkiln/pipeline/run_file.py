@@ -4,11 +4,12 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from kernelkiln.errors import InputError
+from kernelkiln.pipeline.protocol import protocol_defaults
 from kernelkiln.prompts.render import Prompter, read_templates
 from kernelkiln.records import Model, Settings
 from kernelkiln.tasks.text import beside, read_toml, validate
@@ -17,7 +18,7 @@ MODEL_VARIABLE = "KERNELKILN_MODEL"
 # They describe one model, so they do not pass to the next.
 MODELS_OWN = ("prices", "context_tokens", "extra_body")
 # What the run's results rest on stays, even when it is taken out of the file.
-STAYING = {"cold", "dtype", "scale", "backward"}
+STAYING = {"cold", "dtype", "scale", "backward", "protocol"}
 COMMANDS_OWN = ("out", "seed", "seeds", "replies", "max_minutes", "dry_run")
 MAX_SHOWN = 60
 
@@ -45,6 +46,8 @@ class _RunFile(Settings):
     base_url: str | None = None
     devices: Annotated[list[int], BeforeValidator(_numbers)] = []
     confirm: bool = True
+    until: Literal["replied", "judged"] = "judged"
+    ray: str | None = None
     learn_from: Annotated[list[str], BeforeValidator(_names)] = []
     models: tuple[_ModelEntry, ...] = ()
 
@@ -60,10 +63,15 @@ class Chosen:
     devices: list[int]
     learn_from: list[Path]
     confirm: bool
+    judges: bool
+    ray: str | None
+    """A cluster's address."""
 
 
-def choose_settings(file: Path | None, options: Mapping[str, Any], earlier: Settings | None) -> Chosen:
-    """An option of None is unset."""
+def choose_settings(
+    file: Path | None, options: Mapping[str, Any], earlier: Settings | None, has_asked: bool = False
+) -> Chosen:
+    """An option of None is unset. `has_asked` says whether the run holds any request."""
     listed = _read(read_toml(file), file) if file else {}
     own = _read({key: value for key, value in options.items() if value is not None}, None)
     given = _override(listed, own)
@@ -74,7 +82,7 @@ def choose_settings(file: Path | None, options: Mapping[str, Any], earlier: Sett
         if address := model.pop("base_url", None):
             addresses[model["name"]], model["has_own_address"] = address, True
     tasks, devices, learn_from = (given.pop(key, []) for key in ("tasks", "devices", "learn_from"))
-    confirm = given.pop("confirm", True)
+    confirm, until, ray = given.pop("confirm", True), given.pop("until", None), given.pop("ray", None)
     values = (earlier or Settings(model=os.environ.get(MODEL_VARIABLE) or None)).model_dump()
     from_file = set(values["from_file"])
     if file:
@@ -83,6 +91,7 @@ def choose_settings(file: Path | None, options: Mapping[str, Any], earlier: Sett
     values["from_file"] = sorted(from_file - own.keys())
     if given.keys() & {"model", "models"}:
         values["batch"] = False  # naming a model without --batch asks for its endpoint
+    values |= protocol_defaults(given, values, has_asked)
     settings = validate(Settings, _override(values, given), "options")
     _is_workable(settings)
     return Chosen(
@@ -93,6 +102,8 @@ def choose_settings(file: Path | None, options: Mapping[str, Any], earlier: Sett
         devices,
         list(map(Path, learn_from)),
         confirm,
+        until != "replied",
+        ray,
     )
 
 

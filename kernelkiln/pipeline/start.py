@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelkiln.errors import InputError, KilnError, OutOfTime
 from kernelkiln.evaluator.pool import Machine, Pool
-from kernelkiln.evaluator.pool.devices import choose_devices
+from kernelkiln.evaluator.pool.devices import WITHOUT_GPU, choose_devices
 from kernelkiln.evaluator.pool.local import LocalPool
 from kernelkiln.pipeline.clock import Clock
 from kernelkiln.pipeline.lookout import Watch
@@ -96,7 +96,8 @@ def advance(
     request = read_request(_listed(tasks), _listed(seeds), {**options, **({"batch": True} if files else {})}, folder)
     has_replies(request)
     results = [(path, read_results(path, request.settings.roster)) for path in files]
-    devices = choose_devices(request.chosen.devices)
+    chosen = request.chosen
+    devices = choose_devices(chosen.devices) if chosen.judges else WITHOUT_GPU
 
     with write_run(folder) as store:
         too_long: set[int] = set()
@@ -112,8 +113,8 @@ def advance(
         try:
             clock.check()
             with (open_pool or LocalPool)(devices, request.target, clock.deadline, store.environment) as pool:
-                _meet(store, pool.machine, news)
-                Loop(store, pool, request.chosen, clock, news, watch).work(request.tasks, too_long)
+                _meet(store, pool.machine, chosen.judges, news)
+                Loop(store, pool, chosen, clock, news, watch).work(request.tasks, too_long)
         except OutOfTime:
             with store.transaction():
                 clock.keep(store)
@@ -131,9 +132,10 @@ def _listed(paths: Paths) -> Sequence[str | Path]:
     return [paths] if isinstance(paths, str | Path) else paths
 
 
-def _meet(store: Store, machine: Machine, news: News) -> None:
+def _meet(store: Store, machine: Machine, judges: bool, news: News) -> None:
     here, before = machine.environment, store.environment
-    news.add(*machine.notes)
+    unjudged = f"No GPU is used, and replies are not judged. Prompts describe the {machine.gpu.name}."
+    news.add(*machine.notes if judges else [unjudged + " --gpu names another." * (not before)])
     if here and here != before:
         store.set_environment(here)
         if before:
@@ -185,6 +187,8 @@ def _store_request(store: Store, request: Request, news: News) -> None:
             if seed.kernel.digest not in known:
                 known.add(seed.kernel.digest)
                 store.add_attempt(name, "seed", idea=seed.name, kernel=seed.kernel)
+    for name, problem in request.problems.items():
+        store.set_problem(name, problem)
     for pattern in request.settings.hints:
         if not any(is_named(name, pattern) for name in store.task_names):
             news.add(f"The hint for {pattern} matches no task.")

@@ -56,6 +56,7 @@ class Brief:
     guided: bool = True
     """Whether to give the guide to techniques."""
     language: Language = "cuda"
+    protocol: str | None = None
 
 
 class Prompter:

@@ -4,6 +4,7 @@ from kernelkiln.records.attempts import Attempt, Example, Intent, Prompt, Reply
 from kernelkiln.records.base import Positive, Record
 from kernelkiln.records.cubins import Cubins
 from kernelkiln.records.findings import LaunchFacts, Profile, Tuning
+from kernelkiln.records.kernelbench import Problem, Score
 from kernelkiln.records.measurements import (
     JUDGE_VERSION,
     Baselines,
@@ -90,6 +91,7 @@ __all__ = [
     "Positive",
     "Prices",
     "Probe",
+    "Problem",
     "Profile",
     "Prompt",
     "Record",
@@ -97,6 +99,7 @@ __all__ = [
     "Reply",
     "Sanitized",
     "Scale",
+    "Score",
     "Seed",
     "Settings",
     "Shape",

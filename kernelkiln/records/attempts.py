@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from kernelkiln.records.base import Record, Shared
+from kernelkiln.records.kernelbench import Score
 from kernelkiln.records.measurements import Interval
 from kernelkiln.records.tasks import Kernel, Language, Task
 from kernelkiln.records.verdicts import Sanitized, Status, Verdict
@@ -62,6 +63,7 @@ class Attempt(Record):
     same_as: int | None = None
     """An earlier attempt with the same code. This one has its verdict, and no place in the ranking."""
     verdict: Verdict | None = None
+    kernelbench: Score | None = None
 
     @property
     def status(self) -> Status | Literal["no_code", "needs_reply", "needs_build"]:

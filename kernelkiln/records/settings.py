@@ -109,6 +109,7 @@ class Settings(ModelOptions):
     width: int = Field(default=1, ge=1)
     budget: Budget = Budget()
     language: Language = "cuda"
+    protocol: Literal["kernelbench"] | None = None
     policy: Policy = "tree"
     patience: int = Field(default=8, ge=0)
     tune: int = Field(default=24, ge=0, le=MAX_TUNED_SETTINGS)
@@ -133,7 +134,7 @@ class Settings(ModelOptions):
             DTYPE_NAMES.get(name.removeprefix("torch."), name.removeprefix("torch.")) if isinstance(name, str) else name
         )
 
-    @field_validator("policy", "language", mode="before")
+    @field_validator("policy", "language", "protocol", mode="before")
     @classmethod
     def _by_any_spelling(cls, name: object) -> object:
         return name.lower().replace("-", "_") if isinstance(name, str) else name

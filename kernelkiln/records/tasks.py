@@ -176,6 +176,12 @@ class Task(Record):
         return task.with_backward(bool(settings["backward"])) if "backward" in settings else task
 
     @property
+    def why_not_for_kernelbench(self) -> str | None:
+        if self.scale:
+            return "KernelBench's figures are of a task's own sizes, so it cannot be scaled. --scale 1 undoes that."
+        return "KernelBench's rules have no tolerance for float64." if self.dtype == "float64" else None
+
+    @property
     def timed_shapes(self) -> tuple[Shape, ...]:
         return tuple(shape for shape in self.shapes if shape.weight)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from kernelkiln.records import Environment, Settings
+from kernelkiln.records import Environment, Problem, Settings
 from kernelkiln.runs import lineage, standing
 from kernelkiln.runs.entries import Entry
 from kernelkiln.runs.spending import Spending, total_spending
@@ -19,6 +19,7 @@ class TaskBoard:
     stopped: str | None
     entries: Mapping[int, Entry]
     """By number, in order."""
+    problem: Problem | None = None
 
     @cached_property
     def winner(self) -> Entry | None:

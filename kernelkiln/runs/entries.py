@@ -2,7 +2,18 @@
 
 from typing import Self
 
-from kernelkiln.records import Attempt, Intent, Interval, Language, Record, Reply, Sanitized, Verdict, weighted_geomean
+from kernelkiln.records import (
+    Attempt,
+    Intent,
+    Interval,
+    Language,
+    Record,
+    Reply,
+    Sanitized,
+    Score,
+    Verdict,
+    weighted_geomean,
+)
 
 # Raise it when what is stored for an attempt would come out otherwise: a new field, mark or rule for intervals.
 ENTRY_VERSION = 3
@@ -64,6 +75,7 @@ class Entry(Record):
     judge: int | None = None
     confirmed_in: int | None = None
     sanitizer: Sanitized | None = None
+    kernelbench: Score | None = None
 
     @classmethod
     def of(cls, attempt: Attempt) -> Self:

@@ -10,7 +10,7 @@ from kernelkiln.runs.dossier import Dossier
 from kernelkiln.runs.entries import ENTRY_VERSION, Entry
 from kernelkiln.runs.run import no_attempt, no_task
 from kernelkiln.runs.shapes import shapes_data
-from kernelkiln.runs.store import Store, run_file
+from kernelkiln.runs.store import FIRST_WITH_SCORES, Store, problem_in, run_file
 
 FIRST_WITH_ENTRIES = 3
 # SQLite's integers have one more.
@@ -60,9 +60,8 @@ class Reader(Store):
             raise no_task(self.path, task, names)
         with self.transaction():
             settings, environment = self.settings, self.environment
-            stopped = "stopped" if self.format > 1 else "NULL"
-            query = f"SELECT name, error, {stopped} FROM tasks WHERE coalesce(name = ?, 1) ORDER BY rowid"
-            tasks = self._db.execute(query, (task,)).fetchall()
+            later = ", stopped" * (self.format > 1) + ", level, problem" * (self.format >= FIRST_WITH_SCORES)
+            tasks = self._rows(f"SELECT name, error{later} FROM tasks WHERE coalesce(name = ?, 1) ORDER BY rowid", task)
             rows = self._entry_rows(task, shapes)
         entries: dict[str, dict[int, Entry]] = defaultdict(dict)
         figures = {}
@@ -76,7 +75,10 @@ class Reader(Store):
                 entries[entry.task][number] = entry
                 if stored:
                     figures[number] = stored
-        parts = {name: TaskBoard(name, error, stopped, entries[name]) for name, error, stopped in tasks}
+        parts = {
+            row["name"]: TaskBoard(row["name"], row["error"], row.get("stopped"), entries[row["name"]], problem_in(row))
+            for row in tasks
+        }
         waiting = (entry.id for part in entries.values() for entry in part.values() if entry.waiting)
         has_moved = bool(environment) and any(self._met(number) - {None, environment} for number in waiting)
         return Board(self.path, settings, environment, parts, figures, has_moved)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kernelkiln.errors import InputError
-from kernelkiln.records import Attempt, Baselines, Environment, Record, Settings, Task, TaskFacts
+from kernelkiln.records import Attempt, Baselines, Environment, Problem, Record, Settings, Task, TaskFacts
 from kernelkiln.runs import lineage, standing
 from kernelkiln.runs.spending import Spending, total_spending
 from kernelkiln.tasks.text import suggest
@@ -20,6 +20,8 @@ class TaskRun(Record):
     attempts: tuple[Attempt, ...]
     stopped: str | None = None
     """Why the search ended, if not for its count of attempts."""
+    problem: Problem | None = None
+    """Its place in KernelBench."""
 
     @property
     def ranking(self) -> list[Attempt]:

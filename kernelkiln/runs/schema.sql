@@ -1,4 +1,4 @@
--- Format 4. Columns marked JSON hold a type of kernelkiln.records.
+-- Format 5. Columns marked JSON hold a type of kernelkiln.records.
 
 CREATE TABLE run (
     id          TEXT NOT NULL,  -- random; ties batch results to this run
@@ -12,7 +12,9 @@ CREATE TABLE tasks (
     spec    TEXT NOT NULL,  -- JSON: Task
     facts   TEXT,           -- JSON: TaskFacts
     error   TEXT,
-    stopped TEXT            -- why the last command asked for no more, if not for the count of attempts
+    stopped TEXT,           -- why the last command asked for no more, if not for the count of attempts
+    level   INTEGER,        -- with problem, its place in KernelBench, if its path gave one
+    problem INTEGER
 );
 
 CREATE TABLE baselines (
@@ -47,6 +49,15 @@ CREATE TABLE verdicts (
     record  TEXT NOT NULL  -- JSON: Verdict
 );
 CREATE INDEX verdicts_by_attempt ON verdicts (attempt);
+
+-- By KernelBench's rules. Only ever added to, as verdicts are.
+CREATE TABLE scores (
+    id          INTEGER PRIMARY KEY,
+    attempt     INTEGER NOT NULL REFERENCES attempts,
+    environment TEXT NOT NULL,  -- JSON: Environment
+    record      TEXT NOT NULL   -- JSON: Score
+);
+CREATE INDEX scores_by_attempt ON scores (attempt);
 
 -- What views need of each attempt. It follows from the tables above, and is written in the same transaction.
 CREATE TABLE entries (

@@ -18,9 +18,11 @@ from kernelkiln.records import (
     Environment,
     Example,
     Kernel,
+    Problem,
     Prompt,
     Record,
     Reply,
+    Score,
     Settings,
     Task,
     TaskFacts,
@@ -33,7 +35,7 @@ from kernelkiln.runs.shapes import shapes_data
 
 RUN_FILE = "run.sqlite"
 LOCK_FILE = "run.lock"
-FIRST_WITH_CUBINS = 4
+FIRST_WITH_CUBINS, FIRST_WITH_SCORES = 4, 5
 # An attempt's columns of JSON, and what each is left with when it is read without its texts.
 RECORDS: dict[str, tuple[type[Record], dict[str, object]]] = {
     "prompt": (Prompt, {"system": "", "user": ""}),
@@ -155,6 +157,7 @@ class Store(Database):
                 "WHERE task = ? ORDER BY verdicts.id",
                 name,
             )
+            scores = self._scores("attempt IN (SELECT id FROM attempts WHERE task = ?)", name)
         with self._translated_errors():
             baselines = (Baselines.model_validate_json(found["record"]) for found in measured)
             latest = _latest(verdicts, environment)
@@ -163,15 +166,17 @@ class Store(Database):
                 facts=row["facts"] and TaskFacts.model_validate_json(row["facts"]),
                 error=row["error"],
                 stopped=row.get("stopped"),
+                problem=problem_in(row),
                 baselines=next((found for found in baselines if found.environment == environment), None),
-                attempts=tuple(_attempt(found, latest, texts) for found in attempts),
+                attempts=tuple(_attempt(found, latest, scores, texts) for found in attempts),
             )
 
     def attempt(self, number: int) -> Attempt:
         with self.transaction():
             (row,) = self._rows("SELECT * FROM attempts WHERE id = ?", number)
             query = "SELECT attempt, record FROM verdicts WHERE attempt = ? ORDER BY id"
-            return _attempt(row, _latest(self._rows(query, row.get("same_as") or number), self.environment), True)
+            verdicts = _latest(self._rows(query, row.get("same_as") or number), self.environment)
+            return _attempt(row, verdicts, self._scores("attempt = ?", number), True)
 
     def cubins(self, kernels: Iterable[Kernel | None]) -> tuple[Cubins, ...]:
         """Only Tile kernels have any. A damaged one is left out, and compiled again where it is needed."""
@@ -214,6 +219,9 @@ class Store(Database):
     def set_stopped(self, task: str, why: str | None) -> None:
         self._write("UPDATE tasks SET stopped = ? WHERE name = ? AND stopped IS NOT ?", why, task, why)
 
+    def set_problem(self, task: str, problem: Problem) -> None:
+        self._write("UPDATE tasks SET level = ?, problem = ? WHERE name = ?", *problem, task)
+
     def add_baselines(self, task: str, baselines: Baselines) -> None:
         self._write("INSERT INTO baselines (task, record) VALUES (?, ?)", task, baselines)
 
@@ -244,6 +252,21 @@ class Store(Database):
             self._write("INSERT INTO verdicts (attempt, record) VALUES (?, ?)", attempt, verdict)
             self._note("SELECT id FROM attempts WHERE id = ? OR same_as = ?", attempt, attempt)
 
+    def add_score(self, attempt: int, score: Score) -> None:
+        """In the run's present environment."""
+        with self.transaction():
+            query = "INSERT INTO scores (attempt, environment, record) SELECT ?, environment, ? FROM run"
+            self._write(query, attempt, score)
+            self._changed.add(attempt)
+
+    def _scores(self, where: str, value: object) -> dict[int, Score]:
+        """Each attempt's last in the run's environment."""
+        query = f"SELECT * FROM scores WHERE {where} ORDER BY id"
+        rows = self._rows(query, value) if self.format >= FIRST_WITH_SCORES else []
+        with self._translated_errors():
+            current = (row for row in rows if _environment(row["environment"]) == self.environment)
+            return {row["attempt"]: Score.model_validate_json(row["record"]) for row in current}
+
     def _note(self, query: str, *values: object) -> None:
         self._changed.update(row["id"] for row in self._rows(query, *values))
 
@@ -261,6 +284,10 @@ class Store(Database):
         return self._rows("SELECT * FROM run")[0]
 
 
+def problem_in(task_row: dict[str, Any]) -> Problem | None:
+    return None if task_row.get("level") is None else Problem(task_row["level"], task_row["problem"])
+
+
 @functools.lru_cache
 def _environment(stored: str) -> Environment:
     return Environment.model_validate_json(stored)
@@ -274,9 +301,10 @@ def _latest(rows: list[dict[str, Any]], environment: Environment | None) -> dict
     }
 
 
-def _attempt(row: dict[str, Any], verdicts: dict[int, Verdict], texts: bool) -> Attempt:
+def _attempt(row: dict[str, Any], verdicts: dict[int, Verdict], scores: dict[int, Score], texts: bool) -> Attempt:
     records = {}
     for name, (kind, emptied) in RECORDS.items():
         found = row[name] and kind.model_validate_json(row[name])
         records[name] = found.model_copy(update=emptied) if found and not texts else found
-    return Attempt.model_validate({**row, **records, "verdict": verdicts.get(row.get("same_as") or row["id"])})
+    judged = {"verdict": verdicts.get(row.get("same_as") or row["id"]), "kernelbench": scores.get(row["id"])}
+    return Attempt.model_validate(row | records | judged)

@@ -70,7 +70,17 @@ class Candidate:
                 with contextlib.suppress(OSError):
                     shutil.copytree(prebuilt, os.environ["TRITON_CACHE_DIR"])
         spec.loader.exec_module(module)
-        self._loaded = getattr(module, "ModelNew", None)
+        self._take_class(vars(module))
+
+    def load_among(self, names: dict[str, Any]) -> None:
+        """Runs a module's file in the task's own namespace, where it can change the task's sizes."""
+        (file := Path.cwd() / LAUNCHER_FILE).write_text(self.kernel.files[LAUNCHER_FILE], encoding="utf-8")
+        extensions.intercept(self._obtain)
+        exec(compile(self.kernel.files[LAUNCHER_FILE], file, "exec"), names)
+        self._take_class(names)
+
+    def _take_class(self, names: dict[str, Any]) -> None:
+        self._loaded = names.get("ModelNew")
         if not (isinstance(self._loaded, type) and issubclass(self._loaded, torch.nn.Module)):
             raise Refusal("rejected", f"{LAUNCHER_FILE} must define ModelNew, a subclass of torch.nn.Module.")
 

@@ -30,6 +30,10 @@ class Choice(NamedTuple):
     notes: list[str]
 
 
+NO_DEVICE = "-1"
+WITHOUT_GPU = Choice([NO_DEVICE], [])
+
+
 def list_devices() -> list[Device]:
     try:
         import pynvml

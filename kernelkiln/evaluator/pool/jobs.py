@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from kernelkiln.records import Baselines, Cubins, Kernel, Profile, Record, Task, TaskFacts, Tuning, Verdict
+from kernelkiln.records import Baselines, Cubins, Kernel, Profile, Record, Score, Task, TaskFacts, Tuning, Verdict
 
 
 class Prepare(Record):
@@ -51,6 +51,13 @@ class Sanitize(_OnTask):
     verdict: Verdict
 
 
+class Rescore(_OnTask):
+    """By KernelBench's rules."""
+
+    kind: Literal["score"] = "score"
+    kernel: Kernel
+
+
 class Prepared(Record):
     kind: Literal["prepared"] = "prepared"
     task: Task
@@ -78,14 +85,21 @@ class Diagnosed(Record):
     profile: Profile
 
 
+class Scored(Record):
+    kind: Literal["scored"] = "scored"
+    score: Score
+
+
 class Undone(Record):
     """No kernel is at fault."""
 
     kind: Literal["undone"] = "undone"
     cause: Literal["bad_task", "memory_taken", "missing_tool", "machine"]
     reason: str
+    facts: TaskFacts | None = None
+    """Of a bad task that runs, though it cannot be judged."""
 
 
-Job = Annotated[Prepare | Evaluate | Tune | Diagnose | Confirm | Sanitize, Field(discriminator="kind")]
-Result = Annotated[Prepared | Judged | Tuned | Diagnosed | Undone, Field(discriminator="kind")]
+Job = Annotated[Prepare | Evaluate | Tune | Diagnose | Confirm | Sanitize | Rescore, Field(discriminator="kind")]
+Result = Annotated[Prepared | Judged | Tuned | Diagnosed | Scored | Undone, Field(discriminator="kind")]
 JOBS, RESULTS = TypeAdapter[Job](Job), TypeAdapter[Result](Result)

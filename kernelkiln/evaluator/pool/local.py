@@ -11,7 +11,7 @@ from kernelkiln.evaluator import memory
 from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.pool import Machine
 from kernelkiln.evaluator.pool.devices import Choice
-from kernelkiln.evaluator.pool.jobs import Evaluate, Job, Prepare, Result, Undone
+from kernelkiln.evaluator.pool.jobs import Evaluate, Job, Prepare, Rescore, Result, Undone
 from kernelkiln.evaluator.pool.perform import perform
 from kernelkiln.evaluator.workers import sandbox
 from kernelkiln.records import Environment, Gpu
@@ -54,7 +54,7 @@ class LocalPool:
         future: Future[Result] = Future()
         if not isinstance(job, Prepare):
             self._first.builds.shelf.put(job.cubins)
-        if isinstance(job, Evaluate):
+        if isinstance(job, Evaluate | Rescore):
             build = self._first.builds.start(job.task, job.facts, job.kernel, job.timeout)
             build.add_done_callback(lambda _: self._queue.put((job, future)))
         else:

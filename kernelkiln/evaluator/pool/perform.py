@@ -6,14 +6,23 @@ from kernelkiln.evaluator.faults import CannotBuild, MemoryTaken, Refusal
 from kernelkiln.evaluator.pool import jobs
 from kernelkiln.evaluator.pool.jobs import Job, Result, Undone
 from kernelkiln.evaluator.tuning.launcher import is_tunable
-from kernelkiln.records import Cubins, Task, Verdict
+from kernelkiln.records import Cubins, Task, TaskFacts, Verdict
+
+
+class _CannotBeJudged(Refusal):
+    def __init__(self, refusal: Refusal, facts: TaskFacts) -> None:
+        super().__init__(refusal.status, refusal.reason)
+        self.facts = facts
 
 
 def perform(evaluator: Evaluator, job: Job) -> Result:
     try:
         return evaluator.without_false_blame(lambda: _perform(evaluator, job), _complaints)
     except Refusal as refusal:
-        return Undone(cause="bad_task" if refusal.status == "bad_task" else "machine", reason=refusal.reason)
+        facts = refusal.facts if isinstance(refusal, _CannotBeJudged) else None
+        return Undone(
+            cause="bad_task" if refusal.status == "bad_task" else "machine", reason=refusal.reason, facts=facts
+        )
     except MemoryTaken as error:
         return Undone(cause="memory_taken", reason=str(error))
     except CannotBuild as error:
@@ -35,6 +44,8 @@ def _perform(evaluator: Evaluator, job: Job) -> Result:
             return (
                 Undone(cause="missing_tool", reason=found) if isinstance(found, str) else jobs.Diagnosed(profile=found)
             )
+        case jobs.Rescore():
+            return jobs.Scored(score=evaluator.score(job.task, job.facts, job.kernel, job.timeout))
         case jobs.Evaluate():
             verdicts = {0: evaluator.evaluate(job.task, job.facts, job.kernel, job.timeout, job.baselines)}
             cubins = _new_cubins(evaluator, job, verdicts[0])
@@ -59,9 +70,12 @@ def _new_cubins(evaluator: Evaluator, job: jobs.Evaluate, verdict: Verdict) -> t
 def _prepare(evaluator: Evaluator, task: Task) -> jobs.Prepared:
     task = evaluator.scale(task)
     facts = evaluator.inspect(task)  # again on each new GPU, since a later version finds more
-    evaluator.check(task, facts)
+    try:
+        evaluator.check(task, facts)
+        baselines = evaluator.baselines(task, facts) if evaluator.environment else None
+    except Refusal as refusal:
+        raise _CannotBeJudged(refusal, facts) from None
     notes = [f"scaled to {task.scale:g}: {'; '.join(shape.name for shape in task.shapes)}"] if task.scale else []
-    baselines = evaluator.baselines(task, facts) if evaluator.environment else None
     notes += baselines.notes if baselines else filter(None, [evaluator.too_large(task, facts)])
     return jobs.Prepared(task=task, facts=facts, baselines=baselines, notes=tuple(notes))
 
@@ -73,6 +87,8 @@ def _complaints(result: Result) -> str:
             return " ".join(baselines.notes)
         case jobs.Judged():
             return " ".join(verdict.reason for verdict in result.verdicts.values() if verdict.refused)
+        case jobs.Scored():
+            return result.score.reason
         case jobs.Tuned():
             return " ".join(result.tuning.failures)
     return ""

@@ -42,6 +42,7 @@ PRELOADED = (
     "kernelkiln.evaluator.contestant",
     "kernelkiln.evaluator.emulation.workers",
     "kernelkiln.evaluator.inspection.inspector",
+    "kernelkiln.evaluator.kernelbench.worker",
     "kernelkiln.evaluator.referee",
     "kernelkiln.evaluator.tuning.contestant",
 )

@@ -24,6 +24,7 @@ class Drafter:
     def __init__(self, settings: Settings, gpu: Gpu, shelf: Shelf | None) -> None:
         self._prompter, self._gpu, self._shelf = Prompter(settings.templates, settings.hints), gpu, shelf
         self._is_blind = settings.policy == "best_of_n"
+        self._protocol = settings.protocol
         self._is_unrehearsed = bool(settings.templates)
         self._refused: dict[str | None, int] = {}
 
@@ -46,7 +47,15 @@ class Drafter:
     def _briefs(self, tree: Tree, move: Move) -> Iterator[Brief]:
         """From the fullest to the barest."""
         assert tree.facts
-        brief = Brief(move.intent, tree.task, tree.facts, self._gpu, tree.baselines, language=tree.language)
+        brief = Brief(
+            move.intent,
+            tree.task,
+            tree.facts,
+            self._gpu,
+            tree.baselines,
+            language=tree.language,
+            protocol=self._protocol,
+        )
         if self._is_unrehearsed:
             self._is_unrehearsed = False
             rehearse(self._prompter, dataclasses.replace(brief, intent="propose"))

@@ -40,6 +40,7 @@ class Node:
     share_of_limit: float | None
     can_be_tuned: bool
     is_profiled: bool
+    is_scored: bool
     confirmed_in: int | None
     sanitizer: Sanitized | None
 
@@ -74,6 +75,7 @@ class Node:
             share_of_limit=verdict.share_of_limit if verdict else None,
             can_be_tuned=is_untuned and kernel is not None and is_tunable(kernel),
             is_profiled=verdict is not None and verdict.profile is not None,
+            is_scored=attempt.kernelbench is not None,
             confirmed_in=attempt.confirmed_in,
             sanitizer=attempt.sanitizer,
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from kernelkiln.pipeline.search.fingerprint import fingerprint
 from kernelkiln.pipeline.search.nodes import Node, champion
-from kernelkiln.records import Attempt, Cubins, Kernel, Prompt, Settings, Verdict
+from kernelkiln.records import Attempt, Cubins, Kernel, Prompt, Score, Settings, Verdict
 from kernelkiln.runs.run import TaskRun
 from kernelkiln.runs.store import Store
 
@@ -17,6 +17,7 @@ class Tree:
 
     def __init__(self, store: Store, part: TaskRun, settings: Settings) -> None:
         self._store, self._cold, self.language = store, settings.cold, settings.language
+        self._follows_protocol = settings.protocol is not None
         self.name, self.task, self.facts = part.task.name, part.task, part.facts
         self.baselines, self.error = part.baselines, part.error
         self.nodes = {attempt.id: Node.of(attempt) for attempt in part.attempts}
@@ -32,6 +33,11 @@ class Tree:
                 hidden.add(node.id)
         self.visible = [node for node in self.nodes.values() if node.id not in hidden and node.serves(self.language)]
         self.champion = champion(self.visible)
+
+    @property
+    def is_usable(self) -> bool:
+        """KernelBench can score samples for some tasks that the judge cannot use."""
+        return not self.error or (self._follows_protocol and self.facts is not None)
 
     def attempt(self, number: int) -> Attempt:
         return self._keep(self._recent.get(number) or self._store.attempt(number))
@@ -62,12 +68,16 @@ class Tree:
             self._read_again(copy)
         return self._read_again(number)
 
+    def add_score(self, number: int, score: Score) -> Attempt:
+        self._store.add_score(number, score)
+        return self._read_again(number)
+
     def original_of(self, kernel: Kernel) -> int | None:
         """The first attempt with this code."""
         return self._fingerprints().get(fingerprint(kernel))
 
     def give_kernel(self, number: int, kernel: Kernel, idea: str) -> Attempt:
-        original = self._fingerprints().setdefault(fingerprint(kernel), number)
+        original = number if self._follows_protocol else self._fingerprints().setdefault(fingerprint(kernel), number)
         return self.update(number, kernel=kernel, idea=idea, same_as=None if original == number else original)
 
     def _read_again(self, number: int) -> Attempt:

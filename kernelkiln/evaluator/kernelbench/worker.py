@@ -1,0 +1,152 @@
+"""The worker that runs a sample beside its reference, in one process and with none of the judge's guards."""
+
+import contextlib
+import os
+import pkgutil
+import statistics
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from kernelkiln.evaluator import loading
+from kernelkiln.evaluator.bench import GpuBench
+from kernelkiln.evaluator.building.forms import Candidate
+from kernelkiln.evaluator.correctness import weights
+from kernelkiln.evaluator.faults import Refusal, blame, describe
+from kernelkiln.evaluator.pretend import CPU
+from kernelkiln.records import Kernel, Score, Shape, Task
+from kernelkiln.runtime.kernels import replace_backend
+
+SEED, TRIALS = 42, 5
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 1e-2}
+SAMPLE_WARM_UPS, BASELINE_WARM_UPS, DISCARDED_CALLS, TIMED_CALLS = 3, 5, 1, 100
+SIGNIFICANT_DIGITS = 3
+AS_WRITTEN = Shape(name="as written")
+
+
+class Scorer:
+    _bench: GpuBench
+    _precision: str
+    _module: ModuleType
+
+    def open(self, bench: str, task: Task) -> None:
+        self._bench, self._precision = pkgutil.resolve_name(bench)(), task.dtype or "float32"
+        replace_backend(self._bench.backend)
+        with blame("crashed"):
+            self._module = loading.load_task(task.model_copy(update={"tf32": None}), AS_WRITTEN, CPU)
+        # Taken now, since a sample may define its own.
+        self._get_inputs, self._reference_class = self._module.get_inputs, self._module.Model
+
+    def time_reference(self) -> float | None:
+        with blame("crashed"), torch.no_grad():
+            inputs = self._inputs(SEED)
+            return self._mean_us(self._placed(self._reference_class(*self._init_inputs())), inputs, BASELINE_WARM_UPS)
+
+    def score(self, kernel: Kernel, prebuilt: Path) -> Score:
+        with blame("crashed"):
+            arguments = self._init_inputs()
+            reference = self._construct(self._reference_class, arguments)
+            sample_class = self._load(kernel, prebuilt)
+            try:
+                sample, reference = self._placed(self._construct(sample_class, arguments)), self._placed(reference)
+                if kernel.form == "native":
+                    with torch.no_grad():
+                        weights.prepare(sample)  # as its exported file does
+            except RuntimeError as error:
+                return Score(compiled=True, correct=False, reason=describe(error))
+            if fault := self._first_fault(reference, sample):
+                self._bench.synchronize()  # after a fault that ruins CUDA, KernelBench says that it did not compile
+                return Score(compiled=True, correct=False, reason=fault)
+            return self._timed(sample)
+
+    def _load(self, kernel: Kernel, prebuilt: Path) -> Any:
+        candidate = Candidate(kernel)
+        if kernel.form == "module" and kernel.language == "load_inline":
+            vars(self._module).update(os=os, BUILD_DIRECTORY=str(Path.cwd()))
+            candidate.load_among(vars(self._module))
+        else:
+            candidate.load(ModuleType("nothing") if kernel.language == "triton" else self._module, prebuilt)
+        self._bench.synchronize()
+        return candidate.model_class(self._module)
+
+    @torch.no_grad()
+    def _first_fault(self, reference: Any, sample: Any) -> str | None:
+        self._seed(SEED)
+        seeds = [int(torch.randint(0, 2**32 - 1, (1,))) for _ in range(TRIALS)]
+        for trial, seed in enumerate(seeds, start=1):
+            if fault := self._fault(reference, sample, seed):
+                return f"In trial {trial} of {TRIALS}, {fault}"
+        return None
+
+    def _fault(self, reference: Any, sample: Any, seed: int) -> str | None:
+        try:
+            inputs = self._inputs(seed)
+            self._seed(seed)
+            expected = reference(*inputs)
+            self._bench.synchronize()
+        except Exception as error:
+            return f"the reference fails, with every tensor cast to {self._precision}. {describe(error)}"
+        try:
+            output = sample(*inputs)
+            self._bench.synchronize()
+            if isinstance(expected, tuple | list):
+                return "the task has several outputs, and only one tensor can be compared."
+            if expected.shape != output.shape:
+                return f"its output has the shape {list(output.shape)}, and the reference's {list(expected.shape)}."
+            tolerance = TOLERANCES[self._precision]
+            if torch.allclose(expected, output, atol=tolerance, rtol=tolerance):
+                return None
+            return (
+                f"it differs by up to {float((expected - output).abs().max()):.3g}, past atol = rtol = {tolerance:g}."
+            )
+        except Exception as error:
+            return f"it fails. {describe(error)}"
+
+    def _timed(self, sample: Any) -> Score:
+        right = f"Right in {TRIALS} trials."
+        try:
+            time_us = self._mean_us(sample, self._inputs(SEED), SAMPLE_WARM_UPS)
+        except Refusal:
+            raise
+        except Exception as error:
+            self._bench.synchronize()
+            return Score(compiled=True, correct=True, reason=f"{right} It failed while timed. {describe(error)}")
+        return Score(
+            compiled=True, correct=True, reason=right + " Its time is no number." * (not time_us), time_us=time_us
+        )
+
+    def _mean_us(self, model: Any, inputs: list[Any], warm_ups: int) -> float | None:
+        for _ in range(warm_ups):
+            model(*inputs)
+            self._bench.synchronize()
+        times_ms = self._bench.cold_event_times_ms(lambda: model(*inputs), DISCARDED_CALLS + TIMED_CALLS)
+        with contextlib.suppress(ValueError):
+            if 0 < (mean_ms := statistics.fmean(times_ms[DISCARDED_CALLS:])) < float("inf"):
+                return float(f"{1e3 * mean_ms:.{SIGNIFICANT_DIGITS}g}")
+        return None
+
+    @torch.no_grad()
+    def _construct(self, model_class: Any, arguments: list[Any]) -> Any:
+        """On the CPU, and left in training mode. Only the seed makes the two modules' weights agree."""
+        self._seed(SEED)
+        return model_class(*arguments)
+
+    def _init_inputs(self) -> list[Any]:
+        self._seed(SEED)
+        return self._cast(self._module.get_init_inputs())
+
+    def _inputs(self, seed: int) -> list[Any]:
+        self._seed(seed)
+        return self._cast(self._get_inputs())
+
+    def _cast(self, values: list[Any]) -> list[Any]:
+        """Integer tensors too."""
+        return [self._placed(value) if isinstance(value, torch.Tensor) else value for value in values]
+
+    def _placed(self, held: Any) -> Any:
+        return held.to(device=self._bench.device, dtype=getattr(torch, self._precision))
+
+    def _seed(self, number: int) -> None:
+        loading.seed(number, self._bench.device)

@@ -1,0 +1,54 @@
+"""KernelBench's way of naming things: problems by level and number, and a folder of samples."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelkiln.errors import InputError
+from kernelkiln.records import Problem
+from kernelkiln.records.kernelbench import SAMPLE_FILE
+from kernelkiln.tasks.finder import find_tasks
+
+TASKS_FOLDER = "tasks"
+LEVEL = r"level[_ -]?(\d{1,9})"
+NUMBERED = re.compile(r"(\d{1,9})_")
+# As named_tasks names two of one name, and as a flat copy of some problems tends to be named.
+LEVEL_IN_NAME = re.compile(rf"{LEVEL}[_-](?:problem[_-]?)?(\d{{1,9}})(?!\d)", re.IGNORECASE)
+
+
+class SampleFile(NamedTuple):
+    problem: Problem
+    number: int
+    path: Path
+
+
+def problem_at(path: Path) -> Problem | None:
+    """As in level2/40_Matmul_Scaling.py."""
+    if both := LEVEL_IN_NAME.match(path.name):
+        return Problem(int(both[1]), int(both[2]))
+    level, number = re.fullmatch(LEVEL, path.absolute().parent.name, re.IGNORECASE), NUMBERED.match(path.name)
+    return Problem(int(level[1]), int(number[1])) if level and number else None
+
+
+def sample_files(folder: Path) -> list[SampleFile]:
+    """In order. Whatever else is in the folder is passed over."""
+    names = (SAMPLE_FILE.fullmatch(path.name) for path in (folder.iterdir() if folder.is_dir() else ()))
+    return sorted(
+        SampleFile(Problem(int(name[1]), int(name[2])), int(name[3]), folder / name[0]) for name in names if name
+    )
+
+
+def problems_in(path: Path) -> dict[Problem, Path]:
+    """`path` is a checkout of KernelBench, its folder of levels, one level or one problem."""
+    inside = [found for found in path.glob("KernelBench/level*") if found.is_dir()] if path.is_dir() else []
+    holders: dict[Problem, list[Path]] = defaultdict(list)
+    for task in (task for top in inside or [path] for task in find_tasks(top)):
+        if problem := problem_at(task):
+            holders[problem].append(task)
+    for problem, (first, *others) in holders.items():
+        if others:
+            raise InputError(f"{first} and {others[0]} are both problem {problem.number} of level {problem.level}.")
+    if not holders:
+        raise InputError(f"{path} holds no task that is named as KernelBench's are, such as level1/19_ReLU.py.")
+    return {problem: paths[0] for problem, paths in sorted(holders.items())}
