@@ -1,20 +1,25 @@
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 from typer import Argument, Exit, Option
 
-from kernelkiln.cli.options import BackwardOption, DTypeOption, ScaleOption
+from kernelkiln.cli.eval_samples import entry_of, evaluate_samples, task_error
+from kernelkiln.cli.options import BackwardOption, DTypeOption, ProtocolOption, ScaleOption
 from kernelkiln.cli.output import say, say_json
 from kernelkiln.errors import InputError
-from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Cubins, Kernel, Task
+from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Cubins, Kernel, Settings, Task, Verdict
+from kernelkiln.runs.kernelbench.words import score_lines
 from kernelkiln.runs.reader import Reader, attempt_number
-from kernelkiln.runs.report import verdict_data
+from kernelkiln.runs.report import score_data, verdict_data
 from kernelkiln.runs.store import RUN_FILE
 from kernelkiln.runs.terminal import one_line, verdict_text
 from kernelkiln.runs.winners import Holder, read_winners, summary
 from kernelkiln.tasks.formats.folder import TASK_FILE
 from kernelkiln.tasks.kernel_reader import read_pairs
+from kernelkiln.tasks.problems import sample_files
+from kernelkiln.tasks.text import validate
 
 KERNEL_REFUSED = 1
 
@@ -42,10 +47,26 @@ def command(
     dtype: DTypeOption = None,
     scale: ScaleOption = None,
     backward: BackwardOption = None,
+    protocol: ProtocolOption = None,
     as_json: Annotated[bool, Option("--json", help="One line of JSON a kernel.")] = False,
 ) -> None:
-    """Judge a kernel against a task, with no model. Given a run, judge its winners again, or one task's or attempt."""
-    from kernelkiln.evaluator.pairs import evaluate_pairs, task_settings
+    """Judge a kernel against a task, with no model. Given a run, judge its winners again, or one task's or attempt.
+
+    Given a folder of samples under KernelBench's file names, judge them, and score them by its rules too.
+    """
+    from kernelkiln.evaluator.pairs import judge_pairs, task_settings
+
+    settings = task_settings(rtol, atol, tf32, dtype, scale, backward)
+    samples = sample_files(Path(kernel or task)) if task and not pairs_file else []
+    scores = bool(validate(Settings, {"protocol": protocol}, "options").protocol or samples)
+    if scores and (why := Task(name="", source="").as_set(settings).why_not_for_kernelbench):
+        raise InputError(why)
+    judge = functools.partial(
+        judge_pairs, timeout=timeout, gpu=gpu, sanitize=sanitize, settings=settings, scores=scores
+    )
+    if task and samples and (kernel or not _is_run(Path(task), None)):
+        _leave(evaluate_samples(samples, Path(task) if kernel else None, judge, as_json))
+        return
 
     winners = None
     cubins: tuple[Cubins, ...] = ()
@@ -63,19 +84,26 @@ def command(
     elif task and kernel and not pairs_file:
         cases = [_given(Path(task), Path(kernel), headed=False)]
     else:
-        raise InputError("Give either TASK and KERNEL, a run, or --list PAIRS.tsv.")
+        raise InputError("Give either TASK and KERNEL, a run, a folder of KernelBench's samples, or --list PAIRS.tsv.")
 
-    settings, verdicts = task_settings(rtol, atol, tf32, dtype, scale, backward), []
-    judged = evaluate_pairs([(case.task, case.kernel) for case in cases], timeout, gpu, sanitize, settings, cubins)
-    for case, verdict in zip(cases, judged, strict=True):
+    verdicts = []
+    judged = judge([(case.task, case.kernel) for case in cases], cubins=cubins)
+    for case, (verdict, score) in zip(cases, judged, strict=True):
+        entry = entry_of(verdict, score)
         if as_json:
-            say_json({**case.names, **verdict_data(verdict)})
+            scored = {"kernelbench": score_data(entry, task_error(entry))} if scores else {}
+            say_json({**case.names, **verdict_data(verdict), **scored})
         else:
-            say(case.heading + verdict_text(verdict))
+            unscored = ["KernelBench's rules need a GPU."] * (scores and not score and verdict.status != "bad_task")
+            say("\n".join([case.heading + verdict_text(verdict), *score_lines(entry, task_error(entry)), *unscored]))
         verdicts.append(verdict)
     if winners and not as_json:
         changed = f"\nThe tasks' {' and '.join(settings)} changed here, so the two do not compare." * bool(settings)
         say(f"\n{summary(winners, verdicts)}{changed}")
+    _leave(verdicts)
+
+
+def _leave(verdicts: Sequence[Verdict]) -> None:
     if refusals := {verdict.status for verdict in verdicts if verdict.refused}:
         raise Exit(InputError.exit_status if refusals == {"bad_task"} else KERNEL_REFUSED)
 

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from kernelkiln.cli.output import say, tell
+from kernelkiln.runs.tables import counted
 
 
 def command(
@@ -17,6 +18,9 @@ def command(
     formats: Annotated[
         list[str] | None, Option("--format", metavar="NAME", help="Also write kernelbench, gpucodeforces or kernels.")
     ] = None,
+    all_samples: Annotated[
+        bool, Option("--all", help="With --format kernelbench: every sample, under KernelBench's file names.")
+    ] = False,
     allow_slower: Annotated[bool, Option("--allow-slower", help="Export a winner that PyTorch beats.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files that are in the way.")] = False,
     test: Annotated[bool, Option("--test/--no-test", help="Run the self-test first, if there is a GPU.")] = True,
@@ -34,9 +38,14 @@ def command(
         overwrite=overwrite,
         test=test,
         progress=tell,
+        all_samples=all_samples,
     )
     for line in (*(f"Left out {name}: {why}" for name, why in written.skipped.items()), *written.notes):
         tell(line)
+    if all_samples:
+        say(f"Wrote {counted(written.samples, 'sample')} to {out}. Many may be wrong: these are not winners.")
+        say(f"To judge and score them: kernelkiln eval {shlex.quote(str(out))}")
+        return
     outcomes = {
         "passed": "The self-test passed.",
         "failed": "The self-test FAILED on this GPU, which is of another architecture than was measured.",

@@ -7,6 +7,8 @@ from kernelkiln.cli.options import BackwardOption, DTypeOption, ProtocolOption, 
 from kernelkiln.cli.output import say, tell
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Settings
+from kernelkiln.runs.kernelbench.figures import figures_of
+from kernelkiln.runs.kernelbench.words import figures_text
 from kernelkiln.runs.reader import open_board
 from kernelkiln.runs.summary import findings, next_steps
 
@@ -124,4 +126,5 @@ def command(
     has_samples = result.settings.protocol and result.entries
     if all(part.error for part in result.tasks.values()) and not has_samples:
         raise InputError("No task of this run can be used.")
-    say("\n".join([*findings(result), "", "Next:", *(f"- {step}" for step in next_steps(result))]))
+    scores = ["", figures_text(figures, with_differences=False)] if (figures := figures_of(result)) else []
+    say("\n".join([*findings(result), *scores, "", "Next:", *(f"- {step}" for step in next_steps(result))]))

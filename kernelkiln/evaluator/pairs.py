@@ -8,7 +8,7 @@ from kernelkiln.errors import InputError
 from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
-from kernelkiln.records import DEFAULT_TIMEOUT, Cubins, Kernel, Settings, Task, TaskFacts, Tolerance, Verdict
+from kernelkiln.records import DEFAULT_TIMEOUT, Cubins, Kernel, Score, Settings, Task, TaskFacts, Tolerance, Verdict
 from kernelkiln.tasks.finder import locate_task
 from kernelkiln.tasks.kernel_reader import read_kernel
 from kernelkiln.tasks.task_reader import read_task
@@ -65,7 +65,22 @@ def evaluate_pairs(
     settings: Mapping[str, object] | None = None,
     cubins: Sequence[Cubins] = (),
 ) -> Iterator[Verdict]:
-    """Verdicts in order. A path that leads nowhere is refused before any work starts."""
+    return (verdict for verdict, _ in judge_pairs(pairs, timeout, gpu, sanitize, settings, cubins))
+
+
+def judge_pairs(
+    pairs: Sequence[tuple[str | Path | Task, str | Path | Kernel]],
+    timeout: float,
+    gpu: str | None,
+    sanitize: bool = False,
+    settings: Mapping[str, object] | None = None,
+    cubins: Sequence[Cubins] = (),
+    scores: bool = False,
+) -> Iterator[tuple[Verdict, Score | None]]:
+    """In order. A path that leads nowhere is refused before any work starts.
+
+    With `scores` and a GPU, each kernel is scored by KernelBench's rules too.
+    """
     validate(Settings, {"timeout": timeout}, "options")
     located = [
         (
@@ -88,11 +103,20 @@ def evaluate_pairs(
                 if not isinstance(found := inspected[key], Refusal):
                     evaluator.start_build(*found, later_kernel, timeout)
             if isinstance(found := inspected[_key(task)], Refusal):
-                yield found.verdict()
+                yield found.verdict(), None
                 continue
             judge = functools.partial(evaluator.evaluate, *found, kernel, timeout)
             verdict = evaluator.without_false_blame(judge, lambda verdict: verdict.complaints)
-            yield evaluator.sanitize(*found, kernel, verdict, timeout) if sanitize and verdict.results else verdict
+            if sanitize and verdict.results:
+                verdict = evaluator.sanitize(*found, kernel, verdict, timeout)
+            yield verdict, _score(evaluator, *found, kernel, timeout) if scores and evaluator.environment else None
+
+
+def _score(evaluator: Evaluator, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Score:
+    if why := task.why_not_for_kernelbench:
+        raise InputError(f"{task.name}: {why}")
+    score = functools.partial(evaluator.score, task, facts, kernel, timeout)
+    return evaluator.without_false_blame(score, lambda found: found.reason)
 
 
 def _key(task: Path | Task) -> Path | int:

@@ -13,7 +13,7 @@ from kernelkiln.exporter import sources
 from kernelkiln.exporter.choice import Entry
 from kernelkiln.exporter.contents import HERE, RUNTIME, Files, Operation, package_files, render, within
 from kernelkiln.exporter.imports import in_one_file
-from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, TASK_MODULE
+from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, TASK_MODULE, Kernel, Task
 from kernelkiln.tasks.source import defined_names
 from kernelkiln.tasks.text import suggest
 
@@ -25,12 +25,18 @@ FUTURE_IMPORT = re.compile(r"(?m)^from __future__ import .*\n")
 
 def one_file(entry: Entry) -> str:
     """The winner as a ModelNew file that needs only torch and, but for Triton, nvcc."""
-    kernel, task = entry.kernels[0].kernel, entry.task.source
+    winner = entry.kernels[0]
+    return model_new(entry.task, winner.kernel, winner.attempt.id, winner.provenance)
+
+
+def model_new(own_task: Task, kernel: Kernel, number: int, provenance: str) -> str:
+    task = own_task.source
     launcher = kernel.files.get(LAUNCHER_FILE, "")
     reads_the_task = TASK_MODULE in launcher or sources.global_names(launcher) & defined_names(ast.parse(task))
     text = render(
         "model_new.py",
-        entry=entry,
+        heading=f"{own_task.name}, attempt {number}: {provenance}",
+        kernel=kernel,
         form=kernel.form,
         task=task if reads_the_task or kernel.form == "pybind" else "",
         cuda=_quoted(kernel.files.get(CUDA_FILE, "")),

@@ -15,6 +15,7 @@ from kernelkiln.evaluator.building.builds import CUBINS
 from kernelkiln.exporter import contents, formats, writing
 from kernelkiln.exporter.choice import Entry, choose
 from kernelkiln.exporter.contents import Files, Operation
+from kernelkiln.exporter.samples import sample_files
 from kernelkiln.exporter.tables import CannotExport, make_spec
 from kernelkiln.exporter.trial import self_test
 from kernelkiln.records import DEFAULT_TIMEOUT, Record, TaskFacts
@@ -45,6 +46,8 @@ class Export(Record):
     self_test: Literal["passed", "failed", "not_run"] = "not_run"
     """Only on a GPU of another architecture is a package written though it failed."""
     notes: tuple[str, ...] = ()
+    samples: int = 0
+    """How many `all_samples` wrote. It writes no package."""
 
 
 def export(
@@ -58,15 +61,20 @@ def export(
     overwrite: bool = False,
     test: bool = True,
     progress: Callable[[str], None] = lambda _: None,
+    all_samples: bool = False,
 ) -> Export:
     """Writes the winners of `tasks`, or of all that have one, as a package named after the folder `out`.
 
     `also` are more runs, in other types or on other GPUs. With `test`, a GPU here runs the self-test first.
+    With `all_samples` and the kernelbench format, it writes every model-written sample in place of a package.
     """
     given = [run, *([also] if isinstance(also, Runs) else also)]
     runs = [own if isinstance(own, Run) else open_run(own) for own in given]
     named, folder = [tasks] if isinstance(tasks, str) else tasks, Path(out)
-    job = _Job(folder, [formats] if isinstance(formats, str) else formats, bool(named), progress)
+    wanted = [formats] if isinstance(formats, str) else formats
+    if all_samples:
+        return _export_samples(runs, named, folder, wanted, overwrite)
+    job = _Job(folder, wanted, bool(named), progress)
     entries, job.skipped = choose(runs, named, allow_slower)
     job.must_have(entries)
     writing.check_room(folder, ["README.md", "pyproject.toml", f"{job.package}/__init__.py"], overwrite)
@@ -83,6 +91,18 @@ def export(
             job.test()
     writing.write(folder, files, overwrite)
     return job.result()
+
+
+def _export_samples(
+    runs: Sequence[Run], names: Sequence[str], folder: Path, wanted: Sequence[str], overwrite: bool
+) -> Export:
+    if formats.known(wanted) != ["kernelbench"] or runs[1:]:
+        raise InputError("--all writes one run's samples for KernelBench. Give --format kernelbench, and no --also.")
+    if not (found := sample_files(runs[0], names)).count:
+        raise InputError(" ".join(["Nothing was exported: there is no model-written sample.", *found.notes[:1]]))
+    writing.write(folder, found.files, overwrite)
+    written = {"formats": {"kernelbench": folder}, "notes": found.notes, "samples": found.count}
+    return Export.model_validate({"folder": folder, "package": "", "modules": {}, "skipped": {}} | written)
 
 
 class _Job:

@@ -84,6 +84,11 @@ class TaskBoard:
     def spending(self) -> Spending:
         return total_spending(self.entries.values())
 
+    @cached_property
+    def sample_numbers(self) -> dict[int, int]:
+        """For each request to a model, its place among them, from 0."""
+        return {number: place for place, number in enumerate(n for n, e in self.entries.items() if e.origin == "model")}
+
     def rank_of(self, entry: Entry) -> str:
         """With "=" if it is shared."""
         return f"{'=' * (self._holders[rank] > 1)}{rank}" if (rank := self.ranks.get(entry.id)) else ""

@@ -10,6 +10,8 @@ from kernelkiln.runs.causes import failures
 from kernelkiln.runs.comparison import Comparison, Match
 from kernelkiln.runs.dossier import Dossier
 from kernelkiln.runs.entries import Entry
+from kernelkiln.runs.kernelbench.differences import difference
+from kernelkiln.runs.kernelbench.figures import figures_of
 from kernelkiln.runs.shapes import shapes_data
 from kernelkiln.runs.totals import Totals
 
@@ -87,7 +89,17 @@ def attempt_data(entry: Entry, part: TaskBoard) -> dict[str, Any]:
         "idea": entry.idea,
         "reason": entry.reason,
         "language": entry.language,
+        "sample": part.sample_numbers.get(entry.id),
+        "kernelbench": score_data(entry, part.error),
     }
+
+
+def score_data(entry: Entry, task_error: str | None) -> dict[str, Any] | None:
+    if not (score := entry.kernelbench):
+        return None
+    kind, why = difference(entry, task_error) or (None, None)
+    own = score.model_dump(mode="json", exclude={"in_other_mode"})
+    return own | {"speedup": score.speedup, "difference": kind, "difference_reason": why}
 
 
 def evaluation_data(dossier: Dossier) -> dict[str, Any]:
@@ -119,6 +131,7 @@ def run_json(board: Board) -> Iterator[str]:
         "spending": board.spending.model_dump(mode="json"),
         "totals": Totals.of(board).model_dump(mode="json"),
         "failures": _failures_data(board.entries),
+        "kernelbench": (figures := figures_of(board)) and figures.model_dump(mode="json"),
     }
     attempts = (
         f'{json.dumps(attempt_data(entry, board.tasks[entry.task]))[:-1]}, "shapes": {board.shapes_json[entry.id]}}}'

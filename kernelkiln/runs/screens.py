@@ -9,6 +9,8 @@ from kernelkiln.runs.causes import MAX_CAUSES, failures
 from kernelkiln.runs.comparison import Comparison
 from kernelkiln.runs.dossier import Dossier
 from kernelkiln.runs.entries import Entry
+from kernelkiln.runs.kernelbench.figures import figures_of
+from kernelkiln.runs.kernelbench.words import figures_text, score_cell, score_lines
 from kernelkiln.runs.spending import amount
 from kernelkiln.runs.summary import finding, findings, footnotes
 from kernelkiln.runs.tables import Row, counted, figure, remarks, shape_rows, share, span
@@ -33,6 +35,7 @@ def run_text(board: Board) -> str:
         _failures(board),
         "\n".join(_totals(Totals.of(board))),
         "\n".join(last_words),
+        _kernelbench(board),
     ]
     sections.append("Add a task's name for its ranking, tree and shapes, or an attempt's number for its code.")
     return "\n\n".join(filter(None, sections))
@@ -47,6 +50,7 @@ def task_text(board: Board, part: TaskBoard, verdict: Verdict | None) -> str:
         lines = [f"The {who}, attempt {part.leader.id}, by shape", table(shape_rows(verdict))]
         sections.append("\n".join([*lines, *(f"  {line}" for line in remarks(verdict))]))
     sections += [_failures(board), "\n".join([f"{part.name}: {finding(part)}", *footnotes(board)])]
+    sections.append(_kernelbench(board))
     return "\n\n".join(filter(None, sections))
 
 
@@ -64,6 +68,7 @@ def attempt_text(dossier: Dossier) -> str:
         dossier.command and f"To judge it again: {dossier.command}",
     ]
     outcome = verdict_text(attempt.verdict) if attempt.verdict else f"{attempt.status} {attempt.reason}"
+    outcome = "\n".join([outcome, *score_lines(entry, part.error)])
     texts = dict(attempt.kernel.files) if attempt.kernel else {}
     texts |= {f"diff against attempt {parent}": diff or "The same code." for parent, diff in dossier.diffs.items()}
     if attempt.prompt:
@@ -97,6 +102,10 @@ def comparison_text(comparison: Comparison) -> str:
             f"A against B: {tally or 'no tasks'}. Winners whose intervals overlap are the same.",
         ]
     )
+
+
+def _kernelbench(board: Board) -> str:
+    return figures_text(figures) if (figures := figures_of(board)) else ""
 
 
 def _side(side: str, part: TaskBoard | None) -> Row:
@@ -174,6 +183,7 @@ def _ranking(part: TaskBoard) -> str:
             "interval": span(entry.interval_us),
             "speedup": figure(entry.speedup, "x"),
             "vs seed": figure(part.over_seed(entry), "x"),
+            "KernelBench": score_cell(entry),
             "marks": ", ".join(part.cautions(entry)),
             STORY: _story(entry),
         }

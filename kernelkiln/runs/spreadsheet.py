@@ -12,8 +12,9 @@ COLUMNS = (
     "id", "task", "origin", "parent", "intent", "status", "time_us", "speedup", "speedup_over_seed", "label",
     "idea", "reason", "rank", "winner", "tied", "interval_us", "speedup_over_eager", "speedup_over_compile",
     "share_of_limit", "largest_error", "confirmed", "recorded", "emulated", "marks", "other_parent", "same_as",
-    "model", "temperature", "prompt_tokens", "completion_tokens", "cost", "language",
+    "model", "temperature", "prompt_tokens", "completion_tokens", "cost", "language", "sample",
 )  # fmt: skip
+SCORE_COLUMNS = ("compiled", "correct", "time_us", "eager_us", "speedup", "reason", "difference", "difference_reason")
 MATCH_COLUMNS = ("task", "outcome", "why", "speedup")
 MARKS, INTERVAL, ENDS = "marks", "interval_us", ("low_us", "high_us")
 # With their full-width forms, which spreadsheets in East Asian locales read as the same.
@@ -21,7 +22,9 @@ FORMULA_STARTS = (*"=+-@", *"\uff1d\uff0b\uff0d\uff20")
 
 
 def attempts_csv(attempts: Iterable[Mapping[str, Any]]) -> str:
-    return _csv(_heads(COLUMNS), (_cells(attempt, COLUMNS) for attempt in attempts))
+    heads = [*_heads(COLUMNS), *(f"kernelbench_{column}" for column in SCORE_COLUMNS)]
+    rows = ([*_cells(own, COLUMNS), *_cells(own.get("kernelbench") or {}, SCORE_COLUMNS)] for own in attempts)
+    return _csv(heads, rows)
 
 
 def matches_csv(matches: Iterable[Mapping[str, Any]]) -> str:

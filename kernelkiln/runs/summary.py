@@ -8,6 +8,7 @@ from pathlib import Path
 from kernelkiln.records import RECORDED_MODEL
 from kernelkiln.runs.board import Board, TaskBoard
 from kernelkiln.runs.entries import Entry
+from kernelkiln.runs.kernelbench.samples import awaits_score
 from kernelkiln.runs.standing import awaits_confirming, specialists
 
 MAX_TIES_NAMED = 8
@@ -65,6 +66,10 @@ def next_steps(run: Board) -> list[str]:
     resume = f"kernelkiln run --out {folder}"
     usable = [part for part in run.tasks.values() if not part.error]
     waiting = Counter(entry.status for part in usable for entry in part.entries.values())
+    sampled = run.entries if run.settings.protocol else []  # even where the judge cannot use the task
+    waiting["needs_reply"] += sum(
+        entry.status == "needs_reply" and bool(run.tasks[entry.task].error) for entry in sampled
+    )
     steps = []
     if (count := waiting["needs_reply"]) and run.settings.batch:
         files = request_files(run.folder) or [run.folder / REQUESTS_FILE]
@@ -78,6 +83,10 @@ def next_steps(run: Board) -> list[str]:
         steps.append(f"{_waits(count, 'kernel')} to be built and judged. To go on: {resume}")
     if count := waiting["needs_gpu"]:
         steps.append(f"{_waits(count, 'kernel')} for a GPU. Copy the folder to a machine with one, and there: {resume}")
+    if count := sum(awaits_score(entry) and entry.status != "needs_reply" for entry in sampled):
+        steps.append(
+            f"{_waits(count, 'sample')} to be scored by KernelBench's rules. On a machine with a GPU: {resume}"
+        )
     if any(awaits_confirming(list(part.entries.values())) for part in usable):
         steps.append(f"A leader waits to be confirmed. On a machine with the GPU: {resume}")
     elif any(specialists(list(part.entries.values())) for part in usable):
@@ -88,6 +97,10 @@ def next_steps(run: Board) -> list[str]:
     steps.append(f"See it in a browser: kernelkiln show {folder} --serve")
     if any(part.winner for part in usable):
         steps.append(f"Write the winners as a package: kernelkiln export {folder} --out my_kernels")
+    if any(entry.reply for entry in sampled):
+        steps.append(
+            f"Write every sample as a file: kernelkiln export {folder} --out samples --format kernelbench --all"
+        )
     if run.settings.model == RECORDED_MODEL:
         steps.append("Use your own model: kernelkiln run TASK --out DIR --model NAME [--base-url URL]")
     return steps

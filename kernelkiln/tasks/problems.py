@@ -1,7 +1,9 @@
 """KernelBench's way of naming things: problems by level and number, and a folder of samples."""
 
+import itertools
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,9 +36,13 @@ def problem_at(path: Path) -> Problem | None:
 def sample_files(folder: Path) -> list[SampleFile]:
     """In order. Whatever else is in the folder is passed over."""
     names = (SAMPLE_FILE.fullmatch(path.name) for path in (folder.iterdir() if folder.is_dir() else ()))
-    return sorted(
+    found = sorted(
         SampleFile(Problem(int(name[1]), int(name[2])), int(name[3]), folder / name[0]) for name in names if name
     )
+    for first, second in itertools.pairwise(found):
+        if (first.problem, first.number) == (second.problem, second.number):
+            raise InputError(f"{first.path} and {second.path.name} are the same sample. Remove one.")
+    return found
 
 
 def problems_in(path: Path) -> dict[Problem, Path]:
@@ -52,3 +58,13 @@ def problems_in(path: Path) -> dict[Problem, Path]:
     if not holders:
         raise InputError(f"{path} holds no task that is named as KernelBench's are, such as level1/19_ReLU.py.")
     return {problem: paths[0] for problem, paths in sorted(holders.items())}
+
+
+def tasks_for(samples: Sequence[SampleFile], path: Path) -> dict[Problem, Path]:
+    """Every problem at `path` of the samples' levels, since one without a sample counts too."""
+    problems = problems_in(path)
+    for problem, _, file in samples:
+        if problem not in problems:
+            raise InputError(f"{file} is for problem {problem.number} of level {problem.level}, which {path} lacks.")
+    levels = {sample.problem.level for sample in samples}
+    return {problem: task for problem, task in problems.items() if problem.level in levels}

@@ -16,6 +16,9 @@ from kernelkiln.runs.board import Board, TaskBoard
 from kernelkiln.runs.causes import MAX_CAUSES, failures
 from kernelkiln.runs.dossier import Dossier
 from kernelkiln.runs.entries import Entry
+from kernelkiln.runs.kernelbench import words as kernelbench_words
+from kernelkiln.runs.kernelbench.differences import HEADINGS
+from kernelkiln.runs.kernelbench.figures import figures_of
 from kernelkiln.runs.reader import Reader
 from kernelkiln.runs.spending import amount
 from kernelkiln.runs.summary import MOVED
@@ -42,7 +45,7 @@ def address_of(task: str | None, number: int | None = None) -> str:
 
 
 def overview(board: Board, left_out: Sequence[str] = ()) -> Markup:
-    return _render("overview", board=board, totals=Totals.of(board), left_out=left_out)
+    return _render("overview", board=board, totals=Totals.of(board), figures=figures_of(board), left_out=left_out)
 
 
 def task_view(reader: Reader, board: Board, part: TaskBoard) -> Markup:
@@ -120,4 +123,5 @@ def _templates() -> jinja2.Environment:
     templates.globals |= {"address_of": address_of, "failures": failures, "interval_scale": charts.interval_scale}
     templates.globals |= {"code_lines": listings.code_lines, "diff_lines": listings.diff_lines}
     templates.globals |= {"MAX_ROWS": MAX_ROWS, "MAX_CAUSES": MAX_CAUSES, "MAX_KIN": MAX_KIN, "MOVED": MOVED}
+    templates.globals |= {"kernelbench": kernelbench_words, "DIFFERENCES": HEADINGS}
     return templates

@@ -1,0 +1,71 @@
+"""`eval` of a folder of samples under KernelBench's file names."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from kernelkiln.cli.output import say, say_json
+from kernelkiln.errors import InputError
+from kernelkiln.records import Attempt, Kernel, Problem, Score, Verdict
+from kernelkiln.runs.entries import Entry
+from kernelkiln.runs.kernelbench.figures import Figures
+from kernelkiln.runs.kernelbench.samples import Sampled
+from kernelkiln.runs.kernelbench.words import figures_text, score_cell
+from kernelkiln.runs.report import score_data, verdict_data
+from kernelkiln.runs.tables import figure
+from kernelkiln.tasks.finder import task_name
+from kernelkiln.tasks.kernel_reader import read_kernel
+from kernelkiln.tasks.problems import TASKS_FOLDER, SampleFile, tasks_for
+
+Judge = Callable[[Sequence[tuple[Path, Kernel]]], Iterator[tuple[Verdict, Score | None]]]
+
+
+def evaluate_samples(
+    samples: Sequence[SampleFile], tasks_at: Path | None, judge: Judge, as_json: bool
+) -> list[Verdict]:
+    """Prints a line a sample as it is judged, and then the figures."""
+    folder = samples[0].path.parent
+    if not (tasks_at or (folder / TASKS_FOLDER).is_dir()):
+        raise InputError(f"{folder} holds samples and no tasks. Name those first: kernelkiln eval KERNELBENCH {folder}")
+    tasks = tasks_for(samples, tasks_at or folder / TASKS_FOLDER)
+    kernels = {sample: _read(sample.path) for sample in samples}
+    judged = judge([(tasks[sample.problem], own) for sample, own in kernels.items() if isinstance(own, Kernel)])
+    entries: dict[Problem, dict[int, Entry]] = {problem: {} for problem in tasks}
+    verdicts = []
+    for (problem, number, path), kernel in kernels.items():
+        verdict, score = next(judged) if isinstance(kernel, Kernel) else (kernel, None)
+        entry = entries[problem][number] = entry_of(verdict, score, has_code=isinstance(kernel, Kernel))
+        if as_json:
+            names = {"task": str(tasks[problem]), "kernel": str(path), **problem._asdict(), "sample": number}
+            say_json({**names, **verdict_data(verdict), "kernelbench": score_data(entry, task_error(entry))})
+        else:
+            theirs = f"; by KernelBench's rules, {score_cell(entry)}" * bool(score)
+            say(f"{path.name}: {verdict.status} {figure(verdict.speedup, 'x')}".rstrip() + theirs)
+        verdicts.append(verdict)
+    if not as_json:
+        sampled = [_sampled(task_name(tasks[problem]), problem, own, samples) for problem, own in entries.items()]
+        say(f"\n{figures_text(Figures.of(sampled))}")
+    return verdicts
+
+
+def entry_of(verdict: Verdict, score: Score | None, has_code: bool = True) -> Entry:
+    outcome = {"verdict": verdict, "kernelbench": score} if has_code else {"no_code": verdict.reason}
+    return Entry.of(Attempt.model_validate({"id": 0, "task": "", "origin": "model"} | outcome))
+
+
+def task_error(entry: Entry) -> str | None:
+    return entry.reason if entry.status == "bad_task" else None
+
+
+def _read(path: Path) -> Kernel | Verdict:
+    """One file that cannot be read is one sample that failed."""
+    try:
+        return read_kernel(path)
+    except InputError as error:
+        return Verdict(status="compile_error", reason=str(error))
+
+
+def _sampled(name: str, problem: Problem, entries: dict[int, Entry], samples: Sequence[SampleFile]) -> Sampled:
+    """KernelBench writes no file for a reply without code, so each task is taken to have been asked as often."""
+    numbers = [sample.number for sample in samples if sample.problem.level == problem.level]
+    error = next(filter(None, map(task_error, entries.values())), None)
+    return Sampled(name, problem, error, entries, max(numbers) - min(numbers) + 1, min(numbers))

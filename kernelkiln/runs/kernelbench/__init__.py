@@ -1,0 +1,1 @@
+"""KernelBench's figures for a set of samples, beside the judge's."""
