@@ -12,7 +12,7 @@ from samples import REAL_RUN, reply_with
 
 from kernelkiln.evaluator.pool import Machine, jobs
 from kernelkiln.evaluator.tuning.launcher import with_settings
-from kernelkiln.records import Kernel, LaunchFacts, Profile, Sanitized, TaskFacts, Timing, Tuning, Verdict
+from kernelkiln.records import Kernel, LaunchFacts, Profile, Sanitized, Score, TaskFacts, Timing, Tuning, Verdict
 from kernelkiln.runs.store import open_run
 
 FLOOR_US, PYTORCH_US, TUNED_SHARE = 10, 100, 0.9
@@ -95,6 +95,14 @@ class ScriptedPool:
         results = [_result(found, share * float(stated[min(n, len(stated) - 1)])) for n, found in enumerate(model)]
         verdict = Verdict(status="passed", reason="", environment=self.machine.environment, results=results)
         return jobs.Judged(verdicts={0: verdict})
+
+    def score(self, job):
+        """A launcher that holds SCORE = <time> is correct by KernelBench's rules, whatever its verdict."""
+        text = job.kernel.files["model.py"] + job.kernel.files["kernel.cu"]
+        if not (stated := re.search(r'(?:SCORE = |OUTCOME = ")([\d.]+)', text)) or not float(stated[1]):
+            return jobs.Scored(score=Score(compiled=True, correct=False, reason="As it says."))
+        times = {"time_us": float(stated[1]), "eager_us": PYTORCH_US}
+        return jobs.Scored(score=Score(compiled=True, correct=True, reason="Right.", **times))
 
     def tune(self, job):
         tuning = Tuning(tried=2, chosen={"large": "threads=256"})

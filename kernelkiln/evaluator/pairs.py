@@ -37,7 +37,7 @@ def evaluate(
     `scale` shrinks the task to that share of its memory. The other options replace its own settings.
     """
     settings = task_settings(rtol, atol, tf32, dtype, scale, backward)
-    (verdict,) = evaluate_pairs([(task, kernel)], timeout, gpu, sanitize, settings)
+    ((verdict, _),) = judge_pairs([(task, kernel)], timeout, gpu, sanitize, settings)
     return verdict
 
 
@@ -55,17 +55,6 @@ def task_settings(
     tolerance = None if rtol is None else validate(Tolerance, {"rtol": rtol, "atol": atol}, "options")
     given = {name: value for name, value in (("tolerance", tolerance), ("tf32", tf32)) if value is not None}
     return given | validate(Settings, {"dtype": dtype, "scale": scale, "backward": backward}, "options").for_tasks
-
-
-def evaluate_pairs(
-    pairs: Sequence[tuple[str | Path | Task, str | Path | Kernel]],
-    timeout: float,
-    gpu: str | None,
-    sanitize: bool = False,
-    settings: Mapping[str, object] | None = None,
-    cubins: Sequence[Cubins] = (),
-) -> Iterator[Verdict]:
-    return (verdict for verdict, _ in judge_pairs(pairs, timeout, gpu, sanitize, settings, cubins))
 
 
 def judge_pairs(

@@ -27,9 +27,9 @@ class Finished:
 
 
 class Dispatcher:
-    """`post` is called from other threads."""
+    """`post` is called from other threads. `told` counts the pool's notes that the user has had."""
 
-    def __init__(self, pool: Pool, agenda: Agenda, news: News, post: Callable[[Finished], None]) -> None:
+    def __init__(self, pool: Pool, agenda: Agenda, news: News, post: Callable[[Finished], None], told: int) -> None:
         self._pool, self._agenda, self._news, self._post = pool, agenda, news, post
         self._running: dict[Tree, set[Step]] = defaultdict(set)
         self._counts: Counter[str] = Counter()
@@ -41,6 +41,7 @@ class Dispatcher:
         self._first_setback: dict[Tree, float] = {}
         self._last_setback: dict[Tree, float] = {}
         self._noticed: dict[Tree, None] = {}
+        self._told = told
         self.given_up: dict[Tree, str] = {}
         self.failure: SetupError | None = None
 
@@ -68,6 +69,11 @@ class Dispatcher:
         for tree in rested:
             del self._resting[tree]
         return rested
+
+    def pass_on_notes(self) -> None:
+        notes = self._pool.machine.notes
+        self._news.add(*notes[self._told :])
+        self._told = len(notes)
 
     def fill(self, is_searching: Callable[[Tree], bool]) -> None:
         """A task that is still searching has its leader confirmed only when a GPU would otherwise idle."""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection
 
 from kernelkiln.errors import OutOfTime
-from kernelkiln.evaluator.pool import Pool
+from kernelkiln.evaluator.pool import Machine, Pool
 from kernelkiln.pipeline import outcomes
 from kernelkiln.pipeline.agenda import Agenda
 from kernelkiln.pipeline.asker import Asker
@@ -38,13 +38,14 @@ class Loop:
         self,
         store: Store,
         pool: Pool,
+        machine: Machine,
         chosen: Chosen,
         clock: Clock,
         news: News,
         watch: Watch | None,
     ) -> None:
         self._store, self._clock, self._news = store, clock, news
-        settings, environment, machine = store.settings, store.environment, pool.machine
+        settings, environment = store.settings, store.environment
         self._inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._trees: dict[str, Tree] = {}
         purse = Purse(settings)
@@ -57,7 +58,7 @@ class Loop:
         composer, agenda = Composer(settings, drafter), Agenda(settings, machine, chosen.confirm, chosen.judges)
         self._is_batch = settings.batch
         self._courier = Courier(chosen.addresses, self._inbox.put)
-        self._dispatcher = Dispatcher(pool, agenda, news, self._inbox.put)
+        self._dispatcher = Dispatcher(pool, agenda, news, self._inbox.put, len(machine.notes))
         waits_for_gpu = chosen.judges and bool(environment and not machine.environment)
         self._asker = Asker(settings, agenda, composer, purse, news, waits_for_gpu)
         self._outbox = Outbox(settings, self._courier, self._asker, composer, purse, news)
@@ -132,6 +133,7 @@ class Loop:
             if not self._clock.why_stopped:
                 self._outbox.send()
             self._dispatcher.fill(self._asker.is_searching)
+        self._dispatcher.pass_on_notes()
         self._news.publish()
         self._lookout.report()
 

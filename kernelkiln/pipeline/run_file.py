@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, StringConstraints
 
 from kernelkiln.errors import InputError
 from kernelkiln.pipeline.protocol import protocol_defaults
@@ -47,7 +47,7 @@ class _RunFile(Settings):
     devices: Annotated[list[int], BeforeValidator(_numbers)] = []
     confirm: bool = True
     until: Literal["replied", "judged"] = "judged"
-    ray: str | None = None
+    ray: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = None
     learn_from: Annotated[list[str], BeforeValidator(_names)] = []
     models: tuple[_ModelEntry, ...] = ()
 
@@ -83,6 +83,8 @@ def choose_settings(
             addresses[model["name"]], model["has_own_address"] = address, True
     tasks, devices, learn_from = (given.pop(key, []) for key in ("tasks", "devices", "learn_from"))
     confirm, until, ray = given.pop("confirm", True), given.pop("until", None), given.pop("ray", None)
+    if ray and devices:
+        raise InputError("--devices chooses among this machine's GPUs, and --ray uses a cluster's. Give one of them.")
     values = (earlier or Settings(model=os.environ.get(MODEL_VARIABLE) or None)).model_dump()
     from_file = set(values["from_file"])
     if file:

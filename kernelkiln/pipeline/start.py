@@ -9,6 +9,7 @@ from typing import Any
 
 from kernelkiln.errors import InputError, KilnError, OutOfTime
 from kernelkiln.evaluator.pool import Machine, Pool
+from kernelkiln.evaluator.pool.cluster.address import check_reachable
 from kernelkiln.evaluator.pool.devices import WITHOUT_GPU, choose_devices
 from kernelkiln.evaluator.pool.local import LocalPool
 from kernelkiln.pipeline.clock import Clock
@@ -97,7 +98,8 @@ def advance(
     has_replies(request)
     results = [(path, read_results(path, request.settings.roster)) for path in files]
     chosen = request.chosen
-    devices = choose_devices(chosen.devices) if chosen.judges else WITHOUT_GPU
+    devices = choose_devices(chosen.devices) if chosen.judges and not chosen.ray else WITHOUT_GPU
+    open_pool = open_pool or (_cluster_at(chosen.ray) if chosen.judges and chosen.ray else LocalPool)
 
     with write_run(folder) as store:
         too_long: set[int] = set()
@@ -112,9 +114,9 @@ def advance(
         clock = Clock(began, max_minutes, request.settings.budget.hours, store.seconds)
         try:
             clock.check()
-            with (open_pool or LocalPool)(devices, request.target, clock.deadline, store.environment) as pool:
-                _meet(store, pool.machine, chosen.judges, news)
-                Loop(store, pool, chosen, clock, news, watch).work(request.tasks, too_long)
+            with open_pool(devices, request.target, clock.deadline, store.environment) as pool:
+                _meet(store, machine := pool.machine, chosen.judges, news)
+                Loop(store, pool, machine, chosen, clock, news, watch).work(request.tasks, too_long)
         except OutOfTime:
             with store.transaction():
                 clock.keep(store)
@@ -126,6 +128,13 @@ def advance(
                 write_requests(store)
             raise
         write_requests(store)
+
+
+def _cluster_at(address: str) -> OpenPool:
+    check_reachable(address)
+    from kernelkiln.evaluator.pool.cluster.pool import RayPool
+
+    return lambda _, *rest: RayPool(address, *rest)
 
 
 def _listed(paths: Paths) -> Sequence[str | Path]:

@@ -34,20 +34,26 @@ def compile_kernel(source: Source, kernel: str, arch: str) -> Binary:
     """`kernel` is a C++ name: `softmax`, `softmax<256, float>` or `ns::softmax`."""
     if found := shipped.find(source, kernel, arch):
         return found
-    if source.is_tile:
-        flags, run = tile.checked_flags(source.flags), tile.run_nvcc
-        tools: list[object] = [find_nvcc().version, tile.OPTIONS, tile.MAIN, (SHIMS / tile.SIGNATURE_FILE).read_text()]
-    else:
-        tools = [find_toolchain().fingerprint, STAND_INS]
-        flags, run = _checked_flags(source.flags), _run_nvrtc
-    identity = [source.name, source.text, kernel, flags, arch, *tools]
-    key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
-    built = cache.load(key)
+    built = cache.load(key := cache_key(source, kernel, arch))
     if built is None:
-        built = b"\n".join(run(source, kernel, flags, arch))
+        run = tile.run_nvcc if source.is_tile else _run_nvrtc
+        built = b"\n".join(run(source, kernel, _flags_of(source), arch))
         cache.save(key, built)
     symbol, probe, cubin = built.split(b"\n", 2)
     return Binary(cubin, symbol.decode(), read_parameters(probe.decode()))
+
+
+def cache_key(source: Source, kernel: str, arch: str) -> str:
+    flags = _flags_of(source)
+    if source.is_tile:
+        tools: list[object] = [find_nvcc().version, tile.OPTIONS, tile.MAIN, (SHIMS / tile.SIGNATURE_FILE).read_text()]
+    else:
+        tools = [find_toolchain().fingerprint, STAND_INS]
+    return hashlib.sha256(json.dumps([source.name, source.text, kernel, flags, arch, *tools]).encode()).hexdigest()
+
+
+def _flags_of(source: Source) -> Sequence[str]:
+    return tile.checked_flags(source.flags) if source.is_tile else _checked_flags(source.flags)
 
 
 def _checked_flags(flags: tuple[str, ...]) -> list[str]:

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import os
+import platform
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,14 @@ NO_TILE_COMPILER = "CUDA Tile kernels cannot be compiled here"
 NO_TILE_DRIVER = "This machine's driver cannot load CUDA Tile kernels"
 
 
+@dataclass
+class Wants:
+    """What one kernel needs from the cache."""
+
+    cubins: list[str] = field(default_factory=list)
+    extensions: list[Extension] = field(default_factory=list)
+
+
 class Builds:
     """With `for_real` there is a GPU to run on, so a missing toolchain is the machine's fault. Safe for threads."""
 
@@ -48,7 +58,8 @@ class Builds:
         with server.start(COMPILERS) as worker:
             self.missing_nvrtc: str | None = worker.call("find_nvrtc", str | None)
             self.cache = worker.call("cache_folder", Path)
-        self.extension = ExtensionBuilds(server, gpu, for_real, self.cache).build
+        self.extensions = ExtensionBuilds(server, gpu, for_real, self.cache)
+        self.extension = self.extensions.build
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -57,7 +68,7 @@ class Builds:
         """The future raises Refusal, or gives why the kernel could not be checked to the end without a GPU."""
         with self._starting:
             if (key := key_of(task, kernel, timeout)) not in self._started:
-                self._started[key] = self._threads.submit(self._build, task, facts, kernel, timeout)
+                self._started[key] = self._threads.submit(self.build, task, facts, kernel, timeout, Wants())
             return self._started[key]
 
     def take(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> "Future[str | None]":
@@ -65,6 +76,23 @@ class Builds:
         with self._starting:
             self.start(task, facts, kernel, timeout)
             return self._started.pop(key_of(task, kernel, timeout))
+
+    def adopt(self, task: Task, kernel: Kernel, timeout: float, outcome: Refusal | str | None) -> None:
+        """Takes the outcome of another machine's build for its own."""
+        future: Future[str | None] = Future()
+        if isinstance(outcome, Refusal):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
+        with self._starting:
+            self._started[key_of(task, kernel, timeout)] = future
+
+    @functools.cached_property
+    def toolchain(self) -> str:
+        """Equal on machines that can use each other's builds."""
+        with self._server.start(COMPILERS) as worker:
+            nvrtc = self.missing_nvrtc or worker.call("nvrtc_fingerprint", str)
+        return key_of(nvrtc, self.extensions.toolchain, platform.machine())
 
     def binaries(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> tuple[dict[str, bytes], str]:
         """The cubins and libraries that a dry run asks for, by their paths in an export; and the version of NVRTC."""
@@ -116,10 +144,12 @@ class Builds:
         """With its Tile cubins, or else Triton's cache. A kernel's own code fills that, so no other may use it."""
         return self._shelf_of(kernel) or cache_folder(self.cache, self._server, "triton") / key_of(self._gpu, kernel)
 
-    def _build(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> str | None:
+    def build(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, wants: Wants) -> str | None:
+        """As `start`, in the caller's thread. `wants` is filled in, whether or not the kernel is refused."""
         skipped = []
 
         def build_extension(extension: Extension) -> Built:
+            wants.extensions.append(extension)
             if (built := self.extension(extension)).obstacle:
                 skipped.append(f"Its extension was not built here: {built.obstacle}")
             return built
@@ -130,7 +160,7 @@ class Builds:
             is_probed = self._for_real or kernel.language == "tile"
             unfollowed = self._dry_run(builder, task, facts, kernel, facts.neighbours if is_probed else ())
             if wanted := builder.call("wanted", list[Any]):
-                self._fill_cache(wanted, kernel)
+                wants.cubins += self._fill_cache(wanted, kernel)
                 Suspect(worker, BUILD_SECONDS).call("check_launches")
             worker.end()
             if (worker.scratch / "triton").is_dir() and kernel.language != "tile":
@@ -158,13 +188,13 @@ class Builds:
             found: str | None = worker.call("find_nvcc", str | None, gpu=self._gpu)
         return found
 
-    def _fill_cache(self, wanted: list[Any], kernel: Kernel) -> None:
-        cubins, shelf = self.cache / "cubins", self._shelf_of(kernel)
+    def _fill_cache(self, wanted: list[Any], kernel: Kernel) -> list[str]:
+        cubins, shelf = self.cache / CUBINS, self._shelf_of(kernel)
         with contextlib.suppress(OSError):
             cubins.mkdir(parents=True, exist_ok=True)
         with self._server.start_confined(COMPILERS, [cubins, *filter(None, [shelf])]) as worker:
             try:
-                worker.call("fill_cache", None, BUILD_SECONDS, wanted=wanted, gpu=self._gpu, shelf=shelf)
+                return worker.call("fill_cache", list[str], BUILD_SECONDS, wanted=wanted, gpu=self._gpu, shelf=shelf)
             except WorkerLost as lost:
                 raise Refusal("compile_error", f"The compiler {lost.how}") from None
             except WorkerFailed as failure:

@@ -5,7 +5,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from kernelkiln.errors import SetupError
@@ -37,6 +37,24 @@ def publishing(folder: Path) -> Iterator[Path]:
                 draft.rename(folder)
     except OSError as error:
         raise SetupError(f"Cannot write to the cache at {folder.parent}: {error.strerror}.") from None
+
+
+def write_whole(file: Path, content: bytes) -> None:
+    """Another build may be reading the folder."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=file.parent, suffix=".part", delete=False) as part:
+        part.write(content)
+    Path(part.name).replace(file)
+
+
+def read_folder(folder: Path) -> dict[str, bytes]:
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def publish(folder: Path, files: Mapping[str, bytes]) -> None:
+    with publishing(folder) as draft:
+        for path, content in files.items():
+            write_whole(draft / path, content)
 
 
 def copy_plain_files(source: Path, target: Path) -> None:

@@ -26,7 +26,7 @@ from kernelkiln.evaluator.faults import blame
 from kernelkiln.records import Gpu
 from kernelkiln.runtime import CompileError, DeviceFacts, ToolchainError, shipped
 from kernelkiln.runtime.cache import cache_folder
-from kernelkiln.runtime.compiler import compile_kernel
+from kernelkiln.runtime.compiler import cache_key, compile_kernel
 from kernelkiln.runtime.sources import Source
 from kernelkiln.runtime.tile import check_toolchain
 from kernelkiln.runtime.toolchain import find_toolchain
@@ -48,6 +48,9 @@ class Compilers:
         except ToolchainError as error:
             return str(error)
         return None
+
+    def nvrtc_fingerprint(self) -> str:
+        return find_toolchain().fingerprint
 
     def extension_toolchain(self) -> tuple[str, str | None]:
         """What differs between toolchains that build differently, and why CUDA sources cannot be built, if so."""
@@ -72,18 +75,22 @@ class Compilers:
             return str(error)
         return None
 
-    def fill_cache(self, wanted: list[tuple[Source, str]], gpu: Gpu, shelf: Path | None) -> None:
+    def fill_cache(self, wanted: list[tuple[Source, str]], gpu: Gpu, shelf: Path | None) -> list[str]:
         """Compiles native kernels side by side. Their errors are left for the builder, which knows the place.
 
         Tile kernels go on the shelf too, unless they are there. It is the builder that says if one is missing.
+        Gives the others' keys in the cache.
         """
         arch, shipped.folders = DeviceFacts(**gpu.model_dump()).arch, [shelf] if shelf else []
         os.environ["CUDA_CACHE_DISABLE"] = "1"  # or NVRTC starts the driver, for a cache that it cannot write to
+
+        keys = []
 
         def build(source: Source, kernel: str) -> None:
             if not (shelf and source.is_tile):
                 with contextlib.suppress(CompileError):
                     compile_kernel(source, kernel, arch)
+                    keys.append(cache_key(source, kernel, arch))
             elif not shipped.find(source, kernel, arch):
                 with contextlib.suppress(CompileError, ToolchainError):
                     shipped.keep(shelf, source, kernel, arch, compile_kernel(source, kernel, arch))
@@ -93,6 +100,7 @@ class Compilers:
                 list(threads.map(lambda pair: build(*pair), wanted))
         except ToolchainError as error:
             raise SetupError(str(error)) from None
+        return keys
 
     def write_cubins(self, wanted: list[tuple[Source, str]], gpu: Gpu, shelf: Path | None) -> str:
         """Into the working folder, as an export carries them. Gives the version of NVRTC."""

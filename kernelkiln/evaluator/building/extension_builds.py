@@ -6,9 +6,10 @@ import hashlib
 import shutil
 import threading
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
-from kernelkiln.evaluator.building.caching import cache_folder, key_of, publishing
+from kernelkiln.evaluator.building.caching import cache_folder, key_of, publish, publishing, read_folder
 from kernelkiln.evaluator.building.extensions import Built, Extension, Library
 from kernelkiln.evaluator.faults import CannotBuild, Refusal
 from kernelkiln.evaluator.workers.client import ForkServer
@@ -18,6 +19,9 @@ from kernelkiln.records import Gpu
 COMPILERS = "kernelkiln.evaluator.building.compilers:Compilers"
 MAX_PROBLEM_CHARACTERS = 600
 LIBRARY_FILE, SYMBOLS_FILE = "library.so", "symbols.txt"
+
+Packed = dict[str, dict[str, bytes] | str]
+"""By its key, each extension's files or its compiler's error."""
 
 
 class ExtensionBuilds:
@@ -41,9 +45,30 @@ class ExtensionBuilds:
             raise CannotBuild(f"A kernel in this form cannot be built here: {problem}")
         return Built(obstacle=problem)
 
+    @property
+    def toolchain(self) -> str:
+        return self._toolchain[0]
+
+    def pack(self, extensions: Iterable[Extension]) -> Packed:
+        """Of those that have been built, or have failed to."""
+        errors = {key: built.error for key, built in self._failed.copy().items()}
+        return {key: errors.get(key) or read_folder(self._folder(key)) for key in map(self._key, extensions)}
+
+    def unpack(self, packed: Packed) -> None:
+        for key, found in packed.items():
+            if isinstance(found, str):
+                self._failed[key] = Built(error=found)
+            elif found:
+                publish(self._folder(key), found)
+
+    def _key(self, extension: Extension) -> str:
+        return key_of(self.toolchain, self._gpu.capability, extension)
+
+    def _folder(self, key: str) -> Path:
+        return cache_folder(self._cache, self._server, "extensions") / key
+
     def _cached(self, extension: Extension) -> Built:
-        key = key_of(self._toolchain[0], self._gpu.capability, extension)
-        folder = cache_folder(self._cache, self._server, "extensions") / key
+        folder = self._folder(key := self._key(extension))
         with self._locks[key]:
             if not (_stored(folder) or key in self._failed):
                 self._compile(extension, key, folder)

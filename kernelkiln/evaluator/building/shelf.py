@@ -1,11 +1,11 @@
 """Where workers find Tile kernels' cubins, whether they were compiled here or came with a run."""
 
 import re
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 from kernelkiln.errors import SetupError
+from kernelkiln.evaluator.building.caching import write_whole
 from kernelkiln.records import Cubins, Kernel
 from kernelkiln.records.cubins import CUBIN_PATH
 
@@ -26,10 +26,7 @@ class CubinShelf:
             for cubins in carried:
                 for path, content in cubins.files.items():
                     if not (file := self._root / cubins.source / path).exists():
-                        file.parent.mkdir(parents=True, exist_ok=True)
-                        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as part:
-                            part.write(content)
-                        Path(part.name).replace(file)  # a build may be reading the folder
+                        write_whole(file, content)
         except OSError as error:
             raise SetupError(f"Cannot write to {self._root}: {error.strerror}.") from None
 

@@ -18,6 +18,7 @@ class Machine(Record):
     can_build: bool = True
     has_sanitizer: bool = False
     notes: tuple[str, ...] = ()
+    """A pool whose machines come and go adds to them, and changes its slots."""
 
 
 class Pool(Protocol):

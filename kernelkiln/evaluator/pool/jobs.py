@@ -99,7 +99,18 @@ class Undone(Record):
     facts: TaskFacts | None = None
     """Of a bad task that runs, though it cannot be judged."""
 
+    @property
+    def is_of_the_gpu(self) -> bool:
+        """Another GPU may do better."""
+        return self.cause in ("memory_taken", "machine")
+
 
 Job = Annotated[Prepare | Evaluate | Tune | Diagnose | Confirm | Sanitize | Rescore, Field(discriminator="kind")]
 Result = Annotated[Prepared | Judged | Tuned | Diagnosed | Scored | Undone, Field(discriminator="kind")]
 JOBS, RESULTS = TypeAdapter[Job](Job), TypeAdapter[Result](Result)
+
+
+def kernels_of(job: Job) -> list[Kernel]:
+    if isinstance(job, Confirm):
+        return [kernel for kernel, _ in job.finalists]
+    return [] if isinstance(job, Prepare) else [job.kernel]

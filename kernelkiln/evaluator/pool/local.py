@@ -12,8 +12,8 @@ from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.pool import Machine
 from kernelkiln.evaluator.pool.devices import Choice
 from kernelkiln.evaluator.pool.jobs import Evaluate, Job, Prepare, Rescore, Result, Undone
+from kernelkiln.evaluator.pool.likeness import choose_environment, machine_of
 from kernelkiln.evaluator.pool.perform import perform
-from kernelkiln.evaluator.workers import sandbox
 from kernelkiln.records import Environment, Gpu
 
 # A GPU that is short of memory, or failing, leaves the queue to the others for this long.
@@ -79,7 +79,7 @@ class LocalPool:
             except Exception as error:
                 future.set_exception(error)
                 continue
-            if isinstance(result, Undone) and result.cause in ("memory_taken", "machine") and self._threads[1:]:
+            if isinstance(result, Undone) and result.is_of_the_gpu and self._threads[1:]:
                 self._closed.wait(REST_SECONDS)
 
     def _alike(self, preferred: Environment | None) -> list[Evaluator]:
@@ -91,28 +91,16 @@ class LocalPool:
             if memory.ran_out(str(error)):
                 raise SetupError("Another process holds all of the GPU's memory. See nvidia-smi, and --devices.")
             raise error or AssertionError
-        environments = [found.environment for found in started]
-        chosen = max(environments, key=lambda one: (one is not None, one == preferred, environments.count(one)))
+        chosen = choose_environment([found.environment for found in started], preferred)
         alike = [found for found in started if found.environment == chosen]
         for other in [found for found in self._exits if found not in alike]:
             self._exits.pop(other).close()
         return alike
 
     def _describe(self, choice: Choice, slots: int) -> Machine:
-        first, notes = self._first, list(choice.notes)
-        if not first.environment:
-            notes = [first.missing_compiler or "No GPU here: kernels are built, and emulated on the CPU."]
-        elif left_out := len(choice.devices) - slots:
+        first, notes = machine_of(self._first), list(choice.notes)
+        if left_out := len(choice.devices) - slots:
             notes.append(f"{left_out} of the GPUs did not start, or are unlike the {first.gpu.name}, and are left out.")
-        if first.environment and slots > 1:
+        if slots > 1:
             notes.append(f"Working on {slots} GPUs.")
-        if gaps := sandbox.gaps():
-            notes.append(f"This system cannot keep a kernel's code from {', '.join(gaps)}.")
-        return Machine(
-            environment=first.environment,
-            gpu=first.gpu,
-            slots=slots,
-            can_build=not first.missing_compiler,
-            has_sanitizer=first.has_sanitizer,
-            notes=tuple(notes),
-        )
+        return first.model_copy(update={"slots": slots, "notes": (*(notes if first.environment else ()), *first.notes)})

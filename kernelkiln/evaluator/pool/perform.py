@@ -17,7 +17,7 @@ class _CannotBeJudged(Refusal):
 
 def perform(evaluator: Evaluator, job: Job) -> Result:
     try:
-        return evaluator.without_false_blame(lambda: _perform(evaluator, job), _complaints)
+        return evaluator.without_false_blame(lambda: _perform(evaluator, job), complaints)
     except Refusal as refusal:
         facts = refusal.facts if isinstance(refusal, _CannotBeJudged) else None
         return Undone(
@@ -80,7 +80,7 @@ def _prepare(evaluator: Evaluator, task: Task) -> jobs.Prepared:
     return jobs.Prepared(task=task, facts=facts, baselines=baselines, notes=tuple(notes))
 
 
-def _complaints(result: Result) -> str:
+def complaints(result: Result) -> str:
     """Of this job alone: a verdict's notes repeat those of its baselines."""
     match result:
         case jobs.Prepared(baselines=baselines) if baselines:

@@ -1,0 +1,39 @@
+"""Referees and workshops that build and run nothing, as in scripted_pool. A cluster's nodes import this file."""
+
+import os
+import time
+
+from scripted_pool import ScriptedPool, real
+
+from kernelkiln.evaluator.building.parcels import Parcel
+from kernelkiln.evaluator.pool.cluster.roles import Offer, Role
+from kernelkiln.evaluator.pool.jobs import kernels_of
+
+
+class ScriptedReferee(Role):
+    seconds = 0
+
+    def code(self):
+        return os.environ.get("CODE") or super().code()
+
+    def open(self, target, has_gpu):
+        environment = real().baselines.environment
+        self.pool = ScriptedPool(environment=environment.model_copy(update={"torch": os.environ.get("RELEASE", "2")}))
+        return Offer(machine=self.pool.machine, toolchain="scripted")
+
+    def perform(self, job, built):
+        time.sleep(self.seconds)
+        if any("fatal" in kernel.files["kernel.cu"] for kernel in kernels_of(job)):
+            os._exit(1)
+        return self.pool.perform(job)
+
+
+class ScriptedWorkshop(Role):
+    seconds, parcel_bytes = 0, 0
+
+    def open(self, gpu, for_real):
+        return os.environ.get("RELEASE", "scripted")
+
+    def build(self, job):
+        time.sleep(self.seconds)
+        return [Parcel("scripted", None, None, {"key": bytes(self.parcel_bytes)}, {}, {}, ()) for _ in kernels_of(job)]
