@@ -3,8 +3,10 @@ import functools
 import importlib
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from browsers import browser_path
@@ -14,6 +16,7 @@ from samples import LEAKY_SOURCE, write_kernel
 from scripted_pool import RemotePool, write_tasks
 
 from kernelkiln import open_run
+from kernelkiln.cli import main
 from kernelkiln.evaluator import Evaluator
 from kernelkiln.pipeline.start import advance
 
@@ -121,3 +124,17 @@ def leaky_file(tmp_path):
     file = tmp_path / "leaky.py"
     file.write_text(LEAKY_SOURCE)
     return file
+
+
+@pytest.fixture
+def command(machine, monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def command(*arguments):
+        monkeypatch.setattr(sys, "argv", ["kernelkiln", *map(str, arguments)])
+        with pytest.raises(SystemExit) as leaving:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=leaving.value.code, out=out, err=err)
+
+    return command

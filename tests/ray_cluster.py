@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import secrets
 import socket
 import struct
 import subprocess
@@ -16,7 +17,6 @@ ADDRESS = "127.0.0.1:6379"
 OWN_PROCESSES = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 OBJECT_STORE_BYTES = 200 * 2**20
-SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": str(Path(__file__).parent)}
 
 
 def cut_off(*command):
@@ -51,7 +51,7 @@ class Cluster:
             command = [*OWN_PROCESSES, *hide, *command, f"--address={ADDRESS}"]
         variables |= {"NODE": name, "KERNELKILN_CACHE": str(own / "cache"), "TMPDIR": str(own), "PYTHONUNBUFFERED": "1"}
         with (log := own / "log").open("w") as file:
-            environment = os.environ | SETTINGS | variables
+            environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | variables
             self._nodes[name] = node = subprocess.Popen(command, env=environment, stdout=file, stderr=file, cwd=own)
         wait_for(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None)
         assert node.poll() is None, log.read_text()
@@ -72,7 +72,7 @@ def cluster():
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "start this through cut_off"
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     # Short, since Ray keeps its sockets there.
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         started = Cluster(Path(folder))

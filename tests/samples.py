@@ -121,6 +121,27 @@ class ModelNew(torch.nn.Module):
         leaky[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, x.numel())
         return y
 """
+# END marks where a test can make it overrun.
+HOST_EXTENSION = '''
+from torch.utils.cpp_extension import load_inline
+
+SOURCE = """
+torch::Tensor run(torch::Tensor x) {
+    x = x.contiguous();
+    auto y = torch::empty(x.sizes(), x.options().dtype(torch::kFloat32));
+    const float* from = x.data_ptr<float>();
+    for (int64_t i = 0; i < x.numel() END; ++i) y.data_ptr<float>()[i] = from[i] > 0 ? from[i] : 0.1f * from[i];
+    return y;
+}"""
+
+class ModelNew(Model):
+    def __init__(self):
+        super().__init__()
+        self.built = load_inline("one_name", SOURCE, functions=["run"], build_directory="/nowhere")
+
+    def forward(self, x):
+        return self.built.run(x)
+'''
 
 
 def leaky_task(old, new):

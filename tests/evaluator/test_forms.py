@@ -5,32 +5,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from samples import LEAKY, TRITON, judge, module_kernel, task_of
+from samples import HOST_EXTENSION, LEAKY, TRITON, judge, module_kernel, task_of
 
 from kernelkiln.evaluator.building.extensions import from_pybind_file
 from kernelkiln.evaluator.building.libraries import ARCHITECTURE_FLAG
 from kernelkiln.runtime.pybind import around
-
-HOST_EXTENSION = '''
-from torch.utils.cpp_extension import load_inline
-
-SOURCE = """
-torch::Tensor run(torch::Tensor x) {
-    x = x.contiguous();
-    auto y = torch::empty(x.sizes(), x.options().dtype(torch::kFloat32));
-    const float* from = x.data_ptr<float>();
-    for (int64_t i = 0; i < x.numel() END; ++i) y.data_ptr<float>()[i] = from[i] > 0 ? from[i] : 0.1f * from[i];
-    return y;
-}"""
-
-class ModelNew(Model):
-    def __init__(self):
-        super().__init__()
-        self.built = load_inline("one_name", SOURCE, functions=["run"], build_directory="/nowhere")
-
-    def forward(self, x):
-        return self.built.run(x)
-'''
 
 
 def test_extensions_of_one_name_are_built_apart_cached_by_content_and_fenced(on_stand_in):

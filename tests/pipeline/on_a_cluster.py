@@ -32,7 +32,7 @@ def use(monkeypatch, referee, workshop):
     monkeypatch.setattr(pool, "Workshop", workshop)
 
 
-def test_a_killed_node(cluster, endpoint, tmp_path, monkeypatch):
+def test_a_killed_node(cluster, endpoint, tmp_path, monkeypatch, capsys):
     use(monkeypatch, WatchedReferee, WatchedWorkshop)
     (journal := tmp_path / "journal").touch()
     (own := tmp_path / "own").mkdir()
@@ -43,7 +43,11 @@ def test_a_killed_node(cluster, endpoint, tmp_path, monkeypatch):
     cluster.start("doomed", hidden=own)
     slopes = ["0.1", "0.2", "1 / 10", "0.3", "2 / 20", "0.4", "3 / 30"]
     kernels = [stand_in_kernel(f"return x.maximum({slope} * x)") for slope in slopes]
-    kernels.append(kernels[0].model_copy(update={"files": kernels[0].files | {"kernel.cu": "__global__ void idle( {"}}))
+    kernels.append(
+        kernels[0].model_copy(
+            update={"files": kernels[0].files | {"kernel.cu": "__global__ void idle() { unknown(); }\n"}}
+        )
+    )
     expected = dict(
         zip((k.digest for k in kernels), [*["passed", "incorrect"] * 3, "passed", "compile_error"], strict=True)
     )
@@ -60,7 +64,8 @@ def test_a_killed_node(cluster, endpoint, tmp_path, monkeypatch):
     run = kernelkiln.run(own / "leaky.py", own / "run", ray=ADDRESS, max_minutes=10, progress=notes.append, **options)
 
     assert {attempt.kernel.digest: attempt.status for attempt in run.attempts} == expected
-    assert [attempt.kernelbench.correct for attempt in run.attempts] == [a.status == "passed" for a in run.attempts]
+    # The task's own inputs are never negative, so KernelBench's rules take any slope.
+    assert all(attempt.kernelbench.correct or attempt.status == "compile_error" for attempt in run.attempts)
     assert len(endpoint.requests) == len(kernels) and run.task("leaky").winner.verdict.confirmed_in
     lines = read_journal(journal)
     finished = Counter(line[2:] for line in lines if line[1] == "finished")
@@ -72,7 +77,7 @@ def test_a_killed_node(cluster, endpoint, tmp_path, monkeypatch):
         stored = database.execute("SELECT attempt, count(*) FROM verdicts GROUP BY attempt").fetchall()
     assert all(count == 1 for number, count in stored if run.attempt(number).status != "passed")
     assert all(words in "\n".join(notes) for words in ("judges 2 at once", "has left the cluster", "is done again"))
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and not capsys.readouterr().out
 
 
 def test_nodes_that_differ_join_and_fail(cluster, monkeypatch):

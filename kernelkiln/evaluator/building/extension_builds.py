@@ -6,7 +6,7 @@ import hashlib
 import shutil
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from kernelkiln.evaluator.building.caching import cache_folder, key_of, publish, publishing, read_folder
@@ -49,10 +49,13 @@ class ExtensionBuilds:
     def toolchain(self) -> str:
         return self._toolchain[0]
 
-    def pack(self, extensions: Iterable[Extension]) -> Packed:
+    def pack(self, extensions: Sequence[Extension]) -> Packed:
         """Of those that have been built, or have failed to."""
-        errors = {key: built.error for key, built in self._failed.copy().items()}
-        return {key: errors.get(key) or read_folder(self._folder(key)) for key in map(self._key, extensions)}
+        keys = [self._key(extension) for extension in extensions]
+        errors = {key: self._failed[key].error for key in keys if key in self._failed}
+        # The proof that the fault is the kernel's own.
+        keys += [self._key(_empty_extension(_has_cuda(one))) for one in extensions if self._key(one) in errors]
+        return {key: errors.get(key) or read_folder(self._folder(key)) for key in keys}
 
     def unpack(self, packed: Packed) -> None:
         for key, found in packed.items():

@@ -87,7 +87,9 @@ class Scorer:
             expected = reference(*inputs)
             self._bench.synchronize()
         except Exception as error:
-            return f"the reference fails, with every tensor cast to {self._precision}. {describe(error)}"
+            # KernelBench goes on to time the reference, fails again, and records that the sample did not compile.
+            why = f"The reference fails, with every tensor cast to {self._precision}. {describe(error)}"
+            raise Refusal("crashed", why) from None
         try:
             output = sample(*inputs)
             self._bench.synchronize()

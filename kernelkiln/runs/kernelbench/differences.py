@@ -67,5 +67,5 @@ def _why_speeds_differ(entry: Entry, score: Score, kind: Kind) -> str:
     return (
         f"{both} Its timer counts the host's time between launches, and gives {figure(score.time_us)} µs against "
         f"eager's {figure(score.eager_us)}. Device time is {own_us} µs against "
-        f"{figure(entry.rivals and entry.rivals.eager_us)}."
+        f"{figure(entry.rivals.eager_us if entry.rivals else None)}."
     )

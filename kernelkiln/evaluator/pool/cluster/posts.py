@@ -62,10 +62,13 @@ def connected(address: str) -> Iterator[None]:
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # Ray's would leave before the replies that have come are stored
+    # Ray has no option against printing a lost node's whole log. A release without this flag only prints more.
+    vars(ray._private.worker)["_worker_logs_enabled"] = False
     try:
         yield
     finally:
         ray.shutdown()
+        vars(ray._private.worker)["_worker_logs_enabled"] = True
 
 
 def live_nodes() -> list[Node]:

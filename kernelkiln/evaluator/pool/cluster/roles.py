@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-import kernelkiln
+from kernelkiln import errors
 from kernelkiln.evaluator.building import parcels
 from kernelkiln.evaluator.building.builds import Builds
 from kernelkiln.evaluator.building.parcels import Parcel
@@ -32,7 +32,7 @@ class Offer(Record):
 @functools.cache
 def code_digest() -> str:
     """Installs from two commits can have one version number."""
-    package = Path(kernelkiln.__file__).parent
+    package = Path(errors.__file__).parent
     files = sorted(file for part in JUDGING_PARTS for file in (package / part).rglob("*"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.suffix in SOURCE_SUFFIXES)).hexdigest()
 
