@@ -36,14 +36,14 @@ class Cluster:
     def __init__(self, folder):
         self._folder, self._nodes = folder, {}
 
-    def start(self, name, cpus=1, gpus=1, hidden=None, **variables):
+    def start(self, name, cpus=1, gpus=1, hidden=None, memory=2**34, **variables):
         """The first is the head. Each has its own cache, and the others cannot see into the folder `hidden`."""
         number = len(self._nodes) + 1
         (own := self._folder / name).mkdir()
         command = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats"]
         command += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--object-store-memory={OBJECT_STORE_BYTES}"]
         command += [f"--node-ip-address=127.0.0.{number}", f"--min-worker-port={20000 + 1000 * number}"]
-        command += [f"--max-worker-port={20999 + 1000 * number}"]
+        command += [f"--max-worker-port={20999 + 1000 * number}", f"--memory={memory}"]
         if number == 1:
             command += ["--head", "--include-dashboard=false", f"--temp-dir={self._folder / 'ray'}"]
         else:

@@ -9,10 +9,10 @@ from kernelkiln.evaluator.building.parcels import Parcel
 from kernelkiln.evaluator.pool.cluster.roles import Offer, Role
 from kernelkiln.evaluator.pool.jobs import kernels_of
 
+PARCEL_BYTES = 2**20
+
 
 class ScriptedReferee(Role):
-    seconds = 0
-
     def code(self):
         return os.environ.get("CODE") or super().code()
 
@@ -22,18 +22,16 @@ class ScriptedReferee(Role):
         return Offer(machine=self.pool.machine, toolchain="scripted")
 
     def perform(self, job, built):
-        time.sleep(self.seconds)
+        time.sleep(float(os.environ.get("JOB_SECONDS", 0)))
         if any("fatal" in kernel.files["kernel.cu"] for kernel in kernels_of(job)):
             os._exit(1)
         return self.pool.perform(job)
 
 
 class ScriptedWorkshop(Role):
-    seconds, parcel_bytes = 0, 0
-
     def open(self, gpu, for_real):
         return os.environ.get("RELEASE", "scripted")
 
     def build(self, job):
-        time.sleep(self.seconds)
-        return [Parcel("scripted", None, None, {"key": bytes(self.parcel_bytes)}, {}, {}, ()) for _ in kernels_of(job)]
+        time.sleep(float(os.environ.get("BUILD_SECONDS", 0)))
+        return [Parcel("scripted", None, None, {"key": bytes(PARCEL_BYTES)}, {}, {}, ()) for _ in kernels_of(job)]

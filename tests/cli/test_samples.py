@@ -50,7 +50,11 @@ def test_problems_and_samples_without_a_file_count_as_failed(command, machine, o
     done = command(
         "eval", checkout, write_samples(tmp_path / "s", "level_1_problem_1_sample_0", "level_1_problem_2_sample_1")
     )
-    rows = {line.split()[0]: line.split()[1] for line in done.out.splitlines() if line.startswith(("pass@", "fast_0 "))}
+    rows = {
+        line.split()[0]: line.split()[1]
+        for line in done.out.splitlines()
+        if line.strip().startswith(("pass@", "fast_0 "))
+    }
     assert rows == {"pass@1": "25.0%", "pass@2": "50.0%", "fast_0": "25.0%"}
     assert "Tasks that have no sample, and count as failed: 2." in done.out and done.status == 1
 

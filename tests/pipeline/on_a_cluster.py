@@ -76,7 +76,7 @@ def test_a_killed_node(cluster, endpoint, tmp_path, monkeypatch, capsys):
     with contextlib.closing(sqlite3.connect(own / "run/run.sqlite")) as database:
         stored = database.execute("SELECT attempt, count(*) FROM verdicts GROUP BY attempt").fetchall()
     assert all(count == 1 for number, count in stored if run.attempt(number).status != "passed")
-    assert all(words in "\n".join(notes) for words in ("judges 2 at once", "has left the cluster", "is done again"))
+    assert all(words in "\n".join(notes) for words in ("judges 2 at once", "was lost during a job")), notes
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and not capsys.readouterr().out
 
 

@@ -1,12 +1,14 @@
 """Runs under KernelBench's protocol, with scripted verdicts and scores."""
 
 import csv
+import http.client
 import io
 import itertools
 import json
 import statistics
 
 import pytest
+from browsers import serving
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import reply_with
@@ -72,8 +74,11 @@ def test_every_view_has_them(sampled, command, tmp_path):
     assert sorted(row["kernelbench_speedup"] for row in rows if row["task"] == "3_Relu") == ["10.0", "2.0"]
     refused = next(attempt for attempt in sampled.attempts if attempt.status == "incorrect")
     assert "By KernelBench's rules: correct, 10.00x eager" in command("show", "run", refused.id).out
-    assert command("show", "run", "--html", "page.html").status == 0
-    assert all(words in (tmp_path / "page.html").read_text() for words in ("pass@2", "fast_1.5", "10.00x eager"))
+    with serving(tmp_path / "run") as server:
+        for path, words in (("/", "fast_1.5"), (f"/view/attempt-{refused.id}", "10.00x eager")):
+            connection = http.client.HTTPConnection(*server.server_address)
+            connection.request("GET", path)
+            assert words in connection.getresponse().read().decode()
 
 
 def test_samples_are_independent_untuned_and_scored_even_when_alike(search, endpoint):

@@ -13,7 +13,7 @@ from kernelkiln.runs.reader import open_board
 from kernelkiln.runs.shapes import shapes_data
 from kernelkiln.runs.store import Store, write_run
 
-FORMAT_3 = CHECKOUT / "tests/data/format-3.sqlite"
+FORMAT_5 = CHECKOUT / "tests/data/format-5.sqlite"
 
 
 def test_a_run_in_format_1_opens_whole():
@@ -41,7 +41,7 @@ def test_a_run_in_format_2_opens_whole():
 
 
 def test_a_run_in_format_3_opens_whole():
-    run = open_run(FORMAT_3)
+    run = open_run(CHECKOUT / "tests/data/format-3.sqlite")
     assert [(attempt.origin, attempt.status) for attempt in run.attempts] == [("seed", "passed"), ("model", "passed")]
     assert run.attempt(2).prompt and run.attempt(2).reply and run.attempt(2).time_us == pytest.approx(54.41, abs=0.01)
 
@@ -56,11 +56,24 @@ def test_a_run_in_format_4_opens_whole():
     assert set(starts) == {b"\x7fELF"} and len(cubins.files) == 2 * len(starts)
 
 
+def test_a_run_in_format_5_opens_whole():
+    """Its verdicts and scores are scripted."""
+    run = open_run(FORMAT_5)
+    assert [part.problem for part in run.tasks.values()] == [(1, 3), (1, 12), (1, 20), (2, 3)]
+    assert [attempt.kernelbench and attempt.kernelbench.speedup for attempt in run.attempts[:4]] == [
+        10,
+        1.25,
+        None,
+        0.8,
+    ]
+    assert run.settings.protocol == "kernelbench" and all(attempt.prompt and attempt.reply for attempt in run.attempts)
+
+
 def test_stored_entries_are_what_this_version_works_out():
     """If this fails, raise ENTRY_VERSION, and let a writer open the file."""
-    with contextlib.closing(sqlite3.connect(FORMAT_3)) as database:
+    with contextlib.closing(sqlite3.connect(FORMAT_5)) as database:
         rows = database.execute("SELECT version, record, shapes FROM entries ORDER BY attempt").fetchall()
-    for (version, record, shapes), attempt in zip(rows, open_run(FORMAT_3).attempts, strict=True):
+    for (version, record, shapes), attempt in zip(rows, open_run(FORMAT_5).attempts, strict=True):
         fresh = Entry.of(attempt).model_dump_json(exclude_defaults=True), json.dumps(shapes_data(attempt.verdict))
         assert version == ENTRY_VERSION
         assert list(map(rounded, (record, shapes))) == list(map(rounded, fresh))
@@ -70,7 +83,7 @@ def rounded(text):
     return json.loads(text, parse_float=lambda digits: f"{float(digits):.9g}")
 
 
-@pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.parametrize("number", [1, 2, 3, 4])
 def test_a_writer_migrates_an_earlier_format_and_loses_nothing(tmp_path, number):
     def layout(folder):
         with contextlib.closing(sqlite3.connect(folder / "run.sqlite")) as database:

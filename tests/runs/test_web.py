@@ -42,7 +42,7 @@ def test_the_server_answers_this_machine_alone_and_gives_no_file(tmp_path):
         assert get(server) == get(server, "/version") == 503
 
 
-@pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.parametrize("number", [1, 2, 3, 4, 5])
 def test_every_view_of_every_format_is_in_its_file_and_the_run_is_unchanged(tmp_path, number):
     file = shutil.copy(CHECKOUT / f"tests/data/format-{number}.sqlite", tmp_path / "old.sqlite")
     before, board = file.read_bytes(), open_board(file)
