@@ -95,7 +95,8 @@ class Post:
         if self.gone.is_set():
             raise Lost
         try:
-            answer = ray.get(getattr(self._actor, method).remote(*arguments))
+            # While one `ray.get` fetches a large answer from another node, the next to return waits holding the GIL.
+            answer = getattr(self._actor, method).remote(*arguments).future().result()
         except RayTaskError as error:
             raise SetupError(str(error.cause) if isinstance(error.cause, SetupError) else _last_line(error)) from None
         except RayError as error:
