@@ -106,7 +106,7 @@ def test_a_signal_keeps_the_reply_blames_no_kernel_and_leaves_no_worker(endpoint
     assert sorted(a.status for a in kernelkiln.open_run(tmp_path / "run").attempts) == ["needs_build", "needs_reply"]
 
 
-@pytest.mark.parametrize("pages", [16, 24, 34])
+@pytest.mark.parametrize("pages", [20, 28, 38])
 def test_a_full_disk_stops_the_run_whole(search, endpoint, tmp_path, monkeypatch, pages):
     endpoint.improvise = lambda _: replies(50)[0]
     connect = sqlite3.connect

@@ -144,10 +144,11 @@ def test_only_a_tile_run_of_the_built_in_task_gets_the_tile_seed(tmp_path):
         return [seed.kernel.language for seed in request.seeds["softmax"]]
 
     assert (seeds("softmax", "cuda"), seeds("softmax", "Tile")) == (["cuda"], ["cuda", "tile"])
+    assert "tile" not in seeds("softmax", "triton")
     (tmp_path / "softmax.py").write_text(LEAKY.source)
     assert seeds(tmp_path / "softmax.py", "tile") == []
     with pytest.raises(InputError, match="language"):
-        seeds("softmax", "triton")
+        seeds("softmax", "fortran")
 
 
 def test_both_languages_are_ranked_together_and_each_refines_its_own(search, endpoint):

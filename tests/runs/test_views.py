@@ -16,6 +16,7 @@ from kernelkiln.cli import show
 from kernelkiln.records import Kernel
 from kernelkiln.runs import dossier, screens
 from kernelkiln.runs.reader import Reader
+from kernelkiln.runs.spreadsheet import SCORE_COLUMNS
 from kernelkiln.runs.tables import figure, share
 from kernelkiln.runs.terminal import table
 
@@ -158,6 +159,8 @@ def test_json_and_csv_carry_the_same_facts(tmp_path, shown):
         assert json.loads(shown(tmp_path, str(data["id"]), as_json=True)).items() >= data.items()
         data["low_us"], data["high_us"] = data.pop("interval_us") or (None, None)
         data["marks"] = "; ".join(data["marks"])
+        score = data.pop("kernelbench") or {}
+        data |= {f"kernelbench_{column}": score.get(column) for column in SCORE_COLUMNS}
         assert row == {name: "" if value is None else str(value) for name, value in data.items() if name != "shapes"}
     flags = [(data["confirmed"], data["recorded"], data["emulated"]) for data in attempts]
     assert [flags[n - 1] for n in (3, 9, 12)] == [(True, False, False), (False, True, False), (False, False, True)]
