@@ -22,9 +22,10 @@ SIGNS_OF_DAMAGE = (LookupError, ValueError, TypeError, AttributeError)
 class Database:
     def __init__(self, file: Path, writer: bool = False) -> None:
         self.folder, self._file = file.parent, file
-        with self._translated_errors():
+        with self._translated_errors(), contextlib.ExitStack() as on_failure:
             # The default rollback journal stays: WAL does not work on NFS.
             self._db = sqlite3.connect(file, timeout=BUSY_SECONDS, isolation_level=None)
+            on_failure.callback(self._db.close)  # a script that stops halfway would keep the file locked
             self._db.row_factory = sqlite3.Row
             self._db.execute("PRAGMA foreign_keys = ON")
             if writer and not self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
@@ -42,6 +43,7 @@ class Database:
             for later in range(version + 1, FORMAT + 1) if writer else ():
                 self._apply(f"format_{later}.sql", later)
             self.format: int = FORMAT if writer else version
+            on_failure.pop_all()
 
     def __enter__(self) -> Self:
         return self

@@ -106,9 +106,7 @@ def test_a_signal_keeps_the_reply_blames_no_kernel_and_leaves_no_worker(endpoint
     assert sorted(a.status for a in kernelkiln.open_run(tmp_path / "run").attempts) == ["needs_build", "needs_reply"]
 
 
-@pytest.mark.parametrize("pages", [20, 28, 38])
-def test_a_full_disk_stops_the_run_whole(search, endpoint, tmp_path, monkeypatch, pages):
-    endpoint.improvise = lambda _: replies(50)[0]
+def fill_the_disk(search, monkeypatch, pages):
     connect = sqlite3.connect
 
     def on_a_small_disk(*arguments, **options):
@@ -119,6 +117,19 @@ def test_a_full_disk_stops_the_run_whole(search, endpoint, tmp_path, monkeypatch
     with monkeypatch.context() as patch, pytest.raises(SetupError, match="disk is full"):
         patch.setattr(sqlite3, "connect", on_a_small_disk)
         search(attempts=8, patience=0)
+
+
+def test_a_disk_too_full_to_start_a_run_costs_no_reply(search, endpoint, monkeypatch):
+    endpoint.improvise = lambda _: replies(50)[0]
+    fill_the_disk(search, monkeypatch, pages=8)
+    assert not endpoint.requests
+    assert len(search(attempts=2, patience=0).attempts) == len(endpoint.requests) == 2
+
+
+@pytest.mark.parametrize("pages", [20, 28, 38])
+def test_a_full_disk_stops_the_run_whole(search, endpoint, tmp_path, monkeypatch, pages):
+    endpoint.improvise = lambda _: replies(50)[0]
+    fill_the_disk(search, monkeypatch, pages)
     stored = [attempt.reply for attempt in kernelkiln.open_run(tmp_path / "run").attempts if attempt.reply]
     asked = len(endpoint.requests)
     assert [attempt.reply for attempt in search().attempts[: len(stored)]] == stored
