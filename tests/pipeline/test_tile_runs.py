@@ -144,7 +144,7 @@ def test_only_a_tile_run_of_the_built_in_task_gets_the_tile_seed(tmp_path):
         return [seed.kernel.language for seed in request.seeds["softmax"]]
 
     assert (seeds("softmax", "cuda"), seeds("softmax", "Tile")) == (["cuda"], ["cuda", "tile"])
-    assert "tile" not in seeds("softmax", "triton")
+    assert seeds("softmax", "triton") == ["cuda"]
     (tmp_path / "softmax.py").write_text(LEAKY.source)
     assert seeds(tmp_path / "softmax.py", "tile") == []
     with pytest.raises(InputError, match="language"):
