@@ -4,14 +4,17 @@
 
 CHECKOUT is KernelBench's repository. PAIRS.tsv is as for `eval --list`, and names single files. Its evaluator runs
 them with no sandbox, so give only kernels that you trust. The status is 1 if the two differ on any outcome.
+
+Its builds take about a minute each. They go side by side, unless TORCH_EXTENSIONS_DIR names a folder to keep them in.
 """
 
-import json
+import multiprocessing
 import os
-import subprocess
+import runpy
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -27,6 +30,8 @@ TRIALS = {"num_correct_trials": 5, "num_perf_trials": 100, "measure_performance"
 SECONDS, BUILD_SECONDS = 180, 600
 # It imports these to reach models, which is not done here.
 UNUSED = ("dotenv", "litellm", "openai", "requests", "tqdm")
+BUILDS = "TORCH_EXTENSIONS_DIR"
+PROCESSES = multiprocessing.get_context("forkserver")
 FAILED = Score(compiled=False, correct=False, reason="Its evaluator gave no result.")
 
 
@@ -52,57 +57,72 @@ def evaluate(checkout: Path, task: Path, kernel: Path, precision: str = "fp32") 
     return Score(compiled=found.compiled, correct=found.correctness, reason=str(found.metadata), **times)
 
 
-def in_new_process(folder: Path, seconds: float, *arguments: object) -> None:
+def save_score(checkout: Path, task: Path, kernel: Path, file: Path) -> None:
+    file.write_text(evaluate(checkout, task, kernel).model_dump_json())
+
+
+def work_in(folder: Path, work: Callable[..., object], *arguments: object) -> None:
+    os.environ.setdefault(BUILDS, str(folder))
+    os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # for ninja
+    os.chdir(folder)
+    with Path("output").open("w") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+    work(*arguments)
+
+
+def in_new_process(folder: Path, seconds: float, work: Callable[..., object], *arguments: object) -> None:
     folder.mkdir(exist_ok=True)
-    path = os.pathsep.join([os.environ["PATH"], sysconfig.get_path("scripts")])  # for ninja
-    environment = os.environ | {"TORCH_EXTENSIONS_DIR": str(folder), "PATH": path}
-    command = ["timeout", "--signal=KILL", str(seconds), sys.executable, *map(str, arguments)]
-    subprocess.run(command, env=environment, cwd=folder, capture_output=True)
+    (process := PROCESSES.Process(target=work_in, args=(folder, work, *arguments))).start()
+    process.join(seconds)
+    process.kill()
+    process.join()
 
 
-def their_scores(checkout: Path, pairs: list[tuple[Path, Path]], top: Path) -> list[Score]:
-    """The builds go side by side, and the scoring one at a time."""
-    folders = [top / str(number) for number in range(len(pairs))]
+def build_all(kernels: list[Path], folders: list[Path]) -> None:
+    def build(kernel: Path, folder: Path) -> None:
+        in_new_process(folder, BUILD_SECONDS, runpy.run_path, str(kernel))
+
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        list(threads.map(lambda folder, pair: in_new_process(folder, BUILD_SECONDS, pair[1]), folders, pairs))
-    scores = []
-    for folder, pair in zip(folders, pairs, strict=True):
-        in_new_process(folder, SECONDS, Path(__file__).resolve(), "--theirs", checkout, *pair, file := folder / "score")
-        scores.append(Score(**json.loads(file.read_text())) if file.exists() else FAILED)
-    return scores
+        list(threads.map(build, kernels, folders))
+
+
+def their_score(checkout: Path, task: Path, kernel: Path, folder: Path) -> Score:
+    in_new_process(folder, SECONDS, save_score, checkout, task, kernel, file := folder / "score")
+    return Score.model_validate_json(file.read_text()) if file.exists() else FAILED
 
 
 def outcome(score: Score) -> str:
     return "correct" if score.correct else "not correct" if score.compiled else "not compiled"
 
 
-def main(checkout: Path, listed: Path) -> int:
+def main(checkout: Path, listed: Path, top: Path) -> int:
     pairs = [(task.resolve(), kernel.resolve()) for task, kernel in read_pairs(listed)]
-    judged = list(judge_pairs(pairs, DEFAULT_TIMEOUT, None, scores=True))
-    if not any(score for _, score in judged):
-        sys.exit("Nothing was scored: this needs a GPU.")
-    with tempfile.TemporaryDirectory() as top:
-        scores = their_scores(checkout.resolve(), pairs, Path(top))
+    folders = [top / str(number) for number in range(len(pairs))]
+    PROCESSES.set_forkserver_preload(["torch"])
+    if BUILDS not in os.environ:
+        build_all([kernel for _, kernel in pairs], folders)
     rows, differing = [], []
-    for (_, kernel), (verdict, ours), theirs in zip(pairs, judged, scores, strict=True):
-        ours = ours or FAILED
-        speeds = {"their speedup": figure(theirs.speedup, "x"), "our column's": figure(ours.speedup, "x")}
+    judged = judge_pairs(pairs, DEFAULT_TIMEOUT, None, scores=True)
+    for (task, kernel), folder, (verdict, ours) in zip(pairs, folders, judged, strict=True):
+        if not ours:
+            sys.exit(f"{kernel.name} was not scored, which takes a GPU and a task that runs. {verdict.reason}")
+        theirs = their_score(checkout, task, kernel, folder)
+        print(f"{kernel.stem}\n  theirs: {theirs}\n  ours: {ours}\n  the judge: {verdict.reason}", file=sys.stderr)
         rows.append(
             {"kernel": kernel.stem, "theirs": outcome(theirs), "our column": outcome(ours)}
-            | speeds
-            | {"the judge": verdict.status}
+            | {"their speedup": figure(theirs.speedup, "x"), "our column's": figure(ours.speedup, "x")}
+            | {"the judge": verdict.status, "its speedup": figure(verdict.speedup, "x")}
         )
-        if outcome(ours) != outcome(theirs):
-            differing.append(f"{kernel.stem}\n  theirs: {theirs.reason}\n  ours: {ours.reason}")
-    print(table(rows), *differing, f"The outcomes agree on {len(rows) - len(differing)} of {len(rows)}.", sep="\n")
+        differing += [kernel.stem] * (outcome(ours) != outcome(theirs))
+    print(table(rows), f"The outcomes agree on {len(rows) - len(differing)} of {len(rows)}.", sep="\n")
+    if differing:
+        print(f"They differ on {', '.join(differing)}.")
     return bool(differing)
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["--theirs", checkout, task, kernel, out]:
-            Path(out).write_text(evaluate(Path(checkout), Path(task), Path(kernel)).model_dump_json())
-        case [checkout, listed]:
-            sys.exit(main(Path(checkout), Path(listed)))
-        case _:
-            sys.exit(__doc__)
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]), Path(scratch)))
