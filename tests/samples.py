@@ -10,6 +10,7 @@ from kernelkiln.runs.store import write_run
 CHECKOUT = Path(__file__).parent.parent
 REAL_RUN = CHECKOUT / "runs/h200"
 TRAINING_RUN = CHECKOUT / "runs/h200-training"
+TILE_RUN = CHECKOUT / "runs/tile"
 ENVIRONMENT = Environment(gpu=known_gpu("H100"), torch="2", triton=None, nvrtc="13", driver_cuda="13")
 
 LEAKY_SOURCE = """\

@@ -26,7 +26,7 @@ from kernelkiln.runs.store import open_run
 TAKEN_NAMES = {"torch", "cuda", "nvidia", "numpy", "triton", "kernelkiln", *sys.stdlib_module_names}
 PACKAGE_NAMES = ("refresh_weights", "set_strict")
 TILE_NOTE = (
-    "It is CUDA Tile C++, and carries its cubins. Where a call needs another, as on another architecture, "
+    "is CUDA Tile C++, and carries its cubins. Where a call needs another, as on another architecture, "
     "that takes nvcc 13.3 or newer; without it the reference runs."
 )
 
@@ -192,6 +192,7 @@ class _Job:
 
     def _build(self, operation: Operation, entry: Entry) -> None:
         for shipped in entry.kernels:
+            it = f"Attempt {shipped.attempt.id}" if entry.kernels[1:] else "It"
             try:
                 if not self.evaluator or self.evaluator.missing_compiler:
                     raise SetupError("this machine has no NVRTC.")
@@ -203,17 +204,17 @@ class _Job:
                 if files := next(stored, {}):  # all that the run has, since none could be picked out
                     operation.binaries |= {f"{CUBINS}/{path}": content for path, content in files.items()}
                 else:
-                    operation.notes.append(f"It carries no binaries, and compiles at its first call: {error}")
+                    operation.notes.append(f"{it} carries no binaries, and compiles at its first call: {error}")
                 continue
             operation.binaries |= files
             if shipped.kernel.form != "native" and not files:
                 tools = "nvcc for an extension, or a C compiler for Triton"
-                operation.notes.append(f"It is built at its first call, which takes {tools}.")
+                operation.notes.append(f"{it} is built at its first call, which takes {tools}.")
             elif shipped.kernel.language == "tile":
-                operation.notes.append(TILE_NOTE)
+                operation.notes.append(f"{it} {TILE_NOTE}")
             elif shipped.kernel.form == "native" and nvrtc != entry.environment.nvrtc:
                 operation.notes.append(
-                    f"Its cubins are from NVRTC {nvrtc}; it was measured with {entry.environment.nvrtc}."
+                    f"{it} has cubins from NVRTC {nvrtc}, and was measured with {entry.environment.nvrtc}."
                 )
         if entry.task.ranges and not any(case.ranges for case in operation.spec.cases):
             operation.notes.append(

@@ -82,7 +82,8 @@ def next_steps(run: Board) -> list[str]:
     if count := waiting["needs_build"]:
         steps.append(f"{_waits(count, 'kernel')} to be built and judged. To go on: {resume}")
     if count := waiting["needs_gpu"]:
-        steps.append(f"{_waits(count, 'kernel')} for a GPU. Copy the folder to a machine with one, and there: {resume}")
+        where = "On a machine with one" if run.environment else "Copy the folder to a machine with one, and there"
+        steps.append(f"{_waits(count, 'kernel')} for a GPU. {where}: {resume}")
     if count := sum(awaits_score(entry) and entry.status != "needs_reply" for entry in sampled):
         steps.append(
             f"{_waits(count, 'sample')} to be scored by KernelBench's rules. On a machine with a GPU: {resume}"

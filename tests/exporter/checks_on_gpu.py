@@ -94,28 +94,61 @@ def operation(package, name, sizes, ragged):
     assert [found.category for found in caught].count(package.FallbackWarning) == 1
 
 
-def losses(softmax, way="eager", steps=200):
-    """Of a mixture of 512 experts, fitted to batches of 128."""
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model = torch.nn.Sequential(torch.nn.Linear(32, 512), softmax, torch.nn.Linear(512, 8))
-        inputs = torch.randn(steps, 128, 32)
-        targets = (inputs @ torch.randn(32, 8) / 6).tanh()
-    optimiser, curve = torch.optim.Adam(model.parameters(), 0.02), []
+def curve_of(model, loss_of, batches, rate, way):
+    optimiser, curve = torch.optim.Adam(model.parameters(), rate), []
     run = torch.compile(model, fullgraph=True) if way == "compiled" else model
-    for x, target in zip(inputs, targets, strict=True):
+    for x, target in batches:
         optimiser.zero_grad()
-        (loss := (run(x) - target).square().mean()).backward()
+        (loss := loss_of(run(x), target).mean()).backward()
         optimiser.step()
         curve.append(loss.item())
     return torch.tensor(curve)
 
 
-def training(package):
+def losses(softmax, sizes, way="eager", steps=200):
+    """Of a mixture of experts. `sizes` are those of a batch and of the mixture."""
+    torch.manual_seed(0)
+    batch, experts = sizes
+    with torch.device("cuda"):
+        model = torch.nn.Sequential(torch.nn.Linear(32, experts), softmax, torch.nn.Linear(experts, 8))
+        inputs = torch.randn(steps, batch, 32)
+        targets = (inputs @ torch.randn(32, 8) / 6).tanh()
+    return curve_of(model, lambda y, target: (y - target).square(), zip(inputs, targets, strict=True), 0.02, way)
+
+
+def training(package, sizes=(128, 512)):
     package.set_strict()
-    expected = losses(package.softmax.reference.Model())
+    expected = losses(package.softmax.reference.Model(), sizes)
     assert expected[-1] < expected[0] / 5
     for way in ("eager", "compiled"):
-        apart = float((losses(package.softmax.Model(), way) / expected - 1).abs().max())
+        apart = float((losses(package.softmax.Model(), sizes, way) / expected - 1).abs().max())
         print(f"{way}: the loss goes from {expected[0]:.4f} to {expected[-1]:.4f}, and at most {apart:.1e} apart")
         assert apart < 1e-3
+
+
+class NextToken(torch.nn.Module):
+    """Of 16 texts of 8 tokens, which gives the norm and the loss their small shapes."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.embed, self.norm, self.head = torch.nn.Linear(32, 512), norm, torch.nn.Linear(512, 32000)
+
+    def forward(self, x):
+        return self.head(self.norm(self.embed(x).bfloat16()).float().view(16, 8, 512).mean(1)).bfloat16()
+
+
+def token_losses(layernorm, cross_entropy, way="eager", steps=60):
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model, batch = NextToken(layernorm.Model(512).bfloat16()), (torch.randn(128, 32), torch.randint(32000, (16,)))
+    return curve_of(model, cross_entropy.Model(), [batch] * steps, 1e-3, way)
+
+
+def training_on_tokens(package):
+    package.set_strict()
+    expected = token_losses(package.layernorm.reference, package.cross_entropy.reference)
+    assert expected[-1] < expected[0] / 5
+    for way in ("eager", "compiled"):
+        apart = float((token_losses(package.layernorm, package.cross_entropy, way) - expected).abs().max())
+        print(f"{way}: the loss goes from {expected[0]:.4f} to {expected[-1]:.4f}, and at most {apart:.1e} apart")
+        assert apart < 1 / 32  # one rounding of a logit between 4 and 8, in bfloat16

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from exported import as_winner, run_alone
-from samples import AFFINE, LEAKY, OTHER_FORMS, REAL_RUN, TRAINING_RUN, judge, kernel, run_with_seeds
+from samples import AFFINE, LEAKY, OTHER_FORMS, REAL_RUN, TILE_RUN, TRAINING_RUN, judge, kernel, run_with_seeds
 
 import kernelkiln
 
@@ -40,6 +40,22 @@ def test_a_real_winner_holds_up_without_kernelkiln(tmp_path, run, name, ragged):
 def test_a_model_trains_along_the_references_loss_curve(tmp_path, run):
     script = "import checks_on_gpu, winners\nchecks_on_gpu.training(winners)"
     print(output := run_alone(script, installed(run, tmp_path, "softmax"), HERE, cwd=tmp_path / "site"))
+    assert output.count("apart") == 2
+
+
+@pytest.mark.parametrize(
+    ("tasks", "check"),
+    [
+        (["layernorm", "cross_entropy"], "training_on_tokens(winners)"),
+        # The shape at which its Tile kernel does both passes.
+        (["softmax"], "training(winners, (4099, 3001))"),
+    ],
+    ids=["forward only", "with a backward"],
+)
+def test_tile_kernels_train_without_their_compiler(tmp_path, monkeypatch, tasks, check):
+    monkeypatch.setenv("KERNELKILN_NVCC", os.fspath(tmp_path / "none"))
+    script = f"import checks_on_gpu, winners\nchecks_on_gpu.{check}"
+    print(output := run_alone(script, installed(TILE_RUN, tmp_path, *tasks), HERE, cwd=tmp_path / "site"))
     assert output.count("apart") == 2
 
 

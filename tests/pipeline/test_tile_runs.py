@@ -10,7 +10,7 @@ from exported import on_stand_in_gpu, run_alone, won
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
-from samples import LEAKY, judge, reply_with, tile_kernel
+from samples import LEAKY, TILE_RUN, judge, reply_with, tile_kernel
 from scripted_pool import outcome, replies
 
 import kernelkiln
@@ -193,3 +193,10 @@ def test_settings_are_built_nearest_first_and_each_once(sizes):
     settings = list(nearest_first(lambda _: knobs))
     assert len({frozenset(setting.items()) for setting in settings}) == len(settings) == torch.tensor(sizes).prod()
     assert list(map(len, settings)) == sorted(map(len, settings))
+
+
+def test_an_export_of_both_languages_says_which_kernel_is_in_tile(without_gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr("kernelkiln.exporter.package.Evaluator", lambda: contextlib.nullcontext(without_gpu))
+    written = kernelkiln.export(TILE_RUN, tmp_path / "out", ["softmax", "layernorm"], test=False)
+    said = [note.partition(" is CUDA Tile C++")[0] for note in written.notes if "Tile C++" in note]
+    assert said == ["softmax: Attempt 11", "layernorm: It"]
