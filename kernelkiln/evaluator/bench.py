@@ -8,7 +8,7 @@ import math
 import os
 import shutil
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from kernelkiln.evaluator import loading
 from kernelkiln.evaluator.exchange import Window
 from kernelkiln.evaluator.memory import KERNELS_SHARE_OF_MEMORY
+from kernelkiln.evaluator.timing.clearing import Clearing
 from kernelkiln.evaluator.timing.stopwatch import EventStopwatch, Stopwatch, TracingStopwatch
 from kernelkiln.records import JUDGE_VERSION, Environment, Gpu, LaunchFacts
 from kernelkiln.records.findings import MAX_KERNEL_NAME
@@ -40,6 +41,7 @@ class GpuBench:
         self.backend: Backend = GpuBackend()
         self._shared: Any = None
         self._opened: Any = None
+        self._clearing = Clearing()
 
     def environment(self) -> Environment | None:
         """None where torch sees no GPU."""
@@ -67,10 +69,11 @@ class GpuBench:
 
         It comes from the driver: torch would share a whole block of its allocator, answers and all.
         """
-        torch.cuda.empty_cache()
-        if self._shared is not None:
-            check(self._driver.cuMemFree(self._shared))
-            self._shared = None
+        with self._freeing():
+            torch.cuda.empty_cache()
+            if self._shared is not None:
+                check(self._driver.cuMemFree(self._shared))
+                self._shared = None
         self._shared = check(self._driver.cuMemAlloc(size))
         handle = check(self._driver.cuIpcGetMemHandle(self._shared))
         return ctypes.string_at(handle.getPtr(), IPC_HANDLE_BYTES).hex(), self._window(int(self._shared))
@@ -84,8 +87,10 @@ class GpuBench:
 
     def close_shared(self) -> None:
         self.synchronize()
-        check(self._driver.cuIpcCloseMemHandle(self._opened))
-        torch.cuda.empty_cache()
+        with self._freeing():
+            check(self._driver.cuIpcCloseMemHandle(self._opened))
+            torch.cuda.empty_cache()
+        self.settle()  # since what is timed next may be in another process
 
     def stopwatch(self, timer: str) -> Stopwatch:
         return TracingStopwatch() if timer == "cupti" else EventStopwatch()
@@ -120,7 +125,12 @@ class GpuBench:
         """Gives back what torch has cached, if another process might lack it."""
         free, total = torch.cuda.mem_get_info()
         if free < total / 2:
-            torch.cuda.empty_cache()
+            with self._freeing():
+                torch.cuda.empty_cache()
+
+    def settle(self) -> None:
+        """Waits until the memory that this process gave back no longer slows the GPU."""
+        self._clearing.wait()
 
     def failed_launch(self) -> str | None:
         """The error that a <<<...>>> launch left behind for a check that never came."""
@@ -177,8 +187,15 @@ class GpuBench:
         with loading.tf32_set_to(precision == "tf32"):
             return 2 * PRODUCT_SIDE**3 / self._seconds(lambda: square @ square) / 1e12
 
+    @contextlib.contextmanager
+    def _freeing(self) -> Iterator[None]:
+        before = self.free_bytes()
+        yield
+        self._clearing.begin(self.free_bytes() - before)
+
     def _seconds(self, work: Callable[[], object]) -> float:
         marks: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(RATE_SAMPLES + 1)]
+        self.settle()
         for mark in marks:
             work()
             mark.record()

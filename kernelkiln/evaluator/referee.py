@@ -55,6 +55,9 @@ class Referee:
     def free_bytes(self) -> int:
         return self._bench.free_bytes()
 
+    def settle(self) -> None:
+        self._bench.settle()
+
     def find_tool(self, name: str) -> str | None:
         return self._bench.find_tool(name)
 

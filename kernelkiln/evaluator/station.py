@@ -104,6 +104,10 @@ class Station:
     def stage(self, variation: Variation) -> None:
         self.ask("stage", variation=variation)
 
+    def settle(self) -> None:
+        """Between the referee's work and a timed call."""
+        self.ask("settle")
+
     def rule(self) -> float | None:
         error: float | None = self.ask("rule", float | None)
         return error

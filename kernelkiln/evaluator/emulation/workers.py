@@ -58,7 +58,8 @@ class HostBench:
     def nothing(self, *_: object) -> None:
         pass
 
-    environment = hold = synchronize = spare_memory = failed_launch = close_shared = count_processes = nothing
+    environment = hold = synchronize = failed_launch = count_processes = nothing
+    spare_memory = settle = close_shared = nothing
 
 
 class HostReferee(Referee):

@@ -42,6 +42,7 @@ def time_turn_about(station: Station, entrants: Sequence[Entrant], case: Case, e
     station.take_case(entrants, case)
     with at_shape(case.name, "while being timed"):
         station.stage(OWN)
+        station.settle()
         walls = [_first_wall(entrant) for entrant in entrants]
         batch = SLOW_BATCH if max(wall.call_us for wall in walls) > SLOW_CALL_US else BATCH
         samples: list[list[Sample]] = [[] for _ in entrants]
@@ -72,6 +73,7 @@ def _batch(station: Station, entrants: Sequence[Entrant], case: Case, calls: int
         first = turn % len(entrants)
         for entrant in (*entrants[first:], *entrants[:first]):
             station.stage(OWN)
+            station.settle()
             entrant.call("timed_call")
             if not entrant.baseline:
                 with entrant.to_blame(), on_a_later_call():
@@ -122,6 +124,7 @@ def _timing(station: Station, entrant: Entrant, samples: list[Sample], wall: Wal
                     f"Its process reported {statistics.median(times):.1f} µs a call, but by the judge's own clock "
                     f"each keeps the GPU busy for {wall.call_us:.1f} µs. It hides work, or tampers with the timer.",
                 )
+        station.settle()
         wall = _longer_wall(entrant, wall)
     share = None if entrant.baseline else decisions.own_share(samples)
     return Timing(samples_us=times, wall_us=wall.call_us, own_share=share)

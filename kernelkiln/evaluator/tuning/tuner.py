@@ -127,6 +127,7 @@ class Tuner:
             entrant.call("checked_call", bool)
             self._station.rule()
             self._shapes = entrant.call("shapes", Shapes)
+            self._station.settle()
             return glance(entrant, calls), entrant.call("knobs", list[Knob])
         except Refusal as refusal:
             if refusal.status == "bad_task":

@@ -1,0 +1,56 @@
+"""Nothing is timed while the driver clears memory that the judge gave back."""
+
+from types import SimpleNamespace
+
+import pytest
+from samples import judge, stand_in_kernel
+
+from kernelkiln.evaluator import bench
+from kernelkiln.evaluator.station import Entrant, Station
+from kernelkiln.evaluator.timing import clearing
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Of 140 GB, with a clock that only sleeping moves."""
+    gpu = SimpleNamespace(now=5.0, free=0, cached=0)
+
+    def empty_cache():
+        gpu.free, gpu.cached = gpu.free + gpu.cached, 0
+
+    def sleep(seconds):
+        gpu.now += seconds
+
+    monkeypatch.setattr(clearing, "time", SimpleNamespace(monotonic=lambda: gpu.now, sleep=sleep))
+    monkeypatch.setattr(bench.torch.cuda, "mem_get_info", lambda: (gpu.free, 140 * 10**9))
+    monkeypatch.setattr(bench.torch.cuda, "empty_cache", empty_cache)
+    monkeypatch.setattr(bench, "GpuBackend", lambda: None)
+    return gpu
+
+
+@pytest.mark.parametrize(
+    ("free_gb", "freed_gb", "passed", "waited"),
+    [(10, [30], 0, 0.1), (10, [30, 60], 0, 0.3), (10, [30], 0.04, 0.06), (10, [30], 1, 0), (80, [30], 0, 0)],
+    ids=["once", "twice", "part way", "long ago", "enough is free"],
+)
+def test_the_wait_is_as_long_as_the_clearing_has_left(gpu, free_gb, freed_gb, passed, waited):
+    own = bench.GpuBench()
+    for size in freed_gb:
+        gpu.free, gpu.cached = free_gb * 10**9, size * 10**9
+        own.spare_memory()
+    before = gpu.now = gpu.now + passed
+    own.settle()
+    assert gpu.now - before == pytest.approx(waited)
+
+
+def test_every_timed_call_comes_straight_after_the_wait(on_stand_in, monkeypatch):
+    calls = []
+    for owner, name in ((Station, "ask"), (Entrant, "call")):
+
+        def noting(self, method, *given, real=getattr(owner, name), **named):  # noqa: B008
+            calls.append(method)
+            return real(self, method, *given, **named)
+
+        monkeypatch.setattr(owner, name, noting)
+    assert judge(on_stand_in, stand_in_kernel()).status == "passed"
+    assert {calls[place - 1] for place, method in enumerate(calls) if method == "timed_call"} == {"settle"}
