@@ -10,6 +10,7 @@ from pydantic import Field
 
 from kernelkiln.records.base import Positive, Record, Shared
 from kernelkiln.records.findings import LaunchFacts
+from kernelkiln.records.tasks import ShapeFacts
 
 # Raised when a rule or the timing changes so that earlier verdicts cannot be ranked with new ones.
 JUDGE_VERSION = 2
@@ -133,6 +134,11 @@ class Baselines(Record):
     shapes: dict[str, ShapeBaselines]
     notes: tuple[str, ...] = ()
 
+    def has_soft_floor(self, facts: ShapeFacts) -> bool:
+        """Whether float32 products set it. cuBLAS does those without tensor cores, and a kernel need not."""
+        rate = self.tflop_per_s.get("float32") if facts.precision == "float32" else None
+        return rate is not None and facts.flops / rate / 1e3 > facts.bytes_moved / self.copy_gb_per_s
+
 
 class ShapeResult(Record):
     shape: str
@@ -143,7 +149,7 @@ class ShapeResult(Record):
     fastest_baseline: Annotated[Timing | None, Shared] = None
     least_baseline_wall_us: float | None = None
     less_work: bool = False
-    """Twice it took well under the floor, so it does not do all that the reference does."""
+    """Twice it took well under the floor, so it does less than the reference, or has a cheaper way."""
     launches: Annotated[tuple[LaunchFacts, ...], Shared] = ()
     """Of the native form only."""
     diagnosis: tuple[str, ...] = ()

@@ -53,6 +53,17 @@ def test_a_few_percent_short_of_the_floor_or_of_pytorch_is_room():
     assert "little is left" in words(128, rival_us=127)
 
 
+@pytest.mark.parametrize(
+    ("flops", "expected"), [(10**11, "50 TFLOP/s, and cuBLAS 50 without"), (10**9, "Memory bounds")]
+)
+def test_matching_cublas_in_float32_leaves_room_unless_memory_is_the_bound(flops, expected):
+    facts = real().facts.shapes["large"].model_copy(update={"flops": flops})
+    baselines = real().baselines.model_copy(update={"tflop_per_s": {"float32": 50.0}})
+    result = passed(2000).results[0].model_copy(update={"floor_us": max(flops / 50e6, 126)})
+    (said,) = diagnose(result, facts, baselines)
+    assert expected in said and "little is left" not in said
+
+
 @pytest.mark.parametrize(("share", "is_named"), [(0.03, False), (1, True)])
 def test_scattered_loads_are_named_only_if_they_are_much_of_what_is_read(share, is_named):
     (gather,), _ = nsight.read_table(TABLE)

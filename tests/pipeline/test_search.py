@@ -9,7 +9,7 @@ from kernelkiln import InputError, SetupError
 from kernelkiln.pipeline.search.fingerprint import fingerprint
 from kernelkiln.pipeline.search.similar import likeness
 from kernelkiln.prompts.render import count_tokens
-from kernelkiln.records import Kernel
+from kernelkiln.records import Kernel, TaskFacts
 from kernelkiln.runs.reader import open_board
 from kernelkiln.runs.screens import run_text
 from kernelkiln.runs.summary import findings
@@ -150,6 +150,19 @@ def test_tasks_that_stop_early_give_their_attempts_to_one_with_room(search, endp
     ]
     assert "Stopped: no gain in 2 replies." in findings(open_board(run.folder))[1]
     assert search([]) == run
+
+
+@pytest.mark.parametrize(("precision", "asked"), [("float32", 3), ("tf32", 1)])
+def test_cublas_without_tensor_cores_is_not_the_hardwares_limit(search, endpoint, precision, asked):
+    class WithProducts(RemotePool):
+        def prepare(self, job):
+            found = super().prepare(job)
+            facts = found.facts.shapes["default"].model_copy(update={"flops": 10**11, "precision": precision})
+            baselines = found.baselines.model_copy(update={"tflop_per_s": {precision: 50.0}})
+            return found.model_copy(update={"facts": TaskFacts(shapes={"default": facts}), "baselines": baselines})
+
+    endpoint.script(*replies(*[FLOOR_US] * 3))
+    assert len(search(attempts=3, pool=WithProducts()).attempts) == asked
 
 
 def test_patience_0_never_stops_early(search, endpoint):

@@ -61,6 +61,13 @@ def test_the_guide_names_only_what_the_task_needs_and_the_gpu_has(without_gpu, n
     assert {words for words in ("cluster", "Bound by products", "wgmma") if words in found} == present
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_guide_to_split_products_is_for_float32_alone(without_gpu, dtype):
+    task = read_task("linear_gelu").as_set({"dtype": dtype})
+    brief = Brief("propose", task, without_gpu.inspect(task, with_neighbours=False), known_gpu("H200"))
+    assert ("high and low 16-bit parts" in Prompter().render(brief).user) == (dtype == "float32")
+
+
 def test_the_guide_is_left_out_for_room_or_at_the_users_wish(without_gpu):
     assert "# Techniques" in prompt(without_gpu, "propose").user
     assert "# Techniques" not in prompt(without_gpu, "propose", guided=False).user

@@ -35,6 +35,11 @@ def _bound(result: ShapeResult, facts: ShapeFacts, baselines: Baselines, is_smal
     several = f" It makes {count} launches, each of which adds a microsecond or more." if count > 1 else ""
     if is_small:
         return f"Latency bounds this shape: one short kernel takes about {LAUNCH_US:g} µs.{several}"
+    if baselines.has_soft_floor(facts):
+        return (
+            f"Float32 products bound this shape. It reaches {facts.flops / time_us / 1e6:.0f} TFLOP/s, and cuBLAS "
+            f"{baselines.tflop_per_s['float32']:.0f} without tensor cores, which is no limit for a kernel.{several}"
+        )
     if result.less_work:
         return f"It does less work than the reference, so the floor says nothing of it.{several}"
     moving_us = facts.bytes_moved / baselines.copy_gb_per_s / 1e3

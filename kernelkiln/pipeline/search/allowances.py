@@ -21,7 +21,7 @@ class Allowances:
         best = tree.champion
         if not (self._stops_early and best):
             return None
-        if best.is_at_limit:
+        if best.is_at_limit and not _has_soft_floor(tree):
             return "it is at the hardware's limit"
         since = sum(node.origin == "model" and node.id > best.id and not node.is_waiting for node in tree.visible)
         return f"no gain in {since} replies" if since >= self._patience else None
@@ -39,6 +39,10 @@ class Allowances:
 
     def may_borrow(self, tree: Tree) -> bool:
         return self._stops_early and tree.asked < MAX_STRETCH * self._attempts
+
+
+def _has_soft_floor(tree: Tree) -> bool:
+    return bool(tree.facts and tree.baselines and any(map(tree.baselines.has_soft_floor, tree.facts.shapes.values())))
 
 
 def _is_settled(tree: Tree) -> bool:
