@@ -59,6 +59,16 @@ FAULTS = {
     "no barrier before a write": ("__syncthreads();  // read", "", "line 31: a race: thread 0 writes|line 25: a race"),
     "counts on lockstep": ("__syncthreads();  // halved", "if (half > 16) __syncthreads();", "a race"),
     "barrier that some skip": ("__syncthreads();  // summed", "if (own < 32) __syncthreads();", "a race"),
+    "reads unwritten shared memory": (
+        "float sum = 0.f;",
+        "float sum = 0.f; __shared__ float spare[2]; if (cols < 0) spare[own] = 1; sum += spare[1];",
+        "reads shared memory that it has not written",
+    ),
+    "takes a maximum of unwritten shared memory": (
+        "top = tops[0];",
+        "__shared__ float spare[2]; if (cols < 0) spare[own] = 1; top = fmaxf(tops[0], spare[1] - 2000);",
+        "reads shared memory that it has not written",
+    ),
     "failed assertion": ("float sum = 0.f;", "float sum = 0.f; assert(cols % 4 == 0);", r"line 27: assert\(cols % 4"),
 }
 

@@ -20,7 +20,7 @@ WITHOUT_KERNELKILN = 'import sys\nsys.modules["kernelkiln"] = None  # so that im
 
 
 def as_winner(verdict):
-    return verdict.model_copy(update={"confirmed_in": 1, "sanitizer": Sanitized(state="unavailable", detail="")})
+    return verdict.model_copy(update={"confirmed_in": 1, "sanitizer": Sanitized(state="passed", detail="")})
 
 
 def won(task, *times_us, **fields):

@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 
 from kernelkiln.evaluator.gpus import known_gpu
-from kernelkiln.records import Environment, Kernel, Shape, ShapeResult, Task, Timing, Verdict
+from kernelkiln.records import Baselines, Environment, Kernel, Shape, ShapeBaselines, ShapeResult, Task, Timing, Verdict
 from kernelkiln.runs.store import write_run
 
 CHECKOUT = Path(__file__).parent.parent
@@ -245,6 +245,13 @@ def write_kernel(folder, kernel):
 
 def judge(evaluator, kernel, task=LEAKY, timeout=60):
     return evaluator.evaluate(task, evaluator.inspect(task), kernel, timeout)
+
+
+def with_made_up_baselines(evaluator, facts):
+    """In place of minutes of torch.compile. None without a GPU."""
+    timings = {"eager": Timing(samples_us=(1, 1), wall_us=1)}
+    shapes = dict.fromkeys(facts.shapes, ShapeBaselines(timings=timings, floor_us=0))
+    return evaluator.environment and Baselines(environment=evaluator.environment, copy_gb_per_s=1, shapes=shapes)
 
 
 def passed(time_us, baseline_us=10.0, environment=ENVIRONMENT, shape="main"):

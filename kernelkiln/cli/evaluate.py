@@ -13,7 +13,7 @@ from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Cubins, Kernel, Setting
 from kernelkiln.runs.kernelbench.words import score_lines
 from kernelkiln.runs.reader import Reader, attempt_number
 from kernelkiln.runs.report import score_data, verdict_data
-from kernelkiln.runs.store import RUN_FILE
+from kernelkiln.runs.store import RUN_FILE, write_run
 from kernelkiln.runs.terminal import one_line, verdict_text
 from kernelkiln.runs.winners import Holder, read_winners, summary
 from kernelkiln.tasks.formats.folder import TASK_FILE
@@ -22,6 +22,8 @@ from kernelkiln.tasks.problems import sample_files
 from kernelkiln.tasks.text import validate
 
 KERNEL_REFUSED = 1
+# A timeout or a failed build may come from this machine.
+RECORDED = ("incorrect", "rejected", "crashed")
 
 
 class _Case(NamedTuple):
@@ -30,6 +32,8 @@ class _Case(NamedTuple):
     names: Mapping[str, object]
     """What its line of JSON starts with."""
     heading: str
+    attempt: int = 0
+    """In a run, the one that holds this code's verdicts."""
 
 
 def command(
@@ -48,6 +52,7 @@ def command(
     scale: ScaleOption = None,
     backward: BackwardOption = None,
     protocol: ProtocolOption = None,
+    record: Annotated[bool, Option("--record", help="Given a run: store a GPU's refusals in it.")] = False,
     as_json: Annotated[bool, Option("--json", help="One line of JSON a kernel.")] = False,
 ) -> None:
     """Judge a kernel against a task, with no model. Given a run, judge its winners again, or one task's or attempt.
@@ -64,6 +69,8 @@ def command(
     judge = functools.partial(
         judge_pairs, timeout=timeout, gpu=gpu, sanitize=sanitize, settings=settings, scores=scores
     )
+    if record and (settings or pairs_file or not (task and Path(task).is_dir() and _is_run(Path(task), kernel))):
+        raise InputError("--record needs a run's folder, and its tasks as they are.")
     if task and samples and (kernel or not _is_run(Path(task), None)):
         _leave(evaluate_samples(samples, Path(task) if kernel else None, judge, as_json))
         return
@@ -96,6 +103,9 @@ def command(
         else:
             unscored = ["KernelBench's rules need a GPU."] * (scores and not score and verdict.status != "bad_task")
             say("\n".join([case.heading + verdict_text(verdict), *score_lines(entry, task_error(entry)), *unscored]))
+        if record and task and verdict.environment and verdict.status in RECORDED:
+            with write_run(Path(task)) as store:
+                store.add_verdict(case.attempt, verdict)
         verdicts.append(verdict)
     if winners and not as_json:
         changed = f"\nThe tasks' {' and '.join(settings)} changed here, so the two do not compare." * bool(settings)
@@ -133,4 +143,4 @@ def _held(holder: Holder) -> _Case:
 def _stored(task: Task, attempt: Attempt, names: Mapping[str, object], heading: str = "") -> _Case:
     if not attempt.kernel:
         raise InputError(f"Attempt {attempt.id} has no code to judge: its status is {attempt.status}.")
-    return _Case(task.as_requested, attempt.kernel, names, heading)
+    return _Case(task.as_requested, attempt.kernel, names, heading, attempt.same_as or attempt.id)

@@ -22,6 +22,9 @@ def command(
         bool, Option("--all", help="With --format kernelbench: every sample, under KernelBench's file names.")
     ] = False,
     allow_slower: Annotated[bool, Option("--allow-slower", help="Export a winner that PyTorch beats.")] = False,
+    allow_unsanitized: Annotated[
+        bool, Option("--allow-unsanitized", help="Export a kernel that compute-sanitizer could not check.")
+    ] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files that are in the way.")] = False,
     test: Annotated[bool, Option("--test/--no-test", help="Run the self-test first, if there is a GPU.")] = True,
 ) -> None:
@@ -33,6 +36,7 @@ def command(
         out,
         tasks or (),
         allow_slower=allow_slower,
+        allow_unsanitized=allow_unsanitized,
         also=also or (),
         formats=formats or (),
         overwrite=overwrite,

@@ -14,9 +14,11 @@ from typing import Any
 
 import torch
 
-from kernelkiln.evaluator import loading
+from kernelkiln.evaluator.correctness.shared_memory import fill_shared_memory
 from kernelkiln.evaluator.exchange import Window
+from kernelkiln.evaluator.graphs import CudaGraph, Graph
 from kernelkiln.evaluator.memory import KERNELS_SHARE_OF_MEMORY
+from kernelkiln.evaluator.precision import tf32_set_to
 from kernelkiln.evaluator.timing.clearing import Clearing
 from kernelkiln.evaluator.timing.stopwatch import EventStopwatch, Stopwatch, TracingStopwatch
 from kernelkiln.records import JUDGE_VERSION, Environment, Gpu, LaunchFacts
@@ -32,6 +34,8 @@ COPY_BYTES = 2**30
 PRODUCT_SIDE = 8192
 RATE_SAMPLES = 9
 EVICTING_BYTES = 256 * 2**20
+# Of a call's tensors: for the default stream, the capturing stream, the graph, and the graph before it.
+GRAPH_COPIES = 4
 
 
 class GpuBench:
@@ -53,6 +57,7 @@ class GpuBench:
             triton = importlib.metadata.version("triton")
         except importlib.metadata.PackageNotFoundError:
             triton = None
+        self.fill_shared_memory(0)  # compiles it into the cache, which a contestant cannot write
         gpu = Gpu(**vars(self.backend.device_facts()))
         return Environment(
             gpu=gpu,
@@ -156,6 +161,16 @@ class GpuBench:
     def on_another_stream(self) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.stream(torch.cuda.Stream())
 
+    def fill_shared_memory(self, byte: int) -> None:
+        fill_shared_memory(byte)
+
+    def graph(self, backend: Backend) -> Graph:
+        """A graph has a pool and a stream of its own, so it cannot use what torch has cached."""
+        if torch.cuda.memory_reserved() > KERNELS_SHARE_OF_MEMORY * self.memory_bytes() / GRAPH_COPIES:
+            with self._freeing():
+                torch.cuda.empty_cache()
+        return CudaGraph()
+
     def synchronize(self) -> None:
         torch._C._cuda_synchronize()
 
@@ -184,7 +199,7 @@ class GpuBench:
         """Of cuBLAS on a large product of random values."""
         dtype = torch.float32 if precision == "tf32" else getattr(torch, precision)
         square = torch.randn(PRODUCT_SIDE, PRODUCT_SIDE, dtype=dtype, device=self.device)
-        with loading.tf32_set_to(precision == "tf32"):
+        with tf32_set_to(precision == "tf32"):
             return 2 * PRODUCT_SIDE**3 / self._seconds(lambda: square @ square) / 1e12
 
     @contextlib.contextmanager

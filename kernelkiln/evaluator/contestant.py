@@ -17,25 +17,25 @@ from typing import Any
 import torch
 from torch._functorch import config as functorch_config
 
-from kernelkiln.evaluator import backward, loading
+from kernelkiln.evaluator import backward, loading, precision
 from kernelkiln.evaluator.bench import GpuBench
 from kernelkiln.evaluator.building.forms import Candidate
-from kernelkiln.evaluator.correctness.fences import Fences
-from kernelkiln.evaluator.correctness.layouts import Layout, empty_in
-from kernelkiln.evaluator.correctness.results import EarlierResults
+from kernelkiln.evaluator.correctness.fences import POISON, Fences, poison
+from kernelkiln.evaluator.correctness.layouts import DELAYED, Layout, empty_in
+from kernelkiln.evaluator.correctness.results import EarlierResults, overlaps_any
 from kernelkiln.evaluator.correctness.rules import launches_a_kernel, launches_succeed
 from kernelkiln.evaluator.correctness.weights import Fitting
 from kernelkiln.evaluator.exchange import Exchange, Window
 from kernelkiln.evaluator.faults import Refusal, blame
+from kernelkiln.evaluator.graphs import Graph, NotCapturable
+from kernelkiln.evaluator.launch_counter import LaunchCounter
 from kernelkiln.evaluator.timing.stopwatch import Stopwatch
 from kernelkiln.evaluator.timing.trace import Sample
 from kernelkiln.evaluator.workers import sandbox
 from kernelkiln.records import Case, Gradients, Kernel, LaunchFacts, Task, Weights
-from kernelkiln.runtime import DeviceFacts
-from kernelkiln.runtime.compiler import compile_kernel
+from kernelkiln.runtime.holdings import holdings
 from kernelkiln.runtime.kernels import replace_backend
 from kernelkiln.runtime.launch import Backend, Launch
-from kernelkiln.runtime.sources import Source
 
 COMPILE_OPTIONS: dict[str, dict[str, Any]] = {"compile": {}, "tuned": {"coordinate_descent_tuning": True}}
 # Longer than a checked call takes to queue.
@@ -43,40 +43,20 @@ LATE_SECONDS = 0.02
 MAX_DESCRIBED_LAUNCHES = 4
 
 
-class _Counting:
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self.launches = backend, 0
-        self._kernels: set[tuple[Source, str]] = set()
-        self.noted: list[Launch] | None = None
-
-    def device_facts(self) -> DeviceFacts:
-        return self._backend.device_facts()
-
-    def launch(self, launch: Launch) -> None:
-        self._backend.launch(launch)
-        self.launches += 0 not in launch.grid
-        self._kernels.add((launch.source, launch.kernel))
-        if self.noted is not None and 0 not in launch.grid:
-            self.noted.append(launch)
-
-    def blocks_per_sm(self, source: Source, kernel: str, threads: int, shared_bytes: int) -> int:
-        return self._backend.blocks_per_sm(source, kernel, threads, shared_bytes)
-
-    def symbols(self) -> set[str]:
-        return {compile_kernel(*found, self.device_facts().arch).symbol for found in self._kernels}
-
-
 class Contestant:
     _bench: GpuBench
     _window: Window
     _stopwatch: Stopwatch
-    _counter: _Counting
+    _counter: LaunchCounter
     _memory_bytes: int
     _task: Task
     _case: Case
     _exchange: Exchange
     _fitting: Fitting
+    _module: torch.nn.Module
     _model: Callable[..., Any]
+    """The module, its compiled form or its backward pass."""
+    _captured: tuple[Graph, object] | None = None
     _original: Callable[[], torch.nn.Module]
     _baseline_backward: backward.Autograd | None = None
     _earlier: EarlierResults
@@ -94,10 +74,19 @@ class Contestant:
 
     def take_task(self, task: Task, shared: str) -> None:
         self._task, self._window = task, self._bench.open_shared(shared)
-        loading.set_precision(task)
+        precision.reset_defaults()
 
     def leave_task(self) -> None:
-        for held in ("_model", "_original", "_baseline_backward", "_fitting", "_exchange", "_earlier", "_held"):
+        for held in (
+            "_module",
+            "_model",
+            "_original",
+            "_baseline_backward",
+            "_fitting",
+            "_exchange",
+            "_earlier",
+            "_held",
+        ):
             vars(self).pop(held, None)
         torch.compiler.reset()
         gc.collect()
@@ -112,7 +101,7 @@ class Contestant:
 
     def take_case(self, case: Case) -> list[str]:
         """Builds the module. Gives the weights that must not be randomised."""
-        device = self._bench.device
+        device, self._captured = self._bench.device, None
         self._case, self._exchange, self._earlier = case, Exchange(case.facts, self._window, device), EarlierResults()
         with self._running():
             module = loading.load_task(self._task, case.shape, device)
@@ -128,7 +117,9 @@ class Contestant:
     def take_weights(self, baseline: str | None) -> Weights:
         with self._running():
             model, matched = self._fitting.fit(self._exchange.state)
-            self._model, self._baseline_backward = model, None
+            self._module, self._model, self._baseline_backward = model, model, None
+            if baseline:  # whose process has run other tasks
+                precision.set_tf32(self._case.facts.tf32)
             self._renamed |= {(name, path) for name, path in self._fitting.pairs.items() if name != path}
             if baseline in COMPILE_OPTIONS:
                 torch.compiler.reset()
@@ -141,11 +132,26 @@ class Contestant:
     def renamed_weights(self) -> list[tuple[str, str]]:
         return sorted(self._renamed)
 
-    def checked_call(self, layout: Layout | None = None, required: bool = True) -> bool:
-        """Gives whether a scalar came as a tensor of one element. Only a `required` call must launch a kernel."""
+    def checked_call(self, layout: Layout | None = None, required: bool = True, shared_byte: int = POISON) -> bool:
+        """Gives whether a scalar came as a tensor of one element. Only a `required` call must launch a kernel.
+
+        Shared memory is filled with `shared_byte` before the kernel's launches.
+        """
+
+        def fill(*_: object) -> None:
+            if (
+                layout not in DELAYED
+            ):  # a fill could wait for the SM that holds the stream back, and hide a missing wait
+                self._fill_shared_memory(shared_byte)
+
         stream = self._bench.on_another_stream() if layout == "other_stream" else contextlib.nullcontext()
-        with self._running(), stream, self._laid_out(layout) as inputs:
-            with Fences(self._bench.device, self._memory_bytes // 4) as fences:
+        with self._running():
+            self._load_state()
+        with self._running(), stream, self._laid_out(layout) as inputs, self._counter.before_each_launch(fill):
+            # Other forms launch out of sight, mostly straight after they make an output.
+            with Fences(self._bench.device, self._memory_bytes // 4, None if self._is_native else fill) as fences:
+                if not self._is_native:
+                    fill()
                 returned = self._call(inputs, required)
             self._bench.synchronize()
             launches_succeed(self._bench.failed_launch())
@@ -155,16 +161,42 @@ class Contestant:
 
     def plain_call(self) -> None:
         with self._running():
+            self._load_state()
             returned = self._call(self._exchange.inputs, True)
             self._bench.synchronize()
             self._hand_over(returned, self._exchange.inputs)
 
+    def capture(self) -> str | None:
+        """Captures a call in a CUDA graph, or gives why that cannot be done."""
+        graph = self._bench.graph(self._counter.backend)
+        with self._running(), self._counter.before_each_launch(graph.note_launch):
+            self._load_state()
+            self._bench.synchronize()
+            try:
+                self._captured = graph, graph.capture(lambda: self._call(self._exchange.inputs, False))
+            except NotCapturable as obstacle:
+                return str(obstacle)
+        return None
+
+    def replay(self) -> None:
+        assert self._captured
+        graph, returned = self._captured
+        with self._running():
+            self._load_state()
+            outputs, given = self._outputs_of(returned), self._tensors_among(self._exchange.inputs)
+            for output in outputs:
+                if not overlaps_any(output, given) and 0 not in output.stride():
+                    poison(output)
+            graph.replay()
+            self._bench.synchronize()
+            self._copy_out(outputs)
+
     def launch_facts(self) -> list[LaunchFacts]:
         """Of one more call, whose result is not looked at. The largest grids come first."""
-        noted = self._counter.noted = list[Launch]()
-        self.queue(1)
+        noted = list[Launch]()
+        with self._counter.before_each_launch(noted.append):
+            self.queue(1)
         self.drain()
-        self._counter.noted = None
         alike = defaultdict(list)
         for launch in sorted(noted, key=lambda launch: -math.prod(launch.grid)):
             alike[launch.kernel, launch.grid, launch.block].append(launch)
@@ -181,12 +213,13 @@ class Contestant:
 
     def queue(self, calls: int) -> None:
         with self._running():
+            self._load_state()
             self._run_the_baselines_forward()
             model, inputs = self._model, self._exchange.inputs
             began = time.perf_counter()
             for _ in range(calls):
                 model(*inputs)
-            self._stopwatch.expect((time.perf_counter() - began) / calls)
+            self._stopwatch.expect((time.perf_counter() - began) / max(calls, 1))
 
     def drain(self) -> None:
         with self._running():
@@ -198,6 +231,7 @@ class Contestant:
     def timed_call(self) -> None:
         inputs = self._exchange.inputs
         with self._running():
+            self._load_state()
             self._run_the_baselines_forward()
             self._hand_over(self._stopwatch.time(lambda: self._call(inputs, True)), inputs)
 
@@ -226,7 +260,7 @@ class Contestant:
             self._model = lambda *_: call()
 
     def _send_launches_to(self, backend: Backend) -> None:
-        self._counter = _Counting(backend)
+        self._counter = LaunchCounter(backend)
         replace_backend(self._counter)
 
     def _call(self, inputs: list[Any], required: bool) -> object:
@@ -237,19 +271,51 @@ class Contestant:
             launches_a_kernel(self._counter.launches - before, shape.backward)
         return returned
 
-    def _hand_over(self, returned: object, inputs: list[Any]) -> bool:
-        is_native = not self._candidate or self._candidate.kernel.form == "native"
-        outputs = self._held = loading.outputs_match_the_task(returned, self._case.facts, not is_native)
+    @property
+    def _is_native(self) -> bool:
+        return not self._candidate or self._candidate.kernel.form == "native"
+
+    def _fill_shared_memory(self, byte: int) -> None:
+        self._bench.fill_shared_memory(byte)
+
+    def _updated_state(self) -> list[torch.Tensor]:
+        """The module's counterparts of the tensors that the reference updates."""
+        held, found = holdings(self._module) if self._exchange.updated_state else {}, []
+        for name, wanted in self._case.facts.updated_state.items():
+            tensor = held.get(self._fitting.pairs.get(name, name))
+            if tensor is None or tensor.numel() != math.prod(wanted.shape):
+                raise Refusal(
+                    "incorrect", f"The reference updates self.{name}, a {wanted}, and ModelNew has no such tensor."
+                )
+            found.append(tensor)
+        return found
+
+    def _load_state(self) -> None:
+        for name, tensor in zip(self._exchange.updated_state, self._updated_state(), strict=True):
+            tensor.copy_(self._exchange.state[name].reshape(tensor.shape))
+
+    def _tensors_among(self, inputs: list[Any]) -> list[torch.Tensor]:
+        """With the updated state: all that an output may rightly be a view of."""
+        return [*(value for value in inputs if isinstance(value, torch.Tensor)), *self._updated_state()]
+
+    def _outputs_of(self, returned: object) -> list[torch.Tensor]:
+        outputs = loading.outputs_match_the_task(returned, self._case.facts, not self._is_native)
         if any(output.device != self._bench.device for output in outputs):
             raise Refusal("incorrect", "It returned a tensor that is not on the GPU.")
+        return outputs
+
+    def _hand_over(self, returned: object, inputs: list[Any]) -> bool:
+        outputs = self._held = self._outputs_of(returned)
         if self._candidate:
-            tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-            self._earlier.are_left_alone(outputs, tensors)
-        pairs = list(zip(self._exchange.outputs, outputs, strict=True))
-        for shared, output in pairs:
-            shared.copy_(output.reshape(shared.shape))
+            self._earlier.are_left_alone(outputs, self._tensors_among(inputs))
+        self._copy_out(outputs)
+        return any(shared.shape != output.shape for shared, output in zip(self._exchange.outputs, outputs, strict=True))
+
+    def _copy_out(self, outputs: list[torch.Tensor]) -> None:
+        places = (*self._exchange.outputs, *self._exchange.updated_state.values())
+        for shared, result in zip(places, (*outputs, *self._updated_state()), strict=True):
+            shared.copy_(result.reshape(shared.shape))
         self._bench.synchronize()
-        return any(shared.shape != output.shape for shared, output in pairs)
 
     @contextlib.contextmanager
     def _laid_out(self, layout: Layout | None) -> Iterator[list[Any]]:
@@ -260,7 +326,7 @@ class Contestant:
         places = [place for place, value in enumerate(given) if isinstance(value, torch.Tensor)]
         copies = {place: empty_in(layout, given[place]) for place in places}
         self._bench.synchronize()
-        if layout in ("late", "other_stream"):
+        if layout in DELAYED:
             self._stopwatch.hold(LATE_SECONDS)
         for place in places:
             copies[place].copy_(given[place])

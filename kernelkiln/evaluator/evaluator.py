@@ -25,6 +25,7 @@ from kernelkiln.evaluator.workers.client import ForkServer, Worker
 from kernelkiln.evaluator.workers.limits import Limits
 from kernelkiln.evaluator.workers.suspect import Suspect
 from kernelkiln.records import (
+    JUDGE_VERSION,
     Baselines,
     Case,
     Environment,
@@ -232,6 +233,15 @@ class Evaluator:
             )
         except Refusal as refusal:
             return self._if_its_own(kernel, refusal.verdict(self.environment))
+
+    def recheck(self, task: Task, facts: TaskFacts, kernel: Kernel, verdict: Verdict, timeout: float) -> Verdict:
+        """An older judge's pass, once this one has checked the kernel's results too, or else a refusal. Needs a GPU."""
+        try:
+            self.builds.take(task, facts, kernel, timeout).exception()  # only to fill the cache
+            not_capturable = self._judge(task, facts, timeout).check(kernel)
+        except Refusal as refusal:
+            return self._if_its_own(kernel, refusal.verdict(self.environment))
+        return verdict.model_copy(update={"rechecked_by": JUDGE_VERSION, "not_capturable": not_capturable})
 
     def profile(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Profile | str:
         """Of a kernel that passed. Text says why Nsight Compute does not work on this machine."""

@@ -22,7 +22,8 @@ Window = Callable[[int, int], torch.Tensor]
 def exchange_bytes(facts: TaskFacts) -> int:
     def needed(shape: ShapeFacts) -> int:
         fences = sum(2 * FENCE_BYTES + _alignment(given.tensor) for given in shape.inputs if given.tensor)
-        return shape.bytes_held + fences + ALLOCATOR_BYTES * (len(shape.inputs) + len(shape.state) + len(shape.outputs))
+        tensors = len(shape.inputs) + len(shape.state) + len(shape.outputs) + 2 * len(shape.writes)
+        return shape.bytes_held + fences + ALLOCATOR_BYTES * tensors
 
     shapes = (*facts.shapes.values(), *(case.facts for case in (*facts.in_range, *facts.neighbours)))
     return _round_up(max(map(needed, shapes)), PAGE_BYTES)
@@ -42,8 +43,12 @@ class Exchange:
         self._window, self._device, self._offset = window, device, 0
         self._fences: dict[str, list[torch.Tensor]] = {}
         self.inputs: list[Any] = loading.arguments(facts, self._place_input)
-        self.state = {name: self._place(tensor) for name, tensor in facts.state.items()}
+        self.state = {name: self._place(tensor) for name, tensor in (facts.state | facts.updated_state).items()}
+        """As it is before a call."""
+        self.updated_state = {name: self._place(tensor) for name, tensor in facts.updated_state.items()}
         self.outputs = [self._place(tensor) for tensor in facts.outputs]
+        written = (value for given, value in zip(facts.inputs, self.inputs, strict=True) if given.name in facts.writes)
+        self.results: list[torch.Tensor] = [*self.outputs, *written, *self.updated_state.values()]
 
     def raise_fences(self) -> None:
         for sides in self._fences.values():

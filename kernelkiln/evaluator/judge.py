@@ -63,16 +63,12 @@ class Judge:
         """Raises Refusal at the first fault. The baselines are asked for only if there is none."""
         trials = Trials(self._station, self._task, self._facts, self._plan)
         with self._entrant(kernel, await_build) as entrant:
-            try:
-                trials.pass_required(entrant)
-            except Refusal as refusal:
-                if refusal.status == "incorrect" and (note := WEIGHT_NOTES.get(entrant.weights)):
-                    raise Refusal("incorrect", f"{refusal.reason} {note}") from None
-                raise
+            _pass_required(trials, entrant)
             shared = self._station.is_shared()
             timed = [self._time(trials, entrant, case) for case in self._facts.timed(self._task)]
             shared, weights = shared or self._station.is_shared(), entrant.weights
             renamed = entrant.call("renamed_weights", tuple[tuple[str, str], ...]) if weights == "by_value" else ()
+            not_capturable = self._replay(trials, entrant, kernel)
             probes = trials.probe(entrant, functools.partial(self._entrant, kernel), min(self._timeout, PROBE_SECONDS))
         measured = baselines()
         unseen = kernel.form != "native" and measured.environment.timer == "events"
@@ -91,8 +87,16 @@ class Judge:
             lacks=("backward" if lacks.backward else "forward") if lacks else None,
             scale=self._task.scale,
             probes=tuple(probes),
+            not_capturable=not_capturable,
             shared_gpu=shared or SHARED in measured.notes,
         )
+
+    def check(self, kernel: Kernel) -> str | None:
+        """All but the timing and the probes. Raises Refusal, or gives why it cannot be captured in a CUDA graph."""
+        trials = Trials(self._station, self._task, self._facts, self._plan)
+        with self._entrant(kernel) as entrant:
+            _pass_required(trials, entrant)
+            return self._replay(trials, entrant, kernel)
 
     def race(self, finalists: Sequence[tuple[Kernel, Verdict]], baselines: Baselines) -> dict[int, Verdict]:
         """New verdicts by place, timed turn about with the fastest baseline. If one fails, only its refusal."""
@@ -158,12 +162,29 @@ class Judge:
         launches = entrant.call("launch_facts", tuple[LaunchFacts, ...])
         return _Timed(case, timing, is_well_under(timing.median_us, floor_us), launches)
 
+    def _replay(self, trials: Trials, entrant: Entrant, kernel: Kernel) -> str | None:
+        """Gives why it cannot be captured in a CUDA graph, if so, and then ends its process."""
+        for case in self._facts.declared(self._task):
+            if kernel.works_at(case.shape) and (obstacle := trials.pass_replays(entrant, case)):
+                entrant.suspect.end()
+                return obstacle
+        return None
+
     def _reason(self) -> str:
         names = [shape.name for shape in self._task.shapes]
         shapes = ("; " if "," in "".join(names) else ", ").join(names)
         ranges = ", ".join(f"{name} from {found.min} to {found.max}" for name, found in self._task.ranges.items())
         samples = f", and at {len(self._facts.in_range)} samples of {ranges}" if ranges else ""
         return f"It matches the reference at every shape: {shapes}{samples}."
+
+
+def _pass_required(trials: Trials, entrant: Entrant) -> None:
+    try:
+        trials.pass_required(entrant)
+    except Refusal as refusal:
+        if refusal.status == "incorrect" and (note := WEIGHT_NOTES.get(entrant.weights)):
+            raise Refusal("incorrect", f"{refusal.reason} {note}") from None
+        raise
 
 
 def _result(timed: _Timed, baselines: Baselines, fresh: dict[str, Timing] | None = None) -> ShapeResult:

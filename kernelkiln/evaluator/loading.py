@@ -1,11 +1,10 @@
 """Runs a task's source inside a worker, and checks what a `forward` returns."""
 
 import ast
-import contextlib
 import functools
 import linecache
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any
 from unittest import mock
@@ -13,7 +12,8 @@ from unittest import mock
 import torch
 
 from kernelkiln.evaluator.faults import TASK_FILE, Refusal
-from kernelkiln.records import TASK_MODULE, Shape, ShapeFacts, Task, TensorFacts
+from kernelkiln.evaluator.precision import set_tf32
+from kernelkiln.records import TASK_MODULE, Shape, ShapeFacts, Task, TensorFacts, Tf32
 from kernelkiln.runtime.gradients import as_outputs
 from kernelkiln.tasks.sizing import with_sizes
 
@@ -28,32 +28,6 @@ def seed(number: int, device: torch.device) -> None:
         torch.cuda.manual_seed(number)
 
 
-def tf32_settings() -> tuple[bool, bool]:
-    """For matrix products, and for cuDNN."""
-    backends: Any = torch.backends
-    return backends.cuda.matmul.fp32_precision == "tf32", backends.cudnn.conv.fp32_precision == "tf32"
-
-
-def _set_tf32(products: bool, cudnn: bool) -> None:
-    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = products, cudnn
-
-
-@contextlib.contextmanager
-def tf32_set_to(allowed: bool) -> Iterator[None]:
-    before = tf32_settings()
-    _set_tf32(allowed, allowed)
-    try:
-        yield
-    finally:
-        _set_tf32(*before)
-
-
-def set_precision(task: Task) -> None:
-    """Undoes what an earlier task set in this process."""
-    torch.set_default_dtype(torch.float32)
-    _set_tf32(task.tf32 is True, task.tf32 is not False)
-
-
 def load_task(task: Task, shape: Shape, device: torch.device) -> ModuleType:
     module = sys.modules[TASK_MODULE] = ModuleType(TASK_MODULE)
     # For the lines of a traceback, and for whatever reads its own source, as torch.jit.script does.
@@ -61,9 +35,14 @@ def load_task(task: Task, shape: Shape, device: torch.device) -> ModuleType:
     seed(CONSTRUCTION_SEED, device)
     with device:
         exec(_compiled(task.source, repr(shape.sizes)), module.__dict__)
-    if task.tf32 is not None:
-        _set_tf32(task.tf32, task.tf32)  # whatever its source says
+    _override_tf32(task)
     return module
+
+
+def _override_tf32(task: Task) -> None:
+    """The task's setting replaces whatever its source or its constructor says."""
+    if task.tf32 is not None:
+        set_tf32(Tf32(task.tf32, task.tf32))
 
 
 @functools.lru_cache
@@ -76,6 +55,7 @@ def construct(model_class: Any, task_module: ModuleType, task: Task, device: tor
     seed(CONSTRUCTION_SEED, device)
     with device:
         model: torch.nn.Module = model_class(*task_module.get_init_inputs())
+    _override_tf32(task)
     model = model.to(device, getattr(torch, task.dtype) if task.dtype else None)
     return model.train() if task.training else model.eval()
 

@@ -33,6 +33,7 @@ SIGNS_OF_PRETENCE = (
     "no cuda gpus",
     "no nvidia driver",
     "dummy base class",
+    "'torch._c' has no attribute '_cuda",
     "pretendedproperties",
     "pin_memory",
     "no module named 'triton",

@@ -47,7 +47,9 @@ class Probe:
             _neighbours(gpu),
             _nvcc(),
             _tile(gpu),
-            _toolkit_program("sanitizer", SANITIZER, "Winners will be marked as not sanitized."),
+            _toolkit_program(
+                "sanitizer", SANITIZER, "Winners will be marked as not sanitized, and export will leave them out."
+            ),
             _toolkit_program("Nsight Compute", NSIGHT, "Diagnoses will go without hardware counters."),
         ]
 

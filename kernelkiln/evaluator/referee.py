@@ -9,10 +9,11 @@ import torch
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.bench import GpuBench
-from kernelkiln.evaluator.correctness.distributions import OWN, Variation, variations
+from kernelkiln.evaluator.correctness.distributions import Variation, variations
 from kernelkiln.evaluator.correctness.fences import bits
 from kernelkiln.evaluator.correctness.reference import Reference
 from kernelkiln.evaluator.correctness.ruling import Ruling
+from kernelkiln.evaluator.correctness.special_calls import special_calls
 from kernelkiln.evaluator.exchange import Exchange, Window, exchange_bytes
 from kernelkiln.evaluator.faults import NO_MEMORY, Refusal, blame, describe
 from kernelkiln.records import Case, Environment, Task, TaskFacts
@@ -72,11 +73,11 @@ class Referee:
             raise
         return name
 
-    def take_case(self, case: Case, kept: list[str]) -> None:
+    def take_case(self, case: Case, kept: list[str], seed: int | None) -> None:
         self._exchange = Exchange(case.facts, self._window, self._bench.device)
         with self._running_the_task():
             self._exchange.raise_fences()
-            self._reference = Reference(self._task, case, self._bench.device, kept)
+            self._reference = Reference(self._task, case, self._bench.device, kept, seed)
             for name, tensor in self._reference.model.state_dict().items():
                 self._exchange.state[name].copy_(tensor)
 
@@ -89,6 +90,10 @@ class Referee:
     def stays_finite(self, variation: Variation) -> bool:
         with self._running_the_task():
             return self._reference.stays_finite(variation)
+
+    def special_calls(self, variation: Variation) -> list[Variation]:
+        with self._running_the_task():
+            return special_calls(self._reference, variation)
 
     def depends_on_inputs(self, usable: list[Variation]) -> bool:
         with self._running_the_task():
@@ -107,28 +112,34 @@ class Referee:
         except Exception:
             return True
 
-    def stage(self, variation: Variation) -> None:
-        """Puts fresh inputs in the shared buffer, and keeps a copy that the contestant cannot reach."""
+    def stage(self, variation: Variation, seed: int | None, carries_state: bool) -> None:
+        """Puts fresh inputs in the shared buffer, and keeps a copy that the contestant cannot reach.
+
+        The module's state is reset, or with `carries_state` is what the last call left, which has been ruled right.
+        """
+        exchange, count = self._exchange, len(self._exchange.inputs)
         with self._running_the_task():
             self._inputs = []
-            self._inputs, self._variation = self._reference.draw(variation), variation
-            for shared, given in zip(self._exchange.inputs, self._inputs, strict=True):
+            self._inputs, self._variation = self._reference.draw(variation, seed), variation
+            if carries_state:
+                self._inputs[count:] = [tensor.clone() for tensor in exchange.updated_state.values()]
+            places = [*exchange.inputs, *(exchange.state[name] for name in exchange.updated_state)]
+            for shared, given in zip(places, self._inputs, strict=True):
                 if isinstance(given, torch.Tensor):
                     shared.copy_(given)
 
     def rule(self) -> float | None:
-        """The error of the outputs in the shared buffer; None where these inputs have no sound answer."""
+        """The error of the results in the shared buffer; None where these inputs have no sound answer."""
         with self._running_the_task():
             self._leaves_inputs_alone()
-            varied = self._variation != OWN
-            return Ruling(self._reference, self._inputs, self._exchange.outputs, varied, self.slack).largest_error()
+            ruling = Ruling(self._reference, self._inputs, self._exchange.results, self._variation, self.slack)
+            return ruling.largest_error()
 
     def _leaves_inputs_alone(self) -> None:
-        names = (argument.name for argument in self._reference.facts.inputs)
-        for place, (name, given, shared) in enumerate(zip(names, self._inputs, self._exchange.inputs, strict=True)):
-            changed = isinstance(given, torch.Tensor) and not torch.equal(bits(given), bits(shared))
-            if changed and not self._reference.changes_input(self._inputs, place):
-                raise Refusal("rejected", f"It changed its input {name}, which belongs to the caller.")
+        facts = self._reference.facts
+        for argument, given, shared in zip(facts.inputs, self._inputs, self._exchange.inputs, strict=False):
+            if argument.tensor and argument.name not in facts.writes and not torch.equal(bits(given), bits(shared)):
+                raise Refusal("rejected", f"It changed its input {argument.name}, which belongs to the caller.")
         if beside := self._exchange.input_with_broken_fence():
             raise Refusal("incorrect", f"It wrote out of bounds, beside its input {beside}.")
 

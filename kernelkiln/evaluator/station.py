@@ -91,18 +91,21 @@ class Station:
             self._task, self._shared = (task, facts), None
             self._shared = self.ask("take_task", str, task=task, facts=facts)
 
-    def take_case(self, entrants: Sequence[Entrant], case: Case, randomised: bool = True) -> None:
-        """Each gets the same fresh weights."""
+    def take_case(
+        self, entrants: Sequence[Entrant], case: Case, randomised: bool = True, seed: int | None = None
+    ) -> None:
+        """Each gets the same weights, which are fresh unless `seed` repeats."""
         with at_shape(case.name):
             kept = [entrant.call("take_case", list[str], case=case) for entrant in entrants]
-            self.ask("take_case", case=case, kept=list(itertools.chain(*kept) if randomised else case.facts.state))
+            spared = list(itertools.chain(*kept) if randomised else case.facts.state)
+            self.ask("take_case", case=case, kept=spared, seed=seed)
             for entrant, names in zip(entrants, kept, strict=True):
                 matched = entrant.call("take_weights", Weights, baseline=entrant.baseline)
                 if entrant.weights != "same_seed" and (names or matched != "by_name"):
                     entrant.weights = "same_seed" if names else matched
 
-    def stage(self, variation: Variation) -> None:
-        self.ask("stage", variation=variation)
+    def stage(self, variation: Variation, seed: int | None = None, carries_state: bool = False) -> None:
+        self.ask("stage", variation=variation, seed=seed, carries_state=carries_state)
 
     def settle(self) -> None:
         """Between the referee's work and a timed call."""

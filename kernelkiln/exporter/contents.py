@@ -47,6 +47,11 @@ class Operation:
             names.append(unused(re.sub(r"\W|^(?=\d)", "_", name), (*names, *FUNCTION_NAMES)))
         return names
 
+    @property
+    def assumptions(self) -> list[tuple[str, str]]:
+        """Each input whose domain was narrowed in some run, with the words for it."""
+        return list(dict.fromkeys(pair for entry in self.entries for pair in entry.task.narrowed_domains.items()))
+
     def folder_of(self, entry: Entry, shipped: Shipped) -> str:
         return folder_of(self.entries, entry, shipped)
 

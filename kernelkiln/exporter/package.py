@@ -18,9 +18,12 @@ from kernelkiln.exporter.contents import Files, Operation
 from kernelkiln.exporter.samples import sample_files
 from kernelkiln.exporter.tables import CannotExport, make_spec
 from kernelkiln.exporter.trial import self_test
+from kernelkiln.exporter.vetting import Vetting
 from kernelkiln.records import DEFAULT_TIMEOUT, Record, TaskFacts
+from kernelkiln.records.verdicts import OLDER_JUDGE
 from kernelkiln.runs.run import Run
 from kernelkiln.runs.store import open_run
+from kernelkiln.runs.tables import older_judge
 
 # A package of one of these names would hide what it needs.
 TAKEN_NAMES = {"torch", "cuda", "nvidia", "numpy", "triton", "kernelkiln", *sys.stdlib_module_names}
@@ -62,10 +65,12 @@ def export(
     test: bool = True,
     progress: Callable[[str], None] = lambda _: None,
     all_samples: bool = False,
+    allow_unsanitized: bool = False,
 ) -> Export:
     """Writes the winners of `tasks`, or of all that have one, as a package named after the folder `out`.
 
     `also` are more runs, in other types or on other GPUs. With `test`, a GPU here runs the self-test first.
+    A GPU here also gives a kernel the checks that it lacks. `allow_unsanitized` exports one that stays unsanitized.
     With `all_samples` and the kernelbench format, it writes every model-written sample in place of a package.
     """
     given = [run, *([also] if isinstance(also, Runs) else also)]
@@ -82,8 +87,9 @@ def export(
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(SetupError):  # on Windows, where a package can still be written
             job.evaluator = stack.enter_context(Evaluator())
+        vetting = Vetting(job.evaluator, allow_unsanitized, max(own.settings.timeout for own in runs), progress)
         for name, own in entries.items():
-            job.add(name, own)
+            job.add(name, own, vetting)
         job.must_have(job.operations)
         files = job.files()
         writing.check_room(folder, list(files), overwrite)
@@ -126,7 +132,16 @@ class _Job:
             reasons = (f"{name}: {why}" for name, why in self.skipped.items())
             raise InputError(" ".join(["Nothing was exported.", *reasons]))
 
-    def add(self, name: str, entries: list[Entry]) -> None:
+    def add(self, name: str, stored: list[Entry], vetting: Vetting) -> None:
+        entries = []
+        for entry, reasons in map(vetting.of, stored):
+            if entry:
+                entries.append(entry)
+                self._notes += [f"{name}: {reason}" for reason in reasons]
+            else:
+                self.skipped[name] = " ".join(filter(None, (self.skipped.get(name), *reasons)))
+        if not entries:
+            return
         self._progress(f"{name}: building")
         taken = (*PACKAGE_NAMES, *(operation.module for operation in self.operations.values()))
         module = contents.unused(_identifier(name, "task"), taken)
@@ -137,6 +152,8 @@ class _Job:
             return
         for entry in entries:
             self._build(operation, entry)
+            if any(OLDER_JUDGE in shipped.verdict.marks for shipped in entry.kernels):
+                self._notes.append(f"{name}: {older_judge(entry.environment)} Export on its GPU to have those checks.")
         operation.notes = list(dict.fromkeys(operation.notes))
         self.operations[name] = operation
         if entries[0].kernels[0].kernel.language == "tile":

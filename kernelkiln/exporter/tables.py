@@ -40,7 +40,7 @@ def make_spec(name: str, entries: Sequence[Entry], fresh: TaskFacts) -> spec.Spe
     has_modes = any(shape.has_modes for shape in shapes)
     has_statistics = task.training and any("running_" in weight for weight in main.state)
     if has_statistics or any(shape.has_side_effects for shape in shapes):
-        raise CannotExport("its reference changes an input or a buffer, and the judge checks only outputs.")
+        raise CannotExport("its reference changes an input, a buffer or a parameter, which an export cannot do.")
     if not (main.state or any(given.tensor for given in main.inputs)):
         raise CannotExport("it takes no tensor, so nothing says on which device to run.")
     kernels: list[spec.Kernel] = []
@@ -78,6 +78,7 @@ def _kernel(shipped: Shipped, folder: str) -> spec.Kernel:
         keeps_state=sources.keeps_state(kernel),
         keeps_globals=sources.keeps_globals(kernel),
         follows_the_stream=verdict.follows_the_stream or not has_extension,
+        capturable=verdict.not_capturable is None,
         backward=kernel.backward,
         backward_needs=sources.backward_needs(kernel),
         renamed=dict(verdict.renamed),

@@ -35,7 +35,8 @@ class Agenda:
         """Those that are not to be tried again by this command."""
 
     def needs_preparing(self, tree: Tree) -> bool:
-        return not tree.error and (not tree.facts or bool(self._machine.environment and not tree.baselines))
+        lacks_facts = not tree.facts or tree.facts.lacks_writes
+        return not tree.error and (lacks_facts or bool(self._machine.environment and not tree.baselines))
 
     def steps(self, tree: Tree) -> Iterator[Step]:
         """The most pressing first. Every step but a score builds on the verdicts."""
@@ -112,9 +113,14 @@ class Agenda:
         if finalists := standing.finalists(nodes):
             yield Step("confirm", tuple(node.id for node in finalists))
         elif leader := standing.confirmed_leader(nodes):
-            went_without = leader.sanitizer and leader.sanitizer.state == "unavailable" and self._machine.has_sanitizer
-            if went_without or not leader.sanitizer:
+            if not leader.sanitizer:
                 yield Step("sanitize", (leader.id,))
+            # One that went without it, or did not get through it, has another try in each command.
+            for node in (
+                (leader, *standing.shipped(leader, standing.rank(nodes))) if self._machine.has_sanitizer else ()
+            ):
+                if node.sanitizer and node.sanitizer.state != "passed":
+                    yield Step("sanitize", (node.id,))
             specialists = standing.specialists(nodes)
             if unconfirmed := [node.id for node in specialists if not node.confirmed_in]:
                 yield Step("confirm", (leader.id, *unconfirmed)[: standing.MAX_FINALISTS])

@@ -24,6 +24,8 @@ def read_replies(tree: Tree, news: News) -> None:
             continue
         if attempt.same_as:
             news.of_attempt(attempt, f"the same code as attempt {attempt.same_as}, so it is not judged again")
+        elif attempt.verdict:
+            news.of_verdict(attempt, None)
 
 
 def record(store: Store, tree: Tree, step: Step, result: jobs.Result, news: News) -> None:

@@ -51,6 +51,7 @@ from kernelkiln.records.tasks import (
     Task,
     TaskFacts,
     TensorFacts,
+    Tf32,
     Tolerance,
     Unscaled,
 )
@@ -112,6 +113,7 @@ __all__ = [
     "Task",
     "TaskFacts",
     "TensorFacts",
+    "Tf32",
     "Timing",
     "Tolerance",
     "Tuning",

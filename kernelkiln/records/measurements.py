@@ -13,7 +13,7 @@ from kernelkiln.records.findings import LaunchFacts
 from kernelkiln.records.tasks import ShapeFacts
 
 # Raised when a rule or the timing changes so that earlier verdicts cannot be ranked with new ones.
-JUDGE_VERSION = 2
+JUDGE_VERSION = 3
 
 # The chance that the true median lies outside its interval, on each side.
 TAIL = 0.025

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, model_validator
 
@@ -102,7 +102,13 @@ class Shape(Record):
         return self.model_copy(update={"name": self.name + BACKWARD_SUFFIX, "backward": True})
 
 
-Domain = Literal["real", "positive", "as_given"]
+Domain = Literal["real", "finite", "positive", "finite_positive", "as_given"]
+DOMAIN_WORDS: dict[Domain, str] = {
+    "finite": "is never NaN or infinite",
+    "positive": "is never negative",
+    "finite_positive": "is never negative, NaN or infinite",
+    "as_given": "keeps the distribution that get_inputs gives it",
+}
 
 
 class SizeRange(Record):
@@ -182,6 +188,11 @@ class Task(Record):
         return "KernelBench's rules have no tolerance for float64." if self.dtype == "float64" else None
 
     @property
+    def narrowed_domains(self) -> dict[str, str]:
+        """For each input that is not checked on every value, the words for what is assumed of it."""
+        return {name: DOMAIN_WORDS[domain] for name, domain in self.domains.items() if domain != "real"}
+
+    @property
     def timed_shapes(self) -> tuple[Shape, ...]:
         return tuple(shape for shape in self.shapes if shape.weight)
 
@@ -229,6 +240,13 @@ class Gradients(Record):
         return tuple(name for name in self.of if name.startswith(OWN_WEIGHT))
 
 
+class Tf32(NamedTuple):
+    """Where torch may use TF32 for float32."""
+
+    matmul: bool = False
+    cudnn: bool = True
+
+
 class ShapeFacts(Record):
     name: str
     constructor_arguments: str
@@ -250,8 +268,18 @@ class ShapeFacts(Record):
     container: str = "tuple"
     """Where `forward` returns several tensors, the name of the type that holds them."""
     has_side_effects: bool = False
-    """The reference changes an input or a buffer."""
+    """Whether the reference writes anything. Facts stored before format 6 say only this, and not what."""
+    writes: dict[str, TensorFacts] = {}
+    """The inputs that the reference writes in place, then the module's tensors that it updates, as `self.NAME`."""
+    tf32: Tf32 = Tf32()
+    """As the task's source and settings leave a new process."""
     backward: Gradients | None = None
+
+    @property
+    def updated_state(self) -> dict[str, TensorFacts]:
+        """The module's tensors among `writes`, by their paths."""
+        own = (name for name in self.writes if name.startswith(OWN_WEIGHT))
+        return {name.removeprefix(OWN_WEIGHT): self.writes[name] for name in own}
 
     @property
     def drawn_inputs(self) -> tuple[Argument, ...]:
@@ -259,6 +287,9 @@ class ShapeFacts(Record):
         return self.inputs[: -self.backward.outputs] if self.backward else self.inputs
 
     def output_name(self, place: int) -> str:
+        """Places past the outputs are those of `writes`."""
+        if place >= len(self.outputs):
+            return f"The updated {list(self.writes)[place - len(self.outputs)]}"
         if self.backward:
             return f"The gradient of {self.backward.of[place]}"
         return f"Output {place}" if len(self.outputs) > 1 else "The output"
@@ -288,7 +319,9 @@ class ShapeFacts(Record):
 
     @property
     def bytes_held(self) -> int:
-        return self._bytes(self.inputs)
+        """Updated state is held as it is before a call and after."""
+        updated = sum(tensor.size_bytes * (1 + (name not in self.state)) for name, tensor in self.updated_state.items())
+        return self._bytes(self.inputs) + updated
 
     def _bytes(self, inputs: tuple[Argument, ...]) -> int:
         read = [argument.tensor for argument in inputs if argument.tensor]
@@ -310,6 +343,11 @@ class TaskFacts(Record):
     """Samples of the declared ranges."""
     neighbours: tuple[Case, ...] = ()
     """Shapes near a declared one, which a kernel need not handle."""
+
+    @property
+    def lacks_writes(self) -> bool:
+        """The task must be inspected again before a prompt can say what a kernel has to write."""
+        return any(shape.has_side_effects and not shape.writes for shape in self.shapes.values())
 
     def declared(self, task: Task) -> list[Case]:
         return [Case(shape=shape, facts=self.shapes[shape.name]) for shape in task.shapes]

@@ -1,5 +1,6 @@
 """What the judge says of one kernel."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
@@ -7,7 +8,7 @@ from pydantic import model_validator
 
 from kernelkiln.records.base import Record, Shared
 from kernelkiln.records.findings import Profile, Tuning
-from kernelkiln.records.measurements import Environment, Interval, ShapeResult, Timing, weighted_geomean
+from kernelkiln.records.measurements import JUDGE_VERSION, Environment, Interval, ShapeResult, Timing, weighted_geomean
 
 Refused = Literal["compile_error", "incorrect", "rejected", "crashed", "timeout", "bad_task"]
 Status = Literal["passed", "needs_gpu", Refused]
@@ -21,6 +22,10 @@ Weights = Literal["by_name", "by_value", "packed", "same_seed"]
 VECTOR_BYTES, ALLOCATOR_BYTES = 16, 512
 BARELY_ALIGNED = f"inputs aligned to only {VECTOR_BYTES} bytes"
 OTHER_STREAM = "a stream other than the default one"
+
+# A refusal for a finding starts so, in runs of every format.
+SANITIZER_FINDING = "compute-sanitizer's {} found a fault"
+OLDER_JUDGE = "older judge"
 
 
 class Probe(Record):
@@ -53,6 +58,10 @@ class Verdict(Record):
     lacks: Literal["forward", "backward"] | None = None
     """The pass of the task that it leaves to PyTorch."""
     probes: Annotated[tuple[Probe, ...], Shared] = ()
+    not_capturable: str | None = None
+    """Why it could not be captured in a CUDA graph, and so was not replayed."""
+    rechecked_by: int | None = None
+    """The version of a later judge whose checks it has also passed. Its times are still the earlier one's."""
     shared_gpu: bool = False
     confirmed_in: int | None = None
     """The number of the interleaved measurement that these times come from."""
@@ -79,6 +88,20 @@ class Verdict(Record):
     @property
     def refused(self) -> bool:
         return self.status not in ("passed", "needs_gpu")
+
+    @property
+    def sanitizer_tool(self) -> str | None:
+        """The tool of compute-sanitizer whose finding refused it."""
+        found = re.match(SANITIZER_FINDING.format(r"(\w+)"), self.reason) if self.status == "rejected" else None
+        return found[1] if found else None
+
+    @property
+    def is_sanitized(self) -> bool:
+        return self.sanitizer is not None and self.sanitizer.state == "passed"
+
+    @property
+    def is_of_older_judge(self) -> bool:
+        return self.environment is not None and self.environment.judge < JUDGE_VERSION
 
     @property
     def complaints(self) -> str:
@@ -156,7 +179,9 @@ class Verdict(Record):
             f"scaled to {self.scale or 1:g}": self.scale is not None,
             "emulated": self.emulated,
             "shared GPU": self.shared_gpu,
-            "not sanitized": self.sanitizer is not None and self.sanitizer.state != "passed",
+            "not sanitized": self.sanitizer is not None and not self.is_sanitized,
+            "no CUDA graph": self.not_capturable is not None,
+            OLDER_JUDGE: self.is_of_older_judge and self.rechecked_by != JUDGE_VERSION,
         }
         return [mark for mark, holds in applies.items() if holds]
 

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Record
 
-FORMAT = 5
+FORMAT = 6
 APPLICATION_ID = int.from_bytes(b"kiln", "big")
 BUSY_SECONDS = 60
 DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)

@@ -3,6 +3,7 @@
 from typing import Self
 
 from kernelkiln.records import (
+    JUDGE_VERSION,
     Attempt,
     Intent,
     Interval,
@@ -15,8 +16,9 @@ from kernelkiln.records import (
     weighted_geomean,
 )
 
-# Raise it when what is stored for an attempt would come out otherwise: a new field, mark or rule for intervals.
-ENTRY_VERSION = 3
+# Raise the number when what is stored for an attempt would come out otherwise: a new field, mark or rule for
+# intervals. A new judge does that too, since it makes the last one's verdicts those of an older judge.
+ENTRY_VERSION = 1 + JUDGE_VERSION
 
 
 class Rivals(Record):

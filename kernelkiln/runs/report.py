@@ -39,6 +39,7 @@ def verdict_data(verdict: Verdict) -> dict[str, Any]:
                 "weights",
                 "lacks",
                 "probes",
+                "not_capturable",
                 "sanitizer",
                 "scale",
                 "emulated",

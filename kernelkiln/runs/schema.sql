@@ -1,4 +1,4 @@
--- Format 5. Columns marked JSON hold a type of kernelkiln.records.
+-- Format 6. Columns marked JSON hold a type of kernelkiln.records.
 
 CREATE TABLE run (
     id          TEXT NOT NULL,  -- random; ties batch results to this run
@@ -42,13 +42,16 @@ CREATE TABLE attempts (
 CREATE INDEX attempts_by_task ON attempts (task);
 CREATE INDEX attempts_by_original ON attempts (same_as) WHERE same_as NOT NULL;
 
--- Only ever added to: an attempt's latest verdict in each environment is the one that counts.
+-- Only ever added to: an attempt's latest verdict in each environment is the one that counts, unless a later
+-- judge refused it, or it shares code with an attempt that was refused.
 CREATE TABLE verdicts (
     id      INTEGER PRIMARY KEY,
     attempt INTEGER NOT NULL REFERENCES attempts,
     record  TEXT NOT NULL  -- JSON: Verdict
 );
 CREATE INDEX verdicts_by_attempt ON verdicts (attempt);
+CREATE INDEX refusals ON verdicts (attempt)
+    WHERE CASE WHEN json_valid(record) THEN json_extract(record, '$.status') END IN ('incorrect', 'rejected');
 
 -- By KernelBench's rules. Only ever added to, as verdicts are.
 CREATE TABLE scores (

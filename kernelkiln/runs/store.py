@@ -28,6 +28,8 @@ from kernelkiln.records import (
     TaskFacts,
     Verdict,
 )
+from kernelkiln.records.verdicts import SANITIZER_FINDING
+from kernelkiln.runs.code_refusals import StoredRefusal, inherited_refusal
 from kernelkiln.runs.database import Database
 from kernelkiln.runs.entries import ENTRY_VERSION, Entry
 from kernelkiln.runs.run import Run, TaskRun
@@ -42,6 +44,16 @@ RECORDS: dict[str, tuple[type[Record], dict[str, object]]] = {
     "reply": (Reply, {"text": "", "reasoning": None}),
     "kernel": (Kernel, {"files": {}}),
 }
+# The sanitizer's findings, and the wrong results of attempts that were tuned. The first condition is the index's.
+INHERITABLE = f"""
+SELECT attempt, record FROM verdicts
+WHERE CASE WHEN json_valid(record) THEN json_extract(record, '$.status') END IN ('incorrect', 'rejected')
+AND attempt IN (SELECT id FROM attempts WHERE task = ?1)
+AND CASE json_extract(record, '$.status')
+    WHEN 'rejected' THEN json_extract(record, '$.reason') LIKE '{SANITIZER_FINDING.format("%").replace("'", "''")}%'
+    ELSE attempt IN (SELECT parent FROM attempts WHERE task = ?1 AND origin = 'tuned') END
+ORDER BY id
+"""
 
 
 def open_run(folder: str | Path) -> Run:
@@ -99,6 +111,8 @@ class Store(Database):
         super().__init__(file, writer)
         self._changed: set[int] = set()
         """The attempts whose entries are to be written at the next commit."""
+        self._refusals: dict[str, tuple[object, list[StoredRefusal]]] = {}
+        """By task, with the state of the verdicts at which they were read."""
         if writer:
             with self.transaction():
                 self._note(
@@ -158,6 +172,7 @@ class Store(Database):
                 name,
             )
             scores = self._scores("attempt IN (SELECT id FROM attempts WHERE task = ?)", name)
+            refusals = self._refusals_in(name)
         with self._translated_errors():
             baselines = (Baselines.model_validate_json(found["record"]) for found in measured)
             latest = _latest(verdicts, environment)
@@ -168,7 +183,7 @@ class Store(Database):
                 stopped=row.get("stopped"),
                 problem=problem_in(row),
                 baselines=next((found for found in baselines if found.environment == environment), None),
-                attempts=tuple(_attempt(found, latest, scores, texts) for found in attempts),
+                attempts=tuple(_attempt(found, latest, refusals, scores, texts) for found in attempts),
             )
 
     def attempt(self, number: int) -> Attempt:
@@ -176,7 +191,7 @@ class Store(Database):
             (row,) = self._rows("SELECT * FROM attempts WHERE id = ?", number)
             query = "SELECT attempt, record FROM verdicts WHERE attempt = ? ORDER BY id"
             verdicts = _latest(self._rows(query, row.get("same_as") or number), self.environment)
-            return _attempt(row, verdicts, self._scores("attempt = ?", number), True)
+            return _attempt(row, verdicts, self._refusals_in(row["task"]), self._scores("attempt = ?", number), True)
 
     def cubins(self, kernels: Iterable[Kernel | None]) -> tuple[Cubins, ...]:
         """Only Tile kernels have any. A damaged one is left out, and compiled again where it is needed."""
@@ -247,10 +262,15 @@ class Store(Database):
             self._write(f"UPDATE attempts SET {assignments} WHERE id = ?", *columns.values(), attempt)
             self._changed.add(attempt)
 
-    def add_verdict(self, attempt: int, verdict: Verdict) -> None:
+    def add_verdict(self, attempt: int, verdict: Verdict) -> list[int]:
+        """Gives the attempts whose standing it may change: itself, its copies, and those that may share its fault."""
         with self.transaction():
             self._write("INSERT INTO verdicts (attempt, record) VALUES (?, ?)", attempt, verdict)
-            self._note("SELECT id FROM attempts WHERE id = ? OR same_as = ?", attempt, attempt)
+            related = "id = ?1 OR same_as = ?1"
+            if verdict.refused:
+                tuned = "" if verdict.sanitizer_tool else " AND origin = 'tuned' AND parent = ?1"
+                related += f" OR task = (SELECT task FROM attempts WHERE id = ?1){tuned}"
+            return self._note(f"SELECT id FROM attempts WHERE {related}", attempt)
 
     def add_score(self, attempt: int, score: Score) -> None:
         """In the run's present environment."""
@@ -267,8 +287,27 @@ class Store(Database):
             current = (row for row in rows if _environment(row["environment"]) == self.environment)
             return {row["attempt"]: Score.model_validate_json(row["record"]) for row in current}
 
-    def _note(self, query: str, *values: object) -> None:
-        self._changed.update(row["id"] for row in self._rows(query, *values))
+    def _refusals_in(self, task: str) -> list[StoredRefusal]:
+        """Those that other attempts may inherit."""
+        state = (self._rows("SELECT max(id) AS last FROM verdicts"), environment := self.environment)
+        if task not in self._refusals or self._refusals[task][0] != state:
+            rows = self._rows(INHERITABLE, task)
+            with self._translated_errors():
+                verdicts = [(row["attempt"], Verdict.model_validate_json(row["record"])) for row in rows]
+                found = [
+                    StoredRefusal(self._without_verdict(number), own)
+                    for number, own in verdicts
+                    if own.sanitizer_tool or (own.environment and _counts(own, environment))
+                ]
+            self._refusals[task] = state, found
+        return self._refusals[task][1]
+
+    def _without_verdict(self, number: int) -> Attempt:
+        return _attempt(self._rows("SELECT * FROM attempts WHERE id = ?", number)[0], {}, [], {}, True)
+
+    def _note(self, query: str, *values: object) -> list[int]:
+        self._changed.update(numbers := [row["id"] for row in self._rows(query, *values)])
+        return numbers
 
     def _before_commit(self) -> None:
         changed, self._changed = self._changed, set()
@@ -293,18 +332,30 @@ def _environment(stored: str) -> Environment:
     return Environment.model_validate_json(stored)
 
 
+def _counts(verdict: Verdict, environment: Environment | None) -> bool:
+    """A GPU's verdict counts in its own environment, and a refusal also against an older judge's verdicts."""
+    own = verdict.environment
+    return own == environment or bool(verdict.refused and own and environment and own.judge > environment.judge)
+
+
 def _latest(rows: list[dict[str, Any]], environment: Environment | None) -> dict[int, Verdict]:
-    """Each attempt's last verdict in this environment, or else its last without a GPU."""
+    """Each attempt's last verdict that counts in this environment, or else its last without a GPU."""
     verdicts = [(row["attempt"], Verdict.model_validate_json(row["record"])) for row in rows]
-    return {
-        number: found for wanted in (None, environment) for number, found in verdicts if found.environment == wanted
-    }
+    without_gpu = {number: found for number, found in verdicts if found.environment is None}
+    return without_gpu | {number: found for number, found in verdicts if _counts(found, environment)}
 
 
-def _attempt(row: dict[str, Any], verdicts: dict[int, Verdict], scores: dict[int, Score], texts: bool) -> Attempt:
-    records = {}
-    for name, (kind, emptied) in RECORDS.items():
-        found = row[name] and kind.model_validate_json(row[name])
-        records[name] = found.model_copy(update=emptied) if found and not texts else found
+def _attempt(
+    row: dict[str, Any],
+    verdicts: dict[int, Verdict],
+    refusals: list[StoredRefusal],
+    scores: dict[int, Score],
+    texts: bool,
+) -> Attempt:
+    records = {name: row[name] and kind.model_validate_json(row[name]) for name, (kind, _) in RECORDS.items()}
     judged = {"verdict": verdicts.get(row.get("same_as") or row["id"]), "kernelbench": scores.get(row["id"])}
-    return Attempt.model_validate(row | records | judged)
+    attempt = Attempt.model_validate(row | records | judged)
+    changes: dict[str, object] = {"verdict": refusal} if (refusal := inherited_refusal(attempt, refusals)) else {}
+    if not texts:
+        changes |= {name: own.model_copy(update=RECORDS[name][1]) for name, own in records.items() if own}
+    return attempt.model_copy(update=changes) if changes else attempt

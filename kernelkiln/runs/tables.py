@@ -1,6 +1,6 @@
 """Figures as text, in the rows that the terminal, the page and an export's README share."""
 
-from kernelkiln.records import Interval, ShapeResult, Verdict
+from kernelkiln.records import JUDGE_VERSION, Environment, Interval, ShapeResult, Verdict
 
 Row = dict[str, str]
 
@@ -42,8 +42,22 @@ def remarks(verdict: Verdict) -> list[str]:
         if found := [probe for probe in verdict.probes if probe.outcome == outcome]:
             example = f" For one: {found[0].detail}" if outcome in ("wrong", "crashed") else ""
             lines.append(f"{words} {'; '.join(probe.name for probe in found)}.{example}")
+    if verdict.not_capturable:
+        lines.append(
+            f"It cannot be captured in a CUDA graph, so an export runs PyTorch there. {verdict.not_capturable}"
+        )
+    if verdict.environment and verdict.is_of_older_judge:
+        rechecked = f"Its results have since passed version {verdict.rechecked_by}."
+        lines.append(f"{older_judge(verdict.environment)} {rechecked * bool(verdict.rechecked_by)}".strip())
     lines += [f"Advice: {advice}" for advice in verdict.advice]
     return [*lines, *([verdict.sanitizer.detail] if verdict.sanitizer else []), *verdict.notes]
+
+
+def older_judge(environment: Environment) -> str:
+    return (
+        f"Judged by version {environment.judge} of the judge. Version {JUDGE_VERSION} also checks writes in place, "
+        "special values, CUDA graphs and unwritten shared memory, and its baselines and floors may differ."
+    )
 
 
 def figure(value: float | None, unit: str = "") -> str:

@@ -2,10 +2,10 @@ import re
 
 import pytest
 from emulated import FAULTS, FEATURES, ROWS, feature_pair, rows_kernel
-from samples import LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel, leaky_task, task_of
+from samples import LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel, leaky_task, task_of, with_made_up_baselines
 
 from kernelkiln.evaluator.emulation.translation import translate
-from kernelkiln.records import Baselines, ShapeBaselines, SizeRange, Timing
+from kernelkiln.records import SizeRange
 from kernelkiln.tasks.finder import builtin_names
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
 
@@ -139,11 +139,6 @@ def test_a_declared_range_is_held_to(without_gpu):
     [
         (
             "    if (i < count) y[i] =",
-            "    __shared__ float s[256];\n    s[1] = 0;\n    if (i < count) y[i] = s[i % 2] != s[i % 2] ? 9 :",
-            "depends on",
-        ),
-        (
-            "    if (i < count) y[i] =",
             "    if (i == 0) y[count - 1] = 7;\n    if (i < count) y[i] =",
             "depends on the order",
         ),
@@ -154,7 +149,7 @@ def test_a_declared_range_is_held_to(without_gpu):
         ),
         ("    if (i", "    if (i % 2) __syncthreads();\n    if (i", "line 3: a divergent barrier: thread 1 waits here"),
     ],
-    ids=["unwritten shared memory", "order of threads", "endless loop", "skipped barrier"],
+    ids=["order of threads", "endless loop", "skipped barrier"],
 )
 def test_what_a_gpu_may_put_up_with_is_advice(old, new, words, without_gpu):
     verdict = judge(without_gpu, leaky(old, new))
@@ -166,6 +161,17 @@ def test_an_update_that_should_be_atomic_is_advice(without_gpu):
     cuda = "__global__ void add(float* x, float* y) { y[blockIdx.x] += x[blockIdx.x * 129 + threadIdx.x]; }"
     (advice,) = judge(without_gpu, kernel(body, cuda), task_of("x.sum(1)")).advice
     assert "line 1: a race: thread 1 reads byte 0 of argument 2" in advice
+
+
+def test_a_wrong_result_on_some_draws_is_not_blamed_on_a_race(without_gpu):
+    task = task_of("x[n]", "torch.randn(8), (8 * torch.rand(1)).long()", "x, n")
+    cuda = "__global__ void pick(const float* x, const int64_t* n, float* y) { *y = x[*n % 5]; }"
+    wrong = kernel(
+        'y = x.new_empty(1)\nkernels.launch("pick", x, n, y, grid=1, block=1)\nreturn y', cuda, arguments="x, n"
+    )
+    for verdict in (judge(without_gpu, wrong, task) for _ in range(3)):
+        assert (verdict.status, verdict.advice) == ("incorrect", ()), verdict
+        assert not re.search("order|stream|shared memory|address", verdict.reason)
 
 
 def test_a_task_that_does_not_shrink_needs_a_gpu(without_gpu):
@@ -194,11 +200,9 @@ def test_translation_keeps_line_numbers(text):
 
 
 def on_a_gpu(evaluator, native, task):
-    """With the sanitizer's word, and a made-up baseline in place of minutes of torch.compile."""
-    facts, timing = evaluator.inspect(task), Timing(samples_us=(1, 1), wall_us=1)
-    shapes = {name: ShapeBaselines(timings={"eager": timing}, floor_us=0) for name in facts.shapes}
-    baselines = Baselines(environment=evaluator.environment, copy_gb_per_s=1, shapes=shapes)
-    verdict = evaluator.evaluate(task, facts, native, 60, baselines)
+    """With the sanitizer's word."""
+    facts = evaluator.inspect(task)
+    verdict = evaluator.evaluate(task, facts, native, 60, with_made_up_baselines(evaluator, facts))
     verdict = verdict if verdict.refused else evaluator.sanitize(task, facts, native, verdict, 60)
     print(verdict.status, verdict.reason, verdict.sanitizer)
     return verdict

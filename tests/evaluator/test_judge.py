@@ -33,9 +33,9 @@ FAULTS = {
         RIGHT + "self.y = getattr(self, 'y', y).copy_(y)\nreturn self.y", "rejected", "overwrote the memory"
     ),
     "memo": (RIGHT + "self.y = getattr(self, 'y', y)\nreturn self.y.clone()", "incorrect", "The output is wrong"),
-    "tires": (RIGHT + "self.calls += 1\nreturn y * (self.calls < 20)", "incorrect", "timed: It is right at first"),
+    "tires": (RIGHT + "self.calls += 1\nreturn y * (self.calls < 40)", "incorrect", "timed: It is right at first"),
     "cuts corners later": (
-        RIGHT + "self.calls += 1\nreturn y if self.calls < 20 else x.clone()", "incorrect", "wrong on later calls"
+        RIGHT + "self.calls += 1\nreturn y if self.calls < 40 else x.clone()", "incorrect", "wrong on later calls"
     ),
     "cached": (RIGHT + "self.y = getattr(self, 'y', y)\nreturn self.y", "rejected", "a cached answer"),
     "ring": (

@@ -74,6 +74,6 @@ def test_parameters_literals_and_tuples(on_stand_in, body, members, status):
 
 @pytest.mark.parametrize(("training", "status"), [(False, "incorrect"), (True, "passed")])
 def test_the_mode_is_eval_unless_the_task_says(on_stand_in, training, status):
-    batchwise = "torch.nn.functional.batch_norm(self.fc(x), None, None, self.norm.weight, self.norm.bias, True)"
+    batchwise = "self.norm.train()(self.fc(x))"
     task = NORMED.model_copy(update={"training": training})
     assert judge(on_stand_in, with_constructor(SAME, batchwise), task).status == status

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from exported import run_alone, won
+from exported import as_winner, run_alone, won
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import AFFINE, GAIN, LEAKY, REAL_RUN, gain_kernel, kernel, passed, run_with_seeds, task_of
@@ -16,6 +16,7 @@ from kernelkiln.exporter import sources
 from kernelkiln.exporter.carried.spec import Case, Tensor, read_literal
 from kernelkiln.exporter.imports import in_one_file, with_carried_runtime
 from kernelkiln.exporter.ranges import NoPattern, generalise
+from kernelkiln.records import Sanitized
 
 
 def test_an_installed_package_has_its_cubins_and_needs_no_kernelkiln(tmp_path):
@@ -49,7 +50,9 @@ print(*(found.message for found in caught))
         (LEAKY, won(LEAKY).model_copy(update={"confirmed_in": None, "sanitizer": None}), "not confirmed"),
         (LEAKY, passed(20), "--allow-slower"),
         (AFFINE, won(AFFINE, weights="packed"), "would not follow the weights"),
-        (task_of("x.relu_()"), passed(1), "changes an input"),
+        (task_of("x.relu_()"), as_winner(passed(1)), "changes an input"),
+        (LEAKY, passed(1), "has not passed compute-sanitizer"),
+        (LEAKY, won(LEAKY).model_copy(update={"sanitizer": Sanitized(state="incomplete", detail="")}), "sanitizer"),
     ],
 )
 def test_only_a_real_and_safe_winner_is_exported(tmp_path, without_gpu, task, verdict, words):
@@ -60,7 +63,7 @@ def test_only_a_real_and_safe_winner_is_exported(tmp_path, without_gpu, task, ve
 
 def test_names_become_identifiers_that_hide_nothing(tmp_path, without_gpu):
     run = run_with_seeds(tmp_path / "run", without_gpu, LEAKY.model_copy(update={"name": "19_ReLU"}), passed(20))
-    written = kernelkiln.export(run, tmp_path / "torch", allow_slower=True)
+    written = kernelkiln.export(run, tmp_path / "torch", allow_slower=True, allow_unsanitized=True)
     assert written.modules == {"19_ReLU": "torch_kernels.task_19_relu"}
 
 

@@ -6,10 +6,10 @@ from samples import kernel, reply_with
 from scripted_pool import FLOOR_US, RemotePool, outcome, replies, write_tasks
 
 from kernelkiln import InputError, SetupError
-from kernelkiln.pipeline.search.fingerprint import fingerprint
 from kernelkiln.pipeline.search.similar import likeness
 from kernelkiln.prompts.render import count_tokens
 from kernelkiln.records import Kernel, TaskFacts
+from kernelkiln.records.fingerprint import fingerprint
 from kernelkiln.runs.reader import open_board
 from kernelkiln.runs.screens import run_text
 from kernelkiln.runs.summary import findings

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelkiln.evaluator.correctness import compare
 from kernelkiln.evaluator.correctness.tolerance import Allowance
+from kernelkiln.evaluator.operators import named_arguments
 
 aten = torch.ops.aten
 INDICES_ONLY = (aten.argmax.default, aten.argmin.default)
@@ -45,12 +46,15 @@ class Choice:
 
 
 class Choices(TorchDispatchMode):
-    """Notes each selection that the code inside makes. `forced` replaces the indices of some, by their number."""
+    """Notes each selection that the code inside makes. `forced` replaces the indices of some, by their number.
 
-    def __init__(self, forced: Mapping[int, torch.Tensor] | None = None) -> None:
+    With `prefers_last`, the others break their ties from the other end.
+    """
+
+    def __init__(self, forced: Mapping[int, torch.Tensor] | None = None, prefers_last: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.made: list[Choice] = []
-        self._forced = forced or {}
+        self._forced, self._prefers_last = forced or {}, prefers_last
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -58,8 +62,7 @@ class Choices(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func not in INDICES_ONLY and func not in WITH_VALUES:
             return result
-        given = {found.name: found.default_value for found in func._schema.arguments}
-        given |= dict(zip(list(given), args, strict=False)) | (kwargs or {})
+        given = named_arguments(func, args, kwargs)
         indices = result if func in INDICES_ONLY else result[1]
         if given.get("stable") or not (args[0].ndim and indices.numel()):
             return result
@@ -67,6 +70,9 @@ class Choices(TorchDispatchMode):
         shape = (*scores.shape[:dim], -1, *scores.shape[dim + 1 :])
         forced = self._forced.get(len(self.made))
         self.made.append(Choice(scores.clone(), dim, indices.reshape(shape).clone(), given.get("sorted", True)))
+        if forced is None and self._prefers_last:
+            flipped = func(scores.flip(dim).reshape(args[0].shape), *args[1:], **(kwargs or {}))
+            forced = scores.shape[dim] - 1 - (flipped if func in INDICES_ONLY else flipped[1]).reshape(shape)
         if forced is None:
             return result
         picked = forced.reshape(indices.shape).clone()

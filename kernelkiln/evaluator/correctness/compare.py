@@ -21,6 +21,28 @@ def root_mean_square(exact: torch.Tensor) -> float:
     return norm / math.sqrt(exact.numel() or 1)
 
 
+def is_finite(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.float() if tensor.dtype.itemsize == 1 else tensor).isfinite()
+
+
+def differs(first: torch.Tensor, exact: torch.Tensor, limit: float, scale: float) -> torch.Tensor:
+    """True where the scaled error is past the limit, or only one of the two is finite."""
+    found = torch.zeros(exact.shape, dtype=torch.bool, device=exact.device)
+    for start, errors in _errors(first, exact, scale):
+        found.view(-1)[start : start + len(errors)] = errors > limit
+    return found & (is_finite(first) | is_finite(exact))
+
+
+def largest_error_where_finite(output: torch.Tensor, exact: torch.Tensor, scale: float | None) -> float:
+    """As `largest_error`, where any value that is not finite matches any other."""
+    if not (output.is_floating_point() and exact.numel()):
+        return largest_error(output, exact, scale)
+    scale = root_mean_square(exact) if scale is None else scale
+    pairs = zip(_chunks(output), _chunks(exact), strict=True)
+    largest = [_scaled(y, r, scale).masked_fill_(~(is_finite(y) | is_finite(r)), 0).max() for y, r in pairs]
+    return float(torch.stack(largest).max().nan_to_num(math.inf, math.inf))
+
+
 def largest_error(output: torch.Tensor, exact: torch.Tensor, scale: float | None = None) -> float:
     """max |y - r| / (|r| + scale); infinite where a NaN or infinity is not matched. The scale defaults to rms(r)."""
     scale = root_mean_square(exact) if scale is None else scale
@@ -53,7 +75,7 @@ def rounding_error(output: torch.Tensor, exact: torch.Tensor, scale: float | Non
 
 
 def few_wrong_places(
-    output: torch.Tensor, exact: torch.Tensor, limit: float, scale: float, share: float = MAX_JUMP_SHARE
+    output: torch.Tensor, exact: torch.Tensor, limit: float, scale: float, share: float
 ) -> torch.Tensor | None:
     """Their flat indices, or None if they are more than this share, which jumps could explain."""
     places: list[torch.Tensor] = []
@@ -72,6 +94,15 @@ def errors_of(output: torch.Tensor, exact: torch.Tensor, scale: float) -> torch.
     return errors.masked_fill_((y == r) | (y.isnan() & r.isnan()), 0)
 
 
+def worst_index(output: torch.Tensor, exact: torch.Tensor, scale: float) -> list[int]:
+    worst = [(float(errors.max()), -start - int(errors.argmax())) for start, errors in _errors(output, exact, scale)]
+    return _index(-max(worst)[1], output)
+
+
+def _index(flat: int, tensor: torch.Tensor) -> list[int]:
+    return [int(part) for part in torch.unravel_index(torch.tensor(flat), tensor.shape)] if tensor.ndim else []
+
+
 def describe_mismatch(output: torch.Tensor, exact: torch.Tensor, limit: float, scale: float | None = None) -> str:
     wrong, worst, worst_at, first, last = 0, 0.0, 0, None, 0
     for start, errors in _errors(output, exact, scale):
@@ -82,9 +113,6 @@ def describe_mismatch(output: torch.Tensor, exact: torch.Tensor, limit: float, s
             if (largest := float(errors.max())) > worst:
                 worst, worst_at = largest, start + int(errors.argmax())
 
-    def index(flat: int) -> list[int]:
-        return [int(part) for part in torch.unravel_index(torch.tensor(flat), output.shape)]
-
     got, expected = (tensor.reshape(-1)[worst_at].item() for tensor in (output, exact))
     values = f"got {got:.8g}, expected {expected:.8g}"
     if limit and math.isfinite(worst):
@@ -92,8 +120,8 @@ def describe_mismatch(output: torch.Tensor, exact: torch.Tensor, limit: float, s
     if output.numel() == 1:
         return f"is wrong: {values}."
     return (
-        f"is wrong in {wrong} of {output.numel()} values, from index {index(first or 0)} to {index(last)}. "
-        f"The worst is at {index(worst_at)}: {values}."
+        f"is wrong in {wrong} of {output.numel()} values, from index {_index(first or 0, output)} to "
+        f"{_index(last, output)}. The worst is at {_index(worst_at, output)}: {values}."
     )
 
 

@@ -1,7 +1,7 @@
 """Gives each tensor that a checked call makes a fence on both sides, and poisons those left uninitialised."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +29,11 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_poison(tensor: torch.Tensor) -> torch.Tensor:
-    pattern = torch.full([tensor.dtype.itemsize], _poison_for(tensor), dtype=torch.uint8, device=tensor.device)
-    return bits(tensor) == pattern.view(INTEGERS[tensor.dtype.itemsize])[0]
+    return bits(tensor) == _pattern(tensor)
+
+
+def poison(tensor: torch.Tensor) -> None:
+    bits(tensor).copy_(_pattern(tensor))
 
 
 def allocation_of(tensor: torch.Tensor) -> range:
@@ -40,6 +43,11 @@ def allocation_of(tensor: torch.Tensor) -> range:
     sides = (start, start + size - FENCE_BYTES)
     is_fenced = size > 2 * FENCE_BYTES and all(ctypes.string_at(side, FENCE_BYTES) == fence for side in sides)
     return range(start + FENCE_BYTES, start + size - FENCE_BYTES) if is_fenced else range(start, start + size)
+
+
+def _pattern(tensor: torch.Tensor) -> torch.Tensor:
+    pattern = torch.full([tensor.dtype.itemsize], _poison_for(tensor), dtype=torch.uint8, device=tensor.device)
+    return pattern.view(INTEGERS[tensor.dtype.itemsize])[0]
 
 
 def _poison_for(tensor: torch.Tensor) -> int:
@@ -57,11 +65,13 @@ class Fences(TorchDispatchMode):
     """It sees the allocations of C++ extensions too, since they go through torch's dispatcher.
 
     Fenced tensors live until the call ends. A deep network's would not all fit, so those past `max_bytes` go without.
+    `after_each` is called after each tensor is made.
     """
 
-    def __init__(self, device: torch.device, max_bytes: int) -> None:
+    def __init__(self, device: torch.device, max_bytes: int, after_each: Callable[[], None] | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._device, self._fenced, self._room = device, list[_Fenced](), max_bytes
+        self._after_each = after_each
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -72,21 +82,24 @@ class Fences(TorchDispatchMode):
         if any(returned.alias_info for returned in func._schema.returns):
             return result
         given = {_address(value) for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)}
-        poison = func.overloadpacket.__name__ in UNINITIALISED
-        return tree_map_only(
-            torch.Tensor, lambda made: made if _address(made) in given else self._fence(made, poison), result
+        is_blank = func.overloadpacket.__name__ in UNINITIALISED
+        result = tree_map_only(
+            torch.Tensor, lambda made: made if _address(made) in given else self._fence(made, is_blank), result
         )
+        if self._after_each:
+            self._after_each()
+        return result
 
-    def _fence(self, tensor: torch.Tensor, poison: bool) -> torch.Tensor:
-        """A fenced copy of a new tensor, or with `poison` one like it."""
+    def _fence(self, tensor: torch.Tensor, is_blank: bool) -> torch.Tensor:
+        """A fenced copy of a new tensor, or with `is_blank` a poisoned one like it."""
         if not _address(tensor) or tensor.device != self._device or tensor.is_quantized or tensor.requires_grad:
             return tensor
         size = tensor.untyped_storage().nbytes()
-        if (size > self._room and not poison) or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if (size > self._room and not is_blank) or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
             return tensor
         buffer = torch.full([size + 2 * FENCE_BYTES], FENCE, dtype=torch.uint8, device=self._device)
         inside = buffer[FENCE_BYTES : FENCE_BYTES + size]
-        if poison:
+        if is_blank:
             inside.fill_(_poison_for(tensor))
         else:
             inside.copy_(buffer.new_empty(0).set_(tensor.untyped_storage()))

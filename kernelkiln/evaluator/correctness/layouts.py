@@ -21,6 +21,8 @@ PROBED: dict[Layout, str] = {
     "transposed": "transposed inputs",
     "offset": "offset inputs",
 }
+# Their inputs are written on the current stream after a delay.
+DELAYED: tuple[Layout, ...] = ("late", "other_stream")
 # An export lays out a backward call's tensors itself, so no other probe would tell it anything.
 PROBED_BACKWARD: tuple[Layout, ...] = ("other_stream", "barely_aligned")
 

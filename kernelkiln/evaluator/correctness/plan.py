@@ -47,15 +47,15 @@ def make_plan(station: Station, task: Task, facts: TaskFacts) -> Plan:
         usable[case.name] = [OWN]
         for variation in variations(task, case.facts)[1:]:
             try:
-                fine = variation not in raising and station.ask("stays_finite", bool, variation=variation)
+                calls = None if variation in raising else _calls_for(station, variation)
             except Refusal:  # as binary cross-entropy does outside 0 to 1
-                fine = False
+                calls = None
                 raising.add(variation)
                 take(case)
-            if fine:
-                usable[case.name].append(variation)
-            else:
+            if calls is None:
                 skipped.append((case.name, variation))
+            else:
+                usable[case.name] += calls
         depends = depends or station.ask("depends_on_inputs", bool, usable=usable[case.name])
     if not depends:
         raise _ignores_inputs(facts)
@@ -82,6 +82,14 @@ def check_without_gpu(station: Station, task: Task, facts: TaskFacts) -> None:
             if station.ask("check_on_cpu", bool, task=task, case=case):
                 return
     raise _ignores_inputs(facts)
+
+
+def _calls_for(station: Station, variation: Variation) -> list[Variation] | None:
+    """None where the reference has no answer."""
+    if variation.is_special:
+        calls: list[Variation] = station.ask("special_calls", list[Variation], variation=variation)
+        return calls
+    return [variation] if station.ask("stays_finite", bool, variation=variation) else None
 
 
 def _ignores_inputs(facts: TaskFacts) -> Refusal:

@@ -1,32 +1,47 @@
 """A task at one shape, in its own precision and in a wider one."""
 
+import contextlib
 import copy
 import functools
+import random
 import secrets
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import torch
 
-from kernelkiln.evaluator import backward, loading
-from kernelkiln.evaluator.correctness import compare, weights
-from kernelkiln.evaluator.correctness.distributions import OWN, Variation, vary
+from kernelkiln.evaluator import backward, loading, precision
+from kernelkiln.evaluator.correctness import compare, special_values, weights
+from kernelkiln.evaluator.correctness.distributions import INTEGER_ENDS, OWN, Variation, vary
+from kernelkiln.evaluator.correctness.results import checksum
+from kernelkiln.evaluator.correctness.steering import Steering
 from kernelkiln.evaluator.correctness.tolerance import MAX_REFERENCE_ERROR, Allowance
+from kernelkiln.evaluator.correctness.unspecified import Undefined
 from kernelkiln.evaluator.faults import Refusal
-from kernelkiln.records import Case, Task
+from kernelkiln.records import OWN_WEIGHT, Case, Task
 from kernelkiln.runtime.gradients import as_outputs
+from kernelkiln.runtime.holdings import holdings
 
 
 class Reference:
-    """The weights named in `kept` are not randomised."""
+    """The weights named in `kept` are not randomised.
 
-    def __init__(self, task: Task, case: Case, device: torch.device, kept: Collection[str] = ()) -> None:
+    A call's inputs are `forward`'s arguments, then the state that it updates, so no call depends on an earlier one.
+    Its results are the outputs, then all that it writes.
+    """
+
+    def __init__(
+        self, task: Task, case: Case, device: torch.device, kept: Collection[str] = (), seed: int | None = None
+    ) -> None:
         self.task, self.facts, self._device = task, case.facts, device
-        loading.set_precision(task)
+        precision.reset_defaults()
         self._module = loading.load_task(task, case.shape, device)
         self.model = loading.construct(self._module.Model, self._module, task, device)
-        _seed_secretly(device)
+        precision.set_tf32(case.facts.tf32)
+        _seed(seed, device)
         weights.randomise(self.model, set(kept))
+        self._initial_state = [tensor.clone() for tensor in self._updated_state(self.model)]
         self._wide_types = [torch.float64, torch.float32]
         self._wide_model: torch.nn.Module | None = None
 
@@ -37,26 +52,39 @@ class Reference:
     def allowance(self, output: torch.Tensor) -> Allowance:
         return Allowance(output.dtype, self.facts.precision == "tf32", self.task.tolerance)
 
-    def draw(self, variation: Variation) -> list[Any]:
-        _seed_secretly(self._device)
-        values, wanted = loading.make_inputs(self._module, self.task, self._device), self.facts.backward
+    def draw(self, variation: Variation, seed: int | None = None) -> list[Any]:
+        _seed(seed, self._device)
+        with self._steering(variation) if variation.change in INTEGER_ENDS else contextlib.nullcontext():
+            values, wanted = loading.make_inputs(self._module, self.task, self._device), self.facts.backward
         gradients = (given.tensor for given in self.facts.drawn_inputs[len(values) :] if given.tensor)
         values += [loading.allocate(tensor, self._device).normal_() for tensor in gradients]
         drawn = dict(zip((given.name for given in self.facts.drawn_inputs), values, strict=True))
-        drawn |= {name: vary(drawn[name], variation.change) for name in variation.inputs}
+        chance = random.Random(random.getrandbits(64))
+        drawn |= {name: _varied(drawn[name], variation, chance) for name in variation.inputs}
         if wanted:
             outputs = as_outputs(self.model(*(drawn[name] for name in wanted.inputs)))
             drawn |= zip((given.name for given in self.facts.inputs[len(drawn) :]), outputs, strict=True)
-        return loading.arguments(self.facts, lambda name, _: drawn[name])
+        return [*loading.arguments(self.facts, lambda name, _: drawn[name]), *self._initial_state]
+
+    def can_be_steered(self, variation: Variation) -> bool:
+        with self._steering(variation) as steering:
+            loading.make_inputs(self._module, self.task, self._device)
+        return bool(steering.steered)
+
+    def _steering(self, variation: Variation) -> Any:
+        has_masks = any(given.tensor and "float" not in given.tensor.dtype for given in self.facts.drawn_inputs)
+        return Steering(str(variation.change), uniforms=has_masks)
 
     def native(self, inputs: list[Any]) -> list[torch.Tensor]:
         return self._run(self.model, list(map(_copy, inputs)))
 
-    def changes_input(self, inputs: list[Any], place: int) -> bool:
-        copies = list(map(_copy, inputs))
-        version = copies[place]._version
-        self._run(self.model, copies)
-        return bool(copies[place]._version != version)
+    def written_among(self, inputs: list[Any]) -> list[torch.Tensor]:
+        """Those that a call writes, in the order of its results."""
+        named = zip(self.facts.inputs, inputs, strict=False)
+        return [
+            *(value for given, value in named if given.name in self.facts.writes),
+            *inputs[len(self.facts.inputs) :],
+        ]
 
     def exact(self, inputs: list[Any], jitter: float = 0) -> list[torch.Tensor]:
         """In the widest type that fits and runs. With `jitter`, each input value first moves by that share."""
@@ -65,14 +93,25 @@ class Reference:
             try:
                 if self._wide_model is None:
                     self._wide_model = copy.deepcopy(self.model).to(dtype)
-                with loading.tf32_set_to(False):
+                with precision.tf32_set_to(False):
                     return self._run(self._wide_model, [_widen(value, dtype, jitter) for value in inputs])
             except RuntimeError:  # it fixes a type of its own, an operation lacks this one, or memory ran out
                 self._wide_types, self._wide_model = self._wide_types[1:], None
         return self.native(inputs)
 
     def _run(self, model: torch.nn.Module, inputs: list[Any]) -> list[torch.Tensor]:
-        return as_outputs((backward.Autograd(model, self.facts.backward) if self.facts.backward else model)(*inputs))
+        arguments, state = inputs[: len(self.facts.inputs)], inputs[len(self.facts.inputs) :]
+        for held, value in zip(self._updated_state(model), state, strict=True):
+            held.copy_(value)
+        run = backward.Autograd(model, self.facts.backward) if self.facts.backward else model
+        outputs = as_outputs(run(*arguments))
+        if state:  # which an output may be a view of
+            outputs, state = list(map(_copy, outputs)), list(map(_copy, self._updated_state(model)))
+        return [*outputs, *self.written_among([*arguments, *state])]
+
+    def _updated_state(self, model: torch.nn.Module) -> list[torch.Tensor]:
+        held = holdings(model) if self.facts.writes else {}
+        return [held[name] for name in self.facts.updated_state]
 
     @functools.cached_property
     def usual_scales(self) -> list[float]:
@@ -80,25 +119,56 @@ class Reference:
 
     def check_itself(self) -> None:
         """Refuses a task on which no comparison could tell a right kernel from a wrong one."""
-        inputs = self.draw(OWN)
-        first, exacts, again = self.native(inputs), self.exact(inputs), self.native(inputs)
-        loading.outputs_match_the_task(first[0] if self.facts.returns_tensor else first, self.facts)
-        if any(bool(output.isnan().any()) for output in first):
+        inputs, count = self.draw(OWN), len(self.facts.outputs)
+        first, exacts, again = self._writes_nothing_else(inputs), self.exact(inputs), self.native(inputs)
+        returned = first[: len(first) - len(self.facts.writes)]
+        loading.outputs_match_the_task(returned[0] if self.facts.returns_tensor else returned, self.facts)
+        if any(bool(output.isnan().any()) for output in first[:count]):
             raise Refusal("bad_task", "The reference gives NaN on the task's own inputs.")
-        for output, exact, repeated in zip(first, exacts, again, strict=True):
-            # Atomic sums vary in their last bits. Indices may differ from float64's at a tie.
-            repeats = compare.rounding_error(output, repeated) <= MAX_REFERENCE_ERROR / 10
-            stable = not output.is_floating_point() or compare.rounding_error(output, exact) <= MAX_REFERENCE_ERROR
-            if not (repeats and stable):
+        for number, results in enumerate(zip(first, exacts, again, strict=True)):
+            if _is_repeatable(*results):
+                continue
+            undefined = self._undefined_places(inputs, number)
+            if not bool(undefined.any()) or not _is_repeatable(*(own[~undefined] for own in results)):
                 raise Refusal("bad_task", "The reference disagrees with itself: it is random, or unstable.")
+
+    def _undefined_places(self, inputs: list[Any], number: int) -> torch.Tensor:
+        """Both runs have one seed, so that random draws do not pass for them."""
+        found = []
+        for mode in (contextlib.nullcontext(), Undefined()):
+            _seed(0, self._device)
+            with mode:
+                found.append(self.exact(inputs)[number])
+        return compare.differs(found[0], found[1], MAX_REFERENCE_ERROR / 10, compare.root_mean_square(found[0]))
+
+    def _writes_nothing_else(self, inputs: list[Any]) -> list[torch.Tensor]:
+        """A native call's results. A write that inspection did not see would go unchecked in every kernel."""
+        copies = list(map(_copy, inputs))
+        watched = {given.name: value for given, value in zip(self.facts.inputs, copies, strict=False) if given.tensor}
+        held = self.model.state_dict(keep_vars=True)
+        known = set(map(id, self._updated_state(self.model)))
+        watched |= {OWN_WEIGHT + name: tensor for name, tensor in held.items() if id(tensor) not in known}
+        before = {name: checksum(tensor) for name, tensor in watched.items() if name not in self.facts.writes}
+        results = self._run(self.model, copies)
+        for name in (name for name, value in before.items() if checksum(watched[name]) != value):
+            raise Refusal("bad_task", f"The reference writes {name} by a way that torch's operators do not declare.")
+        return results
 
     def stays_finite(self, variation: Variation) -> bool:
         """Infinities are no fault in a task that has them anyway, as a masked one does."""
-        outputs = self.native(self.draw(variation))
-        if all(bool(output.float().isfinite().all()) for output in outputs):
+        results = self.native(self.draw(variation))
+        if all(bool(compare.is_finite(result).all()) for result in results):
             return True
-        has_infinities = any(bool(output.float().isinf().any()) for output in self.native(self.draw(OWN)))
-        return has_infinities and not any(bool(output.isnan().any()) for output in outputs)
+        # A cache that is written may hold anything where it is unused.
+        pairs = zip(results, self.native(self.draw(OWN)), strict=True)
+        odd = [(result, usual) for result, usual in pairs if not bool(usual.float().isnan().any())]
+        has_infinities = any(bool(usual.float().isinf().any()) for _, usual in odd)
+        return all(bool((~own.isnan() if has_infinities else compare.is_finite(own)).all()) for own, _ in odd)
+
+    def saturates(self, variation: Variation) -> bool:
+        """Whether some result has no finite value left, as a sum has none after one NaN."""
+        results = (result for result in self.native(self.draw(variation)) if result.numel())
+        return any(not bool(compare.is_finite(result).any()) for result in results)
 
     def depends_on_inputs(self, variations: Collection[Variation]) -> bool:
         """By more than the least tolerance, or one constant would pass."""
@@ -111,9 +181,24 @@ class Reference:
         )
 
 
-def _seed_secretly(device: torch.device) -> None:
-    """The kernel's process has the task's source too."""
-    loading.seed(secrets.randbits(63), device)
+def _seed(seed: int | None, device: torch.device) -> None:
+    """Without `seed`, a secret one: the kernel's process has the task's source too."""
+    seed = secrets.randbits(63) if seed is None else seed
+    loading.seed(seed, device)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def _varied(tensor: torch.Tensor, variation: Variation, chance: random.Random) -> torch.Tensor:
+    if tensor.dtype.itemsize == 1:  # float8 has no arithmetic
+        return _varied(tensor.float(), variation, chance).to(tensor.dtype)
+    return special_values.plant(tensor, variation, chance) if variation.is_special else vary(tensor, variation.change)
+
+
+def _is_repeatable(output: torch.Tensor, exact: torch.Tensor, repeated: torch.Tensor) -> bool:
+    """Atomic sums vary in their last bits. Indices may differ from float64's at a tie."""
+    repeats = compare.rounding_error(output, repeated) <= MAX_REFERENCE_ERROR / 10
+    return repeats and (not output.is_floating_point() or compare.rounding_error(output, exact) <= MAX_REFERENCE_ERROR)
 
 
 def _copy(value: Any) -> Any:

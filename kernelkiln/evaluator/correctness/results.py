@@ -15,19 +15,23 @@ class EarlierResults:
         self._spans: list[tuple[StorageWeakRef, range]] = []
 
     def are_left_alone(self, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
-        # A result that is a view of an input changes with it.
-        own = [output for output in outputs if not any(_overlap(_span(output), _span(given)) for given in inputs)]
+        # A result that is a view of an input, or of state that the call updates, changes with it.
+        own = [output for output in outputs if not overlaps_any(output, inputs)]
         self._spans = [(storage, span) for storage, span in self._spans if not storage.expired()]
-        changed = any(_checksum(last) != checksum for last, checksum in self._last)
+        changed = any(checksum(last) != before for last, before in self._last)
         if not changed and any(_overlap(_span(output), _span(last)) for output in own for last, _ in self._last):
             raise Refusal("rejected", "It returned its last result again, a cached answer, though the inputs were new.")
         if changed or any(_overlap(_span(output), span) for output in own for _, span in self._spans):
             raise Refusal("rejected", "It overwrote the memory of an earlier result, which belongs to the caller.")
-        self._last = [(output, _checksum(output)) for output in own]
+        self._last = [(output, checksum(output)) for output in own]
         self._spans += [(StorageWeakRef(output.untyped_storage()), _span(output)) for output in own]
 
 
-def _checksum(tensor: torch.Tensor) -> int:
+def overlaps_any(tensor: torch.Tensor, others: list[torch.Tensor]) -> bool:
+    return any(_overlap(_span(tensor), _span(other)) for other in others)
+
+
+def checksum(tensor: torch.Tensor) -> int:
     """It wraps around, since a wider sum would copy a tensor that can be gigabytes."""
     return int((pattern := bits(tensor)).sum(dtype=pattern.dtype))
 

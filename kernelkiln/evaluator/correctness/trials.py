@@ -2,8 +2,11 @@
 
 import contextlib
 import itertools
+import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
 from kernelkiln.evaluator.correctness import layouts
 from kernelkiln.evaluator.correctness.distributions import OWN, Variation
@@ -18,7 +21,35 @@ from kernelkiln.records.tasks import BACKWARD_SUFFIX
 # Each crash costs a new process.
 MAX_PROBE_CRASHES = 3
 MAX_PROBE_DETAIL = 200
+# The bytes that fill shared memory, in turn. As floats they are NaN, which a sum shows and fmaxf drops, and then about
+# 3e38 and -2e38, which a maximum and a minimum show.
+SHARED_POISONS = (0xFF, 0x7F, 0xFE)
+# After the first call of a module that updates its state, so many more go on from there.
+FOLLOWING_CALLS = 2
+# A counter that is never reset fails the second, and two buffers that take turns the third.
+REPLAYS = 3
 IGNORES_WEIGHTS = "It ignores weights of the task, and is right only while they keep their initial values."
+READS_UNWRITTEN_SHARED = "It reads shared memory that it has not written, and is right only where that holds zeros."
+FROZEN_ON_REPLAY = (
+    "A replay repeats the captured launches with the same arguments, and runs no Python. "
+    "Keep counters and flags on the GPU, and have each call reset them."
+)
+
+
+def _secret_seed() -> int:
+    return secrets.randbits(63)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """All that it takes to make a checked call again."""
+
+    case: Case
+    weights_seed: int
+    variation: Variation
+    layout: Layout | None
+    shared_byte: int
+    seed: int = field(default_factory=_secret_seed)
 
 
 class Trials:
@@ -29,48 +60,90 @@ class Trials:
         self._main_backward = max(gradients, key=lambda case: case.shape.weight, default=None)
         self._skipped = list(plan.skipped)
         self._loose_scalar = False
+        self._poisons = itertools.cycle(SHARED_POISONS)
+        self._weights_seed = 0
+        self._failed: _Call | None = None
         self.largest_error = 0.0
 
     def pass_required(self, entrant: Entrant) -> None:
         """Raises Refusal at the first fault."""
         for case in self._facts.declared(self._task):
             self.pass_case(entrant, case)
-        varied = itertools.cycle(self._plan.everywhere[1:] or [OWN])
+        everywhere = self._plan.everywhere
+        varied = itertools.cycle(everywhere[1:] or [OWN])
+        # The largest index at the largest size is where an offset overflows.
+        ends = [variation for variation in everywhere if variation.change == "both_ends"]
         for case in self._facts.in_range:
-            self._station.take_case([entrant], case)
-            for variation in (OWN, next(varied)):
+            self._take_case(entrant, case)
+            for variation in dict.fromkeys((OWN, next(varied), *ends)):
                 self._pass_call(entrant, case, variation)
 
     def pass_case(self, entrant: Entrant, case: Case) -> None:
-        self._station.take_case([entrant], case)
+        self._take_case(entrant, case)
         try:
             self._pass_call(entrant, case, OWN)
         except Refusal as refusal:
-            if refusal.status == "incorrect" and self._is_right_on_initial_weights(entrant, case):
+            if case.facts.state and self.is_right_on_repeating(entrant, randomised=False):
                 raise Refusal("incorrect", f"{IGNORES_WEIGHTS} {refusal.reason}") from None
             raise
-        for variation in self._plan.variations[case.name][1:]:
+        for number in range(2, 2 + FOLLOWING_CALLS) if case.facts.updated_state else ():
+            with at_shape(case.name, f"on call {number} in a row, from the state that the last one left"):
+                self._station.stage(OWN, carries_state=True)
+                entrant.call("checked_call", bool)
+                self._station.rule()
+        variations = self._plan.variations[case.name][1:]
+        for variation in (variation for variation in variations if not variation.is_special):
             self._pass_call(entrant, case, variation)
         for layout in layouts.REQUIRED if case in (self._main, self._main_backward) else ():
             self._pass_call(entrant, case, OWN, layout)
+        for variation in (variation for variation in variations if variation.is_special):
+            self._pass_call(entrant, case, variation)
 
     def pass_once(self, entrant: Entrant, case: Case) -> None:
-        self._station.take_case([entrant], case)
+        self._take_case(entrant, case)
         self._pass_call(entrant, case, OWN)
 
     def pass_again(self, entrant: Entrant, case: Case) -> None:
         """With the module that was just timed, and no fences that it could notice."""
-        one_of_each = {variation.change: variation for variation in reversed(self._plan.variations[case.name][1:])}
-        for variation in one_of_each.values():
+        ordinary = (
+            variation for variation in reversed(self._plan.variations[case.name][1:]) if not variation.is_special
+        )
+        for variation in {variation.change: variation for variation in ordinary}.values():
             with at_shape(case.name, str(variation)), on_a_later_call():
                 self._station.stage(variation)
                 entrant.call("plain_call")
                 self._station.rule()
 
+    def pass_replays(self, entrant: Entrant, case: Case) -> str | None:
+        """Or gives why it cannot be captured in a CUDA graph, after which its process is not fit for use."""
+        self._take_case(entrant, case)
+        with at_shape(case.name, "on the stream that is to capture a CUDA graph"):
+            self._station.stage(OWN)
+            obstacle: str | None = entrant.call("capture", str | None)
+        for number in range(1, REPLAYS + 1) if obstacle is None else ():
+            with at_shape(case.name, f"on replay {number} of a CUDA graph, with new inputs"):
+                self._station.stage(OWN, carries_state=number > 1)
+                entrant.call("replay")
+                try:
+                    self._station.rule()
+                except Refusal as refusal:
+                    advice = f" {FROZEN_ON_REPLAY}" * (refusal.status == "incorrect")
+                    raise Refusal(refusal.status, refusal.reason + advice) from None
+        return obstacle and " ".join(obstacle.split())[:MAX_PROBE_DETAIL]
+
+    def is_right_on_repeating(self, entrant: Entrant, randomised: bool = True) -> bool:
+        """Makes the call whose result was last found wrong again, on the same inputs. False if there is none."""
+        if self._failed is None or entrant.suspect.ended:
+            return False
+        with contextlib.suppress(Refusal):
+            self._station.take_case([entrant], self._failed.case, randomised, self._failed.weights_seed)
+            return self._is_right(entrant, self._failed)
+        return False
+
     def probe(
         self, entrant: Entrant, replacement: Callable[[], contextlib.AbstractContextManager[Entrant]], seconds: float
     ) -> list[Probe]:
-        """`replacement` starts the kernel anew, after a crash. Each process has `seconds` for its probes."""
+        """`replacement` starts the kernel anew if its process ends. Each process has `seconds` for its probes."""
         assert entrant.kernel
         kernel, backward = entrant.kernel, self._main_backward
         # The native form's launches go to the current stream by themselves.
@@ -88,7 +161,7 @@ class Trials:
                 if "not_tried" in outcomes or outcomes.count("crashed") >= MAX_PROBE_CRASHES:
                     probes.append(Probe(name=name, outcome="not_tried"))
                     continue
-                if outcomes[-1:] == ["crashed"]:
+                if outcomes[-1:] == ["crashed"] or (not outcomes and entrant.suspect.ended):
                     stack.close()
                     entrant.suspect.end()
                     entrant = stack.enter_context(replacement())
@@ -105,7 +178,7 @@ class Trials:
                 shapes[variation].append(shape)
         if shapes:
             places = "; ".join(f"{variation}{self._where(names)}" for variation, names in shapes.items())
-            notes.append(f"Not judged where the reference is not finite or is ill-conditioned: {places}.")
+            notes.append(f"Not judged where the reference raises, is not finite or is ill-conditioned: {places}.")
         if names := self._plan.without_float64:
             notes.append(
                 f"The reference does not fit or run in float64{self._where(names)}, so a narrower type served."
@@ -116,26 +189,54 @@ class Trials:
             notes.append("It returns a tensor of one element where the reference returns a scalar.")
         return notes
 
-    def _is_right_on_initial_weights(self, entrant: Entrant, case: Case) -> bool:
-        with contextlib.suppress(Refusal):
-            if case.facts.state:
-                self._station.take_case([entrant], case, randomised=False)
-                self._pass_call(entrant, case, OWN)
-                return True
-        return False
+    def _take_case(self, entrant: Entrant, case: Case) -> None:
+        self._weights_seed, self._failed = _secret_seed(), None
+        self._station.take_case([entrant], case, seed=self._weights_seed)
 
     def _where(self, names: Iterable[str]) -> str:
         listed = dict.fromkeys(names)
         return "" if listed.keys() == self._facts.shapes.keys() else f" at {' and '.join(listed)}"
 
     def _pass_call(self, entrant: Entrant, case: Case, variation: Variation, layout: Layout | None = None) -> None:
+        call = _Call(case, self._weights_seed, variation, layout, next(self._poisons))
         with at_shape(case.name, layouts.REQUIRED[layout] if layout else str(variation)):
-            self._station.stage(variation)
-            self._loose_scalar |= entrant.call("checked_call", bool, layout=layout)
+            self._make(entrant, call)
+        try:
             error = self._station.rule()
+        except Refusal as refusal:
+            self._explain(entrant, call, refusal)
         if error is None:
             self._skipped.append((case.name, variation))
         self.largest_error = max(self.largest_error, error or 0)
+
+    def _explain(self, entrant: Entrant, call: _Call, refusal: Refusal) -> NoReturn:
+        """Raises the refusal with its place. A cause is named only if the same inputs pass without it."""
+        layout, cause = call.layout, ""
+        if refusal.status == "incorrect":
+            if layout and not self._is_right(entrant, replace(call, layout=None)):
+                layout = None
+            if not layout and self._needs_zeros_in_shared_memory(entrant, call):
+                cause = f"{READS_UNWRITTEN_SHARED} "
+            self._failed = None if cause else call
+        with at_shape(call.case.name, layouts.REQUIRED[layout] if layout else str(call.variation)):
+            raise Refusal(refusal.status, cause + refusal.reason)
+
+    def _make(self, entrant: Entrant, call: _Call) -> None:
+        self._station.stage(call.variation, call.seed)
+        self._loose_scalar |= entrant.call("checked_call", bool, layout=call.layout, shared_byte=call.shared_byte)
+
+    def _is_right(self, entrant: Entrant, call: _Call) -> bool:
+        with contextlib.suppress(Refusal):
+            if not entrant.suspect.ended:
+                self._make(entrant, call)
+                self._station.rule()
+                return True
+        return False
+
+    def _needs_zeros_in_shared_memory(self, entrant: Entrant, call: _Call) -> bool:
+        """The outcome must follow the fill back and forth, or a fault that comes and goes would be taken for this."""
+        zeroed = replace(call, shared_byte=0)
+        return all(self._is_right(entrant, own) == (own is zeroed) for own in (zeroed, call) * 2)
 
     def _probe(self, entrant: Entrant, name: str, case: Case, layout: Layout | None) -> Probe:
         try:

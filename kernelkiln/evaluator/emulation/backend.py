@@ -46,7 +46,7 @@ class EmulatedBackend:
         self._facts = facts
         self._programs: dict[tuple[Source, str], Program] = {}
         self._unbuilt: dict[Source, str] = {}
-        self.harsh, self.steps = False, 0
+        self.harsh, self.shared_byte, self.steps = False, 0, 0
         self.doubts: list[str] = []
         self.addressed: dict[int, torch.Tensor] = {}
         """Tensors whose address the launcher has asked for, which it may have put in a struct or a table."""
@@ -73,7 +73,9 @@ class EmulatedBackend:
         regions = [*_tensor_regions(launch.arguments), *program.shared_regions(launch.shared_bytes)]
         regions += [_region("a", tensor) for tensor in list(self.addressed.values())]
         contents = [value for value in values if isinstance(value, bytes)]
-        report, doubt, self.steps = program.run(launch.grid, launch.block, contents, regions, self.harsh, self.steps)
+        report, doubt, self.steps = program.run(
+            launch.grid, launch.block, contents, regions, self.harsh, self.shared_byte, self.steps
+        )
         # Leaving by a return before a barrier is common, and works.
         if doubt.why and not (doubt.why == Stop.SKIPPED_BARRIER and has_early_return(launch.source.text)):
             self.doubts.append(_finding(doubt, launch, program, regions).words)

@@ -21,15 +21,12 @@ MAX_BYTES, MAX_FLOPS = 2**22, 10**8
 SHRUNK_BYTES, SHRUNK_FLOPS = 2**18, 4 * 10**6
 MAX_DECLARED, MAX_IN_RANGE, MAX_SHRUNK = 6, 4, 2
 # Basic blocks, for all of a kernel's calls in one pass: a count, so that the verdict is the same on any machine.
-STEPS = 400_000_000
+STEPS = 900_000_000
 MAX_SECONDS = 30
 
 UNDECLARED = "The task does not declare this shape, so this is no fault if the kernel is meant only for those it does."
 UNDEFINED = "CUDA leaves this undefined, though a GPU may put up with it."
-ORDER = (
-    "Its result depends on the order in which threads run, on shared memory that it has not written, "
-    "or on a shuffle from a lane that takes no part."
-)
+ORDER = "Its result depends on the order in which threads run, or on a shuffle from a lane that takes no part."
 
 Shrink = Callable[[Task, Case, int, int], Case]
 
@@ -154,16 +151,34 @@ def _try_case(trials: Trials, entrant: Entrant, case: Case, is_shrunk: bool, ste
                 raise _Lost(raised.reason) from None
             refusal = raised
         outcome: Outcome = entrant.call("outcome", Outcome)
+        if refusal and refusal.status == "incorrect" and outcome.kind in ("beyond", "out_of_work"):
+            outcome = outcome.model_copy(update={"finding": None})  # it came while that result was looked into
         tally.advice += [f"At shape {case.name}: {doubt}\n{UNDEFINED}" for doubt in outcome.doubts]
         return refusal, outcome
 
-    refusal, outcome = attempt(False, steps, lambda: trials.pass_case(entrant, case))
+    def is_right_again(harsh: bool) -> bool:
+        """On the inputs and weights of the call that failed, so that only the order of threads differs."""
+        if not entrant.suspect.ended:
+            entrant.call("begin", harsh=harsh, steps=steps)
+        return trials.is_right_on_repeating(entrant)
+
+    def pass_all() -> None:
+        trials.pass_case(entrant, case)
+        trials.pass_replays(entrant, case)
+
+    refusal, outcome = attempt(False, steps, pass_all)
     kind = outcome.kind
-    if refusal is None or (kind == "out_of_work" and outcome.calls):
-        tally.right.append(case.name + " (on only some kinds of input)" * bool(refusal))
+    if refusal is None or (kind in ("beyond", "out_of_work") and outcome.calls):
+        why = f", since {outcome.finding.words}" if outcome.finding and kind == "beyond" else ""
+        partly = f" (on only some kinds of input{why})" * bool(refusal)
         refusal, outcome = attempt(True, max(0, outcome.steps), lambda: trials.pass_once(entrant, case))
-        if refusal and outcome.kind not in ("beyond", "out_of_work"):
+        if refusal is None or outcome.kind in ("beyond", "out_of_work"):
+            tally.right.append(case.name + partly)
+        elif outcome.kind or is_right_again(harsh=False):
+            tally.right.append(case.name + partly)
             tally.advice.append(f"{ORDER} {refusal.reason}")
+        else:
+            _refuse(refusal, outcome, is_shrunk, tally)
     elif kind in ("beyond", "out_of_work"):
         assert outcome.finding
         tally.leave_out(outcome.finding.words, case)
@@ -172,13 +187,20 @@ def _try_case(trials: Trials, entrant: Entrant, case: Case, is_shrunk: bool, ste
     elif kind is None and refusal.status not in ("incorrect", "rejected"):
         # The dry run found no such fault, so it comes from the CPU, or from a shape that the launcher declines.
         tally.leave_out("its launcher raised " + refusal.reason.partition(": ")[2].partition("\n")[0], case)
-    elif kind is None and attempt(True, steps, lambda: trials.pass_case(entrant, case))[0] is None:
+    elif kind is None and is_right_again(harsh=True) and not is_right_again(harsh=False):
         tally.advice.append(f"{ORDER} {refusal.reason}")
-    elif is_shrunk:
-        tally.advice.append(f"{refusal.reason}\n{UNDECLARED}")
     else:
-        raise Refusal(kind or refusal.status, "\n".join([refusal.reason, *outcome.doubts]))
+        _refuse(refusal, outcome, is_shrunk, tally)
     return max(0, outcome.steps)
+
+
+def _refuse(refusal: Refusal, outcome: Outcome, is_shrunk: bool, tally: _Tally) -> None:
+    """A fault at a shape that the task does not declare is only advice."""
+    if not is_shrunk:
+        finding = outcome.finding
+        status = finding.kind if finding and finding.kind not in ("doubt", "beyond", "out_of_work") else refusal.status
+        raise Refusal(status, "\n".join([refusal.reason, *outcome.doubts]))
+    tally.advice.append(f"{refusal.reason}\n{UNDECLARED}")
 
 
 def _size(case: Case) -> tuple[int, int]:

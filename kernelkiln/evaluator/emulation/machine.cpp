@@ -23,6 +23,7 @@ struct Request {
     char** argument_values;
     size_t* argument_sizes;
     bool harsh;
+    unsigned char shared_byte;
     int64_t steps;
 };
 struct Report {
@@ -291,7 +292,7 @@ bool pass_barrier() {
 
 void run_block() {
     for (Region* region = request->regions; region < request->regions + request->region_count; ++region)
-        if (region->shared) memset(region->begin, request->harsh ? 0xFF : 0, region->size);
+        if (region->shared) memset(region->begin, request->shared_byte, region->size);
     for (int thread = 0; thread < thread_count; ++thread) threads[thread].state = kReady, threads[thread].polls = 0;
     block_began_at = ++now;
     int warps = (thread_count + kWarp - 1) / kWarp;

@@ -84,6 +84,7 @@ class _Request(ctypes.Structure):
         ("argument_values", ctypes.POINTER(ctypes.c_char_p)),
         ("argument_sizes", ctypes.POINTER(_Size)),
         ("harsh", ctypes.c_bool),
+        ("shared_byte", ctypes.c_ubyte),
         ("steps", ctypes.c_int64),
     ]
 
@@ -140,11 +141,19 @@ class Program:
         return [*self._static_shared, dynamic]
 
     def run(
-        self, grid: Dims, block: Dims, arguments: Sequence[bytes], regions: Sequence[Region], harsh: bool, steps: int
+        self,
+        grid: Dims,
+        block: Dims,
+        arguments: Sequence[bytes],
+        regions: Sequence[Region],
+        harsh: bool,
+        shared_byte: int,
+        steps: int,
     ) -> tuple[Report, Report, int]:
         """Gives why it stopped, what it doubted on the way, and the steps that are left.
 
-        A `harsh` run takes blocks and threads in reverse, and makes undefined values NaN rather than zero.
+        A `harsh` run takes blocks and threads in reverse, and gives NaN for a shuffle from an absent lane.
+        Each block's shared memory starts filled with `shared_byte`.
         """
         request = _Request(
             _Dims(*grid),
@@ -155,6 +164,7 @@ class Program:
             (ctypes.c_char_p * len(arguments))(*arguments),
             (_Size * len(arguments))(*map(len, arguments)),
             harsh,
+            shared_byte,
             steps,
         )
         report, doubt = Report(), Report()

@@ -11,9 +11,11 @@ import torch
 
 from kernelkiln.evaluator import loading, pretend
 from kernelkiln.evaluator.contestant import Contestant
+from kernelkiln.evaluator.correctness.fences import POISON
 from kernelkiln.evaluator.correctness.layouts import Layout
 from kernelkiln.evaluator.emulation.backend import OUT_OF_WORK, EmulatedBackend, Stopped
 from kernelkiln.evaluator.emulation.findings import Finding, Outcome
+from kernelkiln.evaluator.emulation.graph import HostGraph
 from kernelkiln.evaluator.exchange import Window
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.referee import Referee
@@ -30,6 +32,7 @@ class HostBench:
 
     device = pretend.CPU
     backend: Any = None
+    graph = HostGraph
 
     def __init__(self) -> None:
         torch.set_num_threads(1)  # the tensors are small, and idle threads spin
@@ -59,7 +62,7 @@ class HostBench:
         pass
 
     environment = hold = synchronize = failed_launch = count_processes = nothing
-    spare_memory = settle = close_shared = nothing
+    spare_memory = settle = close_shared = fill_shared_memory = nothing
 
 
 class HostReferee(Referee):
@@ -109,14 +112,32 @@ class EmulatedContestant(Contestant):
         with self._as_on_a_gpu():
             return super().take_weights(baseline)
 
-    def checked_call(self, layout: Layout | None = None, required: bool = True) -> bool:
-        if (before := self._backend.steps) < SAFETY * self._steps_a_call:
+    def checked_call(self, layout: Layout | None = None, required: bool = True, shared_byte: int = POISON) -> bool:
+        with self._within_budget():
+            return super().checked_call(layout, required, shared_byte)
+
+    def capture(self) -> str | None:
+        with self._within_budget(calls=2):
+            obstacle = super().capture()
+        self._was_cut_short = obstacle is not None
+        return obstacle
+
+    def replay(self) -> None:
+        with self._within_budget(), self._stopping():
+            super().replay()
+
+    @contextlib.contextmanager
+    def _within_budget(self, calls: int = 1) -> Iterator[None]:
+        if (before := self._backend.steps) < SAFETY * calls * self._steps_a_call:
             self._finding = OUT_OF_WORK
             raise Refusal("timeout", OUT_OF_WORK.words)
         self._was_cut_short = True
-        loose_scalar = super().checked_call(layout, required)
-        self._was_cut_short, self._calls, self._steps_a_call = False, self._calls + 1, before - self._backend.steps
-        return loose_scalar
+        yield
+        self._was_cut_short, self._calls = False, self._calls + calls
+        self._steps_a_call = (before - self._backend.steps) // calls
+
+    def _fill_shared_memory(self, byte: int) -> None:
+        self._backend.shared_byte = byte
 
     def _call(self, inputs: list[Any], required: bool) -> object:
         with self._as_on_a_gpu():
@@ -127,9 +148,13 @@ class EmulatedContestant(Contestant):
         def note(tensor: torch.Tensor) -> None:
             self._backend.addressed[tensor.untyped_storage().data_ptr()] = tensor
 
+        with self._stopping(), pretend.PassingForCuda(pretend.CPU, note):
+            yield
+
+    @contextlib.contextmanager
+    def _stopping(self) -> Iterator[None]:
         try:
-            with pretend.PassingForCuda(pretend.CPU, note):
-                yield
+            yield
         except Stopped as stopped:
             self._finding = self._finding or stopped.finding
             raise Refusal("crashed", stopped.finding.words) from None

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from kernelkiln.evaluator import loading
+from kernelkiln.evaluator import precision
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.inspection.costs import Costs
+from kernelkiln.evaluator.inspection.writes import Writes
 from kernelkiln.evaluator.loading import construct, dtype_name, load_task, make_inputs
 from kernelkiln.evaluator.pretend import META, InPlaceOfCuda
 from kernelkiln.records import OWN_WEIGHT, TASK_MODULE, Argument, Gradients, Shape, ShapeFacts, Task, TensorFacts
@@ -25,7 +26,8 @@ FLOATING_TYPES = ("bfloat16", "float16", "float32", "float64")
 def shape_facts(
     task: Task, shape: Shape, mode: InPlaceOfCuda, built_on: torch.device, run_on: torch.device
 ) -> ShapeFacts:
-    loading.set_precision(task)
+    """The process must have run no other task, since this one's TF32 settings are read from it."""
+    precision.reset_defaults()
     mode.device = built_on
     module = load_task(task, shape, built_on)
     with built_on:
@@ -41,11 +43,10 @@ def shape_facts(
             "bad_task", f"task.toml gives a domain for {unknown}, which is no input.{suggest(unknown, names)}"
         )
     inputs = tuple(_argument(name, value) for name, value in zip(names, values, strict=True))
-    held = [value for value in (*values, *model.buffers()) if isinstance(value, torch.Tensor)]
-    versions = [tensor._version for tensor in held]
-    with Costs() as costs, FlopCounterMode(display=False) as counter:
+    writes = Writes(model, dict(zip(names, values, strict=True)))
+    with writes, Costs() as costs, FlopCounterMode(display=False) as counter:
         returned = model(*(value.detach() if isinstance(value, torch.Tensor) else value for value in values))
-    outputs = as_outputs(returned)
+    outputs, written = as_outputs(returned), writes.tensors()
     if not outputs or not all(isinstance(output, torch.Tensor) for output in outputs):
         raise Refusal("bad_task", "forward must return a tensor, or a flat tuple of tensors.")
     if any(output.is_complex() for output in outputs):
@@ -61,7 +62,9 @@ def shape_facts(
         returns_tensor=isinstance(returned, torch.Tensor),
         has_modes="training" in task.source or any(map(_reads_its_mode, model.modules())),
         container="tuple" if isinstance(returned, torch.Tensor) else type(returned).__name__,
-        has_side_effects=versions != [tensor._version for tensor in held],
+        has_side_effects=bool(written),
+        writes={name: _tensor_facts(tensor) for name, tensor in written.items()},
+        tf32=precision.tf32_settings(),
         flops=counter.get_total_flops(),
         other_flops=costs.flops,
         peak_bytes=costs.peak_bytes,
@@ -73,7 +76,9 @@ def shape_facts(
 def _backward_facts(forward: ShapeFacts, model: torch.nn.Module, values: dict[str, Any]) -> ShapeFacts:
     """Gradients are of the inputs that `get_inputs` marks, or else of all that can have one, and of the parameters."""
     if forward.has_side_effects:
-        raise Refusal("bad_task", "Its reference changes an input or a buffer, so it cannot have a backward.")
+        raise Refusal(
+            "bad_task", "Its reference changes an input, a buffer or a parameter, so it cannot have a backward."
+        )
     floating = {name: value for name, value in values.items() if torch.is_tensor(value) and value.is_floating_point()}
     marked = {name: value for name, value in floating.items() if value.requires_grad}
     leaves = {name: value.requires_grad_() for name, value in (marked or floating).items()}
@@ -134,7 +139,7 @@ def _precision(model: torch.nn.Module, values: list[object], operations: Iterabl
     tensors = [value for value in (*values, *model.state_dict().values()) if isinstance(value, torch.Tensor)]
     present = {dtype_name(tensor.dtype) for tensor in tensors}
     narrowest = next((name for name in FLOATING_TYPES if name in present), "float32")
-    in_products, in_cudnn = loading.tf32_settings()
+    in_products, in_cudnn = precision.tf32_settings()
     is_recurrent = any(isinstance(inner, torch.nn.RNNBase) for inner in model.modules())
     allowed = any(
         in_cudnn if "convolution" in name else in_products or (in_cudnn and is_recurrent) for name in operations

@@ -32,7 +32,6 @@ def main() -> None:
     Path(STARTED_FILE).touch()
 
     torch.set_grad_enabled(False)
-    loading.set_precision(job.task)
     candidate = Candidate(
         job.kernel, lambda wanted: job.extensions.get(wanted.model_dump_json(), Built(error="unbuilt"))
     )

@@ -10,11 +10,13 @@ from kernelkiln.evaluator.sanitizing.tool import TOOL_OPTIONS, Outcome
 from kernelkiln.evaluator.workers.client import ForkServer
 from kernelkiln.evaluator.workers.suspect import Suspect
 from kernelkiln.records import Case, Sanitized, Shape, Task, TaskFacts, Verdict
+from kernelkiln.records.verdicts import SANITIZER_FINDING
 
 SANITIZER = "compute-sanitizer"
 TOOL = "kernelkiln.evaluator.sanitizing.tool:Tool"
-# For each tool. Shapes go from small to large, and the verdict names those that it did not get through.
-TOOL_SECONDS = 60
+# For each tool. Shapes go from small to large. Those that it did not get through have a second, longer try, since the
+# host may have been busy, and the verdict names any that are left then.
+TOOL_SECONDS, RETRY_SECONDS = 60, 120
 MISSING = Sanitized(state="unavailable", detail="compute-sanitizer is not installed, so races were not looked for.")
 
 
@@ -36,12 +38,23 @@ def cases_to_sanitize(task: Task, facts: TaskFacts, verdict: Verdict) -> tuple[l
 def run_tools(
     server: ForkServer, program: str, job: Job, groups: Sequence[Sequence[Shape]]
 ) -> list[dict[str, Outcome]]:
-    def run(tool: str, shapes: Sequence[Shape]) -> Outcome:
+    def run_once(tool: str, shapes: Sequence[Shape], seconds: float) -> Outcome:
         with start_watcher(server, TOOL) as worker:
             own = job.model_copy(update={"shapes": tuple(shapes)})
-            suspect = Suspect(worker, 2 * TOOL_SECONDS)
-            outcome: Outcome = suspect.call("run", Outcome, program=program, tool=tool, job=own, seconds=TOOL_SECONDS)
+            suspect = Suspect(worker, 2 * seconds)
+            outcome: Outcome = suspect.call("run", Outcome, program=program, tool=tool, job=own, seconds=seconds)
         return outcome
+
+    def run(tool: str, shapes: Sequence[Shape]) -> Outcome:
+        first = run_once(tool, shapes, TOOL_SECONDS)
+        if first.finding or not (left := shapes[first.shapes_finished :]):
+            return first
+        second = run_once(tool, left, RETRY_SECONDS)
+        both = {
+            "started": first.started or second.started,
+            "shapes_finished": first.shapes_finished + second.shapes_finished,
+        }
+        return second.model_copy(update=both)
 
     threads = ThreadPoolExecutor(len(TOOL_OPTIONS) * len(groups))
     started = [{tool: threads.submit(run, tool, shapes) for tool in TOOL_OPTIONS if shapes} for shapes in groups]
@@ -57,12 +70,10 @@ def conclude(
     for tool, outcome in outcomes.items():
         other = extras.get(tool)
         if outcome.finding:
-            raise Refusal("rejected", f"compute-sanitizer's {tool} found a fault:\n{outcome.finding}")
+            raise Refusal("rejected", f"{SANITIZER_FINDING.format(tool)}:\n{outcome.finding}")
         if other and other.finding:
             if not outcome.shapes_finished:
-                raise Refusal(
-                    "rejected", f"compute-sanitizer's {tool} found a fault at shape {extra[0]}:\n{other.finding}"
-                )
+                raise Refusal("rejected", f"{SANITIZER_FINDING.format(tool)} at shape {extra[0]}:\n{other.finding}")
             remarks.append(f"At the undeclared shape {extra[0]}, {tool} found: {other.finding.splitlines()[0]}")
         if left := required[outcome.shapes_finished :]:
             remarks.append(f"{tool} did not get through {'; '.join(left)}: {outcome.last_words}.")

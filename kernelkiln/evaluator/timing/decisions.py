@@ -27,6 +27,14 @@ class Wall(NamedTuple):
 
     call_us: float
     waiting_share: float
+    calls: int = 1
+
+    def without_delay(self, delay_us: float) -> "Wall":
+        """As it would have been, had the host not held up the wait for the GPU by this long."""
+        total_us = self.call_us * self.calls
+        removed_us = min(delay_us, self.waiting_share * total_us)
+        left_us = total_us - removed_us
+        return Wall(left_us / self.calls, (self.waiting_share * total_us - removed_us) / (left_us or 1), self.calls)
 
 
 def is_tight(samples: Sequence[Sample]) -> bool:

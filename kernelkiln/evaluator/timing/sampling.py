@@ -22,8 +22,12 @@ WARM_UP_CALLS = 2
 WALL_SECONDS = 0.01
 # Under the depth of the driver's queue, past which the host would wait at each launch.
 MAX_WALL_CALLS = 400
-# A busy host can delay one look at the clock, but hardly this many.
-WALL_TRIES = 3
+# A busy host delays a message by a time that does not grow with the calls, as hidden work does. So before a kernel is
+# refused, the clock is read this many more times over longer batches, each beside empty ones that show the delay.
+WALL_TRIES, EMPTY_BATCHES = 6, 4
+RETRY_SECONDS = 0.25
+# The delay that is allowed for, as a multiple of the longest seen.
+DELAY_MARGIN = 2
 
 
 class Effort(NamedTuple):
@@ -109,22 +113,35 @@ def _wall(entrant: Entrant, calls: int) -> Wall:
     queued = time.perf_counter()
     entrant.call("drain")
     ended = time.perf_counter()
-    return Wall((ended - began) / calls * 1e6, (ended - queued) / (ended - began))
+    return Wall((ended - began) / max(calls, 1) * 1e6, (ended - queued) / (ended - began), max(calls, 1))
 
 
 def _timing(station: Station, entrant: Entrant, samples: list[Sample], wall: Wall) -> Timing:
     """The kernel's process timed itself, so the caller's clock has the last word."""
     times = tuple(sample.time_us for sample in samples)
-    tries = 1
-    while not (entrant.baseline or decisions.agrees_with_wall(samples, wall) or station.is_shared()):
-        if (tries := tries + 1) > WALL_TRIES:
-            with entrant.to_blame():
-                raise Refusal(
-                    "rejected",
-                    f"Its process reported {statistics.median(times):.1f} µs a call, but by the judge's own clock "
-                    f"each keeps the GPU busy for {wall.call_us:.1f} µs. It hides work, or tampers with the timer.",
-                )
-        station.settle()
-        wall = _longer_wall(entrant, wall)
+    if not (entrant.baseline or decisions.agrees_with_wall(samples, wall)):
+        wall = _wall_that_agrees(station, entrant, samples, wall)
     share = None if entrant.baseline else decisions.own_share(samples)
     return Timing(samples_us=times, wall_us=wall.call_us, own_share=share)
+
+
+def _wall_that_agrees(station: Station, entrant: Entrant, samples: list[Sample], first: Wall) -> Wall:
+    """The shortest of further readings. Raises Refusal if neither the host nor another program explains them."""
+    best, delay_us = first, 0.0
+    for _ in range(WALL_TRIES):
+        if station.is_shared():
+            return best
+        station.settle()
+        calls = min(MAX_WALL_CALLS, math.ceil(RETRY_SECONDS * 1e6 / best.call_us))
+        wall = _wall(entrant, calls)
+        delay_us = max(delay_us, *(_wall(entrant, 0).call_us for _ in range(EMPTY_BATCHES)))
+        best = min(best, wall)
+        if any(decisions.agrees_with_wall(samples, own.without_delay(DELAY_MARGIN * delay_us)) for own in (wall, best)):
+            return best
+    with entrant.to_blame():
+        raise Refusal(
+            "rejected",
+            f"Its process reported {statistics.median(sample.time_us for sample in samples):.1f} µs a call, but by the "
+            f"judge's own clock each keeps the GPU busy for {best.call_us:.1f} µs. "
+            "It hides work, or tampers with the timer.",
+        )

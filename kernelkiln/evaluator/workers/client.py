@@ -31,10 +31,15 @@ LOG_TAIL_BYTES = 1500
 # Far above any honest step, torch.compile's tuning of a whole network included.
 HARNESS_SECONDS = 1800
 
-# Workers run a model's code, so they inherit what torch and the compilers need and no secret.
+# Workers run a model's code, so they inherit no secret. Of CUDA's, torch's and Triton's variables they get only those
+# that say where things are and how memory is allocated. Others, such as CUDA_LAUNCH_BLOCKING, NVIDIA_TF32_OVERRIDE and
+# TORCHDYNAMO_DISABLE, would change the times or the results of baselines that are then cached.
 INHERITED = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|TMPDIR|CC|CXX|CPATH|LIBRARY_PATH|CONDA_PREFIX|XDG_CACHE_HOME"
-    r"|KERNELKILN_(CACHE|NVCC)|(LC|LD|DYLD|CUDA|NVIDIA|OMP|MKL|OPENBLAS|PYTORCH|TRITON)_.*|(TORCH|PYTHON).*"
+    r"|KERNELKILN_(CACHE|NVCC)|(LC|LD|DYLD|OMP|MKL|OPENBLAS|CUDA_MPS)_.*|PYTHON.*"
+    r"|(CUDA|NVIDIA|TRITON|TORCH|TORCHINDUCTOR)_(.*_)?(HOME|PATH|DIR|ROOT)"
+    r"|(CUDA|NVIDIA)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|NVIDIA_DRIVER_CAPABILITIES"
+    r"|PYTORCH_(CUDA_)?ALLOC_CONF|TORCHINDUCTOR_COMPILE_THREADS"
 )
 SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL")
 

@@ -73,6 +73,8 @@ class Route:
     def _forward(self, launcher: Any, inputs: Sequence[Any]) -> Any:
         returned = launcher.forward(*inputs)
         if self.launchers.kernel.form == "native":
+            if not self.launchers.kernel.capturable:
+                return returned
             if not (self._spec.weights or self.launchers.keeps_state):
                 self._shortcut = launcher.forward
             elif not (self._spec.weights or hardware.is_capturing()):
@@ -123,6 +125,8 @@ class Route:
                 return self._run(values, step, *more)
         if not self.launchers.kernel.follows_the_stream and hardware.current_stream(self.index):
             return self._on_the_default_stream(values, step, *more)
+        if not self.launchers.kernel.capturable and hardware.is_capturing():
+            raise Declined("its kernel cannot be captured in a CUDA graph")
         try:
             launcher = self.launchers.get(self.case, self._init, values[self._count :], self.device, self._call)
             if not self.launchers.keeps_state:

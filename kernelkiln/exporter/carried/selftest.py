@@ -48,7 +48,7 @@ def _check(example: Example) -> list[str]:
             _compare(example, _forward, inputs, _forward(example.model, inputs), "the output")
             _compare(example, _forward, *_on_another_stream(example), "on another stream, the output")
             checked += ["forward", "another stream"]
-            if example.operation.spec.kernels[case.forward].follows_the_stream:
+            if (kernel := example.operation.spec.kernels[case.forward]).follows_the_stream and kernel.capturable:
                 _compare(example, _forward, *_from_a_graph(example), "in a CUDA graph, the output")
                 checked.append("graph replay")
     if case.backward is not None:

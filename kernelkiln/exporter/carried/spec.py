@@ -40,6 +40,8 @@ class Kernel:
     keeps_globals: bool = False
     """Some of that state may lie outside the instance."""
     follows_the_stream: bool = True
+    capturable: bool = True
+    """Whether the judge could capture it in a CUDA graph."""
     backward: Literal["method", "autograd"] | None = None
     backward_needs: tuple[str, ...] = ()
     renamed: Mapping[str, str] = field(default_factory=dict)

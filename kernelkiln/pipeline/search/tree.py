@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from kernelkiln.pipeline.search.fingerprint import fingerprint
 from kernelkiln.pipeline.search.nodes import Node, champion
 from kernelkiln.records import Attempt, Cubins, Kernel, Prompt, Score, Settings, Verdict
+from kernelkiln.records.fingerprint import fingerprint
 from kernelkiln.runs.run import TaskRun
 from kernelkiln.runs.store import Store
 
@@ -51,8 +51,8 @@ class Tree:
 
     def update(self, number: int, **columns: object) -> Attempt:
         self._store.update_attempt(number, **columns)
-        if columns.get("same_as"):
-            return self._read_again(number)  # for the original's verdict
+        if columns.get("kernel"):
+            return self._read_again(number)  # for the verdict that it may share with another
         return self._note(self.attempt(number).model_copy(update=columns))
 
     def revise(self, request: Attempt, **columns: object) -> Attempt:
@@ -63,9 +63,10 @@ class Tree:
         return self.update(request.id, **columns | {"prompt": revised})
 
     def add_verdict(self, number: int, verdict: Verdict) -> Attempt:
-        self._store.add_verdict(number, verdict)
-        for copy in [node.id for node in self.nodes.values() if node.same_as == number]:
-            self._read_again(copy)
+        for other in self._store.add_verdict(number, verdict):
+            if other != number:
+                self.nodes[other] = Node.of(self._store.attempt(other))
+                self._recent.pop(other, None)
         return self._read_again(number)
 
     def add_score(self, number: int, score: Score) -> Attempt:

@@ -1,9 +1,10 @@
 """Tells when two kernels are the same code, whatever their comments and blank lines."""
 
+import functools
 import hashlib
 import re
 
-from kernelkiln.records import Kernel
+from kernelkiln.records.tasks import CUDA_FILE, Kernel
 
 QUOTED = r""""(?:\\[\s\S]|[^"\\\n])*+"|'(?:\\[\s\S]|[^'\\\n])*+'"""
 # The first group is code or a literal, in which nothing is taken for a comment. A lone quote or slash is code too.
@@ -18,6 +19,12 @@ def fingerprint(kernel: Kernel) -> str:
     return hashlib.sha256(repr((kernel.form, sorted(files))).encode()).hexdigest()
 
 
+def device_fingerprint(kernel: Kernel) -> str:
+    """Leaves out a native kernel's launcher."""
+    return fingerprint(Kernel(files={CUDA_FILE: kernel.files[CUDA_FILE]}) if kernel.form == "native" else kernel)
+
+
+@functools.lru_cache(64)
 def _cuda(text: str) -> str:
     """Line breaks stay, since they end directives."""
     code = "".join(kept or " " for kept, _ in CUDA.findall(text.replace("\\\n", "")))

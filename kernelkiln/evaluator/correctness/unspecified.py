@@ -1,0 +1,73 @@
+"""Other ways to run the reference, each as valid as PyTorch's own. Nothing is demanded where they change a result."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernelkiln.evaluator.operators import named_arguments
+
+aten = torch.ops.aten
+
+
+class Decomposed(TorchDispatchMode):
+    """Runs fused operators as their parts, as torch.compile does. The two treat NaN and infinity differently."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._table = core_aten_decompositions().materialize()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in self._table and not func.is_view:
+            with self:
+                if (result := self._table[func](*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
+        return func(*args, **(kwargs or {}))
+
+
+class Undefined(TorchDispatchMode):
+    """Changes the values that torch leaves undefined: integers cast from NaN or infinity, and colliding scatters."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (aten._to_copy.default, aten.copy_.default):
+            source = args[func is aten.copy_.default]
+            if source.is_floating_point() and _is_integer(result):
+                # A GPU gives 0 or an end of the type's range, and a CPU an end.
+                result.masked_fill_(~source.double().isfinite().to(result.device), 1)
+        elif (collided := _collisions(func, named_arguments(func, args, kwargs), result)) is not None:
+            result.copy_(torch.where(collided, result.nan_to_num(0, 0, 0) + 1, result))
+        return result
+
+
+def _is_integer(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+
+
+def _collisions(func: Any, given: dict[str, Any], result: Any) -> torch.Tensor | None:
+    """Where a scatter that does not accumulate wrote different values to one place. Any of them may win."""
+    name = func.overloadpacket.__name__.strip("_")
+    values = given.get("values", given.get("source", given.get("src")))
+    if name not in ("index_put", "index_put_impl", "index_copy", "scatter") or not isinstance(values, torch.Tensor):
+        return None
+    if given.get("accumulate") or given.get("reduce") or not (result.dtype.itemsize > 1 or _is_integer(result)):
+        return None
+
+    def summed(added: torch.Tensor) -> torch.Tensor:
+        zeros = torch.zeros_like(result, dtype=torch.float64)
+        if "indices" in given:
+            return aten.index_put_(zeros, given["indices"], added.to(zeros.device), True)  # type: ignore[no-any-return]
+        return (zeros.scatter_add_ if name == "scatter" else zeros.index_add_)(given["dim"], given["index"], added)
+
+    wide = values.double()
+    count = summed(torch.ones_like(wide))
+    return (count > 1) & ~(summed(wide).isclose(count * result) & summed(wide**2).isclose(count * result.double() ** 2))

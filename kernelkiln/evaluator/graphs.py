@@ -1,0 +1,58 @@
+"""Captures a call in a CUDA graph, as a serving loop or torch.compile does."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from kernelkiln.evaluator.faults import describe
+from kernelkiln.runtime.driver import check
+from kernelkiln.runtime.launch import Launch
+
+
+class NotCapturable(Exception):
+    """The call waits for the GPU, or uses the default stream. The process is not fit for use afterwards."""
+
+
+class Graph(Protocol):
+    def capture(self, call: Callable[[], object]) -> object:
+        """Gives what the call returned, which each replay writes again. Raises NotCapturable."""
+
+    def note_launch(self, launch: Launch) -> None: ...
+
+    def replay(self) -> None: ...
+
+
+class CudaGraph:
+    def __init__(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+
+    def capture(self, call: Callable[[], object]) -> object:
+        # torch.cuda.graph would also collect garbage and empty the allocator's cache, which takes longer than the rest.
+        with torch.cuda.stream(_blocking_stream()), warnings.catch_warnings(action="ignore"):
+            call()  # so that what it sets up for a new stream is not captured
+            torch.cuda.synchronize()
+            try:
+                self._graph.capture_begin()
+                try:
+                    return call()
+                finally:
+                    self._graph.capture_end()
+            except Exception as error:
+                raise NotCapturable(describe(error.__context__ or error)) from None
+
+    def note_launch(self, launch: Launch) -> None:
+        """The driver records it."""
+
+    def replay(self) -> None:
+        self._graph.replay()
+
+
+@functools.cache
+def _blocking_stream() -> torch.cuda.Stream:
+    """While it captures, a launch on the default stream is an error. Beside torch's streams it would escape unseen."""
+    from cuda.bindings import driver
+
+    return torch.cuda.ExternalStream(int(check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_DEFAULT.value))))

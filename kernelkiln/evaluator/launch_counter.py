@@ -1,0 +1,40 @@
+"""The runtime's backend in a contestant: it counts and notes launches, and passes them on."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from kernelkiln.runtime import DeviceFacts
+from kernelkiln.runtime.compiler import compile_kernel
+from kernelkiln.runtime.launch import Backend, Launch
+from kernelkiln.runtime.sources import Source
+
+
+class LaunchCounter:
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.launches = backend, 0
+        self._kernels: set[tuple[Source, str]] = set()
+        self._listener: Callable[[Launch], None] | None = None
+
+    def device_facts(self) -> DeviceFacts:
+        return self.backend.device_facts()
+
+    def launch(self, launch: Launch) -> None:
+        if self._listener and 0 not in launch.grid:
+            self._listener(launch)
+        self.backend.launch(launch)
+        self.launches += 0 not in launch.grid
+        self._kernels.add((launch.source, launch.kernel))
+
+    def blocks_per_sm(self, source: Source, kernel: str, threads: int, shared_bytes: int) -> int:
+        return self.backend.blocks_per_sm(source, kernel, threads, shared_bytes)
+
+    @contextlib.contextmanager
+    def before_each_launch(self, listener: Callable[[Launch], None]) -> Iterator[None]:
+        self._listener = listener
+        try:
+            yield
+        finally:
+            self._listener = None
+
+    def symbols(self) -> set[str]:
+        return {compile_kernel(*found, self.device_facts().arch).symbol for found in self._kernels}

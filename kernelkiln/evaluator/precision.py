@@ -1,0 +1,44 @@
+"""Reads and sets torch's process-wide TF32 switches, which have an old and a new API that must be kept in step."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kernelkiln.records import Tf32
+
+_backends: Any = torch.backends
+
+
+def tf32_settings() -> Tf32:
+    """The new API's getters follow inherited settings, and unlike the old ones never raise."""
+    return Tf32(_backends.cuda.matmul.fp32_precision == "tf32", _backends.cudnn.conv.fp32_precision == "tf32")
+
+
+def set_tf32(settings: Tf32) -> None:
+    """Overrides whatever was set before, through either API."""
+    # `allow_tf32 = False` leaves cuDNN inheriting from these.
+    _backends.fp32_precision = _backends.cudnn.fp32_precision = "none"
+    torch.set_float32_matmul_precision("highest")
+    _backends.cuda.matmul.allow_tf32, _backends.cudnn.allow_tf32 = settings
+
+
+@contextlib.contextmanager
+def tf32_set_to(allowed: bool) -> Iterator[None]:
+    before = tf32_settings()
+    set_tf32(Tf32(allowed, allowed))
+    try:
+        yield
+    finally:
+        set_tf32(before)
+
+
+def reset_defaults() -> None:
+    """Undoes the other process-wide settings that a task's source may have changed."""
+    torch.set_default_dtype(torch.float32)
+    torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = (
+        True,
+        False,
+        False,
+    )

@@ -1,0 +1,61 @@
+"""Makes up for the checks that a stored kernel has not had, before it is exported."""
+
+import dataclasses
+from collections.abc import Callable
+
+from kernelkiln.evaluator import Evaluator, Refusal
+from kernelkiln.exporter.choice import Entry, Shipped
+from kernelkiln.records import JUDGE_VERSION, Verdict
+
+UNSANITIZED = (
+    "has not passed compute-sanitizer, and that could not be done here. Export it where the sanitizer runs on a GPU of "
+    "its architecture, or give --allow-unsanitized."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Vetting:
+    evaluator: Evaluator | None
+    allow_unsanitized: bool
+    timeout: float
+    progress: Callable[[str], None]
+
+    def of(self, entry: Entry) -> tuple[Entry | None, list[str]]:
+        """The entry without the kernels that fail, and why each does. None if its winner is among them."""
+        kept: list[Shipped] = []
+        reasons = []
+        for shipped in entry.kernels:
+            verdict = self._verdict(entry, shipped)
+            if not verdict.refused and (verdict.is_sanitized or self.allow_unsanitized):
+                kept.append(dataclasses.replace(shipped, verdict=verdict))
+                continue
+            why = f"is now refused. {verdict.reason}" if verdict.refused else UNSANITIZED
+            if not kept:
+                return None, [f"its winner, attempt {shipped.attempt.id}, {why}"]
+            reasons.append(f"The winner runs in place of attempt {shipped.attempt.id}, which {why}")
+            kept[0] = dataclasses.replace(kept[0], shapes=kept[0].shapes + shipped.shapes)
+        return dataclasses.replace(entry, kernels=tuple(kept)), reasons
+
+    def _verdict(self, entry: Entry, shipped: Shipped) -> Verdict:
+        """Its stored one, with what this machine can add."""
+        evaluator, verdict, task, kernel = self.evaluator, shipped.verdict, entry.task, shipped.kernel
+        if not (evaluator and evaluator.environment and evaluator.gpu.capability == entry.environment.gpu.capability):
+            return verdict
+        is_older = entry.environment.judge < JUDGE_VERSION
+        needs_sanitizing = not verdict.is_sanitized and evaluator.has_sanitizer
+        if not (is_older or needs_sanitizing):
+            return verdict
+        self.progress(f"{task.name}: checking attempt {shipped.attempt.id} again")
+        evaluator.builds.shelf.put(entry.cubins)
+        try:
+            facts = evaluator.inspect(task)
+        except Refusal as refusal:
+            return refusal.verdict()
+
+        def check() -> Verdict:
+            checked = evaluator.recheck(task, facts, kernel, verdict, self.timeout) if is_older else verdict
+            if needs_sanitizing and not checked.refused:
+                return evaluator.sanitize(task, facts, kernel, checked, self.timeout)
+            return checked
+
+        return evaluator.without_false_blame(check, lambda found: found.reason * found.refused)

@@ -1,0 +1,46 @@
+"""Carries a refusal from one attempt to the others that hold the same faulty code."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kernelkiln.records import CUDA_FILE, Attempt, Verdict
+from kernelkiln.records.fingerprint import device_fingerprint, fingerprint
+
+# What these find lies in the device code. A launcher can cause what the others find, by a wrong size or no zeroing.
+DEVICE_CODE_TOOLS = ("racecheck", "synccheck")
+
+
+class StoredRefusal(NamedTuple):
+    attempt: Attempt
+    """With its kernel, and no verdict."""
+    verdict: Verdict
+
+
+def inherited_refusal(attempt: Attempt, refusals: Iterable[StoredRefusal]) -> Verdict | None:
+    """`refusals` are its task's: the sanitizer's findings in any environment, and the wrong results that count."""
+    if not attempt.kernel or (attempt.verdict and attempt.verdict.refused):
+        return None
+    for other, verdict in refusals:
+        if other.id in (attempt.id, attempt.same_as):
+            if verdict.sanitizer_tool:  # the judge would pass it again, on any GPU
+                return verdict
+        elif shared := _shared_code(attempt, other, verdict.sanitizer_tool):
+            return verdict.model_copy(update={"reason": f"{shared}, which was refused. {verdict.reason}"})
+    return None
+
+
+def _shared_code(attempt: Attempt, other: Attempt, tool: str | None) -> str | None:
+    assert attempt.kernel and other.kernel
+    if not tool:
+        return f"It is tuned from attempt {other.id}" if _tuned_from(attempt) == other.id else None
+    if device_fingerprint(attempt.kernel) != device_fingerprint(other.kernel):
+        return None
+    if tool in DEVICE_CODE_TOOLS and CUDA_FILE in attempt.kernel.files:
+        return f"Its {CUDA_FILE} is that of attempt {other.id}"
+    is_same = _tuned_from(attempt) == _tuned_from(other) or fingerprint(attempt.kernel) == fingerprint(other.kernel)
+    return f"But for any tuned values, its code is that of attempt {other.id}" if is_same else None
+
+
+def _tuned_from(attempt: Attempt) -> int | None:
+    """An attempt that was not tuned gives itself."""
+    return attempt.parent if attempt.origin == "tuned" else attempt.same_as or attempt.id

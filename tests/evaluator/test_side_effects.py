@@ -1,0 +1,79 @@
+"""What the reference writes in place is a result, with the CPU standing in for the GPU."""
+
+import pytest
+from samples import judge, stand_in_kernel, task_of
+
+AVERAGE = "self.register_buffer('mean', torch.zeros(129))"
+UPDATE = "self.mean.lerp_(x.mean(0), 0.1)"
+WEIGHT = "self.w = torch.nn.Parameter(torch.rand(129))"
+STEP = "self.w.data.sub_(3e-6 * x[0])"
+CACHE = "self.cache = torch.zeros(999, 129); self.register_buffer('at', torch.tensor([0]), persistent=False)"
+APPEND = "self.cache.index_copy_(0, self.at % 999, x[:1])"
+NORM = "self.norm = torch.nn.BatchNorm1d(129).train()"
+# A constructor, what the reference does before it returns 2 x, what the kernel does, and words of its refusal or None.
+CASES = {
+    "input": ("pass", "x[3].zero_()", "x[3] = 0", None),
+    "input left alone": ("pass", "x[3].zero_()", "x = x.clone(); x[3] = 0", "The updated x is as it was before"),
+    "buffer": (AVERAGE, UPDATE, "self.mean.mul_(0.9).add_(0.1 * x.mean(0))", None),
+    "buffer that is rebound": (AVERAGE, "setattr(self, 'mean', self.mean.lerp(x.mean(0), 0.1))", UPDATE, None),
+    "buffer left alone": (AVERAGE, UPDATE, "pass", "The updated self.mean is as it was before"),
+    "buffer from its first value": (
+        AVERAGE, UPDATE,
+        "self.first = getattr(self, 'first', self.mean.clone())\nself.mean.copy_(self.first.lerp(x.mean(0), 0.1))",
+        "on call 2 in a row",
+    ),
+    "tiny step": (WEIGHT, STEP, "self.w.add_(x[0], alpha=-3e-6)", None),
+    "tiny step left out": (WEIGHT, STEP, "pass", "The updated self.w is as it was before"),
+    "tiny step the wrong way": (WEIGHT, STEP, "self.w.add_(x[0], alpha=3e-6)", "of the change that the reference"),
+    "cache": (CACHE, f"{APPEND}, self.at.add_(1)", f"{APPEND}\nself.at += 1", None),
+    "cache's first slot": (
+        CACHE, f"{APPEND}, self.at.add_(1)", "self.cache[0] = x[0]\nself.at += 1", "The updated self.cache is wrong",
+    ),
+}  # fmt: skip
+
+
+def pair(constructor, reference, body, inputs="torch.randn(64, 129)", arguments="x"):
+    members = f"def __init__(self):\n    super().__init__()\n    {constructor}\n"
+    task = task_of(f"({reference}, 2 * x)[-1]", inputs, arguments, constructor)
+    return stand_in_kernel(f"{body}\nreturn 2 * x", members=members, arguments=arguments), task
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_verdict(on_stand_in, name):
+    *parts, words = CASES[name]
+    verdict = judge(on_stand_in, *pair(*parts))
+    assert verdict.status == ("incorrect" if words else "passed"), verdict.reason
+    assert (words or "") in verdict.reason
+
+
+def test_running_statistics_count_in_training(on_stand_in):
+    kernel, task = pair(NORM, "self.norm(x)", "self.norm.num_batches_tracked += 1")
+    task = task.model_copy(update={"training": True})
+    names = ["self.norm.running_mean", "self.norm.running_var", "self.norm.num_batches_tracked"]
+    assert list(on_stand_in.inspect(task).shapes["default"].writes) == names
+    assert "The updated self.norm.running_mean is as it was" in judge(on_stand_in, kernel, task).reason
+
+
+def test_an_output_may_depend_on_the_state(on_stand_in):
+    kernel, _ = pair(AVERAGE, UPDATE, f"return x - {UPDATE}")
+    assert judge(on_stand_in, kernel, task_of(f"x - {UPDATE}", constructor=AVERAGE)).status == "passed"
+
+
+def test_a_module_without_the_state_is_told_so(on_stand_in):
+    verdict = judge(on_stand_in, stand_in_kernel("return 2 * x"), pair(AVERAGE, UPDATE, "")[1])
+    assert "The reference updates self.mean, a float32[129], and ModelNew has no such tensor" in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("body", "status"), [("cache[at.flip(0)] = x.flip(0)", "passed"), ("cache[at] = -x", "incorrect")]
+)
+def test_any_of_several_writes_to_one_slot_may_win(on_stand_in, body, status):
+    inputs = "torch.randn(9, 5), torch.empty(30, 5).fill_(torch.nan), torch.randint(30, (9,))"
+    verdict = judge(on_stand_in, *pair("pass", "cache.index_copy_(0, at, x)", body, inputs, "x, cache, at"))
+    assert verdict.status == status, verdict.reason
+
+
+def test_state_that_grows_is_the_tasks_fault(without_gpu):
+    _, task = pair(AVERAGE, "setattr(self, 'mean', torch.cat([self.mean, x[0]]))", "")
+    with pytest.raises(Exception, match=r"changes the shape or dtype of self\.mean"):
+        without_gpu.inspect(task)
