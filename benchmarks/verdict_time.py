@@ -1,7 +1,7 @@
 """How long a kernel takes from source to verdict, against stock load_inline. Needs a GPU and nvcc.
 
 The native kernels are those of runs/h200, each compiled afresh on a task that is already prepared.
-The stock side is a new process that builds one small kernel, checks it once and times it.
+The stock side is a new process that builds one small kernel, checks it once and times it. --native leaves it out.
 """
 
 import os
@@ -16,11 +16,13 @@ from pathlib import Path
 
 import kernelkiln
 from kernelkiln.evaluator import Evaluator
-from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Kernel, Task, TaskFacts
+from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Baselines, Kernel, Task, TaskFacts
 from kernelkiln.runs.terminal import table
 
 RUN = Path(__file__).parent.parent / "runs/h200"
 TIMEOUT = 60
+# They wait for other blocks with no bound, so they could hang a GPU.
+UNBOUNDED = (4, 5)
 SOFTMAX = Path(__file__).with_name("softmax_inline.py").read_text(encoding="utf-8")
 # load_inline itself adds torch/extension.h to the C++ file. Most published kernels have it in the CUDA source too.
 INLINE = {
@@ -37,9 +39,10 @@ torch.cuda.synchronize()
 """
 
 
-def verdict_seconds(evaluator: Evaluator, task: Task, facts: TaskFacts, kernel: Kernel) -> float:
+def verdict_seconds(evaluator: Evaluator, task: Task, facts: TaskFacts, kernel: Kernel, baselines: Baselines) -> float:
+    """The run's stored baselines serve, since measuring them is no part of a verdict."""
     began = time.perf_counter()
-    verdict = evaluator.evaluate(task, facts, kernel, TIMEOUT)
+    verdict = evaluator.evaluate(task, facts, kernel, TIMEOUT, baselines)
     assert verdict.status == "passed", verdict.reason
     return time.perf_counter() - began
 
@@ -66,8 +69,9 @@ def main() -> None:
             sys.exit("This needs a GPU.")
         for name, part in run.tasks.items():
             task, facts = part.task, evaluator.inspect(part.task)
-            evaluator.baselines(task, facts)
-            seconds = [verdict_seconds(evaluator, task, facts, uncached(a.kernel)) for a in part.attempts if a.kernel]
+            evaluator.check(task, facts)
+            kernels = [uncached(own.kernel) for own in part.attempts if own.kernel and own.id not in UNBOUNDED]
+            seconds = [verdict_seconds(evaluator, task, facts, kernel, part.baselines) for kernel in kernels]
             native += seconds
             figures = {"median s": statistics.median(seconds), "least s": min(seconds), "most s": max(seconds)}
             rows.append({"task": name, "kernels": str(len(seconds)), **{k: f"{v:.2f}" for k, v in figures.items()}})
@@ -76,10 +80,12 @@ def main() -> None:
             f"{evaluator.environment}, {os.cpu_count()} cores\n{table(rows)}\nNative median: {median:.2f} s\n",
             flush=True,
         )
+        if "--native" in sys.argv:
+            return
 
-        softmax = run.task("softmax").task
+        softmax, baselines = run.task("softmax").task, run.task("softmax").baselines
         facts = evaluator.inspect(softmax)
-        evaluator.baselines(softmax, facts)
+        evaluator.check(softmax, facts)
         rows = []
         # Side by side, to save minutes: each build takes two cores at most.
         with ThreadPoolExecutor() as threads:
@@ -87,7 +93,7 @@ def main() -> None:
             fresh = Kernel(
                 form="module", files={LAUNCHER_FILE: SOFTMAX.replace("inline_softmax", f"m{secrets.token_hex(4)}")}
             )
-            ours = verdict_seconds(evaluator, softmax, facts, fresh)
+            ours = verdict_seconds(evaluator, softmax, facts, fresh, baselines)
         for name, future in stock.items():
             build, whole = future.result()
             ratios = {

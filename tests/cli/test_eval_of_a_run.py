@@ -6,7 +6,9 @@ from exported import won
 from samples import LEAKY, LEAKY_SOURCE, stand_in_kernel, write_kernel
 from staged_runs import staged
 
+from kernelkiln import open_run
 from kernelkiln.records import Shape
+from kernelkiln.runs.store import write_run
 
 TWO_SHAPES = LEAKY.model_copy(update={"shapes": (Shape(name="main"), Shape(name="narrow", sizes={"cols": 5}))})
 
@@ -38,6 +40,18 @@ def test_winners_and_specialists_are_judged_afresh_and_the_run_is_left_alone(com
     assert [own["speedup_in_run"] for own in lines] == pytest.approx([4, 2, 2])
     assert lines[0]["environment"]["gpu"]["name"] == "stand-in" and lines[0]["time_us"] > 100
     assert done.status == 1 and (run / "run.sqlite").read_bytes() == before
+
+
+def test_a_refusal_can_be_recorded_against_an_older_judges_winner(command, run):
+    with write_run(run) as store:
+        store.set_environment(older := store.environment.model_copy(update={"judge": 2}))
+        for task, number in ((TWO_SHAPES, 1), (LEAKY, 4)):
+            store.add_verdict(number, won(task, environment=older))
+    assert command("eval", run, "--record", "--rtol", 0.1).status == 2
+    assert command("eval", run, "--record").status == 1
+    stored = open_run(run)
+    assert (stored.task("leaky").winner.id, stored.task("false").winner) == (1, None)
+    assert "is a copy of the input" in stored.attempt(4).reason
 
 
 def test_the_mean_counts_every_task_and_no_refused_speedup(command, run):

@@ -1,7 +1,12 @@
+import contextlib
+from types import SimpleNamespace
+
 import pytest
 from samples import LEAKY, passed
 
 from kernelkiln.evaluator import Refusal
+from kernelkiln.evaluator.replaying.job import Job
+from kernelkiln.evaluator.sanitizing import review
 from kernelkiln.evaluator.sanitizing.review import cases_to_sanitize, conclude
 from kernelkiln.evaluator.sanitizing.tool import Outcome, first_finding
 from kernelkiln.records import Probe, SizeRange
@@ -55,6 +60,23 @@ def test_what_was_not_covered_is_said(declared, extra, state, words):
 def test_a_finding_refuses_the_kernel(declared, extra):
     with pytest.raises(Refusal, match="racecheck found a fault"):
         conclude(["small", "large"], {"racecheck": declared}, ["odd"], {"racecheck": extra})
+
+
+def test_a_tool_that_stops_early_goes_on_from_there(monkeypatch):
+    tries = {tool: [] for tool in review.TOOL_OPTIONS}
+
+    def call(method, returns, tool, job, **_):
+        tries[tool].append(job.shapes)
+        if tool == "racecheck":
+            return outcome(1) if len(tries[tool]) == 1 else outcome(1, "Race")
+        return outcome(0 if tool == "memcheck" else len(job.shapes))
+
+    monkeypatch.setattr(review, "start_watcher", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(review, "Suspect", lambda *_: SimpleNamespace(call=call))
+    (found,) = review.run_tools(None, "", Job.model_construct(), [("small", "large")])
+    assert (found["racecheck"].shapes_finished, found["racecheck"].finding) == (2, "Race")
+    assert tries["racecheck"] == [("small", "large"), ("large",)]
+    assert (len(tries["memcheck"]), len(tries["initcheck"])) == (2, 1)
 
 
 def test_small_and_ragged_shapes_come_first(without_gpu):

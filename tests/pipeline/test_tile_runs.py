@@ -134,7 +134,7 @@ def test_an_export_carries_the_runs_cubins_where_nothing_can_be_built(without_gp
         store.add_verdict(1, verdict)
     monkeypatch.setattr(type(without_gpu), "missing_compiler", "There is none.")
     monkeypatch.setattr("kernelkiln.exporter.package.Evaluator", lambda: contextlib.nullcontext(without_gpu))
-    written = kernelkiln.export(folder, folder.with_name("out"), test=False)
+    written = kernelkiln.export(folder, folder.with_name("out"), test=False, allow_unsanitized=True)
     assert len(list(written.folder.glob("out/leaky/cubins/sm_90a/*"))) == 2
 
 

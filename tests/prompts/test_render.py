@@ -1,5 +1,5 @@
 import pytest
-from samples import ENVIRONMENT, LEAKY, kernel, passed
+from samples import ENVIRONMENT, LEAKY, kernel, passed, task_of
 
 from kernelkiln import InputError
 from kernelkiln.evaluator.gpus import known_gpu
@@ -74,6 +74,16 @@ def test_the_guide_is_left_out_for_room_or_at_the_users_wish(without_gpu):
     assert (
         "# Techniques" not in prompt(without_gpu, "propose", prompter=Prompter({"guide.md.j2": "{# nothing #}"})).user
     )
+
+
+def test_the_prompt_says_what_must_be_written_and_what_may_be_assumed(without_gpu):
+    task = task_of(
+        "self.total.add_(x.mul_(2)) + y", "torch.rand(3), torch.rand(3)", "x, y", "self.total = torch.ones(3)"
+    )
+    task = task.model_copy(update={"domains": {"y": "finite"}})
+    found = Prompter().render(Brief("propose", task, without_gpu.inspect(task), ENVIRONMENT.gpu)).user
+    assert "in place: `x`, `self.total`." in found and "`y` is never NaN or infinite." in found
+    assert "The reference writes" not in prompt(without_gpu, "propose").user
 
 
 def test_twins_differ_only_at_the_end(without_gpu):

@@ -13,7 +13,7 @@ from kernelkiln.runs.reader import open_board
 from kernelkiln.runs.shapes import shapes_data
 from kernelkiln.runs.store import Store, write_run
 
-FORMAT_5 = CHECKOUT / "tests/data/format-5.sqlite"
+FORMAT_5, FORMAT_6 = (CHECKOUT / f"tests/data/format-{number}.sqlite" for number in (5, 6))
 
 
 def test_a_run_in_format_1_opens_whole():
@@ -69,11 +69,19 @@ def test_a_run_in_format_5_opens_whole():
     assert run.settings.protocol == "kernelbench" and all(attempt.prompt and attempt.reply for attempt in run.attempts)
 
 
+def test_a_run_in_format_6_opens_whole():
+    """A CPU stood in for its GPU, and the sanitizer's finding is scripted."""
+    part = open_run(FORMAT_6).task("made")
+    assert [attempt.status for attempt in part.attempts] == ["passed", "passed", "incorrect", "rejected", "rejected"]
+    assert list(part.facts.shapes["default"].writes) == ["x", "self.total"] and part.task.domains == {"x": "finite"}
+    assert "no CUDA graph" in part.attempts[1].verdict.marks and "that of attempt 4" in part.attempts[4].reason
+
+
 def test_stored_entries_are_what_this_version_works_out():
-    """If this fails, raise ENTRY_VERSION, and let a writer open the file."""
-    with contextlib.closing(sqlite3.connect(FORMAT_5)) as database:
+    """If this fails, raise ENTRY_VERSION, and read the entries of a new sample here."""
+    with contextlib.closing(sqlite3.connect(FORMAT_6)) as database:
         rows = database.execute("SELECT version, record, shapes FROM entries ORDER BY attempt").fetchall()
-    for (version, record, shapes), attempt in zip(rows, open_run(FORMAT_5).attempts, strict=True):
+    for (version, record, shapes), attempt in zip(rows, open_run(FORMAT_6).attempts, strict=True):
         fresh = Entry.of(attempt).model_dump_json(exclude_defaults=True), json.dumps(shapes_data(attempt.verdict))
         assert version == ENTRY_VERSION
         assert list(map(rounded, (record, shapes))) == list(map(rounded, fresh))
@@ -83,7 +91,7 @@ def rounded(text):
     return json.loads(text, parse_float=lambda digits: f"{float(digits):.9g}")
 
 
-@pytest.mark.parametrize("number", [1, 2, 3, 4])
+@pytest.mark.parametrize("number", [1, 2, 3, 4, 5])
 def test_a_writer_migrates_an_earlier_format_and_loses_nothing(tmp_path, number):
     def layout(folder):
         with contextlib.closing(sqlite3.connect(folder / "run.sqlite")) as database:
