@@ -34,6 +34,16 @@ def tf32_set_to(allowed: bool) -> Iterator[None]:
         set_tf32(before)
 
 
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """torch's own `cudnn.flags` would set TF32 too."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
+
+
 def reset_defaults() -> None:
     """Undoes the other process-wide settings that a task's source may have changed."""
     torch.set_default_dtype(torch.float32)

@@ -8,8 +8,8 @@ from kernelkiln.exporter.choice import Entry, Shipped
 from kernelkiln.records import JUDGE_VERSION, Verdict
 
 UNSANITIZED = (
-    "has not passed compute-sanitizer, and that could not be done here. Export it where the sanitizer runs on a GPU of "
-    "its architecture, or give --allow-unsanitized."
+    "has not passed compute-sanitizer, and that could not be done here. Export it on a machine with the CUDA toolkit "
+    "and a GPU of its architecture, or give --allow-unsanitized."
 )
 
 

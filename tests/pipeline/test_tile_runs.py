@@ -73,7 +73,7 @@ def test_a_machine_without_the_compiler_judges_tunes_and_exports(machine, node, 
     assert part.winner.id == tuned.id and tuned.language == "tile"
 
     monkeypatch.setattr("kernelkiln.exporter.package.Evaluator", lambda: contextlib.nullcontext(node))
-    options = {"allow_slower": True, "test": False, "formats": ["kernelbench", "kernels"]}
+    options = {"allow_slower": True, "allow_unsanitized": True, "test": False, "formats": ["kernelbench", "kernels"]}
     written = kernelkiln.export(tmp_path / "run", tmp_path / "tiles", **options)
     assert list(written.formats) == ["kernels"] and any("cannot hold Tile" in note for note in written.notes)
     assert len(list(written.folder.glob("tiles/leaky/cubins/sm_90a/*.cubin"))) == 1
@@ -134,7 +134,7 @@ def test_an_export_carries_the_runs_cubins_where_nothing_can_be_built(without_gp
         store.add_verdict(1, verdict)
     monkeypatch.setattr(type(without_gpu), "missing_compiler", "There is none.")
     monkeypatch.setattr("kernelkiln.exporter.package.Evaluator", lambda: contextlib.nullcontext(without_gpu))
-    written = kernelkiln.export(folder, folder.with_name("out"), test=False, allow_unsanitized=True)
+    written = kernelkiln.export(folder, folder.with_name("out"), test=False)
     assert len(list(written.folder.glob("out/leaky/cubins/sm_90a/*"))) == 2
 
 

@@ -1,7 +1,6 @@
 """What is demanded of a result on special values: agreement wherever PyTorch agrees with itself."""
 
 import contextlib
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from kernelkiln.evaluator.correctness.choices import Choices
 from kernelkiln.evaluator.correctness.distributions import LARGE_FACTOR, NON_FINITE, Variation
 from kernelkiln.evaluator.correctness.reference import Reference
 from kernelkiln.evaluator.correctness.unspecified import Decomposed, Undefined
+from kernelkiln.evaluator.precision import without_cudnn
 
 # Two runs of one computation are closer than this, relative to the value, even where the reference works in float32.
 SAME = 1e-6
@@ -24,7 +24,7 @@ class Demand(NamedTuple):
 
 
 class Demands:
-    """`forced` are the kernel's own choices among ties. Each variant of the reference runs only when it is needed."""
+    """`forced` are the kernel's own choices among ties. No variant's results are kept, since they can be gigabytes."""
 
     def __init__(
         self, reference: Reference, inputs: list[Any], variation: Variation, forced: Mapping[int, torch.Tensor]
@@ -33,53 +33,44 @@ class Demands:
 
     def of(self, number: int, output: torch.Tensor, exact: torch.Tensor, native: torch.Tensor, scale: float) -> Demand:
         limit = self._reference.allowance(output).minimum
-        free = compare.differs(self._undefined[number], exact, limit, scale)
+        with Choices(self._forced), Undefined():
+            undefined = self._reference.exact(self._inputs)[number]
+        free = compare.differs(undefined, exact, limit, scale)
+        del undefined
         if not self._variation.is_special:
             return Demand(exact, free)
         is_finite, should_be = compare.is_finite(output), compare.is_finite(exact)
         free |= ~is_finite & ~should_be
-        for variant in (native, *(found[number] for found in self._decomposed)):
+        for variant in (native, *self._decomposed(number)):
             free |= compare.differs(variant, exact, compare.JUMP, scale)
         # Three or more tied scores have more outcomes than two runs can show, so the whole row is left free.
-        tied = compare.differs(self._other_ties[number], exact, limit, scale)
+        tied = compare.differs(self._with_other_ties(number), exact, limit, scale)
         free |= tied.any(-1, keepdim=True) if tied.ndim > 1 else tied
         if self._variation.change not in NON_FINITE or not bool((is_finite & ~should_be & ~free).any()):
             return Demand(exact, free)
         # The reference may reach a value that it does not depend on, as 0 * NaN under a causal mask.
-        first, *others = (found[number] for found in self._with_finite_values)
-        independent = ~should_be & compare.is_finite(first)
-        for other in others:
-            independent &= ~compare.differs(other, first, SAME, 0)
-        return Demand(torch.where(independent, first, exact), free)
+        ordinary = self._with_finite_values(number, 1)
+        independent = ~should_be & compare.is_finite(ordinary)
+        for size in (LARGE_FACTOR, -LARGE_FACTOR):
+            independent &= ~compare.differs(self._with_finite_values(number, size), ordinary, SAME, 0)
+        return Demand(torch.where(independent, ordinary, exact), free)
 
-    @functools.cached_property
-    def _undefined(self) -> list[torch.Tensor]:
-        with Choices(self._forced), Undefined():
-            return self._reference.exact(self._inputs)
-
-    @functools.cached_property
-    def _other_ties(self) -> list[torch.Tensor]:
+    def _with_other_ties(self, number: int) -> torch.Tensor:
         with Choices(self._forced, prefers_last=True):
-            return self._reference.exact(self._inputs)
+            return self._reference.exact(self._inputs)[number]
 
-    @functools.cached_property
-    def _decomposed(self) -> list[list[torch.Tensor]]:
+    def _decomposed(self, number: int) -> list[torch.Tensor]:
         """Without cuDNN too, whose FFT and Winograd convolutions spread a NaN. Empty if it does not run that way."""
-        with contextlib.suppress(Exception), torch.backends.cudnn.flags(), Choices(self._forced), Decomposed():
-            return [self._reference.native(self._inputs)]
+        with contextlib.suppress(Exception), without_cudnn(), Choices(self._forced), Decomposed():
+            return [self._reference.native(self._inputs)[number]]
         return []
 
-    @functools.cached_property
-    def _with_finite_values(self) -> list[list[torch.Tensor]]:
-        """With ordinary, large and very negative values in place of the special ones."""
-        names, change = [given.name for given in self._reference.facts.inputs], str(self._variation.change)
-        found = []
-        for shift in (0, LARGE_FACTOR, -LARGE_FACTOR):
-            inputs = list(self._inputs)
-            for place in map(names.index, self._variation.inputs):
-                tensor = inputs[place]
-                values = (torch.rand(tensor.shape, device=tensor.device) + 1) * (shift or 1)
-                inputs[place] = torch.where(special_values.holds_value(tensor, change), values.to(tensor.dtype), tensor)
-            with Choices(self._forced):
-                found.append(self._reference.exact(inputs))
-        return found
+    def _with_finite_values(self, number: int, size: float) -> torch.Tensor:
+        """With random values of about this size in place of the special ones."""
+        names, inputs = [given.name for given in self._reference.facts.inputs], list(self._inputs)
+        for place in map(names.index, self._variation.inputs):
+            tensor = inputs[place]
+            values = (size * (1 + torch.rand(tensor.shape, device=tensor.device))).to(tensor.dtype)
+            inputs[place] = torch.where(special_values.holds_value(tensor, str(self._variation.change)), values, tensor)
+        with Choices(self._forced):
+            return self._reference.exact(inputs)[number]

@@ -84,10 +84,8 @@ class Ruling:
         if torch.equal(output, native) and not allowance.chosen:
             return 0.0
         if not self._variation.is_special:
-            output, exact, *_ = self._as_demanded(number, scale)
-        if compare.largest_error(output, exact, scale) <= limit or self._only_jumped(
-            number, output, exact, limit, scale
-        ):
+            output, exact = self._as_demanded(number, scale)
+        if self._only_jumped(number, output, exact, limit, scale):
             return limit
         raise Refusal("incorrect", self._describe(number, output, exact, limit, scale))
 
@@ -96,7 +94,10 @@ class Ruling:
         output, exact = self._outputs[number], self._exacts[number]
         if number in self._faults:
             return [output, exact, *variants]
-        expected, free = self._demands.of(number, output, exact, self._natives[number], scale)
+        demands = Demands(self._reference, self._inputs, self._variation, self._forced)
+        expected, free = demands.of(number, output, exact, self._natives[number], scale)
+        if not (self._variation.is_special or bool(free.any())):
+            return [output, exact, *variants]
         judged = (torch.where(compare.is_finite(exact), own, expected.to(own.dtype)) for own in variants)
         return [torch.where(free, own.new_zeros(()), own) for own in (output, expected, *judged)]
 
@@ -115,14 +116,12 @@ class Ruling:
         size = distance(before)
         if distance(output) > WRONG_UPDATE * size and distance(self._natives[number]) < SOUND_UPDATE * size:
             how = f"is off by {distance(output) / size:.0%} of the change that the reference makes to it"
-            raise Refusal(
-                "incorrect", f"{self._reference.facts.output_name(number)} {self._if_unwritten(number) or how}."
-            )
+            which = self._reference.facts.output_name(number)
+            raise Refusal("incorrect", f"{which} {self._if_unwritten(number) or how}.")
 
     def _if_unwritten(self, number: int) -> str | None:
-        if number in self._before and torch.equal(
-            bits(self._outputs[number]), bits(self._before[number].to(self._outputs[number].dtype))
-        ):
+        output = self._outputs[number]
+        if number in self._before and torch.equal(bits(output), bits(self._before[number].to(output.dtype))):
             return "is as it was before the call, and the reference writes it in place"
         return None
 
@@ -140,10 +139,6 @@ class Ruling:
         named = {given.name: value for given, value in zip(facts.inputs, self._inputs, strict=False)}
         index = compare.worst_index(output, exact, scale)
         return words + special_values.describe(named, self._variation, output.shape, index)
-
-    @functools.cached_property
-    def _demands(self) -> Demands:
-        return Demands(self._reference, self._inputs, self._variation, self._forced)
 
     def _scale(self, number: int, allowance: Allowance) -> float:
         if allowance.fixed_scale is not None:
