@@ -159,8 +159,9 @@ class Verdict(Record):
 
     @property
     def follows_the_stream(self) -> bool:
-        """Only other forms than the native one are probed for it."""
-        return {probe.outcome for probe in self.probes if probe.name.startswith(OTHER_STREAM)} == {"right"}
+        """Only other forms than the native one are probed for it. A launch on the default stream also fails a capture."""
+        outcomes = {probe.outcome for probe in self.probes if probe.name.startswith(OTHER_STREAM)}
+        return outcomes == {"right"} and self.not_capturable is None
 
     @property
     def marks(self) -> list[str]:

@@ -48,10 +48,10 @@ RECORDS: dict[str, tuple[type[Record], dict[str, object]]] = {
 INHERITABLE = f"""
 SELECT attempt, record FROM verdicts
 WHERE CASE WHEN json_valid(record) THEN json_extract(record, '$.status') END IN ('incorrect', 'rejected')
-AND attempt IN (SELECT id FROM attempts WHERE task = ?1)
+AND attempt IN (SELECT id FROM attempts WHERE task = ?)
 AND CASE json_extract(record, '$.status')
     WHEN 'rejected' THEN json_extract(record, '$.reason') LIKE '{SANITIZER_FINDING.format("%").replace("'", "''")}%'
-    ELSE attempt IN (SELECT parent FROM attempts WHERE task = ?1 AND origin = 'tuned') END
+    ELSE attempt IN (SELECT parent FROM attempts WHERE task = ? AND origin = 'tuned') END
 ORDER BY id
 """
 
@@ -266,11 +266,12 @@ class Store(Database):
         """Gives the attempts whose standing it may change: itself, its copies, and those that may share its fault."""
         with self.transaction():
             self._write("INSERT INTO verdicts (attempt, record) VALUES (?, ?)", attempt, verdict)
-            related = "id = ?1 OR same_as = ?1"
-            if verdict.refused:
-                tuned = "" if verdict.sanitizer_tool else " AND origin = 'tuned' AND parent = ?1"
-                related += f" OR task = (SELECT task FROM attempts WHERE id = ?1){tuned}"
-            return self._note(f"SELECT id FROM attempts WHERE {related}", attempt)
+            related = ["id = ?", "same_as = ?"]
+            if verdict.sanitizer_tool:
+                related.append("task = (SELECT task FROM attempts WHERE id = ?)")
+            elif verdict.status == "incorrect":
+                related.append("task = (SELECT task FROM attempts WHERE id = ?) AND origin = 'tuned'")
+            return self._note(f"SELECT id FROM attempts WHERE {' OR '.join(related)}", *[attempt] * len(related))
 
     def add_score(self, attempt: int, score: Score) -> None:
         """In the run's present environment."""
@@ -291,7 +292,7 @@ class Store(Database):
         """Those that other attempts may inherit."""
         state = (self._rows("SELECT max(id) AS last FROM verdicts"), environment := self.environment)
         if task not in self._refusals or self._refusals[task][0] != state:
-            rows = self._rows(INHERITABLE, task)
+            rows = self._rows(INHERITABLE, task, task)
             with self._translated_errors():
                 verdicts = [(row["attempt"], Verdict.model_validate_json(row["record"])) for row in rows]
                 found = [

@@ -6,13 +6,13 @@ import statistics
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import passed
+from samples import ENVIRONMENT, passed
 
 from kernelkiln.evaluator import Refusal
 from kernelkiln.evaluator.timing import decisions
 from kernelkiln.evaluator.timing.decisions import Wall
 from kernelkiln.evaluator.timing.trace import Sample
-from kernelkiln.records import Timing
+from kernelkiln.records import JUDGE_VERSION, Timing
 from kernelkiln.records.measurements import median_interval, reported_interval
 
 TIMES = st.lists(st.floats(0.5, 1e6), min_size=2, max_size=150)
@@ -87,7 +87,7 @@ def test_rules_on_samples_go_by_most_calls(rule, fine, faulty, words):
     [(5, 5, []), (5, 50, ["slower in wall time"]), (9.98, 50, ["ties PyTorch"]), (20, 50, [])],
 )
 def test_marks_against_the_fastest_baseline(time_us, wall_us, marks):
-    verdict = passed(time_us)
+    verdict = passed(time_us, environment=ENVIRONMENT.model_copy(update={"judge": JUDGE_VERSION}))
     own, theirs = Timing(samples_us=[time_us] * 9, wall_us=wall_us), Timing(samples_us=[10] * 9, wall_us=90)
     result = verdict.results[0].model_copy(
         update={"timing": own, "fastest_baseline": theirs, "least_baseline_wall_us": 20}

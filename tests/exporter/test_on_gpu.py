@@ -63,7 +63,7 @@ def test_tile_kernels_train_without_their_compiler(tmp_path, monkeypatch, tasks,
 def test_other_forms_export_and_run_on_any_stream_without_nvcc(tmp_path, on_gpu, form, monkeypatch):
     verdict = judge(on_gpu, OTHER_FORMS[form])
     assert verdict.status == "passed", verdict.reason
-    assert verdict.follows_the_stream == (form == "triton")
+    assert verdict.follows_the_stream == (verdict.probes[0].outcome == "right") == (form == "triton")
     run = run_with_seeds(tmp_path / "run", on_gpu, LEAKY, as_winner(verdict), seed=OTHER_FORMS[form])
     site = installed(run, tmp_path, allow_slower=True)
     monkeypatch.setenv("CUDA_HOME", os.fspath(tmp_path / "none"))

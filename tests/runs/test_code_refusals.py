@@ -89,5 +89,5 @@ def test_an_older_judges_verdicts_are_marked(tmp_path):
 def test_refusals_are_found_without_reading_every_verdict(tmp_path):
     with contextlib.closing(sqlite3.connect(run_with(tmp_path, 1, finding("racecheck")) / "run.sqlite")) as database:
         assert "USING INDEX refusals" in str(
-            database.execute(f"EXPLAIN QUERY PLAN {INHERITABLE}", ["leaky"]).fetchall()
+            database.execute(f"EXPLAIN QUERY PLAN {INHERITABLE}", ["leaky"] * 2).fetchall()
         )

@@ -84,12 +84,12 @@ def test_a_seed_exports_and_runs_at_its_shapes(name, without_gpu, tmp_path):
 
 
 def test_the_committed_run_is_of_these_tasks_and_seeds():
-    """Or the command that made it could not go on with it."""
+    """Or the command that made it could not go on with it. A seed differs only where the run's was refused."""
     run = kernelkiln.open_run(CHECKOUT / "runs/sixteen")
     assert sorted(run.tasks) == builtin_names() and (run.folder / "run.sqlite").stat().st_size <= 10**7
     for name, part in run.tasks.items():
         assert part.task == read_task(name).as_set({"backward": False})
-        assert part.attempts[0].kernel == read_task_seeds(name)[0].kernel
+        assert (part.attempts[0].kernel == read_task_seeds(name)[0].kernel) != part.attempts[0].failed
         assert {own.label for own in part.attempts if own.reply} == {"model-written, imported from a batch file"}
 
 

@@ -24,6 +24,8 @@ MAX_PROBE_DETAIL = 200
 # The bytes that fill shared memory, in turn. As floats they are NaN, which a sum shows and fmaxf drops, and then about
 # 3e38 and -2e38, which a maximum and a minimum show.
 SHARED_POISONS = (0xFF, 0x7F, 0xFE)
+# On a shared GPU, another program may run between the fill and the launch, so poison does not show every time.
+FILL_TRIES = 4
 # After the first call of a module that updates its state, so many more go on from there.
 FOLLOWING_CALLS = 2
 # A counter that is never reset fails the second, and two buffers that take turns the third.
@@ -234,13 +236,20 @@ class Trials:
         return False
 
     def _needs_zeros_in_shared_memory(self, entrant: Entrant, call: _Call) -> bool:
-        """The outcome must follow the fill back and forth, or a fault that comes and goes would be taken for this."""
-        zeroed = replace(call, shared_byte=0)
-        return all(self._is_right(entrant, own) == (own is zeroed) for own in (zeroed, call) * 2)
+        """It must always be right on zeros, or a fault that comes and goes would be taken for this."""
+        wrong = 0
+        for _ in range(FILL_TRIES):
+            if not self._is_right(entrant, replace(call, shared_byte=0)):
+                return False
+            wrong += not self._is_right(entrant, call)
+        return wrong >= FILL_TRIES / 2
 
     def _probe(self, entrant: Entrant, name: str, case: Case, layout: Layout | None) -> Probe:
         try:
             self._station.take_case([entrant], case)
+            if layout in layouts.DELAYED:  # a process's first launch loads the kernel, and that waits for every stream
+                self._station.stage(OWN)
+                entrant.call("checked_call", bool, required=False)
             self._station.stage(OWN)
             entrant.call("checked_call", bool, layout=layout, required=False)
             self._station.rule()
