@@ -12,7 +12,7 @@ import pytest
 from browsers import browser_path
 from fake_endpoint import FakeEndpoint
 from hypothesis import settings
-from samples import LEAKY_SOURCE, write_kernel
+from samples import LEAKY_SOURCE, with_made_up_baselines, write_kernel
 from scripted_pool import RemotePool, write_tasks
 
 from kernelkiln import open_run
@@ -82,6 +82,18 @@ def on_stand_in(isolated):
 def on_gpu(isolated):
     with Evaluator() as evaluator:
         yield evaluator
+
+
+@pytest.fixture(params=["on_stand_in", pytest.param("on_gpu", marks=pytest.mark.gpu)])
+def verdict_of(request):
+    """Judges a kernel on the CPU stand-in, and again on a GPU. No baseline is measured."""
+    evaluator = request.getfixturevalue(request.param)
+
+    def verdict_of(kernel, task):
+        facts = evaluator.inspect(task, with_neighbours=False)
+        return evaluator.evaluate(task, facts, kernel, 60, with_made_up_baselines(evaluator, facts))
+
+    return verdict_of
 
 
 @pytest.fixture

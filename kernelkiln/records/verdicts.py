@@ -159,7 +159,7 @@ class Verdict(Record):
 
     @property
     def follows_the_stream(self) -> bool:
-        """Only other forms than the native one are probed for it. A launch on the default stream also fails a capture."""
+        """The native form is not probed for it. A launch on the default stream also fails a capture."""
         outcomes = {probe.outcome for probe in self.probes if probe.name.startswith(OTHER_STREAM)}
         return outcomes == {"right"} and self.not_capturable is None
 

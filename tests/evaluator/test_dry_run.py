@@ -101,3 +101,8 @@ def test_a_task_that_does_not_run_says_why(without_gpu, task, words):
         without_gpu.inspect(task)
     assert caught.value.status == "bad_task"
     assert words in caught.value.reason
+
+
+def test_a_call_that_only_a_cuda_build_of_torch_has_is_no_crash(without_gpu):
+    body = f"torch._C._cuda_getCurrentRawStream(0)\ny = torch.empty_like(x)\n{LAUNCH}\nreturn y"
+    assert judge(without_gpu, kernel(body)).status == "needs_gpu"

@@ -1,7 +1,14 @@
-"""What the reference writes in place is a result, with the CPU standing in for the GPU."""
+"""What the reference writes in place is a result."""
+
+import math
 
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from samples import judge, stand_in_kernel, task_of
+
+from kernelkiln.evaluator.correctness.unspecified import Undefined
 
 AVERAGE = "self.register_buffer('mean', torch.zeros(129))"
 UPDATE = "self.mean.lerp_(x.mean(0), 0.1)"
@@ -39,38 +46,61 @@ def pair(constructor, reference, body, inputs="torch.randn(64, 129)", arguments=
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_verdict(on_stand_in, name):
+def test_the_verdict(verdict_of, name):
     *parts, words = CASES[name]
-    verdict = judge(on_stand_in, *pair(*parts))
+    verdict = verdict_of(*pair(*parts))
     assert verdict.status == ("incorrect" if words else "passed"), verdict.reason
     assert (words or "") in verdict.reason
 
 
-def test_running_statistics_count_in_training(on_stand_in):
+def test_running_statistics_count_in_training(verdict_of, without_gpu):
     kernel, task = pair(NORM, "self.norm(x)", "self.norm.num_batches_tracked += 1")
     task = task.model_copy(update={"training": True})
     names = ["self.norm.running_mean", "self.norm.running_var", "self.norm.num_batches_tracked"]
-    assert list(on_stand_in.inspect(task).shapes["default"].writes) == names
-    assert "The updated self.norm.running_mean is as it was" in judge(on_stand_in, kernel, task).reason
+    assert list(verdict_of.inspect(task).shapes["default"].writes) == names
+    assert "The updated self.norm.running_mean is as it was" in verdict_of(kernel, task).reason
 
 
-def test_an_output_may_depend_on_the_state(on_stand_in):
+def test_an_output_may_depend_on_the_state(verdict_of):
     kernel, _ = pair(AVERAGE, UPDATE, f"return x - {UPDATE}")
-    assert judge(on_stand_in, kernel, task_of(f"x - {UPDATE}", constructor=AVERAGE)).status == "passed"
+    assert verdict_of(kernel, task_of(f"x - {UPDATE}", constructor=AVERAGE)).status == "passed"
 
 
-def test_a_module_without_the_state_is_told_so(on_stand_in):
-    verdict = judge(on_stand_in, stand_in_kernel("return 2 * x"), pair(AVERAGE, UPDATE, "")[1])
+@pytest.mark.gpu
+def test_the_baselines_of_a_module_with_state_are_timed(on_gpu):
+    verdict = judge(on_gpu, *pair(*CASES["cache"][:3]))
+    assert set(verdict.results[0].baselines_us) == {"eager", "compile", "tuned"}, verdict.notes
+
+
+def test_a_module_without_the_state_is_told_so(verdict_of):
+    verdict = verdict_of(stand_in_kernel("return 2 * x"), pair(AVERAGE, UPDATE, "")[1])
     assert "The reference updates self.mean, a float32[129], and ModelNew has no such tensor" in verdict.reason
 
 
 @pytest.mark.parametrize(
     ("body", "status"), [("cache[at.flip(0)] = x.flip(0)", "passed"), ("cache[at] = -x", "incorrect")]
 )
-def test_any_of_several_writes_to_one_slot_may_win(on_stand_in, body, status):
+def test_any_of_several_writes_to_one_slot_may_win(verdict_of, body, status):
     inputs = "torch.randn(9, 5), torch.empty(30, 5).fill_(torch.nan), torch.randint(30, (9,))"
-    verdict = judge(on_stand_in, *pair("pass", "cache.index_copy_(0, at, x)", body, inputs, "x, cache, at"))
+    verdict = verdict_of(*pair("pass", "cache.index_copy_(0, at, x)", body, inputs, "x, cache, at"))
     assert verdict.status == status, verdict.reason
+
+
+VALUES = st.sampled_from([math.inf, -math.inf, 0.0, 1.0, 2.0, 3.0, 1000.0, 1000.001])
+SCATTERS = {
+    "index_put": lambda into, at, values: into.index_put((at,), values),
+    "index_copy": lambda into, at, values: into.index_copy_(0, at, values),
+    "scatter": lambda into, at, values: into.scatter(0, at, values),
+}
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), VALUES), min_size=1, max_size=8), st.sampled_from(list(SCATTERS)))
+def test_exactly_the_slots_that_get_different_values_are_undefined(writes, name):
+    at, values = map(torch.tensor, zip(*writes, strict=True))
+    plain = SCATTERS[name](torch.zeros(4), at, values)
+    with Undefined():
+        changed = SCATTERS[name](torch.zeros(4), at, values) != plain
+    assert changed.tolist() == [len({value for place, value in writes if place == slot}) > 1 for slot in range(4)]
 
 
 def test_state_that_grows_is_the_tasks_fault(without_gpu):

@@ -1,4 +1,4 @@
-"""Zeros, masks, NaN, infinity and integers at their ends, with the CPU standing in for the GPU."""
+"""Zeros, masks, NaN, infinity and integers at their ends."""
 
 import math
 import random
@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import judge, stand_in_kernel, task_of
+from samples import stand_in_kernel, task_of
 
 from kernelkiln.evaluator.correctness import compare, special_values
 from kernelkiln.evaluator.correctness.distributions import INTEGER_ENDS, PLACES, Variation
@@ -42,7 +42,7 @@ CASES = {
     "zero row": (f"{F}.normalize(x)", X, "return x / x.norm(dim=1, keepdim=True)", "x[0] is all 0"),
     "zero column": (f"{F}.normalize(x, dim=0)", X, "return x / x.norm(dim=0)", "rows and columns of zeros"),
     "zero tensor": ("x / x.abs().max().clamp(min=1e-9)", X, "return x / x.abs().max()", "that are all zero"),
-    "empty sequence": (f"{MEAN}.clamp(min=1)", LENGTHS, f"return {MEAN}", "There n[0] is 0."),
+    "empty sequence": (f"{MEAN}.clamp(min=1)", LENGTHS, f"return {MEAN}", "] is 0."),
     "full sequence": (
         f"{MEAN}.clamp(min=1)", LENGTHS, f"n = n % 900\nreturn {MEAN}.clamp(min=1)", "] is 900.",
     ),
@@ -72,13 +72,13 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_verdict(on_stand_in, name):
+def test_the_verdict(verdict_of, name):
     reference, inputs, body, words = CASES[name]
     arguments = "x, n" if "), torch" in inputs else "x"
     task = task_of(reference, inputs, arguments)
     if "double" in inputs:  # shifted values would tie
         task = task.model_copy(update={"domains": {"x": "finite"}})
-    verdict = judge(on_stand_in, stand_in_kernel(body, arguments=arguments), task)
+    verdict = verdict_of(stand_in_kernel(body, arguments=arguments), task)
     assert verdict.status == ("incorrect" if words else "passed"), verdict.reason
     assert (words or "") in verdict.reason
 
@@ -86,15 +86,15 @@ def test_the_verdict(on_stand_in, name):
 @pytest.mark.parametrize(
     ("domain", "status"), [("finite", "passed"), ("finite_positive", "passed"), ("positive", "incorrect")]
 )
-def test_a_task_may_narrow_its_domain(on_stand_in, domain, status):
+def test_a_task_may_narrow_its_domain(verdict_of, domain, status):
     task = task_of("x.amax(1)", X).model_copy(update={"domains": {"x": domain}})
-    assert judge(on_stand_in, stand_in_kernel(f"return {DROPS_NAN}.amax(1)"), task).status == status
+    assert verdict_of(stand_in_kernel(f"return {DROPS_NAN}.amax(1)"), task).status == status
 
 
-def test_integers_may_be_kept_as_given(on_stand_in):
+def test_integers_may_be_kept_as_given(verdict_of):
     task = task_of(f"{MEAN}.clamp(min=1)", LENGTHS.replace("901", "2**30"), "x, n")
     task = task.model_copy(update={"domains": {"n": "as_given"}})
-    assert judge(on_stand_in, stand_in_kernel(f"return {MEAN}", arguments="x, n"), task).status == "passed"
+    assert verdict_of(stand_in_kernel(f"return {MEAN}", arguments="x, n"), task).status == "passed"
 
 
 SHAPES = st.lists(st.integers(0, 9), max_size=4)

@@ -134,8 +134,6 @@ class Ruling:
             or _symptom(output, exact, self._inputs, error, self._variation.is_special)
         )
         words = f"{which} {symptom}. It {mismatch}" if symptom else f"{which} {mismatch}"
-        if not self._variation.is_special:
-            return words
         named = {given.name: value for given, value in zip(facts.inputs, self._inputs, strict=False)}
         index = compare.worst_index(output, exact, scale)
         return words + special_values.describe(named, self._variation, output.shape, index)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from kernelkiln.evaluator.correctness.distributions import INTEGER_ENDS, PLACES, Place, Variation
+from kernelkiln.evaluator.correctness.distributions import PLACES, Place, Variation
 
 VALUES = {"masked": -math.inf, "nan": math.nan, "inf": math.inf, "zero_rows": 0.0, "zeros": 0.0}
 # Enough to meet many lanes, warps and blocks. Of a tall tensor, most rows stay ordinary.
@@ -82,9 +82,9 @@ def holds_value(tensor: torch.Tensor, change: str) -> torch.Tensor:
 
 
 def describe(inputs: Mapping[str, object], variation: Variation, shape: Sequence[int], index: Sequence[int]) -> str:
-    """The special values in the part of each input that lines up with this index of a result of this shape."""
+    """The part of each input that lines up with this index of a result: its special values, or else its integers."""
     tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor) and value.numel()}
-    if variation.change in INTEGER_ENDS:
+    if variation.change not in VALUES:
         names = [name for name, tensor in tensors.items() if not (tensor.is_floating_point() or tensor.is_complex())]
     else:
         names = list(variation.inputs)

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kernelkiln.evaluator.operators import named_arguments
 
 aten = torch.ops.aten
+FLOATING = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 class Decomposed(TorchDispatchMode):
@@ -45,7 +46,8 @@ class Undefined(TorchDispatchMode):
                 # A GPU gives 0 or an end of the type's range, and a CPU an end.
                 result.masked_fill_(~source.double().isfinite().to(result.device), 1)
         elif (collided := _collisions(func, named_arguments(func, args, kwargs), result)) is not None:
-            result.copy_(torch.where(collided, result.nan_to_num(0, 0, 0) + 1, result))
+            other = result + 1 if _is_integer(result) else torch.where(result.isfinite(), torch.nan, 0)
+            result.copy_(torch.where(collided, other, result))
         return result
 
 
@@ -59,15 +61,22 @@ def _collisions(func: Any, given: dict[str, Any], result: Any) -> torch.Tensor |
     values = given.get("values", given.get("source", given.get("src")))
     if name not in ("index_put", "index_put_impl", "index_copy", "scatter") or not isinstance(values, torch.Tensor):
         return None
-    if given.get("accumulate") or given.get("reduce") or not (result.dtype.itemsize > 1 or _is_integer(result)):
+    if given.get("accumulate") or given.get("reduce") or not (_is_integer(result) or result.dtype in FLOATING):
         return None
 
     def summed(added: torch.Tensor) -> torch.Tensor:
-        zeros = torch.zeros_like(result, dtype=torch.float64)
+        zeros = torch.zeros_like(result, dtype=torch.int64)
         if "indices" in given:
             return aten.index_put_(zeros, given["indices"], added.to(zeros.device), True)  # type: ignore[no-any-return]
         return (zeros.scatter_add_ if name == "scatter" else zeros.index_add_)(given["dim"], given["index"], added)
 
-    wide = values.double()
-    count = summed(torch.ones_like(wide))
-    return (count > 1) & ~(summed(wide).isclose(count * result) & summed(wide**2).isclose(count * result.double() ** 2))
+    hashes = _hashed(values)
+    count = summed(torch.ones_like(hashes))
+    return (count > 1) & (summed(hashes) != count * _hashed(result))
+
+
+def _hashed(tensor: torch.Tensor) -> torch.Tensor:
+    """Integers whose sums wrap around exactly. They are not linear in the values, so no mean passes for them all."""
+    pattern = tensor.double().view(torch.int64)
+    folded = pattern ^ (pattern >> 32)
+    return folded * folded + folded
