@@ -57,7 +57,7 @@ def test_running_statistics_count_in_training(verdict_of, without_gpu):
     kernel, task = pair(NORM, "self.norm(x)", "self.norm.num_batches_tracked += 1")
     task = task.model_copy(update={"training": True})
     names = ["self.norm.running_mean", "self.norm.running_var", "self.norm.num_batches_tracked"]
-    assert list(verdict_of.inspect(task).shapes["default"].writes) == names
+    assert list(without_gpu.inspect(task).shapes["default"].writes) == names
     assert "The updated self.norm.running_mean is as it was" in verdict_of(kernel, task).reason
 
 
