@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Callable
 
+from kernelkiln.errors import SetupError
 from kernelkiln.evaluator import Evaluator, Refusal
 from kernelkiln.exporter.choice import Entry, Shipped
-from kernelkiln.records import JUDGE_VERSION, Verdict
+from kernelkiln.records import Verdict
 
 UNSANITIZED = (
     "has not passed compute-sanitizer, and that could not be done here. Export it on a machine with the CUDA toolkit "
@@ -37,20 +38,26 @@ class Vetting:
         return dataclasses.replace(entry, kernels=tuple(kept)), reasons
 
     def _verdict(self, entry: Entry, shipped: Shipped) -> Verdict:
-        """Its stored one, with what this machine can add."""
-        evaluator, verdict, task, kernel = self.evaluator, shipped.verdict, entry.task, shipped.kernel
-        if not (evaluator and evaluator.environment and evaluator.gpu.capability == entry.environment.gpu.capability):
+        """Its stored one, with what this machine can add. What the machine lacks is not held against the kernel."""
+        if not self.evaluator or (shipped.verdict.is_sanitized and not shipped.verdict.is_of_older_judge):
+            return shipped.verdict
+        try:
+            return self._checked(self.evaluator, entry, shipped)
+        except (Refusal, SetupError) as error:
+            self.progress(f"{entry.task.name}: attempt {shipped.attempt.id} could not be checked here. {error}")
+            return shipped.verdict
+
+    def _checked(self, evaluator: Evaluator, entry: Entry, shipped: Shipped) -> Verdict:
+        """Raises Refusal for a task that does not run here. A kernel's own refusal is a verdict."""
+        verdict, task, kernel = shipped.verdict, entry.task, shipped.kernel
+        if not (evaluator.environment and evaluator.gpu.capability == entry.environment.gpu.capability):
             return verdict
-        is_older = entry.environment.judge < JUDGE_VERSION
-        needs_sanitizing = not verdict.is_sanitized and evaluator.has_sanitizer
+        is_older, needs_sanitizing = verdict.is_of_older_judge, not verdict.is_sanitized and evaluator.has_sanitizer
         if not (is_older or needs_sanitizing):
             return verdict
         self.progress(f"{task.name}: checking attempt {shipped.attempt.id} again")
         evaluator.builds.shelf.put(entry.cubins)
-        try:
-            facts = evaluator.inspect(task)
-        except Refusal as refusal:
-            return refusal.verdict()
+        facts = evaluator.inspect(task)
 
         def check() -> Verdict:
             checked = evaluator.recheck(task, facts, kernel, verdict, self.timeout) if is_older else verdict

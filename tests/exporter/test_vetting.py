@@ -1,6 +1,7 @@
 """An export gives a stored kernel the checks that it lacks, where the machine can."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from samples import LEAKY, run_with_seeds, stand_in_kernel
 
 import kernelkiln
 from kernelkiln import InputError, Verdict
+from kernelkiln.evaluator.faults import CannotBuild
 from kernelkiln.records import Sanitized, Shape
 
 INCOMPLETE = Sanitized(state="incomplete", detail="")
@@ -43,6 +45,15 @@ def test_an_older_judges_winner_is_checked_again(with_gpu, tmp_path):
         export_of(tmp_path, with_gpu, LEAKY, DROPS_NAN, of_older_judge(won(LEAKY)), test=False)
     written = export_of(tmp_path, with_gpu, LEAKY, stand_in_kernel(), of_older_judge(won(LEAKY)), test=False)
     assert "have since passed version" in readme(written) and "older judge" not in readme(written)
+
+
+def test_a_gpu_without_the_means_to_check_is_as_none(with_gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(with_gpu, "recheck", mock.Mock(side_effect=CannotBuild("There is no nvcc.")))
+    said, older = [], of_older_judge(won(LEAKY))
+    written = export_of(tmp_path, with_gpu, LEAKY, stand_in_kernel(), older, test=False, progress=said.append)
+    assert "older judge" in readme(written) and "could not be checked here. There is no nvcc." in " ".join(said)
+    with pytest.raises(InputError, match="has not passed compute-sanitizer"):
+        export_of(tmp_path, with_gpu, LEAKY, stand_in_kernel(), older.model_copy(update={"sanitizer": INCOMPLETE}))
 
 
 def test_without_a_gpu_an_older_judge_is_named(write):
