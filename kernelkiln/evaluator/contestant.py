@@ -139,9 +139,8 @@ class Contestant:
         """
 
         def fill(*_: object) -> None:
-            if (
-                layout not in DELAYED
-            ):  # a fill could wait for the SM that holds the stream back, and hide a missing wait
+            # A fill could wait for the SM that holds the stream back, and hide a missing wait.
+            if layout not in DELAYED:
                 self._fill_shared_memory(shared_byte)
 
         stream = self._bench.on_another_stream() if layout == "other_stream" else contextlib.nullcontext()

@@ -47,8 +47,5 @@ def without_cudnn() -> Iterator[None]:
 def reset_defaults() -> None:
     """Undoes the other process-wide settings that a task's source may have changed."""
     torch.set_default_dtype(torch.float32)
-    torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = (
-        True,
-        False,
-        False,
-    )
+    cudnn = torch.backends.cudnn
+    cudnn.enabled, cudnn.benchmark, cudnn.deterministic = True, False, False

@@ -81,6 +81,10 @@ class Environment(Record):
     timer: Literal["cupti", "events"] = "cupti"
     judge: int = 1
 
+    @property
+    def has_older_judge(self) -> bool:
+        return self.judge < JUDGE_VERSION
+
     def __str__(self) -> str:
         events = ", timed with CUDA events" if self.timer == "events" else ""
         return f"{self.gpu.name}, torch {self.torch}, NVRTC {self.nvrtc}{events}"

@@ -101,7 +101,7 @@ class Verdict(Record):
 
     @property
     def is_of_older_judge(self) -> bool:
-        return self.environment is not None and self.environment.judge < JUDGE_VERSION
+        return self.environment is not None and self.environment.has_older_judge
 
     @property
     def complaints(self) -> str:

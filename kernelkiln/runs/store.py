@@ -266,12 +266,12 @@ class Store(Database):
         """Gives the attempts whose standing it may change: itself, its copies, and those that may share its fault."""
         with self.transaction():
             self._write("INSERT INTO verdicts (attempt, record) VALUES (?, ?)", attempt, verdict)
-            related = ["id = ?", "same_as = ?"]
+            related, in_its_task = "id = ? OR same_as = ?", "task = (SELECT task FROM attempts WHERE id = ?)"
             if verdict.sanitizer_tool:
-                related.append("task = (SELECT task FROM attempts WHERE id = ?)")
+                related += f" OR {in_its_task}"
             elif verdict.status == "incorrect":
-                related.append("task = (SELECT task FROM attempts WHERE id = ?) AND origin = 'tuned'")
-            return self._note(f"SELECT id FROM attempts WHERE {' OR '.join(related)}", *[attempt] * len(related))
+                related += f" OR {in_its_task} AND origin = 'tuned' AND parent = ?"
+            return self._note(f"SELECT id FROM attempts WHERE {related}", *[attempt] * related.count("?"))
 
     def add_score(self, attempt: int, score: Score) -> None:
         """In the run's present environment."""

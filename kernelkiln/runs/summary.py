@@ -5,7 +5,7 @@ import shlex
 from collections import Counter
 from pathlib import Path
 
-from kernelkiln.records import JUDGE_VERSION, RECORDED_MODEL
+from kernelkiln.records import RECORDED_MODEL
 from kernelkiln.runs.board import Board, TaskBoard
 from kernelkiln.runs.entries import Entry
 from kernelkiln.runs.kernelbench.samples import awaits_score
@@ -31,7 +31,7 @@ def footnotes(board: Board) -> list[str]:
     lines = [f"Spent: {board.spending}."] if board.spending.replies else []
     if board.environment:
         lines.append(f"Speedups are device time against the fastest PyTorch baseline, on {board.environment}.")
-    if board.environment and board.environment.judge < JUDGE_VERSION:
+    if board.environment and board.environment.has_older_judge:
         lines.append(f"{older_judge(board.environment)} Resuming the run on a GPU judges it afresh.")
     if any(entry.recorded for entry in board.entries):
         lines.append("The replies are recorded ones, played back; every verdict is this run's own.")

@@ -25,6 +25,10 @@ class Plan:
     neighbours: list[Case]
     without_float64: list[str]
 
+    def varied_at(self, shape: str, special: bool) -> list[Variation]:
+        """All but the task's own inputs: either those with special values, or the others."""
+        return [variation for variation in self.variations[shape][1:] if variation.is_special == special]
+
     @property
     def everywhere(self) -> list[Variation]:
         first, *others = self.variations.values()

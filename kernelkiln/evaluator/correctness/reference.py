@@ -119,11 +119,11 @@ class Reference:
 
     def check_itself(self) -> None:
         """Refuses a task on which no comparison could tell a right kernel from a wrong one."""
-        inputs, count = self.draw(OWN), len(self.facts.outputs)
+        inputs = self.draw(OWN)
         first, exacts, again = self._writes_nothing_else(inputs), self.exact(inputs), self.native(inputs)
         returned = first[: len(first) - len(self.facts.writes)]
         loading.outputs_match_the_task(returned[0] if self.facts.returns_tensor else returned, self.facts)
-        if any(bool(output.isnan().any()) for output in first[:count]):
+        if any(bool(output.isnan().any()) for output in returned):
             raise Refusal("bad_task", "The reference gives NaN on the task's own inputs.")
         for number, results in enumerate(zip(first, exacts, again, strict=True)):
             if _is_repeatable(*results):

@@ -53,6 +53,9 @@ class _Call:
     shared_byte: int
     seed: int = field(default_factory=_secret_seed)
 
+    def __str__(self) -> str:
+        return layouts.REQUIRED[self.layout] if self.layout else str(self.variation)
+
 
 class Trials:
     def __init__(self, station: Station, task: Task, facts: TaskFacts, plan: Plan) -> None:
@@ -93,12 +96,11 @@ class Trials:
                 self._station.stage(OWN, carries_state=True)
                 entrant.call("checked_call", bool)
                 self._station.rule()
-        variations = self._plan.variations[case.name][1:]
-        for variation in (variation for variation in variations if not variation.is_special):
+        for variation in self._plan.varied_at(case.name, special=False):
             self._pass_call(entrant, case, variation)
         for layout in layouts.REQUIRED if case in (self._main, self._main_backward) else ():
             self._pass_call(entrant, case, OWN, layout)
-        for variation in (variation for variation in variations if variation.is_special):
+        for variation in self._plan.varied_at(case.name, special=True):
             self._pass_call(entrant, case, variation)
 
     def pass_once(self, entrant: Entrant, case: Case) -> None:
@@ -107,9 +109,7 @@ class Trials:
 
     def pass_again(self, entrant: Entrant, case: Case) -> None:
         """With the module that was just timed, and no fences that it could notice."""
-        ordinary = (
-            variation for variation in reversed(self._plan.variations[case.name][1:]) if not variation.is_special
-        )
+        ordinary = reversed(self._plan.varied_at(case.name, special=False))
         for variation in {variation.change: variation for variation in ordinary}.values():
             with at_shape(case.name, str(variation)), on_a_later_call():
                 self._station.stage(variation)
@@ -201,7 +201,7 @@ class Trials:
 
     def _pass_call(self, entrant: Entrant, case: Case, variation: Variation, layout: Layout | None = None) -> None:
         call = _Call(case, self._weights_seed, variation, layout, next(self._poisons))
-        with at_shape(case.name, layouts.REQUIRED[layout] if layout else str(variation)):
+        with at_shape(case.name, str(call)):
             self._make(entrant, call)
         try:
             error = self._station.rule()
@@ -213,14 +213,14 @@ class Trials:
 
     def _explain(self, entrant: Entrant, call: _Call, refusal: Refusal) -> NoReturn:
         """Raises the refusal with its place. A cause is named only if the same inputs pass without it."""
-        layout, cause = call.layout, ""
+        at_fault, cause = call, ""
         if refusal.status == "incorrect":
-            if layout and not self._is_right(entrant, replace(call, layout=None)):
-                layout = None
-            if not layout and self._needs_zeros_in_shared_memory(entrant, call):
+            if call.layout and not self._is_right(entrant, plain := replace(call, layout=None)):
+                at_fault = plain
+            if not at_fault.layout and self._needs_zeros_in_shared_memory(entrant, call):
                 cause = f"{READS_UNWRITTEN_SHARED} "
             self._failed = None if cause else call
-        with at_shape(call.case.name, layouts.REQUIRED[layout] if layout else str(call.variation)):
+        with at_shape(call.case.name, str(at_fault)):
             raise Refusal(refusal.status, cause + refusal.reason)
 
     def _make(self, entrant: Entrant, call: _Call) -> None:
