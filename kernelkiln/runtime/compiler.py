@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from . import cache, shipped, tile
 from .errors import CompileError, ToolchainError
@@ -25,6 +26,7 @@ DEFAULT_STANDARD = "--std=c++20"
 
 # nvcc users pass these by habit. NVRTC always optimises, and refuses them.
 IDLE_FLAGS = re.compile(r"-O[0-3]|--?expt-(relaxed-constexpr|extended-lambda)")
+PASSING_ON = ("-Xptxas", "--ptxas-options")
 # The first would read files that the cache key does not cover; the second would disagree with it.
 REFUSED_FLAGS = re.compile(r"(-I|--include-path|--pre-include|-include)|(-arch|--gpu-architecture|-gencode)")
 
@@ -40,6 +42,8 @@ def compile_kernel(source: Source, kernel: str, arch: str) -> Binary:
         built = b"\n".join(run(source, kernel, _flags_of(source), arch))
         cache.save(key, built)
     symbol, probe, cubin = built.split(b"\n", 2)
+    if not cubin:
+        raise CompileError(f"The flags {' '.join(source.flags)} give no machine code. Remove -dlto and its like.")
     return Binary(cubin, symbol.decode(), read_parameters(probe.decode()))
 
 
@@ -61,7 +65,8 @@ def _checked_flags(flags: tuple[str, ...]) -> list[str]:
         if REFUSED_FLAGS.match(flag):
             raise CompileError(f"Remove the flag {flag}: the runtime sets the architecture and include paths.")
     names_standard = any(flag.lstrip("-").startswith("std") for flag in flags)
-    own = [flag for flag in flags if not IDLE_FLAGS.fullmatch(flag)]
+    # In "-Xptxas -O3", the second is for ptxas.
+    own = [flag for before, flag in pairwise(("", *flags)) if before in PASSING_ON or not IDLE_FLAGS.fullmatch(flag)]
     return [*BASE_FLAGS, *([] if names_standard else [DEFAULT_STANDARD]), *own]
 
 
@@ -73,7 +78,8 @@ def _run_nvrtc(source: Source, kernel: str, flags: Sequence[str], arch: str) -> 
     _, supported = nvrtc.nvrtcGetSupportedArchs()
     if int(arch.removeprefix("sm_").rstrip("a")) not in supported:
         raise ToolchainError(f"NVRTC {toolchain.version} cannot compile for this GPU's architecture, {arch}.")
-    options = [f"--gpu-architecture={arch}", *flags, *(f"-I{folder}" for folder in toolchain.include_dirs)]
+    # The launcher's flags go last, or one that lacks its value would take an include path for it.
+    options = [f"--gpu-architecture={arch}", *(f"-I{folder}" for folder in toolchain.include_dirs), *flags]
     names, texts = ([text.encode() for text in column] for column in (STAND_INS, STAND_INS.values()))
     expressions = [kernel.encode(), probe_expression(kernel).encode()]
 

@@ -117,6 +117,17 @@ def test_flags_reach_the_compiler_and_habitual_ones_are_harmless():
         build(text, flags=("--nonsense",))
 
 
+@pytest.mark.parametrize("flags", [("-Xptxas", "-O3"), ("-O3", "-Xptxas", "-O3", "-O2"), ("-Xptxas",)])
+def test_a_flag_for_ptxas_stays_with_it(flags):
+    assert build("__global__ void k(float* y) { *y = 1; }", flags=flags).cubin.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("flag", "words"), [("-dlto", "no machine code"), ("-D", "invalid macro")])
+def test_a_flag_that_builds_nothing_or_lacks_its_value_is_refused(flag, words):
+    with pytest.raises(CompileError, match=words):
+        build("__global__ void k(float* y) { *y = 1; }", flags=(flag,))
+
+
 def test_an_architecture_that_nvrtc_lacks_is_not_the_kernels_fault():
     with pytest.raises(ToolchainError, match="sm_35"):
         build("__global__ void k() {}", arch="sm_35")
