@@ -5,7 +5,7 @@ from samples import CHECKOUT, passed
 from scripted_pool import real
 
 from kernelkiln.evaluator.diagnosis import nsight
-from kernelkiln.evaluator.diagnosis.counters import LOADED_SECTORS, METRICS, READ, Counters, findings
+from kernelkiln.evaluator.diagnosis.counters import LOADED_SECTORS, METRICS, OTHER_NAMES, READ, Counters, findings
 from kernelkiln.evaluator.diagnosis.resources import diagnose
 from kernelkiln.records import LaunchFacts
 
@@ -73,12 +73,19 @@ def test_scattered_loads_are_named_only_if_they_are_much_of_what_is_read(share, 
 
 def test_real_counters_name_the_planted_faults():
     gather, transpose = nsight.read_table(TABLE)
-    assert set(gather[0].values) == set(METRICS) - {LOADED_SECTORS}
+    assert set(gather[0].values) == set(METRICS) - {LOADED_SECTORS, *OTHER_NAMES}
     first, traffic = findings(gather, 2**26)
     assert "bound by DRAM" in first and "loads use 12% of each 32-byte sector" in first and "conflicts" not in first
     assert traffic.startswith("DRAM moves 4.")
     (line,) = findings(transpose, 2**29)
     assert "Bank conflicts cause 91%" in line and "coalesced" not in line
+
+
+def test_dram_traffic_is_read_under_the_names_that_gb202_has_for_it():
+    renamed = TABLE.replace("dram__bytes_read", "dram__bytes_op_read").replace(
+        "dram__bytes_write", "dram__bytes_op_write"
+    )
+    assert renamed != TABLE and nsight.read_table(renamed) == nsight.read_table(TABLE)
 
 
 @given(st.integers(0, len(TABLE)), st.text())

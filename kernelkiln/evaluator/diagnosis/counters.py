@@ -9,6 +9,8 @@ from kernelkiln.records.findings import MAX_KERNEL_NAME
 
 DURATION = "gpu__time_duration.sum"
 READ, WRITTEN = "dram__bytes_read.sum", "dram__bytes_write.sum"
+# The names on GB202 and its kin. Nsight Compute leaves out a metric that a GPU lacks.
+OTHER_NAMES = {"dram__bytes_op_read.sum": READ, "dram__bytes_op_write.sum": WRITTEN}
 LOADED_SECTORS, SECTOR_BYTES = "l1tex__t_sectors_pipe_lsu_mem_global_op_ld.sum", 32
 OCCUPANCY = "sm__warps_active.avg.pct_of_peak_sustained_active"
 CONFLICTS = "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum"
@@ -52,7 +54,7 @@ STALLS = {
 CYCLES_AN_ISSUE = "smsp__average_warp_latency_per_inst_issued.ratio"
 METRICS = (
     *(DURATION, READ, WRITTEN, LOADED_SECTORS, OCCUPANCY, CONFLICTS, SHARED_ACCESSES, CYCLES_AN_ISSUE),
-    *(*UNITS, *PIPES, *SECTOR_USE, *STALLS),
+    *(*UNITS, *PIPES, *SECTOR_USE, *STALLS, *OTHER_NAMES),
 )
 
 # Percentages of peak. Nsight Compute's own rules draw these two lines.

@@ -7,7 +7,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from kernelkiln.evaluator.diagnosis.counters import METRICS, Counters
+from kernelkiln.evaluator.diagnosis.counters import METRICS, OTHER_NAMES, Counters
 from kernelkiln.evaluator.replaying.job import MARKER, Job, watch
 from kernelkiln.records import Record
 
@@ -45,7 +45,8 @@ def read_table(output: str) -> list[list[Counters]]:
             if name.startswith(MARKER):
                 groups.append([])
             elif groups:
-                values = {metric: number for metric in METRICS if (number := _number(row.get(metric))) is not None}
+                read = ((OTHER_NAMES.get(metric, metric), _number(row.get(metric))) for metric in METRICS)
+                values = {metric: number for metric, number in read if number is not None}
                 groups[-1].append(Counters(kernel=name, values=values))
     return groups
 
