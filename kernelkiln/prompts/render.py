@@ -9,6 +9,7 @@ from pathlib import Path
 import jinja2
 import jinja2.meta
 import jinja2.sandbox
+import pydantic
 
 from kernelkiln.errors import InputError
 from kernelkiln.prompts import feedback
@@ -32,6 +33,7 @@ EXAMPLE, TILE_EXAMPLE = (Path(__file__).with_name(name) for name in ("example", 
 ONE_FILE_EXAMPLES = Path(__file__).with_name("one_file_examples")
 ANGLES = "angles.txt"
 HELPERS = (feedback.baseline_table, feedback.feedback, feedback.fenced, feedback.files)
+PYDANTIC_NAMES = frozenset(dir(pydantic.BaseModel))
 # Prose takes about four bytes a token and code about three, so this errs on the long side.
 BYTES_A_TOKEN = 3
 
@@ -59,6 +61,15 @@ class Brief:
     protocol: str | None = None
 
 
+class _Sandboxed(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """A run carries its templates with it, so they may be a stranger's."""
+
+    def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
+        # Among pydantic's own methods are some that read a file, and that unpickle.
+        is_pydantics = isinstance(obj, pydantic.BaseModel) and attr in PYDANTIC_NAMES
+        return not is_pydantics and super().is_safe_attribute(obj, attr, value)
+
+
 class Prompter:
     """`templates` replace the built-in ones of their names. `hints` go by patterns of task names."""
 
@@ -67,8 +78,7 @@ class Prompter:
             templates or {}
         )
         self._hints = hints or {}
-        # Sandboxed, since a run carries its templates with it.
-        self._jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        self._jinja = _Sandboxed(
             loader=jinja2.DictLoader(self._texts), undefined=jinja2.StrictUndefined, trim_blocks=True
         )
         self._jinja.globals.update({helper.__name__: helper for helper in HELPERS})

@@ -69,6 +69,15 @@ class Gpu(Record):
     max_shared_bytes_per_block: int
     l2_bytes: int
 
+    @staticmethod
+    def generic_name(capability: tuple[int, int]) -> str:
+        return f"sm_{capability[0]}{capability[1]} GPU"
+
+    @property
+    def is_generic(self) -> bool:
+        """Whether only its compute capability is known, so that its count of SMs and its L2 are assumed."""
+        return self.name == self.generic_name(self.capability)
+
 
 class Environment(Record):
     """Times from environments that differ in any field are never compared."""

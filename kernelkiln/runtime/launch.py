@@ -9,6 +9,7 @@ from typing import Protocol
 from .device import DeviceFacts
 from .errors import LaunchError
 from .sources import Source
+from .tensor_map import TensorMap
 
 Dims = tuple[int, int, int]
 
@@ -16,7 +17,7 @@ Dims = tuple[int, int, int]
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS_PER_BLOCK = 1024
-# Clusters came with Hopper. Sizes above the portable one need a function attribute.
+# Clusters and TMA came with Hopper. Sizes above the portable one need a function attribute.
 FIRST_MAJOR_WITH_CLUSTERS = 9
 PORTABLE_CLUSTER_BLOCKS = 8
 MAX_CLUSTER_BLOCKS = 16
@@ -48,9 +49,12 @@ class Launch:
             return f"block={self.block} has more than {MAX_THREADS_PER_BLOCK} threads"
         if not 0 <= self.shared_bytes <= facts.max_shared_bytes_per_block:
             return f"shared={self.shared_bytes} is outside 0 to {facts.max_shared_bytes_per_block} bytes"
+        is_before_hopper = facts.capability[0] < FIRST_MAJOR_WITH_CLUSTERS
+        if is_before_hopper and any(isinstance(argument, TensorMap) for argument in self.arguments):
+            return f"{facts.name} has no TMA, so it takes no TensorMap"
         if self.cluster is None:
             return None
-        if facts.capability[0] < FIRST_MAJOR_WITH_CLUSTERS:
+        if is_before_hopper:
             return f"{facts.name} has no clusters"
         if min(self.cluster) < 1 or math.prod(self.cluster) > MAX_CLUSTER_BLOCKS:
             return f"cluster={self.cluster} must hold from 1 to {MAX_CLUSTER_BLOCKS} blocks"

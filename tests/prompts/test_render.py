@@ -68,6 +68,14 @@ def test_the_guide_to_split_products_is_for_float32_alone(without_gpu, dtype):
     assert ("high and low 16-bit parts" in Prompter().render(brief).user) == (dtype == "float32")
 
 
+@pytest.mark.parametrize("call", ["parse_file({path!r})", "parse_raw('N.', allow_pickle=True)", "__class__.__mro__"])
+def test_a_template_from_a_run_file_reaches_no_file_and_no_code(without_gpu, tmp_path, call):
+    (dummy := tmp_path / "dummy.json").write_text('{"name": "DUMMY", "source": ""}')
+    prompter = Prompter({"guide.md.j2": "{{ task." + call.format(path=str(dummy)) + " }}"})
+    with pytest.raises(InputError, match="unsafe"):
+        prompt(without_gpu, "propose", prompter=prompter)
+
+
 def test_the_guide_is_left_out_for_room_or_at_the_users_wish(without_gpu):
     assert "# Techniques" in prompt(without_gpu, "propose").user
     assert "# Techniques" not in prompt(without_gpu, "propose", guided=False).user

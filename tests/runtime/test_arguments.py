@@ -93,12 +93,14 @@ def test_a_tensor_map_that_the_driver_would_refuse(tensors_pass_for_cuda, column
         ("H100", {"cluster": (4, 1, 1)}, "no multiple of cluster"),
         ("A100", {"shared_bytes": 200_000}, "0 to 166912 bytes"),
         ("A100", {"cluster": (2, 1, 1)}, "has no clusters"),
+        ("8.6", {"arguments": [TensorMap.__new__(TensorMap)]}, "has no TMA"),
     ],
 )
 def test_launch_limits(gpu, change, words):
     fields = {"grid": (6, 1, 1), "block": (32, 1, 1), "shared_bytes": 0, "cluster": None, "cooperative": False}
+    launch = Launch(Source("k.cu", ""), "k", **{"arguments": ()} | fields | change)
     with pytest.raises(LaunchError, match=words):
-        Launch(Source("k.cu", ""), "k", (), **fields | change).check_limits(DeviceFacts(**known_gpu(gpu).model_dump()))
+        launch.check_limits(DeviceFacts(**known_gpu(gpu).model_dump()))
 
 
 def test_dimensions():

@@ -2,7 +2,10 @@
 
 import contextlib
 import os
+import subprocess
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from kernelkiln.errors import InputError
@@ -17,6 +20,7 @@ class Device(NamedTuple):
     uuid: str
     used_share: float
     processes: int
+    model: str = ""
 
     @property
     def is_idle(self) -> bool:
@@ -45,10 +49,14 @@ def list_devices() -> list[Device]:
     for number in range(pynvml.nvmlDeviceGetCount()):
         with contextlib.suppress(pynvml.NVMLError):
             handle = pynvml.nvmlDeviceGetHandleByIndex(number)
-            memory, processes = pynvml.nvmlDeviceGetMemoryInfo(handle), 0
+            used_share, processes = 0.0, 0
+            with contextlib.suppress(pynvml.NVMLError):  # it refuses on GB10, and on a GPU that MIG has divided
+                memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+                used_share = memory.used / memory.total
             with contextlib.suppress(pynvml.NVMLError):
                 processes = len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
-            found.append(Device(number, pynvml.nvmlDeviceGetUUID(handle), memory.used / memory.total, processes))
+            uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+            found.append(Device(number, uuid, used_share, processes, model))
     pynvml.nvmlShutdown()
     return found
 
@@ -76,10 +84,24 @@ def _allowed(devices: Sequence[Device]) -> dict[str, Device]:
     """By the name to pass on. The user's own names go unchanged, so that no worker can get a GPU outside them."""
     if VISIBLE not in os.environ:
         return {device.uuid: device for device in devices}
-    allowed = {}
+    allowed, numbers = {}, _cuda_numbers(devices)
     for name in map(str.strip, os.environ[VISIBLE].split(",")):
-        named = [found for found in devices if name == str(found.number) or (name[4:] and found.uuid.startswith(name))]
+        named = [own for own in devices if name == numbers.get(own.uuid) or (name[4:] and own.uuid.startswith(name))]
         if len(named) != 1:
             break  # as CUDA does. A MIG slice ends up here, and is left to CUDA
         allowed[name] = named[0]
     return allowed
+
+
+def _cuda_numbers(devices: Sequence[Device]) -> dict[str, str]:
+    """By UUID. NVML counts GPUs by their place on the bus. CUDA puts the fastest first, unless it is told otherwise."""
+    if len({device.model for device in devices}) < 2 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+        return {device.uuid: str(device.number) for device in devices}
+    return {uuid: str(number) for number, uuid in enumerate(uuids_in_cuda_order())}
+
+
+def uuids_in_cuda_order() -> list[str]:
+    """From a process of its own, since CUDA reads CUDA_VISIBLE_DEVICES once. It starts no context on any GPU."""
+    unlimited = {name: value for name, value in os.environ.items() if name != VISIBLE}
+    command = [sys.executable, "-P", str(Path(__file__).with_name("cuda_order.py"))]
+    return subprocess.run(command, env=unlimited, capture_output=True, text=True).stdout.split()

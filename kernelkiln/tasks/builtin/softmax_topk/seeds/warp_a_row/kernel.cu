@@ -10,6 +10,15 @@ __device__ unsigned key_of(float logit) {
 
 __device__ float logit_of(unsigned key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
 
+__device__ unsigned warp_max(unsigned value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(~0u, value);
+#else
+    for (int step = 16; step; step /= 2) value = max(value, __shfl_xor_sync(~0u, value, step));
+    return value;
+#endif
+}
+
 template <int ITEMS, int K>
 __global__ void softmax_topk(const float* __restrict__ logits, float* __restrict__ weights,
                              int64_t* __restrict__ experts, int rows, int cols) {
@@ -35,11 +44,11 @@ __global__ void softmax_topk(const float* __restrict__ logits, float* __restrict
         unsigned best = 0;
 #pragma unroll
         for (int i = 0; i < ITEMS; ++i) best = max(best, keys[i]);
-        best = __reduce_max_sync(~0u, best);
+        best = warp_max(best);
         int col = cols - 1;
 #pragma unroll
         for (int i = ITEMS - 1; i >= 0; --i) col = keys[i] == best ? i * 32 + lane : col;
-        col = __reduce_min_sync(~0u, col);
+        col = ~warp_max(~col);
 #pragma unroll
         for (int i = 0; i < ITEMS; ++i) keys[i] = i * 32 + lane == col ? 0 : keys[i];
         if (lane == round) own_logit = logit_of(best), own_col = col;
