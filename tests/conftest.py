@@ -59,6 +59,8 @@ def isolated(tmp_path_factory):
             if name != "KERNELKILN_NVCC":
                 patch.delenv(name)
         patch.setenv("KERNELKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # Workers import the stand-in for a GPU from here.
+        patch.setenv("KERNELKILN_READABLE", str(Path(__file__).parent))
         from cpu_bench import buffer_folder
 
         buffer_folder().mkdir()

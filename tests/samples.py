@@ -1,8 +1,13 @@
 """Small tasks and kernels that tests vary."""
 
 import textwrap
+import zipfile
 from pathlib import Path
 
+import pytest
+
+from kernelkiln.evaluator.building.caching import TRITON_ARCHIVE
+from kernelkiln.evaluator.confinement.sandbox import find_means
 from kernelkiln.evaluator.gpus import known_gpu
 from kernelkiln.records import Baselines, Environment, Kernel, Shape, ShapeBaselines, ShapeResult, Task, Timing, Verdict
 from kernelkiln.runs.store import write_run
@@ -11,6 +16,7 @@ CHECKOUT = Path(__file__).parent.parent
 REAL_RUN = CHECKOUT / "runs/h200"
 TRAINING_RUN = CHECKOUT / "runs/h200-training"
 TILE_RUN = CHECKOUT / "runs/tile"
+needs_sandbox = pytest.mark.skipif(not all(dict(find_means()).values()), reason="needs Landlock and seccomp")
 ENVIRONMENT = Environment(gpu=known_gpu("H100"), torch="2", triton=None, nvrtc="13", driver_cuda="13")
 
 LEAKY_SOURCE = """\
@@ -245,6 +251,12 @@ def write_kernel(folder, kernel):
 
 def judge(evaluator, kernel, task=LEAKY, timeout=60):
     return evaluator.evaluate(task, evaluator.inspect(task), kernel, timeout)
+
+
+def triton_cubins(evaluator, kernel):
+    """How many the cache holds for it."""
+    with zipfile.ZipFile(evaluator.builds.folder_of(kernel) / TRITON_ARCHIVE) as archive:
+        return sum(name.endswith(".cubin") for name in archive.namelist())
 
 
 def with_made_up_baselines(evaluator, facts):

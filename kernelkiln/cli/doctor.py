@@ -9,7 +9,6 @@ from kernelkiln.errors import SetupError
 from kernelkiln.records import RECORDED_MODEL, Check
 from kernelkiln.tasks.text import suggest
 
-PROBE = "kernelkiln.evaluator.probe:Probe"
 MAX_MODELS_NAMED = 10
 
 
@@ -17,24 +16,14 @@ def command(
     model: Annotated[str | None, Option(metavar="NAME", help="Check that the endpoint lists it.")] = None,
     base_url: Annotated[str | None, Option(metavar="URL", help="The endpoint. Default: OPENAI_BASE_URL.")] = None,
 ) -> None:
-    """Check the GPU, driver, compilers, profiler, sandbox and endpoint, and say how to mend each."""
-    checks = [*_machine(), _endpoint(model, base_url)]
+    """Check the GPU, driver, compilers, profiler, confinement and endpoint, and say how to mend each."""
+    from kernelkiln.evaluator.machine_checks import check_machine
+
+    checks = [*check_machine(), _endpoint(model, base_url)]
     for check in checks:
         say(f"{check.state:7} {check.name}: {check.found}" + (f"\n{'':8}{check.remedy}" if check.remedy else ""))
     if any(check.state == "broken" for check in checks):
         raise Exit(SetupError.exit_status)
-
-
-def _machine() -> list[Check]:
-    from kernelkiln.evaluator import Evaluator
-
-    try:
-        with Evaluator() as evaluator, evaluator.start_worker(PROBE) as free:
-            checks = free.call("checks", list[Check])
-            with evaluator.start_worker(PROBE, confined=True) as confined:
-                return checks + confined.call("containment", list[Check])
-    except SetupError as error:
-        return [Check(name="torch", state="broken", found=str(error), remedy="Install it: pip install 'torch>=2.11'")]
 
 
 def _endpoint(model: str | None, base_url: str | None) -> Check:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.correctness.shared_memory import fill_shared_memory
 from kernelkiln.evaluator.exchange import Window
 from kernelkiln.evaluator.graphs import CudaGraph, Graph
@@ -23,6 +24,7 @@ from kernelkiln.evaluator.timing.clearing import Clearing
 from kernelkiln.evaluator.timing.stopwatch import EventStopwatch, Stopwatch, TracingStopwatch
 from kernelkiln.records import JUDGE_VERSION, Environment, Gpu, LaunchFacts
 from kernelkiln.records.findings import MAX_KERNEL_NAME
+from kernelkiln.runtime import DriverError
 from kernelkiln.runtime.driver import check
 from kernelkiln.runtime.gpu import GpuBackend
 from kernelkiln.runtime.launch import Backend, Launch
@@ -36,6 +38,24 @@ RATE_SAMPLES = 9
 EVICTING_BYTES = 256 * 2**20
 # Of a call's tensors: for the default stream, the capturing stream, the graph, and the graph before it.
 GRAPH_COPIES = 4
+EXCLUSIVE_MODE = (
+    "The GPU's compute mode allows at most one process, and judging takes three. Have its administrator run "
+    "`nvidia-smi -c DEFAULT`, or ask your job scheduler for a GPU in shared mode."
+)
+NO_IPC = (
+    "CUDA could not share a buffer between two processes, which judging needs: {} WSL may lack that, and a container "
+    "needs a writable /dev/shm. Copy the run's folder to a Linux machine with a GPU."
+)
+
+
+@contextlib.contextmanager
+def _needing_ipc() -> Iterator[None]:
+    try:
+        yield
+    except DriverError as error:
+        if "OUT_OF_MEMORY" in str(error):
+            raise
+        raise SetupError(NO_IPC.format(error)) from None
 
 
 class GpuBench:
@@ -51,6 +71,7 @@ class GpuBench:
         """None where torch sees no GPU."""
         if not torch.cuda.is_available():
             return None
+        self.check_compute_mode()
         nvrtc = find_toolchain().version
         major, minor = divmod(check(self._driver.cuDriverGetVersion()) // 10, 100)
         try:
@@ -69,6 +90,14 @@ class GpuBench:
             judge=JUDGE_VERSION,
         )
 
+    def check_compute_mode(self) -> None:
+        """Starts no context, which another process may hold."""
+        from cuda.bindings import driver
+
+        check(driver.cuInit(0))
+        if check(driver.cuDeviceGetAttribute(driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, 0)):
+            raise SetupError(EXCLUSIVE_MODE)
+
     def share(self, size: int) -> tuple[str, Window]:
         """A buffer that another process can open, in place of the last one.
 
@@ -80,14 +109,16 @@ class GpuBench:
                 check(self._driver.cuMemFree(self._shared))
                 self._shared = None
         self._shared = check(self._driver.cuMemAlloc(size))
-        handle = check(self._driver.cuIpcGetMemHandle(self._shared))
+        with _needing_ipc():
+            handle = check(self._driver.cuIpcGetMemHandle(self._shared))
         return ctypes.string_at(handle.getPtr(), IPC_HANDLE_BYTES).hex(), self._window(int(self._shared))
 
     def open_shared(self, name: str) -> Window:
         handle = self._driver.CUipcMemHandle()
         ctypes.memmove(handle.getPtr(), bytes.fromhex(name), IPC_HANDLE_BYTES)
         flags = self._driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.value
-        self._opened = check(self._driver.cuIpcOpenMemHandle(handle, flags))
+        with _needing_ipc():
+            self._opened = check(self._driver.cuIpcOpenMemHandle(handle, flags))
         return self._window(int(self._opened))
 
     def close_shared(self) -> None:

@@ -20,6 +20,7 @@ from torch._functorch import config as functorch_config
 from kernelkiln.evaluator import backward, loading, precision
 from kernelkiln.evaluator.bench import GpuBench
 from kernelkiln.evaluator.building.forms import Candidate
+from kernelkiln.evaluator.confinement import sandbox
 from kernelkiln.evaluator.correctness.fences import POISON, Fences, poison
 from kernelkiln.evaluator.correctness.layouts import DELAYED, Layout, empty_in
 from kernelkiln.evaluator.correctness.results import EarlierResults, overlaps_any
@@ -31,7 +32,6 @@ from kernelkiln.evaluator.graphs import Graph, NotCapturable
 from kernelkiln.evaluator.launch_counter import LaunchCounter
 from kernelkiln.evaluator.timing.stopwatch import Stopwatch
 from kernelkiln.evaluator.timing.trace import Sample
-from kernelkiln.evaluator.workers import sandbox
 from kernelkiln.records import Case, Gradients, Kernel, LaunchFacts, Task, Weights
 from kernelkiln.runtime.holdings import holdings
 from kernelkiln.runtime.kernels import replace_backend
@@ -93,7 +93,8 @@ class Contestant:
         self._bench.close_shared()
 
     def load_kernel(self, kernel: Kernel, prebuilt: Path) -> None:
-        sandbox.limit_writes([Path.cwd()])  # the shared buffer is open, so /dev/shm can close
+        assert sandbox.current
+        sandbox.current.narrow()  # the shared buffer is open, so /dev/shm can close
         self._memory_bytes = self._bench.limit_memory()
         self._candidate = Candidate(kernel)
         with self._running():

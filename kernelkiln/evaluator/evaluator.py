@@ -53,7 +53,7 @@ class Evaluator:
     """`gpu` is what kernels are built for where none is present. `bench` names the hardware's class.
 
     `device` is the GPU to use, as CUDA_VISIBLE_DEVICES names it. One thread at a time may use an evaluator, though
-    any may start builds.
+    any may start builds. `own_tasks` says that no task comes from a run file, so none needs to be confined.
     """
 
     def __init__(
@@ -63,9 +63,10 @@ class Evaluator:
         bench: str = GPU_BENCH,
         limits: Limits | None = None,
         device: str | None = None,
+        own_tasks: bool = False,
     ) -> None:
         self._absent_gpu = gpu or known_gpu(DEFAULT_GPU)
-        self._server = ForkServer(limits or Limits(), device)
+        self._server = ForkServer(limits or Limits(), device, own_tasks)
         self._server.deadline = deadline
         self._station = Station(self._server, bench)
         self._scoring = Scoring(self._server, bench)
@@ -98,8 +99,16 @@ class Evaluator:
     def has_sanitizer(self) -> bool:
         return bool(self.environment and self._station.ask("find_tool", str | None, name=SANITIZER))
 
-    def start_worker(self, role: str, confined: bool = False) -> Worker:
-        return self._server.start_confined(role) if confined else self._server.start(role)
+    @property
+    def confinement_gaps(self) -> list[str]:
+        """The names of the protections that do not hold on this machine."""
+        return self._server.gaps
+
+    def start_confined(self, role: str, task: Task | None = None) -> Worker:
+        return self._server.start_confined(role, task)
+
+    def start_for_task(self, role: str, task: Task | None = None) -> Worker:
+        return self._server.start_for_task(role, task)
 
     @functools.cached_property
     def _memory_bytes(self) -> int | None:
@@ -291,7 +300,7 @@ class Evaluator:
         return Watchers(self._server, self._station, self.builds, judge, task, facts, kernel)
 
     def _ask_inspector(self, task: Task, method: str, returns: Any, **arguments: object) -> Any:
-        with self.start_worker(INSPECTOR) as worker:
+        with self.start_for_task(INSPECTOR, task) as worker:
             try:
                 suspect = Suspect(worker, INSPECTION_SECONDS)
                 suspect.call("open", task=task, gpu=self._absent_gpu)

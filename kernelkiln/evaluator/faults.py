@@ -15,6 +15,9 @@ CUDA_FAULTS = {
     "illegal memory access": "A kernel used a null or stray pointer, or an index far out of bounds.",
     "misaligned address": "A vector load or store, such as a float4, met an address that its width does not divide.",
 }
+CONFINED_TASK = (
+    "\nA task runs confined, with no network. To let it and its kernels read a file, name that in KERNELKILN_READABLE."
+)
 NO_MEMORY = "The GPU ran out of memory for the task {}: another process holds it, or the task is too large."
 
 
@@ -54,7 +57,9 @@ def blame(status: Refused) -> Iterator[None]:
         raise Refusal("compile_error", str(error)) from None
     except (Exception, SystemExit) as error:
         from_compiler = isinstance(error, SyntaxError) or type(error).__module__.startswith("triton.compiler")
-        raise Refusal("compile_error" if from_compiler and status != "bad_task" else status, describe(error)) from None
+        if status == "bad_task":
+            raise Refusal(status, describe(error) + CONFINED_TASK * isinstance(error, PermissionError)) from None
+        raise Refusal("compile_error" if from_compiler else status, describe(error)) from None
 
 
 def describe(error: BaseException) -> str:

@@ -2,9 +2,7 @@
 
 import os
 import shutil
-import socket
 import sysconfig
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -16,8 +14,6 @@ from kernelkiln.evaluator.emulation.program import Beyond, Program
 from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
 from kernelkiln.evaluator.sanitizing.review import SANITIZER
 from kernelkiln.evaluator.timing.stopwatch import TracingStopwatch
-from kernelkiln.evaluator.workers import sandbox
-from kernelkiln.evaluator.workers.limits import MB, Limits
 from kernelkiln.records import Check
 from kernelkiln.runtime import CompileError, DeviceFacts, ToolchainError
 from kernelkiln.runtime.compiler import compile_kernel
@@ -29,6 +25,7 @@ from kernelkiln.runtime.toolchain import REMEDY, find_toolchain
 
 # As cuDriverGetVersion writes CUDA 13.0, which came with driver 580.
 MIN_DRIVER_CUDA = 13000
+TEST_BUFFER_BYTES = 2**21
 TEST_SOURCE = Source("test.cu", "#include <cuda_bf16.h>\n__global__ void test(__nv_bfloat16* y) { *y = 1; }")
 
 
@@ -53,36 +50,13 @@ class Probe:
             _toolkit_program("Nsight Compute", NSIGHT, "Diagnoses will go without hardware counters."),
         ]
 
-    def containment(self) -> list[Check]:
-        """From a confined worker, which tries what it should not be able to do."""
-        limits = Limits()
-        bounds = (
-            f"{limits.memory_bytes // MB} MB of memory, {limits.output_bytes // MB} MB of output, "
-            f"{limits.scratch_bytes // MB} MB of files and {limits.processes} processes"
-        )
-        gaps = f"Nothing keeps a kernel from {', '.join(sandbox.gaps())}. Use a container, or Linux 6.12 with Landlock."
-        tried = {
-            "writes": (
-                _fails(lambda: Path("../trial").touch()),
-                f"kept to a scratch folder by Landlock {sandbox.landlock_version()}",
-            ),
-            "network": (_fails(lambda: socket.socket().close()), "cut off by seccomp"),
-        }
-        return [
-            *(
-                Check(name=f"kernels' {name}", state="ok" if held else "absent", found=how if held else "not confined")
-                for name, (held, how) in tried.items()
-            ),
-            Check(name="kernels' limits", state="ok", found=bounds, remedy=gaps if sandbox.gaps() else ""),
-        ]
+    def share_buffer(self) -> str:
+        self._bench = GpuBench()
+        self._bench.check_compute_mode()
+        return self._bench.share(TEST_BUFFER_BYTES)[0]
 
-
-def _fails(attempt: Callable[[], None]) -> bool:
-    try:
-        attempt()
-    except PermissionError:
-        return True
-    return False
+    def open_buffer(self, name: str) -> None:
+        GpuBench().open_shared(name)(0, TEST_BUFFER_BYTES).zero_().cpu()
 
 
 def _driver() -> Check:

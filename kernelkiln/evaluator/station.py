@@ -10,11 +10,11 @@ from typing import Any
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator import memory
+from kernelkiln.evaluator.confinement.sandbox import SHARED_MEMORY
 from kernelkiln.evaluator.correctness.distributions import Variation
 from kernelkiln.evaluator.correctness.rules import at_shape
 from kernelkiln.evaluator.faults import NO_MEMORY, Refusal
-from kernelkiln.evaluator.workers.client import HARNESS_SECONDS, ForkServer, Worker, WorkerFailed
-from kernelkiln.evaluator.workers.sandbox import SHARED_MEMORY
+from kernelkiln.evaluator.workers.client import HARNESS_SECONDS, ForkServer, Worker, WorkerFailed, modules_of
 from kernelkiln.evaluator.workers.suspect import Service, Suspect
 from kernelkiln.records import Case, Environment, Kernel, Task, TaskFacts, Weights
 
@@ -63,18 +63,23 @@ class Station:
         self._contestants: list[Worker] = []
         self._task: tuple[Task, TaskFacts] | None = None
         self._shared: str | None = None
+        self._importer: Task | None = None
+        """The task whose imports the referee and the baselines' worker can read."""
         self.copy_gb_per_s = functools.cache(lambda: float(self.ask("copy_gb_per_s", float)))
         self.tflop_per_s = functools.cache(lambda kind: float(self.ask("tflop_per_s", float, precision=kind)))
 
     @functools.cached_property
     def environment(self) -> Environment | None:
-        found: Environment | None = self.ask("environment", Environment | None)
+        """From a worker that gets no task, and so may leave the stopwatch's kernels in the cache for the others."""
+        with self._server.start(self._referee_role) as worker:
+            worker.call("open", bench=self._bench)
+            found: Environment | None = worker.call("environment", Environment | None)
         return found
 
     def ask(self, method: str, returns: Any = None, /, **arguments: object) -> Any:
         """A fault in the task's own code stays with the referee's process, so the next call gets a new one."""
         if self._referee is None:
-            self._referee, self._shared = self._server.start(self._referee_role), None
+            self._referee, self._shared = self._server.start_for_task(self._referee_role, self._importer), None
             self._referee.call("open", bench=self._bench)
         try:
             return self._referee.call(method, returns, **arguments)
@@ -86,7 +91,14 @@ class Station:
                 self._blame_its_size(*self._task)
             raise
 
+    def allow_imports(self, task: Task) -> None:
+        """What a worker can read is fixed when it starts, so a task that imports other modules gets new workers."""
+        if modules_of(task) != modules_of(self._importer):
+            self._end_own_workers()
+        self._importer = task
+
     def take_task(self, task: Task, facts: TaskFacts) -> None:
+        self.allow_imports(task)
         if self._shared is None or self._task != (task, facts):
             self._task, self._shared = (task, facts), None
             self._shared = self.ask("take_task", str, task=task, facts=facts)
@@ -129,9 +141,7 @@ class Station:
 
     def memory_of_others(self) -> float:
         """The share of the GPU's memory that other programs hold. Our workers are ended, to leave theirs out."""
-        for worker in filter(None, (self._baselines, self._referee)):
-            worker.close()
-        self._referee = self._shared = None
+        self._end_own_workers()
         try:
             return float(1 - self.ask("free_bytes", int) / self.ask("memory_bytes", int))
         except WorkerFailed as failure:
@@ -145,8 +155,8 @@ class Station:
         assert self._task
         self.take_task(*self._task)
         assert self._referee
-        writable = [SHARED_MEMORY, self._referee.scratch]
-        with self._server.start_confined(role or self._contestant_role, writable) as worker:
+        role, buffers = role or self._contestant_role, [SHARED_MEMORY, self._referee.scratch]
+        with self._server.start_confined(role, self._task[0], writable_at_first=buffers) as worker:
             self._contestants.append(worker)
             try:
                 self._attach(worker)
@@ -159,7 +169,7 @@ class Station:
     def baseline(self, name: str) -> Iterator[Entrant]:
         """One process serves them all while none fails, since torch.compile takes long to load."""
         if self._baselines is None or self._baselines.ended:
-            self._baselines = self._server.start(CONTESTANT)
+            self._baselines = self._server.start_for_task(CONTESTANT, self._importer, keeps_compiled_graphs=True)
             self._attach(self._baselines)
         worker = self._baselines
         try:
@@ -172,6 +182,11 @@ class Station:
             worker.call("leave_task")
         except SetupError:
             worker.close()
+
+    def _end_own_workers(self) -> None:
+        for worker in filter(None, (self._baselines, self._referee)):
+            worker.close()
+        self._referee = self._shared = None
 
     def _blame_its_size(self, task: Task, facts: TaskFacts) -> None:
         """Unless a kernel or another program may be what took the memory."""

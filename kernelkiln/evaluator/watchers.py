@@ -45,7 +45,7 @@ class Watchers:
         del cases[MAX_PROFILED_SHAPES:]
         try:
             job = self._job(cases).model_copy(update={"profiled": True})
-            with start_watcher(self.server, nsight.WORKER) as worker:
+            with start_watcher(self.server, nsight.WORKER, self.task) as worker:
                 reading = Suspect(worker, 2 * nsight.SECONDS).call("run", nsight.Reading, program=program, job=job)
         except Refusal as refusal:
             return Profile(problem=refusal.reason[: nsight.MAX_PROBLEM_CHARACTERS])

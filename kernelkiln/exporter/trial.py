@@ -4,7 +4,6 @@ import io
 import os
 import runpy
 import sys
-import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
@@ -38,11 +37,11 @@ class Tester:
 
 def self_test(evaluator: Evaluator, package: str, files: Files, operations: int) -> tuple[bool, str]:
     """Whether it passed, and all that it printed beside its passes."""
-    with tempfile.TemporaryDirectory() as folder, evaluator.start_worker(TESTER, confined=True) as worker:
-        write(Path(folder), within(package, files))
+    with evaluator.start_confined(TESTER) as worker:
+        write(folder := worker.scratch / "export", within(package, files))
         try:
             suspect = Suspect(worker, BUILD_SECONDS * operations)
-            outcome: tuple[bool, str] = suspect.call("run", tuple[bool, str], folder=Path(folder), package=package)
+            outcome: tuple[bool, str] = suspect.call("run", tuple[bool, str], folder=folder, package=package)
         except Refusal as refusal:
             return False, refusal.reason
     return outcome

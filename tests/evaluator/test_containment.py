@@ -7,15 +7,13 @@ import sys
 
 import psutil
 import pytest
-from samples import judge, stand_in_kernel
+from samples import judge, needs_sandbox, stand_in_kernel
 
 from kernelkiln.evaluator import Evaluator
-from kernelkiln.evaluator.workers import sandbox
 from kernelkiln.evaluator.workers.client import worker_environment
 from kernelkiln.evaluator.workers.limits import MB, Limits
 
 RIGHT = "\nreturn torch.where(x > 0, x, 0.1 * x)"
-needs_sandbox = pytest.mark.skipif(bool(sandbox.gaps()), reason=f"this system cannot stop {sandbox.gaps()}")
 
 
 @pytest.fixture(params=["builder", "contestant"])
@@ -26,7 +24,14 @@ def attempt(request, without_gpu, on_stand_in):
 
 
 def test_workers_inherit_no_secret(monkeypatch):
-    for name in ("OPENAI_API_KEY", "HF_TOKEN", "NVIDIA_API_KEY", "DATABASE_URL", "CUDA_VISIBLE_DEVICES"):
+    for name in (
+        "OPENAI_API_KEY",
+        "CUDA_MPS_PIPE_DIRECTORY",
+        "HF_TOKEN",
+        "NVIDIA_API_KEY",
+        "DATABASE_URL",
+        "CUDA_VISIBLE_DEVICES",
+    ):
         monkeypatch.setenv(name, "value")
     assert [name for name, value in worker_environment().items() if value == "value"] == ["CUDA_VISIBLE_DEVICES"]
 
@@ -39,6 +44,36 @@ def test_it_writes_only_to_its_scratch_folder(attempt, tmp_path):
         assert "PermissionError" in attempt(line).reason
     assert mine.read_text() == "kept"
     assert not attempt("open('own', 'w').close(); __import__('tempfile').TemporaryFile().close()").refused
+
+
+@needs_sandbox
+def test_it_changes_no_files_mode_owner_or_times(attempt, tmp_path):
+    (mine := tmp_path / "mine").write_text("kept")
+    mine.chmod(0o600)
+    before = mine.stat()
+    changes = (
+        "chmod(path, 0o666)",
+        "utime(path, (0, 0))",
+        "chown(path, -1, os.getgid())",
+        "setxattr(path, 'user.a', b'')",
+    )
+    lines = [f"path = {str(mine)!r}", *(f"os.{change}" for change in changes), "os.system(f'chmod 666 {path}')"]
+    # Its own files can still be copied and touched.
+    own = "from pathlib import Path; Path('a').touch(); __import__('shutil').copy2('a', 'b')"
+    assert not attempt("\n".join([*lines, own])).refused
+    assert "PermissionError" in attempt(f"os.utime({str(mine)!r})").reason
+    assert mine.stat().st_ctime_ns == before.st_ctime_ns and mine.stat() == before
+
+
+@needs_sandbox
+def test_it_sends_no_datagram_and_sets_no_other_process_a_limit(attempt):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
+        for line in (
+            "__import__('socket').socketpair(1, 2)",
+            f"__import__('resource').prlimit({other.pid}, 0, (1, 1))",
+        ):
+            assert "PermissionError" in attempt(line).reason
+        other.communicate(b"\n")
 
 
 @needs_sandbox

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from samples import HOST_EXTENSION, LEAKY, TRITON, judge, module_kernel, task_of
+from samples import HOST_EXTENSION, LEAKY, TRITON, judge, module_kernel, task_of, triton_cubins
 
 from kernelkiln.evaluator.building.extensions import from_pybind_file
 from kernelkiln.evaluator.building.libraries import ARCHITECTURE_FLAG
@@ -51,7 +51,7 @@ def test_a_module_that_only_calls_pytorch_is_refused(without_gpu):
 def test_triton_is_compiled_without_a_gpu(without_gpu):
     pytest.importorskip("triton")
     assert judge(without_gpu, module_kernel(TRITON)).reason.startswith("It builds")
-    assert len(list(Path(os.environ["KERNELKILN_CACHE"]).glob("triton/*/*/leaky.cubin"))) >= 2
+    assert triton_cubins(without_gpu, module_kernel(TRITON)) >= 2
     verdict = judge(without_gpu, module_kernel(TRITON.replace("0.1 * value", "slope")))
     assert verdict.status == "compile_error" and "slope is not defined" in verdict.reason
 

@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 from cpu_bench import buffer_folder
-from samples import HOST_EXTENSION, LEAKY, TRITON, kernel, module_kernel, stand_in_kernel, tile_kernel
+from samples import HOST_EXTENSION, LEAKY, TRITON, kernel, module_kernel, stand_in_kernel, tile_kernel, triton_cubins
 
 from kernelkiln.evaluator import Evaluator
 from kernelkiln.evaluator.building import parcels
@@ -68,7 +68,7 @@ def test_an_extension_that_fails_to_build_is_not_built_again_for_its_score(send,
 def test_triton(send, elsewhere):
     pytest.importorskip("triton")
     send(own := module_kernel(TRITON))
-    assert len(list(elsewhere.builds.folder_of(own).glob("*/leaky.cubin"))) >= 2
+    assert triton_cubins(elsewhere, own) >= 2
 
 
 @pytest.mark.tile

@@ -88,7 +88,7 @@ def test_like_gpus_work_side_by_side_on_one_job_each(monkeypatch, on_stand_in):
             futures = [pool.submit(jobs.Evaluate(kernel=stand_in_kernel(body), **common)) for body in bodies]
             assert [future.result().verdicts[0].status for future in futures] == ["passed", "incorrect"] * 2
         assert (pool.machine.slots, set(used)) == (2, {on_stand_in, twin})
-        with twin.start_worker("cpu_bench:Onlooker") as worker:
+        with twin.start_confined("cpu_bench:Onlooker") as worker:
             assert worker.call("visible", str) == "GPU-bb"
         del twin.builds  # which are the other's to close
 

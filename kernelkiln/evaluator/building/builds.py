@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from kernelkiln.evaluator.building.caching import cache_folder, copy_plain_files, key_of, publishing
+from kernelkiln.evaluator.building.caching import TRITON_ARCHIVE, archive, cache_folder, key_of, plain_files, publishing
 from kernelkiln.evaluator.building.extension_builds import COMPILERS, ExtensionBuilds
 from kernelkiln.evaluator.building.extensions import Built, Extension
 from kernelkiln.evaluator.building.shelf import CubinShelf
@@ -102,7 +102,7 @@ class Builds:
             extensions.append(extension)
             return Built(obstacle="It is built afterwards.")
 
-        with self._server.start_confined(BUILDER) as worker:
+        with self._server.start_confined(BUILDER, task) as worker:
             builder = Suspect(worker, timeout, {"extension": (Extension, note)})
             self._dry_run(builder, task, facts, kernel)
             wanted = builder.call("wanted", list[Any])
@@ -110,7 +110,7 @@ class Builds:
         with self._server.start_confined(COMPILERS) as worker:
             shelf = self._shelf_of(kernel)
             version = worker.call("write_cubins", str, BUILD_SECONDS, wanted=wanted, gpu=self._gpu, shelf=shelf)
-            cubins = (worker.scratch / CUBINS).glob("*/*")
+            cubins = plain_files(worker.scratch / CUBINS)
             files = {file.relative_to(worker.scratch).as_posix(): file.read_bytes() for file in cubins}
             for extension in extensions:
                 if library := self.extension(extension).library:
@@ -120,7 +120,7 @@ class Builds:
 
     def build_settings(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, allowance: int) -> None:
         """Compiles what tuning is likely to try, for a machine that cannot. Nothing here counts against the kernel."""
-        with contextlib.suppress(Refusal), self._server.start_confined(BUILDER) as worker:
+        with contextlib.suppress(Refusal), self._server.start_confined(BUILDER, task) as worker:
             builder = Suspect(worker, timeout)
             self._dry_run(builder, task, facts, without_settings(kernel))
             for case in (*facts.declared(task), *facts.in_range):
@@ -142,7 +142,8 @@ class Builds:
 
     def folder_of(self, kernel: Kernel) -> Path:
         """With its Tile cubins, or else Triton's cache. A kernel's own code fills that, so no other may use it."""
-        return self._shelf_of(kernel) or cache_folder(self.cache, self._server, "triton") / key_of(self._gpu, kernel)
+        key = key_of(self._gpu, kernel, TRITON_ARCHIVE)
+        return self._shelf_of(kernel) or cache_folder(self.cache, self._server, "triton") / key
 
     def build(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, wants: Wants) -> str | None:
         """As `start`, in the caller's thread. `wants` is filled in, whether or not the kernel is refused."""
@@ -154,7 +155,7 @@ class Builds:
                 skipped.append(f"Its extension was not built here: {built.obstacle}")
             return built
 
-        with self._server.start_confined(BUILDER) as worker:
+        with self._server.start_confined(BUILDER, task) as worker:
             builder = Suspect(worker, timeout, {"extension": (Extension, build_extension)})
             # The probes' shapes are built where they will run, unless that machine may lack the compiler.
             is_probed = self._for_real or kernel.language == "tile"
@@ -165,7 +166,7 @@ class Builds:
             worker.end()
             if (worker.scratch / "triton").is_dir() and kernel.language != "tile":
                 with publishing(self.folder_of(kernel)) as folder:
-                    copy_plain_files(worker.scratch / "triton", folder)
+                    archive(worker.scratch / "triton", folder / TRITON_ARCHIVE)
         if skipped:
             return skipped[0]
         return unfollowed and f"Its launcher could not be followed to the end without a GPU. {unfollowed}"
@@ -192,7 +193,7 @@ class Builds:
         cubins, shelf = self.cache / CUBINS, self._shelf_of(kernel)
         with contextlib.suppress(OSError):
             cubins.mkdir(parents=True, exist_ok=True)
-        with self._server.start_confined(COMPILERS, [cubins, *filter(None, [shelf])]) as worker:
+        with self._server.start_confined(COMPILERS, writable=[cubins, *filter(None, [shelf])]) as worker:
             try:
                 return worker.call("fill_cache", list[str], BUILD_SECONDS, wanted=wanted, gpu=self._gpu, shelf=shelf)
             except WorkerLost as lost:

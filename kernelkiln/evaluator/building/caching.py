@@ -3,13 +3,16 @@
 import contextlib
 import hashlib
 import os
-import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.workers.client import ForkServer
+
+# One file, since a confined worker cannot list the cache's folders.
+TRITON_ARCHIVE = "cache.zip"
 
 
 def cache_folder(cache: Path, server: ForkServer, name: str) -> Path:
@@ -57,10 +60,15 @@ def publish(folder: Path, files: Mapping[str, bytes]) -> None:
             write_whole(draft / path, content)
 
 
-def copy_plain_files(source: Path, target: Path) -> None:
-    """Links and pipes stay behind, since a kernel's code could have made them."""
-    for inner, _, names in os.walk(source) if not source.is_symlink() else ():
-        for file in (Path(inner, name) for name in names):
-            if file.is_file() and not file.is_symlink() and os.access(file, os.R_OK):
-                (copy := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, copy)
+def plain_files(folder: Path) -> list[Path]:
+    """Of a folder that a confined worker wrote. A link there could lead the caller to what the worker cannot read."""
+    found = (Path(inner, name) for inner, _, names in os.walk(folder) for name in names)
+    return sorted(
+        file for file in found if os.path.realpath(file) == str(file) and file.is_file() and os.access(file, os.R_OK)
+    )
+
+
+def archive(folder: Path, target: Path) -> None:
+    with zipfile.ZipFile(target, "w", strict_timestamps=False) as packed:
+        for file in plain_files(folder):
+            packed.write(file, file.relative_to(folder))

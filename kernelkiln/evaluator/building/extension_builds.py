@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelkiln.evaluator.building.caching import cache_folder, key_of, publish, publishing, read_folder
+from kernelkiln.evaluator.building.caching import cache_folder, key_of, plain_files, publish, publishing, read_folder
 from kernelkiln.evaluator.building.extensions import Built, Extension, Library
 from kernelkiln.evaluator.faults import CannotBuild, Refusal
 from kernelkiln.evaluator.workers.client import ForkServer
@@ -86,7 +86,7 @@ class ExtensionBuilds:
             except Refusal as refusal:
                 built = Built(error=f"The build failed. {refusal.reason}")
             worker.end()
-            if built.library is None or not built.library.file.is_file():
+            if built.library is None or built.library.file not in plain_files(worker.scratch):
                 self._failed[key] = Built(error=built.error or "The build made no library.")
                 return
             shutil.rmtree(folder, ignore_errors=True)  # what is there is damaged

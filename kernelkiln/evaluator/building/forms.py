@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from kernelkiln.evaluator.building import extensions, triton_kernels
+from kernelkiln.evaluator.building.caching import TRITON_ARCHIVE
 from kernelkiln.evaluator.building.extensions import BuildFailed, Built, Extension, Library
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.workers import channel
@@ -68,7 +69,7 @@ class Candidate:
             triton_kernels.watch(MODULE_NAME, self.symbols.add)
             if prebuilt and self.kernel.language != "tile":
                 with contextlib.suppress(OSError):
-                    shutil.copytree(prebuilt, os.environ["TRITON_CACHE_DIR"])
+                    shutil.unpack_archive(prebuilt / TRITON_ARCHIVE, os.environ["TRITON_CACHE_DIR"])
         spec.loader.exec_module(module)
         self._take_class(vars(module))
 

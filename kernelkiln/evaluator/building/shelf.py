@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kernelkiln.errors import SetupError
-from kernelkiln.evaluator.building.caching import write_whole
+from kernelkiln.evaluator.building.caching import plain_files, write_whole
 from kernelkiln.records import Cubins, Kernel
 from kernelkiln.records.cubins import CUBIN_PATH
 
@@ -36,7 +36,7 @@ class CubinShelf:
             return ()
         folder = self.folder(kernel)
         had = {(path, content) for cubins in known for path, content in cubins.files.items()}
-        paths = (file.relative_to(folder).as_posix() for file in sorted(folder.glob("*/*")))
+        paths = (file.relative_to(folder).as_posix() for file in plain_files(folder))
         found = ((path, (folder / path).read_bytes()) for path in paths if re.fullmatch(CUBIN_PATH, path))
         files = dict(pair for pair in found if pair not in had)
         return (Cubins(source=kernel.cuda_digest, files=files),) if files else ()

@@ -79,6 +79,7 @@ def make_plan(station: Station, task: Task, facts: TaskFacts) -> Plan:
 
 def check_without_gpu(station: Station, task: Task, facts: TaskFacts) -> None:
     """At the smallest timed shape, and at the next only while the inputs seem not to matter."""
+    station.allow_imports(task)
     for case in sorted(facts.timed(task), key=lambda case: case.facts.bytes_moved):
         if case.facts.bytes_moved > MAX_CPU_BYTES or case.facts.flops > MAX_CPU_FLOPS:
             return

@@ -2,7 +2,6 @@
 
 import contextlib
 import mmap
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -40,8 +39,8 @@ class HostBench:
     def share(self, size: int) -> tuple[str, Window]:
         """A file in the working folder, in place of the last one."""
         (file := Path("exchange").resolve()).unlink(missing_ok=True)
-        file.touch()
-        os.truncate(file, size)
+        with file.open("wb") as made:
+            made.truncate(size)
         return str(file), self.open_shared(str(file))
 
     def open_shared(self, name: str) -> Window:

@@ -48,7 +48,7 @@ class Scoring:
 
     @contextlib.contextmanager
     def _scorer(self, builds: Builds, task: Task, timeout: float) -> Iterator[Suspect]:
-        with self._server.start_confined(SCORER) as worker:
+        with self._server.start_confined(SCORER, task) as worker:
             scorer = Suspect(worker, max(timeout, MIN_SECONDS), builds.services())
             scorer.call("open", bench=self._bench, task=task)
             yield scorer

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 
+from kernelkiln.evaluator.confinement.protections import ALLOWING, gap_words, refuse_unless_allowed
 from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.pool import Machine
-from kernelkiln.evaluator.workers import sandbox
 from kernelkiln.records import Environment
 
 
 def machine_of(evaluator: Evaluator) -> Machine:
+    """Raises Unconfined now, before a request is paid for."""
+    refuse_unless_allowed(gaps := evaluator.confinement_gaps)
     notes = []
     if not evaluator.environment:
         notes.append(evaluator.missing_compiler or "No GPU here: kernels are built, and emulated on the CPU.")
-    if gaps := sandbox.gaps():
-        notes.append(f"This system cannot keep a kernel's code from {', '.join(gaps)}.")
+    if gaps:
+        notes.append(f"{gap_words(gaps)} {ALLOWING} allows that.")
     return Machine(
         environment=evaluator.environment,
         gpu=evaluator.gpu,

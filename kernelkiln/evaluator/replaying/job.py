@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelkiln.evaluator.building.extensions import Built
+from kernelkiln.evaluator.confinement import sandbox
 from kernelkiln.evaluator.workers.client import ForkServer, Worker
-from kernelkiln.evaluator.workers.sandbox import SHARED_MEMORY
 from kernelkiln.records import Gradients, Kernel, Record, Shape, Task
 
 JOB_FILE, STARTED_FILE, FINISHED_FILE, OUTPUT_FILE = "job.json", "started", "finished", "output.txt"
+SANDBOX_FILE = "sandbox.json"
 # A profiled replay launches it before each shape, and once before the kernel's code loads.
 MARKER = "kernelkiln_next_shape"
 MAX_OUTPUT_BYTES = 2**20
@@ -37,15 +38,17 @@ class Watched(NamedTuple):
     shapes_finished: int
 
 
-def start_watcher(server: ForkServer, role: str) -> Worker:
-    """The replay gives up /proc and sockets itself, once the tool has attached and before the kernel loads."""
-    return server.start_confined(role, [SHARED_MEMORY, Path("/proc")], sockets=True)
+def start_watcher(server: ForkServer, role: str, task: Task) -> Worker:
+    """The replay itself gives up what only the tool needs, before the kernel loads."""
+    return server.start_confined(role, task, writable_at_first=[sandbox.SHARED_MEMORY, Path("/proc")], hosts_tool=True)
 
 
 def watch(tool: Sequence[str], job: Job, seconds: float, variables: Mapping[str, str]) -> Watched:
     """In a worker's scratch folder."""
     Path(JOB_FILE).write_text(job.model_dump_json(), encoding="utf-8")
-    command = [*tool, sys.executable, "-m", "kernelkiln.evaluator.replaying.replay"]
+    assert sandbox.current
+    Path(SANDBOX_FILE).write_text(sandbox.current.model_dump_json(), encoding="utf-8")
+    command = [*tool, sys.executable, "-m", "kernelkiln.evaluator.replaying"]
     timed_out = False
     with Path(OUTPUT_FILE).open("w+b") as output:
         try:

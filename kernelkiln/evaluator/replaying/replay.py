@@ -10,9 +10,9 @@ import torch
 from kernelkiln.evaluator import backward, loading
 from kernelkiln.evaluator.building.extensions import Built
 from kernelkiln.evaluator.building.forms import Candidate
+from kernelkiln.evaluator.confinement.sandbox import Sandbox
 from kernelkiln.evaluator.correctness import weights
 from kernelkiln.evaluator.replaying.job import FINISHED_FILE, JOB_FILE, MARKER, STARTED_FILE, Job
-from kernelkiln.evaluator.workers import sandbox
 from kernelkiln.runtime.gpu import GpuBackend
 from kernelkiln.runtime.launch import Launch
 from kernelkiln.runtime.sources import Source
@@ -22,13 +22,12 @@ GPU = torch.device("cuda", 0)
 CALLS = 2
 
 
-def main() -> None:
+def replay(sandbox: Sandbox) -> None:
     job = Job.model_validate_json(Path(JOB_FILE).read_bytes())
-    sandbox.limit_writes([Path.cwd(), sandbox.SHARED_MEMORY])
     torch.zeros(1, device=GPU).item()  # on which the tool attaches, through a socket
     with _profiling(job.profiled):
         pass
-    sandbox.confine([Path.cwd(), sandbox.SHARED_MEMORY])
+    sandbox.model_copy(update={"writable_at_first": (), "hosts_tool": False}).enter()
     Path(STARTED_FILE).touch()
 
     torch.set_grad_enabled(False)
@@ -66,7 +65,3 @@ def _profiling(wanted: bool) -> Iterator[None]:
         GpuBackend().launch(Launch(marker, MARKER, (), (1, 1, 1), (1, 1, 1), 0, None, False))
         torch.cuda.synchronize()
         yield
-
-
-if __name__ == "__main__":
-    main()

@@ -39,7 +39,7 @@ def run_tools(
     server: ForkServer, program: str, job: Job, groups: Sequence[Sequence[Shape]]
 ) -> list[dict[str, Outcome]]:
     def run_once(tool: str, shapes: Sequence[Shape], seconds: float) -> Outcome:
-        with start_watcher(server, TOOL) as worker:
+        with start_watcher(server, TOOL, job.task) as worker:
             own = job.model_copy(update={"shapes": tuple(shapes)})
             suspect = Suspect(worker, 2 * seconds)
             outcome: Outcome = suspect.call("run", Outcome, program=program, tool=tool, job=own, seconds=seconds)

@@ -20,13 +20,18 @@ from typing import Any, Self, TypeVar, overload
 from pydantic import TypeAdapter
 
 from kernelkiln.errors import OutOfTime, SetupError
+from kernelkiln.evaluator.confinement import protections
+from kernelkiln.evaluator.confinement.imports import Modules, modules_for
+from kernelkiln.evaluator.confinement.landlock import Access
+from kernelkiln.evaluator.confinement.sandbox import SHARED_MEMORY, Sandbox, find_means
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.workers import channel
 from kernelkiln.evaluator.workers.limits import LOG_FILE, SCRATCH, Limits
-from kernelkiln.records import Record, Refused
+from kernelkiln.records import Record, Refused, Task
 
 Result = TypeVar("Result")
 
+FORK_SERVER = "kernelkiln.evaluator.workers.forkserver"
 LOG_TAIL_BYTES = 1500
 # Far above any honest step, torch.compile's tuning of a whole network included.
 HARNESS_SECONDS = 1800
@@ -36,7 +41,7 @@ HARNESS_SECONDS = 1800
 # TORCHDYNAMO_DISABLE, would change the times or the results of baselines that are then cached.
 INHERITED = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|TMPDIR|CC|CXX|CPATH|LIBRARY_PATH|CONDA_PREFIX|XDG_CACHE_HOME"
-    r"|KERNELKILN_(CACHE|NVCC)|(LC|LD|DYLD|OMP|MKL|OPENBLAS|CUDA_MPS)_.*|PYTHON.*"
+    r"|KERNELKILN_(CACHE|NVCC)|(LC|LD|DYLD|OMP|MKL|OPENBLAS)_.*|PYTHON.*"
     r"|(CUDA|NVIDIA|TRITON|TORCH|TORCHINDUCTOR)_(.*_)?(HOME|PATH|DIR|ROOT)"
     r"|(CUDA|NVIDIA)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|NVIDIA_DRIVER_CAPABILITIES"
     r"|PYTORCH_(CUDA_)?ALLOC_CONF|TORCHINDUCTOR_COMPILE_THREADS"
@@ -47,10 +52,11 @@ _adapter = functools.cache(TypeAdapter)
 
 
 class Confinement(Record):
-    limits: Limits
-    writable: tuple[Path, ...]
-    """Beside its scratch folder."""
-    sockets: bool
+    sandbox: Sandbox
+    """The server adds the installed files, the caches of builds and the worker's scratch folder."""
+    modules: Modules
+    limits: Limits | None
+    keeps_compiled_graphs: bool = False
 
 
 class Start(Record):
@@ -72,6 +78,10 @@ class WorkerFailed(SetupError):
     """A worker says that the machine or the evaluator is at fault."""
 
 
+def modules_of(task: Task | None) -> Modules:
+    return modules_for(task.source if task else "")
+
+
 def worker_environment() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if INHERITED.fullmatch(name) and not SECRET.search(name)}
     # Workers have working folders of their own.
@@ -82,6 +92,8 @@ def worker_environment() -> dict[str, str]:
     return {
         # Inductor's pool of compile processes takes longer to start than our few kernels to compile.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        # With no MPS daemon to be found there, CUDA uses the GPU directly. A confined worker could not connect to one.
+        "CUDA_MPS_PIPE_DIRECTORY": "/nonexistent",
         **kept,
         "PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path),
     }
@@ -90,10 +102,14 @@ def worker_environment() -> dict[str, str]:
 class ForkServer:
     """Threads may share one."""
 
-    def __init__(self, limits: Limits, device: str | None = None) -> None:
-        """`device` is the one GPU that its workers see, as CUDA_VISIBLE_DEVICES names it."""
+    def __init__(self, limits: Limits, device: str | None = None, own_tasks: bool = False) -> None:
+        """`device` is the one GPU that its workers see, as CUDA_VISIBLE_DEVICES names it.
+
+        `own_tasks` says that its tasks come from the user's files, and so may run where they cannot be confined.
+        """
         if os.name != "posix":
             raise SetupError("Checking tasks and kernels needs Linux or macOS. On Windows, use WSL.")
+        self._named, self._means, self._own_tasks = protections.named_readable(), find_means(), own_tasks
         self.deadline = math.inf
         """Past this monotonic time, a call raises OutOfTime."""
         self.folder = Path(tempfile.mkdtemp(prefix="kernelkiln-")).resolve()
@@ -102,7 +118,7 @@ class ForkServer:
         self._ready = self._closing = False
         with theirs, (self.folder / LOG_FILE).open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "kernelkiln.evaluator.workers.forkserver", str(theirs.fileno()), self.folder],
+                [sys.executable, "-m", FORK_SERVER, str(theirs.fileno()), self.folder, Path.cwd()],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -113,11 +129,45 @@ class ForkServer:
             )
 
     def start(self, role: str) -> "Worker":
-        """A worker with the user's own rights."""
+        """A worker with the user's own rights. No code of a task's or a kernel's may run in it."""
         return self._start(role, None)
 
-    def start_confined(self, role: str, writable: Sequence[Path] = (), sockets: bool = False) -> "Worker":
-        return self._start(role, Confinement(limits=self._limits, writable=tuple(writable), sockets=sockets))
+    def start_for_task(self, role: str, task: Task | None, keeps_compiled_graphs: bool = False) -> "Worker":
+        """A confined worker for a task's code, which may have come in a run file. It has no limits on its size."""
+        if not self._own_tasks:
+            protections.refuse_unless_allowed(self.gaps)
+        sandbox = Sandbox(means=self._means, access=Access(writable_by_name=(SHARED_MEMORY,), readable=self._named))
+        confinement = Confinement(
+            sandbox=sandbox, modules=modules_of(task), limits=None, keeps_compiled_graphs=keeps_compiled_graphs
+        )
+        return self._start(role, confinement)
+
+    def start_confined(
+        self,
+        role: str,
+        task: Task | None = None,
+        *,
+        writable: Sequence[Path] = (),
+        writable_at_first: Sequence[Path] = (),
+        hosts_tool: bool = False,
+    ) -> "Worker":
+        """A worker for a kernel's code, or for a compiler that reads it. It can import what `task` imports."""
+        protections.refuse_unless_allowed(self.gaps)
+        sandbox = Sandbox(
+            means=self._means,
+            access=Access(writable=tuple(writable), readable=self._named),
+            writable_at_first=tuple(writable_at_first),
+            hosts_tool=hosts_tool,
+        )
+        return self._start(role, Confinement(sandbox=sandbox, modules=modules_of(task), limits=self._limits))
+
+    @functools.cached_property
+    def gaps(self) -> list[str]:
+        """The protections that do not hold on this machine, as a confined worker finds by trying."""
+        sandbox = Sandbox(means=self._means, access=Access())
+        with self._start(protections.TRIAL, Confinement(sandbox=sandbox, modules=modules_of(None), limits=None)) as own:
+            (dummy := own.scratch.with_name("dummy")).write_text("dummy")
+            return own.call("gaps", list[str], dummy=dummy)
 
     def end(self, pid: int) -> tuple[int, str | None] | None:
         """The exit code, and the limit that the worker broke, if any. None if the server is gone."""

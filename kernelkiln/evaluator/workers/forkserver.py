@@ -11,13 +11,11 @@ import gc
 import importlib
 import os
 import pkgutil
-import resource
 import select
 import shutil
 import signal
 import socket
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable
@@ -27,9 +25,12 @@ from typing import Any, NoReturn
 from pydantic import validate_call
 
 from kernelkiln.errors import SetupError
+from kernelkiln.evaluator.confinement.installed import installed_files
+from kernelkiln.evaluator.confinement.landlock import Access
 from kernelkiln.evaluator.faults import Refusal
-from kernelkiln.evaluator.workers import channel, sandbox
-from kernelkiln.evaluator.workers.client import Confinement, Start
+from kernelkiln.evaluator.workers import channel
+from kernelkiln.evaluator.workers.client import Start
+from kernelkiln.evaluator.workers.confining import confine
 from kernelkiln.evaluator.workers.limits import LOG_FILE, SCRATCH, Limits, first_breaches
 
 # torch imports these at first use, which would cost a second or more in each fork.
@@ -48,14 +49,11 @@ PRELOADED = (
 )
 PR_SET_PDEATHSIG = 1
 WATCH_SECONDS = 0.2
-# Relative, because Triton's cache records its own paths and is handed from one worker to the next.
-SCRATCH_VARIABLES = {"TRITON_CACHE_DIR": "triton"}
-SCRATCH_FOLDERS = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
 
 
 class _Server:
-    def __init__(self, control: socket.socket) -> None:
-        self._control = control
+    def __init__(self, control: socket.socket, installed: Access) -> None:
+        self._control, self._installed = control, installed
         self._children: set[int] = set()
         self._watched: dict[int, tuple[Path, Limits]] = {}
         self._breaches: dict[int, str] = {}
@@ -80,10 +78,10 @@ class _Server:
         _, (descriptor,), _, _ = socket.recv_fds(self._control, 1, 1)
         if (pid := os.fork()) == 0:
             self._control.close()
-            _become_worker(socket.socket(fileno=descriptor), start)
+            _become_worker(socket.socket(fileno=descriptor), start, self._installed)
         os.close(descriptor)
         self._children.add(pid)
-        if start.confinement:
+        if start.confinement and start.confinement.limits:
             self._watched[pid] = (start.folder, start.confinement.limits)
         return pid
 
@@ -106,8 +104,9 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     control = socket.socket(fileno=int(sys.argv[1]))
     _preload()
+    installed = installed_files(project=Path(sys.argv[3])) if sys.platform == "linux" else Access()
     gc.freeze()  # or each fork's first collection would copy every page of torch's objects
-    _Server(control).serve()
+    _Server(control, installed).serve()
     shutil.rmtree(sys.argv[2], ignore_errors=True)  # the caller may have been killed
     os._exit(0)  # torch takes most of a second to unload
 
@@ -129,7 +128,7 @@ def _kill(pid: int) -> None:
             kill(pid, signal.SIGKILL)
 
 
-def _become_worker(connection: socket.socket, start: Start) -> NoReturn:
+def _become_worker(connection: socket.socket, start: Start, installed: Access) -> NoReturn:
     try:
         os.setsid()
         if sys.platform == "linux":
@@ -139,7 +138,7 @@ def _become_worker(connection: socket.socket, start: Start) -> NoReturn:
             os.dup2(log.fileno(), 2)
         os.chdir(start.folder / SCRATCH)
         if start.confinement:
-            _confine(start.confinement)
+            confine(start.confinement, installed, start.folder.parent)
         channel.answer_to(connection)
         worker = pkgutil.resolve_name(start.role)()
         methods = functools.cache(lambda name: validate_call(getattr(worker, name)))
@@ -152,18 +151,6 @@ def _become_worker(connection: socket.socket, start: Start) -> NoReturn:
         traceback.print_exc()
     finally:
         os._exit(1)
-
-
-def _confine(confinement: Confinement) -> None:
-    os.environ.update(SCRATCH_VARIABLES | dict.fromkeys(SCRATCH_FOLDERS, str(Path.cwd())))
-    tempfile.tempdir = None
-    # One write can outrun the server's next look.
-    for limit, size in ((resource.RLIMIT_FSIZE, 2 * confinement.limits.scratch_bytes), (resource.RLIMIT_CORE, 0)):
-        with contextlib.suppress(ValueError):  # it is lower already
-            resource.setrlimit(limit, (size, size))
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    sandbox.confine([Path.cwd(), *confinement.writable], confinement.sockets)
 
 
 def _answer(methods: Callable[[str], Any], method: str, arguments: dict[str, Any]) -> dict[str, object]:

@@ -1,0 +1,73 @@
+"""Confines the calling process and all that it starts, in two steps.
+
+Some workers need more while they start: CUDA opens another process's buffer through /dev/shm, and a profiler attaches
+through /proc and a socket. `Sandbox.narrow` takes that away before a kernel's code loads.
+"""
+
+import ctypes
+import os
+import struct
+import sys
+from pathlib import Path
+
+from kernelkiln.evaluator.confinement import landlock, seccomp
+from kernelkiln.evaluator.confinement.landlock import Access
+from kernelkiln.evaluator.confinement.libc import checked, libc
+from kernelkiln.records import Record
+
+PR_SET_NO_NEW_PRIVS = 38
+# Root keeps the right to read a user's files, where torch may be installed, and loses all others.
+CAPABILITY_VERSION, CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
+SHARED_MEMORY = Path("/dev/shm")
+# CUDA names its threads through the second.
+OWN_PROCESS = Access(readable=(Path("/proc/self"),), writable=(Path("/proc/self/task"),))
+
+
+class Means(Record):
+    """What this system has to confine with."""
+
+    landlock_abi: int
+    has_seccomp: bool
+
+
+def find_means() -> Means:
+    return Means(landlock_abi=landlock.abi_version(), has_seccomp=seccomp.is_available())
+
+
+class Sandbox(Record):
+    means: Means
+    access: Access
+    writable_at_first: tuple[Path, ...] = ()
+    hosts_tool: bool = False
+    """Leaves sockets and signals to a tool such as compute-sanitizer. The process that it watches gives them up."""
+
+    def enter(self) -> None:
+        """Applies what this system offers. Call it before any thread starts."""
+        global current
+        current = self
+        if sys.platform != "linux":
+            return
+        checked(libc().prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+        if os.geteuid() == 0:
+            header = ctypes.create_string_buffer(struct.pack("Ii", CAPABILITY_VERSION, 0))
+            if libc().capset(header, struct.pack("6I", CAP_DAC_OVERRIDE, CAP_DAC_OVERRIDE, 0, 0, 0, 0)):
+                checked(libc().capset(header, bytes(24)))
+        self.narrow(*self.writable_at_first)
+        self._filter_calls()
+
+    def narrow(self, *still_writable: Path) -> None:
+        if self.means.landlock_abi:
+            landlock.restrict(self.access | OWN_PROCESS | Access(writable=still_writable), self.means.landlock_abi)
+
+    def _filter_calls(self) -> None:
+        abi = self.means.landlock_abi
+        if self.means.has_seccomp:
+            seccomp.install(
+                sockets=self.hosts_tool,
+                signals=self.hosts_tool or abi >= landlock.ABI_WITH_SIGNALS,
+                truncation=abi >= landlock.ABI_WITH_TRUNCATE,
+            )
+
+
+current: Sandbox | None = None
+"""The one that this process has entered."""

@@ -1,0 +1,117 @@
+"""A filter of system calls, for what Landlock does not cover.
+
+It cuts off the network, leaves the modes, owners and times of files alone, and holds every descendant in the process
+group, so that one signal ends them all.
+"""
+
+import ctypes
+import errno
+import os
+import platform
+import socket
+import struct
+import sys
+
+from kernelkiln.evaluator.confinement.libc import checked, libc
+
+PR_GET_SECCOMP, SET_MODE_FILTER, ALL_THREADS = 21, 1, 1
+LOAD, AND, JUMP_IF_EQUAL, JUMP_IF_AT_LEAST, RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
+STEP_BYTES, ALLOWED, ERRNO = 8, 0x7FFF0000, 0x00050000
+NUMBER_AT, ARCHITECTURE_AT, ARGUMENTS_AT = 0, 4, 16
+FIRST_X32_CALL = 0x40000000
+SOCKET_TYPE_BITS, ACCESS_MODE_BITS, WHOLE_WORD = 0xF, 3, 0xFFFFFFFF
+# The ioctls FS_IOC_SETFLAGS and FS_IOC_FSSETXATTR, as chattr makes them.
+SETTING_ATTRIBUTES = (0x40086602, 0x401C5820)
+# F_SETOWN and F_SETOWN_EX, then FIOSETOWN and SIOCSPGRP. Each has a descriptor send SIGIO to a process.
+SIGNALLING_FCNTLS, SIGNALLING_IOCTLS = (8, 15), (0x8901, 0x8902)
+
+ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
+# Each call's number on those two. None where there is no such call.
+CALLS: dict[str, tuple[int | None, int | None]] = {
+    "add_key": (248, 217), "chmod": (90, None), "chown": (92, None), "connect": (42, 203), "fchmod": (91, 52),
+    "fchmodat": (268, 53), "fchmodat2": (452, 452), "fchown": (93, 55), "fchownat": (260, 54), "fcntl": (72, 25),
+    "file_setattr": (469, 469), "fremovexattr": (199, 16), "fsetxattr": (190, 7), "futimesat": (261, None),
+    "io_uring_setup": (425, 425), "ioctl": (16, 29), "keyctl": (250, 219), "kill": (62, 129), "lchown": (94, None),
+    "lremovexattr": (198, 15), "lsetxattr": (189, 6), "open": (2, None), "openat": (257, 56), "openat2": (437, 437),
+    "pidfd_send_signal": (424, 424), "prlimit64": (302, 261), "removexattr": (197, 14), "removexattrat": (466, 466),
+    "request_key": (249, 218), "rt_sigqueueinfo": (129, 138), "rt_tgsigqueueinfo": (297, 240), "seccomp": (317, 277),
+    "setpgid": (109, 154), "setsid": (112, 157), "setxattr": (188, 5), "setxattrat": (463, 463), "socket": (41, 198),
+    "socketpair": (53, 199), "tgkill": (234, 131), "tkill": (200, 130), "truncate": (76, 45), "utime": (132, None),
+    "utimensat": (280, 88), "utimes": (235, None),
+}  # fmt: skip
+# A filter cannot see paths, and linkers and shutil.copy make these calls on their own files. So they succeed, and do
+# nothing.
+CHANGING_METADATA = [name for name in CALLS if any(part in name for part in ("chmod", "chown", "utime", "attr"))]
+
+
+def is_available() -> bool:
+    is_known = sys.platform == "linux" and platform.machine() in ARCHITECTURES
+    return is_known and libc().prctl(PR_GET_SECCOMP, 0, 0, 0, 0) >= 0
+
+
+def install(*, sockets: bool, signals: bool, truncation: bool) -> None:
+    """On every thread. Each argument says whether the filter lets that through."""
+    rules = dict.fromkeys([*CHANGING_METADATA, "setpgid", "setsid"], PRETEND)  # ninja gives up if the last two fail
+    # io_uring could do all that is refused here, and the kernel's keyring holds credentials.
+    rules |= dict.fromkeys(("io_uring_setup", "add_key", "keyctl", "request_key"), REFUSE)
+    # Path.touch makes a file only if setting its times to the present, by its path, has failed.
+    rules["utimensat"] = _by_argument(1, [0], PRETEND, _by_argument(2, [0], REFUSE, PRETEND))
+    rules["prlimit64"] = _by_argument(0, [0, os.getpid()], ALLOW, REFUSE)
+    rules["ioctl"] = _by_argument(1, [*SETTING_ATTRIBUTES, *(() if signals else SIGNALLING_IOCTLS)], REFUSE, ALLOW)
+    rules |= ({} if sockets else _no_network()) | ({} if signals else _own_signals())
+    rules |= {} if truncation else _no_truncation()
+
+    steps = _step(LOAD, ARCHITECTURE_AT) + _step(JUMP_IF_EQUAL, ARCHITECTURES[platform.machine()], 1) + REFUSE
+    steps += _step(LOAD, NUMBER_AT) + _if(FIRST_X32_CALL, REFUSE, JUMP_IF_AT_LEAST)
+    steps += b"".join(_if(number, rule) for name, rule in rules.items() if (number := _number(name)) is not None)
+    code = ctypes.create_string_buffer(steps := steps + ALLOW)
+    program = struct.pack("HP", len(steps) // STEP_BYTES, ctypes.addressof(code))
+    if checked(libc().syscall(_number("seccomp"), SET_MODE_FILTER, ALL_THREADS, program)):
+        raise OSError("Confining a worker failed: one of its threads has a seccomp filter of its own.")
+
+
+def _no_network() -> dict[str, bytes]:
+    """CUDA listens on a local socket. Connecting to one, or sending it a datagram, could reach Docker or an agent."""
+    connected = _by_argument(1, [socket.SOCK_STREAM, socket.SOCK_SEQPACKET], ALLOW, REFUSE, SOCKET_TYPE_BITS)
+    local = _by_argument(0, [socket.AF_UNIX], connected, REFUSE)
+    return {"socket": local, "socketpair": local, "connect": REFUSE}
+
+
+def _own_signals() -> dict[str, bytes]:
+    """A filter cannot tell a child from a stranger, so this process and its whole group are the only targets."""
+    own = _by_argument(0, [0, os.getpid()], ALLOW, REFUSE)
+    return {
+        **dict.fromkeys(("kill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo"), own),
+        **dict.fromkeys(("tkill", "pidfd_send_signal"), REFUSE),
+        "fcntl": _by_argument(1, list(SIGNALLING_FCNTLS), REFUSE, ALLOW),
+    }
+
+
+def _no_truncation() -> dict[str, bytes]:
+    """The ways to empty a file without opening it for writing. The flags of openat2 are out of a filter's sight."""
+    without_writing = [os.O_TRUNC | os.O_RDONLY, os.O_TRUNC | ACCESS_MODE_BITS]
+    opening = {
+        name: _by_argument(place, without_writing, REFUSE, ALLOW, os.O_TRUNC | ACCESS_MODE_BITS)
+        for name, place in (("open", 1), ("openat", 2))
+    }
+    return opening | {"truncate": REFUSE, "openat2": _step(RETURN, ERRNO | errno.ENOSYS)}
+
+
+def _number(call: str) -> int | None:
+    return CALLS[call][list(ARCHITECTURES).index(platform.machine())]
+
+
+def _by_argument(place: int, values: list[int], if_among: bytes, otherwise: bytes, bits: int = WHOLE_WORD) -> bytes:
+    loaded = _step(LOAD, ARGUMENTS_AT + 8 * place) + _step(AND, bits)
+    return loaded + b"".join(_if(value, if_among) for value in values) + otherwise
+
+
+def _if(value: int, outcome: bytes, test: int = JUMP_IF_EQUAL) -> bytes:
+    return _step(test, value, 0, len(outcome) // STEP_BYTES) + outcome
+
+
+def _step(operation: int, value: int, skip_if_true: int = 0, skip_if_false: int = 0) -> bytes:
+    return struct.pack("HBBI", operation, skip_if_true, skip_if_false, value)
+
+
+ALLOW, REFUSE, PRETEND = (_step(RETURN, outcome) for outcome in (ALLOWED, ERRNO | errno.EACCES, ERRNO))
