@@ -1,12 +1,16 @@
 """A real browser from PATH, kept off the network, and a run served to it."""
 
+import base64
 import contextlib
+import gzip
+import re
 import shutil
 import threading
 
 from kernelkiln.runs.web.server import run_server
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
+PATIENCE_SECONDS = 30
 QUIET = ("--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic")
 
 
@@ -28,10 +32,29 @@ def open_browser():
 
 
 @contextlib.contextmanager
-def serving(folder):
-    with run_server(folder) as server:
+def serving(folder, port=0):
+    with run_server(folder, port) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
         finally:
             server.shutdown()
+
+
+def downloaded(page, label):
+    with page.expect_download() as waiting:
+        page.get_by_role("group", name="Downloads").get_by_role("link", name=label).click()
+    return waiting.value.suggested_filename, waiting.value.path().read_bytes().decode()
+
+
+def fact(page, name):
+    return page.locator(f"dt:text-is('{name}') + dd")
+
+
+def task_names(page):
+    return page.locator("#tasks tbody tr:visible .name a")
+
+
+def unpacked(page):
+    """The text of a page's file, with its compressed views in their places."""
+    return re.sub(r"(?<=>)H4sI[\w+/=]+", lambda view: gzip.decompress(base64.b64decode(view[0])).decode(), page)

@@ -24,6 +24,7 @@ def command(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print a row an attempt.")] = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write one page that works offline.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Let --html replace a file that is not a page.")] = False,
     serve: Annotated[bool, Option("--serve", help="Serve that page on 127.0.0.1, following the run.")] = False,
     port: Annotated[int | None, Option(metavar="N", min=1, max=65535, help="For --serve. Default: a free one.")] = None,
     diff: Annotated[bool, Option("--diff", help="Print only an attempt's changes to its parent.")] = False,
@@ -36,13 +37,15 @@ def command(
         raise InputError("--against prints text, --json or --csv.")
     if port and not serve:
         raise InputError("--port needs --serve.")
+    if overwrite and not html:
+        raise InputError("--overwrite needs --html.")
     with Reader(folder) as reader:
         task, number = (None, None) if part is None else reader.locate(part)
         if against:
             with Reader(against) as other, _uncollected():
                 _print_comparison(compare(reader, other, part), as_json, as_csv)
         elif html:
-            _write_page(html, reader, task, number)
+            _write_page(html, reader, task, number, overwrite)
         elif serve:
             _serve(reader.path, task, number, port or 0)
         elif number:
@@ -105,12 +108,12 @@ def _print_comparison(comparison: Comparison, as_json: bool, as_csv: bool) -> No
         say(screens.comparison_text(comparison))
 
 
-def _write_page(file: Path, reader: Reader, task: str | None, number: int | None) -> None:
-    from kernelkiln.runs.web.page import write_page
+def _write_page(file: Path, reader: Reader, task: str | None, number: int | None, overwrite: bool) -> None:
+    from kernelkiln.runs.web.page_file import write_page
 
     if file == Path("-"):
         raise InputError("--html needs a file's name.")
-    left_out = write_page(file, reader, task, number)
+    left_out = write_page(file, reader, task, number, overwrite)
     tell(" ".join([f"Wrote {file}.", *left_out]))
 
 
@@ -119,6 +122,6 @@ def _serve(path: Path, task: str | None, number: int | None, port: int) -> None:
     from kernelkiln.runs.web.views import address_of
 
     with run_server(path, port) as server:
-        say(f"http://127.0.0.1:{server.server_port}/" + (address_of(task, number) if task is not None else ""))
-        tell("The page follows the run. Ctrl-C stops the server.")
+        say(server.url + (address_of(task, number) if task is not None else ""))
+        tell("The page follows the run, and opens only by this whole address. Ctrl-C stops the server.")
         server.serve_forever()

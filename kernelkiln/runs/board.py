@@ -130,10 +130,6 @@ class Board:
     has_moved: bool = False
     """Some attempts wait because their verdicts are of another environment."""
 
-    @property
-    def name(self) -> str:
-        return self.folder.resolve().name
-
     @cached_property
     def entries(self) -> list[Entry]:
         return sorted((entry for part in self.tasks.values() for entry in part.entries.values()), key=lambda e: e.id)

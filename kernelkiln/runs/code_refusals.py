@@ -1,5 +1,6 @@
 """Carries a refusal from one attempt to the others that hold the same faulty code."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from kernelkiln.records.fingerprint import device_fingerprint, fingerprint
 
 # What these find lies in the device code. A launcher can cause what the others find, by a wrong size or no zeroing.
 DEVICE_CODE_TOOLS = ("racecheck", "synccheck")
+INHERITED = re.compile(r"[^\n]{0,80}? attempt (\d{1,18}), which was refused\. ", re.ASCII)
 
 
 class StoredRefusal(NamedTuple):
@@ -27,6 +29,11 @@ def inherited_refusal(attempt: Attempt, refusals: Iterable[StoredRefusal]) -> Ve
         elif shared := _shared_code(attempt, other, verdict.sanitizer_tool):
             return verdict.model_copy(update={"reason": f"{shared}, which was refused. {verdict.reason}"})
     return None
+
+
+def refused_for(reason: str) -> int | None:
+    """The attempt in which the fault was found, if this is the reason of an inherited refusal."""
+    return int(found[1]) if (found := INHERITED.match(reason)) else None
 
 
 def _shared_code(attempt: Attempt, other: Attempt, tool: str | None) -> str | None:

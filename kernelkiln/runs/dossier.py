@@ -15,6 +15,10 @@ from kernelkiln.runs.entries import Entry
 # Finding the shortest diff takes time that grows with the square of the lines, or worse.
 MAX_DIFF_LINES = 4000
 KERNEL_FUNCTION = re.compile(r"__global__(?>[^;{]{0,400}?\b(?!__)(\w+)\s*\()(?=[^;{]{0,2000}+\{)")
+# A refusal that came from another attempt starts by naming that one.
+SANITIZER_REASON = re.compile(r"(?:^|which was refused\. )compute-sanitizer")
+# No other stored text goes into a command.
+GPU_NAME = re.compile(r"\w[\w. ]{0,40}", re.ASCII)
 ATTRIBUTE = re.compile(r"__(?:launch_bounds|cluster_dims|maxnreg)__\s*\((?:[^()]|\([^()]{0,200}\)){0,200}\)")
 
 
@@ -51,10 +55,22 @@ class Dossier:
         """Judges it again as the run did."""
         if not self.attempt.kernel:
             return None
+        return shlex.join(["kernelkiln", "eval", str(self.run), str(self.attempt.id), *self.eval_options])
+
+    @property
+    def eval_options(self) -> list[str]:
+        """The run's settings that `eval` takes from neither the task nor the kernel."""
         timeout = ["--timeout", f"{self.settings.timeout:g}"] * (self.settings.timeout != DEFAULT_TIMEOUT)
-        sanitized = self.attempt.sanitizer or self.attempt.reason.startswith("compute-sanitizer")
-        words = ["kernelkiln", "eval", str(self.run), str(self.attempt.id), *timeout]
-        return shlex.join([*words, *["--sanitize"] * bool(sanitized)])
+        sanitized = self.attempt.sanitizer or SANITIZER_REASON.search(self.attempt.reason)
+        gpu = self.settings.gpu or ""
+        target = ["--gpu", gpu] if GPU_NAME.fullmatch(gpu) else []
+        return [*timeout, *target, *["--sanitize"] * bool(sanitized)]
+
+    @property
+    def tuned(self) -> Entry | None:
+        """The attempt that holds the values which tuning chose for this one."""
+        children = (entry for entry in self.part.entries.values() if entry.parent == self.attempt.id)
+        return next((entry for entry in children if entry.origin == "tuned"), None)
 
     @cached_property
     def diffs(self) -> dict[int, str]:

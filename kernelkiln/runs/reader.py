@@ -10,7 +10,7 @@ from kernelkiln.runs.dossier import Dossier
 from kernelkiln.runs.entries import ENTRY_VERSION, Entry
 from kernelkiln.runs.run import no_attempt, no_task
 from kernelkiln.runs.shapes import shapes_data
-from kernelkiln.runs.store import FIRST_WITH_SCORES, Store, problem_in, run_file
+from kernelkiln.runs.store import FIRST_WITH_SCORES, RUN_FILE, Store, problem_in, run_file
 
 FIRST_WITH_ENTRIES = 3
 # SQLite's integers have one more.
@@ -32,6 +32,11 @@ class Reader(Store):
         super().__init__(run_file(path))
         self.path = self.folder if path.is_dir() else path
         """What names the run in a command."""
+
+    @property
+    def name(self) -> str:
+        """Its folder's, unless its file has a name of its own."""
+        return (self.folder if self.path.name == RUN_FILE else self.path).resolve().name
 
     def locate(self, word: str) -> tuple[str, int | None]:
         """The task that a user's word names, and the attempt if it is a number. A task's name comes first."""
@@ -67,7 +72,7 @@ class Reader(Store):
         figures = {}
         with self._translated_errors():
             for number, record, stored in rows:
-                if record:
+                if record and (not shapes or _is_plain_line(stored)):
                     entry = Entry.model_validate_json(record)
                 else:
                     entry = Entry.of(attempt := self.attempt(number))
@@ -104,6 +109,12 @@ class Reader(Store):
         stored = {}
         if self.format >= FIRST_WITH_ENTRIES:
             among = where and f"AND attempt IN (SELECT id FROM attempts {where})"
-            query = f"SELECT attempt, record, {'shapes' if shapes else 'NULL'} FROM entries WHERE version = ? {among}"
+            figures = "CASE WHEN json_valid(shapes) THEN shapes END" if shapes else "NULL"
+            query = f"SELECT attempt, record, {figures} FROM entries WHERE version = ? {among}"
             stored = {row[0]: row for row in self._db.execute(query, (ENTRY_VERSION, *values))}
         return [stored.get(number) or (number, None, None) for number in numbers]
+
+
+def _is_plain_line(stored: object) -> bool:
+    """Stored JSON is printed without being parsed, so it must hold nothing that a terminal would obey."""
+    return isinstance(stored, str) and stored.isascii() and stored.isprintable()

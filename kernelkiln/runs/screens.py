@@ -13,6 +13,7 @@ from kernelkiln.runs.kernelbench.figures import figures_of
 from kernelkiln.runs.kernelbench.words import figures_text, score_cell, score_lines
 from kernelkiln.runs.spending import amount
 from kernelkiln.runs.summary import finding, findings, footnotes
+from kernelkiln.runs.symbols import demangled
 from kernelkiln.runs.tables import Row, counted, figure, remarks, shape_rows, share, span
 from kernelkiln.runs.terminal import filled, one_line, table, verdict_text
 from kernelkiln.runs.totals import Totals
@@ -28,7 +29,7 @@ STORY, NOTE = "idea, or fault", "note"
 def run_text(board: Board) -> str:
     is_small = len(board.entries) <= MAX_ATTEMPTS_LISTED
     last_words = findings(board) if is_small else footnotes(board)
-    sections = [f"{name}\n{_ranking(part)}" for name, part in board.tasks.items() if is_small]
+    sections = [f"{one_line(name)}\n{_ranking(part)}" for name, part in board.tasks.items() if is_small]
     overview = [_overview_row(part) | ({} if is_small else _note(part)) for part in board.tasks.values()]
     sections.append(f"Winners\n{table(filled(overview), NOTE)}")
     sections += [
@@ -44,12 +45,12 @@ def run_text(board: Board) -> str:
 def task_text(board: Board, part: TaskBoard, verdict: Verdict | None) -> str:
     """The verdict is its leader's."""
     tree = table(filled(_tree_rows(part)), STORY)
-    sections = [f"{part.name}\n{_ranking(part)}", f"Lineage\n{tree}" * bool(part.entries)]
+    sections = [f"{one_line(part.name)}\n{_ranking(part)}", f"Lineage\n{tree}" * bool(part.entries)]
     if part.leader and verdict:
         who = "winner" if part.winner else "leader, which has not won yet"
         lines = [f"The {who}, attempt {part.leader.id}, by shape", table(shape_rows(verdict))]
         sections.append("\n".join([*lines, *(f"  {line}" for line in remarks(verdict))]))
-    sections += [_failures(board), "\n".join([f"{part.name}: {finding(part)}", *footnotes(board)])]
+    sections += [_failures(board), "\n".join([f"{one_line(part.name)}: {finding(part)}", *footnotes(board)])]
     sections.append(_kernelbench(board))
     return "\n\n".join(filter(None, sections))
 
@@ -62,12 +63,14 @@ def attempt_text(dossier: Dossier) -> str:
     origin += f", with the code and verdict of {attempt.same_as}" if attempt.same_as else ""
     place = ", ".join(filter(None, [part.rank_of(entry) and f"Rank {part.rank_of(entry)}", part.place_of(entry)]))
     heading = [
-        f"Attempt {attempt.id} of {attempt.task}{origin} [{part.provenance(entry)}]",
+        f"Attempt {attempt.id} of {one_line(attempt.task)}{origin} [{part.provenance(entry)}]",
         one_line(attempt.idea),
         place + "".join(f" [{caution}]" for caution in part.cautions(entry)),
         dossier.command and f"To judge it again: {dossier.command}",
     ]
     outcome = verdict_text(attempt.verdict) if attempt.verdict else f"{attempt.status} {attempt.reason}"
+    if tuned := dossier.tuned:
+        outcome += f"\nAttempt {tuned.id} has the tuned values. This one's code and figures are from before tuning."
     outcome = "\n".join([outcome, *score_lines(entry, part.error)])
     texts = dict(attempt.kernel.files) if attempt.kernel else {}
     texts |= {f"diff against attempt {parent}": diff or "The same code." for parent, diff in dossier.diffs.items()}
@@ -213,4 +216,4 @@ def _tree_rows(part: TaskBoard) -> list[Row]:
 
 
 def _story(entry: Entry) -> str:
-    return " ".join((entry.reason if entry.failed else entry.idea)[:MAX_CELL].split())
+    return " ".join((demangled(entry.reason) if entry.failed else entry.idea)[:MAX_CELL].split())

@@ -1,7 +1,6 @@
 """Reads and writes a run's records. Each step is committed as it happens, so a run can stop anywhere."""
 
 import contextlib
-import errno
 import functools
 import json
 import sqlite3
@@ -10,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from kernelkiln.errors import InputError, SetupError
+from kernelkiln.errors import InputError
 from kernelkiln.records import (
     Attempt,
     Baselines,
@@ -32,12 +31,15 @@ from kernelkiln.records.verdicts import SANITIZER_FINDING
 from kernelkiln.runs.code_refusals import StoredRefusal, inherited_refusal
 from kernelkiln.runs.database import Database
 from kernelkiln.runs.entries import ENTRY_VERSION, Entry
+from kernelkiln.runs.file_checks import check_side_files
 from kernelkiln.runs.run import Run, TaskRun
 from kernelkiln.runs.shapes import shapes_data
+from kernelkiln.runs.writer_lock import writer_lock
 
 RUN_FILE = "run.sqlite"
-LOCK_FILE = "run.lock"
 FIRST_WITH_CUBINS, FIRST_WITH_SCORES = 4, 5
+# For all that one command reads. A cubin has tens of kilobytes, but a few stored ones can be made to fill any memory.
+MAX_CUBIN_BYTES = 2**28
 # An attempt's columns of JSON, and what each is left with when it is read without its texts.
 RECORDS: dict[str, tuple[type[Record], dict[str, object]]] = {
     "prompt": (Prompt, {"system": "", "user": ""}),
@@ -72,6 +74,7 @@ def holds_a_run(folder: Path) -> bool:
     """A command that was killed as it made the file leaves an empty one, once SQLite has rolled that back."""
     if not (file := folder / RUN_FILE).is_file():
         return False
+    check_side_files(file)
     with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(file)) as database:
         database.execute("PRAGMA user_version")
     return file.stat().st_size > 0
@@ -87,23 +90,8 @@ def run_file(path: Path) -> Path:
 @contextlib.contextmanager
 def write_run(folder: Path) -> Iterator["Store"]:
     """Opens or creates a run, as its only writer."""
-    import fcntl
-
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / LOCK_FILE).open("w")
-    except OSError as error:
-        kind = SetupError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
-        raise kind(f"Cannot keep a run in {folder}: {error.strerror}.") from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another process is working on {folder}. Wait for it, or stop it.") from None
-        except OSError:
-            pass  # some cluster file systems have no locks, and a run there is better than none
-        with Store(folder / RUN_FILE, writer=True) as store:
-            yield store
+    with writer_lock(folder), Store(folder / RUN_FILE, writer=True) as store:
+        yield store
 
 
 class Store(Database):
@@ -194,14 +182,16 @@ class Store(Database):
             return _attempt(row, verdicts, self._refusals_in(row["task"]), self._scores("attempt = ?", number), True)
 
     def cubins(self, kernels: Iterable[Kernel | None]) -> tuple[Cubins, ...]:
-        """Only Tile kernels have any. A damaged one is left out, and compiled again where it is needed."""
+        """Only Tile kernels have any. One that is damaged or too large is left out, and compiled again if needed."""
         sources = dict.fromkeys(kernel.cuda_digest for kernel in kernels if kernel and kernel.language == "tile")
-        found = []
+        found, room = [], MAX_CUBIN_BYTES
         for source in sources if self.format >= FIRST_WITH_CUBINS else ():
             files = {}
             for row in self._rows("SELECT path, content FROM cubins WHERE source = ?", source):
-                with contextlib.suppress(zlib.error):
-                    files[row["path"]] = zlib.decompress(row["content"])
+                with contextlib.suppress(zlib.error, TypeError):
+                    content = (stream := zlib.decompressobj()).decompress(row["content"], max(room, 1))
+                    if (room := room - len(content)) >= 0 and stream.eof:
+                        files[row["path"]] = content
             with self._translated_errors():
                 found.append(Cubins(source=source, files=files))
         return tuple(found)

@@ -11,6 +11,7 @@ from kernelkiln.runs.entries import Entry
 from kernelkiln.runs.kernelbench.samples import awaits_score
 from kernelkiln.runs.standing import awaits_confirming, specialists
 from kernelkiln.runs.tables import older_judge
+from kernelkiln.runs.terminal import one_line
 
 MAX_TIES_NAMED = 8
 REQUESTS_FILE = "requests.jsonl"
@@ -24,7 +25,7 @@ def request_files(folder: Path) -> list[Path]:
 
 
 def findings(board: Board) -> list[str]:
-    return [*(f"{name}: {finding(part)}" for name, part in board.tasks.items()), *footnotes(board)]
+    return [*(f"{one_line(name)}: {finding(part)}" for name, part in board.tasks.items()), *footnotes(board)]
 
 
 def footnotes(board: Board) -> list[str]:
@@ -42,7 +43,7 @@ def finding(part: TaskBoard) -> str:
     if part.error:
         return f"cannot be used. {part.error}"
     counts = ", ".join(f"{count} {status}" for status, count in part.statuses.most_common())
-    stopped = f" Stopped: {part.stopped}." if part.stopped else ""
+    stopped = f" Stopped: {one_line(part.stopped)}." if part.stopped else ""
     if not (winner := part.winner):
         leads = "".join(f"; attempt {a.id} leads at {a.speedup:.2f}x, {_lacks(a)}" for a in part.ranking[:1])
         right = sum(a.emulated and a.waiting and not a.is_advised for a in part.entries.values())
@@ -64,8 +65,10 @@ def _lacks(entry: Entry) -> str:
     return "not yet verified as a winner" if entry.confirmed_in else "unconfirmed"
 
 
-def next_steps(run: Board) -> list[str]:
-    folder = shlex.quote(str(run.folder))
+def next_steps(run: Board, named: Path | None = None, with_views: bool = True) -> list[str]:
+    """`named` stands for the run's folder in the commands. No text that the run stores goes into them."""
+    named = named or run.folder
+    folder = shlex.quote(str(named))
     resume = f"kernelkiln run --out {folder}"
     usable = [part for part in run.tasks.values() if not part.error]
     waiting = Counter(entry.status for part in usable for entry in part.entries.values())
@@ -75,7 +78,7 @@ def next_steps(run: Board) -> list[str]:
     )
     steps = []
     if (count := waiting["needs_reply"]) and run.settings.batch:
-        files = request_files(run.folder) or [run.folder / REQUESTS_FILE]
+        files = [named / file.name for file in request_files(run.folder)] or [named / REQUESTS_FILE]
         steps.append(
             f"{_waits(count, 'request')} in {', '.join(map(str, files))}. Submit {'each' if files[1:] else 'it'} as a "
             f"batch, then: {resume} --replies RESULTS.jsonl"
@@ -97,8 +100,9 @@ def next_steps(run: Board) -> list[str]:
         steps.append(f"A kernel that may beat its winner at one shape waits to be verified. With the GPU: {resume}")
     if usable and not steps and run.settings.model != RECORDED_MODEL:
         steps.append(f"To search further, {_more(usable, run.settings.attempts)}.")
-    steps.append(f"See the ranking, or any attempt: kernelkiln show {folder} [TASK|ATTEMPT]")
-    steps.append(f"See it in a browser: kernelkiln show {folder} --serve")
+    if with_views:
+        steps.append(f"See the ranking, or any attempt: kernelkiln show {folder} [TASK|ATTEMPT]")
+        steps.append(f"See it in a browser: kernelkiln show {folder} --serve")
     if any(part.winner for part in usable):
         steps.append(f"Write the winners as a package: kernelkiln export {folder} --out my_kernels")
     if any(entry.reply for entry in sampled):

@@ -9,6 +9,7 @@ import textwrap
 from rich.cells import cell_len, set_cell_size
 
 from kernelkiln.records import Verdict
+from kernelkiln.runs.symbols import demangled
 from kernelkiln.runs.tables import Row, remarks, shape_rows
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -24,7 +25,7 @@ def plain(text: str) -> str:
 
 
 def verdict_text(verdict: Verdict) -> str:
-    lines = [f"{verdict.status}: {verdict.reason}"]
+    lines = [f"{verdict.status}: {demangled(verdict.reason)}"]
     if verdict.results:
         lines.append(f"{verdict.speedup:.2f}x the fastest PyTorch baseline, on {verdict.environment}.")
         lines.append(table(shape_rows(verdict)))

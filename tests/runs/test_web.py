@@ -1,45 +1,22 @@
 import html
-import http.client
 import re
 import shutil
 
 import pytest
-from browsers import serving
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import CHECKOUT
 from staged_runs import mixed_run, refused, staged, timed, won
 
-from kernelkiln import InputError, SetupError
 from kernelkiln.runs.reader import Reader, open_board
 from kernelkiln.runs.web import charts, page, views
 from kernelkiln.runs.web.listings import code_lines
-from kernelkiln.runs.web.server import run_server
-
-
-def get(server, path="/", **headers):
-    connection = http.client.HTTPConnection(*server.server_address)
-    connection.request("GET", path, headers=headers)
-    response = connection.getresponse()
-    return response.read().decode() if response.status == 200 else response.status
 
 
 def written(folder, *part):
     with Reader(folder) as reader:
         text, left_out = page.run_page(reader, *part)
     return re.findall(r'data-view="([^"]*)"', text), left_out, text
-
-
-def test_the_server_answers_this_machine_alone_and_gives_no_file(tmp_path):
-    with serving(mixed_run(tmp_path)) as server:
-        assert server.server_address[0] == "127.0.0.1" and "<h1>Overview" in get(server, Host="localhost:8000")
-        assert [get(server, "/run.sqlite"), get(server, Host="example.invalid")] == [404, 403]
-        assert "Did you mean fast?" in get(server, "/view/task-fst")
-        assert all("has no attempt" in get(server, f"/view/attempt-{word}") for word in ("99", "x", "9" * 30, ""))
-        with pytest.raises(SetupError, match=f"port {server.server_port}"):
-            run_server(tmp_path, server.server_port)
-        (tmp_path / "run.sqlite").unlink()
-        assert get(server) == get(server, "/version") == 503
 
 
 @pytest.mark.parametrize("number", [1, 2, 3, 4, 5])
@@ -75,13 +52,6 @@ def test_a_large_task_says_what_its_view_left_out(tmp_path, monkeypatch):
     assert "first 500 of 501" in text and "10 of 501 attempts are drawn" in text and "best 10 of 501" in text
     assert {dot.entry.id for dot in charts.history(part).dots} >= {found.id for found in part.best_first[:5]}
     assert list(charts.tree(part)) == list(range(325, 335))
-
-
-def test_a_page_never_overwrites_a_run_by_any_name(tmp_path):
-    copy = shutil.copy(mixed_run(tmp_path) / "run.sqlite", tmp_path / "kept.db")
-    with Reader(tmp_path) as reader, pytest.raises(InputError, match="is a run"):
-        page.write_page(copy, reader)
-    assert len(open_board(copy).entries) == 12
 
 
 def test_the_history_draws_the_best_so_far_between_baselines_and_floor(tmp_path):

@@ -1,13 +1,15 @@
 """The files that a kernel's view offers. Each is in its link, so they work offline too."""
 
 import json
+import shlex
 from typing import NamedTuple
 from urllib.parse import quote
 
-from kernelkiln.records import CUDA_FILE
+from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE
 from kernelkiln.runs.dossier import Dossier
 from kernelkiln.runs.report import evaluation_data
-from kernelkiln.tasks.formats.folder import TASK_FILE
+from kernelkiln.runs.web.task_settings import task_toml
+from kernelkiln.tasks.formats.folder import SETTINGS_FILE, TASK_FILE
 
 
 class Download(NamedTuple):
@@ -21,17 +23,45 @@ class Download(NamedTuple):
         return f"data:application/octet-stream,{quote(self.text, safe='/:,;=()*+')}"
 
 
+class Reproduction(NamedTuple):
+    files: list[str]
+    command: str
+    """Judges the kernel as the run did, in a folder that holds those downloads."""
+
+
+def reproduction(dossier: Dossier) -> Reproduction | None:
+    """None if there is no kernel, or if the task cannot be written as files."""
+    task, kernel = dossier.task, dossier.attempt.kernel
+    if not (kernel and (code := _code_files(dossier)) and task_toml(task)):
+        return None
+    options = dossier.eval_options
+    if task.scale:
+        options += ["--scale", repr(task.scale)]
+    if dossier.attempt.kernelbench:
+        options += ["--protocol", "kernelbench"]
+    words = ["kernelkiln", "eval", TASK_FILE, LAUNCHER_FILE if kernel.form == "module" else CUDA_FILE, *options]
+    return Reproduction([TASK_FILE, SETTINGS_FILE, *code], shlex.join(words))
+
+
+def _code_files(dossier: Dossier) -> dict[str, str]:
+    """They keep their names, which the launcher needs. A run file cannot choose any other name for a download."""
+    files = dossier.attempt.kernel.files if dossier.attempt.kernel else {}
+    return {name: files[name] for name in (CUDA_FILE, LAUNCHER_FILE) if name in files}
+
+
 def downloads(dossier: Dossier) -> list[Download]:
-    """A kernel's files keep their names, since its launcher finds the source by name."""
     attempt, verdict = dossier.attempt, dossier.attempt.verdict
     evaluation = {**evaluation_data(dossier), "task_settings": dossier.task.model_dump(mode="json", exclude={"source"})}
     found = [
         Download("Evaluation", f"evaluation-{attempt.id}.json", json.dumps(evaluation, indent=2)),
         Download("PyTorch", TASK_FILE, dossier.task.source),
     ]
+    if settings := task_toml(dossier.task):
+        found.append(Download("Task settings", SETTINGS_FILE, settings))
     if kernel := attempt.kernel:
         python = "Launcher" if kernel.form == "native" else "Module"
-        found += [Download("CUDA" if name == CUDA_FILE else python, name, text) for name, text in kernel.files.items()]
+        code = _code_files(dossier)
+        found += [Download("CUDA" if name == CUDA_FILE else python, name, text) for name, text in code.items()]
     if verdict and verdict.results:
         profile = {
             "shapes": [

@@ -3,39 +3,21 @@
 import base64
 import gzip
 import itertools
-import shlex
 from collections.abc import Iterator
-from pathlib import Path
 
-from kernelkiln.errors import InputError
 from kernelkiln.runs.board import Board
 from kernelkiln.runs.causes import MAX_CAUSES, failures
 from kernelkiln.runs.reader import Reader
-from kernelkiln.runs.store import RUN_FILE
 from kernelkiln.runs.tables import counted
 from kernelkiln.runs.web import views
 
 # The first bounds the time that writing takes. Under the second, the file can still go by mail.
 MAX_KERNELS, MAX_BYTES = 500, 18 * 2**20
 ABSENT = "absent"
-SQLITE_HEADER = b"SQLite format 3\0"
-
-
-def write_page(file: Path, reader: Reader, task: str | None = None, number: int | None = None) -> list[str]:
-    """Of one task or of all, opening at that task or attempt. Returns the words for what it left out."""
-    try:
-        if _is_a_run(file):
-            raise InputError(f"{file} is a run, and the page would overwrite it.")
-        if not file.parent.is_dir():
-            raise InputError(f"Cannot write {file}: there is no folder {file.parent}.")
-        page, left_out = run_page(reader, task, number)
-        file.write_text(page, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise InputError(f"Cannot write {file}: {error.strerror}.") from None
-    return left_out
 
 
 def run_page(reader: Reader, task: str | None = None, number: int | None = None) -> tuple[str, list[str]]:
+    """The page and the words for what it left out. It may be sent to others, so it names no path of this machine."""
     board = reader.board(task)
     packed: dict[str, str] = {}
     size = 0
@@ -46,13 +28,13 @@ def run_page(reader: Reader, task: str | None = None, number: int | None = None)
     left_out = _left_out(board, set(packed))
     if others := len(reader.task_names) - len(board.tasks):
         left_out.append(f"This file and its totals leave out the run's {counted(others, 'other task')}.")
-    run = shlex.quote(str(board.folder))
-    words = " ".join(left_out) or "It holds the whole run, and no such view."
-    packed[ABSENT] = _pack(
-        views.message_view("Not in this file", f"{words} For all of it: kernelkiln show {run} --serve")
-    )
+    words = f"There is no such view. {views.ADDRESSES}"
+    if left_out:
+        words = " ".join([*left_out, f"For all of it: kernelkiln show {views.ANY_RUN} --serve"])
+    packed[ABSENT] = _pack(views.message_view("Not in this file", words))
     start = "" if task is None else views.key_of(task, number)
-    return views.page(board.name, views.overview(board, left_out), start=start, packed=packed), left_out
+    first = views.overview(reader, board, left_out, is_copy=True)
+    return views.page(reader.name, first, start=start, packed=packed), left_out
 
 
 def _views(reader: Reader, board: Board, first: int | None) -> Iterator[tuple[str, str]]:
@@ -86,10 +68,3 @@ def _left_out(board: Board, keys: set[str]) -> list[str]:
 
 def _pack(view: str) -> str:
     return base64.b64encode(gzip.compress(view.encode(errors="backslashreplace"), 6, mtime=0)).decode()
-
-
-def _is_a_run(file: Path) -> bool:
-    if file.name == RUN_FILE or not file.is_file():
-        return file.name == RUN_FILE
-    with file.open("rb") as existing:
-        return existing.read(len(SQLITE_HEADER)) == SQLITE_HEADER
