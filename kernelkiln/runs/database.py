@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Record
-from kernelkiln.runs.file_checks import check_schema, check_side_files
+from kernelkiln.runs.file_checks import check_schema, check_side_files, find_damage
 from kernelkiln.runs.terminal import one_line
 
 FORMAT = 6
@@ -63,11 +63,8 @@ class Database:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """SQLite reads some damaged pages without complaint, and gives rows that cannot be. Only then is it asked."""
         with contextlib.closing(self), self._translated_errors():
-            if (
-                isinstance(error, SIGNS_OF_DAMAGE)
-                and self._db.execute("PRAGMA integrity_check(1)").fetchone()[0] != "ok"
-            ):
-                raise InputError(f"{self._file} is damaged: it fails SQLite's integrity check.") from None
+            if isinstance(error, SIGNS_OF_DAMAGE) and (damage := find_damage(self._db)):
+                raise InputError(f"{self._file} is damaged: {damage}.") from None
 
     def close(self) -> None:
         self._db.close()

@@ -48,6 +48,20 @@ def check_schema(database: sqlite3.Connection, file: Path) -> None:
             )
 
 
+def find_damage(database: sqlite3.Connection) -> str | None:
+    """Words for what is wrong with the stored rows, if anything is. It reads the whole file."""
+    if database.execute("PRAGMA integrity_check(1)").fetchone()[0] != "ok":
+        return "it fails SQLite's integrity check"
+    if database.execute("PRAGMA foreign_key_check").fetchone():
+        return "it refers to a task or an attempt that it does not hold"
+    if not database.execute("SELECT settings, environment FROM run").fetchone():
+        return "it has no settings"
+    tasks = database.execute("SELECT * FROM tasks").fetchall()
+    if any(task["name"] is None or bytes in map(type, task) for task in tasks):
+        return "a task's name, error or record is not text"
+    return None
+
+
 def _names_a_super_journal(side: Path) -> bool:
     with side.open("rb") as opened:
         opened.seek(max(0, opened.seek(0, os.SEEK_END) - len(JOURNAL_MAGIC)))

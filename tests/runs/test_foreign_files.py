@@ -70,6 +70,23 @@ def test_code_in_the_schema_is_refused_by_readers_and_before_a_migration(tmp_pat
     assert (tmp_path / "run.sqlite").read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        "DELETE FROM run",
+        "DELETE FROM tasks",
+        "UPDATE attempts SET parent = 999",
+        "UPDATE tasks SET stopped = x'ff00'",
+        "PRAGMA user_version = -1",
+    ],
+)
+def test_rows_that_no_run_can_hold_give_a_message(tmp_path, script):
+    edit(sample(tmp_path, 6), script)
+    with pytest.raises(InputError, match=r"is damaged|not a kernelkiln run"):
+        for part in (None, "2"):
+            show.command(tmp_path, part)
+
+
 def test_a_run_that_sqlite_has_analysed_and_compacted_still_opens(tmp_path):
     before = open_run(sample(tmp_path, 1))
     open_to_write(tmp_path)
