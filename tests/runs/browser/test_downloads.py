@@ -21,7 +21,7 @@ def test_from_the_overview_to_a_task_a_kernel_and_its_downloads(view):
     page.locator(".tree .knot.won").click()
     expect(page.locator("h1")).to_have_text("softmax #8")
     expect(fact(page, "Over eager")).to_contain_text("2.02")
-    expect(fact(page, "Reproduce")).to_contain_text("kernelkiln eval RUN 8 --sanitize")
+    expect(fact(page, "Reproduce")).to_contain_text("kernelkiln eval RUN 8 --gpu H200 --sanitize")
     expect(page.locator(".code .kt").first).to_be_visible()
     for tab, words in (("Diff from #5", "+++ attempt-8/kernel.cu"), ("Prompt", "System"), ("Reply", "Idea:")):
         page.get_by_role("tab", name=tab).click()
