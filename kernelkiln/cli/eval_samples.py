@@ -1,7 +1,10 @@
 """`eval` of a folder of samples under KernelBench's file names."""
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from kernelkiln.cli.output import say, say_json
 from kernelkiln.errors import InputError
@@ -15,8 +18,14 @@ from kernelkiln.runs.tables import figure
 from kernelkiln.tasks.finder import task_name
 from kernelkiln.tasks.kernel_reader import read_kernel
 from kernelkiln.tasks.problems import TASKS_FOLDER, SampleFile, tasks_for
+from kernelkiln.tasks.task_reader import read_task
 
-Judge = Callable[[Sequence[tuple[Path, Kernel]]], Iterator[tuple[Verdict, Score | None]]]
+Pairs = Sequence[tuple[Path, Kernel]]
+Outcomes = Iterator[tuple[Verdict, Score | None]]
+
+
+class Judge(Protocol):
+    def __call__(self, pairs: Pairs, /, *, scores: bool) -> Outcomes: ...
 
 
 def evaluate_samples(
@@ -28,7 +37,9 @@ def evaluate_samples(
         raise InputError(f"{folder} holds samples and no tasks. Name those first: kernelkiln eval KERNELBENCH {folder}")
     tasks = tasks_for(samples, tasks_at or folder / TASKS_FOLDER)
     kernels = {sample: _read(sample.path) for sample in samples}
-    judged = judge([(tasks[sample.problem], own) for sample, own in kernels.items() if isinstance(own, Kernel)])
+    judged = _judged(
+        judge, [(tasks[sample.problem], own) for sample, own in kernels.items() if isinstance(own, Kernel)]
+    )
     entries: dict[Problem, dict[int, Entry]] = {problem: {} for problem in tasks}
     verdicts = []
     for (problem, number, path), kernel in kernels.items():
@@ -54,6 +65,19 @@ def entry_of(verdict: Verdict, score: Score | None, has_code: bool = True) -> En
 
 def task_error(entry: Entry) -> str | None:
     return entry.reason if entry.status == "bad_task" else None
+
+
+def _judged(judge: Judge, pairs: Pairs) -> Outcomes:
+    """A task that KernelBench's rules cannot score, such as one in float64, still gets its verdicts."""
+    scorable = {task: _can_be_scored(task) for task in {task for task, _ in pairs}}
+    for scores, alike in itertools.groupby(pairs, lambda pair: scorable[pair[0]]):
+        yield from judge(list(alike), scores=scores)
+
+
+def _can_be_scored(task: Path) -> bool:
+    with contextlib.suppress(InputError):  # its verdict will say what is wrong
+        return not read_task(task).why_not_for_kernelbench
+    return True
 
 
 def _read(path: Path) -> Kernel | Verdict:

@@ -4,7 +4,7 @@ import ast
 import functools
 import linecache
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 from unittest import mock
@@ -36,7 +36,18 @@ def load_task(task: Task, shape: Shape, device: torch.device) -> ModuleType:
     with device:
         exec(_compiled(task.source, repr(shape.sizes)), module.__dict__)
     _override_tf32(task)
+    if "get_init_inputs" in vars(module):
+        vars(module)["get_init_inputs"] = functools.partial(_init_inputs, module.get_init_inputs)
     return module
+
+
+def _init_inputs(get_init_inputs: Callable[[], object]) -> list[Any]:
+    """Unpacked, a dict would give its keys, a string its letters, a tensor its rows, and a set any order."""
+    values = get_init_inputs()
+    if not isinstance(values, list | tuple | range | Iterator):
+        wanted = "a list of the constructor's arguments in their order, or [] if there are none"
+        raise Refusal("bad_task", f"get_init_inputs() must return {wanted}, not a {type(values).__name__}.")
+    return list(values)
 
 
 def _override_tf32(task: Task) -> None:

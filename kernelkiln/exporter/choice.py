@@ -5,10 +5,24 @@ from dataclasses import dataclass
 
 from kernelkiln.errors import InputError
 from kernelkiln.exporter.sources import sizes_read_by_the_model
-from kernelkiln.records import Attempt, Cubins, Environment, Kernel, Shape, Task, TaskFacts, Verdict
+from kernelkiln.records import (
+    CUDA_FILE,
+    LAUNCHER_FILE,
+    Attempt,
+    Cubins,
+    Environment,
+    Kernel,
+    Shape,
+    Task,
+    TaskFacts,
+    Verdict,
+)
 from kernelkiln.runs import standing
 from kernelkiln.runs.run import Run, TaskRun
 from kernelkiln.runs.store import Store, run_file
+from kernelkiln.tasks.source import parse_source
+
+FILES_OF_FORM = {"native": {CUDA_FILE, LAUNCHER_FILE}, "module": {LAUNCHER_FILE}, "pybind": {CUDA_FILE}}
 
 
 @dataclass(frozen=True)
@@ -84,10 +98,25 @@ def _entry(run: Run, part: TaskRun, allow_slower: bool) -> Entry | str:
         assert attempt.kernel and attempt.verdict
         own = tuple(shapes[attempt.id])
         kernels.append(Shipped(attempt, attempt.kernel, attempt.verdict, part.provenance(attempt), own))
+    if damage := _damage(part.task, [shipped.kernel for shipped in kernels]):
+        return f"the run's copy of it is damaged. {damage}"
     entry = Entry(part, part.task, part.facts, run.environment, tuple(kernels), _cubins(run, kernels))
     if read := sizes_read_by_the_model(part.task.source, part.task.main_shape.sizes):
         return f"its Model reads {read[0]} from the top of its file, and it was judged with another value there."
     return entry
+
+
+def _damage(task: Task, kernels: Sequence[Kernel]) -> str | None:
+    """No judge passes such a task or kernel, but a run file can hold anything."""
+    try:
+        parse_source(task.source, "Its task")
+        for kernel in kernels:
+            if kernel.files.keys() != FILES_OF_FORM[kernel.form]:
+                return f"A {kernel.form} kernel has the files {sorted(kernel.files)}."
+            parse_source(kernel.files.get(LAUNCHER_FILE, ""), LAUNCHER_FILE)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _cubins(run: Run, kernels: Sequence[Shipped]) -> tuple[Cubins, ...]:

@@ -1,22 +1,24 @@
 """The files of an exported package."""
 
 import functools
-import keyword
+import hashlib
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import jinja2
 
+from kernelkiln.exporter import quoting
 from kernelkiln.exporter.carried import spec
 from kernelkiln.exporter.choice import Entry, Shipped
 from kernelkiln.exporter.imports import BORROWED, CARRIED, side_by_side, with_carried_runtime
+from kernelkiln.exporter.names import SUMMARY, parameter_name, unused
+from kernelkiln.exporter.operator_names import with_own_operators
 from kernelkiln.exporter.tables import folder_of
 from kernelkiln.records import LAUNCHER_FILE
 from kernelkiln.runs.tables import remarks, shape_rows
 
-SUMMARY = "CUDA kernels exported by kernelkiln"
 HERE = Path(__file__).parent
 RUNTIME = HERE.parent / "runtime"
 # What a task's module defines beside its function, and what that function's body reads.
@@ -44,7 +46,7 @@ class Operation:
     def parameters(self) -> list[str]:
         names: list[str] = []
         for name in (*self.spec.inputs, *self.spec.weights):
-            names.append(unused(re.sub(r"\W|^(?=\d)", "_", name), (*names, *FUNCTION_NAMES)))
+            names.append(parameter_name(name, (*names, *FUNCTION_NAMES)))
         return names
 
     @property
@@ -56,8 +58,13 @@ class Operation:
         return folder_of(self.entries, entry, shipped)
 
 
-def unused(name: str, taken: Collection[str]) -> str:
-    return unused(f"{name}_", taken) if name in taken or keyword.iskeyword(name) else name
+def as_bytes(content: str | bytes) -> bytes:
+    return content.encode() if isinstance(content, str) else content
+
+
+def digest_of(files: Files) -> str:
+    """Short, and the same only for the same files."""
+    return hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:12]
 
 
 def render(template: str, **values: object) -> str:
@@ -65,14 +72,17 @@ def render(template: str, **values: object) -> str:
 
 
 def project_files(package: str, operations: Sequence[Operation]) -> Files:
-    """Those beside the package's folder."""
+    """The package's folder, and the files beside it."""
+    files = within(package, package_files(operations))
     kernels = [shipped.kernel for own in operations for entry in own.entries for shipped in entry.kernels]
     texts = [*(own.entries[0].task.source for own in operations), *(k.files.get(LAUNCHER_FILE, "") for k in kernels)]
     needs = [name for name in EXTRA_PACKAGES if any(re.search(rf"(?m)^\s*(import|from) {name}\b", t) for t in texts)]
     needs += ["ninja", "setuptools"] * any(kernel.form != "native" for kernel in kernels)
-    return {
+    return files | {
         "README.md": render("README.md", package=package, operations=operations),
-        "pyproject.toml": render("pyproject.toml", package=package, needs=needs, summary=SUMMARY),
+        "pyproject.toml": render(
+            "pyproject.toml", package=package, needs=needs, summary=SUMMARY, digest=digest_of(files)
+        ),
     }
 
 
@@ -96,15 +106,15 @@ def _operation_files(operation: Operation) -> Files:
     files: Files = {
         "__init__.py": render("module.py", operation=operation),
         "verified.py": render("verified.py", spec=operation.spec),
-        "reference.py": operation.entries[0].task.source,
+        "reference.py": quoting.python_file(operation.entries[0].task.source),
         **operation.binaries,
     }
     for entry in operation.entries:
         for shipped in entry.kernels:
             folder = operation.folder_of(entry, shipped)
-            own = {Path(name).name: text for name, text in shipped.kernel.files.items()}
+            own = dict(shipped.kernel.files)
             if LAUNCHER_FILE in own:
-                own[LAUNCHER_FILE] = with_carried_runtime(own[LAUNCHER_FILE], bool(folder))
+                own[LAUNCHER_FILE] = with_carried_runtime(with_own_operators(shipped.kernel), bool(folder))
             files |= within(folder, own | ({"__init__.py": ""} if folder else {}))
     return files
 
@@ -140,8 +150,9 @@ def _templates() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     templates.filters |= {
-        "words": lambda text: re.sub(r"[^\w +.,:;'=%()/-]", " ", str(text)),
-        "code": lambda text: re.sub(r"[`\n|]", " ", str(text)),
+        "words": quoting.words,
+        "markdown": quoting.markdown,
+        "code": quoting.markdown_code,
         "described": _described,
         "repr": repr,
     }

@@ -1,10 +1,6 @@
 """An export from start to end."""
 
 import contextlib
-import importlib.metadata
-import keyword
-import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -12,7 +8,7 @@ from typing import Literal
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.evaluator import Evaluator, Refusal
 from kernelkiln.evaluator.building.builds import CUBINS
-from kernelkiln.exporter import contents, formats, writing
+from kernelkiln.exporter import contents, formats, names, writing
 from kernelkiln.exporter.choice import Entry, choose
 from kernelkiln.exporter.contents import Files, Operation
 from kernelkiln.exporter.samples import sample_files
@@ -25,9 +21,6 @@ from kernelkiln.runs.run import Run
 from kernelkiln.runs.store import open_run
 from kernelkiln.runs.tables import older_judge
 
-# A package of one of these names would hide what it needs.
-TAKEN_NAMES = {"torch", "cuda", "nvidia", "numpy", "triton", "kernelkiln", *sys.stdlib_module_names}
-PACKAGE_NAMES = ("refresh_weights", "set_strict")
 TILE_NOTE = (
     "is CUDA Tile C++, and carries its cubins. Where a call needs another, as on another architecture, "
     "that takes nvcc 13.3 or newer; without it the reference runs."
@@ -77,9 +70,10 @@ def export(
     runs = [own if isinstance(own, Run) else open_run(own) for own in given]
     named, folder = [tasks] if isinstance(tasks, str) else tasks, Path(out)
     wanted = [formats] if isinstance(formats, str) else formats
+    names.check_folder_name(folder)
     if all_samples:
         return _export_samples(runs, named, folder, wanted, overwrite)
-    job = _Job(folder, wanted, bool(named), progress)
+    job = _Job(folder, wanted, bool(named), progress, names.module_names(name for own in runs for name in own.tasks))
     entries, job.skipped = choose(runs, named, allow_slower)
     job.must_have(entries)
     writing.check_room(folder, ["README.md", "pyproject.toml", f"{job.package}/__init__.py"], overwrite)
@@ -92,7 +86,7 @@ def export(
             job.add(name, own, vetting)
         job.must_have(job.operations)
         files = job.files()
-        writing.check_room(folder, list(files), overwrite)
+        writing.check_room(folder, files, overwrite)
         if test:
             job.test()
     writing.write(folder, files, overwrite)
@@ -100,11 +94,11 @@ def export(
 
 
 def _export_samples(
-    runs: Sequence[Run], names: Sequence[str], folder: Path, wanted: Sequence[str], overwrite: bool
+    runs: Sequence[Run], tasks: Sequence[str], folder: Path, wanted: Sequence[str], overwrite: bool
 ) -> Export:
     if formats.known(wanted) != ["kernelbench"] or runs[1:]:
         raise InputError("--all writes one run's samples for KernelBench. Give --format kernelbench, and no --also.")
-    if not (found := sample_files(runs[0], names)).count:
+    if not (found := sample_files(runs[0], tasks)).count:
         raise InputError(" ".join(["Nothing was exported: there is no model-written sample.", *found.notes[:1]]))
     writing.write(folder, found.files, overwrite)
     written = {"formats": {"kernelbench": folder}, "notes": found.notes, "samples": found.count}
@@ -112,19 +106,20 @@ def _export_samples(
 
 
 class _Job:
-    def __init__(self, folder: Path, wanted: Sequence[str], is_named: bool, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        wanted: Sequence[str],
+        is_named: bool,
+        progress: Callable[[str], None],
+        modules: Mapping[str, str],
+    ) -> None:
         self._folder, self._formats, self._is_named, self._progress = folder, formats.known(wanted), is_named, progress
-        self.package = _identifier(folder.resolve().name, "kernels")
-        self.package += "_kernels" if self.package in TAKEN_NAMES else ""
+        self.package, self._modules = names.package_name(folder), modules
         self.evaluator: Evaluator | None = None
         self.operations: dict[str, Operation] = {}
         self.skipped: dict[str, str] = {}
         self._notes: list[str] = []
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            if importlib.metadata.metadata(self.package).get_all("Summary", [contents.SUMMARY]) != [contents.SUMMARY]:
-                self._notes.append(
-                    f"Installing it would replace another package named {self.package}. Consider another folder."
-                )
         self._tested: Literal["passed", "failed", "not_run"] = "not_run"
 
     def must_have(self, found: Mapping[str, object]) -> None:
@@ -143,8 +138,7 @@ class _Job:
         if not entries:
             return
         self._progress(f"{name}: building")
-        taken = (*PACKAGE_NAMES, *(operation.module for operation in self.operations.values()))
-        module = contents.unused(_identifier(name, "task"), taken)
+        module = self._modules[name]
         try:
             operation = Operation(module, entries, make_spec(module, entries, self._inspect(entries[0])))
         except CannotExport as error:
@@ -166,7 +160,6 @@ class _Job:
     def files(self) -> Files:
         operations = list(self.operations.values())
         files = contents.project_files(self.package, operations)
-        files |= contents.within(self.package, contents.package_files(operations))
         for name in self._formats:
             files |= contents.within(f"{formats.FOLDER}/{name}", formats.write(name, self.package, operations))
         return files
@@ -201,10 +194,14 @@ class _Job:
 
     def _inspect(self, entry: Entry) -> TaskFacts:
         """An older run's facts do not say whether the reference has side effects."""
-        with contextlib.suppress(Refusal, SetupError):
+        try:
             if self.evaluator:
                 task = entry.task.with_backward(False).model_copy(update={"ranges": {}})
                 return self.evaluator.inspect(task, with_neighbours=False)
+        except Refusal as refusal:
+            self._notes.append(f"{entry.task.name}: it is exported as the run found it, but is refused here. {refusal}")
+        except SetupError:
+            pass
         return entry.facts
 
     def _build(self, operation: Operation, entry: Entry) -> None:
@@ -237,8 +234,3 @@ class _Job:
             operation.notes.append(
                 "Its shapes follow its range in no simple way, so only the sampled sizes run the kernel."
             )
-
-
-def _identifier(name: str, prefix: str) -> str:
-    text = re.sub(r"[^a-z0-9_]+", "_", name.lower()).strip("_")
-    return text if text.isidentifier() and not keyword.iskeyword(text) else f"{prefix}_{text}".rstrip("_")

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kernelkiln.exporter.contents import Files
-from kernelkiln.exporter.formats import model_new
+from kernelkiln.exporter.one_file import model_new
+from kernelkiln.exporter.quoting import python_file
 from kernelkiln.records import LAUNCHER_FILE, TASK_MODULE, Attempt, Problem
 from kernelkiln.runs.run import Run, TaskRun
+from kernelkiln.tasks.formats.folder import settings_text
 from kernelkiln.tasks.problems import TASKS_FOLDER
 
 # KernelBench's levels start at 1.
@@ -30,7 +32,10 @@ def sample_files(run: Run, names: Sequence[str]) -> SampleFiles:
     for name in dict.fromkeys(names or run.tasks):
         part, problem = run.task(name), problems[name]
         title = re.sub(r"^(level\d+_)?\d+_", "", re.sub(r"[^A-Za-z0-9_]", "_", name))[:MAX_NAME]
-        found.files[f"{TASKS_FOLDER}/level{problem.level}/{problem.number}_{title}.py"] = part.task.source
+        stem = f"{TASKS_FOLDER}/level{problem.level}/{problem.number}_{title}"
+        found.files[f"{stem}.py"] = python_file(part.task.source)
+        if settings := settings_text(part.task):
+            found.files[f"{stem}.toml"] = settings
         if problem != part.problem:
             found.notes.append(f"{name}: it has no place in KernelBench, so it is level 0, problem {problem.number}.")
         for number, attempt in enumerate(attempt for attempt in part.attempts if attempt.origin == "model"):
@@ -63,6 +68,6 @@ def _text(part: TaskRun, attempt: Attempt) -> str:
     if kernel.form == "module" and TASK_MODULE not in own:
         return own
     try:
-        return model_new(part.task, kernel, attempt.id, part.provenance(attempt))
+        return model_new(part.task, kernel, attempt.id, part.provenance(attempt), guarded=False)
     except (SyntaxError, ValueError, RecursionError):
         return own  # which fails there as it does here

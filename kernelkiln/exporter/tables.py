@@ -10,7 +10,8 @@ from kernelkiln.exporter import sources
 from kernelkiln.exporter.carried import spec
 from kernelkiln.exporter.choice import Entry, Shipped
 from kernelkiln.exporter.ranges import NoPattern, generalise
-from kernelkiln.records import LAUNCHER_FILE, OWN_WEIGHT, Argument, Case, ShapeFacts, TaskFacts, TensorFacts
+from kernelkiln.exporter.state_changes import state_changes
+from kernelkiln.records import LAUNCHER_FILE, OWN_WEIGHT, Argument, Case, ShapeFacts, Task, TaskFacts, TensorFacts
 
 
 class CannotExport(Exception):
@@ -47,7 +48,7 @@ def make_spec(name: str, entries: Sequence[Entry], fresh: TaskFacts) -> spec.Spe
     cases: list[spec.Case] = []
     for entry in entries:
         cases += _cases(entry, main, len(kernels))
-        kernels += [_kernel(shipped, folder_of(entries, entry, shipped)) for shipped in entry.kernels]
+        kernels += [_kernel(entry.task, shipped, folder_of(entries, entry, shipped)) for shipped in entry.kernels]
     digests = [shipped.kernel.digest for entry in entries for shipped in entry.kernels]
     return spec.Spec(
         name=name,
@@ -56,7 +57,7 @@ def make_spec(name: str, entries: Sequence[Entry], fresh: TaskFacts) -> spec.Spe
         kinds=tuple(map(_kind, main.inputs)),
         weights=tuple(main.state),
         container=None if main.returns_tensor else fresh.shapes[task.main_shape.name].container,
-        sets_default_dtype="set_default_dtype" in task.source,
+        state_changes=state_changes(task.source, tf32=task.tf32),
         training=task.training,
         has_modes=has_modes,
         tolerance=spec.Tolerance(**dict(task.tolerance)) if task.tolerance else None,
@@ -66,7 +67,7 @@ def make_spec(name: str, entries: Sequence[Entry], fresh: TaskFacts) -> spec.Spe
     )
 
 
-def _kernel(shipped: Shipped, folder: str) -> spec.Kernel:
+def _kernel(task: Task, shipped: Shipped, folder: str) -> spec.Kernel:
     kernel, verdict = shipped.kernel, shipped.verdict
     has_extension = kernel.form == "pybind" or (
         kernel.form == "module" and "cpp_extension" in kernel.files[LAUNCHER_FILE]
@@ -75,6 +76,7 @@ def _kernel(shipped: Shipped, folder: str) -> spec.Kernel:
         folder=folder,
         form=kernel.form,
         alignment=verdict.alignment_bytes,
+        state_changes=state_changes(task.source, kernel.files.get(LAUNCHER_FILE, ""), tf32=task.tf32),
         keeps_state=sources.keeps_state(kernel),
         keeps_globals=sources.keeps_globals(kernel),
         follows_the_stream=verdict.follows_the_stream or not has_extension,
@@ -158,7 +160,10 @@ def _kind(given: Argument) -> spec.Kind:
 
 
 def _value(given: Argument) -> Any:
-    return _tensor(given.tensor) if given.tensor else spec.read_literal(str(given.literal), _Name)
+    try:
+        return _tensor(given.tensor) if given.tensor else spec.read_literal(str(given.literal), _Name)
+    except ValueError:
+        raise CannotExport(f"its input {given.name} is neither a tensor nor a literal.") from None
 
 
 def _tensor(facts: TensorFacts) -> spec.Tensor:

@@ -12,7 +12,7 @@ from typing import Literal
 
 from kernelkiln.errors import InputError
 from kernelkiln.tasks.formats import definition, folder, robust
-from kernelkiln.tasks.text import MAX_TEXT_BYTES, decode, suggest
+from kernelkiln.tasks.text import MAX_TEXT_BYTES, decode, files_meant_as, meant_name, suggest
 
 BUILTIN = Path(__file__).with_name("builtin")
 MAX_FILES_SEARCHED = 20_000
@@ -47,6 +47,11 @@ def content_of(file: Path) -> Content | None:
     return "kernelbench" if "get_inputs" in names else None
 
 
+def task_files(path: Path) -> list[Path]:
+    """Those that lie in the folder itself."""
+    return [file for file in sorted(path.glob("[!._]*")) if content_of(file) not in (None, "kernel")]
+
+
 def main_file(path: Path) -> Path | None:
     """The file with the reference, if `path` is one task and not a folder of them."""
     if not path.is_dir():
@@ -58,8 +63,9 @@ def main_file(path: Path) -> Path | None:
     tasks = [file for file, content in contents.items() if content not in (None, "kernel")]
     if len(tasks) != 1:
         return None
-    is_entry = "kernel" in contents.values() and contents[tasks[0]] == "kernelbench"
-    is_problem = (path / definition.WORKLOAD_FILE).is_file()
+    has_more = "kernel" in contents.values() or bool(files_meant_as(path / folder.SETTINGS_FILE))
+    is_entry = has_more and contents[tasks[0]] == "kernelbench"
+    is_problem = bool(files_meant_as(path / definition.WORKLOAD_FILE))
     return tasks[0] if is_entry or is_problem else None
 
 
@@ -68,6 +74,12 @@ def locate_task(name: str | Path) -> Path:
     path = Path(name)
     if path.name == robust.BACKWARD_CONFIG_FILE and path.with_name(robust.BACKWARD_FILE).is_file():
         return path.with_name(robust.BACKWARD_FILE)
+    if (meant := Path(meant_name(path.name))).suffix == ".toml" and path.is_file():
+        if meant.name == folder.SETTINGS_FILE and main_file(path.parent):
+            return path.parent
+        if owners := [file for file in task_files(path.parent) if file.stem.lower() == meant.stem]:
+            return owners[0]
+        raise InputError(f"{path} holds settings, and no one task beside it is theirs. Name the task's own file.")
     if main_file(path):
         return path.parent if path.name in FOLDER_FILES and main_file(path.parent) else path
     if str(name) in builtin_names():
@@ -127,7 +139,11 @@ def named_tasks(*paths: Path) -> dict[str, Path]:
 
 
 def _lacks_its_task_file(path: Path) -> bool:
-    return (path / folder.SETTINGS_FILE).is_file() and not main_file(path)
+    return (
+        path.is_dir()
+        and bool(files_meant_as(path / folder.SETTINGS_FILE))
+        and not (main_file(path) or task_files(path))
+    )
 
 
 def _is_task_file(path: Path, strict: bool) -> bool:

@@ -8,6 +8,7 @@ from kernelkiln.records import LAUNCHER_FILE, MAX_SHAPES, TASK_MODULE, Seed, Tas
 from kernelkiln.tasks.finder import BUILTIN, content_of, locate_task, main_file, task_name
 from kernelkiln.tasks.formats import definition, folder, robust
 from kernelkiln.tasks.kernel_reader import FILE_SUFFIXES, read_kernel, read_seed
+from kernelkiln.tasks.settings_file import refuse_settings, settings_file
 
 TILE_SEEDS = dict.fromkeys(("softmax", "softmax_wide"), Path(__file__).with_name("tile_seeds") / "softmax")
 
@@ -16,8 +17,11 @@ def read_task(name: str | Path) -> Task:
     path = locate_task(name)
     file = main_file(path) or path
     is_robust = content_of(file) == "robust" or file.name == robust.TASK_FILE
-    reader = definition if file.suffix.lower() == ".json" else robust if is_robust else folder
-    task: Task = reader.read(file, task_name(path))
+    if (is_definition := file.suffix.lower() == ".json") or is_robust:
+        refuse_settings(file)
+        task: Task = (definition if is_definition else robust).read(file, task_name(path))
+    else:
+        task = folder.read(file, task_name(path), settings_file(file))
     if len(task.forward_shapes) > MAX_SHAPES:
         raise InputError(f"{path} has {len(task.forward_shapes)} shapes, and the limit is {MAX_SHAPES}.")
     return task

@@ -1,10 +1,12 @@
 """Writes a new task folder."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
 from kernelkiln.errors import InputError
 from kernelkiln.tasks.formats.folder import SETTINGS_FILE, TASK_FILE
+from kernelkiln.tasks.text import files_meant_as
 
 TEMPLATE = Path(__file__).with_name("template")
 
@@ -14,8 +16,9 @@ def write_template(folder: Path) -> None:
 
 
 def refuse_to_overwrite(folder: Path) -> None:
-    for file in (folder / TASK_FILE, folder / SETTINGS_FILE):
-        if file.exists():
+    """A file of a near name counts, since it would no longer be read."""
+    for name in (TASK_FILE, SETTINGS_FILE):
+        for file in files_meant_as(folder / name):
             raise InputError(f"{file} exists, and is left as it is. Name a new folder.")
 
 
@@ -23,7 +26,11 @@ def write_task(folder: Path, files: Mapping[str, str]) -> None:
     refuse_to_overwrite(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name, text in files.items():
-            (folder / name).write_text(text, encoding="utf-8")
+        with contextlib.ExitStack() as undo:  # half a task would be in the way of the next try
+            for name, text in files.items():
+                with (folder / name).open("x", encoding="utf-8") as file:
+                    undo.callback((folder / name).unlink)
+                    file.write(text)
+            undo.pop_all()
     except OSError as error:
         raise InputError(f"Cannot write a task to {folder}: {error.strerror}.") from None

@@ -36,6 +36,9 @@ TOML_FIXES = (
     (r"=\s*\[?\s*(?!true|false)[A-Za-z./~]", "Put text in quotes."),
 )
 
+# What Notepad and other editors add to a name where the system hides its suffix.
+ADDED_SUFFIXES = re.compile(r"(?:\.py)?(\.\w+?)(?:\1|\.txt)*\s*$")
+
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
@@ -121,6 +124,42 @@ def json_values(text: str, path: Path) -> Iterator[tuple[int, object]]:
             raise InputError(f"{path}, line {line}: not valid JSON (a value is too long or too deep).") from None
         yield from ((line, entry) for entry in (value if isinstance(value, list) else [value]))
         line += text.count("\n", start.start(), position)
+
+
+def meant_name(name: str) -> str:
+    """In lower case, and without a suffix that was added by mistake, as in Task.toml.txt."""
+    return ADDED_SUFFIXES.sub(r"\1", name.strip().lower(), count=1)
+
+
+def files_meant_as(wanted: Path) -> list[Path]:
+    """That file if it is there, even as a broken link. Otherwise those beside it with the same `meant_name`."""
+    if os.path.lexists(wanted):
+        return [wanted]
+    meant = wanted.name.lower()
+    stem = meant.partition(".")[0]  # a quick test first, since a folder may hold thousands of tasks
+    return [
+        wanted.parent / name for name in names_in(wanted.parent) if stem in name.lower() and meant_name(name) == meant
+    ]
+
+
+def names_in(folder: Path) -> list[str]:
+    """Empty for a folder that is missing or cannot be listed."""
+    with contextlib.suppress(OSError):
+        return sorted(entry.name for entry in os.scandir(folder))
+    return []
+
+
+def saved_as(wanted: Path) -> Path:
+    """The one file that is meant as `wanted`, or else that path."""
+    first, *others = files_meant_as(wanted) or [wanted]
+    if others:
+        raise InputError(f"Both {first} and {others[0].name} could be meant as {wanted.name}. Remove one.")
+    return first
+
+
+def toml_string(text: str) -> str:
+    """JSON's escapes are TOML's too, but TOML also needs one for DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def beside(file: Path, name: str) -> Path:

@@ -3,9 +3,10 @@
 import json
 
 import pytest
-from samples import HOST_EXTENSION, LEAKY_SOURCE
+from samples import HOST_EXTENSION, LEAKY_SOURCE, reply_with, stand_in_kernel
 
 from kernelkiln import open_run
+from kernelkiln.tasks.task_reader import read_task
 
 RIGHT = HOST_EXTENSION.replace("END", "")
 ONLY_PYTORCH = "import torch\n\nclass ModelNew(torch.nn.Module):\n    def forward(self, x):\n        return x.clone()\n"
@@ -74,3 +75,21 @@ def test_a_folder_that_does_not_fit_its_tasks(command, checkout, tmp_path, names
 def test_a_folder_without_tasks_says_how_to_name_them(command, tmp_path):
     done = command("eval", write_samples(tmp_path / "s", "level_1_problem_1_sample_0"))
     assert done.status == 2 and "eval KERNELBENCH" in done.err
+
+
+def test_samples_are_judged_with_the_settings_of_their_run(command, machine, on_stand_in, endpoint, tmp_path):
+    machine(on_stand_in)
+    (tmp_path / "task.py").write_text(LEAKY_SOURCE)
+    (tmp_path / "task.toml").write_text("[shapes.main]\n[shapes.tall]\nsizes = { rows = 65 }\nweight = 0\n")
+    endpoint.script(reply_with(stand_in_kernel("return torch.where(x > 0, x, 0.1 * x) * (len(x) < 65)")))
+    asking = ["--model", "m", "--base-url", endpoint.url, "--attempts", 1, "--dtype", "float64"]
+    command("run", "task.py", "--out", "run", *asking)
+    (part,) = open_run(tmp_path / "run").tasks.values()
+    assert part.attempts[0].status == "incorrect"
+    assert command("export", "run", "--out", "all", "--format", "kernelbench", "--all").status == 0
+    (file,) = tmp_path.glob("all/tasks/level0/*.py")
+    assert read_task(file) == part.task.model_copy(update={"name": file.stem}) and part.task.dtype == "float64"
+
+    (tmp_path / "all/level_0_problem_1_sample_0_kernel.py").write_text(ONLY_PYTORCH)
+    done = command("eval", "all")
+    assert done.status == 1 and "sample_0_kernel.py: " in done.out and not done.err

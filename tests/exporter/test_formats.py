@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 from unittest import mock
@@ -102,3 +103,10 @@ def test_other_forms_are_written_with_the_names_that_they_rely_on(write, form):
 def test_an_unknown_format_is_refused_with_the_nearest(write):
     with pytest.raises(InputError, match=r"no format 'kernelbnch'.*kernelbench"):
         write(LEAKY, stand_in_kernel(), formats="kernelbnch")
+
+
+def test_the_kernels_format_lists_architectures_that_keep_no_gpu_out(write):
+    archs = pytest.importorskip("kernels._internals.archs")
+    metadata = write(LEAKY, kernel(), formats="kernels").formats["kernels"] / "build/torch-cuda/metadata.json"
+    listed = json.loads(metadata.read_text())["backend"]["archs"]
+    assert "9.0" in listed and all(archs._supports_cuda_capability(listed, own) for own in ((7, 5), (9, 0), (12, 0)))

@@ -205,7 +205,7 @@ def test_a_mistake_in_a_definition_is_named(tmp_path, change, lines, words):
 
 
 def test_settings_without_their_task_are_not_passed_over(tmp_path):
-    (path,) = named_tasks(write(tmp_path, {"mine/task.toml": "", "mine/tasks.py": LEAKY_SOURCE})).values()
+    (path,) = named_tasks(write(tmp_path, {"mine/task.toml": "", "mine/task.txt": LEAKY_SOURCE})).values()
     with pytest.raises(InputError, match=r"it has no task\.py"):
         read_task(path)
 

@@ -51,7 +51,7 @@ def construct(model_class: Any, spec: Spec, init: str, device: torch.device, cas
     """It leaves the caller's random streams and default type as they are."""
     args, kwargs = from_text(init)
     with contextlib.ExitStack() as stack, device:
-        if torch.get_default_dtype() != torch.float32 and not spec.sets_default_dtype:
+        if torch.get_default_dtype() != torch.float32:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float32)
         generators = [torch.default_generator]

@@ -17,7 +17,8 @@ WEIGHT_NOISE = 0.25
 class Example:
     def __init__(self, exported: Any, case: Case, sizes: dict[str, Any]) -> None:
         self.operation: Operation = exported._kiln
-        self.case, self._task = case, task_at(self.operation.task, sizes)
+        with self.operation.state.loading():
+            self.case, self._task = case, task_at(self.operation.task, sizes)
         self._cast = getattr(torch, case.cast) if case.cast else None
         with DEVICE:
             init = self._task["get_init_inputs"]()
@@ -31,7 +32,7 @@ class Example:
 
     def inputs(self) -> list[Any]:
         """Fresh ones."""
-        with DEVICE:
+        with DEVICE, self.operation.state.applied():
             values = self._task["get_inputs"]()
         return [self._placed(value) if isinstance(value, torch.Tensor) else value for value in values]
 

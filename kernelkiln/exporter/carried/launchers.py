@@ -8,7 +8,6 @@ import contextlib
 import functools
 import operator
 import sys
-import threading
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 from kernelkiln.exporter.carried import extensions, hardware
 from kernelkiln.exporter.carried.construction import WithoutInitialWeights, apart_from_the_caller, construct, task_at
 from kernelkiln.exporter.carried.fallback import Declined
+from kernelkiln.exporter.carried.global_state import GlobalState
 from kernelkiln.exporter.carried.spec import Case, Kernel, Spec
 from kernelkiln.runtime.holdings import holdings
 from kernelkiln.runtime.pybind import around
@@ -91,7 +91,8 @@ def _attributes(launcher: torch.nn.Module) -> list[object]:
 class Launchers:
     def __init__(self, spec: Spec, kernel: Kernel, reference: ModuleType) -> None:
         self.kernel, self.keeps_state = kernel, kernel.keeps_state
-        self.lock = threading.RLock()
+        self.state = GlobalState(*kernel.state_changes)
+        self.lock = self.state.lock
         """Held during a call that keeps state, since threads on one stream share its scratch space."""
         self._spec, self._reference = spec, reference
         self._home = Path(str(reference.__file__)).parent
@@ -151,10 +152,10 @@ class Launchers:
         skipping = WithoutInitialWeights()
         with apart_from_the_caller(), self._building():
             # Loading it anew sets apart what it keeps in its file's globals.
-            names = self._load() if self.kernel.keeps_globals else self._loaded
+            model_class = self._load() if self.kernel.keeps_globals else self._loaded
             cast = getattr(torch, case.cast) if case.cast else None
             with skipping if hardware.is_capturing() else contextlib.nullcontext():
-                launcher = construct(names["ModelNew"], self._spec, init, device, cast).requires_grad_(False)
+                launcher = construct(model_class, self._spec, init, device, cast).requires_grad_(False)
             lent, has_copies = self._lend(launcher, weights)
             has_its_own = len(lent) < len(set(map(id, holdings(launcher).values())))
             if has_its_own and skipping.left_a_tensor_undrawn:
@@ -191,20 +192,30 @@ class Launchers:
         return list(lent.values()), len(lent) < len(given)
 
     @functools.cached_property
-    def _loaded(self) -> dict[str, Any]:
+    def _loaded(self) -> Any:
         return self._load()
 
-    def _load(self) -> dict[str, Any]:
-        folder, form = self._home / self.kernel.folder, self.kernel.form
-        task = {} if form == "native" else task_at(self._reference, self._spec.load_sizes)
-        if form == "pybind":
-            return {"ModelNew": around(extensions.from_pybind_file(self._libraries, folder / "kernel.cu"), task)}
+    def _load(self) -> Any:
+        """Gives `ModelNew`. The judge runs the task's file before the launcher's and after it, so its settings win."""
         package = ".".join(filter(None, (self._reference.__package__, self.kernel.folder)))
+        run_task = functools.partial(task_at, self._reference, self._spec.load_sizes)
+        task_has_settings = bool(self._spec.state_changes.names)
+        with self.state.loading():
+            task = run_task() if self.kernel.form != "native" or task_has_settings else {}
+            model_class = self._run_file(package, {} if self.kernel.form == "native" else task)
+            if task_has_settings:
+                run_task()
+        return self.state.guard(model_class, f"{package}._model")
+
+    def _run_file(self, package: str, task: dict[str, Any]) -> Any:
+        folder = self._home / self.kernel.folder
+        if self.kernel.form == "pybind":
+            return around(extensions.from_pybind_file(self._libraries, folder / "kernel.cu"), task)
         module = sys.modules[f"{package}._model"] = ModuleType(f"{package}._model")
         vars(module).update({name: value for name, value in task.items() if name[:2] != "__"})
         module.__package__, module.__file__ = package, str(folder / "model.py")
         exec(_compiled(module.__file__), vars(module))
-        return vars(module)
+        return module.ModelNew
 
     def _building(self) -> contextlib.AbstractContextManager[None]:
         return extensions.intercepting(self._libraries) if self.kernel.form == "module" else contextlib.nullcontext()

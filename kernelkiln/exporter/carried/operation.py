@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from kernelkiln.exporter.carried import launchers
 from kernelkiln.exporter.carried.construction import from_text, with_defaults
 from kernelkiln.exporter.carried.fallback import Declined, fall_back, while_tracing
+from kernelkiln.exporter.carried.global_state import GlobalState
 from kernelkiln.exporter.carried.operators import Operators
 from kernelkiln.exporter.carried.reference import Reference
 from kernelkiln.exporter.carried.routes import Route
@@ -31,9 +32,9 @@ _jit_traces = torch._C._is_tracing
 
 
 class Operation:
-    def __init__(self, spec: Spec, reference: ModuleType) -> None:
-        self.spec, self.task, self.name = spec, reference, str(reference.__package__)
-        self.reference, self.table = Reference(spec, reference.Model), Table(spec, reference, self.name)
+    def __init__(self, spec: Spec, reference: ModuleType, state: GlobalState) -> None:
+        self.spec, self.task, self.name, self.state = spec, reference, str(reference.__package__), state
+        self.reference, self.table = Reference(spec, reference.Model, state.lock), Table(spec, reference, self.name)
         self.operators = Operators(self.table, self.reference, self.forward_route)
         self._routes = Routes()
         self._alignment = max(kernel.alignment for kernel in spec.kernels)

@@ -1,7 +1,6 @@
 """The task's PyTorch module as a function of its inputs and weights."""
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,11 +18,11 @@ AUTOGRAD_KEYS = (KEYS.AutogradFunctionality, KEYS.AutogradOther, KEYS.ADInplaceO
 
 
 class Reference:
-    def __init__(self, spec: Spec, model_class: Any) -> None:
+    def __init__(self, spec: Spec, model_class: Any, lock: contextlib.AbstractContextManager[object]) -> None:
         self._spec, self._class, self._count = spec, model_class, len(spec.inputs)
         self._modules: dict[str, torch.nn.Module] = {}
         # A call puts its weights into the module while it runs.
-        self._lock = threading.RLock()
+        self._lock = lock
         main = spec.cases[0]
         floating = [value.dtype for value in main.values if isinstance(value, Tensor) and "float" in value.dtype]
         self._uncast = getattr(torch, floating[-1]) if floating and not main.cast else None

@@ -104,7 +104,7 @@ class Route:
             own[place] = own[place].detach() if place < self._count else own[place]
         leaves = [own[place].requires_grad_() for place in self.case.gradients]
         try:
-            with under_autograd():
+            with under_autograd(), self.launchers.state.calling():
                 returned = as_outputs(launcher.forward(*own[: self._count]))
                 pairs = zip(seeds, returned, strict=True)
                 found = by_autograd(returned, [own if own is None else own.view_as(end) for own, end in pairs], leaves)

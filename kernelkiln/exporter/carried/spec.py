@@ -4,7 +4,7 @@ import ast
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal["tensor", "number", "text"]
 """How an argument crosses torch's dispatcher. Any other literal goes as its `repr`."""
@@ -31,11 +31,21 @@ class Tensor:
     """Its dimensions from the outermost in memory. It has no gaps."""
 
 
+class StateChanges(NamedTuple):
+    """The global settings that some code may change, as `GlobalState` takes them."""
+
+    names: tuple[str, ...] = ()
+    in_calls: tuple[str, ...] = ()
+    tf32: bool | None = None
+
+
 @dataclass(frozen=True)
 class Kernel:
     folder: str
     form: str
     alignment: int
+    state_changes: StateChanges
+    """By its launcher and its task."""
     keeps_state: bool
     keeps_globals: bool = False
     """Some of that state may lie outside the instance."""
@@ -98,7 +108,7 @@ class Spec:
     weights: tuple[str, ...]
     container: str | None
     """The name of the type that holds the outputs; None for a lone tensor."""
-    sets_default_dtype: bool
+    state_changes: StateChanges
     training: bool
     has_modes: bool
     tolerance: Tolerance | None

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import json
 import re
 import sys
 import textwrap
@@ -23,7 +22,7 @@ from kernelkiln.tasks.capture.tracing import traced_body
 from kernelkiln.tasks.formats.folder import SETTINGS_FILE, TASK_FILE
 from kernelkiln.tasks.source import unused_name
 from kernelkiln.tasks.task_writer import refuse_to_overwrite, write_task
-from kernelkiln.tasks.text import MAX_TEXT_BYTES
+from kernelkiln.tasks.text import MAX_TEXT_BYTES, toml_string
 
 
 @dataclass
@@ -54,7 +53,7 @@ class _Draft:
         return "\n\n\n".join(filter(None, parts))
 
     def settings(self, description: str) -> str:
-        lines = [f"description = {json.dumps(' '.join(description.split()), ensure_ascii=False)}"]
+        lines = [f"description = {toml_string(' '.join(description.split()))}"]
         lines += [f'dtype = "{str(self.dtype).removeprefix("torch.")}"'] if self.dtype else []
         sizes = ", ".join(f"{name} = {size}" for size, name in self.sizes.items())
         return "\n".join([*lines, "", "[shapes.example]", f"sizes = {{ {sizes} }}", ""])
@@ -113,6 +112,9 @@ def _are_usable(reference: object, inputs: object, init_inputs: object) -> None:
         raise InputError("example_inputs must be a tensor, or a list of arguments with a tensor among them.")
     if init_inputs is not None and not isinstance(reference, torch.nn.Module):
         raise InputError("init_inputs are for a module's constructor, and this is a function.")
+    if not isinstance(init_inputs, list | tuple | None):
+        kind = type(init_inputs).__name__
+        raise InputError(f"init_inputs must be a list of the constructor's arguments in their order, not a {kind}.")
     for place, value in enumerate(inputs, start=1):
         is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta
         if not (is_dense or _is_literal(value)):
