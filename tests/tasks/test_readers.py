@@ -37,7 +37,7 @@ def test_a_folder_by_any_of_its_names(folder):
     [
         ('descripton = "x"', "unknown key descripton. Did you mean description?"),
         ("[shapes.a]\nsizes = { row = 1 }", "sets row, which task.py does not define. Did you mean rows?"),
-        ("[shapes.a]\nrows = 1", "unknown key shapes.a.rows. Choose from: sizes, weight"),
+        ("[shapes.a]\nrows = 1", "unknown key shapes.a.rows. Choose from: literals, sizes, weight"),
         ("[shapes.a]\nsizes = { rows = 1.5 }", "shapes.a.sizes.rows: Input should be a valid integer"),
         ("[shapes.a]\nweight = 0", "nothing would be timed"),
         ('[domains]\nx = "plus"', "domains.x: Input should be 'real'"),
