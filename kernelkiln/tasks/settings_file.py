@@ -27,7 +27,7 @@ def settings_file(file: Path) -> Path | None:
     """Of a task in KernelBench's format: NAME.toml for NAME.py, or the task.toml of the only task in a folder."""
     own = file.with_suffix(".toml")
     found = [path for path in files_meant_as(own) if not _is_for_a_run(path)]
-    shared = [] if own.name.lower() == SETTINGS_FILE else _unclaimed(file.with_name(SETTINGS_FILE))
+    shared = [] if own.name.lower() == SETTINGS_FILE else _unclaimed(SETTINGS_FILE, file)
     tasks = task_files(file.parent) if shared else []
     if len(tasks) > 1 and not found:
         raise InputError(
@@ -48,22 +48,18 @@ def settings_file(file: Path) -> Path | None:
 def refuse_settings(file: Path) -> None:
     """For a task in a format that has its own way to give shapes."""
     for name in (SETTINGS_FILE, f"{file.stem}.toml"):
-        for found in _unclaimed(file.with_name(name)):
+        for found in _unclaimed(name, file):
             raise InputError(
                 f"{found} would have no effect, since {file.name} is in a format that takes no such settings. "
                 f"Remove it, or write the task as a {TASK_FILE}."
             )
 
 
-def _unclaimed(wanted: Path) -> list[Path]:
-    """The files meant as `wanted`, unless they are a run's, or a task of that name lies beside them."""
-    found = [path for path in files_meant_as(wanted) if not _is_for_a_run(path)]
-    return [] if found and _has_its_task(wanted) else found
-
-
-def _has_its_task(path: Path) -> bool:
-    name = Path(meant_name(path.name)).stem
-    return any(own.suffix == ".py" and own.stem.lower() == name for own in task_files(path.parent))
+def _unclaimed(name: str, file: Path) -> list[Path]:
+    """The files beside `file` that are meant as `name`, unless they are a run's or another task's."""
+    found = [path for path in files_meant_as(file.with_name(name)) if not _is_for_a_run(path)]
+    others = (own for own in task_files(file.parent) if own != file) if found else ()
+    return [] if any(own.name.lower() == f"{Path(name).stem.lower()}.py" for own in others) else found
 
 
 def _strays(file: Path) -> Iterator[Path]:

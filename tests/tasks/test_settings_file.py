@@ -58,7 +58,7 @@ def test_a_near_name_is_read_by_every_way_to_the_task(folder_with, task, toml):
             )
         ),
         (["a.py", "b.py", "a.yml"], "a.yml looks like"),
-        (["func_forward.py", "task.toml"], "would have no effect"),
+        *((["func_forward.py", name], "would have no effect") for name in ("task.toml", "func_forward.toml")),
         (["task.py", "task.toml/inner"], "task.toml: Is a directory"),
     ],
 )
