@@ -98,15 +98,17 @@ def _row(task: TaskStatus, status: Status, unconfirmed: str) -> Row:
         "of limit": share(task.share_of_limit),
         "spent" if status.spent.money else "tokens": _spent(task.spent, status),
         "left": "" if task.seconds_left is None else f"~{duration(task.seconds_left)}",
-        "waits for": task.waits_for,
+        "waits for": task.waits_for + f" (~{task.streamed_tokens:,} tokens so far)" * bool(task.streamed_tokens),
     }
 
 
 def _footer(status: Status) -> str:
+    streamed = sum(task.streamed_tokens for task in status.tasks)
     facts = [
         f"{sum(task.is_active for task in status.tasks)} of {counted(len(status.tasks), 'task')} at work",
         "recorded replies" * status.is_recorded,
-        status.spent.attempts and f"spent {_spent(status.spent, status)}" + " tokens" * (not status.spent.money),
+        streamed and f"receiving ~{streamed:,} tokens",
+        status.spent.tokens and f"spent {_spent(status.spent, status)}" + " tokens" * (not status.spent.money),
         f"{duration(status.seconds)} so far",
         status.seconds_left is not None and f"about {duration(status.seconds_left)} left",
     ]
@@ -115,7 +117,7 @@ def _footer(status: Status) -> str:
 
 def _spent(charge: Charge, status: Status) -> str:
     """Tokens, where there are no prices."""
-    if not charge.attempts:
+    if not charge.tokens:
         return ""
     return "~" * status.is_estimated + (amount(charge.money) if status.spent.money else f"{charge.tokens:,}")
 

@@ -24,6 +24,14 @@ def command(
     ] = None,
     model: Annotated[str | None, Option(metavar="NAME", help="The model, or 'recorded' to play back replies.")] = None,
     base_url: Annotated[str | None, Option(metavar="URL", help="The endpoint. Default: OPENAI_BASE_URL.")] = None,
+    model_command: Annotated[
+        str | None,
+        Option("--command", metavar="COMMAND", help="A model that reads the prompt on stdin and prints the reply."),
+    ] = None,
+    api: Annotated[str | None, Option(metavar="NAME", help="The endpoint's: chat (the default) or responses.")] = None,
+    stream: Annotated[
+        bool | None, Option("--stream/--no-stream", help="Receive replies as they are written (the default), or whole.")
+    ] = None,
     attempts: Annotated[int | None, Option(metavar="N", help=f"Replies a task. Default: {DEFAULTS.attempts}.")] = None,
     seed: Annotated[list[Path] | None, Option(metavar="KERNEL", help="A kernel to start from and to beat.")] = None,
     batch: Annotated[bool, Option("--batch", help="Write requests.jsonl rather than call an endpoint.")] = False,
@@ -82,6 +90,9 @@ def command(
     options = {
         "model": model,
         "base_url": base_url,
+        "command": model_command,
+        "api": api,
+        "stream": stream,
         "attempts": attempts,
         "batch": batch or None,
         "width": width,

@@ -10,6 +10,7 @@ from kernelkiln.pipeline.asker import Asker
 from kernelkiln.pipeline.clock import Clock
 from kernelkiln.pipeline.dispatcher import Dispatcher
 from kernelkiln.pipeline.purse import Charge, Purse
+from kernelkiln.pipeline.replies.courier import Courier
 from kernelkiln.pipeline.search.tree import Tree
 from kernelkiln.records import RECORDED_MODEL, Settings
 from kernelkiln.runs import standing
@@ -40,6 +41,8 @@ class TaskStatus(NamedTuple):
     is_active: bool
     """This command has work for it."""
     seconds_left: float | None
+    streamed_tokens: int = 0
+    """About how much has come of the replies that are still arriving."""
 
 
 class Status(NamedTuple):
@@ -65,10 +68,11 @@ class Lookout:
         agenda: Agenda,
         dispatcher: Dispatcher,
         asker: Asker,
+        courier: Courier,
         purse: Purse,
         clock: Clock,
     ) -> None:
-        self._watch, self._settings, self._agenda = watch, settings, agenda
+        self._watch, self._settings, self._agenda, self._courier = watch, settings, agenda, courier
         self._dispatcher, self._asker, self._purse, self._clock = dispatcher, asker, purse, clock
         self._began, self._reported, self._spent_before = time.monotonic(), -math.inf, purse.spent
         self._replies_before: dict[Tree, int] = {}
@@ -112,6 +116,7 @@ class Lookout:
             waits_for=busy or self._left_with(tree),
             is_active=bool(busy),
             seconds_left=seconds_left(wanted - replies, done, searched, limit) if is_asking else None,
+            streamed_tokens=self._courier.streamed_tokens(tree.name),
         )
 
     def _replies(self, tree: Tree) -> int:

@@ -26,6 +26,7 @@ from kernelkiln.pipeline.search.drafts import Drafter
 from kernelkiln.pipeline.search.similar import Shelf
 from kernelkiln.pipeline.search.tree import Tree
 from kernelkiln.pipeline.stops import Stop, stops_posted_to
+from kernelkiln.records import Reply
 from kernelkiln.runs.store import Store
 
 IDLE_SECONDS = 1.0
@@ -52,17 +53,18 @@ class Loop:
         for name in store.task_names:
             self._trees[name] = Tree(store, part := store.read_task(name), settings)
             for attempt in part.attempts:
-                purse.pay(attempt)
+                purse.count_earlier(attempt)
         gpu = environment.gpu if environment else machine.gpu
         drafter = Drafter(settings, gpu, None if settings.cold else Shelf(self._trees, store.examples, gpu.name))
         composer, agenda = Composer(settings, drafter), Agenda(settings, machine, chosen.confirm, chosen.judges)
         self._is_batch = settings.batch
-        self._courier = Courier(chosen.addresses, self._inbox.put)
+        self._courier = Courier(chosen.routes, self._inbox.put)
+        self._routes = chosen.routes
         self._dispatcher = Dispatcher(pool, agenda, news, self._inbox.put, len(machine.notes))
         waits_for_gpu = chosen.judges and bool(environment and not machine.environment)
         self._asker = Asker(settings, agenda, composer, purse, news, waits_for_gpu)
         self._outbox = Outbox(settings, self._courier, self._asker, composer, purse, news)
-        self._lookout = Lookout(watch, settings, agenda, self._dispatcher, self._asker, purse, clock)
+        self._lookout = Lookout(watch, settings, agenda, self._dispatcher, self._asker, self._courier, purse, clock)
 
     def work(self, tasks: Collection[str], too_long: Collection[int] = ()) -> None:
         """Does all that this machine can for the named tasks. A failure is raised once the rest is done."""
@@ -102,6 +104,8 @@ class Loop:
                 if isinstance(event, Delivery):
                     touched[tree := self._trees[event.attempt.task]] = None
                     self._outbox.receive(tree, event)
+                    if isinstance(event.outcome, Reply) and (found := self._routes.note_answer(event.model)):
+                        self._store.set_settings(self._store.settings.model_copy(update={"destination": found}))
                 elif isinstance(event, str):
                     self._news.add(event)
         finished = [event for event in events if isinstance(event, Finished) and not event.future.exception()]

@@ -1,17 +1,23 @@
 """A run's open requests, on their way to an endpoint and back."""
 
 import math
+from collections import Counter
 from collections.abc import Collection
 
-from kernelkiln.errors import KilnError
+from kernelkiln.errors import KilnError, SetupError
 from kernelkiln.pipeline.asker import Asker
 from kernelkiln.pipeline.news import News
-from kernelkiln.pipeline.purse import Purse
-from kernelkiln.pipeline.replies.chat import TooLong
+from kernelkiln.pipeline.purse import Purse, tokens_used
 from kernelkiln.pipeline.replies.courier import Courier, Delivery
+from kernelkiln.pipeline.replies.failures import BrokenOff, TooLong
+from kernelkiln.pipeline.replies.retries import TRIES
 from kernelkiln.pipeline.search.composer import Composer
 from kernelkiln.pipeline.search.tree import Tree
-from kernelkiln.records import RECORDED_MODEL, Attempt, Model, Prompt, Reply, Settings
+from kernelkiln.prompts.render import count_tokens
+from kernelkiln.records import RECORDED_MODEL, Attempt, BrokenTry, Model, Prompt, Reply, Settings
+
+# A reply that broke off is asked for again at once. Each further break adds this much to the pause.
+PAUSE_SECONDS = 5
 
 
 class Outbox:
@@ -25,6 +31,7 @@ class Outbox:
         self._sends = not settings.batch and settings.roster[0].name not in (None, RECORDED_MODEL)
         self._capacity = sum(model.concurrency for model in settings.roster)
         self._unsent: dict[int, tuple[Tree, Model]] = {}
+        self._breaks: Counter[int] = Counter()
         self.failure: Exception | None = None
 
     @property
@@ -67,7 +74,7 @@ class Outbox:
             if not self._affords(number, attempt.prompt, model):
                 continue
             try:
-                self._courier.send(attempt, model)
+                self._courier.send(attempt, model, PAUSE_SECONDS * max(0, self._breaks[number] - 1))
             except KilnError as error:
                 self.failure = error
                 continue
@@ -83,9 +90,33 @@ class Outbox:
         elif isinstance(outcome, TooLong):
             if shorter := self._asker.shorten(tree, attempt, delivery.model, str(outcome)):
                 self.add(tree, shorter)
-        elif not self.failure:
-            self.failure = outcome
-            self._news.add(f"{delivery.model.name} failed, so no more requests are sent. {outcome}")
+        elif isinstance(outcome, BrokenOff):
+            self._try_again(tree, attempt, delivery.model, outcome)
+        else:
+            self._fail(delivery.model, outcome)
+
+    def _try_again(self, tree: Tree, attempt: Attempt, model: Model, error: BrokenOff) -> None:
+        """The broken try is paid for first, so the next one goes only if the budget still has room."""
+        assert attempt.prompt
+        sent, came = tokens_used(attempt.prompt, error.partial, model)
+        came = max(came, count_tokens(error.partial.text))  # the server's count may be from the stream's start
+        cost = model.prices.of(sent, came) if model.prices else None
+        broken = BrokenTry(prompt_tokens=sent, completion_tokens=came, cost=cost)
+        prompt = attempt.prompt.model_copy(update={"broken_tries": (*attempt.prompt.broken_tries, broken)})
+        self._purse.pay_for_broken(tree.update(attempt.id, prompt=prompt), broken)
+        self._breaks[attempt.id] += 1
+        self._news.of_attempt(attempt, f"the reply broke off after about {came:,} tokens. {error}")
+        if self._breaks[attempt.id] >= TRIES:
+            self._fail(model, SetupError(f"The reply to attempt {attempt.id} broke off {TRIES} times. {error}"))
+            return
+        self._unsent[attempt.id] = (tree, model)
+        if not self._affords(attempt.id, prompt, model):
+            self._news.of_attempt(attempt, f"its request waits, since {self._asker.shortfall}")
+
+    def _fail(self, model: Model, error: Exception) -> None:
+        if not self.failure:
+            self.failure = error
+            self._news.add(f"{model.name} failed, so no more requests are sent. {error}")
 
     def _affords(self, number: int, prompt: Prompt, model: Model) -> bool:
         if not self._purse.holds(number):

@@ -58,7 +58,7 @@ def _first_prompt(request: Request, unusable: dict[str, str]) -> tuple[str, Prom
 def _shortfall(request: Request, first: Prompt) -> str | None:
     purse = Purse(request.settings)
     for attempt in request.earlier.attempts if request.earlier else ():
-        purse.pay(attempt)
+        purse.count_earlier(attempt)
     return purse.shortfall(purse.expected(first, request.settings.roster[0]))
 
 

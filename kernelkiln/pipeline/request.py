@@ -176,6 +176,6 @@ def has_replies(request: Request) -> None:
                 )
     elif not (settings.model or settings.models or settings.batch) and settings.attempts:
         raise InputError(
-            "Say where replies come from: --model NAME for an endpoint, --batch for batch files, "
-            f"or --model {RECORDED_MODEL} to play back the replies that ship with some built-in tasks."
+            "Say where replies come from: --model NAME for an endpoint, --command for a program, --batch for batch "
+            f"files, or --model {RECORDED_MODEL} to play back the replies that ship with some built-in tasks."
         )

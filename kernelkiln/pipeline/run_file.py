@@ -1,25 +1,34 @@
 """A run's settings, from its arguments, a run.toml and what it remembers. Each of these wins over the next."""
 
 import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
 
 from kernelkiln.errors import InputError
 from kernelkiln.pipeline.protocol import protocol_defaults
+from kernelkiln.pipeline.replies.command import Program
+from kernelkiln.pipeline.replies.destinations import next_destination
+from kernelkiln.pipeline.replies.providers import checked_address
+from kernelkiln.pipeline.replies.routes import Access, Routes
 from kernelkiln.prompts.render import Prompter, read_templates
-from kernelkiln.records import Model, Settings
+from kernelkiln.records import Model, Record, Settings
 from kernelkiln.tasks.text import beside, read_toml, validate
 
 MODEL_VARIABLE = "KERNELKILN_MODEL"
 # They describe one model, so they do not pass to the next.
-MODELS_OWN = ("prices", "context_tokens", "extra_body")
+MODELS_OWN = ("prices", "context_tokens", "extra_body", "api")
 # What the run's results rest on stays, even when it is taken out of the file.
 STAYING = {"cold", "dtype", "scale", "backward", "protocol"}
 COMMANDS_OWN = ("out", "seed", "seeds", "replies", "max_minutes", "dry_run")
+# The run works these out, and no user sets them.
+RUNS_OWN = ("from_file", "destination")
+WAYS_TO_A_MODEL = ("base_url", "command")
+SHELL_OPERATORS = ("|", "||", "&&", ";", "<", ">", ">>", "2>", "2>&1")
 MAX_SHOWN = 60
 
 
@@ -34,16 +43,36 @@ def _numbers(given: object) -> object:
     return given.replace(",", " ").split() if isinstance(given, str) else _names(given)
 
 
-class _ModelEntry(Model):
+def _arguments(given: object) -> object:
+    """Text is split into words by a shell's rules for quotes, and nothing in it is expanded."""
+    words = shlex.split(given) if isinstance(given, str) else _names(given)
+    assert isinstance(words, list)
+    if isinstance(given, str) and (operator := next((word for word in words if word in SHELL_OPERATORS), None)):
+        raise ValueError(f"no shell runs it, so {operator} would not work. Put the command in a script")
+    if not (words and words[0]) or any("\0" in str(word) for word in words):
+        raise ValueError('it needs a program and its arguments, as in "python ask.py"')
+    return words
+
+
+class _WayToAModel(Record):
+    base_url: Annotated[str, AfterValidator(checked_address)] | None = None
+    command: Annotated[list[str], BeforeValidator(_arguments)] | None = None
+
+    @model_validator(mode="after")
+    def _is_one_way(self) -> Self:
+        if self.base_url and self.command:
+            raise ValueError("give either base_url or command, not both")
+        return self
+
+
+class _ModelEntry(Model, _WayToAModel):
     name: str = Field(min_length=1)
-    base_url: str | None = None
 
 
-class _RunFile(Settings):
+class _RunFile(Settings, _WayToAModel):
     """The settings, and what is for this command alone."""
 
     tasks: Annotated[list[str], BeforeValidator(_names)] = []
-    base_url: str | None = None
     devices: Annotated[list[int], BeforeValidator(_numbers)] = []
     confirm: bool = True
     until: Literal["replied", "judged"] = "judged"
@@ -58,8 +87,7 @@ class Chosen:
     given: frozenset[str]
     tasks: list[str]
     """As a run.toml writes them."""
-    addresses: dict[str | None, str]
-    """Each model's own, and under None the run's."""
+    routes: Routes
     devices: list[int]
     learn_from: list[Path]
     confirm: bool
@@ -74,13 +102,17 @@ def choose_settings(
     """An option of None is unset. `has_asked` says whether the run holds any request."""
     listed = _read(read_toml(file), file) if file else {}
     own = _read({key: value for key, value in options.items() if value is not None}, None)
+    if own.keys() & WAYS_TO_A_MODEL:
+        listed = {key: value for key, value in listed.items() if key not in WAYS_TO_A_MODEL}
     given = _override(listed, own)
     if listed.get("hints") and own.get("hints"):
         given["hints"] = listed["hints"] | own["hints"]
-    addresses = {None: given.pop("base_url", None)}
+    shared, by_model = _take_access(given), {}
     for model in given.get("models", ()):
-        if address := model.pop("base_url", None):
-            addresses[model["name"]], model["has_own_address"] = address, True
+        by_model[model["name"]] = access = _take_access(model)
+        if access.base_url or access.program:
+            model["has_own_address"] = True
+    extra_bodies = [found["extra_body"] for found in (given, *given.get("models", ())) if "extra_body" in found]
     tasks, devices, learn_from = (given.pop(key, []) for key in ("tasks", "devices", "learn_from"))
     confirm, until, ray = given.pop("confirm", True), given.pop("until", None), given.pop("ray", None)
     if ray and devices:
@@ -96,11 +128,14 @@ def choose_settings(
     values |= protocol_defaults(given, values, has_asked)
     settings = validate(Settings, _override(values, given), "options")
     _is_workable(settings)
+    if shared.program and all(model.has_own_address for model in settings.roster):
+        raise InputError("No model would use the command, since each has its own. Give it another name with --model.")
+    destination = next_destination(settings, shared.base_url, bool(shared.program), earlier if has_asked else None)
     return Chosen(
-        settings,
+        settings.model_copy(update={"destination": destination}),
         frozenset(given),
         tasks,
-        {name: address for name, address in addresses.items() if address},
+        Routes(shared, by_model, extra_bodies, destination),
         devices,
         list(map(Path, learn_from)),
         confirm,
@@ -116,7 +151,7 @@ def changes(before: Settings, after: Settings) -> list[str]:
     old, new = (settings.model_dump(mode="json", exclude_none=True) for settings in (before, after))
     found = []
     for key in Settings.model_fields:
-        if old.get(key) != new.get(key) and key != "from_file":
+        if old.get(key) != new.get(key) and key not in RUNS_OWN:
             was, now = shown(old.get(key)), shown(new.get(key))
             found.append(key if len(was + now) > MAX_SHOWN or key == "extra_body" else f"{key} from {was} to {now}")
     return found
@@ -128,6 +163,8 @@ def _read(values: dict[str, Any], file: Path | None) -> dict[str, Any]:
 
     for key in (key for key in COMMANDS_OWN if file and key in values):
         raise InputError(f"{file}: {key} is an option of the command, and does not go in the file.")
+    for key in (key for key in RUNS_OWN if key in values):
+        raise InputError(f"{file or 'options'}: {key} is kept by the run itself, and cannot be set.")
     if isinstance(folder := values.get("templates"), str | Path):
         values["templates"] = read_templates(path(folder)) if folder else {}
     if isinstance(hints := values.get("hints"), str | list | tuple):
@@ -137,7 +174,16 @@ def _read(values: dict[str, Any], file: Path | None) -> dict[str, Any]:
     if isinstance(models := values.get("models"), list | tuple):
         values["models"] = [{"name": model} if isinstance(model, str) else model for model in models]
     found = validate(_RunFile, values, file or "options").model_dump(exclude_unset=True)
+    if found.get("command") and not found.keys() & {"model", "models"}:
+        found["model"] = Path(found["command"][0]).name
+    for entry in (entry for entry in (found, *found.get("models", ())) if entry.get("command")):
+        entry["command"] = Program(tuple(entry["command"]), file.parent if file else Path())
     return found | ({"learn_from": list(map(path, found["learn_from"]))} if "learn_from" in found else {})
+
+
+def _take_access(entry: dict[str, Any]) -> Access:
+    """Takes out what a run must not store."""
+    return Access(entry.pop("base_url", None), entry.pop("command", None), entry.get("key_variable"))
 
 
 def _override(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

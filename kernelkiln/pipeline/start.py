@@ -16,7 +16,8 @@ from kernelkiln.pipeline.clock import Clock
 from kernelkiln.pipeline.lookout import Watch
 from kernelkiln.pipeline.loop import Loop
 from kernelkiln.pipeline.news import News, Progress
-from kernelkiln.pipeline.replies.batch import import_results, read_results, write_requests
+from kernelkiln.pipeline.replies.batch import import_results, read_results
+from kernelkiln.pipeline.replies.request_files import write_requests
 from kernelkiln.pipeline.request import Request, has_replies, read_request
 from kernelkiln.pipeline.run_file import changes
 from kernelkiln.prompts.render import is_named
@@ -35,6 +36,7 @@ def run(
     *,
     model: str | None = None,
     base_url: str | None = None,
+    command: str | Sequence[str | Path] | None = None,
     attempts: int | None = None,
     seeds: Paths = (),
     batch: bool = False,
@@ -60,6 +62,7 @@ def run(
     options = {
         "model": model,
         "base_url": base_url,
+        "command": command,
         "attempts": attempts,
         "batch": batch or None,
         "width": width,
@@ -96,8 +99,8 @@ def advance(
         raise InputError(f"There is no run at {folder} to import replies into.")
     request = read_request(_listed(tasks), _listed(seeds), {**options, **({"batch": True} if files else {})}, folder)
     has_replies(request)
-    results = [(path, read_results(path, request.settings.roster)) for path in files]
     chosen = request.chosen
+    results = [(path, read_results(path, chosen.routes.secrets)) for path in files]
     devices = choose_devices(chosen.devices) if chosen.judges and not chosen.ray else WITHOUT_GPU
     open_pool = open_pool or (_cluster_at(chosen.ray) if chosen.judges and chosen.ray else LocalPool)
 
@@ -107,7 +110,7 @@ def advance(
             _store_request(store, request, news)
             _price_earlier_replies(store, request)
             for path, found in results:
-                too_long |= (imported := import_results(store, found, path)).too_long
+                too_long |= (imported := import_results(store, found, path, chosen.routes.secrets)).too_long
                 news.add(*imported.notes)
         request, results = dataclasses.replace(request, earlier=None), []  # both can be large
         news.publish()
@@ -125,9 +128,9 @@ def advance(
             progress(clock.last_words)
         except BaseException:
             with contextlib.suppress(KilnError):  # the first failure says more
-                write_requests(store)
+                write_requests(store, chosen.routes)
             raise
-        write_requests(store)
+        write_requests(store, chosen.routes)
 
 
 def _cluster_at(address: str) -> OpenPool:

@@ -1,6 +1,6 @@
 """The types that every part shares. They are stored in runs as JSON, so a new field needs a default."""
 
-from kernelkiln.records.attempts import Attempt, Example, Intent, Prompt, Reply
+from kernelkiln.records.attempts import Attempt, BrokenTry, Example, Intent, Prompt, Reply
 from kernelkiln.records.base import Positive, Record
 from kernelkiln.records.cubins import Cubins
 from kernelkiln.records.findings import LaunchFacts, Profile, Tuning
@@ -21,7 +21,9 @@ from kernelkiln.records.settings import (
     DEFAULT_TIMEOUT,
     MAX_TIMEOUT,
     RECORDED_MODEL,
+    Api,
     Budget,
+    Destination,
     Model,
     Policy,
     Prices,
@@ -69,14 +71,17 @@ __all__ = [
     "OWN_WEIGHT",
     "RECORDED_MODEL",
     "TASK_MODULE",
+    "Api",
     "Argument",
     "Attempt",
     "Baselines",
+    "BrokenTry",
     "Budget",
     "Case",
     "Check",
     "Cubins",
     "DType",
+    "Destination",
     "Domain",
     "Environment",
     "Example",

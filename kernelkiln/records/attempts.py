@@ -11,6 +11,14 @@ from kernelkiln.records.verdicts import Sanitized, Status, Verdict
 Intent = Literal["propose", "repair", "speed_up", "merge"]
 
 
+class BrokenTry(Record):
+    """What a request used before its reply broke off. Counts that the server did not give are estimated."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cost: float | None = None
+
+
 class Prompt(Record):
     system: Annotated[str, Shared]
     user: str
@@ -18,11 +26,13 @@ class Prompt(Record):
     """How often its request was changed: made shorter, or given to another model."""
     language: Language = "cuda"
     """The one that it asks for."""
+    broken_tries: tuple[BrokenTry, ...] = ()
+    """They are kept with the request, so that budgets count them even if no reply ever comes."""
 
 
 class Reply(Record):
     text: str
-    source: Literal["endpoint", "batch", "recorded"]
+    source: Literal["endpoint", "command", "batch", "recorded"]
     model: str | None = None
     reasoning: str | None = None
     finish_reason: str | None = None
@@ -30,16 +40,25 @@ class Reply(Record):
     completion_tokens: int | None = None
     cached_tokens: int | None = None
     """Among the prompt's."""
+    cache_write_tokens: int | None = None
+    """Among the prompt's: those that the server wrote to its cache."""
     reasoning_tokens: int | None = None
     """Among the completion's."""
     cost: float | None = None
     """At the first prices that the run had for its model."""
     temperature: float | None = None
+    broken_tries: tuple[BrokenTry, ...] = ()
+    """Those of its request. Its own counts and cost leave them out."""
 
     @property
     def label(self) -> str:
         imported = "model-written, imported from a batch file"
-        how = {"endpoint": "model-written", "batch": imported, "recorded": f"recorded: {imported}"}[self.source]
+        how = {
+            "endpoint": "model-written",
+            "command": "printed by a model's command",
+            "batch": imported,
+            "recorded": f"recorded: {imported}",
+        }[self.source]
         return f"{how} ({self.model})" if self.model else how
 
 

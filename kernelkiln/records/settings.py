@@ -1,4 +1,4 @@
-"""What a run remembers between commands. No key and no endpoint's address is among it."""
+"""What a run remembers between commands. No key, endpoint's address or model's command is among it."""
 
 from typing import Annotated, Literal, Self
 
@@ -24,9 +24,15 @@ DTYPE_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64":
 MAX_CONCURRENCY, MAX_TUNED_SETTINGS = 512, 1000
 # Either the run sets these, or it could not read the answer.
 OWN_BODY_KEYS = ("model", "messages", "stream", "n")
+# What OpenAI charges for writing to its prompt cache, as a multiple of the price of input.
+CACHE_WRITE_FACTOR = 1.25
+# A week. Sockets and timers overflow on far longer waits.
+MAX_WAIT_MINUTES = 7 * 24 * 60
 
+Api = Literal["chat", "responses"]
 Policy = Literal["tree", "chain", "best_of_n"]
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Minutes = Annotated[float, Field(gt=0, le=MAX_WAIT_MINUTES)]
 
 
 class _Typed(Record):
@@ -44,16 +50,24 @@ class Prices(_Typed):
     input: _Amount
     output: _Amount
     cached_input: _Amount | None = None
+    cache_write: _Amount | None = None
 
-    def of(self, prompt_tokens: int, completion_tokens: int, cached_tokens: int = 0) -> float:
-        cached = 0 if self.cached_input is None else min(cached_tokens, prompt_tokens)
-        prompt = (prompt_tokens - cached) * self.input + cached * (self.cached_input or 0)
+    def of(self, prompt_tokens: int, completion_tokens: int, cached_tokens: int = 0, written_tokens: int = 0) -> float:
+        """The tokens that were read from the server's cache, and those written to it, are among the prompt's."""
+        cached = min(cached_tokens, prompt_tokens)
+        written = min(written_tokens, prompt_tokens - cached)
+        prompt = (
+            (prompt_tokens - cached - written) * self.input
+            + cached * (self.input if self.cached_input is None else self.cached_input)
+            + written * (CACHE_WRITE_FACTOR * self.input if self.cache_write is None else self.cache_write)
+        )
         return (prompt + completion_tokens * self.output) / 1e6
 
     def of_reply(self, reply: Reply) -> float | None:
         if reply.prompt_tokens is None or reply.completion_tokens is None:
             return None
-        return self.of(reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens or 0)
+        cached, written = reply.cached_tokens or 0, reply.cache_write_tokens or 0
+        return self.of(reply.prompt_tokens, reply.completion_tokens, cached, written)
 
 
 class Budget(_Typed):
@@ -76,6 +90,16 @@ class ModelOptions(_Typed):
     concurrency: int = Field(default=8, ge=1, le=MAX_CONCURRENCY)
     retry_minutes: _Amount = 2
     prices: Prices | None = None
+    api: Api = "chat"
+    stream: bool = True
+    idle_minutes: _Minutes = 30
+    """How long a server may send nothing. A reasoning model can think for that long before its first byte."""
+    reply_minutes: _Minutes = 120
+
+    @field_validator("api", mode="before")
+    @classmethod
+    def _in_any_case(cls, name: object) -> object:
+        return name.strip().lower() if isinstance(name, str) else name
 
     @field_validator("extra_body")
     @classmethod
@@ -92,13 +116,24 @@ class Model(ModelOptions):
     intents: tuple[Intent, ...] = ()
     """Empty for all."""
     key_variable: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
+    """A stored run's is never read from the environment. It shows that the run.toml is needed again."""
     has_own_address: bool = False
-    """Without it, its requests wait, and do not go to the run's endpoint."""
+    """Or its own command. Until that is given again its requests wait, and do not go to the run's endpoint."""
 
     @model_serializer(mode="wrap")
     def _only_its_own(self, serialize: SerializerFunctionWrapHandler) -> dict[str, object]:
         """So that what it leaves to the run's options is still left to them when the run is resumed."""
         return {key: value for key, value in serialize(self).items() if key in self.model_fields_set}
+
+
+class Destination(Record):
+    """Where a run has sent the requests of models without an address of their own. It can only forbid a server."""
+
+    kind: Literal["server", "command", "none", "unknown"]
+    """none: every model had its own. unknown: the run is from before this was kept."""
+    salt: str = ""
+    digest: str = ""
+    """Of a server's address."""
 
 
 class Settings(ModelOptions):
@@ -126,6 +161,8 @@ class Settings(ModelOptions):
     backward: bool | None = None
     from_file: tuple[str, ...] = ()
     """The keys whose values a run.toml gave. One that is taken out of the file goes back to its default."""
+    destination: Destination | None = None
+    """None until the run has had a model to send requests to."""
 
     @field_validator("dtype", mode="before")
     @classmethod

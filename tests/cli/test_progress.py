@@ -3,9 +3,11 @@ import os
 import pty
 import re
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from fake_endpoint import Answer, Stream, chunk
 from hypothesis import given
 from hypothesis import strategies as st
 from scripted_pool import replies, write_tasks
@@ -84,12 +86,32 @@ def test_a_log_gets_plain_lines_now_and_then_for_what_changed(capsys):
     assert re.fullmatch(r"relu: replies 3/6.*\n.*recorded replies.*\n", capsys.readouterr().err)
 
 
+def test_a_run_reports_a_reply_while_it_arrives(search, endpoint, seen):
+    def watch(found):
+        seen.append(found.tasks[0].streamed_tokens)
+        if seen[-1]:
+            go_on.set()
+
+    go_on = threading.Event()
+    endpoint.script(Answer(Stream([chunk("x" * 300), go_on, chunk("y", "stop")])))
+    search(attempts=1, watch=watch)
+    assert 100 in seen and seen[-1] == 0
+
+
+def test_both_displays_show_a_reply_that_is_arriving(capsys, monkeypatch):
+    log = Log()
+    for seconds, tokens in ((40, 1200), (80, 2400)):
+        log.watch(status(task(streamed_tokens=tokens), seconds=seconds))
+    assert re.findall(r"the model \(~(\S+) tokens so far\)", capsys.readouterr().err) == ["1,200", "2,400"]
+    assert "receiving ~1,200 tokens" in on_a_terminal(monkeypatch, status(task(streamed_tokens=1200)), 80)
+
+
 def on_a_terminal(monkeypatch, found, columns):
     def read_all():
         chunks = []
         with contextlib.suppress(OSError), os.fdopen(screen, "rb", buffering=0) as source:
-            while chunk := source.read(4096):
-                chunks.append(chunk)
+            while piece := source.read(4096):
+                chunks.append(piece)
         return b"".join(chunks).decode()
 
     screen, device = pty.openpty()

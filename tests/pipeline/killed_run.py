@@ -11,7 +11,6 @@ from pathlib import Path
 
 from scripted_pool import ScriptedPool, real
 
-import kernelkiln.pipeline.replies.endpoint  # noqa: F401 (loaded once, for all the forks)
 from kernelkiln.pipeline.start import advance
 
 FOLDER, OPTIONS = Path(sys.argv[1]), json.loads(sys.argv[2])

@@ -1,14 +1,15 @@
 import json
 
 import pytest
-from fake_endpoint import completion
+from fake_endpoint import completion, response
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import kernel, reply_with
 
 import kernelkiln
-from kernelkiln import InputError
+from kernelkiln import InputError, SetupError
 from kernelkiln.pipeline.replies.batch import read_results
+from kernelkiln.pipeline.replies.keys import Secrets
 from kernelkiln.runs.summary import request_files
 
 GOOD = reply_with(kernel())
@@ -89,7 +90,7 @@ def test_a_request_that_was_too_long_is_shortened_once_however_often_that_is_imp
 
 
 def test_a_file_holds_one_model_and_keeps_the_limits(machine, leaky_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("kernelkiln.pipeline.replies.batch.MAX_LINES", 2)
+    monkeypatch.setattr("kernelkiln.pipeline.replies.request_files.MAX_LINES", 2)
     folder = kernelkiln.run(leaky_file, tmp_path / "run", batch=True, models=["a", "b"], attempts=5, width=5).folder
     files = [[json.loads(line) for line in file.read_text().splitlines()] for file in request_files(folder)]
     assert [[line["body"]["model"] for line in lines] for lines in files] == [["a", "a"], ["a"], ["b", "b"]]
@@ -131,4 +132,66 @@ def test_any_text_comes_through_unedited(tmp_path_factory, texts, indent, ending
     file = tmp_path_factory.getbasetemp() / "results.jsonl"
     entries = (json.dumps(result({"custom_id": "a"}, text), indent=indent, ensure_ascii=False) for text in texts)
     file.write_bytes(ending.join(entries).encode("utf-8-sig"))
-    assert [found.outcome.text for found in read_results(file)] == texts
+    assert [found.outcome.text for found in read_results(file, Secrets())] == texts
+
+
+def test_requests_and_results_of_the_responses_api(folder):
+    kernelkiln.run([], folder, batch=True, api="responses", max_tokens=9, prices={"input": 1, "output": 1})
+    first, second = requests(folder)
+    assert (first["url"], first["body"]["store"], first["body"]["max_output_tokens"]) == ("/v1/responses", False, 9)
+    assert set(first["body"]) == {"model", "instructions", "input", "max_output_tokens", "store"}
+    cut_off = response("Idea: ", "incomplete", incomplete_details={"reason": "max_output_tokens"})
+    lines = [
+        {"custom_id": request["custom_id"], "response": {"status_code": 200, "body": body}, "error": None}
+        for request, body in ((first, response(GOOD)), (second, cut_off))
+    ]
+    good, bad, _ = answer(folder, *lines).attempts
+    assert (good.status, good.reply.cost) == ("needs_gpu", pytest.approx(18e-6))
+    assert "cut off at the token limit" in bad.reason and requests(folder)[0]["url"] == "/v1/responses"
+
+
+def test_a_model_of_the_responses_api_alone_names_the_option(folder):
+    error, notes = {"message": "This model is only supported in v1/responses and not in v1/chat/completions."}, []
+    answer(folder, {"custom_id": requests(folder)[0]["custom_id"], "error": error}, notes=notes)
+    assert "Give --api responses" in notes[1]
+
+
+def test_a_result_that_the_server_gave_up_on_stays_open(folder):
+    before = requests(folder)
+    failed = {"status_code": 200, "body": completion(GOOD, "insufficient_system_resource")}
+    answer(folder, {"custom_id": before[0]["custom_id"], "response": failed})
+    assert requests(folder) == before
+
+
+@pytest.mark.parametrize("name", ["requests.jsonl", "requests.part2.jsonl"])
+@pytest.mark.parametrize("kind", ["notes", "empty", "results", "appended", "another run's", "link"])
+def test_a_file_that_the_run_did_not_write_is_named_and_kept(folder, name, kind):
+    own, first = (folder / "requests.jsonl").read_text(), requests(folder)[0]
+    text = {
+        "notes": "my own data\n",
+        "empty": "",
+        "results": json.dumps(result(first, GOOD)) + "\n",
+        "appended": f"{own}my own data\n",
+        "another run's": own.replace("kiln-", "kiln-0"),
+        "link": own,
+    }[kind]
+    (file := folder / name).unlink(missing_ok=True)
+    if kind == "link":
+        file.symlink_to(folder.parent / "elsewhere")
+    file.write_text(text)
+    with pytest.raises(SetupError, match=f"{name} is in the way"):
+        answer(folder, result(first, GOOD))
+    assert file.read_text() == text and kernelkiln.open_run(folder).attempt(1).reply
+    file.unlink()
+    kernelkiln.run([], folder)
+    assert len(requests(folder)) == 1
+
+
+def test_a_run_removes_only_its_own_files(search, endpoint, tmp_path):
+    search(batch=True, attempts=1)
+    mine = [tmp_path / "run" / name for name in ("requests.part2.jsonl", "requests.part")]
+    for file in mine:
+        file.write_text("my own data\n")
+    endpoint.script("No code.")
+    assert sorted(search().folder.glob("*request*")) == sorted(mine)
+    assert {file.read_text() for file in mine} == {"my own data\n"}

@@ -105,7 +105,7 @@ def test_models_are_mixed_by_share_and_each_key_goes_only_to_its_own(search, end
     assert (set(endpoint.keys), set(second.keys)) == ({"sk-for-the-first"}, {"sk-for-the-second", "none"})
     assert b"127.0.0.1" not in (run.folder / "run.sqlite").read_bytes()
     assert all("sk-for" not in attempt.reply.text for attempt in run.attempts if attempt.model == "b")
-    with pytest.raises(SetupError, match="does not keep the address of"):
+    with pytest.raises(SetupError, match="does not keep the address or the command of"):
         search([], model=None, attempts=8)
     assert {(r["model"], r["temperature"]) for r in endpoint.requests} == {("a", 1)}
 

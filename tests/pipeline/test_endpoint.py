@@ -3,12 +3,16 @@ import time
 
 import pytest
 from fake_endpoint import Answer, completion
+from hypothesis import given
+from hypothesis import strategies as st
 
 from kernelkiln import InputError, SetupError
-from kernelkiln.pipeline.replies import endpoint as module
-from kernelkiln.pipeline.replies.chat import TooLong, request_body
-from kernelkiln.pipeline.replies.endpoint import Endpoint, asked_wait
-from kernelkiln.records import Model, Prompt
+from kernelkiln.pipeline.replies import retries as module
+from kernelkiln.pipeline.replies.apis import request_body
+from kernelkiln.pipeline.replies.endpoint import Endpoint
+from kernelkiln.pipeline.replies.failures import TooLong
+from kernelkiln.pipeline.replies.retries import asked_wait
+from kernelkiln.records import Model, Prices, Prompt
 
 PROMPT = Prompt(system="s", user="u")
 USAGE = {
@@ -17,11 +21,7 @@ USAGE = {
     "prompt_tokens_details": {"cached_tokens": 600},
     "completion_tokens_details": {"reasoning_tokens": 70},
 }
-
-
-@pytest.fixture(autouse=True)
-def no_backoff(monkeypatch):
-    monkeypatch.setattr(module, "_backoff", lambda _: 0)
+STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 def ask(endpoint, **settings):
@@ -33,7 +33,7 @@ def test_only_what_is_set_is_sent(endpoint):
     reply = ask(endpoint)
     ask(endpoint, temperature=0, max_tokens=9)
     assert (reply.text, reply.model, reply.prompt_tokens, reply.completion_tokens) == ("one", "m", 11, 7)
-    assert set(endpoint.requests[0]) == {"model", "messages"}
+    assert set(endpoint.requests[0]) == {"model", "messages", *STREAMING}
     assert endpoint.requests[1] == endpoint.requests[0] | {"temperature": 0, "max_tokens": 9}
     assert request_body(PROMPT, Model(name="m", max_tokens=9), "max_completion_tokens")["max_completion_tokens"] == 9
 
@@ -49,14 +49,15 @@ def test_only_what_is_set_is_sent(endpoint):
         (completion("a", reasoning="draft"), {"text": "a", "reasoning": "draft"}),
         (completion("a") | {"usage": USAGE | {"total_tokens": 9000}}, {"completion_tokens": 8000}),
         (completion("a") | {"usage": {"prompt_tokens": 0, "completion_tokens": 0}}, {"completion_tokens": None}),
-        (completion("a", "abort"), {"finish_reason": "abort"}),
+        (completion("a", "unheard_of"), {"finish_reason": "unheard_of"}),
         (completion("a") | {"usage": {"prompt_tokens_details": None}}, {"cached_tokens": None}),
         (completion("a") | {"usage": USAGE}, {"cached_tokens": 600, "reasoning_tokens": 70, "cost": None}),
     ],
 )
-def test_odd_replies_are_still_replies(endpoint, body, expected):
+@pytest.mark.parametrize("stream", [True, False])
+def test_odd_replies_are_still_replies(endpoint, body, expected, stream):
     endpoint.script(Answer(body))
-    assert ask(endpoint).model_dump(include=set(expected)) == expected
+    assert ask(endpoint, stream=stream).model_dump(include=set(expected)) == expected
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_odd_replies_are_still_replies(endpoint, body, expected):
         Answer('{"cho'),
         Answer({"error": "x"}),
         Answer({"choices": None, "error": {"code": 502, "message": "upstream"}}),
-        Answer({"choices": [{"message": {"content": "half"}, "error": {"message": "lost"}}]}),
+        Answer({}),
         Answer('{"choices": [', headers={"Content-Length": "999"}),
     ],
 )
@@ -91,7 +92,12 @@ def test_a_failure_that_may_heal_is_tried_five_times_in_all(endpoint, failure):
         (402, {"message": "Pay"}, "402: Pay"),
         (200, {"message": "No credit", "code": 402}, "No credit"),
         (400, {"message": "temperature must be under 2", "param": "temperature"}, "under 2"),
-        (404, "no such model", "Check --model"),
+        (404, "no such model", "Check --model.* --api responses"),
+        (403, {"message": "Budget limit exceeded", "metadata": {"limit_source": "key_limit"}}, "403: Budget"),
+        (400, {"message": "Provider error", "metadata": {"raw": '{"error": {"message": "Why"}}'}}, "error: Why"),
+        (400, {"message": "x" * 390 + "sk-secret-value"}, r"x\[key\]"),
+        (400, {"message": "temperature can be only 1.5 at most", "param": "temperature"}, "at most$"),
+        (400, {"message": "Invalid argument."}, "give --no-stream"),
     ],
 )
 def test_a_failure_that_never_heals_is_not_retried(endpoint, monkeypatch, status, error, words):
@@ -106,7 +112,7 @@ def test_reasoning_effort_and_a_free_body_are_sent(endpoint):
     endpoint.script("one")
     ask(endpoint, reasoning_effort="high", extra_body={"top_k": 5, "template": {"thinking": True}})
     sent = {key: value for key, value in endpoint.requests[0].items() if key != "messages"}
-    assert sent == {"model": "m", "reasoning_effort": "high", "top_k": 5, "template": {"thinking": True}}
+    assert sent == {"model": "m", "reasoning_effort": "high", "top_k": 5, "template": {"thinking": True}} | STREAMING
     assert endpoint.user_message(0) == "u"
 
 
@@ -126,7 +132,7 @@ def test_a_parameter_that_the_model_refuses_is_dropped_or_renamed_for_good(endpo
     notes = []
     client, model = Endpoint(endpoint.url, notify=notes.append), Model(name="m", temperature=0.5, max_tokens=9)
     assert [client.complete(PROMPT, model).temperature for _ in range(2)] == [None, None]
-    assert [set(request) - {"model", "messages"} for request in endpoint.requests[2:]] == [
+    assert [set(request) - {"model", "messages", *STREAMING} for request in endpoint.requests[2:]] == [
         {"max_completion_tokens"}
     ] * 2
     assert notes == ["m takes no temperature, so none is sent."]
@@ -141,6 +147,9 @@ def test_a_parameter_that_the_model_refuses_is_dropped_or_renamed_for_good(endpo
         (400, {"error": {"message": "prompt is too long: 9 tokens > 8 maximum"}}),
         (200, {"error": {"message": "maximum context length", "code": 400}}),
         (413, "<html>"),
+        (429, {"error": {"message": "Request too large for m on tokens per min (TPM): Limit 9, Requested 10."}}),
+        (400, {"error": {"message": "Provider returned error", "metadata": {"raw": '{"error": "prompt too long"}'}}}),
+        (400, {"error": {"message": "No.", "metadata": {"error_type": "context_length_exceeded"}}}),
     ],
 )
 def test_a_full_context_is_told_from_other_failures(endpoint, status, body):
@@ -150,9 +159,42 @@ def test_a_full_context_is_told_from_other_failures(endpoint, status, body):
     assert len(endpoint.requests) == 1
 
 
-def test_a_prompt_that_the_provider_filters_is_an_outcome(endpoint):
-    endpoint.script(Answer({"error": {"message": "No.", "code": "content_filter"}}, 400))
-    assert ask(endpoint).finish_reason == "content_filter"
+@pytest.mark.parametrize(
+    "words",
+    [
+        "`temperature` may only be set to 1 when thinking is enabled.",
+        "invalid temperature: only 1 is allowed for this model",
+        "Unsupported value: 'temperature' does not support 0.5 with this model.",
+        "`temperature` is deprecated for this model.",
+    ],
+)
+def test_each_wording_of_a_refused_temperature(endpoint, words):
+    endpoint.script(Answer({"error": {"message": words}}, 400), "one")
+    assert ask(endpoint, temperature=0.5).temperature is None
+    assert ["temperature" in request for request in endpoint.requests] == [True, False]
+
+
+def test_tokens_written_to_the_cache_cost_more(endpoint):
+    usage = USAGE | {"prompt_tokens_details": {"cached_tokens": 600, "cache_write_tokens": 300}}
+    endpoint.improvise = lambda _: Answer(completion("a") | {"usage": usage})
+    prices = {"input": 2, "output": 10, "cached_input": 0.5}
+    reply = ask(endpoint, prices=prices)
+    assert reply.cache_write_tokens == 300
+    assert reply.cost == pytest.approx((100 * 2 + 600 * 0.5 + 300 * 2.5 + 100 * 10) / 1e6)
+    assert ask(endpoint, prices=prices | {"cache_write": 4}).cost == pytest.approx(reply.cost + 300 * 1.5 / 1e6)
+
+
+@given(*[st.integers(0, 10**6)] * 3)
+def test_each_token_of_a_prompt_is_priced_once(sent, cached, written):
+    prices = Prices(input=3, output=0, cached_input=3, cache_write=3)
+    assert prices.of(sent, 0, cached, written) == pytest.approx(3 * sent / 1e6)
+
+
+def test_an_address_keeps_its_query_and_does_not_show_it(endpoint):
+    endpoint.script(Answer({"error": "Bad code dummy-function-code"}, 401))
+    with pytest.raises(SetupError, match=rf"^{endpoint.url} answered 401: Bad code \[key\]"):
+        Endpoint(f"{endpoint.url}/?code=dummy-function-code&a=b%2Fc").complete(PROMPT, Model(name="m"))
+    assert endpoint.paths == ["/v1/chat/completions?code=dummy-function-code&a=b%2Fc"]
 
 
 @pytest.mark.parametrize(("counted", "warnings"), [(2048, 1), (7500, 0), (11, 0)])

@@ -56,9 +56,12 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def test_a_reply_has_its_text_and_its_counts(url):
+@pytest.mark.parametrize(("api", "stream"), [("chat", True), ("chat", False), ("responses", True)])
+def test_a_reply_has_its_text_and_its_counts(url, api, stream):
     prompt = Prompt(system="Answer in one sentence.", user="What is the capital of France?")
-    reply = Endpoint(url).complete(prompt, Model(name=MODEL, temperature=0, max_tokens=60))
+    model, sizes = Model(name=MODEL, temperature=0, max_tokens=60, api=api, stream=stream), []
+    reply = Endpoint(url).complete(prompt, model, sizes.append)
+    assert (len(sizes) > 1) == stream
     assert "Paris" in reply.text
     assert reply.finish_reason == "stop"
     assert reply.prompt_tokens > 10 and 0 < reply.completion_tokens < 60

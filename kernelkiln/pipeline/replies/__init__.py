@@ -1,1 +1,1 @@
-"""The sources of replies: endpoints, batch files and recordings."""
+"""The sources of replies: endpoints, commands, batch files and recordings."""

@@ -1,16 +1,15 @@
 """Keeps requests in flight while the loop goes on. What comes back goes to the loop's inbox."""
 
 import threading
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from kernelkiln.errors import SetupError
+from kernelkiln.pipeline.replies.command import Command
+from kernelkiln.pipeline.replies.endpoint import Endpoint
+from kernelkiln.pipeline.replies.routes import Routes
+from kernelkiln.prompts.render import BYTES_A_TOKEN
 from kernelkiln.records import Attempt, Model, Reply
-
-if TYPE_CHECKING:
-    from kernelkiln.pipeline.replies.endpoint import Endpoint
 
 
 @dataclass(frozen=True)
@@ -21,44 +20,48 @@ class Delivery:
 
 
 class Courier:
-    """`addresses` has each model's own, and under None the run's. `post` is called from other threads."""
+    """`post` is called from other threads."""
 
-    def __init__(self, addresses: Mapping[str | None, str], post: Callable[[Delivery | str], None]) -> None:
-        self._addresses, self._post = addresses, post
-        self._endpoints: dict[str | None, Endpoint] = {}
+    def __init__(self, routes: Routes, post: Callable[[Delivery | str], None]) -> None:
+        self._routes, self._post = routes, post
+        self._clients: dict[str | None, Endpoint | Command] = {}
+        self._closed = threading.Event()
+        self._characters: dict[str, dict[int, int]] = defaultdict(dict)
+        """By task and attempt, for the replies that are arriving. Other threads change values, and never keys."""
         self.in_flight: Counter[str | None] = Counter()
 
     def has_room(self, model: Model) -> bool:
         return self.in_flight[model.name] < model.concurrency
 
-    def send(self, attempt: Attempt, model: Model) -> None:
-        """Raises SetupError if the model has no endpoint."""
-        endpoint = self._endpoint(model)
+    def streamed_tokens(self, task: str) -> int:
+        return sum(self._characters[task].values()) // BYTES_A_TOKEN
+
+    def send(self, attempt: Attempt, model: Model, pause_seconds: float = 0) -> None:
+        """Raises SetupError if the model has no endpoint or command."""
+        if model.name not in self._clients:  # only now, since a GPU node judges without a key or a network
+            self._clients[model.name] = self._routes.open(model, self._post)
         self.in_flight[model.name] += 1
+        self._characters[attempt.task][attempt.id] = 0
         # A daemon, so that a reply that takes minutes does not hold up a stop.
-        threading.Thread(target=self._fetch, args=(endpoint, attempt, model), daemon=True).start()
+        threading.Thread(target=self._fetch, args=(attempt, model, pause_seconds), daemon=True).start()
 
     def receive(self, delivery: Delivery) -> None:
         self.in_flight[delivery.model.name] -= 1
+        del self._characters[delivery.attempt.task][delivery.attempt.id]
 
     def close(self) -> None:
-        for endpoint in self._endpoints.values():
-            endpoint.close()
+        self._closed.set()
+        for client in self._clients.values():
+            client.close()
 
-    def _endpoint(self, model: Model) -> "Endpoint":
-        # Only now: the SDK is slow to import, and a GPU node judges without a key or a network.
-        from kernelkiln.pipeline.replies.endpoint import endpoint_of
+    def _fetch(self, attempt: Attempt, model: Model, pause_seconds: float) -> None:
+        def arrived(characters: int) -> None:
+            self._characters[attempt.task][attempt.id] = characters
 
-        if model.name not in self._endpoints:
-            if model.has_own_address and model.name not in self._addresses:
-                raise SetupError(f"A run does not keep the address of {model.name}. Name the run.toml that has it.")
-            address = self._addresses.get(model.name if model.has_own_address else None)
-            self._endpoints[model.name] = endpoint_of(model, address, self._post)
-        return self._endpoints[model.name]
-
-    def _fetch(self, endpoint: "Endpoint", attempt: Attempt, model: Model) -> None:
         assert attempt.prompt
+        if self._closed.wait(pause_seconds):
+            return
         try:
-            self._post(Delivery(attempt, model, endpoint.complete(attempt.prompt, model)))
+            self._post(Delivery(attempt, model, self._clients[model.name].complete(attempt.prompt, model, arrived)))
         except Exception as error:
             self._post(Delivery(attempt, model, error))

@@ -1,145 +1,82 @@
 """The client for any OpenAI-compatible endpoint."""
 
 import contextlib
-import email.utils
+import functools
 import json
-import math
-import os
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from urllib.parse import urlsplit
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import parse_qs, urljoin, urlsplit
 
-import openai
-import tenacity
+import httpx2
 
-from kernelkiln.errors import InputError, SetupError
-from kernelkiln.pipeline.replies.chat import (
-    FILTERED,
-    BadBody,
+from kernelkiln.errors import SetupError
+from kernelkiln.pipeline.replies import apis, keys
+from kernelkiln.pipeline.replies.bodies import BadBody, entries, error_levels, error_text, field, json_or_text
+from kernelkiln.pipeline.replies.connection import CONNECT_SECONDS, Answer, Connection
+from kernelkiln.pipeline.replies.failures import (
+    FINISH_REASONS,
+    BrokenOff,
+    Passing,
     TooLong,
-    as_asked,
-    error_text,
-    field,
-    read_reply,
-    request_body,
+    kind_of,
+    needs_responses,
+    refused_parameter,
 )
-from kernelkiln.pipeline.replies.failures import kind_of, refused_parameter
-from kernelkiln.pipeline.replies.keys import KEY_VARIABLE, key_variable, read_key, without_key
+from kernelkiln.pipeline.replies.keys import HEADERS_VARIABLE, KEY_VARIABLE, Secrets, environment_headers, read_key
+from kernelkiln.pipeline.replies.partial import UNSTATED, Arrived, OverLimit, PartialReply, as_asked
+from kernelkiln.pipeline.replies.providers import OPENAI_ADDRESS, endpoint_address, provider_at, server_name
+from kernelkiln.pipeline.replies.retries import Retrier, asked_wait
 from kernelkiln.prompts.render import prompt_tokens
 from kernelkiln.records import Model, Prompt, Reply
 
-URL_VARIABLE = "OPENAI_BASE_URL"
-# A reasoning model can think for many minutes before its first byte.
-REPLY_SECONDS = 1800
-CONNECT_SECONDS = 10
-TRIES = 5
-MAX_WAIT_SECONDS = 120
-MAX_BACKOFF_SECONDS = 20
-LIMIT_NAMES = ("max_completion_tokens", "max_tokens")
+URL_VARIABLE = keys.URL_VARIABLE
 # No tokenizer gets code into under this share of our estimate. A count below the least is a stub's, and means nothing.
 CUT_SHARE, MIN_COUNTED_TOKENS = 0.55, 1000
+# A server that drops a connection after this long was at work on the reply, even if it had sent none of it.
+AT_WORK_SECONDS = 60
 ADVICE = {
     401: "Check {}.",
     403: "Check that {} may use this model.",
-    404: "Check --model, and the address, which usually ends in /v1.",
+    404: "Check --model, and the address, which usually ends in /v1. Some models need --api responses.",
 }
+# What a server may answer to a stream that it cannot give.
+BAD_REQUEST_STATUSES = (400, 422, 501)
 
-_backoff = tenacity.wait_exponential(multiplier=0.5, max=MAX_BACKOFF_SECONDS) + tenacity.wait_random(0, 0.5)
 
+class Refused(SetupError):
+    """An error that the server sent, in place of a reply or in the middle of one. Its body has no secret left."""
 
-class _Passing(SetupError):
-    """A failure that may heal, with the wait that the server asked for."""
-
-    def __init__(self, message: str, wait_seconds: float | None = None) -> None:
+    def __init__(self, message: str, status: int | None, body: object, wait_seconds: float | None = None) -> None:
         super().__init__(message)
-        self.wait_seconds = wait_seconds
-
-
-class _Lasting(SetupError):
-    """One that would come again, unless the request went without the parameter."""
-
-    def __init__(self, message: str, parameter: str | None) -> None:
-        super().__init__(message)
-        self.parameter = parameter
-
-
-class _Filtered(SetupError):
-    """The provider will not answer this prompt, which is an outcome of the attempt."""
-
-
-def endpoint_address(base_url: str | None) -> str | None:
-    """None stands for OpenAI's own."""
-    address = (base_url or os.environ.get(URL_VARIABLE, "")).strip()
-    if not address:
-        return None
-    with contextlib.suppress(ValueError):
-        parts = urlsplit(address)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return address
-    raise InputError("The endpoint's address must be a URL such as http://127.0.0.1:8000/v1.")
-
-
-def is_openai(address: str | None) -> bool:
-    return address is None or str(urlsplit(address).hostname).endswith((".openai.com", ".openai.azure.com"))
-
-
-def endpoint_of(model: Model, base_url: str | None, notify: Callable[[str], None]) -> "Endpoint":
-    if model.key_variable and not read_key(model.key_variable):
-        raise SetupError(f"{model.key_variable}, which should hold the key for {model.name}, is not set.")
-    return Endpoint(base_url, key_variable(model), notify)
+        self.status, self.body, self.wait_seconds = status, body, wait_seconds
 
 
 class Endpoint:
-    """For one model. Threads may share it."""
+    """For one model. Threads may share it. `is_own` marks a model's own address, which gets no OPENAI_ header."""
 
     def __init__(
-        self, base_url: str | None, variable: str | None = KEY_VARIABLE, notify: Callable[[str], None] = lambda _: None
+        self,
+        base_url: str | None,
+        variable: str | None = KEY_VARIABLE,
+        notify: Callable[[str], None] = lambda _: None,
+        is_own: bool = False,
+        secrets: Secrets | None = None,
     ) -> None:
-        address = endpoint_address(base_url)
-        self._key, self._variable, self._notify = read_key(variable), variable or "the model's key_variable", notify
-        if not (self._key or address):
+        address = endpoint_address(base_url) or (OPENAI_ADDRESS if read_key(variable) else None)
+        if not address:
             raise SetupError(f"No endpoint is set. Set {variable} for OpenAI, or give --base-url for another server.")
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise SetupError(f"{variable} holds a character that no key has. Copy it again.")
-        # OpenAI's reasoning models refuse the older name, and several other servers know only that one.
-        self._limit_names = LIMIT_NAMES if is_openai(address) else LIMIT_NAMES[::-1]
+        self._variable, self._say_once = variable or "the model's key_variable", functools.cache(notify)
+        self._secrets, self._provider = secrets or Secrets([variable], [address]), provider_at(address)
+        self._connection = Connection(address, _headers(address, variable, is_own))
+        self._retrier = Retrier(self._say_once)
         self._refused: set[str] = set()
-        self._said: set[str] = set()
-        self._has_answered = False
-        self._closed = threading.Event()
-        self._client = openai.OpenAI(
-            base_url=address,
-            api_key=self._key or "none",  # local servers want none, and the SDK insists on one
-            max_retries=0,  # its own retries would multiply ours
-            timeout=openai.Timeout(REPLY_SECONDS, connect=CONNECT_SECONDS),
-        )
-        parts = urlsplit(str(self._client.base_url))
-        self.name = without_key(
-            f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}", self._key
-        )
+        """The parameters that the server has refused, and "chat" if it has refused that API."""
+        self.address, self.name = address, self._secrets.blank(server_name(address))
 
-    def complete(self, prompt: Prompt, model: Model) -> Reply:
-        """An endpoint that has worked is waited for. One that never has is more likely a wrong address."""
-
-        def gives_up(state: tenacity.RetryCallState) -> bool:
-            is_worth_waiting = self._has_answered and (state.seconds_since_start or 0) < 60 * model.retry_minutes
-            return self._closed.is_set() or (state.attempt_number >= TRIES and not is_worth_waiting)
-
-        def announce(state: tenacity.RetryCallState) -> None:
-            if state.attempt_number >= TRIES and state.outcome:
-                self._say_once(f"{state.outcome.exception()} Trying again for up to {model.retry_minutes:g} minutes.")
-
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_Passing),
-            stop=gives_up,
-            wait=_wait,
-            sleep=tenacity.sleep_using_event(self._closed),
-            before_sleep=announce,
-            reraise=True,
-        )
-        reply: Reply = retrying(self._complete_once, prompt, model)
-        self._has_answered = True
+    def complete(self, prompt: Prompt, model: Model, arrived: Arrived = lambda _: None) -> Reply:
+        """A reply that broke off has used tokens, so BrokenOff leaves trying again to the caller and its budget."""
+        reply = self._retrier.run(lambda: self.complete_once(prompt, model, arrived), model.retry_minutes)
         if MIN_COUNTED_TOKENS <= (reply.prompt_tokens or 0) < CUT_SHARE * prompt_tokens(prompt):
             self._say_once(
                 f"{self.name} counted far fewer tokens than a prompt has, so it may be cutting prompts short, as "
@@ -147,93 +84,187 @@ class Endpoint:
             )
         return reply
 
+    def complete_once(self, prompt: Prompt, model: Model, arrived: Arrived = lambda _: None) -> Reply:
+        """Waits out no failure. Only a request with a part that the server refuses goes again, without that part."""
+        asked, partial = self._as_taken(model), PartialReply("endpoint", arrived)
+        body = self._body(prompt, asked)
+        try:
+            self._receive(asked, body, partial)
+        except OverLimit as limit:
+            reply = partial.as_reply(limit.finish_reason)
+        except Refused as error:
+            if not partial.has_begun and self._learn_from(error, asked, body):
+                return self.complete_once(prompt, model, arrived)
+            reply = self._outcome_of(error, partial, "stream" in body)
+        else:
+            reply = partial.as_reply()
+        reply = self._secrets.blank_reply(reply, prompt)
+        return as_asked(reply.model_copy(update={"model": reply.model or model.name}), prompt, model, asked.temperature)
+
     def list_models(self) -> list[str]:
-        with self._explained_failures():
-            answer = self._client.models.with_raw_response.list(timeout=CONNECT_SECONDS)
-            listed = field(json.loads(without_key(answer.text, self._key)), "data")
-        return [str(field(model, "id")) for model in listed] if isinstance(listed, list) else []
+        """Empty for a provider whose list does not tell what a request can name."""
+        if not self._provider.lists_models:
+            return []
+        try:
+            with self._request("models", None, CONNECT_SECONDS, CONNECT_SECONDS) as answer:
+                listed = field(self._secrets.blank_json(json.loads(answer.text())), "data")
+        except OverLimit:
+            raise SetupError(f"{self.name} did not finish its list of models. Check that the server runs.") from None
+        return [str(field(model, "id")) for model in entries(listed)]
 
     def close(self) -> None:
-        self._closed.set()
-        self._client.close()
+        self._retrier.closed.set()
+        self._connection.close()
 
-    def _complete_once(self, prompt: Prompt, model: Model) -> Reply:
-        limit_name = self._limit_names[self._limit_names[0] in self._refused]
-        asked = model.model_copy(update={"temperature": None}) if "temperature" in self._refused else model
-        body = request_body(prompt, asked, limit_name)
+    def _as_taken(self, model: Model) -> Model:
+        """The model's options as they will take effect here, so that a reply records the temperature that it had."""
+        changes: dict[str, object] = {"api": "responses"} if "chat" in self._refused else {}
+        if "temperature" in self._refused:
+            changes["temperature"] = None
+        elif (model.temperature or 0) > (highest := self._provider.max_temperature):
+            changes["temperature"] = highest
+            self._say_once(f"{self.name} takes no temperature above {highest:g}, so {model.name} is asked at that.")
+        if model.reasoning_effort and not self._provider.takes_reasoning_effort:
+            changes["reasoning_effort"] = None
+            self._say_once(f"{self.name} ignores reasoning_effort, so none is sent. Set thinking in extra_body.")
+        return model.model_copy(update=changes)
+
+    def _body(self, prompt: Prompt, model: Model) -> dict[str, Any]:
+        names = self._provider.limit_names
+        body = apis.request_body(prompt, model, names[names[0] in self._refused])
+        if not model.stream or "stream" in self._refused:
+            return body
+        wants_counts = model.api == "chat" and "stream_options" not in self._refused
+        return {"stream": True} | ({"stream_options": {"include_usage": True}} if wants_counts else {}) | body
+
+    def _receive(self, model: Model, body: dict[str, Any], partial: PartialReply) -> None:
+        began, limits = time.monotonic(), (60 * model.idle_minutes, 60 * model.reply_minutes)
         try:
-            with self._explained_failures():
-                # The raw body, because the SDK's own parsing lets HTML and error objects through as replies.
-                answer = self._client.chat.completions.with_raw_response.create(
-                    model=body["model"], messages=[], extra_body=body
-                )
-                reply = read_reply(json.loads(without_key(answer.text, self._key)), "endpoint")
-        except _Filtered:
-            reply = Reply(text="", source="endpoint", finish_reason=FILTERED)
-        except _Lasting as error:
-            name = error.parameter
-            if name not in ("temperature", self._limit_names[0]) or name not in body or name in model.extra_body:
-                raise
-            self._refused.add(name)
-            if name == "temperature":
-                self._say_once(f"{model.name} takes no temperature, so none is sent.")
-            return self._complete_once(prompt, model)
-        return as_asked(reply.model_copy(update={"model": reply.model or model.name}), model, asked.temperature)
+            with self._request(apis.PATHS[model.api], body, *limits) as answer:
+                if answer.is_stream:
+                    self._read_stream(answer, model, partial)
+                else:
+                    apis.read_body(json.loads(answer.text()), partial)
+        except (Passing, OverLimit) as error:
+            if partial.finish_reason:
+                return  # only the counts, which come after the reply's end, are lost
+            was_at_work = isinstance(error, _Dropped) and time.monotonic() - began >= AT_WORK_SECONDS
+            if isinstance(error, Passing) and (partial.has_begun or was_at_work or isinstance(error, _Silent)):
+                raise self._broken_off(error, partial) from None
+            raise
+
+    def _read_stream(self, answer: Answer, model: Model, partial: PartialReply) -> None:
+        for data in answer.events():
+            if data == "[DONE]":
+                if model.api == "chat" and partial.characters:
+                    partial.finish_reason = partial.finish_reason or UNSTATED
+                break
+            try:
+                event = json.loads(data)
+            except ValueError:
+                raise _Dropped(f"{self.name} sent a broken event in its stream.") from None
+            apis.read_event(event, partial)
+            if partial.finish_reason and model.api == "responses":
+                break
+        if not partial.finish_reason:
+            raise _Dropped(f"{self.name} ended its stream before the reply's end.")
 
     @contextlib.contextmanager
-    def _explained_failures(self) -> Iterator[None]:
+    def _request(self, path: str, body: object, idle_seconds: float, total_seconds: float) -> Iterator[Answer]:
+        """Gives a successful answer, and words each failure, also of reading that answer."""
         try:
-            yield
-        except openai.APIStatusError as error:
-            self._has_answered |= error.status_code == 429  # which shows that the address is right
-            body: object = without_key(error.response.text, self._key)
-            with contextlib.suppress(ValueError, RecursionError):
-                body = json.loads(str(body))
-            advice = ADVICE.get(error.status_code, "").format(self._variable)
-            message = f"{self.name} answered {error.status_code}: {error_text(body)} {advice}".strip()
-            raise _failure(message, error.status_code, body, asked_wait(error.response.headers)) from None
-        except openai.APIConnectionError as error:
-            cause = without_key(str(error.__cause__ or error), self._key).rstrip(".")
-            raise _Passing(f"Cannot reach {self.name}: {cause}. Check the address, and that the server runs.") from None
+            with self._connection.request(path, body, idle_seconds, total_seconds) as answer:
+                if not httpx2.codes.is_success(answer.status):
+                    raise self._refusal(answer)
+                yield answer
         except BadBody as error:
-            raise _failure(f"{self.name} answered without a completion: {error}", None, error.body) from None
+            found = self._secrets.blank_json(error.body)
+            raise Refused(f"{self.name} answered without a completion: {error_text(found)}", None, found) from None
+        except httpx2.ReadTimeout:
+            raise _Silent(f"{self.name} sent nothing for {idle_seconds:g} seconds (idle_minutes).") from None
+        except httpx2.RequestError as error:
+            cause = self._secrets.blank(str(error) or type(error).__name__).rstrip(".")
+            if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
+                advice = "Check the address, and that the server runs."
+                raise Passing(f"Cannot reach {self.name}: {cause}. {advice}") from None
+            raise _Dropped(f"The connection to {self.name} was lost: {cause}.") from None
         except (ValueError, RecursionError):
-            raise _Passing(f"{self.name} did not answer in JSON. The address usually ends in /v1.") from None
+            raise Passing(f"{self.name} did not answer in JSON. The address usually ends in /v1.") from None
 
-    def _say_once(self, words: str) -> None:
-        if words not in self._said:
-            self._said.add(words)
-            self._notify(words)
+    def _refusal(self, answer: Answer) -> SetupError:
+        if httpx2.codes.is_redirect(answer.status):
+            onward = self._secrets.blank(server_name(urljoin(self.name, answer.headers.get("location", ""))))
+            return SetupError(
+                f"{self.name} answered {answer.status}, a redirect to {onward}, which is not followed. "
+                "If your key and your task may go there, give that server's address."
+            )
+        self._retrier.has_answered |= answer.status == 429  # which shows that the address is right
+        text = ""
+        with contextlib.suppress(OverLimit, httpx2.RequestError):  # the status still says what happened
+            text = next(answer.events(), "") if answer.is_stream else answer.text()
+        body = self._secrets.blank_json(json_or_text(text))
+        advice = ADVICE.get(answer.status, "").format(self._variable)
+        message = f"{self.name} answered {answer.status}: {error_text(body)} {advice}".strip()
+        return Refused(message, answer.status, body, asked_wait(answer.headers))
+
+    def _learn_from(self, error: Refused, model: Model, body: dict[str, Any]) -> bool:
+        """Notes the part of the request that the server refused. False if there is none that can be left out."""
+        if kind_of(error.status, error.body) not in ("lasting", "passing"):
+            return False
+        notes = {
+            "chat": f'{model.name} needs the Responses API, which is used now. Set api = "responses" to start there.',
+            "temperature": f"{model.name} takes no temperature, so none is sent.",
+            "stream": f"{self.name} does not stream {model.name}, so each reply comes whole.",
+            "stream_options": None,
+            self._provider.limit_names[0]: None,
+        }
+        name = "chat" if model.api == "chat" and needs_responses(error.body) else refused_parameter(error.body)
+        if name not in notes or name not in (*body, model.api) or name in model.extra_body:
+            return False
+        self._refused.add(name)
+        if note := notes[name]:
+            self._say_once(note)
+        return True
+
+    def _outcome_of(self, error: Refused, partial: PartialReply, was_streamed: bool) -> Reply:
+        """A filtered or cut-off reply is the attempt's outcome. Any other error is raised, as what it means."""
+        kind = kind_of(error.status, error.body, has_text=bool(partial.characters))
+        if kind in FINISH_REASONS:
+            return partial.as_reply(FINISH_REASONS[kind])
+        if kind == "too_long":
+            raise TooLong(str(error))
+        if partial.has_begun:
+            raise self._broken_off(error, partial)
+        if kind == "passing":
+            raise Passing(str(error), error.wait_seconds)
+        is_explained = self._retrier.has_answered or any(field(level, "param") for level in error_levels(error.body))
+        may_be_streaming = was_streamed and error.status in BAD_REQUEST_STATUSES and not is_explained
+        raise SetupError(f"{error}{' If the server cannot stream, give --no-stream.' * may_be_streaming}")
+
+    def _broken_off(self, error: SetupError, partial: PartialReply) -> BrokenOff:
+        self._retrier.has_answered = True
+        return BrokenOff(str(error), partial.as_reply())
 
 
-def _failure(message: str, status: int | None, body: object, wait_seconds: float | None = None) -> SetupError:
-    match kind_of(status, body):
-        case "passing":
-            return _Passing(message, wait_seconds)
-        case "too_long":
-            return TooLong(message)
-        case "filtered":
-            return _Filtered(message)
-    return _Lasting(message, refused_parameter(body))
+class _Dropped(Passing):
+    """The connection or the stream ended early."""
 
 
-def asked_wait(headers: Mapping[str, str]) -> float | None:
-    """Seconds, from retry-after-ms, or from Retry-After as seconds or a date."""
-    readings = (
-        lambda: float(headers["retry-after-ms"]) / 1000,
-        lambda: float(headers["retry-after"]),
-        lambda: email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(),
-    )
-    for reading in readings:
-        with contextlib.suppress(KeyError, ValueError, OverflowError):
-            if not math.isnan(seconds := reading()):  # type: ignore[no-untyped-call]
-                return float(min(max(seconds, 0), MAX_WAIT_SECONDS))
-    return None
+class _Silent(Passing):
+    """The server took the request, and then sent nothing for too long."""
 
 
-def _wait(state: tenacity.RetryCallState) -> float:
-    error = state.outcome and state.outcome.exception()
-    asked = error.wait_seconds if isinstance(error, _Passing) else None
-    if asked is None:
-        return _backoff(state)
-    return asked if state.attempt_number < TRIES else max(asked, _backoff(state))
+def _headers(address: str, variable: str | None, is_own: bool) -> dict[str, str]:
+    key, others = read_key(variable) or "none", {} if is_own else environment_headers()  # local servers want no key
+    for source, text in ((variable, key), (HEADERS_VARIABLE, "".join([*others, *others.values()]))):
+        if not (text.isascii() and text.isprintable()):
+            raise SetupError(f"{source} holds a character that no key or header has. Copy it again.")
+    # Azure's dated APIs take a key only in their own header.
+    is_dated = "api-version" in parse_qs(urlsplit(address).query)
+    return ({"api-key": key} if is_dated else {"Authorization": f"Bearer {key}"}) | others
+
+
+def is_listed(name: str, listed: list[str]) -> bool:
+    """Gemini lists models/NAME, and Ollama NAME:latest. OpenRouter takes variants, such as NAME:nitro."""
+    known = {found for entry in listed for found in (entry, entry.removeprefix("models/").removesuffix(":latest"))}
+    return name in known or ("/" in name and name.partition(":")[0] in known)

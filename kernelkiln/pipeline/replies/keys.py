@@ -1,34 +1,88 @@
-"""Keeps keys out of all that is stored or shown. Servers echo them in their errors."""
+"""Reads keys and headers from the environment, and keeps them out of all that is stored or shown."""
 
 import json
 import os
+import re
 from collections.abc import Iterable
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from kernelkiln.records import Model
+from kernelkiln.records import Prompt, Reply
 
-KEY_VARIABLE = "OPENAI_API_KEY"
+KEY_VARIABLE, URL_VARIABLE, HEADERS_VARIABLE = "OPENAI_API_KEY", "OPENAI_BASE_URL", "OPENAI_CUSTOM_HEADERS"
+ACCOUNT_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
+# A command reads its own key, and a batch's results come back without the run.toml that names the key's variable.
+# So any variable with such a name counts, if its value is too long to be a word of a kernel.
+NAMED_AS_A_KEY, MIN_UNNAMED_LENGTH = re.compile(r"(APIKEY|_KEY|_TOKEN)$"), 16
+SECRET_IN_A_QUERY = re.compile(r"key|token|secret|sig|code", re.IGNORECASE)
 # Local servers take words such as "none" for a key, and blanking those would garble messages.
 MIN_SECRET_LENGTH = 8
-
-
-def key_variable(model: Model) -> str | None:
-    """A model with an address of its own is never sent the run's key."""
-    return model.key_variable or (None if model.has_own_address else KEY_VARIABLE)
+BLANK = "[key]"
 
 
 def read_key(variable: str | None) -> str:
     return os.environ.get(variable, "").strip() if variable else ""
 
 
-def without_key(text: str, key: str) -> str:
-    """As it stands, and as JSON may spell it."""
-    escaped = json.dumps(key)[1:-1]
-    for spelling in (key, escaped, escaped.replace("/", "\\/")) if len(key) >= MIN_SECRET_LENGTH else ():
-        text = text.replace(spelling, "[key]")
-    return text
+def custom_headers() -> dict[str, str]:
+    """One `Name: value` a line, as OpenAI's SDK reads them."""
+    lines = (line.partition(":") for line in os.environ.get(HEADERS_VARIABLE, "").split("\n"))
+    return {name.strip(): value.strip() for name, colon, value in lines if colon and name.strip()}
 
 
-def without_keys(text: str, roster: Iterable[Model]) -> str:
-    for variable in {KEY_VARIABLE, *map(key_variable, roster)}:
-        text = without_key(text, read_key(variable))
+def environment_headers() -> dict[str, str]:
+    """These belong to the run's endpoint, and go to no model with an address of its own."""
+    account = {name: value for name, variable in ACCOUNT_HEADERS.items() if (value := read_key(variable))}
+    return account | custom_headers()
+
+
+class Secrets:
+    """Every model's key, the custom headers' values, and passwords in addresses. Servers echo them in errors."""
+
+    def __init__(self, variables: Iterable[str | None] = (), addresses: Iterable[str | None] = ()) -> None:
+        likely = map(read_key, filter(NAMED_AS_A_KEY.search, os.environ))
+        values = {key for key in likely if len(key) >= MIN_UNNAMED_LENGTH}
+        values.update(map(read_key, (KEY_VARIABLE, *variables)))
+        for value in custom_headers().values():
+            values |= {value, value.rpartition(" ")[2]}  # the token of "Bearer TOKEN"
+        for address in filter(None, (*addresses, read_key(URL_VARIABLE))):
+            values.update(_secrets_in(address))
+        spellings = {found for value in values if len(value) >= MIN_SECRET_LENGTH for found in _spellings(value)}
+        self._spellings = sorted(spellings, key=len, reverse=True)  # one may be a part of another
+
+    def blank(self, text: str) -> str:
+        return _blanked(text, self._spellings)
+
+    def blank_json(self, value: object) -> object:
+        """An error's body is blanked before its message is shortened, which could leave the start of a key."""
+        if isinstance(value, dict):
+            return {self.blank(key): self.blank_json(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(self.blank_json, value))
+        return self.blank(value) if isinstance(value, str) else value
+
+    def blank_reply(self, reply: Reply, prompt: Prompt) -> Reply:
+        """What the prompt holds is no secret. With the header `X-Title: kernelkiln`, every import would be blanked."""
+        hidden = [found for found in self._spellings if found not in prompt.system and found not in prompt.user]
+        texts = {name: getattr(reply, name) for name in ("text", "reasoning", "model", "finish_reason")}
+        return reply.model_copy(update={name: _blanked(text, hidden) for name, text in texts.items() if text})
+
+
+def _secrets_in(address: str) -> list[str]:
+    try:
+        parts = urlsplit(address)
+    except ValueError:
+        return []
+    in_query = [value for name, value in parse_qsl(parts.query) if SECRET_IN_A_QUERY.search(name)]
+    return [unquote(parts.password or parts.username or ""), *in_query]
+
+
+def _spellings(secret: str) -> set[str]:
+    """As it stands, and as JSON or a URL may spell it."""
+    escaped = json.dumps(secret)[1:-1]
+    return {secret, escaped, escaped.replace("/", "\\/"), quote(secret, safe="", errors="replace")}
+
+
+def _blanked(text: str, spellings: Iterable[str]) -> str:
+    for spelling in spellings:
+        text = text.replace(spelling, BLANK)
     return text

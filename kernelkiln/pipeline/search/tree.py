@@ -59,7 +59,8 @@ class Tree:
         """Changes an open request. Its new revision tells its answer from one to the request as it was."""
         prompt = columns.get("prompt", request.prompt)
         assert isinstance(prompt, Prompt) and request.prompt
-        revised = prompt.model_copy(update={"revision": request.prompt.revision + 1})
+        kept = {"revision": request.prompt.revision + 1, "broken_tries": request.prompt.broken_tries}
+        revised = prompt.model_copy(update=kept)
         return self.update(request.id, **columns | {"prompt": revised})
 
     def add_verdict(self, number: int, verdict: Verdict) -> Attempt:
