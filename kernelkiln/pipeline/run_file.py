@@ -45,6 +45,8 @@ def _numbers(given: object) -> object:
 
 def _arguments(given: object) -> object:
     """Text is split into words by a shell's rules for quotes, and nothing in it is expanded."""
+    if isinstance(given, str) and "\xa0" in given:
+        raise ValueError("it has a non-breaking space. Type the space again, or give a list of words")
     words = shlex.split(given) if isinstance(given, str) else _names(given)
     assert isinstance(words, list)
     if isinstance(given, str) and (operator := next((word for word in words if word in SHELL_OPERATORS), None)):

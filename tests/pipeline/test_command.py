@@ -5,12 +5,12 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 from scripted_pool import replies, write_tasks
+from waiting import wait_for
 
 import kernelkiln
 from kernelkiln import SetupError
@@ -42,13 +42,6 @@ def ask(tmp_path):
         return client.complete(prompt, Model(name="m", **options))
 
     return ask
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def are_gone(folder):

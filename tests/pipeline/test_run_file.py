@@ -60,6 +60,7 @@ def test_a_glob_starts_at_the_file_and_takes_only_tasks(request_for, pattern, na
         ('[[models]]\nname = "a"\nbase_url = ""', "models.1.base_url: it must be a URL"),
         ('command = "a | b"', "no shell runs it"),
         ('command = "a \'b"', "command: No closing quotation"),
+        ('command = "a\xa0b"', "non-breaking space"),
         ("command = []", "it needs a program"),
         ('command = "a"\nbase_url = "http://127.0.0.1:1"', "either base_url or command"),
         ('command = "a"\n[[models]]\nname = "b"\ncommand = "b"', "No model would use the command"),

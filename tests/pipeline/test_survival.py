@@ -6,7 +6,6 @@ import signal
 import sqlite3
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -14,6 +13,7 @@ import pytest
 from fake_endpoint import Answer
 from samples import CHECKOUT, kernel, reply_with, write_kernel
 from scripted_pool import replies, write_tasks
+from waiting import wait_for
 
 import kernelkiln
 from kernelkiln import SetupError
@@ -26,13 +26,6 @@ def take_lines(file):
     lines = [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
     file.unlink(missing_ok=True)
     return lines
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_a_run_killed_at_twenty_points_loses_and_repeats_nothing(endpoint, tmp_path):
