@@ -166,6 +166,11 @@ def test_what_a_server_refuses_of_streaming_is_left_out_for_good(endpoint, statu
     assert [set(request) - {"model", "messages"} for request in endpoint.requests[1:]] == [left] * 2
 
 
+def test_an_outage_that_mentions_the_stream_does_not_turn_it_off(endpoint):
+    endpoint.script(Answer({"error": "unknown stream error"}, 502), "one")
+    assert ask(endpoint).text == "one" and endpoint.requests[1]["stream"]
+
+
 def test_a_key_that_is_split_over_events_is_blanked(endpoint, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-dummy-value")
     endpoint.script(Answer(completion("sk-dummy-value", reasoning="sk-dummy-value")))

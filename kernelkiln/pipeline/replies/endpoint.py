@@ -42,6 +42,8 @@ ADVICE = {
 }
 # What a server may answer to a stream that it cannot give.
 BAD_REQUEST_STATUSES = (400, 422, 501)
+# These say nothing about the request, whatever their words.
+OUTAGE_STATUSES = (429, 502, 503, 504)
 
 
 class Refused(SetupError):
@@ -209,7 +211,7 @@ class Endpoint:
 
     def _learn_from(self, error: Refused, model: Model, body: dict[str, Any]) -> bool:
         """Notes the part of the request that the server refused. False if there is none that can be left out."""
-        if kind_of(error.status, error.body) not in ("lasting", "passing"):
+        if error.status in OUTAGE_STATUSES or kind_of(error.status, error.body) not in ("lasting", "passing"):
             return False
         notes = {
             "chat": f'{model.name} needs the Responses API, which is used now. Set api = "responses" to start there.',
