@@ -54,7 +54,7 @@ def command(
             found.append((task_name(path), path))  # its line will say why
     any_failed, threads = False, ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS))
     try:
-        with Evaluator(known_gpu(gpu or DEFAULT_GPU)) as evaluator:
+        with Evaluator(known_gpu(gpu or DEFAULT_GPU), own_tasks=True) as evaluator:
             if check and not evaluator.environment:
                 tell("No GPU here: only tasks with a small timed shape are run, on the CPU.")
             listed = threads.map(lambda named: _inspect(evaluator, named[1], settings), found)

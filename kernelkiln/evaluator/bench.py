@@ -71,7 +71,6 @@ class GpuBench:
         """None where torch sees no GPU."""
         if not torch.cuda.is_available():
             return None
-        self.check_compute_mode()
         nvrtc = find_toolchain().version
         major, minor = divmod(check(self._driver.cuDriverGetVersion()) // 10, 100)
         try:
@@ -90,7 +89,7 @@ class GpuBench:
             judge=JUDGE_VERSION,
         )
 
-    def check_compute_mode(self) -> None:
+    def _check_compute_mode(self) -> None:
         """Starts no context, which another process may hold."""
         from cuda.bindings import driver
 
@@ -103,6 +102,7 @@ class GpuBench:
 
         It comes from the driver: torch would share a whole block of its allocator, answers and all.
         """
+        self._check_compute_mode()
         with self._freeing():
             torch.cuda.empty_cache()
             if self._shared is not None:

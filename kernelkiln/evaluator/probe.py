@@ -52,7 +52,6 @@ class Probe:
 
     def share_buffer(self) -> str:
         self._bench = GpuBench()
-        self._bench.check_compute_mode()
         return self._bench.share(TEST_BUFFER_BYTES)[0]
 
     def open_buffer(self, name: str) -> None:

@@ -8,6 +8,7 @@ from typing import Literal
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.evaluator import Evaluator, Refusal
 from kernelkiln.evaluator.building.builds import CUBINS
+from kernelkiln.evaluator.confinement.protections import Unconfined
 from kernelkiln.exporter import contents, formats, names, writing
 from kernelkiln.exporter.choice import Entry, choose
 from kernelkiln.exporter.contents import Files, Operation
@@ -169,7 +170,11 @@ class _Job:
             return
         self._progress(f"Running the self-test on {here.gpu.name}")
         operations = list(self.operations.values())
-        passed, output = self_test(self.evaluator, self.package, contents.package_files(operations), len(operations))
+        try:
+            passed, output = self_test(self.evaluator, self.package, operations)
+        except Unconfined as error:
+            self._notes.append(f"The self-test was left out. {error}")
+            return
         self._tested = "passed" if passed else "failed"
         measured = ([entry.environment.gpu.capability for entry in own.entries] for own in operations)
         if not passed and all(here.gpu.capability in own for own in measured):

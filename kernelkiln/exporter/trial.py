@@ -4,6 +4,7 @@ import io
 import os
 import runpy
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
@@ -11,8 +12,9 @@ from unittest import mock
 from kernelkiln.evaluator import Evaluator, Refusal
 from kernelkiln.evaluator.faults import describe
 from kernelkiln.evaluator.workers.suspect import BUILD_SECONDS, Suspect
-from kernelkiln.exporter.contents import Files, within
+from kernelkiln.exporter.contents import Operation, package_files, within
 from kernelkiln.exporter.writing import write
+from kernelkiln.records import Task
 
 TESTER = "kernelkiln.exporter.trial:Tester"
 MAX_OUTPUT_CHARACTERS = 4000
@@ -35,12 +37,13 @@ class Tester:
         return False, "It gave no result."
 
 
-def self_test(evaluator: Evaluator, package: str, files: Files, operations: int) -> tuple[bool, str]:
+def self_test(evaluator: Evaluator, package: str, operations: Sequence[Operation]) -> tuple[bool, str]:
     """Whether it passed, and all that it printed beside its passes."""
-    with evaluator.start_confined(TESTER) as worker:
-        write(folder := worker.scratch / "export", within(package, files))
+    tasks = Task(name=package, source="\n".join(own.entries[0].task.source for own in operations))
+    with evaluator.start_confined(TESTER, tasks) as worker:
+        write(folder := worker.scratch / "export", within(package, package_files(operations)))
         try:
-            suspect = Suspect(worker, BUILD_SECONDS * operations)
+            suspect = Suspect(worker, BUILD_SECONDS * len(operations))
             outcome: tuple[bool, str] = suspect.call("run", tuple[bool, str], folder=folder, package=package)
         except Refusal as refusal:
             return False, refusal.reason

@@ -37,7 +37,7 @@ def preview(request: Request) -> str:
 
 def _first_prompt(request: Request, unusable: dict[str, str]) -> tuple[str, Prompt]:
     settings = request.settings
-    with Evaluator(request.target) as evaluator, Store.in_memory() as store:
+    with Evaluator(request.target, own_tasks=not request.earlier) as evaluator, Store.in_memory() as store:
         for name, task in request.tasks.items():
             try:
                 task = evaluator.scale(task)

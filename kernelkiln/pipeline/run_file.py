@@ -137,7 +137,7 @@ def choose_settings(
         settings.model_copy(update={"destination": destination}),
         frozenset(given),
         tasks,
-        Routes(shared, by_model, extra_bodies, destination),
+        Routes(shared, by_model, extra_bodies, destination, bool(given.keys() & {"model", "models"})),
         devices,
         list(map(Path, learn_from)),
         confirm,

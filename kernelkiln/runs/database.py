@@ -14,7 +14,7 @@ from kernelkiln.records import Record
 from kernelkiln.runs.file_checks import check_schema, check_side_files, find_damage
 from kernelkiln.runs.terminal import one_line
 
-FORMAT = 6
+FORMAT = 7
 APPLICATION_ID = int.from_bytes(b"kiln", "big")
 BUSY_SECONDS = 60
 DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)

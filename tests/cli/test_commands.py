@@ -182,4 +182,4 @@ def test_help_and_show_load_neither_torch_nor_the_sdk(arguments, tmp_path, monke
         [sys.executable, "-X", "importtime", "-m", "kernelkiln", *arguments], capture_output=True, text=True, check=True
     )
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "typer" in loaded and not loaded & {"torch", "openai"}
+    assert "typer" in loaded and not loaded & {"torch", "httpx2"}

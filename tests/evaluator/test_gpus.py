@@ -130,7 +130,7 @@ def test_a_gpu_that_takes_one_process_is_refused_with_the_remedy(monkeypatch):
         driver, "cuDeviceGetAttribute", lambda *_: (0, driver.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS)
     )
     with pytest.raises(SetupError, match="nvidia-smi -c DEFAULT"):
-        GpuBench().check_compute_mode()
+        GpuBench().share(1)
 
 
 def test_a_driver_without_ipc_is_not_the_kernels_fault():

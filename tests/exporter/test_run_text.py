@@ -10,9 +10,11 @@ from exported import won
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from samples import ENVIRONMENT, LEAKY, LEAKY_CUDA, kernel, leaky_task
+from samples import ENVIRONMENT, LEAKY, LEAKY_CUDA, kernel, leaky_task, needs_sandbox
 
 import kernelkiln
+from kernelkiln.evaluator import Evaluator
+from kernelkiln.evaluator.confinement import landlock
 from kernelkiln.exporter import quoting
 from kernelkiln.records import JUDGE_VERSION, Kernel, Shape
 from kernelkiln.runs.store import write_run
@@ -80,6 +82,20 @@ def test_the_exporters_own_process_runs_none_of_the_runs_code(run_of, tmp_path, 
     assert os.environ["RAN_HERE"] == "no"
     eval(mark)
     assert os.environ["RAN_HERE"] == "yes"
+
+
+@needs_sandbox
+@pytest.mark.parametrize("landlock_abi", [landlock.abi_version(), 0])
+def test_exporting_gives_its_code_no_access_to_the_machine(run_of, tmp_path, monkeypatch, without_gpu, landlock_abi):
+    """Where the workers that build it cannot be confined, none starts."""
+    mark, own = f"open({str(tmp_path / 'ran')!r}, 'w')", kernel()
+    own = Kernel(files=own.files | {"model.py": f"{mark}\n{own.files['model.py']}"})
+    run = run_of(leaky_task("rows = 64", f"rows = {mark} and 64"), own, facts=without_gpu.inspect(LEAKY))
+    if not landlock_abi:
+        monkeypatch.setattr(landlock, "abi_version", lambda: 0)
+        monkeypatch.setattr("kernelkiln.exporter.package.Evaluator", lambda: Evaluator(bench="cpu_bench:CpuBench"))
+    notes = " ".join(kernelkiln.export(run, tmp_path / "out").notes)
+    assert not (tmp_path / "ran").exists() and ("PermissionError" if landlock_abi else "KERNELKILN_UNCONFINED") in notes
 
 
 @pytest.mark.parametrize("field", ["constructor_arguments", "literal"])

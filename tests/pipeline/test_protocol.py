@@ -77,7 +77,7 @@ def test_every_view_has_them(sampled, command, tmp_path):
     with serving(tmp_path / "run") as server:
         for path, words in (("/", "fast_1.5"), (f"/view/attempt-{refused.id}", "10.00x eager")):
             connection = http.client.HTTPConnection(*server.server_address)
-            connection.request("GET", path)
+            connection.request("GET", f"/{server.token}{path}")
             assert words in connection.getresponse().read().decode()
 
 

@@ -98,7 +98,7 @@ def test_an_older_run_goes_on_where_its_model_may_be_and_then_stays(
     other.models, endpoint.models = Answer({"data": [{"id": "theirs"}]}), listed
     monkeypatch.setenv("OPENAI_BASE_URL", other.url)
     endpoint.improvise = lambda _: "No code."
-    options = {"attempts": 3, "until": "replied"}
+    options = {"attempts": 3, "until": "replied", "model": "m"}
     for _ in range(2):
         with pytest.raises(SetupError, match="does not list m"):
             resume(**options)
@@ -109,6 +109,16 @@ def test_an_older_run_goes_on_where_its_model_may_be_and_then_stays(
     with pytest.raises(SetupError, match="has used another server"):
         resume(**options | {"attempts": 4})
     assert not other.paths
+
+
+def test_an_older_run_is_not_sent_unasked_to_a_server_without_a_list(resume, other, tmp_path, monkeypatch):
+    (tmp_path / "run").mkdir()
+    shutil.copyfile(CHECKOUT / "tests/data/format-5.sqlite", tmp_path / "run/run.sqlite")
+    other.models = Answer({}, 404)
+    monkeypatch.setenv("OPENAI_BASE_URL", other.url)
+    with pytest.raises(SetupError, match="nothing was sent"):
+        resume(attempts=3, until="replied")
+    assert not other.requests
 
 
 @pytest.mark.parametrize("options", [{}, {"model": "m"}])

@@ -77,6 +77,15 @@ def test_a_run_in_format_6_opens_whole():
     assert "no CUDA graph" in part.attempts[1].verdict.marks and "that of attempt 4" in part.attempts[4].reason
 
 
+def test_a_run_in_format_7_opens_whole():
+    """Its replies are scripted: one from a server whose first stream broke off, and one from a command."""
+    run = open_run(CHECKOUT / "tests/data/format-7.sqlite")
+    streamed, printed = (attempt.reply for attempt in run.attempts)
+    assert (len(streamed.broken_tries), streamed.cache_write_tokens, printed.source) == (1, 4, "command")
+    assert (run.settings.destination.kind, run.settings.idle_minutes, run.settings.gpu) == ("server", 5, "8.6")
+    assert [attempt.verdict.built_for for attempt in run.attempts] == [(8, 6)] * 2
+
+
 def test_stored_entries_are_what_this_version_works_out():
     """If this fails, raise ENTRY_VERSION, and read the entries of a new sample here."""
     with contextlib.closing(sqlite3.connect(FORMAT_6)) as database:
@@ -91,7 +100,7 @@ def rounded(text):
     return json.loads(text, parse_float=lambda digits: f"{float(digits):.9g}")
 
 
-@pytest.mark.parametrize("number", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("number", [1, 2, 3, 4, 5, 6])
 def test_a_writer_migrates_an_earlier_format_and_loses_nothing(tmp_path, number):
     def layout(folder):
         with contextlib.closing(sqlite3.connect(folder / "run.sqlite")) as database:

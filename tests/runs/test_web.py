@@ -19,7 +19,7 @@ def written(folder, *part):
     return re.findall(r'data-view="([^"]*)"', text), left_out, text
 
 
-@pytest.mark.parametrize("number", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("number", [1, 2, 3, 4, 5, 6, 7])
 def test_every_view_of_every_format_is_in_its_file_and_the_run_is_unchanged(tmp_path, number):
     file = shutil.copy(CHECKOUT / f"tests/data/format-{number}.sqlite", tmp_path / "old.sqlite")
     before, board = file.read_bytes(), open_board(file)

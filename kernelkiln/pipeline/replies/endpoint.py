@@ -11,7 +11,7 @@ from urllib.parse import parse_qs, urljoin, urlsplit
 import httpx2
 
 from kernelkiln.errors import SetupError
-from kernelkiln.pipeline.replies import apis, keys
+from kernelkiln.pipeline.replies import apis
 from kernelkiln.pipeline.replies.bodies import BadBody, entries, error_levels, error_text, field, json_or_text
 from kernelkiln.pipeline.replies.connection import CONNECT_SECONDS, Answer, Connection
 from kernelkiln.pipeline.replies.failures import (
@@ -30,7 +30,6 @@ from kernelkiln.pipeline.replies.retries import Retrier, asked_wait
 from kernelkiln.prompts.render import prompt_tokens
 from kernelkiln.records import Model, Prompt, Reply
 
-URL_VARIABLE = keys.URL_VARIABLE
 # No tokenizer gets code into under this share of our estimate. A count below the least is a stub's, and means nothing.
 CUT_SHARE, MIN_COUNTED_TOKENS = 0.55, 1000
 # A server that drops a connection after this long was at work on the reply, even if it had sent none of it.

@@ -36,7 +36,10 @@ class Access:
 
 
 class Routes:
-    """`extra_bodies` are those that this command was given. `destination` is the run's."""
+    """`extra_bodies` are those that this command was given. `destination` is the run's.
+
+    `names_models` says whether this command named its models, and did not take them from the run.
+    """
 
     def __init__(
         self,
@@ -44,9 +47,10 @@ class Routes:
         by_model: Mapping[str | None, Access],
         extra_bodies: Sequence[object],
         destination: Destination | None,
+        names_models: bool,
     ) -> None:
         self._shared, self._by_model, self._extra_bodies = shared, by_model, extra_bodies
-        self._destination = destination
+        self._destination, self._names_models = destination, names_models
         given = (shared, *by_model.values())
         self.secrets = Secrets([access.key_variable for access in given], [access.base_url for access in given])
 
@@ -105,6 +109,6 @@ class Routes:
         listed = []
         with contextlib.suppress(SetupError):
             listed = endpoint.list_models()
-        if listed and not is_listed(str(model.name), listed):
+        if (listed or not self._names_models) and not is_listed(str(model.name), listed):
             return f"This run did not record its server, and the environment's does not list {model.name}"
         return None

@@ -8,8 +8,7 @@ from urllib.parse import quote
 from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE
 from kernelkiln.runs.dossier import Dossier
 from kernelkiln.runs.report import evaluation_data
-from kernelkiln.runs.web.task_settings import task_toml
-from kernelkiln.tasks.formats.folder import SETTINGS_FILE, TASK_FILE
+from kernelkiln.tasks.formats.folder import SETTINGS_FILE, TASK_FILE, settings_text
 
 
 class Download(NamedTuple):
@@ -30,9 +29,9 @@ class Reproduction(NamedTuple):
 
 
 def reproduction(dossier: Dossier) -> Reproduction | None:
-    """None if there is no kernel, or if the task cannot be written as files."""
+    """None if there is no kernel."""
     task, kernel = dossier.task, dossier.attempt.kernel
-    if not (kernel and (code := _code_files(dossier)) and task_toml(task)):
+    if not (kernel and (code := _code_files(dossier))):
         return None
     options = dossier.eval_options
     if task.scale:
@@ -55,9 +54,8 @@ def downloads(dossier: Dossier) -> list[Download]:
     found = [
         Download("Evaluation", f"evaluation-{attempt.id}.json", json.dumps(evaluation, indent=2)),
         Download("PyTorch", TASK_FILE, dossier.task.source),
+        Download("Task settings", SETTINGS_FILE, settings_text(dossier.task.as_requested) or "# All are defaults.\n"),
     ]
-    if settings := task_toml(dossier.task):
-        found.append(Download("Task settings", SETTINGS_FILE, settings))
     if kernel := attempt.kernel:
         python = "Launcher" if kernel.form == "native" else "Module"
         code = _code_files(dossier)

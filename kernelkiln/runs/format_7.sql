@@ -1,0 +1,1 @@
+-- From format 6 to 7. The tables stay. Records gain fields, which earlier versions would take for damage.
