@@ -1,6 +1,7 @@
 """Gives each tensor that a checked call makes a fence on both sides, and poisons those left uninitialised."""
 
 import ctypes
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,8 @@ POISON = 0xFF
 INTEGER_POISON = 0x7F
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_fenced_on_cpu: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -41,7 +44,8 @@ def allocation_of(tensor: torch.Tensor) -> range:
     start, size = (storage := tensor.untyped_storage()).data_ptr(), storage.nbytes()
     fence = bytes([FENCE]) * FENCE_BYTES
     sides = (start, start + size - FENCE_BYTES)
-    is_fenced = size > 2 * FENCE_BYTES and all(ctypes.string_at(side, FENCE_BYTES) == fence for side in sides)
+    # The bytes alone do not tell, since an uninitialised tensor can lie where fenced ones did.
+    is_fenced = storage in _fenced_on_cpu and all(ctypes.string_at(side, FENCE_BYTES) == fence for side in sides)
     return range(start + FENCE_BYTES, start + size - FENCE_BYTES) if is_fenced else range(start, start + size)
 
 
@@ -98,6 +102,8 @@ class Fences(TorchDispatchMode):
         if (size > self._room and not is_blank) or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
             return tensor
         buffer = torch.full([size + 2 * FENCE_BYTES], FENCE, dtype=torch.uint8, device=self._device)
+        if buffer.is_cpu:
+            _fenced_on_cpu.add(buffer.untyped_storage())
         inside = buffer[FENCE_BYTES : FENCE_BYTES + size]
         if is_blank:
             inside.fill_(_poison_for(tensor))
