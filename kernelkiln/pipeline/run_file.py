@@ -14,7 +14,7 @@ from kernelkiln.pipeline.protocol import protocol_defaults
 from kernelkiln.pipeline.replies.command import Program
 from kernelkiln.pipeline.replies.destinations import next_destination
 from kernelkiln.pipeline.replies.providers import checked_address
-from kernelkiln.pipeline.replies.routes import Access, Routes
+from kernelkiln.pipeline.replies.routes import Access, Routes, as_stored
 from kernelkiln.prompts.render import Prompter, read_templates
 from kernelkiln.records import Model, Record, Settings
 from kernelkiln.tasks.text import beside, read_toml, validate
@@ -114,7 +114,10 @@ def choose_settings(
         by_model[model["name"]] = access = _take_access(model)
         if access.base_url or access.program:
             model["has_own_address"] = True
-    extra_bodies = [found["extra_body"] for found in (given, *given.get("models", ())) if "extra_body" in found]
+    with_bodies = [found for found in (given, *given.get("models", ())) if "extra_body" in found]
+    extra_bodies = {found.get("name"): found["extra_body"] for found in with_bodies}
+    for found in with_bodies:
+        found["extra_body"] = as_stored(found["extra_body"])
     tasks, devices, learn_from = (given.pop(key, []) for key in ("tasks", "devices", "learn_from"))
     confirm, until, ray = given.pop("confirm", True), given.pop("until", None), given.pop("ray", None)
     if ray and devices:

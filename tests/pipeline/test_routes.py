@@ -156,6 +156,13 @@ def test_a_stored_extra_body_may_only_shape_the_reply(search, endpoint, tmp_path
     assert endpoint.requests[0].items() >= body.items()
 
 
+def test_each_model_gets_its_own_extra_body_and_the_run_keeps_no_secret_of_it(search, endpoint):
+    models = [{"name": "a", "extra_body": {"api_key": "DUMMY-A"}}, {"name": "b"}]
+    run = search(attempts=2, model=None, models=models, extra_body={"api_key": "DUMMY-B", "top_k": 5})
+    assert {body["model"]: body["api_key"] for body in endpoint.requests} == {"a": "DUMMY-A", "b": "DUMMY-B"}
+    assert b"DUMMY" not in (run.folder / "run.sqlite").read_bytes() and run.settings.extra_body["top_k"] == 5
+
+
 def test_sampling_fields_are_remembered(search, endpoint):
     search(attempts=1, extra_body={"top_k": 5, "thinking": {"type": "enabled"}})
     search([], attempts=2)

@@ -62,6 +62,8 @@ class Courier:
         if self._closed.wait(pause_seconds):
             return
         try:
-            self._post(Delivery(attempt, model, self._clients[model.name].complete(attempt.prompt, model, arrived)))
+            client = self._clients[model.name]
+            asked = self._routes.with_extra_body(model) if isinstance(client, Endpoint) else model
+            self._post(Delivery(attempt, model, client.complete(attempt.prompt, asked, arrived)))
         except Exception as error:
             self._post(Delivery(attempt, model, error))

@@ -63,9 +63,9 @@ def _files(store: Store, routes: Routes) -> Iterator[list[str]]:
         size = 0
         for attempt in map(store.attempt, store.open_requests()):
             if attempt.prompt and model_of(attempt, roster) is model:
-                routes.check_extra_body(model)
+                body = request_body(attempt.prompt, routes.with_extra_body(model))
                 request = {"custom_id": custom_id(run_id, attempt), "method": "POST", "url": f"/v1/{PATHS[model.api]}"}
-                line = json.dumps(request | {"body": request_body(attempt.prompt, model)}) + "\n"
+                line = json.dumps(request | {"body": body}) + "\n"
                 if lines and (len(lines) >= MAX_LINES or size + len(line) > MAX_BYTES):
                     yield lines
                     lines, size = [], 0

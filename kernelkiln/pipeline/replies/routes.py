@@ -5,7 +5,7 @@ its run.toml and the environment. What the run has stored can forbid a request, 
 """
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from kernelkiln.errors import SetupError
@@ -26,6 +26,11 @@ SAMPLING_FIELDS = frozenset({
 })  # fmt: skip
 
 
+def as_stored(extra_body: Mapping[str, object]) -> dict[str, object]:
+    """Any other field may hold a key or an address, so a run keeps only its name."""
+    return {name: value if name in SAMPLING_FIELDS else None for name, value in extra_body.items()}
+
+
 @dataclass(frozen=True)
 class Access:
     """What this command was given, for the run or for one of its models."""
@@ -36,16 +41,16 @@ class Access:
 
 
 class Routes:
-    """`extra_bodies` are those that this command was given. `destination` is the run's.
+    """`extra_bodies` are those that this command was given, by model, and under None for all.
 
-    `names_models` says whether this command named its models, and did not take them from the run.
+    `destination` is the run's. `names_models` says that this command named the models, and the run did not.
     """
 
     def __init__(
         self,
         shared: Access,
         by_model: Mapping[str | None, Access],
-        extra_bodies: Sequence[object],
+        extra_bodies: Mapping[str | None, Mapping[str, object]],
         destination: Destination | None,
         names_models: bool,
     ) -> None:
@@ -67,7 +72,7 @@ class Routes:
             raise SetupError(f"A run file cannot choose the key for {model.name}. Name the run.toml with key_variable.")
         if own.key_variable and not read_key(own.key_variable):
             raise SetupError(f"{own.key_variable}, which should hold the key for {model.name}, is not set.")
-        self.check_extra_body(model)
+        self.with_extra_body(model)
         if own.base_url:
             return Endpoint(own.base_url, own.key_variable, notify, is_own=True, secrets=self.secrets)
         if self._destination and self._destination.kind == "command":
@@ -84,13 +89,17 @@ class Routes:
             )
         return endpoint
 
-    def check_extra_body(self, model: Model) -> None:
-        unchecked = sorted(model.extra_body.keys() - SAMPLING_FIELDS)
-        if unchecked and model.extra_body not in self._extra_bodies:
+    def with_extra_body(self, model: Model) -> Model:
+        """Puts back the values that the run does not keep. Raises SetupError if this command was not given them."""
+        given = self._extra_bodies.get(model.name, self._extra_bodies.get(None))
+        if given is not None and as_stored(given) == model.extra_body:
+            return model.model_copy(update={"extra_body": given})
+        if unchecked := sorted(model.extra_body.keys() - SAMPLING_FIELDS):
             raise SetupError(
                 f"The run's stored extra_body sets {', '.join(unchecked)}, which could change where requests go or "
                 "what the model may do. Name a run.toml that has that extra_body, or one with extra_body = {}."
             )
+        return model
 
     def note_answer(self, model: Model) -> Destination | None:
         """For a run that did not know its server: the one that has just answered, to be stored."""
