@@ -12,12 +12,13 @@ import pytest
 from browsers import browser_path
 from fake_endpoint import FakeEndpoint
 from hypothesis import settings
-from samples import LEAKY_SOURCE, with_made_up_baselines, write_kernel
+from samples import CAN_CONFINE, LEAKY_SOURCE, with_made_up_baselines, write_kernel
 from scripted_pool import RemotePool, write_tasks
 
 from kernelkiln import open_run
 from kernelkiln.cli import main
 from kernelkiln.evaluator import Evaluator
+from kernelkiln.evaluator.confinement.protections import PROTECTIONS
 from kernelkiln.pipeline.start import advance
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -61,6 +62,8 @@ def isolated(tmp_path_factory):
         patch.setenv("KERNELKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
         # Workers import the stand-in for a GPU from here.
         patch.setenv("KERNELKILN_READABLE", str(Path(__file__).parent))
+        if not CAN_CONFINE:
+            patch.setenv("KERNELKILN_UNCONFINED", ",".join(PROTECTIONS))
         from cpu_bench import buffer_folder
 
         buffer_folder().mkdir()

@@ -16,7 +16,8 @@ CHECKOUT = Path(__file__).parent.parent
 REAL_RUN = CHECKOUT / "runs/h200"
 TRAINING_RUN = CHECKOUT / "runs/h200-training"
 TILE_RUN = CHECKOUT / "runs/tile"
-needs_sandbox = pytest.mark.skipif(not all(dict(find_means()).values()), reason="needs Landlock and seccomp")
+CAN_CONFINE = all(dict(find_means()).values())
+needs_sandbox = pytest.mark.skipif(not CAN_CONFINE, reason="needs Landlock and seccomp")
 ENVIRONMENT = Environment(gpu=known_gpu("H100"), torch="2", triton=None, nvrtc="13", driver_cuda="13")
 
 LEAKY_SOURCE = """\

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from samples import judge, kernel, module_kernel, task_of
+from samples import judge, kernel, module_kernel, needs_sandbox, task_of
 
 from kernelkiln.evaluator import Evaluator
 from kernelkiln.evaluator.confinement import landlock
@@ -11,7 +11,7 @@ from kernelkiln.evaluator.machine_checks import check_machine
 from kernelkiln.prompts.render import EXAMPLE, ONE_FILE_EXAMPLES
 from kernelkiln.tasks.kernel_reader import read_kernel
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, needs_sandbox]
 DOUBLE = task_of("x * 2", "torch.randn(2048, 4099)")
 SECRET = "DUMMY_SECRET"
 FORMS = {

@@ -73,7 +73,7 @@ def test_a_tool_that_stops_early_goes_on_from_there(monkeypatch):
 
     monkeypatch.setattr(review, "start_watcher", lambda *_: contextlib.nullcontext())
     monkeypatch.setattr(review, "Suspect", lambda *_: SimpleNamespace(call=call))
-    (found,) = review.run_tools(None, "", Job.model_construct(), [("small", "large")])
+    (found,) = review.run_tools(None, "", Job.model_construct(task=LEAKY), [("small", "large")])
     assert (found["racecheck"].shapes_finished, found["racecheck"].finding) == (2, "Race")
     assert tries["racecheck"] == [("small", "large"), ("large",)]
     assert (len(tries["memcheck"]), len(tries["initcheck"])) == (2, 1)

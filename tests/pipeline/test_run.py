@@ -237,7 +237,7 @@ def test_run_toml_gives_defaults_that_arguments_override(machine, endpoint, leak
         ({"tasks": "SofMax"}, "Did you mean softmax"),
         ({"tasks": []}, "Name at least one task"),
         ({"attempts": -1}, "attempts: Input should be greater than or equal to 0"),
-        ({"gpu": "Z80"}, "Choose from: A100"),
+        ({"gpu": "Z80"}, "Choose from A100"),
         ({"max_minutes": 0}, "must be above 0"),
         ({"model": None}, "Say where replies come from"),
         ({"model": "recorded"}, "no recorded replies for leaky"),

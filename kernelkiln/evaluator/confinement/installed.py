@@ -16,9 +16,10 @@ import psutil
 
 from kernelkiln.evaluator.confinement.landlock import Access
 
-# /usr/src and /usr/local/src are left out, since containers keep the user's project there.
+# Not all of /usr, since containers keep the user's project in /usr/src or /usr/share.
 SYSTEM = (
-    "/bin", "/sbin", "/lib*", "/usr/bin", "/usr/sbin", "/usr/lib*", "/usr/include", "/usr/share", "/nix/store",
+    "/bin", "/sbin", "/lib*", "/usr/bin", "/usr/sbin", "/usr/lib*", "/usr/include", "/nix/store",
+    "/usr/share/locale", "/usr/share/zoneinfo", "/usr/share/file", "/usr/share/misc", "/usr/share/nvidia*",
     "/usr/local/lib*", "/usr/local/include", "/usr/local/cuda*", "/usr/local/nvidia", "/usr/local/NVIDIA-*",
     "/opt/nvidia/nsight-*", "/run/nvidia/driver/usr/lib*",
     "/etc/ld.so.*", "/etc/localtime", "/etc/nsswitch.conf", "/etc/passwd", "/etc/os-release", "/etc/python3*",
