@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import stat
 import struct
 import sys
 import tempfile
@@ -61,10 +62,10 @@ def restrict(access: Access, abi: int) -> None:
                 opened = os.open(path, os.O_PATH)
             except OSError:
                 continue
-            if granted := rights if path.is_dir() else rights & of_files:
+            if granted := rights if stat.S_ISDIR(os.fstat(opened).st_mode) else rights & of_files:
                 checked(libc().syscall(ADD_RULE, ruleset, PATH_BENEATH, struct.pack("=Qi", granted, opened), 0))
             # A rule names an inode, and /proc makes a new one for an entry that has left its cache.
-            if not path.is_relative_to("/proc"):
+            if not os.fspath(path).startswith("/proc"):
                 os.close(opened)
     checked(libc().syscall(RESTRICT_SELF, ruleset, ALL_THREADS * (abi >= ABI_WITH_ALL_THREADS)))
     os.close(ruleset)

@@ -30,8 +30,9 @@ def confine(confinement: Confinement, installed: Access, server_folder: Path) ->
         _limit(confinement.limits)
 
     link_modules(confinement.modules, links := scratch.with_name("modules"))
+    for entry in sys.path:  # or Python would still find modules there that can no longer be read
+        sys.path_importer_cache.pop(entry, None)
     sys.path.insert(0, str(links))
-    sys.path_importer_cache.clear()  # it lists modules that can no longer be read
     os.environ["PYTHONPATH"] = os.pathsep.join([str(links), os.environ["PYTHONPATH"]])
 
     own = Access(
