@@ -90,6 +90,7 @@ def test_only_a_new_and_whole_toolkit_will_do(tmp_path, monkeypatch, banner, has
 
 
 def test_the_install_command_fills_a_folder_that_is_searched(tmp_path, monkeypatch):
+    monkeypatch.delenv(nvcc.VARIABLE, raising=False)
     monkeypatch.setattr("sys.prefix", str(tmp_path / "my venv"))
     monkeypatch.setattr(nvcc, "_version", lambda program: "13.4" if program.is_relative_to(tmp_path) else None)
     with pytest.raises(ToolchainError, match=r"pip install --upgrade --target '.*/my venv/share/kernelkiln/nvcc' "):
