@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import functools
 import importlib
 import os
@@ -87,6 +88,19 @@ def on_stand_in(isolated):
 def on_gpu(isolated):
     with Evaluator() as evaluator:
         yield evaluator
+
+
+@pytest.fixture
+def profiler_lock(tmp_path_factory):
+    """A GPU's counters take one profiler at a time, so tests in other processes wait for them."""
+
+    @contextlib.contextmanager
+    def held():
+        with (tmp_path_factory.getbasetemp().parent / "profiler.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    return held
 
 
 @pytest.fixture(params=["on_stand_in", pytest.param("on_gpu", marks=pytest.mark.gpu)])

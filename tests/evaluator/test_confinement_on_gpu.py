@@ -40,18 +40,18 @@ def secret(tmp_path):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_kernel_passes_and_is_sanitized_and_profiled_without_reading_a_secret(on_gpu, secret, form):
-    judge_in_full(on_gpu, secret, form)
+def test_a_kernel_passes_and_is_sanitized_and_profiled_without_reading_a_secret(on_gpu, secret, profiler_lock, form):
+    judge_in_full(on_gpu, secret, profiler_lock, form)
 
 
-def test_so_does_one_under_the_first_landlock(monkeypatch, tmp_path, secret):
+def test_so_does_one_under_the_first_landlock(monkeypatch, tmp_path, secret, profiler_lock):
     monkeypatch.setattr(landlock, "abi_version", lambda: 1)
     monkeypatch.setenv("KERNELKILN_CACHE", str(tmp_path / "cache"))  # so that its baselines are compiled too
     with Evaluator() as evaluator:
-        judge_in_full(evaluator, secret, "triton")
+        judge_in_full(evaluator, secret, profiler_lock, "triton")
 
 
-def judge_in_full(on_gpu, secret, form):
+def judge_in_full(on_gpu, secret, profiler_lock, form):
     own = read_kernel(FORMS[form])
     own.files["model.py"] += ATTEMPTS.format(secret=secret, pid=os.getpid())
     facts = on_gpu.inspect(DOUBLE)
@@ -61,7 +61,8 @@ def judge_in_full(on_gpu, secret, form):
     assert verdict.environment.timer == "cupti"
     sanitized = on_gpu.sanitize(DOUBLE, facts, own, verdict, 120).sanitizer
     assert sanitized.state == "passed", sanitized.detail
-    profile = on_gpu.profile(DOUBLE, facts, own, 120)
+    with profiler_lock():
+        profile = on_gpu.profile(DOUBLE, facts, own, 120)
     assert not isinstance(profile, str) and "DRAM" in str(profile.findings), profile
 
 

@@ -67,7 +67,7 @@ class Nsight:
         watched = watch([program, *OPTIONS, *BOOST_OPTION * (BOOST_OPTION[0] in usage), *only], job, SECONDS, variables)
         groups = read_table(watched.output)
         errors = [line.removeprefix("==ERROR==").strip() for line in watched.output.splitlines() if "==ERROR==" in line]
-        problem = f"It ran past {SECONDS} s." if watched.timed_out else next(iter(errors), "It gave no counters.")
+        problem = f"It ran past {SECONDS} s." if watched.timed_out else " ".join(errors) or "It gave no counters."
         return Reading(
             works=bool(groups) or (watched.started and watched.timed_out),
             shapes=tuple(map(tuple, groups[1:])),
