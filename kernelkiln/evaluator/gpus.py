@@ -42,9 +42,9 @@ def known_memory(gpu: Gpu) -> int | None:
     return figures[-1] * 2**30 if figures else None
 
 
-def known_gpu(name: str) -> Gpu:
+def known_gpu(name: str | float) -> Gpu:
     """`name` is one of KNOWN_GPUS, or a compute capability such as 8.6 or sm_86."""
-    key = name.upper().removeprefix("NVIDIA").replace(" ", "")
+    key = str(name).upper().removeprefix("NVIDIA").replace(" ", "")
     if key in KNOWN_GPUS:
         capability, sm_count, l2_mb, _ = KNOWN_GPUS[key]
         title = f"NVIDIA {key}"

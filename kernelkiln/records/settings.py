@@ -154,7 +154,8 @@ class Settings(ModelOptions):
     """By a pattern of task names."""
     templates: dict[str, str] = {}
     """The user's own, by file name."""
-    gpu: str | None = None
+    gpu: str | None = Field(default=None, coerce_numbers_to_str=True)
+    """A name, or a compute capability such as 8.6."""
     timeout: float = Field(default=DEFAULT_TIMEOUT, gt=0, le=MAX_TIMEOUT)
     dtype: DType | None = None
     scale: Scale | None = None

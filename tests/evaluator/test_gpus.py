@@ -13,6 +13,7 @@ from kernelkiln.evaluator import gpus
 from kernelkiln.evaluator.gpus import LIMITS, known_gpu, nvrtc_capabilities
 from kernelkiln.evaluator.pool import devices
 from kernelkiln.evaluator.pool.devices import Device, choose_devices
+from kernelkiln.pipeline.run_file import choose_settings
 from kernelkiln.prompts.render import Brief, Prompter
 from kernelkiln.runtime import CompileError, DeviceFacts
 from kernelkiln.runtime.compiler import compile_kernel
@@ -78,6 +79,13 @@ def test_a_capability_is_read_however_it_is_spelled(capability, spelling):
 def test_what_is_no_capability_of_nvrtcs_is_refused(name, words):
     with pytest.raises(InputError, match=words):
         known_gpu(name)
+
+
+@pytest.mark.parametrize(("number", "capability"), [(8.6, (8, 6)), (12.0, (12, 0)), (90, (9, 0))])
+def test_a_capability_needs_no_quotes_in_a_run_toml(tmp_path, number, capability):
+    (file := tmp_path / "run.toml").write_text(f"gpu = {number}")
+    assert known_gpu(choose_settings(file, {}, None).settings.gpu).capability == capability
+    assert known_gpu(number).capability == capability
 
 
 def test_a_capability_newer_than_the_table_gets_the_lowest_limits(monkeypatch):
