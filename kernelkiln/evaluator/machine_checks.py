@@ -1,5 +1,7 @@
 """The checks of `doctor` on this machine. They are made from confined workers, as a kernel would meet it."""
 
+import contextlib
+
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.confinement.landlock import abi_version
 from kernelkiln.evaluator.confinement.protections import ALLOWING, PROTECTIONS, allowed_gaps
@@ -14,6 +16,9 @@ SHARING = "GPU sharing"
 def check_machine() -> list[Check]:
     try:
         with Evaluator(own_tasks=True) as evaluator:
+            # As in a run, CUDA starts unconfined first, since only then can the driver make its device files.
+            with contextlib.suppress(SetupError):  # the checks say what is wrong
+                _ = evaluator.environment
             with evaluator.start_for_task(PROBE) as probe:
                 checks = probe.call("checks", list[Check])
             has_gpu = any(check.name == "GPU" and check.state == "ok" for check in checks)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from kernelkiln.evaluator import Evaluator, Refusal
 from kernelkiln.evaluator.building.caching import plain_files
 from kernelkiln.evaluator.confinement import installed
 from kernelkiln.evaluator.confinement.imports import imported_names
+from kernelkiln.evaluator.workers.client import worker_environment
 from kernelkiln.prompts.render import ONE_FILE_EXAMPLES
 from kernelkiln.tasks.kernel_reader import read_kernel
 
@@ -141,6 +143,24 @@ def test_an_environment_in_the_checkout_gives_only_its_libraries_and_programs(mo
         tmp_path / "env/lib",
         tmp_path / "env/bin/ninja",
     }
+
+
+def test_a_device_that_appears_after_the_fork_server_has_started_can_be_opened(tmp_path):
+    (scratch := tmp_path / "worker/scratch").mkdir(parents=True)
+    script = f"""
+from pathlib import Path
+from kernelkiln.evaluator.confinement import installed
+from kernelkiln.evaluator.workers.client import Access, Confinement, Sandbox, find_means, modules_of
+from kernelkiln.evaluator.workers.confining import confine
+installed.DEVICES = ({str(tmp_path / "dummy-device*")!r},)
+at_start = installed.installed_files(Path.cwd())
+(device := Path({str(tmp_path / "dummy-device0")!r})).touch()
+sandbox = Sandbox(means=find_means(), access=Access())
+confine(Confinement(sandbox=sandbox, modules=modules_of(None), limits=None), at_start, device.parent)
+device.write_text("opened")
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=scratch, env=worker_environment(), check=True)
+    assert (tmp_path / "dummy-device0").read_text() == "opened"
 
 
 def test_the_caller_follows_no_link_that_a_worker_left(tmp_path):

@@ -66,11 +66,15 @@ def installed_files(project: Path) -> Access:
         *_shared_libraries(system),
     ]
     return Access(
-        writable=tuple(_matching(DEVICES)),
         readable=_outermost([*system, *_existing(readable)]),
         # The toolkit's ncu is a script that looks for the newest Nsight Compute beside it.
         listable=(*(prefix for prefix in shared if (prefix / "bin/ncu").exists()), Path("/opt/nvidia")),
     )
+
+
+def devices() -> Access:
+    """As they are now. The driver makes some, such as /dev/nvidia-uvm, only when CUDA is first used after a boot."""
+    return Access(writable=tuple(_matching(DEVICES)))
 
 
 def library_folders() -> list[Path]:

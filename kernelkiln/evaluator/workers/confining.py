@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from kernelkiln.evaluator.confinement.imports import link_modules
+from kernelkiln.evaluator.confinement.installed import devices
 from kernelkiln.evaluator.confinement.landlock import Access
 from kernelkiln.evaluator.workers.client import Confinement
 from kernelkiln.evaluator.workers.limits import Limits
@@ -41,7 +42,8 @@ def confine(confinement: Confinement, installed: Access, server_folder: Path) ->
         readable_by_name=tuple(_made(root / name) for root in (cache_folder(), server_folder) for name in BUILD_CACHES),
     )
     sandbox = confinement.sandbox
-    sandbox.model_copy(update={"access": sandbox.access | confinement.modules.access | installed | own}).enter()
+    access = sandbox.access | confinement.modules.access | installed | devices() | own
+    sandbox.model_copy(update={"access": access}).enter()
 
 
 def _limit(limits: Limits) -> None:
