@@ -53,7 +53,8 @@ class Evaluator:
     """`gpu` is what kernels are built for where none is present. `bench` names the hardware's class.
 
     `device` is the GPU to use, as CUDA_VISIBLE_DEVICES names it. One thread at a time may use an evaluator, though
-    any may start builds. `own_tasks` says that no task comes from a run file, so none needs to be confined.
+    any may start builds. `own_tasks` says that no task comes from a run file, so tasks may run where they cannot be
+    confined.
     """
 
     def __init__(

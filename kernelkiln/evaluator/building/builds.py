@@ -191,8 +191,6 @@ class Builds:
 
     def _fill_cache(self, wanted: list[Any], kernel: Kernel) -> list[str]:
         cubins, shelf = self.cache / CUBINS, self._shelf_of(kernel)
-        with contextlib.suppress(OSError):
-            cubins.mkdir(parents=True, exist_ok=True)
         with self._server.start_confined(COMPILERS, writable=[cubins, *filter(None, [shelf])]) as worker:
             try:
                 return worker.call("fill_cache", list[str], BUILD_SECONDS, wanted=wanted, gpu=self._gpu, shelf=shelf)

@@ -5,7 +5,6 @@ object whose methods are called by JSON messages.
 """
 
 import contextlib
-import ctypes
 import functools
 import gc
 import importlib
@@ -27,6 +26,7 @@ from pydantic import validate_call
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.confinement.installed import installed_files
 from kernelkiln.evaluator.confinement.landlock import Access
+from kernelkiln.evaluator.confinement.libc import libc
 from kernelkiln.evaluator.faults import Refusal
 from kernelkiln.evaluator.workers import channel
 from kernelkiln.evaluator.workers.client import Start
@@ -132,7 +132,7 @@ def _become_worker(connection: socket.socket, start: Start, installed: Access) -
     try:
         os.setsid()
         if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+            libc().prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         with (start.folder / LOG_FILE).open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
