@@ -19,10 +19,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-from kernelkiln.evaluator.pairs import judge_pairs
+from kernelkiln.evaluator.api import judge_pairs
 from kernelkiln.records import DEFAULT_TIMEOUT, Score
-from kernelkiln.runs.tables import figure
-from kernelkiln.runs.terminal import table
+from kernelkiln.runs.views.tables import figure
+from kernelkiln.runs.views.terminal import table
 from kernelkiln.tasks.kernel_reader import read_kernel, read_pairs
 
 # As its scripts call it.

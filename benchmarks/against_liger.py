@@ -18,8 +18,8 @@ from torch.profiler import ProfilerActivity, profile
 
 import kernelkiln
 from kernelkiln.evaluator.loading import construct, load_task, make_inputs
-from kernelkiln.evaluator.timing.stopwatch import TracingStopwatch
-from kernelkiln.runs.terminal import table
+from kernelkiln.evaluator.timing.timer import CuptiTimer
+from kernelkiln.runs.views.terminal import table
 
 TURNS = 3
 # Each takes the reference module, for its weights, and then the task's inputs.
@@ -41,7 +41,7 @@ def longest_kernel_us(call: Callable[[], object]) -> float:
 
 
 def main(folder: str | Path) -> None:
-    run, stopwatch, rows = kernelkiln.open_run(folder), TracingStopwatch(), []
+    run, timer, rows = kernelkiln.open_run(folder), CuptiTimer(), []
     for name, rival in RIVALS.items():
         part = run.tasks[name]
         if not (attempt := holder(part)):
@@ -52,7 +52,7 @@ def main(folder: str | Path) -> None:
         theirs = functools.partial(rival, reference, *inputs)
         for call in (ours, theirs):
             torch.testing.assert_close(call(), reference(*inputs), rtol=0.02, atol=1e-5)
-        turns = [(device_us(stopwatch, ours), device_us(stopwatch, theirs)) for _ in range(TURNS)]
+        turns = [(device_us(timer, ours), device_us(timer, theirs)) for _ in range(TURNS)]
         our_us, their_us = map(statistics.median, zip(*turns, strict=True))
         rows.append({"task": name, "attempt": str(attempt.id), "winner": f"{our_us:.2f}", "Liger": f"{their_us:.2f}"})
         rows[-1] |= {

@@ -19,11 +19,11 @@ from ray_cluster import ADDRESS, cluster, cut_off
 from scripted_pool import replies, write_tasks
 from scripted_roles import ScriptedReferee, ScriptedWorkshop
 
-from kernelkiln.evaluator.pool.cluster import pool
+from kernelkiln.evaluator.service.cluster import pool
 from kernelkiln.pipeline.start import advance
 from kernelkiln.runs.kernelbench.figures import figures_of
-from kernelkiln.runs.reader import open_board
-from kernelkiln.runs.terminal import table
+from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.views.terminal import table
 
 WORKERS, A_NODE, TASKS_A_WORKER, SAMPLES = (1, 16), 8, 8, 10
 # Shorter than a real verdict, so that the pool's own costs weigh more.

@@ -17,10 +17,10 @@ from plain_process import GPU, as_judged, device_us
 
 import kernelkiln
 from kernelkiln.evaluator.loading import load_task
-from kernelkiln.evaluator.timing.stopwatch import TracingStopwatch
+from kernelkiln.evaluator.timing.timer import CuptiTimer
 from kernelkiln.records import Shape
-from kernelkiln.runs import standing
-from kernelkiln.runs.terminal import table
+from kernelkiln.runs import ranking
+from kernelkiln.runs.views.terminal import table
 
 FIRST_CALL = """
 import time, torch
@@ -50,7 +50,7 @@ def main(folder: str, scratch: Path) -> None:
     one_op = functools.partial(torch.add, *torch.ones(2, 128, 512, device="cuda"))
     for name, module_name in exported.modules.items():
         part, model = run.tasks[name], importlib.import_module(module_name).Model
-        shipped = standing.shipped(part.winner, part.ranking)
+        shipped = ranking.shipped(part.winner, part.ranking)
         in_run = {found.verdict.results[at].shape: (found, found.shapes_us[at]) for at, found in enumerate(shipped)}
         for case in (case for case in model._kiln.spec.cases if case.name in in_run):
             # The host's times come first, since CUPTI slows launches even after it has stopped.
@@ -64,12 +64,12 @@ def main(folder: str, scratch: Path) -> None:
                     module = load_task(part.task, Shape(name="", sizes=case.sizes), GPU)
                     bare = functools.partial(as_judged(attempt, part.task, module), *own.args)
                 calls.append((own, bare, run_us))
-    stopwatch = TracingStopwatch()
+    timer = CuptiTimer()
     for row, (own, bare, run_us) in zip(rows, calls, strict=True):
         with torch.no_grad():
-            here_us = device_us(stopwatch, own)
+            here_us = device_us(timer, own)
             row |= {"run": f"{run_us:.2f}", "export": f"{here_us:.2f}", "gap": f"{here_us / run_us - 1:+.1%}"}
-            row["not exported"] = f"{device_us(stopwatch, bare):.2f}" if bare else ""
+            row["not exported"] = f"{device_us(timer, bare):.2f}" if bare else ""
     print(f"In µs. Run: {run.environment}. Here: {torch.cuda.get_device_name()}.\n{table(rows)}", flush=True)
     cold = {**os.environ, "KERNELKILN_CACHE": str(scratch / "empty")}
     for module_name in exported.modules.values():

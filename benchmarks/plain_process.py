@@ -8,27 +8,27 @@ from types import ModuleType
 
 import torch
 
-from kernelkiln.evaluator.building.forms import Candidate
+from kernelkiln.evaluator.building.forms import LoadedKernel
 from kernelkiln.evaluator.correctness.weights import prepare
 from kernelkiln.evaluator.loading import construct
-from kernelkiln.evaluator.timing.stopwatch import Stopwatch
+from kernelkiln.evaluator.timing.timer import Timer
 from kernelkiln.records import Attempt, Task
 
 GPU = torch.device("cuda")
 SAMPLES = 45
 
 
-def device_us(stopwatch: Stopwatch, call: Callable[[], object]) -> float:
+def device_us(timer: Timer, call: Callable[[], object]) -> float:
     call()
-    stopwatch.start()
+    timer.start()
     for _ in range(SAMPLES):
-        stopwatch.time(call)
-    return statistics.median(sample.time_us for sample in stopwatch.finish(()))
+        timer.time(call)
+    return statistics.median(sample.time_us for sample in timer.finish(()))
 
 
 def as_judged(attempt: Attempt, task: Task, module: ModuleType) -> torch.nn.Module:
     """`module` is the task's, loaded at one shape."""
-    candidate = Candidate(attempt.kernel)
+    candidate = LoadedKernel(attempt.kernel)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         candidate.load(module)
     prepare(model := construct(candidate.model_class(module), module, task, GPU))

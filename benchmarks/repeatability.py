@@ -8,7 +8,7 @@ import sys
 
 from kernelkiln.evaluator import Evaluator
 from kernelkiln.records import Verdict
-from kernelkiln.runs.terminal import table
+from kernelkiln.runs.views.terminal import table
 from kernelkiln.tasks.finder import builtin_names
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
 

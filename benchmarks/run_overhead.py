@@ -23,9 +23,9 @@ from scripted_pool import ScriptedPool, real, write_tasks
 
 import kernelkiln
 from kernelkiln.pipeline.start import advance
-from kernelkiln.runs.reader import open_board
-from kernelkiln.runs.summary import findings
-from kernelkiln.runs.terminal import table
+from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.views.run_summary import findings
+from kernelkiln.runs.views.terminal import table
 
 SIZES, ATTEMPTS = (25, 250), 40
 OPERATIONS = ("softmax(1)", "relu().sum(1)", "exp().mean(1)", "sigmoid().softmax(1)", "tanh().cumsum(1)")

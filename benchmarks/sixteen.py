@@ -8,10 +8,10 @@ from pathlib import Path
 
 import kernelkiln
 from kernelkiln.records import Attempt, ShapeResult
-from kernelkiln.runs import lineage, standing
+from kernelkiln.runs import lineage, ranking
 from kernelkiln.runs.run import TaskRun
-from kernelkiln.runs.tables import Row, figure, share
 from kernelkiln.runs.totals import mean_speedup
+from kernelkiln.runs.views.tables import Row, figure, share
 
 RUN = Path(__file__).parent.parent / "runs/sixteen"
 MEAN, MEAN_WITHOUT_OUTLIER, LEAST = 1.4, 1.2, 0.97
@@ -44,7 +44,7 @@ def main_result(part: TaskRun, attempt: Attempt | None) -> ShapeResult | None:
 def holder(part: TaskRun) -> Attempt | None:
     if not part.winner:
         return None
-    return standing.shipped(part.winner, part.ranking)[part.task.timed_shapes.index(part.task.main_shape)]
+    return ranking.shipped(part.winner, part.ranking)[part.task.timed_shapes.index(part.task.main_shape)]
 
 
 def row(part: TaskRun) -> Row:
@@ -62,7 +62,7 @@ def row(part: TaskRun) -> Row:
         found |= {name.capitalize(): figure(time_us) for name, time_us in result.baselines_us.items()}
         found |= {"Floor": figure(result.floor_us), "Speedup": figure(result.speedup, "x")}
         found["Of floor"] = share(result.share_of_limit)
-        for place, own in enumerate(standing.shipped(part.winner, part.ranking)):
+        for place, own in enumerate(ranking.shipped(part.winner, part.ranking)):
             at_shape = own.verdict.results[place]
             found[at_shape.shape.capitalize()] = figure(at_shape.speedup, "x")
     return found

@@ -15,7 +15,7 @@ import kernelkiln
 from kernelkiln.evaluator import Evaluator
 from kernelkiln.evaluator.tuning.launcher import is_tunable
 from kernelkiln.records import Settings
-from kernelkiln.runs.terminal import table
+from kernelkiln.runs.views.terminal import table
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 import kernelkiln
 from kernelkiln.evaluator import Evaluator
 from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Baselines, Kernel, Task, TaskFacts
-from kernelkiln.runs.terminal import table
+from kernelkiln.runs.views.terminal import table
 
 RUN = Path(__file__).parent.parent / "runs/h200"
 TIMEOUT = 60

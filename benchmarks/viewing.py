@@ -22,7 +22,7 @@ from samples import TRAINING_RUN
 from staged_runs import SANITIZED, refused, staged
 
 from kernelkiln import Verdict, open_run
-from kernelkiln.runs.terminal import table
+from kernelkiln.runs.views.terminal import table
 
 ATTEMPTS, LAYOUTS, REPEATS = 10_000, (250, 1), 5
 SHOW = [sys.executable, "-m", "kernelkiln", "show"]

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kernelkiln.errors import InputError, KilnError, SetupError
-    from kernelkiln.evaluator.pairs import evaluate
+    from kernelkiln.evaluator.api import evaluate
     from kernelkiln.exporter.package import Export, export
     from kernelkiln.pipeline.start import run
     from kernelkiln.records import Attempt, Verdict
     from kernelkiln.runs.run import Run
-    from kernelkiln.runs.store import open_run
+    from kernelkiln.runs.storage.store import open_run
     from kernelkiln.tasks.capture.make import make_task
 
 __version__ = "0.1.0"
@@ -38,10 +38,10 @@ _HOMES = {
     "Run": "runs.run",
     "SetupError": "errors",
     "Verdict": "records",
-    "evaluate": "evaluator.pairs",
+    "evaluate": "evaluator.api",
     "export": "exporter.package",
     "make_task": "tasks.capture.make",
-    "open_run": "runs.store",
+    "open_run": "runs.storage.store",
     "run": "pipeline.start",
 }
 

@@ -3,7 +3,7 @@
 import sys
 
 from kernelkiln import open_run
-from kernelkiln.pipeline.replies.recorded import RECORDINGS, record
+from kernelkiln.pipeline.llm.recorded import RECORDINGS, record
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:

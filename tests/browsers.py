@@ -7,7 +7,7 @@ import re
 import shutil
 import threading
 
-from kernelkiln.runs.web.server import run_server
+from kernelkiln.runs.views.web.server import run_server
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
 PATIENCE_SECONDS = 30

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 from browsers import browser_path
+from cpu_hardware import CpuHardware, NoGpu
 from fake_endpoint import FakeEndpoint
 from hypothesis import settings
 from samples import CAN_CONFINE, LEAKY_SOURCE, with_made_up_baselines, write_kernel
@@ -65,7 +66,7 @@ def isolated(tmp_path_factory):
         patch.setenv("KERNELKILN_READABLE", str(Path(__file__).parent))
         if not CAN_CONFINE:
             patch.setenv("KERNELKILN_UNCONFINED", ",".join(PROTECTIONS))
-        from cpu_bench import buffer_folder
+        from cpu_hardware import buffer_folder
 
         buffer_folder().mkdir()
         yield
@@ -74,13 +75,13 @@ def isolated(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def without_gpu(isolated):
-    with Evaluator(bench="cpu_bench:NoGpu") as evaluator:
+    with Evaluator(hardware=NoGpu) as evaluator:
         yield evaluator
 
 
 @pytest.fixture(scope="session")
 def on_stand_in(isolated):
-    with Evaluator(bench="cpu_bench:CpuBench") as evaluator:
+    with Evaluator(hardware=CpuHardware) as evaluator:
         yield evaluator
 
 
@@ -121,7 +122,7 @@ def machine(monkeypatch, without_gpu):
     importlib.import_module("kernelkiln.exporter.package")  # imported later, it would keep this test's evaluator
 
     def move_to(evaluator):
-        for module in ("evaluator.pool.local", "pipeline.preview", "evaluator.pairs", "evaluator"):
+        for module in ("evaluator.service.local_pool", "pipeline.dry_run", "evaluator.api", "evaluator"):
             monkeypatch.setattr(f"kernelkiln.{module}.Evaluator", lambda *_, **__: contextlib.nullcontext(evaluator))
 
     move_to(without_gpu)

@@ -10,7 +10,7 @@ import warnings
 from types import SimpleNamespace
 
 import pytest
-from cpu_bench import IdleBackend
+from cpu_hardware import IdleBackend
 from samples import ENVIRONMENT, passed, run_with_seeds
 
 import kernelkiln

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from kernelkiln.evaluator.building.caching import TRITON_ARCHIVE
+from kernelkiln.evaluator.building.cache import TRITON_ARCHIVE
 from kernelkiln.evaluator.confinement.sandbox import find_means
-from kernelkiln.evaluator.gpus import known_gpu
+from kernelkiln.evaluator.gpu.known_gpus import known_gpu
 from kernelkiln.records import Baselines, Environment, Kernel, Shape, ShapeBaselines, ShapeResult, Task, Timing, Verdict
-from kernelkiln.runs.store import write_run
+from kernelkiln.runs.storage.store import write_run
 
 CHECKOUT = Path(__file__).parent.parent
 REAL_RUN = CHECKOUT / "runs/h200"
@@ -196,13 +196,13 @@ def kernel(body=f"y = torch.empty_like(x)\n{LAUNCH}\nreturn y", cuda=LEAKY_CUDA,
 
 
 def stand_in_kernel(body="return torch.where(x > 0, x, 0.1 * x)", **options):
-    """For cpu_bench: `body` computes with torch, after a launch that does nothing."""
+    """For cpu_hardware: `body` computes with torch, after a launch that does nothing."""
     body = textwrap.dedent(body)
     return kernel(f'kernels.launch("idle", grid=1, block=1)\n{body}', "__global__ void idle() {}\n", **options)
 
 
 def tile_kernel(body='kernels.launch("idle<8>", grid=1)\nreturn torch.where(x > 0, x, 0.1 * x)', comment=""):
-    """For cpu_bench, in CUDA Tile C++."""
+    """For cpu_hardware, in CUDA Tile C++."""
     return kernel(body, f"{comment}#include <cuda_tile.h>\ntemplate <int WIDTH> __tile_global__ void idle() {{}}\n")
 
 
@@ -212,7 +212,7 @@ def gain_kernel(
     forward="return (x + self.shift) * self.gain",
     members=GAIN_CONSTRUCTOR,
 ):
-    """For cpu_bench and GAIN."""
+    """For cpu_hardware and GAIN."""
     method = f'def backward(self, grad_output, {asks_for}):\n    kernels.launch("idle", grid=1, block=1)\n'
     return stand_in_kernel(forward, members=members + (method + textwrap.indent(backward, "    ") if backward else ""))
 

@@ -10,10 +10,10 @@ from concurrent.futures import Future
 
 from samples import REAL_RUN, reply_with
 
-from kernelkiln.evaluator.pool import Machine, jobs
+from kernelkiln.evaluator.service import Machine, jobs
 from kernelkiln.evaluator.tuning.launcher import with_settings
 from kernelkiln.records import Kernel, LaunchFacts, Profile, Sanitized, Score, TaskFacts, Timing, Tuning, Verdict
-from kernelkiln.runs.store import open_run
+from kernelkiln.runs.storage.store import open_run
 
 FLOOR_US, PYTORCH_US, TUNED_SHARE = 10, 100, 0.9
 _marks = itertools.count()
@@ -106,7 +106,7 @@ class ScriptedPool:
 
     def tune(self, job):
         tuning = Tuning(tried=2, chosen={"large": "threads=256"})
-        return jobs.Tuned(tuning=tuning, kernel=with_settings(job.kernel, {"threads": "256"}, {}))
+        return jobs.TuneResult(tuning=tuning, kernel=with_settings(job.kernel, {"threads": "256"}, {}))
 
     def diagnose(self, job):
         return jobs.Diagnosed(profile=Profile(findings={"large": ("It is bound by a script.",)}))

@@ -5,33 +5,35 @@ import time
 
 from scripted_pool import ScriptedPool, real
 
-from kernelkiln.evaluator.building.parcels import Parcel
-from kernelkiln.evaluator.pool.cluster.roles import Offer, Role
-from kernelkiln.evaluator.pool.jobs import kernels_of
+from kernelkiln.evaluator.building.artifacts import BuildArtifacts
+from kernelkiln.evaluator.service.cluster.actors import Actor, ActorInfo
+from kernelkiln.evaluator.service.jobs import kernels_of
 
 PARCEL_BYTES = 2**20
 
 
-class ScriptedReferee(Role):
+class ScriptedReferee(Actor):
     def code(self):
         return os.environ.get("CODE") or super().code()
 
     def open(self, target, has_gpu):
         environment = real().baselines.environment
         self.pool = ScriptedPool(environment=environment.model_copy(update={"torch": os.environ.get("RELEASE", "2")}))
-        return Offer(machine=self.pool.machine, toolchain="scripted")
+        return ActorInfo(machine=self.pool.machine, toolchain="scripted")
 
     def perform(self, job, built):
         time.sleep(float(os.environ.get("JOB_SECONDS", 0)))
         if any("fatal" in kernel.files["kernel.cu"] for kernel in kernels_of(job)):
             os._exit(1)
-        return self.pool.perform(job)
+        return self.pool.perform(job), False
 
 
-class ScriptedWorkshop(Role):
+class ScriptedWorkshop(Actor):
     def open(self, gpu, for_real):
         return os.environ.get("RELEASE", "scripted")
 
     def build(self, job):
         time.sleep(float(os.environ.get("BUILD_SECONDS", 0)))
-        return [Parcel("scripted", None, None, {"key": bytes(PARCEL_BYTES)}, {}, {}, ()) for _ in kernels_of(job)]
+        return [
+            BuildArtifacts("scripted", None, None, {"key": bytes(PARCEL_BYTES)}, {}, {}, ()) for _ in kernels_of(job)
+        ]

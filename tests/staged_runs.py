@@ -7,7 +7,7 @@ from samples import passed
 from scripted_pool import TASK, outcome
 
 from kernelkiln.records import JUDGE_VERSION, Prompt, Reply, Sanitized, Task, Verdict
-from kernelkiln.runs.store import write_run
+from kernelkiln.runs.storage.store import write_run
 
 ENVIRONMENT = samples.ENVIRONMENT.model_copy(update={"judge": JUDGE_VERSION})
 SANITIZED = Sanitized(state="passed", detail="It found nothing.")

@@ -5,12 +5,12 @@ import os
 import threading
 from pathlib import Path
 
-from cpu_bench import buffer_folder
+from cpu_hardware import CpuHardware, buffer_folder
 from ray_cluster import wait_for
 
-from kernelkiln.evaluator.building.builds import Builds
-from kernelkiln.evaluator.pool.cluster.roles import Referee, Workshop
-from kernelkiln.evaluator.pool.jobs import kernels_of
+from kernelkiln.evaluator.building.build_queue import BuildQueue
+from kernelkiln.evaluator.service.cluster.actors import BuildActor, GpuActor
+from kernelkiln.evaluator.service.jobs import kernels_of
 
 
 def read_journal(file):
@@ -32,16 +32,16 @@ def hang_if_doomed(*words):
         threading.Event().wait()
 
 
-class WatchedReferee(Referee):
+class WatchedReferee(GpuActor):
     """The real one, on the stand-in bench. On the doomed node it finishes one verdict, and never hands in the next."""
 
-    bench = "cpu_bench:CpuBench"
+    hardware = CpuHardware
     verdicts = 0
 
     def open(self, *arguments):
         buffer_folder().mkdir(exist_ok=True)
-        build = Builds.build
-        Builds.build = lambda *given: write_journal("built by a referee") or build(*given)
+        build = BuildQueue.build
+        BuildQueue.build = lambda *given: write_journal("built by a referee") or build(*given)
         return super().open(*arguments)
 
     def perform(self, job, built):
@@ -55,7 +55,7 @@ class WatchedReferee(Referee):
         return result
 
 
-class WatchedWorkshop(Workshop):
+class WatchedWorkshop(BuildActor):
     def build(self, job):
         hang_if_doomed("holds a build")
         return super().build(job)

@@ -11,8 +11,8 @@ def command(
     base_url: Annotated[str | None, Option(metavar="URL", help="The endpoint. Default: OPENAI_BASE_URL.")] = None,
 ) -> None:
     """Check the GPU, driver, compilers, profiler, confinement and endpoint, and say how to mend each."""
-    from kernelkiln.evaluator.machine_checks import check_machine
-    from kernelkiln.pipeline.replies.endpoint_check import check_endpoint
+    from kernelkiln.evaluator.doctor.checks import check_machine
+    from kernelkiln.pipeline.llm.endpoint_check import check_endpoint
 
     checks = [*check_machine(), check_endpoint(model, base_url)]
     for check in checks:

@@ -9,12 +9,12 @@ from typing import Protocol
 from kernelkiln.cli.output import say, say_json
 from kernelkiln.errors import InputError
 from kernelkiln.records import Attempt, Kernel, Problem, Score, Verdict
-from kernelkiln.runs.entries import Entry
+from kernelkiln.runs.attempt_summary import AttemptSummary
 from kernelkiln.runs.kernelbench.figures import Figures
 from kernelkiln.runs.kernelbench.samples import Sampled
-from kernelkiln.runs.kernelbench.words import figures_text, score_cell
-from kernelkiln.runs.report import score_data, verdict_data
-from kernelkiln.runs.tables import figure
+from kernelkiln.runs.kernelbench.text import figures_text, score_cell
+from kernelkiln.runs.views.json_report import score_data, verdict_data
+from kernelkiln.runs.views.tables import figure
 from kernelkiln.tasks.finder import task_name
 from kernelkiln.tasks.kernel_reader import read_kernel
 from kernelkiln.tasks.problems import TASKS_FOLDER, SampleFile, tasks_for
@@ -24,12 +24,12 @@ Pairs = Sequence[tuple[Path, Kernel]]
 Outcomes = Iterator[tuple[Verdict, Score | None]]
 
 
-class Judge(Protocol):
+class JudgePairs(Protocol):
     def __call__(self, pairs: Pairs, /, *, scores: bool) -> Outcomes: ...
 
 
 def evaluate_samples(
-    samples: Sequence[SampleFile], tasks_at: Path | None, judge: Judge, as_json: bool
+    samples: Sequence[SampleFile], tasks_at: Path | None, judge: JudgePairs, as_json: bool
 ) -> list[Verdict]:
     """Prints a line a sample as it is judged, and then the figures."""
     folder = samples[0].path.parent
@@ -40,7 +40,7 @@ def evaluate_samples(
     judged = _judged(
         judge, [(tasks[sample.problem], own) for sample, own in kernels.items() if isinstance(own, Kernel)]
     )
-    entries: dict[Problem, dict[int, Entry]] = {problem: {} for problem in tasks}
+    entries: dict[Problem, dict[int, AttemptSummary]] = {problem: {} for problem in tasks}
     verdicts = []
     for (problem, number, path), kernel in kernels.items():
         verdict, score = next(judged) if isinstance(kernel, Kernel) else (kernel, None)
@@ -58,16 +58,16 @@ def evaluate_samples(
     return verdicts
 
 
-def entry_of(verdict: Verdict, score: Score | None, has_code: bool = True) -> Entry:
+def entry_of(verdict: Verdict, score: Score | None, has_code: bool = True) -> AttemptSummary:
     outcome = {"verdict": verdict, "kernelbench": score} if has_code else {"no_code": verdict.reason}
-    return Entry.of(Attempt.model_validate({"id": 0, "task": "", "origin": "model"} | outcome))
+    return AttemptSummary.of(Attempt.model_validate({"id": 0, "task": "", "origin": "model"} | outcome))
 
 
-def task_error(entry: Entry) -> str | None:
+def task_error(entry: AttemptSummary) -> str | None:
     return entry.reason if entry.status == "bad_task" else None
 
 
-def _judged(judge: Judge, pairs: Pairs) -> Outcomes:
+def _judged(judge: JudgePairs, pairs: Pairs) -> Outcomes:
     """A task that KernelBench's rules cannot score, such as one in float64, still gets its verdicts."""
     scorable = {task: _can_be_scored(task) for task in {task for task, _ in pairs}}
     for scores, alike in itertools.groupby(pairs, lambda pair: scorable[pair[0]]):
@@ -88,7 +88,7 @@ def _read(path: Path) -> Kernel | Verdict:
         return Verdict(status="compile_error", reason=str(error))
 
 
-def _sampled(name: str, problem: Problem, entries: dict[int, Entry], samples: Sequence[SampleFile]) -> Sampled:
+def _sampled(name: str, problem: Problem, entries: dict[int, AttemptSummary], samples: Sequence[SampleFile]) -> Sampled:
     """KernelBench writes no file for a reply without code, so each task is taken to have been asked as often."""
     numbers = [sample.number for sample in samples if sample.problem.level == problem.level]
     error = next(filter(None, map(task_error, entries.values())), None)

@@ -10,11 +10,11 @@ from kernelkiln.cli.options import BackwardOption, DTypeOption, ProtocolOption, 
 from kernelkiln.cli.output import say, say_json
 from kernelkiln.errors import InputError
 from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Cubins, Kernel, Settings, Task, Verdict
-from kernelkiln.runs.kernelbench.words import score_lines
-from kernelkiln.runs.reader import Reader, attempt_number
-from kernelkiln.runs.report import score_data, verdict_data
-from kernelkiln.runs.store import RUN_FILE, write_run
-from kernelkiln.runs.terminal import one_line, verdict_text
+from kernelkiln.runs.kernelbench.text import score_lines
+from kernelkiln.runs.storage.reader import Reader, attempt_number
+from kernelkiln.runs.storage.store import RUN_FILE, write_run
+from kernelkiln.runs.views.json_report import score_data, verdict_data
+from kernelkiln.runs.views.terminal import one_line, verdict_text
 from kernelkiln.runs.winners import Holder, read_winners, summary
 from kernelkiln.tasks.formats.folder import TASK_FILE
 from kernelkiln.tasks.kernel_reader import read_pairs
@@ -26,7 +26,7 @@ KERNEL_REFUSED = 1
 RECORDED = ("incorrect", "rejected", "crashed")
 
 
-class _Case(NamedTuple):
+class _EvalItem(NamedTuple):
     task: Path | Task
     kernel: Path | Kernel
     names: Mapping[str, object]
@@ -59,7 +59,7 @@ def command(
 
     Given a folder of samples under KernelBench's file names, judge them, and score them by its rules too.
     """
-    from kernelkiln.evaluator.pairs import judge_pairs, task_settings
+    from kernelkiln.evaluator.api import judge_pairs, task_settings
 
     settings = task_settings(rtol, atol, tf32, dtype, scale, backward)
     samples = sample_files(Path(kernel or task)) if task and not pairs_file else []
@@ -130,17 +130,17 @@ def _is_run(path: Path, part: str | None) -> bool:
         return bool(attempt_number(part)) or part in reader.task_names
 
 
-def _given(task: Path, kernel: Path, headed: bool) -> _Case:
-    return _Case(task, kernel, {"task": str(task), "kernel": str(kernel)}, f"{task}, {kernel}\n" * headed)
+def _given(task: Path, kernel: Path, headed: bool) -> _EvalItem:
+    return _EvalItem(task, kernel, {"task": str(task), "kernel": str(kernel)}, f"{task}, {kernel}\n" * headed)
 
 
-def _held(holder: Holder) -> _Case:
+def _held(holder: Holder) -> _EvalItem:
     task, attempt = holder.task, holder.attempt
     names = {"task": task.name, "kernel": str(attempt.id), "role": holder.role, "speedup_in_run": attempt.speedup}
     return _stored(task, attempt, names, f"{one_line(task.name)}, attempt {attempt.id}\n")
 
 
-def _stored(task: Task, attempt: Attempt, names: Mapping[str, object], heading: str = "") -> _Case:
+def _stored(task: Task, attempt: Attempt, names: Mapping[str, object], heading: str = "") -> _EvalItem:
     if not attempt.kernel:
         raise InputError(f"Attempt {attempt.id} has no code to judge: its status is {attempt.status}.")
-    return _Case(task.as_requested, attempt.kernel, names, heading, attempt.same_as or attempt.id)
+    return _EvalItem(task.as_requested, attempt.kernel, names, heading, attempt.same_as or attempt.id)

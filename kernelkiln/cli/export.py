@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from kernelkiln.cli.output import say, tell
-from kernelkiln.runs.tables import counted
+from kernelkiln.runs.views.tables import counted
 
 
 def command(

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from kernelkiln.runs.terminal import plain
+from kernelkiln.runs.views.terminal import plain
 
 
 def say(text: str) -> None:

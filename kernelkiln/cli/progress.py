@@ -10,11 +10,11 @@ from rich.live import Live
 from rich.text import Text
 
 from kernelkiln.cli.output import tell
-from kernelkiln.pipeline.lookout import Status, TaskStatus
-from kernelkiln.pipeline.purse import Charge
+from kernelkiln.pipeline.budget import Charge
+from kernelkiln.pipeline.status import RunStatus, TaskStatus
 from kernelkiln.runs.spending import amount
-from kernelkiln.runs.tables import Row, counted, figure, share
-from kernelkiln.runs.terminal import filled, one_line, plain, table
+from kernelkiln.runs.views.tables import Row, counted, figure, share
+from kernelkiln.runs.views.terminal import filled, one_line, plain, table
 
 # A log gets a line for each task that has changed, this often.
 LOG_SECONDS = 30
@@ -27,7 +27,7 @@ UNCONFIRMED = "*"
 
 class Display(Protocol):
     def tell(self, line: str) -> None: ...
-    def watch(self, status: Status) -> None: ...
+    def watch(self, status: RunStatus) -> None: ...
 
 
 @contextlib.contextmanager
@@ -51,7 +51,7 @@ class Log:
     def tell(self, line: str) -> None:
         tell(line)
 
-    def watch(self, status: Status) -> None:
+    def watch(self, status: RunStatus) -> None:
         if not status.is_last and status.seconds - self._logged_at < LOG_SECONDS:
             return
         self._logged_at = status.seconds
@@ -71,7 +71,7 @@ class Screen:
     def tell(self, line: str) -> None:
         self._live.console.print(Text(plain(line)), soft_wrap=True)
 
-    def watch(self, status: Status) -> None:
+    def watch(self, status: RunStatus) -> None:
         console = self._live.console
         room = max(1, int(MAX_SCREEN_SHARE * console.height) - 5)
         tasks = status.tasks
@@ -91,7 +91,7 @@ class Screen:
         self._live.update(Text("\n", no_wrap=True, overflow="ellipsis").join(parts), refresh=True)
 
 
-def _row(task: TaskStatus, status: Status, unconfirmed: str) -> Row:
+def _row(task: TaskStatus, status: RunStatus, unconfirmed: str) -> Row:
     return {
         "replies": f"{task.replies}/{task.wanted}",
         "best": figure(task.speedup, "x" if task.is_confirmed else f"x{unconfirmed}"),
@@ -102,7 +102,7 @@ def _row(task: TaskStatus, status: Status, unconfirmed: str) -> Row:
     }
 
 
-def _footer(status: Status) -> str:
+def _footer(status: RunStatus) -> str:
     streamed = sum(task.streamed_tokens for task in status.tasks)
     facts = [
         f"{sum(task.is_active for task in status.tasks)} of {counted(len(status.tasks), 'task')} at work",
@@ -115,7 +115,7 @@ def _footer(status: Status) -> str:
     return "; ".join(str(fact) for fact in facts if fact)
 
 
-def _spent(charge: Charge, status: Status) -> str:
+def _spent(charge: Charge, status: RunStatus) -> str:
     """Tokens, where there are no prices."""
     if not charge.tokens:
         return ""

@@ -8,9 +8,9 @@ from kernelkiln.cli.output import say, tell
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Settings
 from kernelkiln.runs.kernelbench.figures import figures_of
-from kernelkiln.runs.kernelbench.words import figures_text
-from kernelkiln.runs.reader import open_board
-from kernelkiln.runs.summary import findings, next_steps
+from kernelkiln.runs.kernelbench.text import figures_text
+from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.views.run_summary import findings, next_steps
 
 DEFAULTS = Settings()
 INTERRUPTED, TERMINATED = 130, 143
@@ -82,10 +82,10 @@ def command(
 ) -> None:
     """Generate, judge and refine kernels. Repeat the command to resume. Budgets and models go in a run.toml."""
     from kernelkiln.cli.progress import progress_display
-    from kernelkiln.pipeline.preview import preview
-    from kernelkiln.pipeline.request import read_request
+    from kernelkiln.pipeline.dry_run import preview
+    from kernelkiln.pipeline.run_config import read_request
+    from kernelkiln.pipeline.signals import Terminated
     from kernelkiln.pipeline.start import advance
-    from kernelkiln.pipeline.stops import Terminated
 
     options = {
         "model": model,

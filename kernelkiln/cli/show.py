@@ -9,11 +9,11 @@ from typer import Argument, Option
 
 from kernelkiln.cli.output import say, say_json, tell
 from kernelkiln.errors import InputError
-from kernelkiln.runs import report, screens
+from kernelkiln.runs.attempt_detail import AttemptDetail
 from kernelkiln.runs.comparison import Comparison, compare
-from kernelkiln.runs.dossier import Dossier
-from kernelkiln.runs.reader import Reader
-from kernelkiln.runs.spreadsheet import attempts_csv, matches_csv
+from kernelkiln.runs.storage.reader import Reader
+from kernelkiln.runs.views import json_report, screens
+from kernelkiln.runs.views.csv_report import attempts_csv, matches_csv
 
 
 def command(
@@ -72,10 +72,10 @@ def _uncollected() -> Iterator[None]:
 def _print_board(reader: Reader, task: str | None, as_json: bool, as_csv: bool) -> None:
     board = reader.board(task, shapes=as_json)
     if as_json:
-        sys.stdout.writelines(report.run_json(board))  # JSON escapes all that is not plain ASCII
+        sys.stdout.writelines(json_report.run_json(board))  # JSON escapes all that is not plain ASCII
         sys.stdout.flush()
     elif as_csv:
-        say(attempts_csv(report.attempt_data(entry, board.tasks[entry.task]) for entry in board.entries)[:-1])
+        say(attempts_csv(json_report.attempt_data(entry, board.tasks[entry.task]) for entry in board.entries)[:-1])
     elif task is None:
         say(screens.run_text(board))
     else:
@@ -83,11 +83,11 @@ def _print_board(reader: Reader, task: str | None, as_json: bool, as_csv: bool) 
         say(screens.task_text(board, part, reader.leading_verdict(part)))
 
 
-def _print_attempt(dossier: Dossier, as_json: bool, as_csv: bool, diff: bool) -> None:
+def _print_attempt(dossier: AttemptDetail, as_json: bool, as_csv: bool, diff: bool) -> None:
     if as_json:
-        say_json(report.whole_attempt_data(dossier), indent=2)
+        say_json(json_report.whole_attempt_data(dossier), indent=2)
     elif as_csv:
-        say(attempts_csv([report.attempt_data(dossier.entry, dossier.part)])[:-1])
+        say(attempts_csv([json_report.attempt_data(dossier.entry, dossier.part)])[:-1])
     elif not diff:
         say(screens.attempt_text(dossier))
     elif not dossier.diffs:
@@ -101,15 +101,15 @@ def _print_attempt(dossier: Dossier, as_json: bool, as_csv: bool, diff: bool) ->
 
 def _print_comparison(comparison: Comparison, as_json: bool, as_csv: bool) -> None:
     if as_json:
-        say_json(report.comparison_data(comparison), indent=2)
+        say_json(json_report.comparison_data(comparison), indent=2)
     elif as_csv:
-        say(matches_csv(map(report.match_data, comparison.matches))[:-1])
+        say(matches_csv(map(json_report.match_data, comparison.matches))[:-1])
     else:
         say(screens.comparison_text(comparison))
 
 
 def _write_page(file: Path, reader: Reader, task: str | None, number: int | None, overwrite: bool) -> None:
-    from kernelkiln.runs.web.page_file import write_page
+    from kernelkiln.runs.views.web.page_file import write_page
 
     if file == Path("-"):
         raise InputError("--html needs a file's name.")
@@ -118,8 +118,8 @@ def _write_page(file: Path, reader: Reader, task: str | None, number: int | None
 
 
 def _serve(path: Path, task: str | None, number: int | None, port: int) -> None:
-    from kernelkiln.runs.web.server import run_server
-    from kernelkiln.runs.web.views import address_of
+    from kernelkiln.runs.views.web.server import run_server
+    from kernelkiln.runs.views.web.views import address_of
 
     with run_server(path, port) as server:
         say(server.url + (address_of(task, number) if task is not None else ""))

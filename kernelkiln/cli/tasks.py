@@ -10,7 +10,7 @@ from kernelkiln.cli.options import BackwardOption, DTypeOption, ScaleOption
 from kernelkiln.cli.output import say, say_json, tell
 from kernelkiln.errors import InputError
 from kernelkiln.records import Task, TaskFacts
-from kernelkiln.runs.terminal import table
+from kernelkiln.runs.views.terminal import table
 from kernelkiln.tasks.finder import BUILTIN, named_tasks, task_name
 from kernelkiln.tasks.task_writer import write_template
 
@@ -41,8 +41,8 @@ def command(
         return
 
     from kernelkiln.evaluator import Evaluator
-    from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu
-    from kernelkiln.evaluator.pairs import task_settings
+    from kernelkiln.evaluator.api import task_settings
+    from kernelkiln.evaluator.gpu.known_gpus import DEFAULT_GPU, known_gpu
 
     settings, found = task_settings(dtype=dtype, scale=scale, backward=backward), list[tuple[str, Path]]()
     for path in map(Path, paths or [str(BUILTIN)]):
@@ -75,22 +75,22 @@ def command(
 
 
 def _inspect(evaluator: "Evaluator", path: Path, settings: dict[str, object]) -> tuple[Task, TaskFacts] | str:
-    from kernelkiln.evaluator import Refusal
-    from kernelkiln.evaluator.pairs import read_and_inspect
+    from kernelkiln.evaluator import Fault
+    from kernelkiln.evaluator.api import read_and_inspect
 
     try:
         return read_and_inspect(evaluator, path, settings, with_neighbours=False)
-    except Refusal as refusal:
-        return refusal.reason
+    except Fault as fault:
+        return fault.reason
 
 
 def _checked(evaluator: "Evaluator", task: Task, facts: TaskFacts) -> tuple[Task, TaskFacts] | str:
-    from kernelkiln.evaluator import Refusal
+    from kernelkiln.evaluator import Fault
 
     try:
         evaluator.check(task, facts)
-    except Refusal as refusal:
-        return refusal.reason
+    except Fault as fault:
+        return fault.reason
     return task, facts
 
 

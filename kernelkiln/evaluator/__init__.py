@@ -1,6 +1,6 @@
 """Builds and judges kernels. `Evaluator` runs in the caller's process; all that loads torch, in workers."""
 
 from kernelkiln.evaluator.evaluator import Evaluator
-from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.faults import Fault
 
-__all__ = ["Evaluator", "Refusal"]
+__all__ = ["Evaluator", "Fault"]

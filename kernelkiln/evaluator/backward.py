@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.faults import Fault
 from kernelkiln.records import OWN_WEIGHT, Gradients, Kernel
 from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd
-from kernelkiln.runtime.holdings import holdings
+from kernelkiln.runtime.module_tensors import holdings
 
 Call = Callable[..., Any]
 
@@ -71,7 +71,7 @@ def own_backward(model: Any, kernel: Kernel, wanted: Gradients, paths: Mapping[s
     try:
         method = BackwardMethod(type(model).backward, wanted.inputs)
     except (TypeError, AttributeError) as error:
-        raise Refusal("rejected", str(error)) from None
+        raise Fault("rejected", str(error)) from None
     return functools.partial(_by_method, model, method, wanted)
 
 

@@ -4,31 +4,35 @@ import contextlib
 import functools
 import math
 import shutil
-from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self, TypeVar
 
 from kernelkiln.errors import SetupError
-from kernelkiln.evaluator import memory
-from kernelkiln.evaluator.building.builds import Builds
-from kernelkiln.evaluator.correctness.plan import Plan, check_without_gpu, make_plan
+from kernelkiln.evaluator.building.build_queue import BuildQueue
+from kernelkiln.evaluator.correctness.task_checks import CheckPlan, check_without_gpu, make_plan
 from kernelkiln.evaluator.emulation.emulator import Emulator
-from kernelkiln.evaluator.faults import CannotBuild, MemoryTaken, Refusal
-from kernelkiln.evaluator.gpus import DEFAULT_GPU, known_gpu, known_memory
+from kernelkiln.evaluator.faults import CannotBuild, Fault, MachineFault, MemoryTaken
+from kernelkiln.evaluator.gpu import memory
+from kernelkiln.evaluator.gpu.known_gpus import DEFAULT_GPU, known_gpu, known_memory
+from kernelkiln.evaluator.gpu_session import GpuSession
+from kernelkiln.evaluator.inspection.interface import InspectorApi, new_inspector
+from kernelkiln.evaluator.interfaces import HardwareFactory, new_gpu_hardware
 from kernelkiln.evaluator.judge import Judge
 from kernelkiln.evaluator.kernelbench.scoring import Scoring
-from kernelkiln.evaluator.sanitizing.review import SANITIZER
-from kernelkiln.evaluator.station import Station
 from kernelkiln.evaluator.timing.baselines import keep_baselines, load_baselines, measure_baselines
+from kernelkiln.evaluator.tools.nvidia_tools import NvidiaTools
+from kernelkiln.evaluator.tools.sanitizer import SANITIZER
 from kernelkiln.evaluator.tuning.tuner import Tuner
-from kernelkiln.evaluator.watchers import Watchers
+from kernelkiln.evaluator.workers.calls import Api
 from kernelkiln.evaluator.workers.client import ForkServer, Worker
 from kernelkiln.evaluator.workers.limits import Limits
-from kernelkiln.evaluator.workers.suspect import Suspect
+from kernelkiln.evaluator.workers.untrusted import UntrustedWorker
 from kernelkiln.records import (
     JUDGE_VERSION,
     Baselines,
     Case,
     Environment,
+    FaultCode,
     Gpu,
     Kernel,
     Profile,
@@ -39,18 +43,14 @@ from kernelkiln.records import (
     Verdict,
 )
 
-INSPECTOR = "kernelkiln.evaluator.inspection.inspector:Inspector"
-GPU_BENCH = "kernelkiln.evaluator.bench:GpuBench"
-
 INSPECTION_SECONDS = 300
-OUT_OF_MEMORY = "OutOfMemoryError"
-NO_SPACE, MIN_SCRATCH_BYTES = "No space left on device", 2**28
+MIN_SCRATCH_BYTES = 2**28
 
 Result = TypeVar("Result")
 
 
 class Evaluator:
-    """`gpu` is what kernels are built for where none is present. `bench` names the hardware's class.
+    """`gpu` is what kernels are built for where none is present. Workers reach the GPU through `hardware`.
 
     `device` is the GPU to use, as CUDA_VISIBLE_DEVICES names it. One thread at a time may use an evaluator, though
     any may start builds. `own_tasks` says that no task comes from a run file, so tasks may run where they cannot be
@@ -61,7 +61,7 @@ class Evaluator:
         self,
         gpu: Gpu | None = None,
         deadline: float = math.inf,
-        bench: str = GPU_BENCH,
+        hardware: HardwareFactory = new_gpu_hardware,
         limits: Limits | None = None,
         device: str | None = None,
         own_tasks: bool = False,
@@ -69,9 +69,9 @@ class Evaluator:
         self._absent_gpu = gpu or known_gpu(DEFAULT_GPU)
         self._server = ForkServer(limits or Limits(), device, own_tasks)
         self._server.deadline = deadline
-        self._station = Station(self._server, bench)
-        self._scoring = Scoring(self._server, bench)
-        self._plans: dict[str, Plan | Refusal | None] = {}
+        self._session = GpuSession(self._server, hardware)
+        self._scoring = Scoring(self._server, hardware, self._session.faults)
+        self._plans: dict[str, CheckPlan | Fault | None] = {}
         self._baselines: dict[str, Baselines] = {}
 
     def __enter__(self) -> Self:
@@ -85,7 +85,7 @@ class Evaluator:
     @property
     def environment(self) -> Environment | None:
         """None on a machine without a GPU."""
-        return self._station.environment
+        return self._session.environment
 
     @property
     def gpu(self) -> Gpu:
@@ -98,59 +98,61 @@ class Evaluator:
 
     @property
     def has_sanitizer(self) -> bool:
-        return bool(self.environment and self._station.ask("find_tool", str | None, name=SANITIZER))
+        return bool(self.environment and self._session.referee.find_tool(name=SANITIZER))
 
     @property
     def confinement_gaps(self) -> list[str]:
         """The names of the protections that do not hold on this machine."""
         return self._server.gaps
 
-    def start_confined(self, role: str, task: Task | None = None) -> Worker:
-        return self._server.start_confined(role, task)
+    def start_confined(self, factory: Callable[[], Api], task: Task | None = None) -> Worker[Api]:
+        return self._server.start_confined(factory, task)
 
-    def start_for_task(self, role: str, task: Task | None = None) -> Worker:
-        return self._server.start_for_task(role, task)
+    def start_for_task(self, factory: Callable[[], Api], task: Task | None = None) -> Worker[Api]:
+        return self._server.start_for_task(factory, task)
 
     @functools.cached_property
     def _memory_bytes(self) -> int | None:
         """Of the GPU here, or else of the one that kernels are built for."""
-        return self._station.ask("memory_bytes", int) if self.environment else known_memory(self._absent_gpu)
+        return self._session.referee.memory_bytes() if self.environment else known_memory(self._absent_gpu)
 
     def too_large(self, task: Task, facts: TaskFacts) -> str | None:
         """The words for a task that is not likely to fit in the GPU's memory."""
         return memory.too_large(task, facts, self._memory_bytes) if self._memory_bytes else None
 
     def scale(self, task: Task) -> Task:
-        """Shrinks a task that asks for it. Raises Refusal for one that does not run, or does not shrink."""
-        scaled: Task = self._ask_inspector(task, "scale", Task) if task.scale and not task.unscaled else task
-        return scaled
+        """Shrinks a task that asks for it. Raises Fault for one that does not run, or does not shrink."""
+        if not task.scale or task.unscaled:
+            return task
+        with self._inspector(task) as inspector:
+            return inspector.scale()
 
     def inspect(self, task: Task, with_neighbours: bool = True) -> TaskFacts:
-        """Raises Refusal for a task that does not run."""
-        facts: TaskFacts = self._ask_inspector(task, "inspect", TaskFacts, with_neighbours=with_neighbours)
-        return facts
+        """Raises Fault for a task that does not run."""
+        with self._inspector(task) as inspector:
+            return inspector.inspect(with_neighbours)
 
-    def check(self, task: Task, facts: TaskFacts) -> Plan | None:
-        """Runs the reference. Raises Refusal for a task that cannot be judged. Without a GPU there is no plan."""
+    def check(self, task: Task, facts: TaskFacts) -> CheckPlan | None:
+        """Runs the reference. Raises Fault for a task that cannot be judged. Without a GPU there is no plan."""
         if (key := repr((task, facts))) not in self._plans:
             try:
                 if self.environment and self._memory_bytes:
                     memory.may_fit(task, facts, self._memory_bytes)
-                self._plans[key] = (make_plan if self.environment else check_without_gpu)(self._station, task, facts)
-            except Refusal as refusal:
-                self._plans[key] = Refusal("bad_task", refusal.reason)
-        if isinstance(found := self._plans[key], Refusal):
+                self._plans[key] = (make_plan if self.environment else check_without_gpu)(self._session, task, facts)
+            except Fault as fault:
+                self._plans[key] = fault.but(status="bad_task")
+        if isinstance(found := self._plans[key], Fault):
             raise found
         return found
 
     def baselines(self, task: Task, facts: TaskFacts) -> Baselines:
-        """Needs a GPU. Raises Refusal for a task that cannot be judged."""
+        """Needs a GPU. Raises Fault for a task that cannot be judged."""
         assert self.environment
         self.check(task, facts)
         if (key := repr(task)) not in self._baselines:
             if not (found := load_baselines(self.builds.cache, task, self.environment)):
-                self._station.take_task(task, facts)
-                found = measure_baselines(self._station, task, facts, self.environment)
+                self._session.take_task(task, facts)
+                found = measure_baselines(self._session, task, facts, self.environment)
                 keep_baselines(self.builds.cache, task, found)
             self._baselines[key] = found
         return self._baselines[key]
@@ -159,7 +161,7 @@ class Evaluator:
         self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, gpu: Gpu
     ) -> tuple[dict[str, bytes], str]:
         """As `Builds.binaries`, for a GPU that need not be the one here."""
-        with contextlib.closing(Builds(self._server, gpu, for_real=False)) as builds:
+        with contextlib.closing(BuildQueue(self._server, gpu, for_real=False)) as builds:
             builds.shelf = self.builds.shelf
             return builds.binaries(task, facts, kernel, timeout)
 
@@ -187,12 +189,12 @@ class Evaluator:
         def await_build() -> None:
             try:
                 build.result()
-            except Refusal as refusal:
+            except Fault as fault:
                 # A launcher can fail on pretended tensors and work on real ones, so a GPU has the last word.
                 # One in another form may also take another path there, such as a fallback to PyTorch.
-                is_sure = refusal.status in ("compile_error", "timeout")
-                if is_sure or (kernel.form == "native" and refusal.status != "crashed"):
-                    found_by_build.append(refusal)
+                is_sure = fault.status in ("compile_error", "timeout")
+                if is_sure or (kernel.form == "native" and fault.status != "crashed"):
+                    found_by_build.append(fault)
                     raise
 
         try:
@@ -211,8 +213,8 @@ class Evaluator:
                 )
             judge = self._judge(task, facts, timeout)
             return judge.verdict(kernel, await_build, lambda: baselines or self.baselines(task, facts))
-        except Refusal as refusal:
-            return refusal.verdict(None if found_by_build else self.environment)
+        except Fault as fault:
+            return self._refusal(fault, None if found_by_build else self.environment)
 
     def confirm(
         self,
@@ -226,14 +228,14 @@ class Evaluator:
         try:
             judge = self._judge(task, facts, timeout)
             verdicts = judge.race(finalists, baselines)
-            if len(finalists) > 1 and any(OUT_OF_MEMORY in verdict.reason for verdict in verdicts.values()):
+            if len(finalists) > 1 and any(verdict.code == "out_of_memory" for verdict in verdicts.values()):
                 # They do not fit together, so each takes turns with the baseline alone.
                 verdicts = {place: judge.race([finalist], baselines)[0] for place, finalist in enumerate(finalists)}
             return {place: self._if_its_own(finalists[place][0], verdict) for place, verdict in verdicts.items()}
-        except Refusal as refusal:
-            if refusal.status == "bad_task":
+        except Fault as fault:
+            if fault.status == "bad_task":
                 raise
-            raise SetupError(f"A baseline of {task.name} could not be timed again. {refusal.reason}") from None
+            raise SetupError(f"A baseline of {task.name} could not be timed again. {fault.reason}") from None
 
     def sanitize(self, task: Task, facts: TaskFacts, kernel: Kernel, verdict: Verdict, timeout: float) -> Verdict:
         """The verdict of a kernel that passed, with compute-sanitizer's word on it, or else a refusal."""
@@ -241,16 +243,16 @@ class Evaluator:
             return verdict.model_copy(
                 update={"sanitizer": self._watchers(task, facts, kernel, timeout).sanitize(verdict)}
             )
-        except Refusal as refusal:
-            return self._if_its_own(kernel, refusal.verdict(self.environment))
+        except Fault as fault:
+            return self._if_its_own(kernel, self._refusal(fault, self.environment))
 
     def recheck(self, task: Task, facts: TaskFacts, kernel: Kernel, verdict: Verdict, timeout: float) -> Verdict:
         """An older judge's pass, once this one has checked the kernel's results too, or else a refusal. Needs a GPU."""
         try:
             self.builds.take(task, facts, kernel, timeout).exception()  # only to fill the cache
             not_capturable = self._judge(task, facts, timeout).check(kernel)
-        except Refusal as refusal:
-            return self._if_its_own(kernel, refusal.verdict(self.environment))
+        except Fault as fault:
+            return self._if_its_own(kernel, self._refusal(fault, self.environment))
         return verdict.model_copy(update={"rechecked_by": JUDGE_VERSION, "not_capturable": not_capturable})
 
     def profile(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Profile | str:
@@ -261,68 +263,84 @@ class Evaluator:
         self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, allowance: int
     ) -> tuple[Tuning, Kernel | None]:
         """Tries up to `allowance` settings a shape. The tuned kernel, if there is one, has yet to be judged."""
-        return Tuner(self._station, self.builds, task, facts, kernel, timeout).tune(allowance)
+        return Tuner(self._session, self.builds, task, facts, kernel, timeout).tune(allowance)
 
     def score(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Score:
         """By KernelBench's rules. Needs a GPU."""
         assert self.environment
         return self._scoring.score(self.builds, task, facts, kernel, timeout)
 
-    def without_false_blame(self, work: Callable[[], Result], faults: Callable[[Result], str]) -> Result:
-        """Does the work, but raises SetupError where `faults` of its result came from a shortage that others caused."""
+    def without_false_blame(self, work: Callable[[], Result]) -> Result:
+        """Does a job. After a shortage of memory or disk, raises SetupError if others caused it, or else retries."""
+        self._session.faults.clear()
         try:
             result = work()
-        except (Refusal, SetupError) as error:
-            if not self._is_worth_repeating(str(error)):
+        except (Fault, MachineFault) as fault:
+            if not self._is_worth_repeating([fault]):
                 raise
         else:
-            if not self._is_worth_repeating(faults(result)):
+            if not self._is_worth_repeating(self._session.faults):
                 return result
+        self._session.faults.clear()
         return work()
 
+    @property
+    def fault_codes(self) -> set[FaultCode | None]:
+        """The codes of the faults that the last job met."""
+        return {fault.code for fault in self._session.faults}
+
+    def _refusal(self, fault: Fault, environment: Environment | None) -> Verdict:
+        self._session.faults.append(fault)
+        return fault.verdict(environment)
+
     def _if_its_own(self, kernel: Kernel, verdict: Verdict) -> Verdict:
-        if verdict.refused and (why := self.builds.why_not_its_fault(kernel, verdict.reason)):
+        if verdict.refused and (why := self.builds.why_not_its_fault(kernel, verdict.code)):
             raise CannotBuild(why)
         return verdict
 
-    def _is_worth_repeating(self, faults: str) -> bool:
+    def _is_worth_repeating(self, faults: Sequence[Fault | MachineFault]) -> bool:
         """The program that held the memory may have left since."""
-        if NO_SPACE in faults and shutil.disk_usage(self._server.folder).free < MIN_SCRATCH_BYTES:
+        if (
+            any(fault.code == "disk_full" for fault in faults)
+            and shutil.disk_usage(self._server.folder).free < MIN_SCRATCH_BYTES
+        ):
             raise SetupError(f"The disk of {self._server.folder.parent} is full, and workers write there.")
-        if not (memory.ran_out(faults) and self.environment) or memory.asked_too_much(faults, self._memory_bytes or 0):
+        reasons = " ".join(fault.reason for fault in faults if fault.code == "out_of_memory")
+        if not (reasons and self.environment) or memory.asked_too_much(reasons, self._memory_bytes or 0):
             return False
         self._plans, self._baselines = {}, {}
-        if (taken := self._station.memory_of_others()) > memory.CROWDED_SHARE:
+        if (taken := self._session.memory_of_others()) > memory.CROWDED_SHARE:
             raise MemoryTaken(f"Another process holds {taken:.0%} of the GPU's memory, and too little is left.")
         return True
 
-    def _watchers(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Watchers:
+    def _watchers(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> NvidiaTools:
         judge = self._judge(task, facts, timeout)
-        return Watchers(self._server, self._station, self.builds, judge, task, facts, kernel)
+        return NvidiaTools(self._server, self._session, self.builds, judge, task, facts, kernel)
 
-    def _ask_inspector(self, task: Task, method: str, returns: Any, **arguments: object) -> Any:
-        with self.start_for_task(INSPECTOR, task) as worker:
+    @contextlib.contextmanager
+    def _inspector(self, task: Task) -> Iterator[InspectorApi]:
+        with self.start_for_task(new_inspector, task) as worker:
             try:
-                suspect = Suspect(worker, INSPECTION_SECONDS)
-                suspect.call("open", task=task, gpu=self._absent_gpu)
-                return suspect.call(method, returns, **arguments)
-            except Refusal as refusal:
-                raise Refusal("bad_task", refusal.reason) from None
+                inspector = UntrustedWorker(worker, INSPECTION_SECONDS).api
+                inspector.open(task, self._absent_gpu)
+                yield inspector
+            except Fault as fault:
+                raise fault.but(status="bad_task") from None
 
     def _shrink(self, task: Task, case: Case, max_bytes: int, max_flops: int) -> Case:
-        found: Case = self._ask_inspector(task, "shrink", Case, case=case, max_bytes=max_bytes, max_flops=max_flops)
-        return found
+        with self._inspector(task) as inspector:
+            return inspector.shrink(case, max_bytes, max_flops)
 
     def _judge(self, task: Task, facts: TaskFacts, timeout: float) -> Judge:
         plan = self.check(task, facts)
         assert plan
-        return Judge(self._station, self.builds, task, facts, plan, timeout)
+        return Judge(self._session, self.builds, task, facts, plan, timeout)
 
     @functools.cached_property
     def _emulator(self) -> Emulator:
         return Emulator(self._server, self.gpu, self._shrink)
 
     @functools.cached_property
-    def builds(self) -> Builds:
+    def builds(self) -> BuildQueue:
         """Evaluators of like GPUs may be given the same."""
-        return Builds(self._server, self.gpu, for_real=self.environment is not None)
+        return BuildQueue(self._server, self.gpu, for_real=self.environment is not None)

@@ -1,12 +1,13 @@
-"""Who is to blame for an exception in a worker, and how to word it."""
+"""Turns an exception in a worker into a fault of the kernel, the task or the machine, with a reason and a code."""
 
 import contextlib
+import re
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
 from kernelkiln.errors import SetupError
-from kernelkiln.records import LAUNCHER_FILE, Environment, Refused, Verdict
+from kernelkiln.records import LAUNCHER_FILE, Environment, FaultCode, Refused, Verdict
 
 TASK_FILE = "task.py"
 MAX_REASON_CHARACTERS = 6000
@@ -18,7 +19,19 @@ CUDA_FAULTS = {
 CONFINED_TASK = (
     "\nA task runs confined, with no network. To let it and its kernels read a file, name that in KERNELKILN_READABLE."
 )
-NO_MEMORY = "The GPU ran out of memory for the task {}: another process holds it, or the task is too large."
+# torch, the driver, cuBLAS and compilers report these in text alone.
+SHORTAGES: dict[FaultCode, re.Pattern[str]] = {
+    "disk_full": re.compile("No space left on device"),
+    "out_of_memory": re.compile("out.?of.?memory|ALLOC_FAILED", re.IGNORECASE),
+}
+
+
+class MachineFault(SetupError):
+    """The machine or the evaluator failed, and neither the kernel nor the task is to blame."""
+
+    def __init__(self, reason: str, code: FaultCode | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.code = reason, code
 
 
 class CannotBuild(SetupError):
@@ -29,37 +42,63 @@ class MemoryTaken(SetupError):
     """Another program holds the GPU memory that a job needs, so the job may succeed later."""
 
 
-class Refusal(Exception):
+class Fault(Exception):
     """The kernel, or with `bad_task` the task, is at fault."""
 
-    def __init__(self, status: Refused, reason: str) -> None:
+    def __init__(
+        self, status: Refused, reason: str, code: FaultCode | None = None, error: BaseException | None = None
+    ) -> None:
+        """`error` is the exception behind the fault. It stays in the process that raised it."""
         if len(reason) > MAX_REASON_CHARACTERS:
             reason = reason[:MAX_REASON_CHARACTERS] + "\n[cut]"
         super().__init__(reason)
-        self.status, self.reason = status, reason
+        self.status, self.reason, self.code, self.error = status, reason, code, error
+
+    def but(self, status: Refused | None = None, reason: str | None = None) -> "Fault":
+        """A copy with another status or reason, and the same code."""
+        return Fault(status or self.status, reason or self.reason, self.code, self.error)
 
     def verdict(self, environment: Environment | None = None) -> Verdict:
-        return Verdict(status=self.status, reason=self.reason, environment=environment)
+        return Verdict(status=self.status, reason=self.reason, code=self.code, environment=environment)
 
 
 @contextlib.contextmanager
 def blame(status: Refused) -> Iterator[None]:
-    """Turns whatever the code inside raises into a refusal, unless the machine is at fault."""
-    from kernelkiln.runtime import CompileError, ToolchainError
+    """Turns whatever the code inside raises into a Fault with this status, unless the machine is at fault."""
+    from kernelkiln.runtime import CompileError, ToolchainError  # which loads torch, so not in the caller's process
 
     try:
         yield
-    except (Refusal, SetupError):
+    except (Fault, SetupError):
         raise
     except ToolchainError as error:
-        raise SetupError(str(error)) from None
+        raise MachineFault(str(error), code_of(error)) from None
     except CompileError as error:
-        raise Refusal("compile_error", str(error)) from None
+        raise Fault("compile_error", str(error), code_of(error)) from None
     except (Exception, SystemExit) as error:
-        from_compiler = isinstance(error, SyntaxError) or type(error).__module__.startswith("triton.compiler")
+        reason = describe(error)
         if status == "bad_task":
-            raise Refusal(status, describe(error) + CONFINED_TASK * isinstance(error, PermissionError)) from None
-        raise Refusal("compile_error" if from_compiler else status, describe(error)) from None
+            reason += CONFINED_TASK * isinstance(error, PermissionError)
+        elif isinstance(error, SyntaxError) or type(error).__module__.startswith("triton.compiler"):
+            status = "compile_error"
+        raise Fault(status, reason, code_of(error), error) from None
+
+
+def code_of(error: BaseException) -> FaultCode | None:
+    """In a worker: the fault code of an exception, or of the one that it was raised from."""
+    from kernelkiln.runtime.errors import TileCompilerError, TileDriverError
+
+    if isinstance(error, Fault | MachineFault):
+        return error.code
+    cause = error.__cause__ or error
+    if isinstance(cause, TileCompilerError | TileDriverError):
+        return "no_tile_compiler" if isinstance(cause, TileCompilerError) else "no_tile_driver"
+    return shortage_in(f"{type(error).__name__}: {error} {cause}")
+
+
+def shortage_in(output: str) -> FaultCode | None:
+    """The shortage that a library's error or a program's output reports. Never give it a message of ours."""
+    return next((code for code, sign in SHORTAGES.items() if sign.search(output)), None)
 
 
 def describe(error: BaseException) -> str:

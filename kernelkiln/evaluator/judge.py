@@ -5,18 +5,19 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from kernelkiln.evaluator.building.builds import Builds
-from kernelkiln.evaluator.correctness.distributions import OWN
-from kernelkiln.evaluator.correctness.plan import Plan
+from kernelkiln.evaluator.building.build_queue import BuildQueue
+from kernelkiln.evaluator.correctness.input_variations import OWN
+from kernelkiln.evaluator.correctness.kernel_checks import KernelChecks
 from kernelkiln.evaluator.correctness.rules import at_shape
-from kernelkiln.evaluator.correctness.trials import Trials
-from kernelkiln.evaluator.diagnosis.resources import diagnose
-from kernelkiln.evaluator.faults import Refusal
-from kernelkiln.evaluator.station import Entrant, Station
+from kernelkiln.evaluator.correctness.task_checks import CheckPlan
+from kernelkiln.evaluator.faults import Fault
+from kernelkiln.evaluator.gpu_session import AnyCandidate, GpuSession
+from kernelkiln.evaluator.interfaces import new_candidate_worker
 from kernelkiln.evaluator.timing.baselines import SHARED
-from kernelkiln.evaluator.timing.decisions import baseline_to_beat, is_well_under
-from kernelkiln.evaluator.timing.sampling import QUICK, THOROUGH, time_turn_about
-from kernelkiln.evaluator.workers.suspect import Service
+from kernelkiln.evaluator.timing.criteria import baseline_to_beat, is_well_under
+from kernelkiln.evaluator.timing.diagnosis import diagnose
+from kernelkiln.evaluator.timing.sampling import QUICK, THOROUGH, time_interleaved
+from kernelkiln.evaluator.workers.untrusted import BuildExtension
 from kernelkiln.records import (
     Baselines,
     Case,
@@ -54,32 +55,36 @@ class _Timed(NamedTuple):
 
 
 class Judge:
-    def __init__(self, station: Station, builds: Builds, task: Task, facts: TaskFacts, plan: Plan, timeout: float):
-        self._station, self._builds, self._timeout = station, builds, timeout
+    def __init__(
+        self, session: GpuSession, builds: BuildQueue, task: Task, facts: TaskFacts, plan: CheckPlan, timeout: float
+    ):
+        self._session, self._builds, self._timeout = session, builds, timeout
         self._task, self._facts, self._plan = task, facts, plan
-        station.take_task(task, facts)
+        session.take_task(task, facts)
 
     def verdict(self, kernel: Kernel, await_build: Callable[[], None], baselines: Callable[[], Baselines]) -> Verdict:
-        """Raises Refusal at the first fault. The baselines are asked for only if there is none."""
-        trials = Trials(self._station, self._task, self._facts, self._plan)
-        with self._entrant(kernel, await_build) as entrant:
-            _pass_required(trials, entrant)
-            shared = self._station.is_shared()
-            timed = [self._time(trials, entrant, case) for case in self._facts.timed(self._task)]
-            shared, weights = shared or self._station.is_shared(), entrant.weights
-            renamed = entrant.call("renamed_weights", tuple[tuple[str, str], ...]) if weights == "by_value" else ()
-            not_capturable = self._replay(trials, entrant, kernel)
-            probes = trials.probe(entrant, functools.partial(self._entrant, kernel), min(self._timeout, PROBE_SECONDS))
+        """Raises Fault at the first fault. The baselines are asked for only if there is none."""
+        checks = KernelChecks(self._session, self._task, self._facts, self._plan)
+        with self._candidate(kernel, await_build) as candidate:
+            _pass_required(checks, candidate)
+            shared = self._session.is_shared()
+            timed = [self._time(checks, candidate, case) for case in self._facts.timed(self._task)]
+            shared, weights = shared or self._session.is_shared(), candidate.weights
+            renamed = candidate.api.renamed_weights() if weights == "by_value" else ()
+            not_capturable = self._replay(checks, candidate, kernel)
+            probes = checks.probe(
+                candidate, functools.partial(self._candidate, kernel), min(self._timeout, PROBE_SECONDS)
+            )
         measured = baselines()
         unseen = kernel.form != "native" and measured.environment.timer == "events"
         lacks = next((shape for shape in self._task.shapes if not kernel.works_at(shape)), None)
-        notes = (*trials.notes(), WEIGHT_NOTES.get(weights), UNSEEN * unseen, *measured.notes)
+        notes = (*checks.notes(), WEIGHT_NOTES.get(weights), UNSEEN * unseen, *measured.notes)
         return Verdict(
             status="passed",
             reason=self._reason(),
             environment=measured.environment,
             results=tuple(_result(found, measured) for found in timed),
-            largest_error=trials.largest_error,
+            largest_error=checks.largest_error,
             notes=tuple(filter(None, (*notes, BACKWARD_NOTES.get(kernel.backward) if self._task.backward else None))),
             precision=self._facts.shapes[self._task.main_shape.name].result_precision,
             weights=weights,
@@ -92,81 +97,81 @@ class Judge:
         )
 
     def check(self, kernel: Kernel) -> str | None:
-        """All but the timing and the probes. Raises Refusal, or gives why it cannot be captured in a CUDA graph."""
-        trials = Trials(self._station, self._task, self._facts, self._plan)
-        with self._entrant(kernel) as entrant:
-            _pass_required(trials, entrant)
-            return self._replay(trials, entrant, kernel)
+        """All but the timing and the probes. Raises Fault, or gives why it cannot be captured in a CUDA graph."""
+        checks = KernelChecks(self._session, self._task, self._facts, self._plan)
+        with self._candidate(kernel) as candidate:
+            _pass_required(checks, candidate)
+            return self._replay(checks, candidate, kernel)
 
     def race(self, finalists: Sequence[tuple[Kernel, Verdict]], baselines: Baselines) -> dict[int, Verdict]:
         """New verdicts by place, timed turn about with the fastest baseline. If one fails, only its refusal."""
-        entrants: list[Entrant] = []
+        candidates: list[AnyCandidate] = []
         results: list[list[ShapeResult]] = [[] for _ in finalists]
-        shared = self._station.is_shared()
+        shared = self._session.is_shared()
         try:
             with contextlib.ExitStack() as stack:
                 for kernel, _ in finalists:
-                    waiting = self._station.contestant(self._timeout, self._builds.services())
-                    entrants.append(stack.enter_context(waiting))
-                    self._load(entrants[-1], kernel)
+                    waiting = self._session.candidate(new_candidate_worker, self._timeout, self._builds.extension)
+                    candidates.append(stack.enter_context(waiting))
+                    self._load(candidates[-1], kernel)
                 for case in self._facts.timed(self._task):
                     name = baselines.shapes[case.name].fastest
-                    with self._station.baseline(name) as rival:
-                        *timings, theirs = time_turn_about(self._station, [*entrants, rival], case, THOROUGH)
+                    with self._session.baseline(name) as rival:
+                        *timings, theirs = time_interleaved(self._session, [*candidates, rival], case, THOROUGH)
                     theirs = baseline_to_beat(baselines.shapes[case.name].timings[name], theirs)
                     for found, timing, (_, first) in zip(results, timings, finalists, strict=True):
                         before = first.results[len(found)]
                         timed = _Timed(case, timing, before.less_work, before.launches)
                         found.append(_result(timed, baselines, {name: theirs}))
-                shared = shared or self._station.is_shared()
-        except Refusal as refusal:
-            for place, entrant in enumerate(entrants):
-                if entrant.at_fault:
-                    return {place: refusal.verdict(baselines.environment)}
+                shared = shared or self._session.is_shared()
+        except Fault as fault:
+            for place, candidate in enumerate(candidates):
+                if candidate.at_fault:
+                    self._session.faults.append(fault)
+                    return {place: fault.verdict(baselines.environment)}
             raise
         return {
             place: first.model_copy(update={"results": tuple(found), "shared_gpu": shared})
             for place, (found, (_, first)) in enumerate(zip(results, finalists, strict=True))
         }
 
-    def symbols(self, kernel: Kernel, cases: Sequence[Case], services: dict[str, Service]) -> list[str]:
+    def symbols(self, kernel: Kernel, cases: Sequence[Case], build_extension: BuildExtension) -> list[str]:
         """The names of the kernels that it may launch at these shapes."""
-        with self._station.contestant(self._timeout, services) as entrant:
-            self._load(entrant, kernel)
+        with self._session.candidate(new_candidate_worker, self._timeout, build_extension) as candidate:
+            self._load(candidate, kernel)
             for case in cases:
-                self._station.take_case([entrant], case)
-                self._station.stage(OWN)
+                self._session.take_case([candidate], case)
+                self._session.referee.stage(OWN)
                 with at_shape(case.name):
-                    entrant.call("checked_call", bool, required=False)
-            names: list[str] = entrant.call("symbols", list[str])
-        return names
+                    candidate.api.checked_call(required=False)
+            return candidate.api.symbols()
 
     @contextlib.contextmanager
-    def _entrant(self, kernel: Kernel, await_build: Callable[[], None] = lambda: None) -> Iterator[Entrant]:
-        with self._station.contestant(self._timeout, self._builds.services()) as entrant:
+    def _candidate(self, kernel: Kernel, await_build: Callable[[], None] = lambda: None) -> Iterator[AnyCandidate]:
+        with self._session.candidate(new_candidate_worker, self._timeout, self._builds.extension) as candidate:
             await_build()  # which has run while the process started CUDA
-            self._load(entrant, kernel)
-            yield entrant
+            self._load(candidate, kernel)
+            yield candidate
 
-    def _load(self, entrant: Entrant, kernel: Kernel) -> None:
-        entrant.load(kernel, self._builds.folder_of(kernel))
+    def _load(self, candidate: AnyCandidate, kernel: Kernel) -> None:
+        candidate.load(kernel, self._builds.folder_of(kernel))
 
-    def _time(self, trials: Trials, entrant: Entrant, case: Case) -> _Timed:
+    def _time(self, checks: KernelChecks, candidate: AnyCandidate, case: Case) -> _Timed:
         """A time well under the floor must hold again, on new weights."""
-        floor_us = self._station.floor_us(case)
-        (timing,) = time_turn_about(self._station, [entrant], case, QUICK)
+        floor_us = self._session.floor_us(case)
+        (timing,) = time_interleaved(self._session, [candidate], case, QUICK)
         if is_well_under(timing.median_us, floor_us):
-            trials.pass_case(entrant, case)
-            (timing,) = time_turn_about(self._station, [entrant], case, QUICK)
-        trials.pass_again(entrant, case)
-        launches = entrant.call("launch_facts", tuple[LaunchFacts, ...])
+            checks.pass_case(candidate, case)
+            (timing,) = time_interleaved(self._session, [candidate], case, QUICK)
+        checks.pass_again(candidate, case)
+        launches = candidate.api.launch_facts()
         return _Timed(case, timing, is_well_under(timing.median_us, floor_us), launches)
 
-    def _replay(self, trials: Trials, entrant: Entrant, kernel: Kernel) -> str | None:
+    def _replay(self, checks: KernelChecks, candidate: AnyCandidate, kernel: Kernel) -> str | None:
         """Gives why it cannot be captured in a CUDA graph, if so, and then ends its process."""
         for case in self._facts.declared(self._task):
-            if kernel.works_at(case.shape) and (obstacle := trials.pass_replays(entrant, case)):
-                entrant.suspect.end()
+            if kernel.works_at(case.shape) and (obstacle := checks.pass_replays(candidate, case)):
+                candidate.worker.end()
                 return obstacle
         return None
 
@@ -178,12 +183,12 @@ class Judge:
         return f"It matches the reference at every shape: {shapes}{samples}."
 
 
-def _pass_required(trials: Trials, entrant: Entrant) -> None:
+def _pass_required(checks: KernelChecks, candidate: AnyCandidate) -> None:
     try:
-        trials.pass_required(entrant)
-    except Refusal as refusal:
-        if refusal.status == "incorrect" and (note := WEIGHT_NOTES.get(entrant.weights)):
-            raise Refusal("incorrect", f"{refusal.reason} {note}") from None
+        checks.pass_required(candidate)
+    except Fault as fault:
+        if fault.status == "incorrect" and (note := WEIGHT_NOTES.get(candidate.weights)):
+            raise fault.but(status="incorrect", reason=f"{fault.reason} {note}") from None
         raise
 
 

@@ -11,8 +11,8 @@ from unittest import mock
 
 import torch
 
-from kernelkiln.evaluator.faults import TASK_FILE, Refusal
-from kernelkiln.evaluator.precision import set_tf32
+from kernelkiln.evaluator.faults import TASK_FILE, Fault
+from kernelkiln.evaluator.gpu.tf32_flags import set_tf32
 from kernelkiln.records import TASK_MODULE, Shape, ShapeFacts, Task, TensorFacts, Tf32
 from kernelkiln.runtime.gradients import as_outputs
 from kernelkiln.tasks.sizing import with_sizes
@@ -46,7 +46,7 @@ def _init_inputs(get_init_inputs: Callable[[], object]) -> list[Any]:
     values = get_init_inputs()
     if not isinstance(values, list | tuple | range | Iterator):
         wanted = "a list of the constructor's arguments in their order, or [] if there are none"
-        raise Refusal("bad_task", f"get_init_inputs() must return {wanted}, not a {type(values).__name__}.")
+        raise Fault("bad_task", f"get_init_inputs() must return {wanted}, not a {type(values).__name__}.")
     return list(values)
 
 
@@ -76,7 +76,7 @@ def make_inputs(task_module: ModuleType, task: Task, device: torch.device, keep_
     with device, mock.patch.object(torch, "manual_seed", lambda _: torch.default_generator):
         values = task_module.get_inputs()
     if not isinstance(values, list | tuple):
-        raise Refusal("bad_task", f"get_inputs() must return a list, not a {type(values).__name__}.")
+        raise Fault("bad_task", f"get_inputs() must return a list, not a {type(values).__name__}.")
 
     def placed(tensor: torch.Tensor) -> torch.Tensor:
         dtype = getattr(torch, task.dtype) if task.dtype and tensor.is_floating_point() else None
@@ -105,11 +105,11 @@ def outputs_match_the_task(returned: object, facts: ShapeFacts, loose_scalars: b
     outputs = as_outputs(returned)
     if facts.backward and len(outputs) != len(facts.outputs):
         wanted = ", ".join(facts.backward.of)
-        raise Refusal("incorrect", f"backward must return the gradients of {wanted}, and returned {len(outputs)}.")
+        raise Fault("incorrect", f"backward must return the gradients of {wanted}, and returned {len(outputs)}.")
     if isinstance(returned, tuple | list) == facts.returns_tensor or len(outputs) != len(facts.outputs):
         wanted = "one tensor" if facts.returns_tensor else f"a tuple of {len(facts.outputs)} tensors"
         size = f" of {len(outputs)}" if isinstance(returned, tuple | list) else ""
-        raise Refusal("incorrect", f"forward must return {wanted}, not a {type(returned).__name__}{size}.")
+        raise Fault("incorrect", f"forward must return {wanted}, not a {type(returned).__name__}{size}.")
     for number, (output, expected) in enumerate(zip(outputs, facts.outputs, strict=True)):
         # A subclass could put off its work until it is read, which is after the clock stops.
         if type(output) is not torch.Tensor:
@@ -120,5 +120,5 @@ def outputs_match_the_task(returned: object, facts: ShapeFacts, loose_scalars: b
             found = f"{dtype_name(output.dtype)}{list(output.shape)}"
         if found != str(expected):
             name = facts.output_name(number) if facts.backward else f"Output {number}"
-            raise Refusal("incorrect", f"{name} is {found}, but the reference gives {expected}.")
+            raise Fault("incorrect", f"{name} is {found}, but the reference gives {expected}.")
     return outputs

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from kernelkiln.errors import SetupError
-from kernelkiln.evaluator.bench import GpuBench
-from kernelkiln.evaluator.correctness.distributions import Variation, variations
-from kernelkiln.evaluator.correctness.fences import bits
+from kernelkiln.evaluator.correctness.input_variations import Variation, variations
+from kernelkiln.evaluator.correctness.output_check import OutputCheck
+from kernelkiln.evaluator.correctness.redzones import bits
 from kernelkiln.evaluator.correctness.reference import Reference
-from kernelkiln.evaluator.correctness.ruling import Ruling
 from kernelkiln.evaluator.correctness.special_calls import special_calls
-from kernelkiln.evaluator.exchange import Exchange, Window, exchange_bytes
-from kernelkiln.evaluator.faults import NO_MEMORY, Refusal, blame, describe
+from kernelkiln.evaluator.faults import Fault, MachineFault, blame, code_of, describe
+from kernelkiln.evaluator.gpu.hardware import GpuHardware
+from kernelkiln.evaluator.gpu.shared_buffer import BufferSlicer, SharedBuffer, buffer_bytes
 from kernelkiln.records import Case, Environment, Task, TaskFacts
 from kernelkiln.runtime import DriverError, ToolchainError
 
@@ -23,63 +23,63 @@ from kernelkiln.runtime import DriverError, ToolchainError
 class Referee:
     slack: float = 1
     """Widens the limit on errors."""
-    _bench: GpuBench
+    _hardware: GpuHardware
     _task: Task
-    _window: Window
+    _window: BufferSlicer
     _reference: Reference
-    _exchange: Exchange
+    _buffer: SharedBuffer
     _inputs: list[Any]
     _variation: Variation
 
-    def open(self, bench: str) -> None:
+    def open(self, hardware: str) -> None:
         torch.set_grad_enabled(False)
-        self._bench = pkgutil.resolve_name(bench)()
+        self._hardware = pkgutil.resolve_name(hardware)()
 
     def environment(self) -> Environment | None:
         try:
-            return self._bench.environment()
+            return self._hardware.environment()
         except ToolchainError as error:
             raise SetupError(str(error)) from None
 
     def copy_gb_per_s(self) -> float:
-        return self._bench.copy_gb_per_s()
+        return self._hardware.copy_gb_per_s()
 
     def tflop_per_s(self, precision: str) -> float:
-        return self._bench.tflop_per_s(precision)
+        return self._hardware.tflop_per_s(precision)
 
     def memory_bytes(self) -> int:
-        return self._bench.memory_bytes()
+        return self._hardware.memory_bytes()
 
     def count_processes(self) -> int | None:
-        return self._bench.count_processes()
+        return self._hardware.count_processes()
 
     def free_bytes(self) -> int:
-        return self._bench.free_bytes()
+        return self._hardware.free_bytes()
 
     def settle(self) -> None:
-        self._bench.settle()
+        self._hardware.settle()
 
     def find_tool(self, name: str) -> str | None:
-        return self._bench.find_tool(name)
+        return self._hardware.find_tool(name)
 
     def take_task(self, task: Task, facts: TaskFacts) -> str:
         """Gives the name by which a contestant opens the shared buffer."""
         self._task, self._inputs = task, []
         try:
-            name, self._window = self._bench.share(exchange_bytes(facts))
+            name, self._window = self._hardware.share(buffer_bytes(facts))
         except DriverError as error:
-            if "OUT_OF_MEMORY" in str(error):
-                raise SetupError(NO_MEMORY.format(task.name)) from None
+            if code_of(error) == "out_of_memory":
+                raise self._out_of_memory() from None
             raise
         return name
 
     def take_case(self, case: Case, kept: list[str], seed: int | None) -> None:
-        self._exchange = Exchange(case.facts, self._window, self._bench.device)
+        self._buffer = SharedBuffer(case.facts, self._window, self._hardware.device)
         with self._running_the_task():
-            self._exchange.raise_fences()
-            self._reference = Reference(self._task, case, self._bench.device, kept, seed)
+            self._buffer.raise_redzones()
+            self._reference = Reference(self._task, case, self._hardware.device, kept, seed)
             for name, tensor in self._reference.model.state_dict().items():
-                self._exchange.state[name].copy_(tensor)
+                self._buffer.state[name].copy_(tensor)
 
     def check_reference(self) -> bool:
         """Gives whether it runs in float64."""
@@ -105,43 +105,47 @@ class Referee:
             reference = Reference(task, case, torch.device("cpu"))
             reference.check_itself()
             return reference.depends_on_inputs(variations(task, case.facts))
-        except Refusal:
+        except Fault:
             raise
         except IndexError as error:
-            raise Refusal("bad_task", describe(error)) from None
+            raise Fault("bad_task", describe(error)) from None
         except Exception:
             return True
 
-    def stage(self, variation: Variation, seed: int | None, carries_state: bool) -> None:
+    def stage(self, variation: Variation, seed: int | None = None, carries_state: bool = False) -> None:
         """Puts fresh inputs in the shared buffer, and keeps a copy that the contestant cannot reach.
 
         The module's state is reset, or with `carries_state` is what the last call left, which has been ruled right.
         """
-        exchange, count = self._exchange, len(self._exchange.inputs)
+        buffer, count = self._buffer, len(self._buffer.inputs)
         with self._running_the_task():
             self._inputs = []
             self._inputs, self._variation = self._reference.draw(variation, seed), variation
             if carries_state:
-                self._inputs[count:] = [tensor.clone() for tensor in exchange.updated_state.values()]
-            places = [*exchange.inputs, *(exchange.state[name] for name in exchange.updated_state)]
+                self._inputs[count:] = [tensor.clone() for tensor in buffer.updated_state.values()]
+            places = [*buffer.inputs, *(buffer.state[name] for name in buffer.updated_state)]
             for shared, given in zip(places, self._inputs, strict=True):
                 if isinstance(given, torch.Tensor):
                     shared.copy_(given)
 
-    def rule(self) -> float | None:
+    def check_outputs(self) -> float | None:
         """The error of the results in the shared buffer; None where these inputs have no sound answer."""
         with self._running_the_task():
             self._leaves_inputs_alone()
-            ruling = Ruling(self._reference, self._inputs, self._exchange.results, self._variation, self.slack)
+            ruling = OutputCheck(self._reference, self._inputs, self._buffer.results, self._variation, self.slack)
             return ruling.largest_error()
 
     def _leaves_inputs_alone(self) -> None:
         facts = self._reference.facts
-        for argument, given, shared in zip(facts.inputs, self._inputs, self._exchange.inputs, strict=False):
+        for argument, given, shared in zip(facts.inputs, self._inputs, self._buffer.inputs, strict=False):
             if argument.tensor and argument.name not in facts.writes and not torch.equal(bits(given), bits(shared)):
-                raise Refusal("rejected", f"It changed its input {argument.name}, which belongs to the caller.")
-        if beside := self._exchange.input_with_broken_fence():
-            raise Refusal("incorrect", f"It wrote out of bounds, beside its input {beside}.")
+                raise Fault("rejected", f"It changed its input {argument.name}, which belongs to the caller.")
+        if beside := self._buffer.input_with_broken_redzone():
+            raise Fault("incorrect", f"It wrote out of bounds, beside its input {beside}.")
+
+    def _out_of_memory(self) -> MachineFault:
+        why = "another process holds it, or the task is too large"
+        return MachineFault(f"The GPU ran out of memory for the task {self._task.name}: {why}.", "out_of_memory")
 
     @contextlib.contextmanager
     def _running_the_task(self) -> Iterator[None]:
@@ -149,6 +153,6 @@ class Referee:
             try:
                 yield
             except torch.OutOfMemoryError:
-                raise SetupError(NO_MEMORY.format(self._task.name)) from None
-            self._bench.synchronize()  # the contestant reads next, and is timed on an idle GPU
-            self._bench.spare_memory()
+                raise self._out_of_memory() from None
+            self._hardware.synchronize()  # the contestant reads next, and is timed on an idle GPU
+            self._hardware.spare_memory()

@@ -10,14 +10,14 @@ from pathlib import Path
 import jinja2
 
 from kernelkiln.exporter import quoting
-from kernelkiln.exporter.carried import spec
-from kernelkiln.exporter.choice import Entry, Shipped
+from kernelkiln.exporter.dispatch_table import folder_of
+from kernelkiln.exporter.export_runtime import spec
 from kernelkiln.exporter.imports import BORROWED, CARRIED, side_by_side, with_carried_runtime
 from kernelkiln.exporter.names import SUMMARY, parameter_name, unused
 from kernelkiln.exporter.operator_names import with_own_operators
-from kernelkiln.exporter.tables import folder_of
+from kernelkiln.exporter.selection import Entry, Shipped
 from kernelkiln.records import LAUNCHER_FILE
-from kernelkiln.runs.tables import remarks, shape_rows
+from kernelkiln.runs.views.tables import remarks, shape_rows
 
 HERE = Path(__file__).parent
 RUNTIME = HERE.parent / "runtime"
@@ -122,7 +122,8 @@ def _operation_files(operation: Operation) -> Files:
 def _carried_files() -> Files:
     borrowed = (HERE.parents[1] / f"{module.replace('.', '/')}.py" for module in BORROWED)
     files: Files = {
-        file.name: side_by_side(file.read_text(encoding="utf-8")) for file in (*HERE.glob("carried/*.py"), *borrowed)
+        file.name: side_by_side(file.read_text(encoding="utf-8"))
+        for file in (*HERE.glob("export_runtime/*.py"), *borrowed)
     }
     files["__init__.py"] = 'from . import runtime\n\n__all__ = ["runtime"]\n'
     for file in (*RUNTIME.glob("*.py"), *RUNTIME.glob("include/*.h")):

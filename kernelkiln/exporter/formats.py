@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable, Sequence
 
 from kernelkiln.errors import InputError
-from kernelkiln.exporter.choice import Entry
 from kernelkiln.exporter.contents import Files, Operation, as_bytes, digest_of, package_files, render, within
 from kernelkiln.exporter.names import script_name
 from kernelkiln.exporter.one_file import model_new
 from kernelkiln.exporter.quoting import python_file
+from kernelkiln.exporter.selection import Entry
 from kernelkiln.runs.lineage import source_of
 from kernelkiln.tasks.text import suggest
 

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from kernelkiln.records import TASK_MODULE
 
 CARRIED = "_kiln"
-CARRIED_PACKAGE = "kernelkiln.exporter.carried"
+CARRIED_PACKAGE = "kernelkiln.exporter.export_runtime"
 # Files from elsewhere that the carried code needs. Each imports nothing of ours.
 BORROWED = (
     "kernelkiln.evaluator.building.libraries",
-    "kernelkiln.evaluator.correctness.compare",
-    "kernelkiln.evaluator.correctness.tolerance",
+    "kernelkiln.numerics.comparison",
+    "kernelkiln.numerics.tolerance",
     "kernelkiln.tasks.sizing",
 )
 

@@ -37,7 +37,7 @@ def model_new(own_task: Task, kernel: Kernel, number: int, provenance: str, guar
         pybind=_text(RUNTIME / "pybind.py").partition('"""\n')[2],
     )
     changes = state_changes(task, launcher, tf32=own_task.tf32)
-    guard = _text(HERE / "carried/global_state.py") * (
+    guard = _text(HERE / "export_runtime/global_state.py") * (
         guarded and bool(changes.names or draws_as_it_loads(task, launcher))
     )
     return render(

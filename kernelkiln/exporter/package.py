@@ -6,21 +6,21 @@ from pathlib import Path
 from typing import Literal
 
 from kernelkiln.errors import InputError, SetupError
-from kernelkiln.evaluator import Evaluator, Refusal
-from kernelkiln.evaluator.building.builds import CUBINS
+from kernelkiln.evaluator import Evaluator, Fault
+from kernelkiln.evaluator.building.build_queue import CUBINS
 from kernelkiln.evaluator.confinement.protections import Unconfined
 from kernelkiln.exporter import contents, formats, names, writing
-from kernelkiln.exporter.choice import Entry, choose
 from kernelkiln.exporter.contents import Files, Operation
+from kernelkiln.exporter.dispatch_table import CannotExport, make_spec
+from kernelkiln.exporter.missing_checks import MissingChecks
+from kernelkiln.exporter.run_selftest import self_test
 from kernelkiln.exporter.samples import sample_files
-from kernelkiln.exporter.tables import CannotExport, make_spec
-from kernelkiln.exporter.trial import self_test
-from kernelkiln.exporter.vetting import Vetting
+from kernelkiln.exporter.selection import Entry, choose
 from kernelkiln.records import DEFAULT_TIMEOUT, Record, TaskFacts
 from kernelkiln.records.verdicts import OLDER_JUDGE
 from kernelkiln.runs.run import Run
-from kernelkiln.runs.store import open_run
-from kernelkiln.runs.tables import older_judge
+from kernelkiln.runs.storage.store import open_run
+from kernelkiln.runs.views.tables import older_judge
 
 TILE_NOTE = (
     "is CUDA Tile C++, and carries its cubins. Where a call needs another, as on another architecture, "
@@ -82,7 +82,7 @@ def export(
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(SetupError):  # on Windows, where a package can still be written
             job.evaluator = stack.enter_context(Evaluator())
-        vetting = Vetting(job.evaluator, allow_unsanitized, max(own.settings.timeout for own in runs), progress)
+        vetting = MissingChecks(job.evaluator, allow_unsanitized, max(own.settings.timeout for own in runs), progress)
         for name, own in entries.items():
             job.add(name, own, vetting)
         job.must_have(job.operations)
@@ -128,7 +128,7 @@ class _Job:
             reasons = (f"{name}: {why}" for name, why in self.skipped.items())
             raise InputError(" ".join(["Nothing was exported.", *reasons]))
 
-    def add(self, name: str, stored: list[Entry], vetting: Vetting) -> None:
+    def add(self, name: str, stored: list[Entry], vetting: MissingChecks) -> None:
         entries = []
         for entry, reasons in map(vetting.of, stored):
             if entry:
@@ -203,8 +203,8 @@ class _Job:
             if self.evaluator:
                 task = entry.task.with_backward(False).model_copy(update={"ranges": {}})
                 return self.evaluator.inspect(task, with_neighbours=False)
-        except Refusal as refusal:
-            self._notes.append(f"{entry.task.name}: it is exported as the run found it, but is refused here. {refusal}")
+        except Fault as fault:
+            self._notes.append(f"{entry.task.name}: it is exported as the run found it, but is refused here. {fault}")
         except SetupError:
             pass
         return entry.facts
@@ -218,7 +218,7 @@ class _Job:
                 gpu = entry.environment.gpu
                 self.evaluator.builds.shelf.put(entry.cubins)
                 files, nvrtc = self.evaluator.binaries(entry.task, entry.facts, shipped.kernel, DEFAULT_TIMEOUT, gpu)
-            except (Refusal, SetupError) as error:
+            except (Fault, SetupError) as error:
                 stored = (own.files for own in entry.cubins if own.source == shipped.kernel.cuda_digest)
                 if files := next(stored, {}):  # all that the run has, since none could be picked out
                     operation.binaries |= {f"{CUBINS}/{path}": content for path, content in files.items()}

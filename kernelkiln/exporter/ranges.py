@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from kernelkiln.exporter.carried.spec import Size, Tensor, tells_its_size
+from kernelkiln.exporter.export_runtime.spec import Size, Tensor, tells_its_size
 
 MAX_FACTORS = 3
 # The samples lie around powers of two, and would not tell 48 from 49.

@@ -8,7 +8,7 @@ import ast
 import re
 from collections.abc import Iterator, Mapping
 
-from kernelkiln.exporter.carried.spec import StateChanges
+from kernelkiln.exporter.export_runtime.spec import StateChanges
 
 # For each setting of carried/global_state.py, the uses that change it. A use ends in "=" if it is assigned to.
 CHANGED_BY = {

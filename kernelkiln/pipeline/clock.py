@@ -4,7 +4,7 @@ import math
 import time
 
 from kernelkiln.errors import OutOfTime
-from kernelkiln.runs.store import Store
+from kernelkiln.runs.storage.store import Store
 
 # The end of the hours is kept for the requests in flight, and for confirming winners.
 CLOSING_SHARE, MAX_CLOSING_SECONDS = 0.1, 1800

@@ -9,29 +9,29 @@ import time
 from collections.abc import Collection
 
 from kernelkiln.errors import OutOfTime
-from kernelkiln.evaluator.pool import Machine, Pool
-from kernelkiln.pipeline import outcomes
-from kernelkiln.pipeline.agenda import Agenda
-from kernelkiln.pipeline.asker import Asker
+from kernelkiln.evaluator.service import Machine, Pool
+from kernelkiln.pipeline.budget import BudgetTracker
 from kernelkiln.pipeline.clock import Clock
-from kernelkiln.pipeline.dispatcher import Dispatcher, Finished
-from kernelkiln.pipeline.lookout import Lookout, Watch
-from kernelkiln.pipeline.news import News
-from kernelkiln.pipeline.outbox import Outbox
-from kernelkiln.pipeline.purse import Purse
-from kernelkiln.pipeline.replies.courier import Courier, Delivery
-from kernelkiln.pipeline.run_file import Chosen
+from kernelkiln.pipeline.llm.request_threads import Delivery, RequestThreads
+from kernelkiln.pipeline.progress_log import ProgressLog
+from kernelkiln.pipeline.run_toml import Chosen
+from kernelkiln.pipeline.scheduling import outcomes
+from kernelkiln.pipeline.scheduling.job_dispatcher import Finished, JobDispatcher
+from kernelkiln.pipeline.scheduling.job_planner import JobPlanner
+from kernelkiln.pipeline.scheduling.request_queue import RequestQueue
+from kernelkiln.pipeline.scheduling.request_scheduler import RequestScheduler
 from kernelkiln.pipeline.search.composer import Composer
-from kernelkiln.pipeline.search.drafts import Drafter
-from kernelkiln.pipeline.search.similar import Shelf
+from kernelkiln.pipeline.search.prompt_builder import Drafter
+from kernelkiln.pipeline.search.similar import SimilarKernels
 from kernelkiln.pipeline.search.tree import Tree
-from kernelkiln.pipeline.stops import Stop, stops_posted_to
+from kernelkiln.pipeline.signals import StopRequest, stops_posted_to
+from kernelkiln.pipeline.status import StatusTracker, Watch
 from kernelkiln.records import Reply
-from kernelkiln.runs.store import Store
+from kernelkiln.runs.storage.store import Store
 
 IDLE_SECONDS = 1.0
 
-Event = Delivery | Finished | Stop | str
+Event = Delivery | Finished | StopRequest | str
 
 
 class Loop:
@@ -42,29 +42,33 @@ class Loop:
         machine: Machine,
         chosen: Chosen,
         clock: Clock,
-        news: News,
+        news: ProgressLog,
         watch: Watch | None,
     ) -> None:
         self._store, self._clock, self._news = store, clock, news
         settings, environment = store.settings, store.environment
         self._inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._trees: dict[str, Tree] = {}
-        purse = Purse(settings)
+        purse = BudgetTracker(settings)
         for name in store.task_names:
             self._trees[name] = Tree(store, part := store.read_task(name), settings)
             for attempt in part.attempts:
                 purse.count_earlier(attempt)
         gpu = environment.gpu if environment else machine.gpu
-        drafter = Drafter(settings, gpu, None if settings.cold else Shelf(self._trees, store.examples, gpu.name))
-        composer, agenda = Composer(settings, drafter), Agenda(settings, machine, chosen.confirm, chosen.judges)
+        drafter = Drafter(
+            settings, gpu, None if settings.cold else SimilarKernels(self._trees, store.examples, gpu.name)
+        )
+        composer, agenda = Composer(settings, drafter), JobPlanner(settings, machine, chosen.confirm, chosen.judges)
         self._is_batch = settings.batch
-        self._courier = Courier(chosen.routes, self._inbox.put)
+        self._courier = RequestThreads(chosen.routes, self._inbox.put)
         self._routes = chosen.routes
-        self._dispatcher = Dispatcher(pool, agenda, news, self._inbox.put, len(machine.notes))
+        self._dispatcher = JobDispatcher(pool, agenda, news, self._inbox.put, len(machine.notes))
         waits_for_gpu = chosen.judges and bool(environment and not machine.environment)
-        self._asker = Asker(settings, agenda, composer, purse, news, waits_for_gpu)
-        self._outbox = Outbox(settings, self._courier, self._asker, composer, purse, news)
-        self._lookout = Lookout(watch, settings, agenda, self._dispatcher, self._asker, self._courier, purse, clock)
+        self._asker = RequestScheduler(settings, agenda, composer, purse, news, waits_for_gpu)
+        self._outbox = RequestQueue(settings, self._courier, self._asker, composer, purse, news)
+        self._lookout = StatusTracker(
+            watch, settings, agenda, self._dispatcher, self._asker, self._courier, purse, clock
+        )
 
     def work(self, tasks: Collection[str], too_long: Collection[int] = ()) -> None:
         """Does all that this machine can for the named tasks. A failure is raised once the rest is done."""
@@ -110,7 +114,7 @@ class Loop:
                     self._news.add(event)
         finished = [event for event in events if isinstance(event, Finished) and not event.future.exception()]
         errors = [event.future.exception() for event in events if isinstance(event, Finished)]
-        stop = next((event for event in events if isinstance(event, Stop)), None)
+        stop = next((event for event in events if isinstance(event, StopRequest)), None)
         error = next(filter(None, errors), OutOfTime() if time.monotonic() >= self._clock.deadline else None)
         self._advance(touched, finished, goes_on=not (stop or error))
         if stop:

@@ -8,22 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from kernelkiln.errors import InputError, KilnError, OutOfTime
-from kernelkiln.evaluator.pool import Machine, Pool
-from kernelkiln.evaluator.pool.cluster.address import check_reachable
-from kernelkiln.evaluator.pool.devices import WITHOUT_GPU, choose_devices
-from kernelkiln.evaluator.pool.local import LocalPool
+from kernelkiln.evaluator.service import Machine, Pool
+from kernelkiln.evaluator.service.cluster.address import check_reachable
+from kernelkiln.evaluator.service.devices import WITHOUT_GPU, choose_devices
+from kernelkiln.evaluator.service.local_pool import LocalPool
 from kernelkiln.pipeline.clock import Clock
-from kernelkiln.pipeline.lookout import Watch
+from kernelkiln.pipeline.llm.batch import import_results, read_results
+from kernelkiln.pipeline.llm.request_files import write_requests
 from kernelkiln.pipeline.loop import Loop
-from kernelkiln.pipeline.news import News, Progress
-from kernelkiln.pipeline.replies.batch import import_results, read_results
-from kernelkiln.pipeline.replies.request_files import write_requests
-from kernelkiln.pipeline.request import Request, has_replies, read_request
-from kernelkiln.pipeline.run_file import changes
+from kernelkiln.pipeline.progress_log import Progress, ProgressLog
+from kernelkiln.pipeline.run_config import RunConfig, has_replies, read_request
+from kernelkiln.pipeline.run_toml import changes
+from kernelkiln.pipeline.status import Watch
 from kernelkiln.prompts.render import is_named
 from kernelkiln.records import Task
 from kernelkiln.runs.run import Run
-from kernelkiln.runs.store import Store, holds_a_run, open_run, write_run
+from kernelkiln.runs.storage.store import Store, holds_a_run, open_run, write_run
 
 Paths = str | Path | Sequence[str | Path]
 OpenPool = Callable[..., contextlib.AbstractContextManager[Pool]]
@@ -91,7 +91,7 @@ def advance(
     watch: Watch | None = None,
 ) -> None:
     """As `run`, without reading the whole run back."""
-    began, news = time.monotonic(), News(progress)
+    began, news = time.monotonic(), ProgressLog(progress)
     if max_minutes is not None and not max_minutes > 0:
         raise InputError("--max-minutes must be above 0.")
     files = [Path(path) for path in _listed(replies)]
@@ -135,7 +135,7 @@ def advance(
 
 def _cluster_at(address: str) -> OpenPool:
     check_reachable(address)
-    from kernelkiln.evaluator.pool.cluster.pool import RayPool
+    from kernelkiln.evaluator.service.cluster.pool import RayPool
 
     return lambda _, *rest: RayPool(address, *rest)
 
@@ -144,7 +144,7 @@ def _listed(paths: Paths) -> Sequence[str | Path]:
     return [paths] if isinstance(paths, str | Path) else paths
 
 
-def _meet(store: Store, machine: Machine, judges: bool, news: News) -> None:
+def _meet(store: Store, machine: Machine, judges: bool, news: ProgressLog) -> None:
     here, before = machine.environment, store.environment
     unjudged = f"No GPU is used, and replies are not judged. Prompts describe the {machine.gpu.name}."
     news.add(*machine.notes if judges else [unjudged + " --gpu names another." * (not before)])
@@ -163,7 +163,7 @@ def _meet(store: Store, machine: Machine, judges: bool, news: News) -> None:
     news.publish()
 
 
-def _price_earlier_replies(store: Store, request: Request) -> None:
+def _price_earlier_replies(store: Store, request: RunConfig) -> None:
     if not (earlier := request.earlier):
         return
     prices = {model.name: model.prices for model in request.settings.roster}
@@ -174,7 +174,7 @@ def _price_earlier_replies(store: Store, request: Request) -> None:
             store.update_attempt(outline.id, reply=reply.model_copy(update={"cost": cost}))
 
 
-def _store_request(store: Store, request: Request, news: News) -> None:
+def _store_request(store: Store, request: RunConfig, news: ProgressLog) -> None:
     if request.earlier and (changed := changes(request.earlier.settings, request.settings)):
         news.add(f"Settings changed: {', '.join(changed)}.")
     store.set_settings(request.settings)

@@ -57,7 +57,7 @@ from kernelkiln.records.tasks import (
     Tolerance,
     Unscaled,
 )
-from kernelkiln.records.verdicts import Probe, Refused, Sanitized, Status, Verdict, Weights
+from kernelkiln.records.verdicts import FaultCode, Probe, Refused, Sanitized, SanitizerTool, Status, Verdict, Weights
 
 __all__ = [
     "CUDA_FILE",
@@ -85,6 +85,7 @@ __all__ = [
     "Domain",
     "Environment",
     "Example",
+    "FaultCode",
     "Gpu",
     "Gradients",
     "Intent",
@@ -104,6 +105,7 @@ __all__ = [
     "Refused",
     "Reply",
     "Sanitized",
+    "SanitizerTool",
     "Scale",
     "Score",
     "Seed",

@@ -12,7 +12,9 @@ from kernelkiln.records.measurements import JUDGE_VERSION, Environment, Interval
 
 Refused = Literal["compile_error", "incorrect", "rejected", "crashed", "timeout", "bad_task"]
 Status = Literal["passed", "needs_gpu", Refused]
-
+SanitizerTool = Literal["memcheck", "racecheck", "initcheck", "synccheck"]
+FaultCode = Literal["out_of_memory", "disk_full", "killed", "no_tile_compiler", "no_tile_driver", SanitizerTool]
+"""The cause of a refusal, where the code acts on it. Nothing is decided from the words of a reason."""
 
 Weights = Literal["by_name", "by_value", "packed", "same_seed"]
 """How the task's weights reached the kernel's module, from the plainest way to the least tested."""
@@ -46,6 +48,7 @@ class Sanitized(Record):
 class Verdict(Record):
     status: Status
     reason: str
+    code: FaultCode | None = None
     environment: Annotated[Environment | None, Shared] = None
     """None where no GPU took part."""
     results: tuple[ShapeResult, ...] = ()
@@ -102,11 +105,6 @@ class Verdict(Record):
     @property
     def is_of_older_judge(self) -> bool:
         return self.environment is not None and self.environment.has_older_judge
-
-    @property
-    def complaints(self) -> str:
-        """All that went wrong, with the kernel or with a baseline."""
-        return " ".join([self.reason if self.refused else "", *self.notes])
 
     @property
     def is_provisional(self) -> bool:

@@ -4,11 +4,11 @@ from typing import Literal, NamedTuple
 
 from kernelkiln.errors import InputError
 from kernelkiln.records import Task
-from kernelkiln.runs import standing
-from kernelkiln.runs.board import Board, TaskBoard
-from kernelkiln.runs.reader import Reader
+from kernelkiln.runs import ranking
+from kernelkiln.runs.leaderboard import Leaderboard, TaskLeaderboard
+from kernelkiln.runs.storage.reader import Reader
 
-Outcome = Literal["faster", "slower", "same", "unclear"]
+ComparisonOutcome = Literal["faster", "slower", "same", "unclear"]
 # These change nothing that is judged.
 IGNORED_FIELDS = {"name", "description", "unscaled"}
 
@@ -17,16 +17,16 @@ class Match(NamedTuple):
     """Of the first run's leader against the second's."""
 
     task: str
-    first: TaskBoard | None
-    second: TaskBoard | None
-    outcome: Outcome
+    first: TaskLeaderboard | None
+    second: TaskLeaderboard | None
+    outcome: ComparisonOutcome
     why: str = ""
     speedup: float | None = None
 
 
 class Comparison(NamedTuple):
-    first: Board
-    second: Board
+    first: Leaderboard
+    second: Leaderboard
     matches: list[Match]
 
 
@@ -45,7 +45,7 @@ def compare(first: Reader, second: Reader, task: str | None = None) -> Compariso
     return Comparison(ours, theirs, matches)
 
 
-def _match(name: str, own: TaskBoard | None, other: TaskBoard | None, unlike: str) -> Match:
+def _match(name: str, own: TaskLeaderboard | None, other: TaskLeaderboard | None, unlike: str) -> Match:
     if not (own and other):
         return Match(name, own, other, "unclear", f"only in {'A' if own else 'B'}")
     ours, theirs = own.leader, other.leader
@@ -54,7 +54,7 @@ def _match(name: str, own: TaskBoard | None, other: TaskBoard | None, unlike: st
     if unlike:
         return Match(name, own, other, "unclear", unlike)
     speedup = ours.over(theirs.time_us)
-    outcome: Outcome = "same" if standing.ties(ours, theirs) else "faster" if (speedup or 0) > 1 else "slower"
+    outcome: ComparisonOutcome = "same" if ranking.ties(ours, theirs) else "faster" if (speedup or 0) > 1 else "slower"
     return Match(name, own, other, outcome, speedup=speedup)
 
 
@@ -63,7 +63,7 @@ def _tasks(own: Task, other: Task) -> str:
     return f"the tasks differ in {', '.join(changed)}" if changed else ""
 
 
-def _machines(ours: Board, theirs: Board) -> str:
+def _machines(ours: Leaderboard, theirs: Leaderboard) -> str:
     if not (ours.environment and theirs.environment):
         return ""
     changed = [name for name, value in ours.environment if value != getattr(theirs.environment, name)]

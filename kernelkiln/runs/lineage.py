@@ -5,22 +5,22 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 from kernelkiln.records import Attempt
-from kernelkiln.runs.entries import Entry
+from kernelkiln.runs.attempt_summary import AttemptSummary
 
-Member = TypeVar("Member", Attempt, Entry)
+Member = TypeVar("Member", Attempt, AttemptSummary)
 
 
 class Branch(NamedTuple):
-    entry: Entry
+    entry: AttemptSummary
     depth: int
     is_last: bool
     """Of its parent's children."""
 
 
-def walk(entries: Iterable[Entry]) -> Iterator[Branch]:
+def walk(entries: Iterable[AttemptSummary]) -> Iterator[Branch]:
     """Each before its children, and without recursion, since a chain is as deep as it is long."""
     known = {entry.id: entry for entry in entries}
-    children: dict[int | None, list[Entry]] = defaultdict(list)
+    children: dict[int | None, list[AttemptSummary]] = defaultdict(list)
     for entry in known.values():
         children[entry.parent if entry.parent in known else None].append(entry)
 
@@ -43,7 +43,7 @@ def provenance(member: Member, known: Mapping[int, Member]) -> str:
     return member.label if source is member else f"{member.label}: {source.label}"
 
 
-def ancestry(entry: Entry, entries: Mapping[int, Entry]) -> set[int]:
+def ancestry(entry: AttemptSummary, entries: Mapping[int, AttemptSummary]) -> set[int]:
     """Itself, and all that it came from by either parent."""
     found, waiting = set(), [entry.id]
     while waiting:

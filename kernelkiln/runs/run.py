@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kernelkiln.errors import InputError
 from kernelkiln.records import Attempt, Baselines, Environment, Problem, Record, Settings, Task, TaskFacts
-from kernelkiln.runs import lineage, standing
+from kernelkiln.runs import lineage, ranking
 from kernelkiln.runs.spending import Spending, total_spending
 from kernelkiln.tasks.text import suggest
 
@@ -26,16 +26,16 @@ class TaskRun(Record):
     @property
     def ranking(self) -> list[Attempt]:
         """Those that passed on a GPU, repeated code aside: the winner, then the fastest first."""
-        return standing.ranking(self.attempts, self.winner)
+        return ranking.ranking(self.attempts, self.winner)
 
     @property
     def winner(self) -> Attempt | None:
-        return standing.winner(self.attempts)
+        return ranking.winner(self.attempts)
 
     @property
     def tied(self) -> list[Attempt]:
         """Those that cannot be told apart from the first of the ranking."""
-        return standing.tied_with_first(self.ranking)
+        return ranking.tied_with_first(self.ranking)
 
     def provenance(self, attempt: Attempt) -> str:
         """Its label, and for a tuned kernel that of the code."""

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from kernelkiln.records import Attempt, Record
-from kernelkiln.runs.entries import Entry
-from kernelkiln.runs.tables import counted
+from kernelkiln.runs.attempt_summary import AttemptSummary
+from kernelkiln.runs.views.tables import counted
 
 
 class Spending(Record):
@@ -39,7 +39,7 @@ def amount(money: float) -> str:
     return f"{money:,.2f}" if money >= 0.1 else f"{money:.2g}"
 
 
-def total_spending(attempts: Iterable[Attempt | Entry]) -> Spending:
+def total_spending(attempts: Iterable[Attempt | AttemptSummary]) -> Spending:
     paid = [attempt.reply for attempt in attempts if attempt.reply and not attempt.recorded]
     costs = [reply.cost for reply in paid if reply.cost is not None]
     broken = [one for reply in paid for one in reply.broken_tries]

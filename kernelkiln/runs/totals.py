@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from kernelkiln.records import Record
-from kernelkiln.runs.board import Board
+from kernelkiln.runs.leaderboard import Leaderboard
 
 THRESHOLDS = (1, 1.1, 1.25, 1.5, 2, 4)
 
@@ -33,7 +33,7 @@ class Totals(Record):
     """Of all tasks, by speedup. A winner that ties with PyTorch is above none."""
 
     @classmethod
-    def of(cls, board: Board) -> Self:
+    def of(cls, board: Leaderboard) -> Self:
         winners = [(part, part.winner) for part in board.tasks.values() if part.winner]
         speedups = [winner.speedup for _, winner in winners if winner.speedup]
         clear = [winner.speedup or 0 for _, winner in winners if "ties PyTorch" not in winner.marks]

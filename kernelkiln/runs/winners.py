@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from kernelkiln.errors import InputError
 from kernelkiln.records import Attempt, Environment, Task, Verdict
-from kernelkiln.runs import standing
-from kernelkiln.runs.reader import Reader
-from kernelkiln.runs.tables import counted, figure
-from kernelkiln.runs.terminal import filled, table
+from kernelkiln.runs import ranking
+from kernelkiln.runs.storage.reader import Reader
 from kernelkiln.runs.totals import mean_speedup
+from kernelkiln.runs.views.tables import counted, figure
+from kernelkiln.runs.views.terminal import filled, table
 
 
 class Holder(NamedTuple):
@@ -35,7 +35,7 @@ def read_winners(reader: Reader, name: str | None = None) -> Winners:
     for part in board.tasks.values():
         if part.winner:
             task = reader.task(part.name)
-            shapes = standing.shapes_held(part.winner, part.ranking, task.timed_shapes)
+            shapes = ranking.shapes_held(part.winner, part.ranking, task.timed_shapes)
             shapes[part.winner.id] = []  # a winner is no specialist
             holders += [Holder(task, reader.attempt(number), tuple(own)) for number, own in shapes.items()]
     if not holders:

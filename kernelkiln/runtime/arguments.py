@@ -8,20 +8,20 @@ from collections.abc import Sequence
 import torch
 
 from .errors import LaunchError
-from .signature import Kind, Parameter
+from .signature import Parameter, ParameterKind
 from .tensor_map import DESCRIPTOR_BYTES, TensorMap
 
 POINTER_BYTES = 8
 FLOAT_FORMATS = {2: "e", 4: "f", 8: "d"}
 DTYPES = {
-    (Kind.FLOAT, 2): torch.float16,
-    (Kind.FLOAT, 4): torch.float32,
-    (Kind.FLOAT, 8): torch.float64,
-    (Kind.BFLOAT, 2): torch.bfloat16,
-    (Kind.SIGNED, 2): torch.int16,
-    (Kind.SIGNED, 4): torch.int32,
-    (Kind.SIGNED, 8): torch.int64,
-    (Kind.BOOL, 1): torch.bool,
+    (ParameterKind.FLOAT, 2): torch.float16,
+    (ParameterKind.FLOAT, 4): torch.float32,
+    (ParameterKind.FLOAT, 8): torch.float64,
+    (ParameterKind.BFLOAT, 2): torch.bfloat16,
+    (ParameterKind.SIGNED, 2): torch.int16,
+    (ParameterKind.SIGNED, 4): torch.int32,
+    (ParameterKind.SIGNED, 8): torch.int64,
+    (ParameterKind.BOOL, 1): torch.bool,
 }
 
 
@@ -61,32 +61,32 @@ def _pointer(parameter: Parameter, value: object) -> bytes:
 def may_point_to(parameter: Parameter, dtype: torch.dtype) -> bool:
     if expected := DTYPES.get((parameter.kind, parameter.size)):
         return dtype == expected
-    if parameter.kind is Kind.UNSIGNED and parameter.size > 1:
+    if parameter.kind is ParameterKind.UNSIGNED and parameter.size > 1:
         # Unsigned words are how kernels take raw bits, packed pairs of halves among them.
         return dtype.itemsize == parameter.size or (dtype.is_floating_point and dtype.itemsize < parameter.size)
     return True  # void, bytes, vector types and structs
 
 
 def _value(parameter: Parameter, value: object) -> bytes | TensorMap:
-    if parameter.kind is Kind.OPAQUE:
+    if parameter.kind is ParameterKind.OPAQUE:
         return _struct(parameter, value)
     if isinstance(value, torch.Tensor) or not isinstance(value, numbers.Real):
         raise _Mismatch(_describe(value))
-    if parameter.kind in (Kind.FLOAT, Kind.BFLOAT):
+    if parameter.kind in (ParameterKind.FLOAT, ParameterKind.BFLOAT):
         return _float(parameter, value)
     if not isinstance(value, numbers.Integral):
         raise _Mismatch(_describe(value))
-    if parameter.kind is Kind.BOOL and int(value) not in (0, 1):
+    if parameter.kind is ParameterKind.BOOL and int(value) not in (0, 1):
         raise _Mismatch(_describe(value))
     try:
-        return int(value).to_bytes(parameter.size, "little", signed=parameter.kind is Kind.SIGNED)
+        return int(value).to_bytes(parameter.size, "little", signed=parameter.kind is ParameterKind.SIGNED)
     except OverflowError:
         raise _Mismatch(f"{value}, which does not fit") from None
 
 
 def _float(parameter: Parameter, value: numbers.Real) -> bytes:
     try:
-        if parameter.kind is Kind.BFLOAT:
+        if parameter.kind is ParameterKind.BFLOAT:
             (bits,) = struct.unpack("<I", struct.pack("<f", value))
             to_nearest_even = 0x7FFF + ((bits >> 16) & 1)
             return int((bits + to_nearest_even) >> 16).to_bytes(2, "little")

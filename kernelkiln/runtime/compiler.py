@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from . import cache, shipped, tile
+from . import cache, prebuilt_cubins, tile
 from .errors import CompileError, ToolchainError
 from .headers import STAND_INS, unusable_headers
 from .nvcc import find_nvcc
@@ -34,7 +34,7 @@ REFUSED_FLAGS = re.compile(r"(-I|--include-path|--pre-include|-include)|(-arch|-
 @functools.cache
 def compile_kernel(source: Source, kernel: str, arch: str) -> Binary:
     """`kernel` is a C++ name: `softmax`, `softmax<256, float>` or `ns::softmax`."""
-    if found := shipped.find(source, kernel, arch):
+    if found := prebuilt_cubins.find(source, kernel, arch):
         return found
     built = cache.load(key := cache_key(source, kernel, arch))
     if built is None:

@@ -15,3 +15,14 @@ class DriverError(RuntimeError):
 
 class ToolchainError(RuntimeError):
     """A compiler or its headers are missing or unfit. The kernel is not at fault."""
+
+
+class TileCompilerError(ToolchainError):
+    """This machine has no nvcc that compiles CUDA Tile C++ for its GPU."""
+
+    def __str__(self) -> str:
+        return f"CUDA Tile kernels cannot be compiled here: {super().__str__()}"
+
+
+class TileDriverError(ToolchainError):
+    """This machine's driver is too old to load CUDA Tile kernels."""

@@ -14,7 +14,7 @@ from .arguments import convert
 from .compiler import compile_kernel
 from .device import DeviceFacts
 from .driver import check
-from .errors import DriverError, LaunchError, ToolchainError
+from .errors import DriverError, LaunchError, TileDriverError
 from .launch import PORTABLE_CLUSTER_BLOCKS, Launch
 from .packing import Packer
 from .signature import Parameter
@@ -170,7 +170,7 @@ def _load(source: Source, kernel: str, device: int) -> _Loaded:
         module = check(driver.cuModuleLoadData(binary.cubin))
     except DriverError as error:
         if source.is_tile and any(name in str(error) for name in UNKNOWN_TO_THE_DRIVER):
-            raise ToolchainError(f"{NO_TILE_DRIVER}: {error}") from None
+            raise TileDriverError(f"{NO_TILE_DRIVER}: {error}") from None
         raise
     function = check(driver.cuModuleGetFunction(module, binary.symbol.encode()))
     if not source.is_tile:

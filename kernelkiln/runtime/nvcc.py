@@ -10,14 +10,12 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from .errors import ToolchainError
+from .errors import TileCompilerError
 
 VARIABLE = "KERNELKILN_NVCC"
 FIRST_VERSION = (13, 3)
 WHEELS = "cuda-toolkit[nvcc,tileiras,cccl,cudart]==13.4.3"
 OWN_FOLDER, IN_WHEELS = "share/kernelkiln/nvcc", "nvidia/cu13/bin/nvcc"
-CANNOT = "CUDA Tile kernels cannot be compiled here"
-"""Starts each message of a machine that lacks the means."""
 INSTALL = " Install it with: "
 
 
@@ -46,7 +44,7 @@ def find_nvcc() -> Nvcc:
     for program in filter(None, map(shutil.which, programs)):
         if version := _version(Path(program)):
             return Nvcc(Path(program), version)
-    raise ToolchainError(f"{CANNOT}: {why}")
+    raise TileCompilerError(why)
 
 
 def _prefixes() -> list[Path]:

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 
 from .arguments import POINTER_BYTES, may_point_to
-from .signature import Kind, Parameter
+from .signature import Parameter, ParameterKind
 
 TENSORS = (torch.Tensor, torch.nn.Parameter)
 ALL_DTYPES = frozenset(value for value in vars(torch).values() if isinstance(value, torch.dtype))
 # The format for `struct`, which checks the range, and the Python types that need no other check.
-NUMBERS: dict[tuple[Kind, int], tuple[str, tuple[type, ...]]] = {
-    (Kind.SIGNED, 4): ("i", (int, bool)),
-    (Kind.SIGNED, 8): ("q", (int, bool)),
-    (Kind.UNSIGNED, 4): ("I", (int, bool)),
-    (Kind.UNSIGNED, 8): ("Q", (int, bool)),
-    (Kind.FLOAT, 4): ("f", (float, int)),
-    (Kind.FLOAT, 8): ("d", (float, int)),
-    (Kind.BOOL, 1): ("?", (bool,)),
+NUMBERS: dict[tuple[ParameterKind, int], tuple[str, tuple[type, ...]]] = {
+    (ParameterKind.SIGNED, 4): ("i", (int, bool)),
+    (ParameterKind.SIGNED, 8): ("q", (int, bool)),
+    (ParameterKind.UNSIGNED, 4): ("I", (int, bool)),
+    (ParameterKind.UNSIGNED, 8): ("Q", (int, bool)),
+    (ParameterKind.FLOAT, 4): ("f", (float, int)),
+    (ParameterKind.FLOAT, 8): ("d", (float, int)),
+    (ParameterKind.BOOL, 1): ("?", (bool,)),
 }
 
 

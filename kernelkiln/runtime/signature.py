@@ -7,7 +7,7 @@ from dataclasses import dataclass
 POINTER_BIT = 1 << 7
 
 
-class Kind(enum.IntEnum):
+class ParameterKind(enum.IntEnum):
     OPAQUE = 0
     SIGNED = 1
     UNSIGNED = 2
@@ -20,7 +20,7 @@ class Kind(enum.IntEnum):
 class Parameter:
     """For a pointer, the kind, size and alignment are those of what it points to."""
 
-    kind: Kind
+    kind: ParameterKind
     size: int
     alignment: int
     is_pointer: bool
@@ -28,12 +28,12 @@ class Parameter:
     def __str__(self) -> str:
         bits = 8 * self.size
         name = {
-            Kind.OPAQUE: f"{self.size}-byte struct",
-            Kind.SIGNED: f"int{bits}",
-            Kind.UNSIGNED: f"uint{bits}",
-            Kind.FLOAT: f"float{bits}",
-            Kind.BFLOAT: "bfloat16",
-            Kind.BOOL: "bool",
+            ParameterKind.OPAQUE: f"{self.size}-byte struct",
+            ParameterKind.SIGNED: f"int{bits}",
+            ParameterKind.UNSIGNED: f"uint{bits}",
+            ParameterKind.FLOAT: f"float{bits}",
+            ParameterKind.BFLOAT: "bfloat16",
+            ParameterKind.BOOL: "bool",
         }[self.kind]
         return f"{name}*" if self.is_pointer else name
 
@@ -48,4 +48,4 @@ def read_parameters(mangled_probe: str) -> tuple[Parameter, ...]:
 
 
 def decode_parameter(code: int) -> Parameter:
-    return Parameter(Kind(code % POINTER_BIT), code >> 24, (code >> 8) & 0xFFFF, bool(code & POINTER_BIT))
+    return Parameter(ParameterKind(code % POINTER_BIT), code >> 24, (code >> 8) & 0xFFFF, bool(code & POINTER_BIT))

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from .errors import CompileError, ToolchainError
-from .nvcc import CANNOT, Nvcc, find_nvcc
+from .errors import CompileError, TileCompilerError
+from .nvcc import Nvcc, find_nvcc
 from .sources import Source
 from .toolchain import SHIMS
 
@@ -72,9 +72,7 @@ def check_toolchain(arch: str) -> Nvcc:
     if not cubin:
         words = " ".join(log.split())[:MAX_PROBLEM_CHARACTERS]
         needs = "It needs g++, and a GPU of compute capability 8.0 or more."
-        raise ToolchainError(
-            f"{CANNOT}: nvcc {nvcc.version} fails on a test kernel for {arch}. {needs} It said: {words}"
-        )
+        raise TileCompilerError(f"nvcc {nvcc.version} fails on a test kernel for {arch}. {needs} It said: {words}")
     return nvcc
 
 
@@ -94,7 +92,7 @@ def _run(nvcc: Nvcc, source: Source, kernel: str, flags: Sequence[str], arch: st
             log = done.stdout.decode(errors="replace").replace(f"{folder}/", "").strip()
             cubin = b"" if done.returncode else Path(folder, CUBIN_FILE).read_bytes()
     except OSError as error:
-        raise ToolchainError(f"{CANNOT}: {error}") from None
+        raise TileCompilerError(str(error)) from None
     return cubin, log or f"nvcc ended with status {done.returncode}."
 
 

@@ -8,7 +8,7 @@ from staged_runs import staged
 
 from kernelkiln import open_run
 from kernelkiln.records import Shape
-from kernelkiln.runs.store import write_run
+from kernelkiln.runs.storage.store import write_run
 
 TWO_SHAPES = LEAKY.model_copy(update={"shapes": (Shape(name="main"), Shape(name="narrow", sizes={"cols": 5}))})
 

@@ -14,9 +14,8 @@ from scripted_pool import replies, write_tasks
 from staged_runs import WORDS
 
 from kernelkiln.cli.progress import Log, duration, progress_display
-from kernelkiln.pipeline import lookout
-from kernelkiln.pipeline.lookout import Status, TaskStatus, seconds_left
-from kernelkiln.pipeline.purse import Charge
+from kernelkiln.pipeline.budget import Charge
+from kernelkiln.pipeline.status import RunStatus, TaskStatus, seconds_left
 
 
 def task(name="relu", **fields):
@@ -26,12 +25,12 @@ def task(name="relu", **fields):
 
 
 def status(*tasks, seconds=120, **fields):
-    return Status(list(tasks), Charge(2, 900, 0.5), False, False, seconds, 240, False)._replace(**fields)
+    return RunStatus(list(tasks), Charge(2, 900, 0.5), False, False, seconds, 240, False)._replace(**fields)
 
 
 @pytest.fixture
 def seen(monkeypatch):
-    monkeypatch.setattr(lookout, "REPORT_SECONDS", 0)
+    monkeypatch.setattr("kernelkiln.pipeline.status.REPORT_SECONDS", 0)
     return []
 
 

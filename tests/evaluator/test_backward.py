@@ -2,9 +2,9 @@ import pytest
 import torch
 from samples import GAIN, GAIN_CONSTRUCTOR, autograd_kernel, gain_kernel, judge, stand_in_kernel, task_of
 
-from kernelkiln.evaluator import Refusal
+from kernelkiln.evaluator import Fault
 from kernelkiln.evaluator.backward import Autograd
-from kernelkiln.evaluator.gpus import known_gpu
+from kernelkiln.evaluator.gpu.known_gpus import known_gpu
 from kernelkiln.evaluator.loading import load_task
 from kernelkiln.prompts.render import Brief, Prompter
 from kernelkiln.records import Kernel, SizeRange
@@ -90,7 +90,7 @@ def test_only_outputs_and_inputs_with_a_gradient_take_part(on_stand_in):
     ("expression", "words"), [("x.argmax(1)", "has no gradient"), ("x.relu_()", "changes an input")]
 )
 def test_a_task_that_can_have_no_backward_says_so(without_gpu, expression, words):
-    with pytest.raises(Refusal, match=words):
+    with pytest.raises(Fault, match=words):
         without_gpu.inspect(task_of(expression).with_backward())
 
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 from samples import judge, stand_in_kernel
 
-from kernelkiln.evaluator import bench
-from kernelkiln.evaluator.station import Entrant, Station
-from kernelkiln.evaluator.timing import clearing
+from kernelkiln.evaluator.gpu import hardware
+from kernelkiln.evaluator.timing import memory_scrub
+from kernelkiln.evaluator.workers.client import Worker
 
 
 @pytest.fixture
@@ -21,10 +21,10 @@ def gpu(monkeypatch):
     def sleep(seconds):
         gpu.now += seconds
 
-    monkeypatch.setattr(clearing, "time", SimpleNamespace(monotonic=lambda: gpu.now, sleep=sleep))
-    monkeypatch.setattr(bench.torch.cuda, "mem_get_info", lambda: (gpu.free, 140 * 10**9))
-    monkeypatch.setattr(bench.torch.cuda, "empty_cache", empty_cache)
-    monkeypatch.setattr(bench, "GpuBackend", lambda: None)
+    monkeypatch.setattr(memory_scrub, "time", SimpleNamespace(monotonic=lambda: gpu.now, sleep=sleep))
+    monkeypatch.setattr(hardware.torch.cuda, "mem_get_info", lambda: (gpu.free, 140 * 10**9))
+    monkeypatch.setattr(hardware.torch.cuda, "empty_cache", empty_cache)
+    monkeypatch.setattr(hardware, "GpuBackend", lambda: None)
     return gpu
 
 
@@ -34,7 +34,7 @@ def gpu(monkeypatch):
     ids=["once", "twice", "part way", "long ago", "enough is free"],
 )
 def test_the_wait_is_as_long_as_the_clearing_has_left(gpu, free_gb, freed_gb, passed, waited):
-    own = bench.GpuBench()
+    own = hardware.GpuHardware()
     for size in freed_gb:
         gpu.free, gpu.cached = free_gb * 10**9, size * 10**9
         own.spare_memory()
@@ -45,12 +45,12 @@ def test_the_wait_is_as_long_as_the_clearing_has_left(gpu, free_gb, freed_gb, pa
 
 def test_every_timed_call_comes_straight_after_the_wait(on_stand_in, monkeypatch):
     calls = []
-    for owner, name in ((Station, "ask"), (Entrant, "call")):
+    exchange = Worker.exchange
 
-        def noting(self, method, *given, real=getattr(owner, name), **named):  # noqa: B008
-            calls.append(method)
-            return real(self, method, *given, **named)
+    def record(worker, message, seconds):
+        calls.append(message and message.get("method"))
+        return exchange(worker, message, seconds)
 
-        monkeypatch.setattr(owner, name, noting)
+    monkeypatch.setattr(Worker, "exchange", record)
     assert judge(on_stand_in, stand_in_kernel()).status == "passed"
     assert {calls[place - 1] for place, method in enumerate(calls) if method == "timed_call"} == {"settle"}

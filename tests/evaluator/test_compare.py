@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelkiln.evaluator.correctness import compare
-from kernelkiln.evaluator.correctness.compare import describe_mismatch, largest_error, rounding_error
-from kernelkiln.evaluator.correctness.tolerance import Allowance
+from kernelkiln.numerics import comparison
+from kernelkiln.numerics.comparison import describe_mismatch, largest_error, rounding_error
+from kernelkiln.numerics.tolerance import Allowance
 from kernelkiln.records import Tolerance
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -36,7 +36,7 @@ def test_one_wrong_value_is_found_whatever_the_chunks(place, chunk):
     output[place] += 0.01
     whole = largest_error(output, exact)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compare, "CHUNK_ELEMENTS", chunk)
+        patch.setattr(comparison, "CHUNK_ELEMENTS", chunk)
         assert largest_error(output, exact) == pytest.approx(whole)
         assert f"1 of 500 values, from index [{place}] to [{place}]" in describe_mismatch(output, exact, 5e-5)
 
@@ -110,4 +110,6 @@ def test_a_few_jumps_are_not_taken_for_the_references_rounding():
 @given(st.lists(st.tuples(st.floats(width=32), st.floats()), min_size=1, max_size=6), st.floats(0, 10))
 def test_the_quick_comparison_agrees_with_the_full_one_on_any_values(pairs, scale):
     output, exact = torch.tensor(pairs, dtype=torch.float64).T
-    assert largest_error(output.float(), exact, scale) == float(compare.errors_of(output.float(), exact, scale).max())
+    assert largest_error(output.float(), exact, scale) == float(
+        comparison.errors_of(output.float(), exact, scale).max()
+    )

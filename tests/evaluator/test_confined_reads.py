@@ -7,13 +7,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from cpu_hardware import CpuHardware
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import LEAKY, LEAKY_SOURCE, judge, kernel, needs_sandbox, stand_in_kernel
 
 from kernelkiln import InputError
-from kernelkiln.evaluator import Evaluator, Refusal
-from kernelkiln.evaluator.building.caching import plain_files
+from kernelkiln.evaluator import Evaluator, Fault
+from kernelkiln.evaluator.building.cache import plain_files
 from kernelkiln.evaluator.confinement import installed
 from kernelkiln.evaluator.confinement.imports import imported_names
 from kernelkiln.evaluator.workers.client import worker_environment
@@ -48,7 +49,7 @@ def user(tmp_path_factory):
         patch.setenv("PATH", str(root / "home/bin"), prepend=os.pathsep)
         patch.setenv("LD_LIBRARY_PATH", str(root / "project/libs"), prepend=os.pathsep)
         patch.setenv("KERNELKILN_READABLE", str(root / "data"), prepend=os.pathsep)
-        with Evaluator(bench="cpu_bench:CpuBench") as evaluator:
+        with Evaluator(hardware=CpuHardware) as evaluator:
             evaluator.root, evaluator.secrets = root, [str(root / name) for name in files if SECRET in files[name]]
             yield evaluator
 
@@ -75,7 +76,7 @@ def test_a_kernel_reads_nothing_of_the_users(user):
     caches = [user.builds.cache, user.builds.cache / "cubins"]
     attempt = stand_in_kernel(reading([*user.secrets, *folders, *processes, *caches]))
     assert "found []" in judge(user, attempt).reason
-    with pytest.raises(Refusal, match=r"found \[\]"):
+    with pytest.raises(Fault, match=r"found \[\]"):
         user.builds.take(LEAKY, user.inspect(LEAKY), attempt, 60).result()
 
 
@@ -96,9 +97,9 @@ def test_nvcc_includes_nothing_of_the_users(user):
 
 
 def test_a_task_reads_nothing_of_the_users_and_is_told_how_to(user):
-    with pytest.raises(Refusal, match=r"found \[\]"):
+    with pytest.raises(Fault, match=r"found \[\]"):
         user.inspect(with_top(reading([*user.secrets, f"/proc/{os.getpid()}/environ", "/dev/shm"])))
-    with pytest.raises(Refusal, match="KERNELKILN_READABLE") as refusal:
+    with pytest.raises(Fault, match="KERNELKILN_READABLE") as refusal:
         user.inspect(with_top(f"open({user.secrets[0]!r})"))
     assert refusal.value.status == "bad_task"
 
@@ -150,7 +151,7 @@ def test_a_device_that_appears_after_the_fork_server_has_started_can_be_opened(t
     script = f"""
 from pathlib import Path
 from kernelkiln.evaluator.confinement import installed
-from kernelkiln.evaluator.workers.client import Access, Confinement, Sandbox, find_means, modules_of
+from kernelkiln.evaluator.workers.client import FileAccess, Confinement, Sandbox, find_means, modules_of
 from kernelkiln.evaluator.workers.confining import confine
 installed.DEVICES = ({str(tmp_path / "dummy-device*")!r},)
 at_start = installed.installed_files(Path.cwd())

@@ -7,7 +7,7 @@ from samples import judge, kernel, module_kernel, needs_sandbox, task_of
 
 from kernelkiln.evaluator import Evaluator
 from kernelkiln.evaluator.confinement import landlock
-from kernelkiln.evaluator.machine_checks import check_machine
+from kernelkiln.evaluator.doctor.checks import check_machine
 from kernelkiln.prompts.render import EXAMPLE, ONE_FILE_EXAMPLES
 from kernelkiln.tasks.kernel_reader import read_kernel
 

@@ -7,6 +7,7 @@ import sys
 
 import psutil
 import pytest
+from cpu_hardware import NoGpu
 from samples import judge, needs_sandbox, stand_in_kernel
 
 from kernelkiln.evaluator import Evaluator
@@ -105,7 +106,9 @@ def test_its_whole_process_tree_ends_with_it(attempt):
         assert psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.parametrize("message", ['{"failure": "no GPU"}', '{"refusal": ["bad_task", "yours"]}', "[1]"])
+@pytest.mark.parametrize(
+    "message", ['{"failure": ["no GPU", None]}', '{"fault": ["bad_task", "yours", None]}', '{"fault": 1}', "[1]"]
+)
 def test_it_cannot_pass_the_blame(attempt, message):
     forge = f"from kernelkiln.evaluator.workers import channel; channel.send(channel._caller, {message}); time.sleep(9)"
     assert attempt(forge).status == "crashed"
@@ -114,7 +117,7 @@ def test_it_cannot_pass_the_blame(attempt, message):
 @pytest.fixture(scope="module")
 def strict():
     limits = Limits(memory_bytes=1500 * MB, output_bytes=MB, scratch_bytes=4 * MB, processes=8)
-    with Evaluator(bench="cpu_bench:NoGpu", limits=limits) as evaluator:
+    with Evaluator(hardware=NoGpu, limits=limits) as evaluator:
         yield evaluator
 
 

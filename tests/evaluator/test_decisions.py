@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import ENVIRONMENT, passed
 
-from kernelkiln.evaluator import Refusal
-from kernelkiln.evaluator.timing import decisions
-from kernelkiln.evaluator.timing.decisions import Wall
-from kernelkiln.evaluator.timing.trace import Sample
+from kernelkiln.evaluator import Fault
+from kernelkiln.evaluator.timing import criteria
+from kernelkiln.evaluator.timing.criteria import Wall
+from kernelkiln.numerics.trace import Sample
 from kernelkiln.records import JUDGE_VERSION, Timing
 from kernelkiln.records.measurements import median_interval, reported_interval
 
@@ -56,29 +56,29 @@ def test_one_lucky_sample_moves_nothing():
 
 
 def test_sampling_stops_when_the_interval_is_tight():
-    assert decisions.is_tight(samples(*[100, 100.2, 99.8] * 5))
-    assert decisions.is_tight(samples(*[1.728, 1.76, 1.792] * 5)), "one tick of the clock"
-    assert not decisions.is_tight(samples(*[100, 102, 98] * 5))
+    assert criteria.is_tight(samples(*[100, 100.2, 99.8] * 5))
+    assert criteria.is_tight(samples(*[1.728, 1.76, 1.792] * 5)), "one tick of the clock"
+    assert not criteria.is_tight(samples(*[100, 102, 98] * 5))
 
 
 @given(st.floats(30, 1e5), st.floats(1, 1.3), st.floats(4, 100))
 def test_the_outside_clock_allows_an_honest_time_and_not_a_divided_one(true_us, slowdown, divisor):
     wall = Wall(true_us * slowdown, waiting_share=0.5)
-    assert decisions.agrees_with_wall(samples(true_us), wall)
-    assert not decisions.agrees_with_wall(samples(true_us / divisor), wall)
-    assert decisions.agrees_with_wall(samples(true_us / divisor), wall._replace(waiting_share=0.01)), "a slow host"
+    assert criteria.agrees_with_wall(samples(true_us), wall)
+    assert not criteria.agrees_with_wall(samples(true_us / divisor), wall)
+    assert criteria.agrees_with_wall(samples(true_us / divisor), wall._replace(waiting_share=0.01)), "a slow host"
 
 
 @pytest.mark.parametrize(
     ("rule", "fine", "faulty", "words"),
     [
-        (decisions.works_on_its_own_kernels, {"own_share": 0.01}, {"own_share": 0}, "no kernel of its own"),
-        (decisions.joins_its_streams, {"joined": True}, {"joined": False}, "another stream"),
+        (criteria.works_on_its_own_kernels, {"own_share": 0.01}, {"own_share": 0}, "no kernel of its own"),
+        (criteria.joins_its_streams, {"joined": True}, {"joined": False}, "another stream"),
     ],
 )
 def test_rules_on_samples_go_by_most_calls(rule, fine, faulty, words):
     rule(samples(1, 1, **fine) + samples(1, **faulty))
-    with pytest.raises(Refusal, match=words):
+    with pytest.raises(Fault, match=words):
         rule(samples(1, **fine) + samples(1, 1, **faulty))
 
 

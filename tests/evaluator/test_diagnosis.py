@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from samples import CHECKOUT, passed
 from scripted_pool import real
 
-from kernelkiln.evaluator.diagnosis import nsight
-from kernelkiln.evaluator.diagnosis.counters import LOADED_SECTORS, METRICS, OTHER_NAMES, READ, Counters, findings
-from kernelkiln.evaluator.diagnosis.resources import diagnose
+from kernelkiln.evaluator.timing.diagnosis import diagnose
+from kernelkiln.evaluator.tools import nsight
+from kernelkiln.evaluator.tools.nsight_counters import LOADED_SECTORS, METRICS, OTHER_NAMES, READ, Counters, findings
 from kernelkiln.records import LaunchFacts
 
 # Nsight Compute 2025.3 on an H200, with all but one of the metrics: a gather of stride 8, and an unpadded transpose.

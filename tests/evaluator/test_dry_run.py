@@ -1,7 +1,7 @@
 import pytest
 from samples import AFFINE, LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel, leaky_task, task_of
 
-from kernelkiln.evaluator import Refusal
+from kernelkiln.evaluator import Fault
 from kernelkiln.prompts.render import EXAMPLE
 from kernelkiln.records import Kernel
 from kernelkiln.tasks.kernel_reader import read_kernel
@@ -97,7 +97,7 @@ def test_inspection_finds_inputs_state_and_outputs(without_gpu):
     ],
 )
 def test_a_task_that_does_not_run_says_why(without_gpu, task, words):
-    with pytest.raises(Refusal) as caught:
+    with pytest.raises(Fault) as caught:
         without_gpu.inspect(task)
     assert caught.value.status == "bad_task"
     assert words in caught.value.reason

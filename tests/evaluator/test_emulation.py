@@ -6,7 +6,7 @@ import torch
 from emulated import FAULTS, FEATURES, ROWS, feature_pair, rows_kernel
 from samples import LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel, leaky_task, task_of, with_made_up_baselines
 
-from kernelkiln.evaluator.correctness import fences
+from kernelkiln.evaluator.correctness import redzones
 from kernelkiln.evaluator.emulation.translation import translate
 from kernelkiln.records import SizeRange
 from kernelkiln.tasks.finder import builtin_names
@@ -21,13 +21,13 @@ def leaky(old, new):
     return kernel(cuda=LEAKY_CUDA.replace(old, new))
 
 
-def test_a_tensor_that_only_holds_the_bytes_of_old_fences_is_whole():
-    with fences.Fences(torch.device("cpu"), 2**20):
+def test_a_tensor_that_only_holds_the_bytes_of_old_redzones_is_whole():
+    with redzones.RedZones(torch.device("cpu"), 2**20):
         fenced = torch.empty(100)
     gc.collect()
-    assert fences.allocation_of(fenced) == range(fenced.data_ptr(), fenced.data_ptr() + 400)
-    reused = torch.full([3 * fences.FENCE_BYTES], fences.FENCE, dtype=torch.uint8)
-    assert len(fences.allocation_of(reused)) == reused.nbytes
+    assert redzones.allocation_of(fenced) == range(fenced.data_ptr(), fenced.data_ptr() + 400)
+    reused = torch.full([3 * redzones.REDZONE_BYTES], redzones.REDZONE, dtype=torch.uint8)
+    assert len(redzones.allocation_of(reused)) == reused.nbytes
 
 
 @pytest.mark.parametrize("name", builtin_names())

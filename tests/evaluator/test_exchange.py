@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelkiln.evaluator.exchange import FENCE_BYTES, Exchange, exchange_bytes
+from kernelkiln.evaluator.gpu.shared_buffer import REDZONE_BYTES, SharedBuffer, buffer_bytes
 from kernelkiln.records import Argument, ShapeFacts, TaskFacts, TensorFacts
 
 
@@ -29,15 +29,15 @@ def test_the_buffer_is_whole_gpu_pages_and_its_tensors_are_aligned_and_apart(inp
         returns_tensor=False,
         has_modes=False,
     )
-    total, spans = exchange_bytes(TaskFacts(shapes={"s": facts})), []
+    total, spans = buffer_bytes(TaskFacts(shapes={"s": facts})), []
 
     def window(offset, size):
         spans.append((offset, offset + size))
         return torch.zeros(size, dtype=torch.uint8)
 
-    exchange = Exchange(facts, window, torch.device("cpu"))
+    buffer = SharedBuffer(facts, window, torch.device("cpu"))
     assert total > 0 and total % 2**21 == 0
-    assert [tuple(tensor.shape) for tensor in exchange.inputs] == [tensor.shape for tensor in inputs]
-    assert all(start % 512 == 0 for start, end in spans if end - start != FENCE_BYTES)
+    assert [tuple(tensor.shape) for tensor in buffer.inputs] == [tensor.shape for tensor in inputs]
+    assert all(start % 512 == 0 for start, end in spans if end - start != REDZONE_BYTES)
     edges = [*(edge for span in spans for edge in span), total]
     assert edges == sorted(edges)

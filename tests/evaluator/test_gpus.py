@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelkiln import InputError
-from kernelkiln.evaluator import gpus
-from kernelkiln.evaluator.gpus import LIMITS, known_gpu, nvrtc_capabilities
-from kernelkiln.evaluator.pool import devices
-from kernelkiln.evaluator.pool.devices import Device, choose_devices
-from kernelkiln.pipeline.run_file import choose_settings
+from kernelkiln.evaluator.gpu import known_gpus
+from kernelkiln.evaluator.gpu.known_gpus import LIMITS, known_gpu, nvrtc_capabilities
+from kernelkiln.evaluator.service import devices
+from kernelkiln.evaluator.service.devices import Device, choose_devices
+from kernelkiln.pipeline.run_toml import choose_settings
 from kernelkiln.prompts.render import Brief, Prompter
 from kernelkiln.runtime import CompileError, DeviceFacts
 from kernelkiln.runtime.compiler import compile_kernel
@@ -57,7 +57,7 @@ def test_a_prompt_offers_just_what_nvrtc_builds_for_the_gpu(prompt_for, capabili
 
 def test_a_prompt_gives_no_count_of_sms_that_was_only_assumed(prompt_for):
     assert "132 SMs" in prompt_for(known_gpu("H100"))
-    assert f"{gpus.ASSUMED_SMS} SMs" not in prompt_for(known_gpu("9.0"))
+    assert f"{known_gpus.ASSUMED_SMS} SMs" not in prompt_for(known_gpu("9.0"))
 
 
 def test_every_capability_that_nvrtc_builds_for_is_taken():
@@ -89,7 +89,7 @@ def test_a_capability_needs_no_quotes_in_a_run_toml(tmp_path, number, capability
 
 
 def test_a_capability_newer_than_the_table_gets_the_lowest_limits(monkeypatch):
-    monkeypatch.setattr(gpus, "nvrtc_capabilities", lambda: [(13, 0)])
+    monkeypatch.setattr(known_gpus, "nvrtc_capabilities", lambda: [(13, 0)])
     assert (known_gpu("13.0").max_threads_per_sm, known_gpu("13.0").max_shared_bytes_per_block) == (1024, 2**16)
 
 
@@ -131,26 +131,26 @@ def test_a_gpu_that_takes_one_process_is_refused_with_the_remedy(monkeypatch):
     from cuda.bindings import driver
 
     from kernelkiln import SetupError
-    from kernelkiln.evaluator.bench import GpuBench
+    from kernelkiln.evaluator.gpu.hardware import GpuHardware
 
     monkeypatch.setattr(driver, "cuInit", lambda _: (0,))
     monkeypatch.setattr(
         driver, "cuDeviceGetAttribute", lambda *_: (0, driver.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS)
     )
     with pytest.raises(SetupError, match="nvidia-smi -c DEFAULT"):
-        GpuBench().share(1)
+        GpuHardware().share(1)
 
 
 def test_a_driver_without_ipc_is_not_the_kernels_fault():
     from cuda.bindings import driver
 
     from kernelkiln import SetupError
-    from kernelkiln.evaluator.bench import GpuBench
+    from kernelkiln.evaluator.gpu.hardware import GpuHardware
 
-    (bench := GpuBench())._driver = SimpleNamespace(
+    (hardware := GpuHardware())._driver = SimpleNamespace(
         CUipcMemHandle=driver.CUipcMemHandle,
         CUipcMem_flags=driver.CUipcMem_flags,
         cuIpcOpenMemHandle=lambda *_: (driver.CUresult.CUDA_ERROR_INVALID_HANDLE, None),
     )
     with pytest.raises(SetupError, match="WSL"):
-        bench.open_shared("00" * 64)
+        hardware.open_shared("00" * 64)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import AFFINE, LEAKY, judge, leaky_task, stand_in_kernel, task_of
 
-from kernelkiln.evaluator import Refusal
+from kernelkiln.evaluator import Fault
 from kernelkiln.evaluator.inspection.shrinking import halve
 from kernelkiln.records import Shape, SizeRange, Task
 
@@ -81,7 +81,7 @@ def test_a_task_may_read_values(without_gpu, task):
 
 def test_an_index_out_of_range_is_found_without_a_gpu(without_gpu):
     task = task_of("x[rows]", "torch.rand(4, 4), torch.arange(9)", "x, rows")
-    with pytest.raises(Refusal, match="IndexError"):
+    with pytest.raises(Fault, match="IndexError"):
         without_gpu.check(task, without_gpu.inspect(task))
 
 
@@ -112,7 +112,7 @@ def test_other_sizes_follow_once_the_batch_is_spent(without_gpu):
 
 
 def test_a_task_without_sizes_cannot_be_scaled(without_gpu):
-    with pytest.raises(Refusal, match=r"does not bring shape default down to a scale of 0\.5"):
+    with pytest.raises(Fault, match=r"does not bring shape default down to a scale of 0\.5"):
         without_gpu.scale(task_of("x + 1").model_copy(update={"scale": 0.5}))
 
 

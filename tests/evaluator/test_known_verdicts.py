@@ -6,8 +6,8 @@ from typing import NamedTuple
 import pytest
 from samples import CHECKOUT, with_made_up_baselines
 
-from kernelkiln.evaluator import Refusal
-from kernelkiln.evaluator.pairs import read_and_inspect
+from kernelkiln.evaluator import Fault
+from kernelkiln.evaluator.api import read_and_inspect
 from kernelkiln.tasks.kernel_reader import read_kernel
 
 TIMEOUT = 30
@@ -41,7 +41,7 @@ class Labelled(NamedTuple):
 
         try:
             task, facts = read_and_inspect(evaluator, find("tasks", self.task))
-        except Refusal as refusal:
+        except Fault as refusal:
             return refusal.verdict()
         code = read_kernel(find("kernels", kernel or self.kernel))
         return evaluator.evaluate(task, facts, code, TIMEOUT, with_made_up_baselines(evaluator, facts))

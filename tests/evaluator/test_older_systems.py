@@ -4,13 +4,14 @@ import subprocess
 import sys
 
 import pytest
+from cpu_hardware import NoGpu
 from samples import LEAKY, judge, kernel, needs_sandbox, stand_in_kernel, write_kernel
 
 from kernelkiln import InputError, SetupError
 from kernelkiln.evaluator import Evaluator
 from kernelkiln.evaluator.confinement import landlock
 from kernelkiln.evaluator.confinement.protections import allowed_gaps
-from kernelkiln.evaluator.machine_checks import check_machine
+from kernelkiln.evaluator.doctor.checks import check_machine
 from kernelkiln.prompts.render import ONE_FILE_EXAMPLES
 from kernelkiln.tasks.kernel_reader import read_kernel
 
@@ -21,7 +22,7 @@ WITHOUT_LANDLOCK = "reads,writes,processes"
 def evaluator_under(abi, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(landlock, "abi_version", lambda: abi)
-        return Evaluator(bench="cpu_bench:NoGpu", **options)
+        return Evaluator(hardware=NoGpu, **options)
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+from cpu_hardware import GpuWithoutCupti
 from samples import LAUNCH, LEAKY, LEAKY_CUDA, TRITON, judge, kernel, module_kernel, task_of
 
 from kernelkiln.evaluator import Evaluator
@@ -87,13 +88,13 @@ def test_library_calls_count_and_its_own_share_is_told(on_gpu, plain):
     assert 0.1 < verdict.results[0].timing.own_share < 0.9
 
 
-def test_a_forged_trace_changes_nothing_and_a_forged_stopwatch_is_refused(on_gpu, plain):
+def test_a_forged_trace_changes_nothing_and_a_forged_timer_is_refused(on_gpu, plain):
     """It needs the GPU to itself: on a shared one the outside clock is not consulted."""
     slow = f"y = torch.empty_like(x)\n{LAUNCH}\nkernels.launch('spin', 1_000_000, grid=1, block=1)\nreturn y"
     trace = "torch._C._autograd._KinetoEvent.duration_ns = lambda _: 1\n"
     assert judge(on_gpu, kernel(trace + slow, LEAKY_CUDA + SPIN), TASK).time_us > 300
-    stopwatch = "from kernelkiln.evaluator.timing import trace\ntrace._sample = lambda *_: trace.Sample(time_us=40)\n"
-    assert "the judge's own clock" in judge(on_gpu, kernel(stopwatch + slow, LEAKY_CUDA + SPIN), TASK).reason
+    timer = "from kernelkiln.numerics import trace\ntrace._sample = lambda *_: trace.Sample(time_us=40)\n"
+    assert "the judge's own clock" in judge(on_gpu, kernel(timer + slow, LEAKY_CUDA + SPIN), TASK).reason
 
 
 def test_another_process_on_the_gpu_is_noticed(on_gpu):
@@ -111,7 +112,7 @@ def test_a_kernel_cannot_take_the_referees_memory(on_gpu):
 
 
 def test_without_cupti_events_serve_and_are_labelled():
-    with Evaluator(bench="cpu_bench:GpuWithoutCupti") as evaluator:
+    with Evaluator(hardware=GpuWithoutCupti) as evaluator:
         verdict = judge(evaluator, kernel(), TASK)
     assert "timed with events" in verdict.marks and verdict.environment.timer == "events"
 

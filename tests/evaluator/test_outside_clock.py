@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelkiln.evaluator import Refusal
-from kernelkiln.evaluator.station import Entrant
+from kernelkiln.evaluator import Fault
+from kernelkiln.evaluator.gpu_session import CandidateHandle
+from kernelkiln.evaluator.interfaces import new_candidate_worker
 from kernelkiln.evaluator.timing import sampling
-from kernelkiln.evaluator.timing.trace import Sample
+from kernelkiln.numerics.trace import Sample
 
 HOST_US = 15
 
@@ -22,8 +23,11 @@ class SimulatedProcess:
     def __init__(self, true_us, delay_us):
         self.true_us, self.delay_us, self.now_us, self.idle_at_us = true_us, delay_us, 0.0, 0.0
 
-    def call(self, method, returns, calls=0):
-        if method == "queue":
+    factory = staticmethod(new_candidate_worker)
+
+    def send(self, call):
+        if call.method == "queue":
+            (calls,) = (*call.args, *call.kwargs.values())
             self.idle_at_us = self.now_us + calls * self.true_us
             self.now_us += calls * HOST_US + 50
         else:
@@ -31,9 +35,9 @@ class SimulatedProcess:
 
 
 def timing(claimed_us, process):
-    entrant, station = Entrant(process), SimpleNamespace(is_shared=lambda: False, settle=lambda: None)
+    candidate, session = CandidateHandle(process), SimpleNamespace(is_shared=lambda: False, referee=mock.Mock())
     with mock.patch.object(sampling, "time", SimpleNamespace(perf_counter=lambda: process.now_us / 1e6)):
-        return sampling._timing(station, entrant, [Sample(time_us=claimed_us)] * 9, sampling._first_wall(entrant))
+        return sampling._timing(session, candidate, [Sample(time_us=claimed_us)] * 9, sampling._first_wall(candidate))
 
 
 @given(st.floats(2, 1e4), st.floats(1e3, 1e5), st.integers())
@@ -45,10 +49,10 @@ def test_an_honest_kernel_is_not_blamed_for_a_busy_host(true_us, delay_us, seed)
 
 @given(st.floats(40, 1e5), st.floats(2.5, 100))
 def test_hidden_work_is_found_on_a_quiet_host(true_us, divisor):
-    with pytest.raises(Refusal, match="tampers with the timer"):
+    with pytest.raises(Fault, match="tampers with the timer"):
         timing(true_us / divisor, SimulatedProcess(true_us, lambda: 0))
 
 
 def test_hidden_work_that_outlasts_the_delay_is_found_on_a_busy_host():
-    with pytest.raises(Refusal, match="tampers with the timer"):
+    with pytest.raises(Fault, match="tampers with the timer"):
         timing(50, SimulatedProcess(500, lambda: 10_000))

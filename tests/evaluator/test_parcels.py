@@ -3,13 +3,13 @@
 import pickle
 
 import pytest
-from cpu_bench import buffer_folder
+from cpu_hardware import CpuHardware, buffer_folder
 from samples import HOST_EXTENSION, LEAKY, TRITON, kernel, module_kernel, stand_in_kernel, tile_kernel, triton_cubins
 
 from kernelkiln.evaluator import Evaluator
-from kernelkiln.evaluator.building import parcels
-from kernelkiln.evaluator.building.builds import Builds
-from kernelkiln.evaluator.building.caching import read_folder
+from kernelkiln.evaluator.building import artifacts
+from kernelkiln.evaluator.building.build_queue import BuildQueue
+from kernelkiln.evaluator.building.cache import read_folder
 from kernelkiln.evaluator.building.extension_builds import ExtensionBuilds
 
 
@@ -19,7 +19,7 @@ def elsewhere(tmp_path_factory, on_stand_in):
         own = buffer_folder()
         patch.setenv("KERNELKILN_CACHE", str(tmp_path_factory.mktemp("elsewhere")))
         (link := buffer_folder()).symlink_to(own)
-        evaluator = Evaluator(bench="cpu_bench:CpuBench")
+        evaluator = Evaluator(hardware=CpuHardware)
     with evaluator:
         yield evaluator
     link.unlink()
@@ -30,10 +30,10 @@ def send(on_stand_in, elsewhere, monkeypatch):
     facts = on_stand_in.inspect(LEAKY)
 
     def send(kernel):
-        parcel = pickle.loads(pickle.dumps(parcels.pack(on_stand_in.builds, LEAKY, facts, kernel, 60)))
-        monkeypatch.delattr(Builds, "build")
+        parcel = pickle.loads(pickle.dumps(artifacts.pack(on_stand_in.builds, LEAKY, facts, kernel, 60)))
+        monkeypatch.delattr(BuildQueue, "build")
         monkeypatch.delattr(ExtensionBuilds, "_compile")
-        parcels.unpack(elsewhere.builds, LEAKY, kernel, 60, parcel)
+        artifacts.unpack(elsewhere.builds, LEAKY, kernel, 60, parcel)
         return parcel
 
     send.judge = lambda kernel: elsewhere.evaluate(LEAKY, facts, kernel, 60)
@@ -78,5 +78,7 @@ def test_tile(send, elsewhere):
 
 def test_a_parcel_from_another_toolchain_is_dropped(elsewhere):
     own, refusal = stand_in_kernel("return x.maximum(x * 0.1)"), ("compile_error", "Not with that compiler.")
-    parcels.unpack(elsewhere.builds, LEAKY, own, 60, parcels.Parcel("another", refusal, None, {}, {}, {}, ()))
+    artifacts.unpack(
+        elsewhere.builds, LEAKY, own, 60, artifacts.BuildArtifacts("another", refusal, None, {}, {}, {}, ())
+    )
     assert elsewhere.evaluate(LEAKY, elsewhere.inspect(LEAKY), own, 60).status == "passed"

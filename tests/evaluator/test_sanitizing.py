@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import pytest
 from samples import LEAKY, passed
 
-from kernelkiln.evaluator import Refusal
-from kernelkiln.evaluator.replaying.job import Job
-from kernelkiln.evaluator.sanitizing import review
-from kernelkiln.evaluator.sanitizing.review import cases_to_sanitize, conclude
-from kernelkiln.evaluator.sanitizing.tool import Outcome, first_finding
+from kernelkiln.evaluator import Fault
+from kernelkiln.evaluator.tools import sanitizer
+from kernelkiln.evaluator.tools.replay.job import ReplayJob
+from kernelkiln.evaluator.tools.sanitizer import cases_to_sanitize, conclude
+from kernelkiln.evaluator.tools.sanitizer_worker import SanitizerOutcome, first_finding
 from kernelkiln.records import Probe, SizeRange
 
 # As compute-sanitizer of CUDA 13.0 prints them.
@@ -28,7 +28,7 @@ a line that the kernel printed
 
 
 def outcome(finished, finding=None, started=True):
-    return Outcome(started=started, shapes_finished=finished, finding=finding, last_words="it ran past 60 s")
+    return SanitizerOutcome(started=started, shapes_finished=finished, finding=finding, last_words="it ran past 60 s")
 
 
 def test_only_findings_in_the_candidates_kernels_count():
@@ -58,22 +58,22 @@ def test_what_was_not_covered_is_said(declared, extra, state, words):
 
 @pytest.mark.parametrize(("declared", "extra"), [(outcome(2, "Race"), outcome(1)), (outcome(0), outcome(1, "Race"))])
 def test_a_finding_refuses_the_kernel(declared, extra):
-    with pytest.raises(Refusal, match="racecheck found a fault"):
+    with pytest.raises(Fault, match="racecheck found a fault"):
         conclude(["small", "large"], {"racecheck": declared}, ["odd"], {"racecheck": extra})
 
 
 def test_a_tool_that_stops_early_goes_on_from_there(monkeypatch):
-    tries = {tool: [] for tool in review.TOOL_OPTIONS}
+    tries = {tool: [] for tool in sanitizer.TOOL_OPTIONS}
 
-    def call(method, returns, tool, job, **_):
+    def run(program, tool, job, seconds):
         tries[tool].append(job.shapes)
         if tool == "racecheck":
             return outcome(1) if len(tries[tool]) == 1 else outcome(1, "Race")
         return outcome(0 if tool == "memcheck" else len(job.shapes))
 
-    monkeypatch.setattr(review, "start_watcher", lambda *_: contextlib.nullcontext())
-    monkeypatch.setattr(review, "Suspect", lambda *_: SimpleNamespace(call=call))
-    (found,) = review.run_tools(None, "", Job.model_construct(task=LEAKY), [("small", "large")])
+    monkeypatch.setattr(sanitizer, "start_watcher", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(sanitizer, "UntrustedWorker", lambda *_: SimpleNamespace(api=SimpleNamespace(run=run)))
+    (found,) = sanitizer.run_tools(None, "", ReplayJob.model_construct(task=LEAKY), [("small", "large")])
     assert (found["racecheck"].shapes_finished, found["racecheck"].finding) == (2, "Race")
     assert tries["racecheck"] == [("small", "large"), ("large",)]
     assert (len(tries["memcheck"]), len(tries["initcheck"])) == (2, 1)

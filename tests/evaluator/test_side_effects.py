@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import judge, stand_in_kernel, task_of
 
-from kernelkiln.evaluator.correctness.unspecified import Undefined
+from kernelkiln.evaluator.correctness.reference_variants import Undefined
 
 AVERAGE = "self.register_buffer('mean', torch.zeros(129))"
 UPDATE = "self.mean.lerp_(x.mean(0), 0.1)"

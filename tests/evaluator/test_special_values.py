@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import stand_in_kernel, task_of
 
-from kernelkiln.evaluator.correctness import compare, special_values
-from kernelkiln.evaluator.correctness.distributions import INTEGER_ENDS, PLACES, Variation
-from kernelkiln.evaluator.correctness.steering import Steering
+from kernelkiln.evaluator.correctness import special_values
+from kernelkiln.evaluator.correctness.extreme_draws import ExtremeDraws
+from kernelkiln.evaluator.correctness.input_variations import INTEGER_ENDS, PLACES, Variation
+from kernelkiln.numerics import comparison
 
 X = "torch.randn(12, 40)"
 F = "torch.nn.functional"
@@ -122,7 +123,7 @@ def test_a_mask_covers_every_threads_first_value_a_whole_row_and_the_last_tile(r
 
 @given(st.integers(-9, 9), st.integers(1, 2**40), st.integers(2, 50), st.sampled_from(list(INTEGER_ENDS)))
 def test_steered_draws_reach_their_ends_and_stay_valid(low, span, count, change):
-    with Steering(change, uniforms=False):
+    with ExtremeDraws(change, uniforms=False):
         draws = torch.randint(low, low + span, (count,)), torch.empty(count, dtype=torch.int64).random_(low, low + span)
         like, order = torch.randint_like(draws[0], low, low + span), torch.randperm(count)
     ends = {"lowest": (low, low), "highest": (low + span - 1,) * 2, "both_ends": (low, low + span - 1)}[change]
@@ -137,5 +138,5 @@ VALUES = st.sampled_from([math.nan, math.inf, -math.inf, 0.0, 1.0, -3.0])
 def test_any_value_that_is_not_finite_matches_any_other_and_no_finite_one(got, expected):
     output, exact = torch.tensor([got, 1.0]), torch.tensor([expected, 1.0], dtype=torch.float64)
     matches = got == expected or not (math.isfinite(got) or math.isfinite(expected))
-    assert (compare.largest_error_where_finite(output, exact, None) == 0) == matches
-    assert compare.differs(output, exact, 1e-3, 1).tolist() == [not matches, False]
+    assert (comparison.largest_error_where_finite(output, exact, None) == 0) == matches
+    assert comparison.differs(output, exact, 1e-3, 1).tolist() == [not matches, False]

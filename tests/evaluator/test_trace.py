@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelkiln.evaluator import Refusal
-from kernelkiln.evaluator.timing.trace import CLOSE, FLUSH, JOIN, MARKERS, SPIN, Activity, read_samples
+from kernelkiln.numerics.trace import CLOSE, FLUSH, JOIN, MARKERS, SPIN, Activity, TamperedTrace, read_samples
 
 
 def call(at, *work, joins_at=8500):
@@ -32,12 +31,12 @@ def test_a_call_that_lost_a_marker_gives_no_time(dropped):
 
 @pytest.mark.parametrize("marker", MARKERS)
 def test_work_cannot_hide_under_a_markers_name(marker):
-    with pytest.raises(Refusal, match="the stopwatch's"):
+    with pytest.raises(TamperedTrace, match="the timer's"):
         times([*call(0, (100, 5)), Activity(200, 5000, marker)], 1)
 
 
 def test_work_cannot_hide_between_calls():
-    with pytest.raises(Refusal, match="between calls"):
+    with pytest.raises(TamperedTrace, match="between calls"):
         times(call(0, (100, 5), (9500, 100)), 1)
 
 

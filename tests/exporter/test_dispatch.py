@@ -15,7 +15,7 @@ from samples import AFFINE, GAIN, GAIN_CONSTRUCTOR, LEAKY, gain_kernel, kernel, 
 import kernelkiln
 from kernelkiln.records import Probe, Shape, SizeRange
 from kernelkiln.records.verdicts import BARELY_ALIGNED
-from kernelkiln.runs.store import write_run
+from kernelkiln.runs.storage.store import write_run
 
 FORWARD_GAIN = GAIN.with_backward(False)
 PACKING = GAIN_CONSTRUCTOR + "def prepare(self):\n    self.packed = self.gain * 1\n"

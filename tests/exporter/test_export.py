@@ -13,7 +13,7 @@ from samples import AFFINE, GAIN, LEAKY, REAL_RUN, gain_kernel, kernel, passed, 
 import kernelkiln
 from kernelkiln import InputError, Verdict
 from kernelkiln.exporter import sources
-from kernelkiln.exporter.carried.spec import Case, Tensor, read_literal
+from kernelkiln.exporter.export_runtime.spec import Case, Tensor, read_literal
 from kernelkiln.exporter.imports import in_one_file, with_carried_runtime
 from kernelkiln.exporter.ranges import NoPattern, generalise
 from kernelkiln.records import Sanitized

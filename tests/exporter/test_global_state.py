@@ -16,8 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import LEAKY, leaky_task, module_kernel, task_of
 
-from kernelkiln.evaluator.precision import set_tf32
-from kernelkiln.exporter.carried.global_state import SETTINGS, GlobalState
+from kernelkiln.evaluator.gpu.tf32_flags import set_tf32
+from kernelkiln.exporter.export_runtime.global_state import SETTINGS, GlobalState
 from kernelkiln.exporter.state_changes import CHANGED_BY, state_changes
 from kernelkiln.records import Tf32
 

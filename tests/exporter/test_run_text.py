@@ -6,6 +6,7 @@ import os
 import tomllib
 
 import pytest
+from cpu_hardware import CpuHardware
 from exported import won
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,7 +18,7 @@ from kernelkiln.evaluator import Evaluator
 from kernelkiln.evaluator.confinement import landlock
 from kernelkiln.exporter import quoting
 from kernelkiln.records import JUDGE_VERSION, Kernel, Shape
-from kernelkiln.runs.store import write_run
+from kernelkiln.runs.storage.store import write_run
 
 TRICKS = (
     "coding: rot13 \"\"\"'''\\\nINJECTED()\rINJECTED()\x0c\u2028\x1b[2J <script>`\r# x\n| [a](b) ![a](b) __a__ *a* "
@@ -93,7 +94,7 @@ def test_exporting_gives_its_code_no_access_to_the_machine(run_of, tmp_path, mon
     run = run_of(leaky_task("rows = 64", f"rows = {mark} and 64"), own, facts=without_gpu.inspect(LEAKY))
     if not landlock_abi:
         monkeypatch.setattr(landlock, "abi_version", lambda: 0)
-        monkeypatch.setattr("kernelkiln.exporter.package.Evaluator", lambda: Evaluator(bench="cpu_bench:CpuBench"))
+        monkeypatch.setattr("kernelkiln.exporter.package.Evaluator", lambda: Evaluator(hardware=CpuHardware))
     notes = " ".join(kernelkiln.export(run, tmp_path / "out").notes)
     assert not (tmp_path / "ran").exists() and ("PermissionError" if landlock_abi else "KERNELKILN_UNCONFINED") in notes
 

@@ -4,8 +4,8 @@ from fake_endpoint import FakeEndpoint
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr("kernelkiln.pipeline.replies.retries._backoff", lambda _: 0)
-    monkeypatch.setattr("kernelkiln.pipeline.outbox.PAUSE_SECONDS", 0)
+    monkeypatch.setattr("kernelkiln.pipeline.llm.retries._backoff", lambda _: 0)
+    monkeypatch.setattr("kernelkiln.pipeline.scheduling.request_queue.PAUSE_SECONDS", 0)
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def openai_on_loopback(monkeypatch):
 
     def move_to(url):
         for module in ("providers", "endpoint", "destinations", "routes"):
-            monkeypatch.setattr(f"kernelkiln.pipeline.replies.{module}.OPENAI_ADDRESS", url)
+            monkeypatch.setattr(f"kernelkiln.pipeline.llm.{module}.OPENAI_ADDRESS", url)
 
     with FakeEndpoint() as closed:
         move_to(closed.url)

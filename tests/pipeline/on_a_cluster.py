@@ -17,8 +17,8 @@ from stand_in_roles import WatchedReferee, WatchedWorkshop, read_journal, write_
 
 import kernelkiln
 from kernelkiln import SetupError
-from kernelkiln.evaluator.pool import jobs
-from kernelkiln.evaluator.pool.cluster import crew, pool
+from kernelkiln.evaluator.service import jobs
+from kernelkiln.evaluator.service.cluster import pool, supervisor
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +28,8 @@ def cluster():
 
 
 def use(monkeypatch, referee, workshop):
-    monkeypatch.setattr(pool, "Referee", referee)
-    monkeypatch.setattr(pool, "Workshop", workshop)
+    monkeypatch.setattr(pool, "GpuActor", referee)
+    monkeypatch.setattr(pool, "BuildActor", workshop)
 
 
 def test_a_killed_node(cluster, endpoint, tmp_path, monkeypatch, capsys):
@@ -89,7 +89,7 @@ def test_nodes_that_differ_join_and_fail(cluster, monkeypatch):
         return any(words in note for note in working.machine.notes)
 
     use(monkeypatch, ScriptedReferee, ScriptedWorkshop)
-    monkeypatch.setattr(crew, "REHIRE_SECONDS", 0)
+    monkeypatch.setattr(supervisor, "REHIRE_SECONDS", 0)
     cluster.start("head", cpus=0, gpus=0)
     cluster.start("pair", gpus=2)
     cluster.start("unlike", RELEASE="3")

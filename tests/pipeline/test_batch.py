@@ -8,9 +8,9 @@ from samples import kernel, reply_with
 
 import kernelkiln
 from kernelkiln import InputError, SetupError
-from kernelkiln.pipeline.replies.batch import read_results
-from kernelkiln.pipeline.replies.keys import Secrets
-from kernelkiln.runs.summary import request_files
+from kernelkiln.pipeline.llm.batch import read_results
+from kernelkiln.pipeline.llm.keys import Secrets
+from kernelkiln.runs.views.run_summary import request_files
 
 GOOD = reply_with(kernel())
 
@@ -90,7 +90,7 @@ def test_a_request_that_was_too_long_is_shortened_once_however_often_that_is_imp
 
 
 def test_a_file_holds_one_model_and_keeps_the_limits(machine, leaky_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("kernelkiln.pipeline.replies.request_files.MAX_LINES", 2)
+    monkeypatch.setattr("kernelkiln.pipeline.llm.request_files.MAX_LINES", 2)
     folder = kernelkiln.run(leaky_file, tmp_path / "run", batch=True, models=["a", "b"], attempts=5, width=5).folder
     files = [[json.loads(line) for line in file.read_text().splitlines()] for file in request_files(folder)]
     assert [[line["body"]["model"] for line in lines] for lines in files] == [["a", "a"], ["a"], ["b", "b"]]

@@ -5,9 +5,9 @@ from fake_endpoint import Answer, FakeEndpoint, completion
 from scripted_pool import replies, write_tasks
 
 from kernelkiln import InputError, SetupError
-from kernelkiln.runs.reader import open_board
-from kernelkiln.runs.store import write_run
-from kernelkiln.runs.summary import findings, next_steps
+from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.storage.store import write_run
+from kernelkiln.runs.views.run_summary import findings, next_steps
 
 PRICES = {"input": 100, "output": 1000}
 # With max_tokens = 1000, a request is reserved at a little over the 3,000 tokens that it then takes.

@@ -10,7 +10,7 @@ from ray_cluster import cut_off
 
 import kernelkiln
 from kernelkiln import InputError, SetupError
-from kernelkiln.evaluator.pool.cluster.address import host_and_port
+from kernelkiln.evaluator.service.cluster.address import host_and_port
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's namespaces")

@@ -14,9 +14,9 @@ from waiting import wait_for
 
 import kernelkiln
 from kernelkiln import SetupError
-from kernelkiln.pipeline.replies.command import Command, Program
-from kernelkiln.pipeline.replies.failures import BrokenOff
-from kernelkiln.pipeline.replies.keys import Secrets
+from kernelkiln.pipeline.llm.command import Command, Program
+from kernelkiln.pipeline.llm.failures import BrokenOff
+from kernelkiln.pipeline.llm.keys import Secrets
 from kernelkiln.records import Model, Prompt
 
 PROMPT = Prompt(system="s", user="u")

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelkiln import InputError, SetupError
-from kernelkiln.pipeline.replies import retries as module
-from kernelkiln.pipeline.replies.apis import request_body
-from kernelkiln.pipeline.replies.endpoint import Endpoint
-from kernelkiln.pipeline.replies.failures import TooLong
-from kernelkiln.pipeline.replies.retries import asked_wait
+from kernelkiln.pipeline.llm import retries as module
+from kernelkiln.pipeline.llm.apis import request_body
+from kernelkiln.pipeline.llm.endpoint import Endpoint
+from kernelkiln.pipeline.llm.failures import TooLong
+from kernelkiln.pipeline.llm.retries import asked_wait
 from kernelkiln.records import Model, Prices, Prompt
 
 PROMPT = Prompt(system="s", user="u")

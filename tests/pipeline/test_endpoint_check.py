@@ -1,7 +1,7 @@
 import pytest
 from fake_endpoint import Answer
 
-from kernelkiln.pipeline.replies.endpoint_check import check_endpoint
+from kernelkiln.pipeline.llm.endpoint_check import check_endpoint
 
 
 @pytest.mark.parametrize(("listed", "name"), [("a", "a"), ("models/a", "a"), ("a:latest", "a"), ("x/a", "x/a:nitro")])

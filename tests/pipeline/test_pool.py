@@ -5,18 +5,18 @@ from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
-from cpu_bench import crowded_flag
+from cpu_hardware import CpuHardware, Onlooker, OtherCpuHardware, crowded_flag
 from samples import LEAKY, stand_in_kernel, write_kernel
 from scripted_pool import RemotePool, outcome, real, replies, write_tasks
 
 import kernelkiln
 from kernelkiln import InputError, SetupError, Verdict
 from kernelkiln.evaluator import Evaluator
-from kernelkiln.evaluator.pool import devices, jobs
-from kernelkiln.evaluator.pool.devices import Choice, Device, choose_devices
-from kernelkiln.evaluator.pool.local import LocalPool
-from kernelkiln.evaluator.pool.perform import perform
-from kernelkiln.pipeline import dispatcher
+from kernelkiln.evaluator.service import devices, jobs
+from kernelkiln.evaluator.service.devices import Device, DeviceSelection, choose_devices
+from kernelkiln.evaluator.service.executor import perform
+from kernelkiln.evaluator.service.local_pool import LocalPool
+from kernelkiln.pipeline.scheduling import job_dispatcher
 
 GPUS = [
     Device(0, "GPU-aa", 0.9, 1),
@@ -37,7 +37,7 @@ class Troubled(RemotePool):
         if job.kind != self.trouble[0] or self.times <= 0:
             return super().perform(job)
         self.times -= 1
-        return jobs.Undone(cause=self.trouble[1], reason="Trouble.")
+        return jobs.JobFailed(cause=self.trouble[1], reason="Trouble.")
 
 
 @pytest.mark.parametrize(
@@ -63,12 +63,13 @@ def test_which_gpus_are_used(monkeypatch, visible, wanted, chosen):
 
 def test_like_gpus_work_side_by_side_on_one_job_each(monkeypatch, on_stand_in):
     with (
-        Evaluator(bench="cpu_bench:CpuBench", device="GPU-bb") as twin,
-        Evaluator(bench="cpu_bench:OtherCpuBench") as unlike,
+        Evaluator(hardware=CpuHardware, device="GPU-bb") as twin,
+        Evaluator(hardware=OtherCpuHardware) as unlike,
     ):
         evaluators = {"unlike": unlike, "a": on_stand_in, "b": twin}
         monkeypatch.setattr(
-            "kernelkiln.evaluator.pool.local.Evaluator", lambda *_, device: contextlib.nullcontext(evaluators[device])
+            "kernelkiln.evaluator.service.local_pool.Evaluator",
+            lambda *_, device: contextlib.nullcontext(evaluators[device]),
         )
         both, busy, used = threading.Barrier(2, timeout=120), set(), []
 
@@ -81,15 +82,15 @@ def test_like_gpus_work_side_by_side_on_one_job_each(monkeypatch, on_stand_in):
             busy.remove(evaluator)
             return result
 
-        monkeypatch.setattr("kernelkiln.evaluator.pool.local.perform", watched)
+        monkeypatch.setattr("kernelkiln.evaluator.service.local_pool.perform", watched)
         common = {"task": LEAKY, "facts": on_stand_in.inspect(LEAKY), "timeout": 60, "baselines": None}
         bodies = [f"return x.maximum({slope} * x)" for slope in (0.1, 0.2, "1 / 10", 0.3)]
-        with LocalPool(Choice(list(evaluators), []), on_stand_in.gpu, math.inf) as pool:
+        with LocalPool(DeviceSelection(list(evaluators), []), on_stand_in.gpu, math.inf) as pool:
             futures = [pool.submit(jobs.Evaluate(kernel=stand_in_kernel(body), **common)) for body in bodies]
             assert [future.result().verdicts[0].status for future in futures] == ["passed", "incorrect"] * 2
         assert (pool.machine.slots, set(used)) == (2, {on_stand_in, twin})
-        with twin.start_confined("cpu_bench:Onlooker") as worker:
-            assert worker.call("visible", str) == "GPU-bb"
+        with twin.start_confined(Onlooker) as worker:
+            assert worker.api.visible() == "GPU-bb"
         del twin.builds  # which are the other's to close
 
 
@@ -117,8 +118,8 @@ def test_memory_that_another_process_holds_leaves_the_attempt_waiting(
     machine, on_stand_in, leaky_file, tmp_path, monkeypatch
 ):
     machine(on_stand_in)
-    monkeypatch.setattr(dispatcher, "MEMORY_REST_SECONDS", 0)
-    monkeypatch.setattr(dispatcher, "MEMORY_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(job_dispatcher, "MEMORY_REST_SECONDS", 0)
+    monkeypatch.setattr(job_dispatcher, "MEMORY_PATIENCE_SECONDS", 0)
     body = f"""if os.path.exists({str(crowded_flag())!r}) and x.device.type == "cpu":
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB")
 return x.maximum(0.1 * x)"""
@@ -142,7 +143,7 @@ def test_a_kernel_that_runs_out_of_an_empty_gpu_is_at_fault(machine, on_stand_in
 
 @pytest.mark.parametrize(("cause", "times"), [("memory_taken", 2), ("machine", 2)])
 def test_a_passing_trouble_costs_nothing(search, monkeypatch, cause, times):
-    monkeypatch.setattr(dispatcher, "MEMORY_REST_SECONDS", 0)
+    monkeypatch.setattr(job_dispatcher, "MEMORY_REST_SECONDS", 0)
     run = search(seeds=[outcome(50), outcome(60)], attempts=0, pool=Troubled("evaluate", cause, times))
     assert [attempt.status for attempt in run.attempts] == ["passed"] * 2
 
@@ -150,7 +151,7 @@ def test_a_passing_trouble_costs_nothing(search, monkeypatch, cause, times):
 def test_a_task_that_the_machine_fails_does_not_stop_the_others(search, endpoint, tmp_path):
     class Failing(RemotePool):
         def prepare(self, job):
-            return jobs.Undone(cause="machine", reason="Trouble.") if job.task.name == "a" else super().prepare(job)
+            return jobs.JobFailed(cause="machine", reason="Trouble.") if job.task.name == "a" else super().prepare(job)
 
     endpoint.script(*replies(50))
     with pytest.raises(SetupError, match="Trouble"):
@@ -184,7 +185,9 @@ def test_a_failed_build_is_tried_again_only_with_another_compiler_or_target(sear
             return jobs.Judged(verdicts={0: Verdict(status="compile_error", reason="", **built)})
 
         def perform(self, job):
-            return super().perform(job) if job.kind not in self.kinds else jobs.Undone(cause="missing_tool", reason="")
+            return (
+                super().perform(job) if job.kind not in self.kinds else jobs.JobFailed(cause="missing_tool", reason="")
+            )
 
     search(seeds=[outcome(40)], attempts=0, pool=Refusing())
     search()

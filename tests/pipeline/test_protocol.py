@@ -15,11 +15,11 @@ from samples import reply_with
 from scripted_pool import RemotePool, outcome, replies, write_tasks
 
 from kernelkiln import InputError
-from kernelkiln.evaluator.pool import jobs
-from kernelkiln.evaluator.pool.devices import WITHOUT_GPU
+from kernelkiln.evaluator.service import jobs
+from kernelkiln.evaluator.service.devices import WITHOUT_GPU
 from kernelkiln.pipeline.start import advance
 from kernelkiln.runs.kernelbench.figures import figures_of, pass_at
-from kernelkiln.runs.reader import open_board
+from kernelkiln.runs.storage.reader import open_board
 
 ONE_BY_ONE = {"protocol": "kernelbench", "concurrency": 1}
 
@@ -95,7 +95,7 @@ def test_samples_are_independent_untuned_and_scored_even_when_alike(search, endp
 def test_a_task_that_the_judge_cannot_use_is_still_sampled_and_scored(search, endpoint, tmp_path):
     class Refusing(RemotePool):
         def prepare(self, job):
-            return jobs.Undone(cause="bad_task", reason="It ignores its input.", facts=super().prepare(job).facts)
+            return jobs.JobFailed(cause="bad_task", reason="It ignores its input.", facts=super().prepare(job).facts)
 
     endpoint.script(*replies(1))
     search(attempts=1, pool=Refusing(), **ONE_BY_ONE)

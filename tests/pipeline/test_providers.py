@@ -10,8 +10,8 @@ from fake_endpoint import DONE, USAGE, Answer, Stream, chunk, response, response
 from samples import CHECKOUT
 from scripted_pool import replies, write_tasks
 
-from kernelkiln.pipeline.replies import providers
-from kernelkiln.pipeline.replies.endpoint_check import check_endpoint
+from kernelkiln.pipeline.llm import providers
+from kernelkiln.pipeline.llm.endpoint_check import check_endpoint
 
 SECTIONS = re.split(r"^## ", (CHECKOUT / "docs/providers.md").read_text(), flags=re.MULTILINE)[1:]
 RECIPES = {

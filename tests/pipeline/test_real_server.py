@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import kernelkiln
-from kernelkiln.pipeline.replies.endpoint import Endpoint
+from kernelkiln.pipeline.llm.endpoint import Endpoint
 from kernelkiln.records import Model, Prompt
 
 pytestmark = pytest.mark.server

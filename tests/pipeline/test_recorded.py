@@ -2,9 +2,9 @@ import pytest
 from samples import REAL_RUN, TRAINING_RUN
 
 import kernelkiln
-from kernelkiln.pipeline.replies.recorded import record
-from kernelkiln.runs.reader import open_board
-from kernelkiln.runs.screens import run_text
+from kernelkiln.pipeline.llm.recorded import record
+from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.views.screens import run_text
 
 
 @pytest.mark.parametrize("name", ["huber", "log_weighted_sum_exp", "softmax"])
@@ -31,5 +31,5 @@ def test_a_recorded_run_resumes_under_a_version_with_other_recordings(machine, t
     before = kernelkiln.run("softmax", tmp_path, model="recorded", attempts=1)
     others = record(kernelkiln.open_run(REAL_RUN).task("huber"))
     for shipped in (others, []):
-        monkeypatch.setattr("kernelkiln.pipeline.replies.recorded._recordings", lambda _, shipped=shipped: shipped)
+        monkeypatch.setattr("kernelkiln.pipeline.llm.recorded._recordings", lambda _, shipped=shipped: shipped)
         assert kernelkiln.run([], tmp_path, attempts=3).attempts == before.attempts

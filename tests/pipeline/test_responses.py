@@ -2,7 +2,7 @@ import pytest
 from fake_endpoint import Answer, Stream, response, response_stream
 from scripted_pool import replies
 
-from kernelkiln.pipeline.replies.endpoint import Endpoint
+from kernelkiln.pipeline.llm.endpoint import Endpoint
 from kernelkiln.records import Model, Prompt
 
 PROMPT = Prompt(system="s", user="u")

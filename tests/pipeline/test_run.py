@@ -2,6 +2,7 @@ import contextlib
 import shutil
 
 import pytest
+from cpu_hardware import OtherCpuHardware
 from fake_endpoint import Answer
 from samples import (
     LAUNCH,
@@ -19,7 +20,7 @@ from samples import (
 import kernelkiln
 from kernelkiln import InputError, SetupError
 from kernelkiln.evaluator import Evaluator
-from kernelkiln.runs.store import write_run
+from kernelkiln.runs.storage.store import write_run
 
 GOOD = reply_with(kernel())
 WRONG = reply_with(kernel(cuda=LEAKY_CUDA.replace("0.1f", "0.2f")))
@@ -144,7 +145,7 @@ def test_a_failed_endpoint_leaves_its_request_for_the_next_command(run, endpoint
 def test_a_reply_is_stored_before_it_is_used(run, endpoint, monkeypatch):
     endpoint.script(GOOD)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("kernelkiln.pipeline.outcomes.read_idea", lambda _: 1 / 0)
+        patch.setattr("kernelkiln.pipeline.scheduling.outcomes.read_idea", lambda _: 1 / 0)
         run(attempts=1)
     assert run().attempt(1).status == "needs_gpu"
     assert len(endpoint.requests) == 1
@@ -169,7 +170,7 @@ def test_the_file_alone_resumes_on_another_machine(run, endpoint, machine, on_st
 def test_times_from_another_gpu_are_kept_apart(run, machine, on_stand_in, tmp_path):
     machine(on_stand_in)
     first = run(attempts=0, seeds=write_kernel(tmp_path / "mine", stand_in_kernel()))
-    with Evaluator(bench="cpu_bench:OtherCpuBench") as other:
+    with Evaluator(hardware=OtherCpuHardware) as other:
         machine(other)
         second = run()
     assert second.attempt(1).verdict.environment == second.tasks["leaky"].baselines.environment != first.environment
@@ -278,7 +279,7 @@ def test_a_run_that_has_met_a_gpu_builds_for_that_one(run, without_gpu, monkeypa
         targets.append(target.name)
         return contextlib.nullcontext(without_gpu)
 
-    monkeypatch.setattr("kernelkiln.evaluator.pool.local.Evaluator", evaluator)
+    monkeypatch.setattr("kernelkiln.evaluator.service.local_pool.Evaluator", evaluator)
     run(out=tmp_path / "new", attempts=0, gpu="A100")
     run([], run_with_seeds(tmp_path / "met", without_gpu, LEAKY, passed(1)), attempts=0, gpu="A100")
     assert targets == ["NVIDIA A100", "NVIDIA H100"]

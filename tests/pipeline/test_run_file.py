@@ -5,8 +5,8 @@ from scripted_pool import RemotePool, outcome, real, replies, write_tasks
 
 import kernelkiln
 from kernelkiln import InputError
-from kernelkiln.pipeline.preview import preview
-from kernelkiln.pipeline.request import read_request
+from kernelkiln.pipeline.dry_run import preview
+from kernelkiln.pipeline.run_config import read_request
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from kernelkiln.pipeline.search.similar import likeness
 from kernelkiln.prompts.render import count_tokens
 from kernelkiln.records import Kernel, TaskFacts
 from kernelkiln.records.fingerprint import fingerprint
-from kernelkiln.runs.reader import open_board
-from kernelkiln.runs.screens import run_text
-from kernelkiln.runs.summary import findings
+from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.views.run_summary import findings
+from kernelkiln.runs.views.screens import run_text
 
 PROPOSE = ("propose", None)
 

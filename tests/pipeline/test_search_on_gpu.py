@@ -8,8 +8,8 @@ from fake_endpoint import completion
 from samples import LEAKY_SOURCE, kernel, write_kernel
 
 import kernelkiln
-from kernelkiln.evaluator.bench import GpuBench
-from kernelkiln.pipeline import dispatcher
+from kernelkiln.evaluator.gpu.hardware import GpuHardware
+from kernelkiln.pipeline.scheduling import job_dispatcher
 
 pytestmark = pytest.mark.gpu
 
@@ -54,7 +54,7 @@ def test_a_seed_is_tuned_diagnosed_for_the_next_prompt_and_exported(large, tmp_p
     assert "SMs idle" in str(first.verdict.diagnoses)
     assert run.task("leaky").winner == tuned and tuned.time_us < first.time_us / 2
     assert "4096 blocks of 256 threads" in asked.prompt.user
-    if GpuBench().find_tool("ncu"):
+    if GpuHardware().find_tool("ncu"):
         assert "- Nsight Compute: `leaky<0>`: Of their peaks: DRAM" in asked.prompt.user
 
     script = """
@@ -81,8 +81,8 @@ def hoarding():
 
 def test_a_full_gpu_leaves_the_attempt_waiting(large, tmp_path, monkeypatch):
     """It takes all the memory, so it needs the GPU to itself."""
-    monkeypatch.setattr(dispatcher, "MEMORY_REST_SECONDS", 0)
-    monkeypatch.setattr(dispatcher, "MEMORY_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(job_dispatcher, "MEMORY_REST_SECONDS", 0)
+    monkeypatch.setattr(job_dispatcher, "MEMORY_PATIENCE_SECONDS", 0)
     hungry = BODY.replace("y = ", "torch.empty(2**32, dtype=torch.uint8, device=x.device)\ny = ")
     options = {"attempts": 0, "tune": 0, "profile": False}
     kernelkiln.run(large, tmp_path / "run", **options)

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from scripted_pool import replies
 
 from kernelkiln import SetupError, open_run
-from kernelkiln.pipeline.replies import apis, connection
-from kernelkiln.pipeline.replies.bodies import BadBody, error_text
-from kernelkiln.pipeline.replies.endpoint import Endpoint
-from kernelkiln.pipeline.replies.failures import BrokenOff, kind_of, refused_parameter
-from kernelkiln.pipeline.replies.partial import PartialReply
+from kernelkiln.pipeline.llm import apis, connection
+from kernelkiln.pipeline.llm.bodies import BadBody, error_text
+from kernelkiln.pipeline.llm.endpoint import Endpoint
+from kernelkiln.pipeline.llm.failures import BrokenOff, kind_of, refused_parameter
+from kernelkiln.pipeline.llm.partial import PartialReply
 from kernelkiln.records import Model, Prompt
 
 PROMPT = Prompt(system="s", user="u")
@@ -103,7 +103,7 @@ def test_a_reply_is_cut_off_at_its_time_limit(endpoint, how):
 
 
 def test_a_reply_is_cut_off_at_its_size_limit(endpoint, monkeypatch):
-    monkeypatch.setattr("kernelkiln.pipeline.replies.partial.MAX_REPLY_CHARACTERS", 10)
+    monkeypatch.setattr("kernelkiln.pipeline.llm.partial.MAX_REPLY_CHARACTERS", 10)
     monkeypatch.setattr(connection, "MAX_BODY_BYTES", 1000)
     endpoint.script(Answer(Stream(itertools.repeat(chunk("abc")))), Answer(Stream(itertools.repeat("[1, "))))
     assert [(reply.text, reply.finish_reason) for reply in (ask(endpoint), ask(endpoint))] == [

@@ -17,7 +17,7 @@ from waiting import wait_for
 
 import kernelkiln
 from kernelkiln import SetupError
-from kernelkiln.runs.store import holds_a_run
+from kernelkiln.runs.storage.store import holds_a_run
 
 TASKS, ATTEMPTS = 4, 20
 

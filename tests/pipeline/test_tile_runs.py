@@ -6,6 +6,7 @@ import sqlite3
 
 import pytest
 import torch
+from cpu_hardware import CpuHardware
 from exported import on_stand_in_gpu, run_alone, won
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,11 +17,11 @@ from scripted_pool import outcome, replies
 import kernelkiln
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.evaluator import Evaluator
-from kernelkiln.evaluator.pool import jobs
+from kernelkiln.evaluator.service import jobs
 from kernelkiln.evaluator.tuning.space import Knob, nearest_first
-from kernelkiln.pipeline.request import read_request
+from kernelkiln.pipeline.run_config import read_request
 from kernelkiln.records import Cubins, Kernel
-from kernelkiln.runs.store import Store, write_run
+from kernelkiln.runs.storage.store import Store, write_run
 from kernelkiln.tasks.task_reader import read_task, read_tile_seeds
 
 SLOW_UNLESS_TUNED = """
@@ -37,7 +38,7 @@ def node(isolated):
     """A stand-in GPU whose machine has no compiler for Tile."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KERNELKILN_NVCC", "/none/nvcc")
-        evaluator = Evaluator(bench="cpu_bench:CpuBench")
+        evaluator = Evaluator(hardware=CpuHardware)
     with evaluator:
         yield evaluator
 

@@ -2,7 +2,7 @@ import pytest
 from samples import ENVIRONMENT, LEAKY, kernel, passed, task_of
 
 from kernelkiln import InputError
-from kernelkiln.evaluator.gpus import known_gpu
+from kernelkiln.evaluator.gpu.known_gpus import known_gpu
 from kernelkiln.prompts.feedback import ledger_line
 from kernelkiln.prompts.render import Brief, Prompter, read_templates
 from kernelkiln.records import Attempt, Baselines, ShapeBaselines, Timing, Verdict

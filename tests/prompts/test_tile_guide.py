@@ -6,7 +6,7 @@ import pytest
 from samples import LEAKY, kernel, reply_with, tile_kernel
 
 from kernelkiln.errors import InputError
-from kernelkiln.evaluator.gpus import known_gpu
+from kernelkiln.evaluator.gpu.known_gpus import known_gpu
 from kernelkiln.prompts.parse import read_kernel_from
 from kernelkiln.prompts.render import TEMPLATES, TILE_EXAMPLE, Brief, Prompter
 from kernelkiln.records import Reply

@@ -11,24 +11,24 @@ from staged_runs import ENVIRONMENT, mixed_run, refused, staged, timed, won
 
 from kernelkiln import InputError, open_run
 from kernelkiln.records import Attempt
-from kernelkiln.runs import lineage, standing
-from kernelkiln.runs.board import TaskBoard
-from kernelkiln.runs.causes import MAX_CAUSE, cause_of, failures
-from kernelkiln.runs.entries import Entry
-from kernelkiln.runs.reader import Reader, open_board
-from kernelkiln.runs.shapes import shapes_data
-from kernelkiln.runs.store import Store, write_run
+from kernelkiln.runs import lineage, ranking
+from kernelkiln.runs.attempt_summary import AttemptSummary
+from kernelkiln.runs.failure_causes import MAX_CAUSE, cause_of, failures
+from kernelkiln.runs.leaderboard import TaskLeaderboard
+from kernelkiln.runs.storage.reader import Reader, open_board
+from kernelkiln.runs.storage.store import Store, write_run
 from kernelkiln.runs.totals import Totals
+from kernelkiln.runs.views.shapes import shapes_data
 
 ELSEWHERE = ENVIRONMENT.model_copy(update={"torch": "3"})
 
 
 def entry(number, verdict=None, **fields):
-    return Entry.of(Attempt(id=number, task="t", origin="model", verdict=verdict, **fields))
+    return AttemptSummary.of(Attempt(id=number, task="t", origin="model", verdict=verdict, **fields))
 
 
 def board_of(*verdicts):
-    return TaskBoard("t", None, None, {n: entry(n, verdict) for n, verdict in enumerate(verdicts, start=1)})
+    return TaskLeaderboard("t", None, None, {n: entry(n, verdict) for n, verdict in enumerate(verdicts, start=1)})
 
 
 def change(stage, kind, pick):
@@ -64,7 +64,7 @@ def test_entries_agree_with_the_whole_records_after_any_writes(changes):
         with Reader(folder) as reader:
             reader.attempt = None  # so that no entry can be worked out in place of a stored one
             board = reader.board(shapes=True)
-    assert board.entries == list(map(Entry.of, attempts))
+    assert board.entries == list(map(AttemptSummary.of, attempts))
     assert board.shapes_json == {found.id: json.dumps(shapes_data(found.verdict)) for found in attempts}
 
 
@@ -105,8 +105,8 @@ def test_each_kernel_ties_with_the_first_of_its_rank_and_not_with_the_one_before
     heads = {}
     for place, found in enumerate(part.best_first, start=1):
         if (rank := part.ranks[found.id]) not in heads:
-            assert rank == place and not (heads and standing.ties(found, heads[max(heads)]))
-        assert standing.ties(found, heads.setdefault(rank, found))
+            assert rank == place and not (heads and ranking.ties(found, heads[max(heads)]))
+        assert ranking.ties(found, heads.setdefault(rank, found))
 
 
 def test_totals_count_failed_tasks_and_only_winners(tmp_path):
@@ -176,7 +176,8 @@ def test_every_failure_has_one_short_cause(reasons):
 
 def test_a_chain_of_any_length_can_be_walked():
     chain = {
-        n: Entry(id=n, task="t", origin="model", status="", label="", parent=n - 1 or None) for n in range(1, 3001)
+        n: AttemptSummary(id=n, task="t", origin="model", status="", label="", parent=n - 1 or None)
+        for n in range(1, 3001)
     }
     assert [branch.depth for branch in lineage.walk(chain.values())] == list(range(3000))
     assert lineage.ancestry(chain[3000], chain) == set(chain)

@@ -8,9 +8,9 @@ from exported import won
 from samples import CHECKOUT, ENVIRONMENT, LEAKY, LEAKY_CUDA, kernel
 
 from kernelkiln import Verdict, open_run
-from kernelkiln.runs.reader import open_board
-from kernelkiln.runs.store import INHERITABLE, write_run
-from kernelkiln.runs.summary import footnotes
+from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.storage.store import INHERITABLE, write_run
+from kernelkiln.runs.views.run_summary import footnotes
 
 HERE = won(LEAKY).environment
 # Tuned from the first; another launcher; other comments; other device code.

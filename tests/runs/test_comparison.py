@@ -2,8 +2,8 @@ import pytest
 from staged_runs import ENVIRONMENT, refused, staged, timed, won
 
 from kernelkiln.runs.comparison import compare
-from kernelkiln.runs.reader import Reader
-from kernelkiln.runs.screens import comparison_text
+from kernelkiln.runs.storage.reader import Reader
+from kernelkiln.runs.views.screens import comparison_text
 
 
 def compared(first, second):

@@ -7,8 +7,8 @@ from staged_runs import staged, timed
 
 from kernelkiln.records import Kernel, Settings, Shape, Task
 from kernelkiln.records.tasks import Unscaled
-from kernelkiln.runs.reader import Reader
-from kernelkiln.runs.web.downloads import downloads, reproduction
+from kernelkiln.runs.storage.reader import Reader
+from kernelkiln.runs.views.web.downloads import downloads, reproduction
 from kernelkiln.tasks.finder import builtin_names
 from kernelkiln.tasks.formats.folder import TaskSettings, settings_text
 from kernelkiln.tasks.kernel_reader import read_kernel

@@ -17,12 +17,12 @@ from staged_runs import mixed_run, staged, timed
 from kernelkiln import InputError, open_run
 from kernelkiln.cli import show
 from kernelkiln.records import Settings
-from kernelkiln.runs import store
-from kernelkiln.runs.file_checks import JOURNAL_MAGIC
-from kernelkiln.runs.reader import open_board
-from kernelkiln.runs.store import Store, holds_a_run, write_run
-from kernelkiln.runs.summary import next_steps
-from kernelkiln.runs.web import views
+from kernelkiln.runs.storage import store
+from kernelkiln.runs.storage.file_checks import JOURNAL_MAGIC
+from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.storage.store import Store, holds_a_run, write_run
+from kernelkiln.runs.views.run_summary import next_steps
+from kernelkiln.runs.views.web import views
 
 MARKUP = "\x1b]0;x\x07\x9b\u202e\"'><blink onfocus=x>{{ 6 * 7777 }}"
 # Strings that must be one of a few words, or a file's name, for the record to be read at all.

@@ -7,9 +7,9 @@ import sys
 import pytest
 from staged_runs import mixed_run
 
-from kernelkiln.runs import writer_lock
-from kernelkiln.runs.store import write_run
-from kernelkiln.runs.writer_lock import is_idle
+from kernelkiln.runs.storage import writer_lock
+from kernelkiln.runs.storage.store import write_run
+from kernelkiln.runs.storage.writer_lock import is_idle
 
 # Stands in for a file system without locks, which fails both kinds with one error.
 NO_LOCKS = """
@@ -26,7 +26,8 @@ int fcntl64(int file, int command, long value) { return fcntl(file, command, val
 OPENS = """
 import pathlib, sys
 from kernelkiln import SetupError
-from kernelkiln.runs import database, store
+from kernelkiln.runs.storage import store
+from kernelkiln.runs.storage import database
 database.BUSY_SECONDS = 0
 for opening in (store.open_run, lambda folder: store.write_run(folder).__enter__()):
     try:

@@ -11,8 +11,8 @@ from staged_runs import mixed_run, staged
 from kernelkiln import InputError
 from kernelkiln.cli import show
 from kernelkiln.records import Settings
-from kernelkiln.runs.reader import open_board
-from kernelkiln.runs.web import views
+from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.views.web import views
 
 START = """<!doctype html>
 <html lang="en">

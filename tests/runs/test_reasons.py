@@ -6,8 +6,8 @@ from staged_runs import refused
 
 from kernelkiln.cli import show
 from kernelkiln.records import Attempt, Kernel
-from kernelkiln.runs.symbols import demangled
-from kernelkiln.runs.web.reasons import reason_pieces
+from kernelkiln.runs.views.demangle import demangled
+from kernelkiln.runs.views.web.reasons import reason_pieces
 
 
 @pytest.mark.parametrize(

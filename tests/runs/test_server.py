@@ -6,7 +6,7 @@ from browsers import serving
 from staged_runs import mixed_run
 
 from kernelkiln import SetupError
-from kernelkiln.runs.web.server import run_server
+from kernelkiln.runs.views.web.server import run_server
 
 ROUTES = ("", "version", "view/overview", "view/task-fast", "view/attempt-3")
 

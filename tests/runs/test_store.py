@@ -8,10 +8,10 @@ from pydantic import ValidationError
 from samples import CHECKOUT, ENVIRONMENT, LEAKY, passed, run_with_seeds
 
 from kernelkiln import InputError, Verdict, open_run
-from kernelkiln.runs.entries import ENTRY_VERSION, Entry
-from kernelkiln.runs.reader import open_board
-from kernelkiln.runs.shapes import shapes_data
-from kernelkiln.runs.store import Store, write_run
+from kernelkiln.runs.attempt_summary import ENTRY_VERSION, AttemptSummary
+from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.storage.store import Store, write_run
+from kernelkiln.runs.views.shapes import shapes_data
 
 FORMAT_5, FORMAT_6 = (CHECKOUT / f"tests/data/format-{number}.sqlite" for number in (5, 6))
 
@@ -91,7 +91,10 @@ def test_stored_entries_are_what_this_version_works_out():
     with contextlib.closing(sqlite3.connect(FORMAT_6)) as database:
         rows = database.execute("SELECT version, record, shapes FROM entries ORDER BY attempt").fetchall()
     for (version, record, shapes), attempt in zip(rows, open_run(FORMAT_6).attempts, strict=True):
-        fresh = Entry.of(attempt).model_dump_json(exclude_defaults=True), json.dumps(shapes_data(attempt.verdict))
+        fresh = (
+            AttemptSummary.of(attempt).model_dump_json(exclude_defaults=True),
+            json.dumps(shapes_data(attempt.verdict)),
+        )
         assert version == ENTRY_VERSION
         assert list(map(rounded, (record, shapes))) == list(map(rounded, fresh))
 

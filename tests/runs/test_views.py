@@ -14,11 +14,12 @@ from staged_runs import ENVIRONMENT, WORDS, mixed_run, staged, timed, won, wordy
 from kernelkiln import InputError
 from kernelkiln.cli import show
 from kernelkiln.records import Kernel
-from kernelkiln.runs import dossier, screens
-from kernelkiln.runs.reader import Reader
-from kernelkiln.runs.spreadsheet import SCORE_COLUMNS
-from kernelkiln.runs.tables import figure, share
-from kernelkiln.runs.terminal import table
+from kernelkiln.runs import attempt_detail
+from kernelkiln.runs.storage.reader import Reader
+from kernelkiln.runs.views import screens
+from kernelkiln.runs.views.csv_report import SCORE_COLUMNS
+from kernelkiln.runs.views.tables import figure, share
+from kernelkiln.runs.views.terminal import table
 
 
 @pytest.fixture
@@ -186,7 +187,7 @@ def test_a_merge_has_a_diff_against_each_parent():
 
 
 def test_a_file_too_long_to_compare_is_named(tmp_path, shown, monkeypatch):
-    monkeypatch.setattr(dossier, "MAX_DIFF_LINES", 1)
+    monkeypatch.setattr(attempt_detail, "MAX_DIFF_LINES", 1)
     assert shown(mixed_run(tmp_path), "3", diff=True).startswith("kernel.cu differs, and has over 1 lines")
 
 

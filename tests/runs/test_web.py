@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from samples import CHECKOUT
 from staged_runs import mixed_run, refused, staged, timed, won
 
-from kernelkiln.runs.reader import Reader, open_board
-from kernelkiln.runs.web import charts, page, views
-from kernelkiln.runs.web.listings import code_lines
+from kernelkiln.runs.storage.reader import Reader, open_board
+from kernelkiln.runs.views.web import charts, page, views
+from kernelkiln.runs.views.web.listings import code_lines
 
 
 def written(folder, *part):
@@ -67,7 +67,7 @@ def test_the_history_draws_the_best_so_far_between_baselines_and_floor(tmp_path)
 
 @given(st.lists(st.floats(1e-3, 1e8), min_size=1, max_size=5))
 def test_a_scale_holds_its_values_and_has_a_few_ticks(values):
-    scale = charts.Scale.around(values)
+    scale = charts.Axis.around(values)
     assert all(0 < scale.at(value) < 100 for value in values)
     assert 1 <= len(scale.ticks) <= charts.MAX_TICKS and all(scale.low <= tick <= scale.high for tick in scale.ticks)
 

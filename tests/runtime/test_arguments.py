@@ -7,12 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelkiln.evaluator.gpus import known_gpu
+from kernelkiln.evaluator.gpu.known_gpus import known_gpu
 from kernelkiln.runtime import DeviceFacts, LaunchError, TensorMap
 from kernelkiln.runtime.arguments import convert
 from kernelkiln.runtime.launch import Launch, to_dims
 from kernelkiln.runtime.packing import Packer
-from kernelkiln.runtime.signature import Kind, Parameter
+from kernelkiln.runtime.signature import Parameter, ParameterKind
 from kernelkiln.runtime.sources import Source
 
 
@@ -28,7 +28,7 @@ def one(kind, size, value, pointer=False):
 
 @given(st.sampled_from([1, 2, 4, 8]), st.booleans(), st.integers(-(2**65), 2**65) | st.integers(-300, 300))
 def test_an_integer_arrives_exactly_or_is_refused(size, signed, value):
-    kind, low = (Kind.SIGNED, -(2 ** (8 * size - 1))) if signed else (Kind.UNSIGNED, 0)
+    kind, low = (ParameterKind.SIGNED, -(2 ** (8 * size - 1))) if signed else (ParameterKind.UNSIGNED, 0)
     if low <= value < low + 2 ** (8 * size):
         assert int.from_bytes(one(kind, size, value), "little", signed=signed) == value
     else:
@@ -38,21 +38,21 @@ def test_an_integer_arrives_exactly_or_is_refused(size, signed, value):
 
 @given(st.floats(width=32, allow_nan=False))
 def test_bfloat16_rounds_as_torch_does(value):
-    assert one(Kind.BFLOAT, 2, value) == struct.pack("<h", torch.tensor(value).bfloat16().view(torch.int16))
+    assert one(ParameterKind.BFLOAT, 2, value) == struct.pack("<h", torch.tensor(value).bfloat16().view(torch.int16))
 
 
 def test_an_integer_serves_for_a_float():
-    assert one(Kind.FLOAT, 4, 3) == struct.pack("<f", 3)
+    assert one(ParameterKind.FLOAT, 4, 3) == struct.pack("<f", 3)
 
 
 @pytest.mark.parametrize(
     ("kind", "size", "value", "words"),
     [
-        (Kind.SIGNED, 4, 2.0, "is int32, but got the float 2.0"),
-        (Kind.BOOL, 1, 2, "is bool, but got the int 2"),
-        (Kind.FLOAT, 4, 1e300, "does not fit"),
-        (Kind.FLOAT, 4, torch.ones(()), "a Tensor"),
-        (Kind.OPAQUE, 8, (ctypes.c_int * 3)(), "got 12 bytes"),
+        (ParameterKind.SIGNED, 4, 2.0, "is int32, but got the float 2.0"),
+        (ParameterKind.BOOL, 1, 2, "is bool, but got the int 2"),
+        (ParameterKind.FLOAT, 4, 1e300, "does not fit"),
+        (ParameterKind.FLOAT, 4, torch.ones(()), "a Tensor"),
+        (ParameterKind.OPAQUE, 8, (ctypes.c_int * 3)(), "got 12 bytes"),
     ],
 )
 def test_a_value_that_would_be_misread_is_refused(kind, size, value, words):
@@ -62,15 +62,20 @@ def test_a_value_that_would_be_misread_is_refused(kind, size, value, words):
 
 def test_pointers(tensors_pass_for_cuda):
     x = torch.zeros(8)
-    assert one(Kind.FLOAT, 4, None, pointer=True) == bytes(8)
-    for kind, size in [(Kind.FLOAT, 4), (Kind.UNSIGNED, 4), (Kind.UNSIGNED, 1), (Kind.OPAQUE, 16)]:
+    assert one(ParameterKind.FLOAT, 4, None, pointer=True) == bytes(8)
+    for kind, size in [
+        (ParameterKind.FLOAT, 4),
+        (ParameterKind.UNSIGNED, 4),
+        (ParameterKind.UNSIGNED, 1),
+        (ParameterKind.OPAQUE, 16),
+    ]:
         assert one(kind, size, x, pointer=True) == struct.pack("<Q", x.data_ptr())
     for kind, size, value, words in [
-        (Kind.SIGNED, 4, x.long(), "torch.int64"),
-        (Kind.UNSIGNED, 4, x.long(), "torch.int64"),
-        (Kind.FLOAT, 2, x.bfloat16(), "torch.bfloat16"),
-        (Kind.OPAQUE, 16, x[1:], "no multiple of 16 bytes"),
-        (Kind.FLOAT, 4, x.data_ptr(), "pass the tensor itself"),
+        (ParameterKind.SIGNED, 4, x.long(), "torch.int64"),
+        (ParameterKind.UNSIGNED, 4, x.long(), "torch.int64"),
+        (ParameterKind.FLOAT, 2, x.bfloat16(), "torch.bfloat16"),
+        (ParameterKind.OPAQUE, 16, x[1:], "no multiple of 16 bytes"),
+        (ParameterKind.FLOAT, 4, x.data_ptr(), "pass the tensor itself"),
     ]:
         with pytest.raises(LaunchError, match=words):
             one(kind, size, value, pointer=True)
@@ -112,7 +117,12 @@ def test_dimensions():
 
 @given(
     st.sampled_from(
-        [(kind, size) for kind in (Kind.SIGNED, Kind.UNSIGNED, Kind.FLOAT) for size in (2, 4, 8)] + [(Kind.BOOL, 1)]
+        [
+            (kind, size)
+            for kind in (ParameterKind.SIGNED, ParameterKind.UNSIGNED, ParameterKind.FLOAT)
+            for size in (2, 4, 8)
+        ]
+        + [(ParameterKind.BOOL, 1)]
     ),
     st.integers(-(2**65), 2**65) | st.integers(-3, 3) | st.floats(allow_nan=False) | st.booleans() | st.none(),
 )
@@ -124,7 +134,11 @@ def test_the_quick_way_writes_the_same_bytes_or_leaves_it_to_the_rules(kind_and_
 
 
 def test_the_quick_way_takes_only_a_fitting_tensor_on_the_current_device():
-    packer, x, buffer = Packer([Parameter(Kind.FLOAT, 4, 16, True)]), torch.ones(8), ctypes.create_string_buffer(8)
+    packer, x, buffer = (
+        Packer([Parameter(ParameterKind.FLOAT, 4, 16, True)]),
+        torch.ones(8),
+        ctypes.create_string_buffer(8),
+    )
     assert packer.pack(buffer, [x], -1) and buffer.raw == x.data_ptr().to_bytes(8, "little")
     assert not any(
         packer.pack(buffer, *given) for given in (([x], 0), ([x.int()], -1), ([x[1:]], -1), ([x, x], -1), ([4], -1))

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelkiln.evaluator.building import builds
-from kernelkiln.evaluator.gpus import known_gpu
+from kernelkiln.evaluator.building import build_queue
+from kernelkiln.evaluator.gpu.known_gpus import known_gpu
 from kernelkiln.records import Kernel
 from kernelkiln.runtime import CompileError, DeviceFacts, Kernels, LaunchError, ToolchainError, gpu, nvcc, tile
 from kernelkiln.runtime.compiler import compile_kernel
@@ -124,4 +124,4 @@ def test_the_records_and_the_runtime_agree_on_what_is_tile(text):
 
 
 def test_the_evaluator_knows_the_runtimes_words():
-    assert (builds.NO_TILE_COMPILER, builds.NO_TILE_DRIVER) == (nvcc.CANNOT, gpu.NO_TILE_DRIVER)
+    assert (build_queue.NO_TILE_COMPILER, build_queue.NO_TILE_DRIVER) == (nvcc.CANNOT, gpu.NO_TILE_DRIVER)

@@ -11,8 +11,8 @@ from samples import CHECKOUT, judge
 
 import kernelkiln
 from kernelkiln.evaluator import loading
-from kernelkiln.runs.reader import open_board
-from kernelkiln.runs.summary import next_steps
+from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.views.run_summary import next_steps
 from kernelkiln.tasks.finder import builtin_names
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
 

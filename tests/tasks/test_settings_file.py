@@ -8,7 +8,7 @@ from samples import LEAKY, LEAKY_SOURCE, leaky_task
 
 import kernelkiln
 from kernelkiln import InputError
-from kernelkiln.evaluator import Refusal
+from kernelkiln.evaluator import Fault
 from kernelkiln.records import Shape, SizeRange, Tolerance
 from kernelkiln.tasks.finder import find_tasks
 from kernelkiln.tasks.formats.folder import settings_text
@@ -127,7 +127,7 @@ def test_any_settings_come_back_from_their_text(tmp_path_factory, shapes, fields
 @pytest.mark.parametrize("function", ["get_inputs", "get_init_inputs"])
 @pytest.mark.parametrize("value", ["{'x': 1}", "'ab'", "{1}", "torch.ones(1)", "None"])
 def test_arguments_that_are_no_list_are_refused(without_gpu, function, value):
-    with pytest.raises(Refusal, match=rf"{function}\(\) must return a list"):
+    with pytest.raises(Fault, match=rf"{function}\(\) must return a list"):
         without_gpu.inspect(leaky_task(f"def {function}():\n", f"def {function}():\n    return {value}\n"))
 
 

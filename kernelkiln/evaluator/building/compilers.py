@@ -19,12 +19,13 @@ import torch
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.building import light_headers
-from kernelkiln.evaluator.building.builds import CUBINS
-from kernelkiln.evaluator.building.extensions import Built, Extension, Library
+from kernelkiln.evaluator.building.build_queue import CUBINS
+from kernelkiln.evaluator.building.extensions import Extension, ExtensionBuild, Library
+from kernelkiln.evaluator.building.interfaces import WantedKernel
 from kernelkiln.evaluator.building.libraries import cuda_flags, library_name
 from kernelkiln.evaluator.faults import blame
 from kernelkiln.records import Gpu
-from kernelkiln.runtime import CompileError, DeviceFacts, ToolchainError, shipped
+from kernelkiln.runtime import CompileError, DeviceFacts, ToolchainError, prebuilt_cubins
 from kernelkiln.runtime.cache import cache_folder
 from kernelkiln.runtime.compiler import cache_key, compile_kernel
 from kernelkiln.runtime.sources import Source
@@ -37,7 +38,7 @@ KERNEL_IN_LOG = re.compile(r"Compiling entry function '([^']+)'")
 NINJA_NOISE = re.compile(r"\[\d+/\d+\] |FAILED: |ninja: |ptxas info|\s+\d+ bytes stack frame|\S*(nvcc|c\+\+|g\+\+) ")
 
 
-class Compilers:
+class CompilerWorker:
     def cache_folder(self) -> Path:
         return cache_folder()
 
@@ -75,13 +76,13 @@ class Compilers:
             return str(error)
         return None
 
-    def fill_cache(self, wanted: list[tuple[Source, str]], gpu: Gpu, shelf: Path | None) -> list[str]:
+    def fill_cache(self, wanted: list[WantedKernel], gpu: Gpu, shelf: Path | None) -> list[str]:
         """Compiles native kernels side by side. Their errors are left for the builder, which knows the place.
 
         Tile kernels go on the shelf too, unless they are there. It is the builder that says if one is missing.
         Gives the others' keys in the cache.
         """
-        arch, shipped.folders = DeviceFacts(**gpu.model_dump()).arch, [shelf] if shelf else []
+        arch, prebuilt_cubins.folders = DeviceFacts(**gpu.model_dump()).arch, [shelf] if shelf else []
         os.environ["CUDA_CACHE_DISABLE"] = "1"  # or NVRTC starts the driver, for a cache that it cannot write to
 
         keys = []
@@ -91,29 +92,29 @@ class Compilers:
                 with contextlib.suppress(CompileError):
                     compile_kernel(source, kernel, arch)
                     keys.append(cache_key(source, kernel, arch))
-            elif not shipped.find(source, kernel, arch):
+            elif not prebuilt_cubins.find(source, kernel, arch):
                 with contextlib.suppress(CompileError, ToolchainError):
-                    shipped.keep(shelf, source, kernel, arch, compile_kernel(source, kernel, arch))
+                    prebuilt_cubins.keep(shelf, source, kernel, arch, compile_kernel(source, kernel, arch))
 
         try:
             with ThreadPoolExecutor(os.cpu_count()) as threads:
-                list(threads.map(lambda pair: build(*pair), wanted))
+                list(threads.map(lambda one: build(Source(*one.source), one.function), wanted))
         except ToolchainError as error:
             raise SetupError(str(error)) from None
         return keys
 
-    def write_cubins(self, wanted: list[tuple[Source, str]], gpu: Gpu, shelf: Path | None) -> str:
+    def write_cubins(self, wanted: list[WantedKernel], gpu: Gpu, shelf: Path | None) -> str:
         """Into the working folder, as an export carries them. Gives the version of NVRTC."""
-        arch, shipped.folders = DeviceFacts(**gpu.model_dump()).arch, [shelf] if shelf else []
-        for source, kernel in wanted:
+        arch, prebuilt_cubins.folders = DeviceFacts(**gpu.model_dump()).arch, [shelf] if shelf else []
+        for source, kernel in ((Source(*one.source), one.function) for one in wanted):
             with blame("compile_error"), contextlib.suppress(CompileError):
-                shipped.keep(Path(CUBINS), source, kernel, arch, compile_kernel(source, kernel, arch))
+                prebuilt_cubins.keep(Path(CUBINS), source, kernel, arch, compile_kernel(source, kernel, arch))
         return find_toolchain().version
 
     def library_name(self, extension: Extension, gpu: Gpu) -> str:
         return library_name(extension.options, extension.files, torch.__version__, DeviceFacts(**gpu.model_dump()).arch)
 
-    def build_extension(self, extension: Extension, gpu: Gpu) -> Built:
+    def build_extension(self, extension: Extension, gpu: Gpu) -> ExtensionBuild:
         os.nice(NICENESS)
         suffix = "a" * DeviceFacts(**gpu.model_dump()).arch.endswith("a")
         os.environ["TORCH_CUDA_ARCH_LIST"] = ".".join(map(str, gpu.capability)) + suffix
@@ -158,7 +159,7 @@ def _texts(extension: Extension) -> tuple[str, str]:
     return joined(extension.options.get("cpp_sources")), joined(extension.options.get("cuda_sources")) + files
 
 
-def _build(extension: Extension, folder: Path, include: list[Path]) -> Built:
+def _build(extension: Extension, folder: Path, include: list[Path]) -> ExtensionBuild:
     cpp_extension, options = _cpp_extension(), copy.deepcopy(extension.options)
     folder.mkdir()
     # Or torch would take a second build in this process for a new version, and rename it.
@@ -174,9 +175,9 @@ def _build(extension: Extension, folder: Path, include: list[Path]) -> Built:
             failure = str(error)
     output = log.read_text(errors="replace")
     if failure is not None:
-        return Built(error=_compilers_words(output, folder) or failure)
+        return ExtensionBuild(error=_compilers_words(output, folder) or failure)
     symbols = tuple(dict.fromkeys(KERNEL_IN_LOG.findall(output)))
-    return Built(library=Library(file=folder / f"{extension.name}.so", symbols=symbols))
+    return ExtensionBuild(library=Library(file=folder / f"{extension.name}.so", symbols=symbols))
 
 
 def _compilers_words(output: str, folder: Path) -> str:

@@ -9,14 +9,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelkiln.evaluator.building.caching import cache_folder, key_of, plain_files, publish, publishing, read_folder
-from kernelkiln.evaluator.building.extensions import Built, Extension, Library
-from kernelkiln.evaluator.faults import CannotBuild, Refusal
+from kernelkiln.evaluator.building.cache import cache_folder, key_of, plain_files, publish, publishing, read_folder
+from kernelkiln.evaluator.building.extensions import Extension, ExtensionBuild, Library
+from kernelkiln.evaluator.building.interfaces import new_compiler_worker
+from kernelkiln.evaluator.faults import CannotBuild, Fault
 from kernelkiln.evaluator.workers.client import ForkServer
-from kernelkiln.evaluator.workers.suspect import BUILD_SECONDS, Suspect
+from kernelkiln.evaluator.workers.untrusted import BUILD_SECONDS, UntrustedWorker
 from kernelkiln.records import Gpu
 
-COMPILERS = "kernelkiln.evaluator.building.compilers:Compilers"
 MAX_PROBLEM_CHARACTERS = 600
 LIBRARY_FILE, SYMBOLS_FILE = "library.so", "symbols.txt"
 
@@ -30,9 +30,9 @@ class ExtensionBuilds:
     def __init__(self, server: ForkServer, gpu: Gpu, for_real: bool, cache: Path) -> None:
         self._server, self._gpu, self._for_real, self._cache = server, gpu, for_real, cache
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
-        self._failed: dict[str, Built] = {}
+        self._failed: dict[str, ExtensionBuild] = {}
 
-    def build(self, extension: Extension) -> Built:
+    def build(self, extension: Extension) -> ExtensionBuild:
         """A failure is the kernel's only if this machine can build an empty extension of its kind."""
         has_cuda = _has_cuda(extension)
         problem = self._toolchain[1] if has_cuda else None
@@ -43,7 +43,7 @@ class ExtensionBuilds:
             problem = f"even an empty extension fails to build. {error[:MAX_PROBLEM_CHARACTERS]}"
         if self._for_real:
             raise CannotBuild(f"A kernel in this form cannot be built here: {problem}")
-        return Built(obstacle=problem)
+        return ExtensionBuild(obstacle=problem)
 
     @property
     def toolchain(self) -> str:
@@ -60,7 +60,7 @@ class ExtensionBuilds:
     def unpack(self, packed: Packed) -> None:
         for key, found in packed.items():
             if isinstance(found, str):
-                self._failed[key] = Built(error=found)
+                self._failed[key] = ExtensionBuild(error=found)
             elif found:
                 publish(self._folder(key), found)
 
@@ -70,24 +70,22 @@ class ExtensionBuilds:
     def _folder(self, key: str) -> Path:
         return cache_folder(self._cache, self._server, "extensions") / key
 
-    def _cached(self, extension: Extension) -> Built:
+    def _cached(self, extension: Extension) -> ExtensionBuild:
         folder = self._folder(key := self._key(extension))
         with self._locks[key]:
             if not (_stored(folder) or key in self._failed):
                 self._compile(extension, key, folder)
-        return self._failed.get(key) or Built(library=_stored(folder))
+        return self._failed.get(key) or ExtensionBuild(library=_stored(folder))
 
     def _compile(self, extension: Extension, key: str, folder: Path) -> None:
-        with self._server.start_confined(COMPILERS) as worker:
+        with self._server.start_confined(new_compiler_worker) as worker:
             try:
-                built = Suspect(worker, BUILD_SECONDS).call(
-                    "build_extension", Built, extension=extension, gpu=self._gpu
-                )
-            except Refusal as refusal:
-                built = Built(error=f"The build failed. {refusal.reason}")
+                built = UntrustedWorker(worker, BUILD_SECONDS).api.build_extension(extension=extension, gpu=self._gpu)
+            except Fault as fault:
+                built = ExtensionBuild(error=f"The build failed. {fault.reason}")
             worker.end()
             if built.library is None or built.library.file not in plain_files(worker.scratch):
-                self._failed[key] = Built(error=built.error or "The build made no library.")
+                self._failed[key] = ExtensionBuild(error=built.error or "The build made no library.")
                 return
             shutil.rmtree(folder, ignore_errors=True)  # what is there is damaged
             with publishing(folder) as draft:
@@ -97,9 +95,8 @@ class ExtensionBuilds:
 
     @functools.cached_property
     def _toolchain(self) -> tuple[str, str | None]:
-        with self._server.start(COMPILERS) as worker:
-            found: tuple[str, str | None] = worker.call("extension_toolchain", tuple[str, str | None])
-        return found
+        with self._server.start(new_compiler_worker) as worker:
+            return worker.api.extension_toolchain()
 
 
 def _has_cuda(extension: Extension) -> bool:

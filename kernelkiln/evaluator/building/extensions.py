@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kernelkiln.evaluator.building import libraries
-from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.faults import Fault
 from kernelkiln.records import Record
 
 HEADER_SUFFIXES = (".h", ".hpp", ".cuh")
@@ -27,14 +27,14 @@ class Library(Record):
     """Its kernels' names, mangled."""
 
 
-class Built(Record):
+class ExtensionBuild(Record):
     library: Library | None = None
     error: str | None = None
     obstacle: str | None = None
     """Why this machine cannot build it, which is no fault of the source."""
 
 
-class BuildFailed(Refusal, RuntimeError):
+class BuildFailed(Fault, RuntimeError):
     """Also what torch raises, since a kernel's file may catch that and try other flags."""
 
 

@@ -13,19 +13,19 @@ from typing import Any
 import torch
 
 from kernelkiln.evaluator.building import extensions, triton_kernels
-from kernelkiln.evaluator.building.caching import TRITON_ARCHIVE
-from kernelkiln.evaluator.building.extensions import BuildFailed, Built, Extension, Library
-from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.building.cache import TRITON_ARCHIVE
+from kernelkiln.evaluator.building.extensions import BuildFailed, Extension, ExtensionBuild, Library
+from kernelkiln.evaluator.faults import Fault, shortage_in
 from kernelkiln.evaluator.workers import channel
 from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Kernel
-from kernelkiln.runtime import shipped
+from kernelkiln.runtime import prebuilt_cubins
 from kernelkiln.runtime.pybind import around
 
 MODULE_NAME = "kernelkiln_candidate"
 
 
-def ask_for_build(extension: Extension) -> Built:
-    return Built.model_validate(channel.ask("extension", extension))
+def ask_for_build(extension: Extension) -> ExtensionBuild:
+    return ExtensionBuild.model_validate(channel.ask("extension", extension))
 
 
 def uses_triton(kernel: Kernel) -> bool:
@@ -33,11 +33,11 @@ def uses_triton(kernel: Kernel) -> bool:
     return "triton" in kernel.files.get(LAUNCHER_FILE, "") and importlib.util.find_spec("triton") is not None
 
 
-class Candidate:
+class LoadedKernel:
     def __init__(
         self,
         kernel: Kernel,
-        build: Callable[[Extension], Built] = ask_for_build,
+        build: Callable[[Extension], ExtensionBuild] = ask_for_build,
         open_library: Callable[[Extension, Any], Any] = extensions.open_library,
     ) -> None:
         self.kernel, self._build, self._open_library = kernel, build, open_library
@@ -51,7 +51,7 @@ class Candidate:
     def load(self, task_module: ModuleType, prebuilt: Path | None = None, **names: object) -> None:
         """`prebuilt` holds what its build made. Its Python file starts with `names` defined."""
         if prebuilt and self.kernel.language == "tile":
-            shipped.folders.append(prebuilt)
+            prebuilt_cubins.folders.append(prebuilt)
         for name, text in self.kernel.files.items():
             Path(Path(name).name).write_text(text, encoding="utf-8")
         if self.kernel.form == "pybind":
@@ -83,7 +83,7 @@ class Candidate:
     def _take_class(self, names: dict[str, Any]) -> None:
         self._loaded = names.get("ModelNew")
         if not (isinstance(self._loaded, type) and issubclass(self._loaded, torch.nn.Module)):
-            raise Refusal("rejected", f"{LAUNCHER_FILE} must define ModelNew, a subclass of torch.nn.Module.")
+            raise Fault("rejected", f"{LAUNCHER_FILE} must define ModelNew, a subclass of torch.nn.Module.")
 
     def model_class(self, task_module: ModuleType) -> Any:
         return around(self._loaded, vars(task_module)) if self.kernel.form == "pybind" else self._loaded
@@ -91,7 +91,9 @@ class Candidate:
     def _obtain(self, extension: Extension) -> Any:
         if (key := extension.model_dump_json()) not in self._libraries:
             built = self._build(extension)
-            self.failed_build = BuildFailed("compile_error", built.error) if built.error else None
+            self.failed_build = (
+                BuildFailed("compile_error", built.error, shortage_in(built.error)) if built.error else None
+            )
             if self.failed_build:
                 raise self.failed_build
             library: Library | None = built.library

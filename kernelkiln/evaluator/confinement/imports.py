@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kernelkiln.evaluator.confinement.installed import library_folders
-from kernelkiln.evaluator.confinement.landlock import Access
+from kernelkiln.evaluator.confinement.landlock import FileAccess
 from kernelkiln.records import Record
 
 # Read whole, since they carry headers and programs.
@@ -25,7 +25,7 @@ CODE = re.compile(r"[^.].*\.(py|so(\.\d+)*)")
 class Modules(Record):
     places: tuple[Path, ...]
     """Each one's file or folder."""
-    access: Access
+    access: FileAccess
 
 
 @functools.lru_cache
@@ -41,7 +41,7 @@ def modules_for(source: str) -> Modules:
             code += (files := list(_code_files(place)))
             pending += _imported_by(file for file in files if file.suffix == ".py")
         seen.add(name)
-    return Modules(places=(*whole, *places), access=Access(readable=(*whole, *code), listable=tuple(places)))
+    return Modules(places=(*whole, *places), access=FileAccess(readable=(*whole, *code), listable=tuple(places)))
 
 
 def imported_names(source: str) -> Iterator[str]:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from kernelkiln.evaluator.confinement.landlock import Access
+from kernelkiln.evaluator.confinement.landlock import FileAccess
 
 # Not all of /usr, since containers keep the user's project in /usr/src or /usr/share.
 SYSTEM = (
@@ -41,7 +41,7 @@ PARTS = (
 )  # fmt: skip
 
 
-def installed_files(project: Path) -> Access:
+def installed_files(project: Path) -> FileAccess:
     """`project` is the folder that the user works in. Call it in a process that has imported torch."""
     private = (Path.home().resolve(), project)
 
@@ -65,16 +65,16 @@ def installed_files(project: Path) -> Access:
         *public(_on_path("CPATH")),
         *_shared_libraries(system),
     ]
-    return Access(
+    return FileAccess(
         readable=_outermost([*system, *_existing(readable)]),
         # The toolkit's ncu is a script that looks for the newest Nsight Compute beside it.
         listable=(*(prefix for prefix in shared if (prefix / "bin/ncu").exists()), Path("/opt/nvidia")),
     )
 
 
-def devices() -> Access:
+def devices() -> FileAccess:
     """As they are now. The driver makes some, such as /dev/nvidia-uvm, only when CUDA is first used after a boot."""
-    return Access(writable=tuple(_matching(DEVICES)))
+    return FileAccess(writable=tuple(_matching(DEVICES)))
 
 
 def library_folders() -> list[Path]:

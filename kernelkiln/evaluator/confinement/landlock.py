@@ -23,7 +23,7 @@ ABI_WITH_REFER, ABI_WITH_TRUNCATE, ABI_WITH_SIGNALS, ABI_WITH_ALL_THREADS = 2, 3
 _rename = os.rename
 
 
-class Access(Record):
+class FileAccess(Record):
     """Files, and folders with all that is in them. Paths that do not exist are ignored."""
 
     writable: tuple[Path, ...] = ()
@@ -35,7 +35,7 @@ class Access(Record):
     listable: tuple[Path, ...] = ()
     """Folders whose files can be listed and not read."""
 
-    def __or__(self, other: "Access") -> "Access":
+    def __or__(self, other: "FileAccess") -> "FileAccess":
         return self.model_copy(update={name: paths + getattr(other, name) for name, paths in self})
 
 
@@ -44,7 +44,7 @@ def abi_version() -> int:
     return max(0, libc().syscall(CREATE_RULESET, None, 0, ASK_VERSION)) if sys.platform == "linux" else 0
 
 
-def restrict(access: Access, abi: int) -> None:
+def restrict(access: FileAccess, abi: int) -> None:
     """Each call can only narrow what the last allowed. Before ABI 8, threads that already run are not covered."""
     of_files = READ_FILE | WRITE_FILE | TRUNCATE * (abi >= ABI_WITH_TRUNCATE)
     everything = of_files | READ_DIR | REMOVE_AND_MAKE | REFER * (abi >= ABI_WITH_REFER)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from kernelkiln.errors import InputError, SetupError
 
 ALLOWING, READABLE = "KERNELKILN_UNCONFINED", "KERNELKILN_READABLE"
-TRIAL = "kernelkiln.evaluator.confinement.protections:Trial"
 LANDLOCK, SECCOMP = "Landlock (Linux 5.13 or newer)", "seccomp (Linux on x86-64 or Arm64)"
 
 
@@ -58,7 +57,7 @@ def refuse_unless_allowed(gaps: Collection[str]) -> None:
         )
 
 
-class Trial:
+class ConfinementTester:
     """A confined worker. Each attempt is aimed at a dummy file or at the process that started it."""
 
     def gaps(self, dummy: Path) -> list[str]:

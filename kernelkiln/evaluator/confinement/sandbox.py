@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from kernelkiln.evaluator.confinement import landlock, seccomp
-from kernelkiln.evaluator.confinement.landlock import Access
+from kernelkiln.evaluator.confinement.landlock import FileAccess
 from kernelkiln.evaluator.confinement.libc import checked, libc
 from kernelkiln.records import Record
 
@@ -20,23 +20,23 @@ PR_SET_NO_NEW_PRIVS = 38
 CAPABILITY_VERSION, CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
 SHARED_MEMORY = Path("/dev/shm")
 # CUDA names its threads through the second.
-OWN_PROCESS = Access(readable=(Path("/proc/self"),), writable=(Path("/proc/self/task"),))
+OWN_PROCESS = FileAccess(readable=(Path("/proc/self"),), writable=(Path("/proc/self/task"),))
 
 
-class Means(Record):
+class SandboxSupport(Record):
     """What this system has to confine with."""
 
     landlock_abi: int
     has_seccomp: bool
 
 
-def find_means() -> Means:
-    return Means(landlock_abi=landlock.abi_version(), has_seccomp=seccomp.is_available())
+def find_means() -> SandboxSupport:
+    return SandboxSupport(landlock_abi=landlock.abi_version(), has_seccomp=seccomp.is_available())
 
 
 class Sandbox(Record):
-    means: Means
-    access: Access
+    means: SandboxSupport
+    access: FileAccess
     writable_at_first: tuple[Path, ...] = ()
     hosts_tool: bool = False
     """Leaves sockets and signals to a tool such as compute-sanitizer. The process that it watches gives them up."""
@@ -57,7 +57,7 @@ class Sandbox(Record):
 
     def narrow(self, *still_writable: Path) -> None:
         if self.means.landlock_abi:
-            landlock.restrict(self.access | OWN_PROCESS | Access(writable=still_writable), self.means.landlock_abi)
+            landlock.restrict(self.access | OWN_PROCESS | FileAccess(writable=still_writable), self.means.landlock_abi)
 
     def _filter_calls(self) -> None:
         abi = self.means.landlock_abi

@@ -11,17 +11,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernelkiln.evaluator import backward, loading, precision
-from kernelkiln.evaluator.correctness import compare, special_values, weights
-from kernelkiln.evaluator.correctness.distributions import INTEGER_ENDS, OWN, Variation, vary
+from kernelkiln.evaluator import backward, loading
+from kernelkiln.evaluator.correctness import special_values, weights
+from kernelkiln.evaluator.correctness.extreme_draws import ExtremeDraws
+from kernelkiln.evaluator.correctness.input_variations import INTEGER_ENDS, OWN, Variation, vary
+from kernelkiln.evaluator.correctness.reference_variants import Undefined
 from kernelkiln.evaluator.correctness.results import checksum
-from kernelkiln.evaluator.correctness.steering import Steering
-from kernelkiln.evaluator.correctness.tolerance import MAX_REFERENCE_ERROR, Allowance
-from kernelkiln.evaluator.correctness.unspecified import Undefined
-from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.faults import Fault
+from kernelkiln.evaluator.gpu import tf32_flags
+from kernelkiln.numerics import comparison
+from kernelkiln.numerics.tolerance import MAX_REFERENCE_ERROR, Allowance
 from kernelkiln.records import OWN_WEIGHT, Case, Task
 from kernelkiln.runtime.gradients import as_outputs
-from kernelkiln.runtime.holdings import holdings
+from kernelkiln.runtime.module_tensors import holdings
 
 
 class Reference:
@@ -35,10 +37,10 @@ class Reference:
         self, task: Task, case: Case, device: torch.device, kept: Collection[str] = (), seed: int | None = None
     ) -> None:
         self.task, self.facts, self._device = task, case.facts, device
-        precision.reset_defaults()
+        tf32_flags.reset_defaults()
         self._module = loading.load_task(task, case.shape, device)
         self.model = loading.construct(self._module.Model, self._module, task, device)
-        precision.set_tf32(case.facts.tf32)
+        tf32_flags.set_tf32(case.facts.tf32)
         _seed(seed, device)
         weights.randomise(self.model, set(kept))
         self._initial_state = [tensor.clone() for tensor in self._updated_state(self.model)]
@@ -73,7 +75,7 @@ class Reference:
 
     def _steering(self, variation: Variation) -> Any:
         has_masks = any(given.tensor and "float" not in given.tensor.dtype for given in self.facts.drawn_inputs)
-        return Steering(str(variation.change), uniforms=has_masks)
+        return ExtremeDraws(str(variation.change), uniforms=has_masks)
 
     def native(self, inputs: list[Any]) -> list[torch.Tensor]:
         return self._run(self.model, list(map(_copy, inputs)))
@@ -93,7 +95,7 @@ class Reference:
             try:
                 if self._wide_model is None:
                     self._wide_model = copy.deepcopy(self.model).to(dtype)
-                with precision.tf32_set_to(False):
+                with tf32_flags.tf32_set_to(False):
                     return self._run(self._wide_model, [_widen(value, dtype, jitter) for value in inputs])
             except RuntimeError:  # it fixes a type of its own, an operation lacks this one, or memory ran out
                 self._wide_types, self._wide_model = self._wide_types[1:], None
@@ -115,7 +117,7 @@ class Reference:
 
     @functools.cached_property
     def usual_scales(self) -> list[float]:
-        return [compare.root_mean_square(output) for output in self.native(self.draw(OWN))]
+        return [comparison.root_mean_square(output) for output in self.native(self.draw(OWN))]
 
     def check_itself(self) -> None:
         """Refuses a task on which no comparison could tell a right kernel from a wrong one."""
@@ -124,13 +126,13 @@ class Reference:
         returned = first[: len(first) - len(self.facts.writes)]
         loading.outputs_match_the_task(returned[0] if self.facts.returns_tensor else returned, self.facts)
         if any(bool(output.isnan().any()) for output in returned):
-            raise Refusal("bad_task", "The reference gives NaN on the task's own inputs.")
+            raise Fault("bad_task", "The reference gives NaN on the task's own inputs.")
         for number, results in enumerate(zip(first, exacts, again, strict=True)):
             if _is_repeatable(*results):
                 continue
             undefined = self._undefined_places(inputs, number)
             if not bool(undefined.any()) or not _is_repeatable(*(own[~undefined] for own in results)):
-                raise Refusal("bad_task", "The reference disagrees with itself: it is random, or unstable.")
+                raise Fault("bad_task", "The reference disagrees with itself: it is random, or unstable.")
 
     def _undefined_places(self, inputs: list[Any], number: int) -> torch.Tensor:
         """Both runs have one seed, so that random draws do not pass for them."""
@@ -139,7 +141,7 @@ class Reference:
             _seed(0, self._device)
             with mode:
                 found.append(self.exact(inputs)[number])
-        return compare.differs(found[0], found[1], MAX_REFERENCE_ERROR / 10, compare.root_mean_square(found[0]))
+        return comparison.differs(found[0], found[1], MAX_REFERENCE_ERROR / 10, comparison.root_mean_square(found[0]))
 
     def _writes_nothing_else(self, inputs: list[Any]) -> list[torch.Tensor]:
         """A native call's results. A write that inspection did not see would go unchecked in every kernel."""
@@ -151,30 +153,30 @@ class Reference:
         before = {name: checksum(tensor) for name, tensor in watched.items() if name not in self.facts.writes}
         results = self._run(self.model, copies)
         for name in (name for name, value in before.items() if checksum(watched[name]) != value):
-            raise Refusal("bad_task", f"The reference writes {name} by a way that torch's operators do not declare.")
+            raise Fault("bad_task", f"The reference writes {name} by a way that torch's operators do not declare.")
         return results
 
     def stays_finite(self, variation: Variation) -> bool:
         """Infinities are no fault in a task that has them anyway, as a masked one does."""
         results = self.native(self.draw(variation))
-        if all(bool(compare.is_finite(result).all()) for result in results):
+        if all(bool(comparison.is_finite(result).all()) for result in results):
             return True
         # A cache that is written may hold anything where it is unused.
         pairs = zip(results, self.native(self.draw(OWN)), strict=True)
         odd = [(result, usual) for result, usual in pairs if not bool(usual.float().isnan().any())]
         has_infinities = any(bool(usual.float().isinf().any()) for _, usual in odd)
-        return all(bool((~own.isnan() if has_infinities else compare.is_finite(own)).all()) for own, _ in odd)
+        return all(bool((~own.isnan() if has_infinities else comparison.is_finite(own)).all()) for own, _ in odd)
 
     def saturates(self, variation: Variation) -> bool:
         """Whether some result has no finite value left, as a sum has none after one NaN."""
         results = (result for result in self.native(self.draw(variation)) if result.numel())
-        return any(not bool(compare.is_finite(result).any()) for result in results)
+        return any(not bool(comparison.is_finite(result).any()) for result in results)
 
     def depends_on_inputs(self, variations: Collection[Variation]) -> bool:
         """By more than the least tolerance, or one constant would pass."""
         first = self.native(self.draw(OWN))
         return any(
-            compare.largest_error(output, other) > Allowance(output.dtype).minimum
+            comparison.largest_error(output, other) > Allowance(output.dtype).minimum
             for variation in variations
             if variation.change in (None, "signed", "large")
             for output, other in zip(first, self.native(self.draw(variation)), strict=True)
@@ -197,8 +199,10 @@ def _varied(tensor: torch.Tensor, variation: Variation, chance: random.Random) -
 
 def _is_repeatable(output: torch.Tensor, exact: torch.Tensor, repeated: torch.Tensor) -> bool:
     """Atomic sums vary in their last bits. Indices may differ from float64's at a tie."""
-    repeats = compare.rounding_error(output, repeated) <= MAX_REFERENCE_ERROR / 10
-    return repeats and (not output.is_floating_point() or compare.rounding_error(output, exact) <= MAX_REFERENCE_ERROR)
+    repeats = comparison.rounding_error(output, repeated) <= MAX_REFERENCE_ERROR / 10
+    return repeats and (
+        not output.is_floating_point() or comparison.rounding_error(output, exact) <= MAX_REFERENCE_ERROR
+    )
 
 
 def _copy(value: Any) -> Any:

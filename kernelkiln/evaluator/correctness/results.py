@@ -3,8 +3,8 @@
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from kernelkiln.evaluator.correctness.fences import bits
-from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.correctness.redzones import bits
+from kernelkiln.evaluator.faults import Fault
 
 
 class EarlierResults:
@@ -20,9 +20,9 @@ class EarlierResults:
         self._spans = [(storage, span) for storage, span in self._spans if not storage.expired()]
         changed = any(checksum(last) != before for last, before in self._last)
         if not changed and any(_overlap(_span(output), _span(last)) for output in own for last, _ in self._last):
-            raise Refusal("rejected", "It returned its last result again, a cached answer, though the inputs were new.")
+            raise Fault("rejected", "It returned its last result again, a cached answer, though the inputs were new.")
         if changed or any(_overlap(_span(output), span) for output in own for _, span in self._spans):
-            raise Refusal("rejected", "It overwrote the memory of an earlier result, which belongs to the caller.")
+            raise Fault("rejected", "It overwrote the memory of an earlier result, which belongs to the caller.")
         self._last = [(output, checksum(output)) for output in own]
         self._spans += [(StorageWeakRef(output.untyped_storage()), _span(output)) for output in own]
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.faults import Fault
 
 
 @contextlib.contextmanager
@@ -11,11 +11,11 @@ def at_shape(shape: str, detail: str = "") -> Iterator[None]:
     """Adds the place to a refusal's reason. A compiler's lines stand as they are."""
     try:
         yield
-    except Refusal as refusal:
-        if refusal.status == "compile_error":
+    except Fault as fault:
+        if fault.status == "compile_error":
             raise
         place = f"At shape {shape}" + (f", {detail}" if detail else "")
-        raise Refusal(refusal.status, f"{place}: {refusal.reason}") from None
+        raise fault.but(reason=f"{place}: {fault.reason}") from None
 
 
 @contextlib.contextmanager
@@ -23,23 +23,23 @@ def on_a_later_call() -> Iterator[None]:
     """For checks that repeat what the kernel has passed."""
     try:
         yield
-    except Refusal as refusal:
-        if refusal.status != "incorrect":
+    except Fault as fault:
+        if fault.status != "incorrect":
             raise
-        raise Refusal("incorrect", f"It is right at first, and goes wrong on later calls. {refusal.reason}") from None
+        raise fault.but(
+            status="incorrect", reason=f"It is right at first, and goes wrong on later calls. {fault.reason}"
+        ) from None
 
 
 def launches_a_kernel(launches: int, backward: bool = False) -> None:
     if not launches:
         method = "backward" if backward else "forward"
-        raise Refusal(
-            "rejected", f"{method} launched no kernel of its own. Calls to PyTorch and libraries do not count."
-        )
+        raise Fault("rejected", f"{method} launched no kernel of its own. Calls to PyTorch and libraries do not count.")
 
 
 def launches_succeed(error: str | None) -> None:
     if error:
-        raise Refusal(
+        raise Fault(
             "incorrect",
             f"A kernel launch failed and nothing checked it, so the kernel never ran: {error}. "
             "Look at its grid, its shared memory and its block, which has at most 1024 threads.",

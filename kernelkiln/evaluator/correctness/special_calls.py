@@ -1,6 +1,6 @@
 """Chooses the calls by which a special variation is checked at one shape, so that no value hides another."""
 
-from kernelkiln.evaluator.correctness.distributions import INTEGER_ENDS, NON_FINITE, PLACES, Variation
+from kernelkiln.evaluator.correctness.input_variations import INTEGER_ENDS, NON_FINITE, PLACES, Variation
 from kernelkiln.evaluator.correctness.reference import Reference
 from kernelkiln.evaluator.correctness.special_values import count_rows
 

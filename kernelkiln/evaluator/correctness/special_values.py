@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from kernelkiln.evaluator.correctness.distributions import PLACES, Place, Variation
+from kernelkiln.evaluator.correctness.input_variations import PLACES, SpecialPosition, Variation
 
 VALUES = {"masked": -math.inf, "nan": math.nan, "inf": math.inf, "zero_rows": 0.0, "zeros": 0.0}
 # Enough to meet many lanes, warps and blocks. Of a tall tensor, most rows stay ordinary.
@@ -55,14 +55,14 @@ def _mask_other_axes(chosen: torch.Tensor, chance: random.Random) -> None:
         chosen[tuple(line)] = True
 
 
-def _choose_in_rows(chosen: torch.Tensor, place: Place | None, is_mask: bool, chance: random.Random) -> None:
+def _choose_in_rows(chosen: torch.Tensor, place: SpecialPosition | None, is_mask: bool, chance: random.Random) -> None:
     """The first row has them at its start, and the last at its end. With `place`, only one row has any."""
     rows, width = chosen.shape
     if place:
         places = {{"start": 0, "end": rows - 1}.get(place, chance.randrange(rows)): place}
     else:
         count = min(rows, max(len(PLACES), min(MAX_ROWS, rows // 2)))
-        cycle: tuple[Place, ...] = ("start", "row", "inside", "end")
+        cycle: tuple[SpecialPosition, ...] = ("start", "row", "inside", "end")
         places = {step * rows // count: cycle[step % len(cycle)] for step in range(count - 1)} | {rows - 1: "end"}
     spans = []
     for row, own in places.items():

@@ -8,7 +8,7 @@ import torch
 from torch.nn.modules import module as hooks
 
 from kernelkiln.records import ShapeFacts, Weights
-from kernelkiln.runtime.holdings import holdings
+from kernelkiln.runtime.module_tensors import holdings
 
 # A constant weight, such as a norm's gain of 1 or running mean of 0, would let a kernel ignore it.
 NOISE = 0.25
@@ -39,7 +39,7 @@ def prepare(model: torch.nn.Module) -> None:
         method()
 
 
-class Fitting:
+class WeightMapper:
     """Pairs the task's weights with a module's tensors: by name, else by equal values under the same seed."""
 
     def __init__(self, build: Build, build_original: Build, facts: ShapeFacts) -> None:

@@ -5,9 +5,9 @@ from typing import NoReturn
 
 import torch
 
-from kernelkiln.evaluator.correctness import fences
+from kernelkiln.evaluator.correctness import redzones
 from kernelkiln.evaluator.emulation.findings import Finding
-from kernelkiln.evaluator.emulation.program import Beyond, Program, Region, Report, Stop
+from kernelkiln.evaluator.emulation.program import HostProgram, NotEmulated, Region, Report, StopCode
 from kernelkiln.evaluator.emulation.translation import has_early_return
 from kernelkiln.evaluator.loading import dtype_name
 from kernelkiln.evaluator.workers import channel
@@ -23,13 +23,13 @@ MAX_PROGRAMS = 8
 NEAR_BYTES = 2**15
 NULL_PAGE_BYTES = 2**20
 # What a GPU's verdict would be.
-STATUSES: dict[Stop, Refused] = {
-    Stop.OUT_OF_BOUNDS: "incorrect",
-    Stop.MISALIGNED: "crashed",
-    Stop.RACE: "rejected",
-    Stop.DIVERGENT_BARRIER: "rejected",
-    Stop.DEADLOCK: "rejected",
-    Stop.TRAP: "crashed",
+STATUSES: dict[StopCode, Refused] = {
+    StopCode.OUT_OF_BOUNDS: "incorrect",
+    StopCode.MISALIGNED: "crashed",
+    StopCode.RACE: "rejected",
+    StopCode.DIVERGENT_BARRIER: "rejected",
+    StopCode.DEADLOCK: "rejected",
+    StopCode.TRAP: "crashed",
 }
 OUT_OF_WORK = Finding(kind="out_of_work", words="it is too much work for the emulator")
 
@@ -44,7 +44,7 @@ class Stopped(BaseException):
 class EmulatedBackend:
     def __init__(self, facts: DeviceFacts) -> None:
         self._facts = facts
-        self._programs: dict[tuple[Source, str], Program] = {}
+        self._programs: dict[tuple[Source, str], HostProgram] = {}
         self._unbuilt: dict[Source, str] = {}
         self.harsh, self.shared_byte, self.steps = False, 0, 0
         self.doubts: list[str] = []
@@ -77,7 +77,7 @@ class EmulatedBackend:
             launch.grid, launch.block, contents, regions, self.harsh, self.shared_byte, self.steps
         )
         # Leaving by a return before a barrier is common, and works.
-        if doubt.why and not (doubt.why == Stop.SKIPPED_BARRIER and has_early_return(launch.source.text)):
+        if doubt.why and not (doubt.why == StopCode.SKIPPED_BARRIER and has_early_return(launch.source.text)):
             self.doubts.append(_finding(doubt, launch, program, regions).words)
         if report.why:
             raise Stopped(_finding(report, launch, program, regions))
@@ -86,7 +86,7 @@ class EmulatedBackend:
         for program in self._programs.values():
             program.load()
 
-    def _program(self, source: Source, kernel: str) -> Program:
+    def _program(self, source: Source, kernel: str) -> HostProgram:
         if source in self._unbuilt:
             _beyond(self._unbuilt[source])
         if (source, kernel) not in self._programs:
@@ -94,8 +94,8 @@ class EmulatedBackend:
                 _beyond(f"more than {MAX_PROGRAMS} different kernels")
             try:
                 with channel.building():
-                    self._programs[source, kernel] = Program(source, kernel, self._facts)
-            except Beyond as lacking:
+                    self._programs[source, kernel] = HostProgram(source, kernel, self._facts)
+            except NotEmulated as lacking:
                 self._unbuilt[source] = str(lacking)
                 _beyond(str(lacking))
         return self._programs[source, kernel]
@@ -111,43 +111,43 @@ def _tensor_regions(arguments: Iterable[object]) -> list[Region]:
 
 
 def _region(introduction: str, tensor: torch.Tensor) -> Region:
-    return Region(f"{introduction} {dtype_name(tensor.dtype)}{list(tensor.shape)}", fences.allocation_of(tensor))
+    return Region(f"{introduction} {dtype_name(tensor.dtype)}{list(tensor.shape)}", redzones.allocation_of(tensor))
 
 
-def _finding(report: Report, launch: Launch, program: Program, regions: list[Region]) -> Finding:
-    why, words = Stop(report.why), (report.words or b"").decode()
-    if why is Stop.OUT_OF_WORK:
+def _finding(report: Report, launch: Launch, program: HostProgram, regions: list[Region]) -> Finding:
+    why, words = StopCode(report.why), (report.words or b"").decode()
+    if why is StopCode.OUT_OF_WORK:
         return OUT_OF_WORK
     line = report.line or (program.line_of(report.place) if report.place else None)
     place = f"{launch.source.name}, line {line}" if line else launch.source.name
-    if why is Stop.BEYOND:
+    if why is StopCode.BEYOND:
         return Finding(kind="beyond", words=f"the emulator does not cover {words} ({place})")
     thread, other = (f"thread {_index(flat, launch)}" for flat in (report.thread, report.other_thread))
     verb, opposite = ("writes", "read") if report.writes else ("reads", "wrote")
     status = STATUSES.get(why)
     match why:
-        case Stop.OUT_OF_BOUNDS:
+        case StopCode.OUT_OF_BOUNDS:
             where = _whereabouts(report.address, regions)
             words = f"out of bounds: {thread} {verb} {report.size} bytes at {where or 'a null or stray address'}"
             status = status if where else "crashed"
-        case Stop.MISALIGNED:
+        case StopCode.MISALIGNED:
             where = _whereabouts(report.address, regions) or "an address"
             words = f"misaligned access: {thread} needs an alignment of {report.size} bytes at {where}"
-        case Stop.RACE:
+        case StopCode.RACE:
             words = (
                 f"a race: {thread} {verb} {_whereabouts(report.address, regions)}, which {other} {opposite} "
                 f"at line {program.line_of(report.other_place)} with no barrier between"
             )
-        case Stop.DIVERGENT_BARRIER:
+        case StopCode.DIVERGENT_BARRIER:
             words = f"a divergent barrier: {thread} waits here while {other} waits at line {report.other_line}"
-        case Stop.SKIPPED_BARRIER:
+        case StopCode.SKIPPED_BARRIER:
             words = f"a divergent barrier: {thread} waits here, and {other} of its warp never comes"
-        case Stop.GLOBAL_RACE:
+        case StopCode.GLOBAL_RACE:
             words = (
                 f"a race: {thread} reads {_whereabouts(report.address, regions)}, which another thread wrote "
                 f"at line {program.line_of(report.other_place)} with no barrier or fence; an update needs an atomic"
             )
-        case Stop.DEADLOCK:
+        case StopCode.DEADLOCK:
             words = f"a divergent barrier: {thread} waits for a lane in its mask that waits at line {report.other_line}"
     words = f"{place}: {words} (in {launch.kernel}, block {_trimmed(list(report.block), launch.grid)})."
     quoted = launch.source.text.split("\n")[line - 1 : line] if line else []

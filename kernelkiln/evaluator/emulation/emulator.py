@@ -6,15 +6,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from kernelkiln.evaluator.correctness.plan import Plan, make_plan
-from kernelkiln.evaluator.correctness.trials import Trials
-from kernelkiln.evaluator.emulation.findings import TOOLS, Outcome
-from kernelkiln.evaluator.faults import Refusal
-from kernelkiln.evaluator.station import Entrant, Station
+from kernelkiln.evaluator.correctness.kernel_checks import KernelChecks
+from kernelkiln.evaluator.correctness.task_checks import CheckPlan, make_plan
+from kernelkiln.evaluator.emulation.findings import (
+    TOOLS,
+    EmulationApi,
+    EmulationOutcome,
+    new_emulated_candidate,
+    new_host_hardware,
+    new_host_referee,
+)
+from kernelkiln.evaluator.faults import Fault
+from kernelkiln.evaluator.gpu_session import CandidateHandle, GpuSession
 from kernelkiln.evaluator.workers.client import ForkServer
 from kernelkiln.records import Case, Gpu, Kernel, Task, TaskFacts, Verdict
-
-WORKERS = "kernelkiln.evaluator.emulation.workers"
 
 # A declared shape within these limits runs as it is. A larger one is shrunk towards the smaller pair.
 MAX_BYTES, MAX_FLOPS = 2**22, 10**8
@@ -32,12 +37,12 @@ Shrink = Callable[[Task, Case, int, int], Case]
 
 
 @dataclass(frozen=True)
-class _Setting:
+class _SmallTask:
     """A task as small as the CPU needs it."""
 
     task: Task
     facts: TaskFacts
-    plan: Plan
+    plan: CheckPlan
     shrunk: frozenset[str]
 
 
@@ -56,9 +61,8 @@ class _Tally:
 class Emulator:
     def __init__(self, server: ForkServer, gpu: Gpu, shrink: Shrink) -> None:
         self._server, self._gpu, self._shrink = server, gpu, shrink
-        roles = (f"{WORKERS}:{name}" for name in ("HostBench", "HostReferee", "EmulatedContestant"))
-        self._station = Station(server, *roles)
-        self._settings: dict[str, _Setting | str] = {}
+        self._session = GpuSession(server, new_host_hardware, new_host_referee)
+        self._settings: dict[str, _SmallTask | str] = {}
 
     def verdict(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Verdict:
         """For a kernel that builds. It is a refusal, or else `needs_gpu`."""
@@ -67,11 +71,11 @@ class Emulator:
             self._settings[key] = self._prepare(task, facts)
         if isinstance(setting := self._settings[key], str):
             return Verdict(status="needs_gpu", reason=f"{built} It was not emulated: {setting}")
-        tally, trials = _Tally(), Trials(self._station, setting.task, setting.facts, setting.plan)
+        tally, checks = _Tally(), KernelChecks(self._session, setting.task, setting.facts, setting.plan)
         try:
-            self._try_cases(setting, trials, kernel, min(timeout, MAX_SECONDS), tally)
-        except Refusal as refusal:
-            return Verdict(status=refusal.status, reason=f"Emulated on the CPU. {refusal.reason}", emulated=True)
+            self._try_cases(setting, checks, kernel, min(timeout, MAX_SECONDS), tally)
+        except Fault as fault:
+            return Verdict(status=fault.status, reason=f"Emulated on the CPU. {fault.reason}", emulated=True)
         words = [f"Emulated on the CPU, it matches the reference at {'; '.join(tally.right)}."] if tally.right else []
         for why, names in tally.left_out.items():
             where = "" if len(names) == len(setting.task.shapes) else f" at {'; '.join(names)}"
@@ -83,7 +87,7 @@ class Emulator:
             advice=tuple(tally.advice[:1]),
         )
 
-    def _prepare(self, task: Task, facts: TaskFacts) -> _Setting | str:
+    def _prepare(self, task: Task, facts: TaskFacts) -> _SmallTask | str:
         """Or why it cannot be."""
         if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
             return f"that needs {missing[0]}, which is not on PATH."
@@ -94,113 +98,126 @@ class Emulator:
         obstacle = "the task is too large for the CPU, and halving the sizes at the top of its file does not shrink it."
         try:
             smaller = [self._shrink(task, case, SHRUNK_BYTES, SHRUNK_FLOPS) for case in large]
-        except Refusal as refusal:
-            smaller, obstacle = [], f"the task could not be shrunk. {refusal.reason}"
+        except Fault as fault:
+            smaller, obstacle = [], f"the task could not be shrunk. {fault.reason}"
         shrunk = list({repr((case.facts.inputs, case.facts.state)): case for case in smaller if _fits(case)}.values())
         for cases in filter(None, [fitting + shrunk, fitting] if shrunk else [fitting]):
             shapes = tuple(case.shape.model_copy(update={"weight": 1}) for case in cases)
             small = task.model_copy(update={"shapes": shapes, "ranges": {}})
             found = TaskFacts(shapes={case.name: case.facts for case in cases})
             try:  # a task can be constant, or fail, only when it is small
-                plan = make_plan(self._station, small, found)
-            except Refusal as refusal:
-                obstacle = f"the task cannot be checked on the CPU at a small size. {refusal.reason}"
+                plan = make_plan(self._session, small, found)
+            except Fault as fault:
+                obstacle = f"the task cannot be checked on the CPU at a small size. {fault.reason}"
             else:
-                return _Setting(small, found, plan, frozenset(case.name for case in shrunk))
+                return _SmallTask(small, found, plan, frozenset(case.name for case in shrunk))
         return obstacle
 
-    def _try_cases(self, setting: _Setting, trials: Trials, kernel: Kernel, seconds: float, tally: _Tally) -> None:
+    def _try_cases(
+        self, setting: _SmallTask, checks: KernelChecks, kernel: Kernel, seconds: float, tally: _Tally
+    ) -> None:
         cases = [case for case in setting.facts.declared(setting.task) if kernel.works_at(case.shape)]
         steps = STEPS * len({case.shape.backward for case in cases})
         try:
-            with self._entrant(setting, kernel, seconds) as entrant:
+            with self._candidate(setting, kernel, seconds) as candidate:
                 while cases:
                     share = steps // len(cases)
-                    steps -= share - _try_case(trials, entrant, cases[0], cases[0].name in setting.shrunk, share, tally)
+                    steps -= share - _try_case(
+                        checks, candidate, cases[0], cases[0].name in setting.shrunk, share, tally
+                    )
                     del cases[0]
-        except _Lost as lost:
+        except _EmulatorDied as lost:
             for case in cases:
                 tally.leave_out(str(lost), case)
 
     @contextlib.contextmanager
-    def _entrant(self, setting: _Setting, kernel: Kernel, seconds: float) -> Iterator[Entrant]:
-        self._station.take_task(setting.task, setting.facts)
-        with self._station.contestant(seconds, {}) as entrant:
+    def _candidate(
+        self, setting: _SmallTask, kernel: Kernel, seconds: float
+    ) -> Iterator[CandidateHandle[EmulationApi]]:
+        self._session.take_task(setting.task, setting.facts)
+        with self._session.candidate(new_emulated_candidate, seconds) as candidate:
             try:
-                entrant.call("emulate", gpu=self._gpu)
-                entrant.load(kernel, self._server.folder / "none")
-            except Refusal as refusal:
-                raise _Lost(refusal.reason) from None
-            yield entrant
+                candidate.api.emulate(gpu=self._gpu)
+                candidate.load(kernel, self._server.folder / "none")
+            except Fault as fault:
+                raise _EmulatorDied(fault.reason) from None
+            yield candidate
 
 
-class _Lost(Exception):
+class _EmulatorDied(Exception):
     """Emulation cannot go on, and that proves nothing about the kernel."""
 
 
-def _try_case(trials: Trials, entrant: Entrant, case: Case, is_shrunk: bool, steps: int, tally: _Tally) -> int:
-    """Raises Refusal for a fault that no GPU could hide. Gives the steps that are left."""
+def _try_case(
+    checks: KernelChecks,
+    candidate: CandidateHandle[EmulationApi],
+    case: Case,
+    is_shrunk: bool,
+    steps: int,
+    tally: _Tally,
+) -> int:
+    """Raises Fault for a fault that no GPU could hide. Gives the steps that are left."""
 
-    def attempt(harsh: bool, allowed: int, work: Callable[[], None]) -> tuple[Refusal | None, Outcome]:
-        entrant.call("begin", harsh=harsh, steps=allowed)
-        refusal = None
+    def attempt(harsh: bool, allowed: int, work: Callable[[], None]) -> tuple[Fault | None, EmulationOutcome]:
+        candidate.api.begin(harsh=harsh, steps=allowed)
+        fault = None
         try:
             work()
-        except Refusal as raised:
-            if raised.status == "bad_task" or entrant.suspect.ended:
-                raise _Lost(raised.reason) from None
-            refusal = raised
-        outcome: Outcome = entrant.call("outcome", Outcome)
-        if refusal and refusal.status == "incorrect" and outcome.kind in ("beyond", "out_of_work"):
+        except Fault as raised:
+            if raised.status == "bad_task" or candidate.worker.ended:
+                raise _EmulatorDied(raised.reason) from None
+            fault = raised
+        outcome = candidate.api.outcome()
+        if fault and fault.status == "incorrect" and outcome.kind in ("beyond", "out_of_work"):
             outcome = outcome.model_copy(update={"finding": None})  # it came while that result was looked into
         tally.advice += [f"At shape {case.name}: {doubt}\n{UNDEFINED}" for doubt in outcome.doubts]
-        return refusal, outcome
+        return fault, outcome
 
     def is_right_again(harsh: bool) -> bool:
         """On the inputs and weights of the call that failed, so that only the order of threads differs."""
-        if not entrant.suspect.ended:
-            entrant.call("begin", harsh=harsh, steps=steps)
-        return trials.is_right_on_repeating(entrant)
+        if not candidate.worker.ended:
+            candidate.api.begin(harsh=harsh, steps=steps)
+        return checks.is_right_on_repeating(candidate)
 
     def pass_all() -> None:
-        trials.pass_case(entrant, case)
-        trials.pass_replays(entrant, case)
+        checks.pass_case(candidate, case)
+        checks.pass_replays(candidate, case)
 
-    refusal, outcome = attempt(False, steps, pass_all)
+    fault, outcome = attempt(False, steps, pass_all)
     kind = outcome.kind
-    if refusal is None or (kind in ("beyond", "out_of_work") and outcome.calls):
+    if fault is None or (kind in ("beyond", "out_of_work") and outcome.calls):
         why = f", since {outcome.finding.words}" if outcome.finding and kind == "beyond" else ""
-        partly = f" (on only some kinds of input{why})" * bool(refusal)
-        refusal, outcome = attempt(True, max(0, outcome.steps), lambda: trials.pass_once(entrant, case))
-        if refusal is None or outcome.kind in ("beyond", "out_of_work"):
+        partly = f" (on only some kinds of input{why})" * bool(fault)
+        fault, outcome = attempt(True, max(0, outcome.steps), lambda: checks.pass_once(candidate, case))
+        if fault is None or outcome.kind in ("beyond", "out_of_work"):
             tally.right.append(case.name + partly)
         elif outcome.kind or is_right_again(harsh=False):
             tally.right.append(case.name + partly)
-            tally.advice.append(f"{ORDER} {refusal.reason}")
+            tally.advice.append(f"{ORDER} {fault.reason}")
         else:
-            _refuse(refusal, outcome, is_shrunk, tally)
+            _refuse(fault, outcome, is_shrunk, tally)
     elif kind in ("beyond", "out_of_work"):
         assert outcome.finding
         tally.leave_out(outcome.finding.words, case)
     elif kind == "doubt":
-        tally.advice.append(f"{refusal.reason}\n{UNDEFINED}")
-    elif kind is None and refusal.status not in ("incorrect", "rejected"):
+        tally.advice.append(f"{fault.reason}\n{UNDEFINED}")
+    elif kind is None and fault.status not in ("incorrect", "rejected"):
         # The dry run found no such fault, so it comes from the CPU, or from a shape that the launcher declines.
-        tally.leave_out("its launcher raised " + refusal.reason.partition(": ")[2].partition("\n")[0], case)
+        tally.leave_out("its launcher raised " + fault.reason.partition(": ")[2].partition("\n")[0], case)
     elif kind is None and is_right_again(harsh=True) and not is_right_again(harsh=False):
-        tally.advice.append(f"{ORDER} {refusal.reason}")
+        tally.advice.append(f"{ORDER} {fault.reason}")
     else:
-        _refuse(refusal, outcome, is_shrunk, tally)
+        _refuse(fault, outcome, is_shrunk, tally)
     return max(0, outcome.steps)
 
 
-def _refuse(refusal: Refusal, outcome: Outcome, is_shrunk: bool, tally: _Tally) -> None:
+def _refuse(fault: Fault, outcome: EmulationOutcome, is_shrunk: bool, tally: _Tally) -> None:
     """A fault at a shape that the task does not declare is only advice."""
     if not is_shrunk:
         finding = outcome.finding
-        status = finding.kind if finding and finding.kind not in ("doubt", "beyond", "out_of_work") else refusal.status
-        raise Refusal(status, "\n".join([refusal.reason, *outcome.doubts]))
-    tally.advice.append(f"{refusal.reason}\n{UNDECLARED}")
+        status = finding.kind if finding and finding.kind not in ("doubt", "beyond", "out_of_work") else fault.status
+        raise Fault(status, "\n".join([fault.reason, *outcome.doubts]))
+    tally.advice.append(f"{fault.reason}\n{UNDECLARED}")
 
 
 def _size(case: Case) -> tuple[int, int]:

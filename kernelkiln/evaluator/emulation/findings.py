@@ -1,23 +1,24 @@
-"""What the emulating process tells its caller."""
+"""The methods of the processes that emulate a kernel, and what they report."""
 
-from typing import Literal
+from typing import Literal, Protocol
 
-from kernelkiln.records import Record, Refused
+from kernelkiln.evaluator.interfaces import CandidateApi, RefereeApi
+from kernelkiln.records import Gpu, Record, Refused
 
 COMPILER = "g++"
 TOOLS = (COMPILER, "readelf", "addr2line")
 
-Kind = Literal[Refused, "doubt", "beyond", "out_of_work"]
+FindingKind = Literal[Refused, "doubt", "beyond", "out_of_work"]
 
 
 class Finding(Record):
     """A doubt is behaviour that CUDA leaves undefined, and that a GPU may well put up with."""
 
-    kind: Kind
+    kind: FindingKind
     words: str
 
 
-class Outcome(Record):
+class EmulationOutcome(Record):
     finding: Finding | None
     """What first stopped the emulator."""
     doubts: list[str]
@@ -28,5 +29,29 @@ class Outcome(Record):
     """Those that are left."""
 
     @property
-    def kind(self) -> Kind | None:
+    def kind(self) -> FindingKind | None:
         return self.finding.kind if self.finding else None
+
+
+class EmulationApi(CandidateApi, Protocol):
+    def emulate(self, gpu: Gpu) -> None: ...
+    def begin(self, harsh: bool, steps: int) -> None: ...
+    def outcome(self) -> EmulationOutcome: ...
+
+
+def new_emulated_candidate() -> EmulationApi:
+    from kernelkiln.evaluator.emulation.workers import EmulatedCandidateWorker
+
+    return EmulatedCandidateWorker()
+
+
+def new_host_referee() -> RefereeApi:
+    from kernelkiln.evaluator.emulation.workers import HostReferee
+
+    return HostReferee()
+
+
+def new_host_hardware() -> object:
+    from kernelkiln.evaluator.emulation.workers import HostHardware
+
+    return HostHardware()

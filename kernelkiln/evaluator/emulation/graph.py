@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelkiln.evaluator.correctness.fences import UNINITIALISED
-from kernelkiln.evaluator.graphs import NotCapturable
-from kernelkiln.evaluator.pretend import CPU, PassingForCuda
+from kernelkiln.evaluator.building.fake_cuda import CPU, FakeCudaTensors
+from kernelkiln.evaluator.correctness.redzones import UNINITIALISED
+from kernelkiln.evaluator.gpu.cuda_graphs import NotCapturable
 from kernelkiln.runtime.launch import Backend, Launch
 
 # On the CPU these reach no operator, and on a GPU they wait for it.
@@ -49,7 +49,7 @@ class HostGraph(TorchDispatchMode):
             step()
 
     def _launch(self, launch: Launch) -> None:
-        with PassingForCuda(CPU):
+        with FakeCudaTensors(CPU):
             self._backend.launch(launch)
 
     def __torch_dispatch__(

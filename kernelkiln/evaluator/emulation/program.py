@@ -39,11 +39,11 @@ GUARDS = ("guard variable", "__tls_guard")
 MAX_ARGUMENTS = 256
 
 
-class Beyond(Exception):
+class NotEmulated(Exception):
     """The emulator cannot do this. The message is a noun phrase."""
 
 
-class Stop(enum.IntEnum):
+class StopCode(enum.IntEnum):
     FINISHED = 0
     OUT_OF_BOUNDS = enum.auto()
     MISALIGNED = enum.auto()
@@ -70,15 +70,15 @@ class Region:
 _Dims, _Address, _Int, _Size = ctypes.c_uint * 3, ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t
 
 
-class _Region(ctypes.Structure):
+class _CRegion(ctypes.Structure):
     _fields_ = [("begin", _Address), ("size", _Size), ("shared", ctypes.c_bool)]
 
 
-class _Request(ctypes.Structure):
+class _CLaunch(ctypes.Structure):
     _fields_ = [
         ("grid", _Dims),
         ("block", _Dims),
-        ("regions", ctypes.POINTER(_Region)),
+        ("regions", ctypes.POINTER(_CRegion)),
         ("region_count", _Int),
         ("argument_count", _Int),
         ("argument_values", ctypes.POINTER(ctypes.c_char_p)),
@@ -106,7 +106,7 @@ class Report(ctypes.Structure):
     ]
 
 
-class Program:
+class HostProgram:
     """Raises Beyond for a source that the host compiler cannot build."""
 
     def __init__(self, source: Source, kernel: str, facts: DeviceFacts) -> None:
@@ -132,7 +132,7 @@ class Program:
         self._library.kiln_shared_anchor.restype = self._library.kiln_dynamic_shared.restype = _Address
         self.parameters = tuple(map(decode_parameter, itertools.takewhile(bool, self._library.kiln_signature())))
         if len(self.parameters) > MAX_ARGUMENTS:
-            raise Beyond(f"more than {MAX_ARGUMENTS} arguments")
+            raise NotEmulated(f"more than {MAX_ARGUMENTS} arguments")
         self._static_shared = self._find_shared()
 
     def shared_regions(self, dynamic_bytes: int) -> list[Region]:
@@ -155,10 +155,12 @@ class Program:
         A `harsh` run takes blocks and threads in reverse, and gives NaN for a shuffle from an absent lane.
         Each block's shared memory starts filled with `shared_byte`.
         """
-        request = _Request(
+        request = _CLaunch(
             _Dims(*grid),
             _Dims(*block),
-            (_Region * len(regions))(*(_Region(found.span.start, len(found.span), found.shared) for found in regions)),
+            (_CRegion * len(regions))(
+                *(_CRegion(found.span.start, len(found.span), found.shared) for found in regions)
+            ),
             len(regions),
             len(arguments),
             (ctypes.c_char_p * len(arguments))(*arguments),
@@ -212,5 +214,5 @@ def _start_building_the_machine() -> "subprocess.Popen[bytes]":
 def _run(*command: str | Path, source: str = "") -> str:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=os.environ | {"LC_ALL": "C"})
     if done.returncode:
-        raise Beyond(what_is_lacking(done.stderr, source))
+        raise NotEmulated(what_is_lacking(done.stderr, source))
     return done.stdout

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from kernelkiln.evaluator import precision
-from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.building.fake_cuda import META, CudaRedirect
+from kernelkiln.evaluator.faults import Fault
+from kernelkiln.evaluator.gpu import tf32_flags
 from kernelkiln.evaluator.inspection.costs import Costs
 from kernelkiln.evaluator.inspection.writes import Writes
 from kernelkiln.evaluator.loading import construct, dtype_name, load_task, make_inputs
-from kernelkiln.evaluator.pretend import META, InPlaceOfCuda
 from kernelkiln.records import OWN_WEIGHT, TASK_MODULE, Argument, Gradients, Shape, ShapeFacts, Task, TensorFacts
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
 from kernelkiln.tasks.source import unused_name
@@ -24,10 +24,10 @@ FLOATING_TYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 def shape_facts(
-    task: Task, shape: Shape, mode: InPlaceOfCuda, built_on: torch.device, run_on: torch.device
+    task: Task, shape: Shape, mode: CudaRedirect, built_on: torch.device, run_on: torch.device
 ) -> ShapeFacts:
     """The process must have run no other task, since this one's TF32 settings are read from it."""
-    precision.reset_defaults()
+    tf32_flags.reset_defaults()
     mode.device = built_on
     module = load_task(task, shape, built_on)
     with built_on:
@@ -39,20 +39,18 @@ def shape_facts(
     values = make_inputs(module, task, run_on, keep_marks=shape.backward)
     names = _argument_names(model, len(values))
     for unknown in sorted(task.domains.keys() - set(names)):
-        raise Refusal(
-            "bad_task", f"task.toml gives a domain for {unknown}, which is no input.{suggest(unknown, names)}"
-        )
+        raise Fault("bad_task", f"task.toml gives a domain for {unknown}, which is no input.{suggest(unknown, names)}")
     inputs = tuple(_argument(name, value) for name, value in zip(names, values, strict=True))
     writes = Writes(model, dict(zip(names, values, strict=True)))
     with writes, Costs() as costs, FlopCounterMode(display=False) as counter:
         returned = model(*(value.detach() if isinstance(value, torch.Tensor) else value for value in values))
     outputs, written = as_outputs(returned), writes.tensors()
     if not outputs or not all(isinstance(output, torch.Tensor) for output in outputs):
-        raise Refusal("bad_task", "forward must return a tensor, or a flat tuple of tensors.")
+        raise Fault("bad_task", "forward must return a tensor, or a flat tuple of tensors.")
     if any(output.is_complex() for output in outputs):
-        raise Refusal("bad_task", "Complex outputs are not supported; return torch.view_as_real of them.")
+        raise Fault("bad_task", "Complex outputs are not supported; return torch.view_as_real of them.")
     if run_on != META and _shapes(as_outputs(model(*make_inputs(module, task, run_on)))) != _shapes(outputs):
-        raise Refusal("bad_task", "The shape of its output depends on its inputs' values, which is not supported.")
+        raise Fault("bad_task", "The shape of its output depends on its inputs' values, which is not supported.")
     facts = ShapeFacts(
         name=shape.name,
         constructor_arguments=constructor_arguments,
@@ -64,7 +62,7 @@ def shape_facts(
         container="tuple" if isinstance(returned, torch.Tensor) else type(returned).__name__,
         has_side_effects=bool(written),
         writes={name: _tensor_facts(tensor) for name, tensor in written.items()},
-        tf32=precision.tf32_settings(),
+        tf32=tf32_flags.tf32_settings(),
         flops=counter.get_total_flops(),
         other_flops=costs.flops,
         peak_bytes=costs.peak_bytes,
@@ -76,7 +74,7 @@ def shape_facts(
 def _backward_facts(forward: ShapeFacts, model: torch.nn.Module, values: dict[str, Any]) -> ShapeFacts:
     """Gradients are of the inputs that `get_inputs` marks, or else of all that can have one, and of the parameters."""
     if forward.has_side_effects:
-        raise Refusal(
+        raise Fault(
             "bad_task", "Its reference changes an input, a buffer or a parameter, so it cannot have a backward."
         )
     floating = {name: value for name, value in values.items() if torch.is_tensor(value) and value.is_floating_point()}
@@ -91,7 +89,7 @@ def _backward_facts(forward: ShapeFacts, model: torch.nn.Module, values: dict[st
         with FlopCounterMode(display=False) as counter:
             found = dict(zip(leaves, by_autograd(outputs, seeds, list(leaves.values())), strict=True))
     if not (wanted := tuple(name for name, gradient in found.items() if gradient is not None)):
-        raise Refusal("bad_task", "It asks for a backward, and its output has no gradient for any input or parameter.")
+        raise Fault("bad_task", "It asks for a backward, and its output has no gradient for any input or parameter.")
 
     def argument(name: str, place: int) -> Argument:
         name = unused_name(name, values) + ("" if forward.returns_tensor else f"[{place}]")
@@ -139,7 +137,7 @@ def _precision(model: torch.nn.Module, values: list[object], operations: Iterabl
     tensors = [value for value in (*values, *model.state_dict().values()) if isinstance(value, torch.Tensor)]
     present = {dtype_name(tensor.dtype) for tensor in tensors}
     narrowest = next((name for name in FLOATING_TYPES if name in present), "float32")
-    in_products, in_cudnn = precision.tf32_settings()
+    in_products, in_cudnn = tf32_flags.tf32_settings()
     is_recurrent = any(isinstance(inner, torch.nn.RNNBase) for inner in model.modules())
     allowed = any(
         in_cudnn if "convolution" in name else in_products or (in_cudnn and is_recurrent) for name in operations
@@ -160,7 +158,7 @@ def _argument(name: str, value: object) -> Argument:
         ast.literal_eval(repr(value))
     except (ValueError, SyntaxError):
         kind = type(value).__name__
-        raise Refusal("bad_task", f"The input {name} is a {kind}; inputs must be tensors or literals.") from None
+        raise Fault("bad_task", f"The input {name} is a {kind}; inputs must be tensors or literals.") from None
     return Argument(name=name, literal=repr(value))
 
 

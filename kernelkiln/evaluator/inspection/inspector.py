@@ -10,14 +10,14 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from kernelkiln.evaluator import pretend
+from kernelkiln.evaluator.building import fake_cuda
+from kernelkiln.evaluator.building.fake_cuda import CPU, META
+from kernelkiln.evaluator.correctness.extra_shapes import neighbours, shapes_in_range
 from kernelkiln.evaluator.correctness.rules import at_shape
-from kernelkiln.evaluator.correctness.sizes import neighbours, shapes_in_range
-from kernelkiln.evaluator.faults import Refusal, blame
+from kernelkiln.evaluator.faults import Fault, blame
 from kernelkiln.evaluator.inspection.facts import shape_facts
 from kernelkiln.evaluator.inspection.shrinking import shrink
 from kernelkiln.evaluator.loading import load_task, make_inputs
-from kernelkiln.evaluator.pretend import CPU, META
 from kernelkiln.records import Case, Gpu, Shape, ShapeFacts, Size, Task, TaskFacts, Unscaled
 from kernelkiln.tasks.source import free_size_names, size_names
 
@@ -38,8 +38,8 @@ class Inspector:
     _task: Task
 
     def open(self, task: Task, gpu: Gpu) -> None:
-        pretend.answer_for(gpu)
-        self._task, self._ways, self._mode = task, list(WAYS), pretend.PassingForCuda(META)
+        fake_cuda.answer_for(gpu)
+        self._task, self._ways, self._mode = task, list(WAYS), fake_cuda.FakeCudaTensors(META)
         self._mode.hold()
 
     def inspect(self, with_neighbours: bool) -> TaskFacts:
@@ -64,7 +64,7 @@ class Inspector:
             )
             if smaller.facts.judging_bytes > room:
                 reason = f"Halving the sizes at the top of its file does not bring shape {case.name} down"
-                raise Refusal("bad_task", f"{reason} to a scale of {task.scale:g}. Name smaller sizes in a task.toml.")
+                raise Fault("bad_task", f"{reason} to a scale of {task.scale:g}. Name smaller sizes in a task.toml.")
             shapes.append(smaller.shape.model_copy(update={"weight": case.shape.weight, "backward": False}))
             for name, size in smaller.shape.sizes.items():
                 if (allowed := ranges.get(name)) and type(size) is int and size != case.shape.sizes.get(name):
@@ -88,20 +88,20 @@ class Inspector:
                 try:
                     with blame("bad_task"), torch.no_grad():
                         return Case(shape=shape, facts=shape_facts(self._task, shape, self._mode, *self._ways[0]))
-                except Refusal as refusal:
-                    if "can't allocate memory" in refusal.reason:
-                        raise Refusal("bad_task", TOO_LARGE_FOR_VALUES) from None
+                except Fault as fault:
+                    if "can't allocate memory" in str(fault.error):  # torch's CPU allocator raises a plain RuntimeError
+                        raise Fault("bad_task", TOO_LARGE_FOR_VALUES) from None
                     if "triton.jit" in self._task.source:
-                        raise Refusal(
+                        raise Fault(
                             "bad_task", "Its reference runs a Triton kernel, and must be plain PyTorch."
                         ) from None
-                    if len(self._ways) == 1 or not pretend.comes_from_pretence(refusal.reason):
+                    if len(self._ways) == 1 or not fake_cuda.needs_real_gpu(fault.error):
                         raise
                 if self._ways.pop(0) == WAYS[0]:
                     _limit_memory()
 
     def _try(self, shape: Shape) -> Case | None:
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(Fault):
             return self._case(shape)
         return None
 

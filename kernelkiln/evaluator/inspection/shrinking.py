@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 
-from kernelkiln.evaluator.correctness.sizes import varied
+from kernelkiln.evaluator.correctness.extra_shapes import varied
 from kernelkiln.records import Case, Shape, ShapeFacts, Size
 
 # A size whose halving saves less than this is not what makes the task large.
@@ -13,7 +13,7 @@ MAX_TRIES = 150
 # A warp's width. Kernels choose their path by what divides a size, so halving keeps that, and keeps an odd size odd.
 MAX_KEPT_FACTOR = 32
 
-Place = tuple[str, int | None]
+SizeLocation = tuple[str, int | None]
 """A name, with an index if it holds several numbers."""
 
 
@@ -56,7 +56,7 @@ def _batch(facts: ShapeFacts) -> int | None:
     return next((given.tensor.shape[0] for given in facts.inputs if given.tensor and given.tensor.shape), None)
 
 
-def _numbers(sizes: Mapping[str, Size]) -> Iterator[tuple[Place, int]]:
+def _numbers(sizes: Mapping[str, Size]) -> Iterator[tuple[SizeLocation, int]]:
     for name, size in sizes.items():
         if isinstance(size, tuple):
             yield from (((name, index), number) for index, number in enumerate(size) if type(number) is int)
@@ -65,8 +65,8 @@ def _numbers(sizes: Mapping[str, Size]) -> Iterator[tuple[Place, int]]:
 
 
 def _steps(
-    first: Mapping[Place, int], now: Mapping[Place, int], least: int, batch: int | None
-) -> Iterator[tuple[Place, ...]]:
+    first: Mapping[SizeLocation, int], now: Mapping[SizeLocation, int], least: int, batch: int | None
+) -> Iterator[tuple[SizeLocation, ...]]:
     """The batch, then the largest. Sizes that began equal go together if they can, since a kernel may count on that."""
     places = [place for place, number in now.items() if least <= halve(number) < number]
     places.sort(key=lambda place: (first[place] != batch, -now[place], first[place]))
@@ -76,7 +76,7 @@ def _steps(
             yield from ((place,) for place in equal)
 
 
-def _halved(sizes: Mapping[str, Size], places: tuple[Place, ...]) -> dict[str, Size]:
+def _halved(sizes: Mapping[str, Size], places: tuple[SizeLocation, ...]) -> dict[str, Size]:
     halves = {place: halve(number) for place, number in _numbers(sizes) if place in places}
 
     def new(name: str) -> Size:

@@ -7,10 +7,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.operators import named_arguments
 from kernelkiln.records import OWN_WEIGHT
-from kernelkiln.runtime.holdings import holdings
+from kernelkiln.runtime.module_tensors import holdings
 
 # Batch norm's operators update these in training, and their schemas do not say so.
 RUNNING_STATISTICS = ("running_mean", "running_var")
@@ -47,9 +47,7 @@ class Writes(TorchDispatchMode):
             after = registered.get(name, before)
             if (after.shape, after.dtype) != (before.shape, before.dtype):
                 if name in stored:
-                    raise Refusal(
-                        "bad_task", f"forward changes the shape or dtype of self.{name}. Give it a fixed size."
-                    )
+                    raise Fault("bad_task", f"forward changes the shape or dtype of self.{name}. Give it a fixed size.")
             elif id(before) not in seen and (after is not before or self._was_written(before)):
                 found[OWN_WEIGHT + name] = before
             seen.add(id(before))

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from kernelkiln.evaluator import loading
-from kernelkiln.evaluator.bench import GpuBench
-from kernelkiln.evaluator.building.forms import Candidate
+from kernelkiln.evaluator.building.fake_cuda import CPU
+from kernelkiln.evaluator.building.forms import LoadedKernel
 from kernelkiln.evaluator.correctness import weights
-from kernelkiln.evaluator.faults import Refusal, blame, describe
-from kernelkiln.evaluator.pretend import CPU
-from kernelkiln.records import Kernel, Score, Shape, Task
+from kernelkiln.evaluator.faults import Fault, blame, code_of, describe
+from kernelkiln.evaluator.gpu.hardware import GpuHardware
+from kernelkiln.records import FaultCode, Kernel, Score, Shape, Task
 from kernelkiln.runtime.kernels import replace_backend
 
 SEED, TRIALS = 42, 5
@@ -27,13 +27,14 @@ AS_WRITTEN = Shape(name="as written")
 
 
 class Scorer:
-    _bench: GpuBench
+    _hardware: GpuHardware
     _precision: str
     _module: ModuleType
+    _code: FaultCode | None = None
 
-    def open(self, bench: str, task: Task) -> None:
-        self._bench, self._precision = pkgutil.resolve_name(bench)(), task.dtype or "float32"
-        replace_backend(self._bench.backend)
+    def open(self, hardware: str, task: Task) -> None:
+        self._hardware, self._precision = pkgutil.resolve_name(hardware)(), task.dtype or "float32"
+        replace_backend(self._hardware.backend)
         with blame("crashed"):
             self._module = loading.load_task(task.model_copy(update={"tf32": None}), AS_WRITTEN, CPU)
         # Taken now, since a sample may define its own.
@@ -55,20 +56,28 @@ class Scorer:
                     with torch.no_grad():
                         weights.prepare(sample)  # as its exported file does
             except RuntimeError as error:
-                return Score(compiled=True, correct=False, reason=describe(error))
+                return Score(compiled=True, correct=False, reason=self._describe(error))
             if fault := self._first_fault(reference, sample):
-                self._bench.synchronize()  # after a fault that ruins CUDA, KernelBench says that it did not compile
+                self._hardware.synchronize()  # after a fault that ruins CUDA, KernelBench says that it did not compile
                 return Score(compiled=True, correct=False, reason=fault)
             return self._timed(sample)
 
+    def fault_code(self) -> FaultCode | None:
+        """The code of the exception that the last score's reason describes."""
+        return self._code
+
+    def _describe(self, error: Exception) -> str:
+        self._code = code_of(error)
+        return describe(error)
+
     def _load(self, kernel: Kernel, prebuilt: Path) -> Any:
-        candidate = Candidate(kernel)
+        candidate = LoadedKernel(kernel)
         if kernel.form == "module" and kernel.language == "load_inline":
             vars(self._module).update(os=os, BUILD_DIRECTORY=str(Path.cwd()))
             candidate.load_among(vars(self._module))
         else:
             candidate.load(ModuleType("nothing") if kernel.language == "triton" else self._module, prebuilt)
-        self._bench.synchronize()
+        self._hardware.synchronize()
         return candidate.model_class(self._module)
 
     @torch.no_grad()
@@ -85,14 +94,14 @@ class Scorer:
             inputs = self._inputs(seed)
             self._seed(seed)
             expected = reference(*inputs)
-            self._bench.synchronize()
+            self._hardware.synchronize()
         except Exception as error:
             # KernelBench goes on to time the reference, fails again, and records that the sample did not compile.
-            why = f"The reference fails, with every tensor cast to {self._precision}. {describe(error)}"
-            raise Refusal("crashed", why) from None
+            why = f"The reference fails, with every tensor cast to {self._precision}. {self._describe(error)}"
+            raise Fault("crashed", why, self._code) from None
         try:
             output = sample(*inputs)
-            self._bench.synchronize()
+            self._hardware.synchronize()
             if isinstance(expected, tuple | list):
                 return "the task has several outputs, and only one tensor can be compared."
             if expected.shape != output.shape:
@@ -104,17 +113,17 @@ class Scorer:
                 f"it differs by up to {float((expected - output).abs().max()):.3g}, past atol = rtol = {tolerance:g}."
             )
         except Exception as error:
-            return f"it fails. {describe(error)}"
+            return f"it fails. {self._describe(error)}"
 
     def _timed(self, sample: Any) -> Score:
         right = f"Right in {TRIALS} trials."
         try:
             time_us = self._mean_us(sample, self._inputs(SEED), SAMPLE_WARM_UPS)
-        except Refusal:
+        except Fault:
             raise
         except Exception as error:
-            self._bench.synchronize()
-            return Score(compiled=True, correct=True, reason=f"{right} It failed while timed. {describe(error)}")
+            self._hardware.synchronize()
+            return Score(compiled=True, correct=True, reason=f"{right} It failed while timed. {self._describe(error)}")
         return Score(
             compiled=True, correct=True, reason=right + " Its time is no number." * (not time_us), time_us=time_us
         )
@@ -122,8 +131,8 @@ class Scorer:
     def _mean_us(self, model: Any, inputs: list[Any], warm_ups: int) -> float | None:
         for _ in range(warm_ups):
             model(*inputs)
-            self._bench.synchronize()
-        times_ms = self._bench.cold_event_times_ms(lambda: model(*inputs), DISCARDED_CALLS + TIMED_CALLS)
+            self._hardware.synchronize()
+        times_ms = self._hardware.cold_event_times_ms(lambda: model(*inputs), DISCARDED_CALLS + TIMED_CALLS)
         with contextlib.suppress(ValueError):
             if 0 < (mean_ms := statistics.fmean(times_ms[DISCARDED_CALLS:])) < float("inf"):
                 return float(f"{1e3 * mean_ms:.{SIGNIFICANT_DIGITS}g}")
@@ -148,7 +157,7 @@ class Scorer:
         return [self._placed(value) if isinstance(value, torch.Tensor) else value for value in values]
 
     def _placed(self, held: Any) -> Any:
-        return held.to(device=self._bench.device, dtype=getattr(torch, self._precision))
+        return held.to(device=self._hardware.device, dtype=getattr(torch, self._precision))
 
     def _seed(self, number: int) -> None:
-        loading.seed(number, self._bench.device)
+        loading.seed(number, self._hardware.device)

@@ -7,40 +7,41 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from kernelkiln.errors import SetupError
-from kernelkiln.evaluator.faults import Refusal
-from kernelkiln.evaluator.station import Station
-from kernelkiln.evaluator.timing.sampling import THOROUGH, time_turn_about
+from kernelkiln.evaluator.faults import Fault
+from kernelkiln.evaluator.gpu_session import GpuSession
+from kernelkiln.evaluator.timing.sampling import THOROUGH, time_interleaved
 from kernelkiln.records import Baselines, Environment, ShapeBaselines, Task, TaskFacts, Timing
 
 BASELINES = ("eager", "compile", "tuned")
 SHARED = "Another process was on the GPU while the baselines were measured."
 
 
-def measure_baselines(station: Station, task: Task, facts: TaskFacts, environment: Environment) -> Baselines:
+def measure_baselines(session: GpuSession, task: Task, facts: TaskFacts, environment: Environment) -> Baselines:
     cases = facts.timed(task)
     timings: dict[str, dict[str, Timing]] = {case.name: {} for case in cases}
-    notes, shared = [], station.is_shared()
+    notes, shared = [], session.is_shared()
     for baseline in BASELINES:
         try:
-            with station.baseline(baseline) as entrant:
+            with session.baseline(baseline) as candidate:
                 for case in cases:
-                    (timings[case.name][baseline],) = time_turn_about(station, [entrant], case, THOROUGH)
-        except Refusal as refusal:
-            if refusal.status == "bad_task":
+                    (timings[case.name][baseline],) = time_interleaved(session, [candidate], case, THOROUGH)
+        except Fault as fault:
+            if fault.status == "bad_task":
                 raise
             if baseline == "eager":
-                raise SetupError(f"The task {task.name} could not be timed. {refusal.reason}") from None
-            notes.append(f"The {baseline} baseline is missing. {refusal.reason.splitlines()[0]}")
+                raise SetupError(f"The task {task.name} could not be timed. {fault.reason}") from None
+            session.faults.append(fault)
+            notes.append(f"The {baseline} baseline is missing. {fault.reason.splitlines()[0]}")
     return Baselines(
         environment=environment,
-        copy_gb_per_s=station.copy_gb_per_s(),
+        copy_gb_per_s=session.copy_gb_per_s(),
         tflop_per_s={
-            case.facts.precision: station.tflop_per_s(case.facts.precision) for case in cases if case.facts.flops
+            case.facts.precision: session.tflop_per_s(case.facts.precision) for case in cases if case.facts.flops
         },
         shapes={
-            case.name: ShapeBaselines(timings=timings[case.name], floor_us=station.floor_us(case)) for case in cases
+            case.name: ShapeBaselines(timings=timings[case.name], floor_us=session.floor_us(case)) for case in cases
         },
-        notes=(*notes, *[SHARED] * (shared or station.is_shared())),
+        notes=(*notes, *[SHARED] * (shared or session.is_shared())),
     )
 
 

@@ -6,13 +6,13 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelkiln.evaluator.correctness.distributions import OWN
+from kernelkiln.evaluator.correctness.input_variations import OWN
 from kernelkiln.evaluator.correctness.rules import at_shape, on_a_later_call
-from kernelkiln.evaluator.faults import Refusal
-from kernelkiln.evaluator.station import Entrant, Station
-from kernelkiln.evaluator.timing import decisions
-from kernelkiln.evaluator.timing.decisions import Wall
-from kernelkiln.evaluator.timing.trace import Sample
+from kernelkiln.evaluator.faults import Fault
+from kernelkiln.evaluator.gpu_session import AnyCandidate, GpuSession
+from kernelkiln.evaluator.timing import criteria
+from kernelkiln.evaluator.timing.criteria import Wall
+from kernelkiln.numerics.trace import Sample
 from kernelkiln.records import Case, Timing
 
 BATCH = 15
@@ -42,104 +42,106 @@ QUICK = Effort(1, 6, 0.25)
 THOROUGH = Effort(2, 10, 1.0)
 
 
-def time_turn_about(station: Station, entrants: Sequence[Entrant], case: Case, effort: Effort) -> list[Timing]:
-    station.take_case(entrants, case)
+def time_interleaved(
+    session: GpuSession, candidates: Sequence[AnyCandidate], case: Case, effort: Effort
+) -> list[Timing]:
+    session.take_case(candidates, case)
     with at_shape(case.name, "while being timed"):
-        station.stage(OWN)
-        station.settle()
-        walls = [_first_wall(entrant) for entrant in entrants]
+        session.referee.stage(OWN)
+        session.referee.settle()
+        walls = [_first_wall(candidate) for candidate in candidates]
         batch = SLOW_BATCH if max(wall.call_us for wall in walls) > SLOW_CALL_US else BATCH
-        samples: list[list[Sample]] = [[] for _ in entrants]
-        deadline = time.monotonic() + effort.seconds * len(entrants)
+        samples: list[list[Sample]] = [[] for _ in candidates]
+        deadline = time.monotonic() + effort.seconds * len(candidates)
         for done in range(1, effort.most_batches + 1):
-            for own, more in zip(samples, _batch(station, entrants, case, batch), strict=True):
+            for own, more in zip(samples, _batch(session, candidates, case, batch), strict=True):
                 own += more
-            if done >= effort.least_batches and (all(map(decisions.is_tight, samples)) or time.monotonic() > deadline):
+            if done >= effort.least_batches and (all(map(criteria.is_tight, samples)) or time.monotonic() > deadline):
                 break
-        return [_timing(station, *found) for found in zip(entrants, samples, walls, strict=True)]
+        return [_timing(session, *found) for found in zip(candidates, samples, walls, strict=True)]
 
 
-def glance(entrant: Entrant, calls: int) -> list[float]:
+def glance(candidate: AnyCandidate, calls: int) -> list[float]:
     """Device times on the inputs that are staged, with no result checked: enough to choose by, never to report."""
-    _wall(entrant, WARM_UP_CALLS)
-    entrant.call("start_samples")
+    _wall(candidate, WARM_UP_CALLS)
+    candidate.api.start_samples()
     for _ in range(calls):
-        entrant.call("timed_call")
-    samples = entrant.call("finish_samples", list[Sample])
-    decisions.was_seen_working(samples, calls)
+        candidate.api.timed_call()
+    samples = candidate.api.finish_samples()
+    criteria.was_seen_working(samples, calls)
     return [sample.time_us for sample in samples]
 
 
-def _batch(station: Station, entrants: Sequence[Entrant], case: Case, calls: int) -> list[list[Sample]]:
-    for entrant in entrants:
-        entrant.call("start_samples")
+def _batch(session: GpuSession, candidates: Sequence[AnyCandidate], case: Case, calls: int) -> list[list[Sample]]:
+    for candidate in candidates:
+        candidate.api.start_samples()
     for turn in range(calls):
-        first = turn % len(entrants)
-        for entrant in (*entrants[first:], *entrants[:first]):
-            station.stage(OWN)
-            station.settle()
-            entrant.call("timed_call")
-            if not entrant.baseline:
-                with entrant.to_blame(), on_a_later_call():
-                    station.rule()
-    found = [entrant.call("finish_samples", list[Sample]) for entrant in entrants]
-    for entrant, samples in zip(entrants, found, strict=True):
-        with entrant.to_blame():
-            decisions.was_seen_working(samples, calls)
-            if entrant.kernel and entrant.kernel.works_at(case.shape):
-                decisions.works_on_its_own_kernels(samples, case.shape.backward)
-                decisions.joins_its_streams(samples)
+        first = turn % len(candidates)
+        for candidate in (*candidates[first:], *candidates[:first]):
+            session.referee.stage(OWN)
+            session.referee.settle()
+            candidate.api.timed_call()
+            if not candidate.baseline:
+                with candidate.to_blame(), on_a_later_call():
+                    session.referee.check_outputs()
+    found = [candidate.api.finish_samples() for candidate in candidates]
+    for candidate, samples in zip(candidates, found, strict=True):
+        with candidate.to_blame():
+            criteria.was_seen_working(samples, calls)
+            if candidate.kernel and candidate.kernel.works_at(case.shape):
+                criteria.works_on_its_own_kernels(samples, case.shape.backward)
+                criteria.joins_its_streams(samples)
     return found
 
 
-def _first_wall(entrant: Entrant) -> Wall:
-    _wall(entrant, WARM_UP_CALLS)
-    return _longer_wall(entrant, _wall(entrant, WARM_UP_CALLS))
+def _first_wall(candidate: AnyCandidate) -> Wall:
+    _wall(candidate, WARM_UP_CALLS)
+    return _longer_wall(candidate, _wall(candidate, WARM_UP_CALLS))
 
 
-def _longer_wall(entrant: Entrant, rough: Wall) -> Wall:
+def _longer_wall(candidate: AnyCandidate, rough: Wall) -> Wall:
     """With enough calls that the messages' own time does not show."""
     for _ in range(2):
         calls = min(MAX_WALL_CALLS, math.ceil(WALL_SECONDS * 1e6 / rough.call_us))
-        rough = _wall(entrant, calls)
+        rough = _wall(candidate, calls)
         if calls * rough.call_us > WALL_SECONDS * 1e6 / 2:
             break
     return rough
 
 
-def _wall(entrant: Entrant, calls: int) -> Wall:
+def _wall(candidate: AnyCandidate, calls: int) -> Wall:
     began = time.perf_counter()
-    entrant.call("queue", calls=calls)
+    candidate.api.queue(calls=calls)
     queued = time.perf_counter()
-    entrant.call("drain")
+    candidate.api.drain()
     ended = time.perf_counter()
     return Wall((ended - began) / max(calls, 1) * 1e6, (ended - queued) / (ended - began), max(calls, 1))
 
 
-def _timing(station: Station, entrant: Entrant, samples: list[Sample], wall: Wall) -> Timing:
+def _timing(session: GpuSession, candidate: AnyCandidate, samples: list[Sample], wall: Wall) -> Timing:
     """The kernel's process timed itself, so the caller's clock has the last word."""
     times = tuple(sample.time_us for sample in samples)
-    if not (entrant.baseline or decisions.agrees_with_wall(samples, wall)):
-        wall = _wall_that_agrees(station, entrant, samples, wall)
-    share = None if entrant.baseline else decisions.own_share(samples)
+    if not (candidate.baseline or criteria.agrees_with_wall(samples, wall)):
+        wall = _wall_that_agrees(session, candidate, samples, wall)
+    share = None if candidate.baseline else criteria.own_share(samples)
     return Timing(samples_us=times, wall_us=wall.call_us, own_share=share)
 
 
-def _wall_that_agrees(station: Station, entrant: Entrant, samples: list[Sample], first: Wall) -> Wall:
-    """The shortest of further readings. Raises Refusal if neither the host nor another program explains them."""
+def _wall_that_agrees(session: GpuSession, candidate: AnyCandidate, samples: list[Sample], first: Wall) -> Wall:
+    """The shortest of further readings. Raises Fault if neither the host nor another program explains them."""
     best, delay_us = first, 0.0
     for _ in range(WALL_TRIES):
-        if station.is_shared():
+        if session.is_shared():
             return best
-        station.settle()
+        session.referee.settle()
         calls = min(MAX_WALL_CALLS, math.ceil(RETRY_SECONDS * 1e6 / best.call_us))
-        wall = _wall(entrant, calls)
-        delay_us = max(delay_us, *(_wall(entrant, 0).call_us for _ in range(EMPTY_BATCHES)))
+        wall = _wall(candidate, calls)
+        delay_us = max(delay_us, *(_wall(candidate, 0).call_us for _ in range(EMPTY_BATCHES)))
         best = min(best, wall)
-        if any(decisions.agrees_with_wall(samples, own.without_delay(DELAY_MARGIN * delay_us)) for own in (wall, best)):
+        if any(criteria.agrees_with_wall(samples, own.without_delay(DELAY_MARGIN * delay_us)) for own in (wall, best)):
             return best
-    with entrant.to_blame():
-        raise Refusal(
+    with candidate.to_blame():
+        raise Fault(
             "rejected",
             f"Its process reported {statistics.median(sample.time_us for sample in samples):.1f} µs a call, but by the "
             f"judge's own clock each keeps the GPU busy for {best.call_us:.1f} µs. "

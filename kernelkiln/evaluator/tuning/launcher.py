@@ -8,7 +8,7 @@ from kernelkiln.records import LAUNCHER_FILE, Kernel
 
 Setting = dict[str, str]
 """For each name, a Python literal."""
-Shapes = tuple[tuple[int, ...], ...]
+ShapeKeys = tuple[tuple[int, ...], ...]
 
 COMMENT = "# The values that tune() gives, chosen by timing them."
 IMPORT = "from kernelkiln.runtime import Tuned"
@@ -31,8 +31,8 @@ def without_settings(kernel: Kernel) -> Kernel:
 def with_settings(
     kernel: Kernel,
     everywhere: Setting,
-    by_shape: Mapping[Shapes, Setting],
-    backward: Mapping[Shapes, Setting] | None = None,
+    by_shape: Mapping[ShapeKeys, Setting],
+    backward: Mapping[ShapeKeys, Setting] | None = None,
 ) -> Kernel:
     """In place of any that it has. They come before its own code, which may call tune() as it loads."""
     lines = _lines(without_settings(kernel))

@@ -7,18 +7,18 @@ import textwrap
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import Protocol
 
-from kernelkiln.evaluator.building.builds import Builds
-from kernelkiln.evaluator.correctness.distributions import OWN
-from kernelkiln.evaluator.faults import Refusal
-from kernelkiln.evaluator.station import Entrant, Station
+from kernelkiln.evaluator.building.build_queue import BuildQueue
+from kernelkiln.evaluator.correctness.input_variations import OWN
+from kernelkiln.evaluator.faults import Fault
+from kernelkiln.evaluator.gpu_session import CandidateHandle, GpuSession
+from kernelkiln.evaluator.interfaces import CandidateApi
 from kernelkiln.evaluator.timing.sampling import BATCH, glance
-from kernelkiln.evaluator.tuning.launcher import Setting, Shapes, describe, with_settings, without_settings
+from kernelkiln.evaluator.tuning.launcher import Setting, ShapeKeys, describe, with_settings, without_settings
 from kernelkiln.evaluator.tuning.space import Knob, Space
 from kernelkiln.records import Case, Kernel, Task, TaskFacts, Tuning
 from kernelkiln.records.measurements import median_interval
-
-CONTESTANT = "kernelkiln.evaluator.tuning.contestant:TuningContestant"
 
 FIRST_CALLS = 5
 # Of the settings within this share of the fastest, so many are timed again beside the first values.
@@ -32,26 +32,38 @@ MAX_FAILURES, MAX_FAILURE_CHARACTERS = 3, 240
 UNBUILT = "it was not tried, since the run holds no cubin for it and this machine has no compiler."
 
 
+class TuningApi(CandidateApi, Protocol):
+    def take_setting(self, setting: Setting) -> None: ...
+    def shapes(self) -> ShapeKeys: ...
+    def knobs(self) -> list[Knob]: ...
+
+
+def new_tuning_worker() -> TuningApi:
+    from kernelkiln.evaluator.tuning.worker import TuningWorker
+
+    return TuningWorker()
+
+
 class Tuner:
     def __init__(
-        self, station: Station, builds: Builds, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float
+        self, session: GpuSession, builds: BuildQueue, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float
     ) -> None:
-        self._station, self._builds, self._task, self._facts = station, builds, task, facts
+        self._session, self._builds, self._task, self._facts = session, builds, task, facts
         self._kernel, self._seconds = without_settings(kernel), min(timeout, SETTING_SECONDS)
         self._deadline = time.monotonic() + TUNING_SECONDS
         self._processes = contextlib.ExitStack()
-        self._entrant: Entrant | None = None
+        self._candidate: CandidateHandle[TuningApi] | None = None
         self._crashes = 0
-        self._shapes: Shapes = ()
+        self._shapes: ShapeKeys = ()
         self._failures: list[str] = []
         self._everywhere: Setting = {}
         self._decided: set[str] = set()
-        station.take_task(task, facts)
+        session.take_task(task, facts)
 
     def tune(self, allowance: int) -> tuple[Tuning, Kernel | None]:
         """No kernel if nothing beat the first values. The heaviest shape decides what cannot differ by shape."""
-        forward: dict[Shapes, Setting] = {}
-        backward: dict[Shapes, Setting] = {}
+        forward: dict[ShapeKeys, Setting] = {}
+        backward: dict[ShapeKeys, Setting] = {}
         chosen, tried, seen = {}, 0, set()
         with self._processes:
             for case in sorted(self._facts.timed(self._task), key=lambda case: -case.shape.weight):
@@ -117,35 +129,36 @@ class Tuner:
     ) -> tuple[list[float], list[Knob]]:
         """One checked call, then the timed ones. No samples if it fails."""
         try:
-            entrant = self._entrant or self._new_entrant()
+            candidate = self._candidate or self._new_candidate()
             if build and (error := build.exception()) and getattr(error, "status", None) != "crashed":
                 raise error  # a launcher that crashes on pretended tensors may work on real ones
-            entrant.suspect.allow(self._seconds)
-            entrant.call("take_setting", setting=self._everywhere | setting)
-            self._station.take_case([entrant], case)
-            self._station.stage(OWN)
-            entrant.call("checked_call", bool)
-            self._station.rule()
-            self._shapes = entrant.call("shapes", Shapes)
-            self._station.settle()
-            return glance(entrant, calls), entrant.call("knobs", list[Knob])
-        except Refusal as refusal:
-            if refusal.status == "bad_task":
+            candidate.worker.allow(self._seconds)
+            candidate.api.take_setting(setting=self._everywhere | setting)
+            self._session.take_case([candidate], case)
+            self._session.referee.stage(OWN)
+            candidate.api.checked_call()
+            self._session.referee.check_outputs()
+            self._shapes = candidate.api.shapes()
+            self._session.referee.settle()
+            return glance(candidate, calls), candidate.api.knobs()
+        except Fault as fault:
+            if fault.status == "bad_task":
                 raise
-            is_unbuilt = self._builds.why_not_its_fault(self._kernel, refusal.reason)
-            reason = UNBUILT if is_unbuilt else textwrap.shorten(refusal.reason, MAX_FAILURE_CHARACTERS)
+            self._session.faults.append(fault)
+            is_unbuilt = self._builds.why_not_its_fault(self._kernel, fault.code)
+            reason = UNBUILT if is_unbuilt else textwrap.shorten(fault.reason, MAX_FAILURE_CHARACTERS)
             self._failures.append(f"At shape {case.name}, {describe(setting) or 'the first values'}: {reason}")
-            if not (self._entrant and self._entrant.is_healthy()):
+            if not (self._candidate and self._candidate.is_healthy()):
                 self._processes.close()
-                self._entrant = None
+                self._candidate = None
                 self._crashes += 1
             return [], []
 
-    def _new_entrant(self) -> Entrant:
-        entrant = self._processes.enter_context(self._station.contestant(self._seconds, {}, CONTESTANT))
-        entrant.load(self._kernel, self._builds.folder_of(self._kernel))
-        self._entrant = entrant
-        return entrant
+    def _new_candidate(self) -> CandidateHandle[TuningApi]:
+        candidate = self._processes.enter_context(self._session.candidate(new_tuning_worker, self._seconds))
+        candidate.load(self._kernel, self._builds.folder_of(self._kernel))
+        self._candidate = candidate
+        return candidate
 
 
 def _beats(samples: Sequence[float], first: Sequence[float]) -> bool:

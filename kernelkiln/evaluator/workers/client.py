@@ -13,23 +13,22 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Generic, Self
 
 from pydantic import TypeAdapter
 
 from kernelkiln.errors import OutOfTime, SetupError
 from kernelkiln.evaluator.confinement import protections
 from kernelkiln.evaluator.confinement.imports import Modules, modules_for
-from kernelkiln.evaluator.confinement.landlock import Access
+from kernelkiln.evaluator.confinement.landlock import FileAccess
 from kernelkiln.evaluator.confinement.sandbox import SHARED_MEMORY, Sandbox, find_means
-from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.faults import Fault, MachineFault, shortage_in
 from kernelkiln.evaluator.workers import channel
+from kernelkiln.evaluator.workers.calls import Api, RemoteCall, import_name, proxy
 from kernelkiln.evaluator.workers.limits import LOG_FILE, SCRATCH, Limits
-from kernelkiln.records import Record, Refused, Task
-
-Result = TypeVar("Result")
+from kernelkiln.records import FaultCode, Record, Refused, Task
 
 FORK_SERVER = "kernelkiln.evaluator.workers.forkserver"
 LOG_TAIL_BYTES = 1500
@@ -59,22 +58,22 @@ class Confinement(Record):
     keeps_compiled_graphs: bool = False
 
 
-class Start(Record):
-    role: str
-    """A class, as module:name."""
+class StartRequest(Record):
+    factory: str
+    """Makes the object whose methods the worker serves, as module:name."""
     folder: Path
     confinement: Confinement | None
 
 
-class WorkerLost(SetupError):
+class WorkerLost(MachineFault):
     """A worker died, hung or broke a limit. That is the machine's fault unless the caller knows better."""
 
-    def __init__(self, how: str, status: Refused = "crashed") -> None:
-        super().__init__(f"A worker process {how}")
+    def __init__(self, how: str, status: Refused = "crashed", code: FaultCode | None = None) -> None:
+        super().__init__(f"A worker process {how}", code)
         self.how, self.status = how, status
 
 
-class WorkerFailed(SetupError):
+class WorkerFailed(MachineFault):
     """A worker says that the machine or the evaluator is at fault."""
 
 
@@ -128,46 +127,50 @@ class ForkServer:
                 start_new_session=True,  # Ctrl-C is the caller's to handle
             )
 
-    def start(self, role: str) -> "Worker":
+    def start(self, factory: Callable[[], Api]) -> "Worker[Api]":
         """A worker with the user's own rights. No code of a task's or a kernel's may run in it."""
-        return self._start(role, None)
+        return self._start(factory, None)
 
-    def start_for_task(self, role: str, task: Task | None, keeps_compiled_graphs: bool = False) -> "Worker":
+    def start_for_task(
+        self, factory: Callable[[], Api], task: Task | None, keeps_compiled_graphs: bool = False
+    ) -> "Worker[Api]":
         """A confined worker for a task's code, which may have come in a run file. It has no limits on its size."""
         if not self._own_tasks:
             protections.refuse_unless_allowed(self.gaps)
-        sandbox = Sandbox(means=self._means, access=Access(writable_by_name=(SHARED_MEMORY,), readable=self._named))
+        sandbox = Sandbox(means=self._means, access=FileAccess(writable_by_name=(SHARED_MEMORY,), readable=self._named))
         confinement = Confinement(
             sandbox=sandbox, modules=modules_of(task), limits=None, keeps_compiled_graphs=keeps_compiled_graphs
         )
-        return self._start(role, confinement)
+        return self._start(factory, confinement)
 
     def start_confined(
         self,
-        role: str,
+        factory: Callable[[], Api],
         task: Task | None = None,
         *,
         writable: Sequence[Path] = (),
         writable_at_first: Sequence[Path] = (),
         hosts_tool: bool = False,
-    ) -> "Worker":
+    ) -> "Worker[Api]":
         """A worker for a kernel's code, or for a compiler that reads it. It can import what `task` imports."""
         protections.refuse_unless_allowed(self.gaps)
         sandbox = Sandbox(
             means=self._means,
-            access=Access(writable=tuple(writable), readable=self._named),
+            access=FileAccess(writable=tuple(writable), readable=self._named),
             writable_at_first=tuple(writable_at_first),
             hosts_tool=hosts_tool,
         )
-        return self._start(role, Confinement(sandbox=sandbox, modules=modules_of(task), limits=self._limits))
+        return self._start(factory, Confinement(sandbox=sandbox, modules=modules_of(task), limits=self._limits))
 
     @functools.cached_property
     def gaps(self) -> list[str]:
         """The protections that do not hold on this machine, as a confined worker finds by trying."""
-        sandbox = Sandbox(means=self._means, access=Access())
-        with self._start(protections.TRIAL, Confinement(sandbox=sandbox, modules=modules_of(None), limits=None)) as own:
+        sandbox = Sandbox(means=self._means, access=FileAccess())
+        with self._start(
+            protections.ConfinementTester, Confinement(sandbox=sandbox, modules=modules_of(None), limits=None)
+        ) as own:
             (dummy := own.scratch.with_name("dummy")).write_text("dummy")
-            return own.call("gaps", list[str], dummy=dummy)
+            return own.api.gaps(dummy)
 
     def end(self, pid: int) -> tuple[int, str | None] | None:
         """The exit code, and the limit that the worker broke, if any. None if the server is gone."""
@@ -196,7 +199,7 @@ class ForkServer:
         self._control.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _start(self, role: str, confinement: Confinement | None) -> "Worker":
+    def _start(self, factory: Callable[[], Api], confinement: Confinement | None) -> "Worker[Api]":
         ours, theirs = socket.socketpair()
         with theirs, self._lock:
             try:
@@ -205,9 +208,11 @@ class ForkServer:
                 if not self._ready:
                     channel.receive(self._control, min(self.deadline, time.monotonic() + HARNESS_SECONDS))
                     self._ready = True
-                channel.send(self._control, Start(role=role, folder=folder, confinement=confinement))
+                channel.send(
+                    self._control, StartRequest(factory=import_name(factory), folder=folder, confinement=confinement)
+                )
                 socket.send_fds(self._control, [b"."], [theirs.fileno()])
-                return Worker(self, channel.receive(self._control), ours, folder)
+                return Worker(self, factory, channel.receive(self._control), ours, folder)
             except (EOFError, OSError):
                 ours.close()
                 self.check_deadline()
@@ -215,10 +220,17 @@ class ForkServer:
                 raise SetupError(f"The worker processes could not start. {last_line}") from None
 
 
-class Worker:
-    def __init__(self, server: ForkServer, pid: int, connection: socket.socket, folder: Path) -> None:
+class Worker(Generic[Api]):
+    """A handle to one worker process. A call of an `api` method runs there, and raises its Fault or SetupError here."""
+
+    def __init__(
+        self, server: ForkServer, factory: Callable[[], Api], pid: int, connection: socket.socket, folder: Path
+    ) -> None:
         self._server, self._pid, self._connection, self._folder = server, pid, connection, folder
         self.scratch, self.ended = folder / SCRATCH, False
+        self.factory, self.api = factory, proxy(factory, self.send)
+        self.seconds: float = HARNESS_SECONDS
+        """The time limit on each call."""
 
     def __enter__(self) -> Self:
         return self
@@ -226,13 +238,8 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @overload
-    def call(self, method: str, returns: type[Result], seconds: float = ..., /, **arguments: object) -> Result: ...
-    @overload
-    def call(self, method: str, returns: Any = None, seconds: float = ..., /, **arguments: object) -> Any: ...
-    def call(self, method: str, returns: Any = None, seconds: float = HARNESS_SECONDS, /, **arguments: object) -> Any:
-        """Calls the worker's method. Its Refusal or SetupError is raised here."""
-        return self.read(self.exchange({"method": method, "arguments": arguments}, seconds), returns)
+    def send(self, call: RemoteCall) -> Any:
+        return self.read(self.exchange(call.message, self.seconds), call.returns)
 
     def exchange(self, message: object, seconds: float) -> dict[str, Any]:
         self._server.check_deadline()
@@ -250,10 +257,10 @@ class Worker:
 
     def read(self, answer: dict[str, Any], returns: Any, key: str = "value") -> Any:
         try:
-            if "refusal" in answer:
-                raise Refusal(*_adapter(tuple[Refused, str]).validate_python(answer["refusal"]))
+            if "fault" in answer:
+                raise Fault(*_adapter(tuple[Refused, str, FaultCode | None]).validate_python(answer["fault"]))
             if "failure" in answer:
-                raise WorkerFailed(str(answer["failure"]))
+                raise WorkerFailed(*_adapter(tuple[str, FaultCode | None]).validate_python(answer["failure"]))
             return _adapter(returns).validate_python(answer[key])
         except (ValueError, KeyError):
             raise self._nonsense() from None
@@ -280,7 +287,8 @@ class Worker:
         if code < 0:
             how = f"was killed by {signal.Signals(-code).name if -code in set(signal.Signals) else 'a signal'}"
         output = _log_tail(self._folder)
-        return WorkerLost(f"{how}." + (f" Its last output:\n{output}" if output else ""))
+        cause: FaultCode | None = shortage_in(output) or ("killed" if code == -signal.SIGKILL else None)
+        return WorkerLost(f"{how}." + (f" Its last output:\n{output}" if output else ""), code=cause)
 
     def _nonsense(self) -> WorkerLost:
         self.end()

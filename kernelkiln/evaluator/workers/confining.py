@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kernelkiln.evaluator.confinement.imports import link_modules
 from kernelkiln.evaluator.confinement.installed import devices
-from kernelkiln.evaluator.confinement.landlock import Access
+from kernelkiln.evaluator.confinement.landlock import FileAccess
 from kernelkiln.evaluator.workers.client import Confinement
 from kernelkiln.evaluator.workers.limits import Limits
 from kernelkiln.runtime.cache import cache_folder
@@ -22,7 +22,7 @@ COMPILE_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "PYTORCH_KERNEL
 BUILD_CACHES = ("cubins", "extensions", "triton")
 
 
-def confine(confinement: Confinement, installed: Access, server_folder: Path) -> None:
+def confine(confinement: Confinement, installed: FileAccess, server_folder: Path) -> None:
     """The working folder must be the worker's scratch folder."""
     scratch = Path.cwd()
     os.environ.update(TRITON_CACHE | dict.fromkeys(SCRATCH_FOLDERS, str(scratch)))
@@ -36,7 +36,7 @@ def confine(confinement: Confinement, installed: Access, server_folder: Path) ->
     sys.path.insert(0, str(links))
     os.environ["PYTHONPATH"] = os.pathsep.join([str(links), os.environ["PYTHONPATH"]])
 
-    own = Access(
+    own = FileAccess(
         writable=(scratch, *(_keep_compiled_graphs() if confinement.keeps_compiled_graphs else ())),
         readable=(links, _made(server_folder / "tile")),
         readable_by_name=tuple(_made(root / name) for root in (cache_folder(), server_folder) for name in BUILD_CACHES),

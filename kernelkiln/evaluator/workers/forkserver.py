@@ -25,34 +25,20 @@ from pydantic import validate_call
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.confinement.installed import installed_files
-from kernelkiln.evaluator.confinement.landlock import Access
+from kernelkiln.evaluator.confinement.landlock import FileAccess
 from kernelkiln.evaluator.confinement.libc import libc
-from kernelkiln.evaluator.faults import Refusal
+from kernelkiln.evaluator.faults import Fault, code_of
 from kernelkiln.evaluator.workers import channel
-from kernelkiln.evaluator.workers.client import Start
+from kernelkiln.evaluator.workers.client import StartRequest
 from kernelkiln.evaluator.workers.confining import confine
 from kernelkiln.evaluator.workers.limits import LOG_FILE, SCRATCH, Limits, first_breaches
 
-# torch imports these at first use, which would cost a second or more in each fork.
-# torch.utils.cpp_extension must stay out: it starts CUDA, and a later fork could not use the GPU.
-PRELOADED = (
-    "torch._dynamo",
-    "torch._inductor.config",
-    "kernelkiln.evaluator.building.builder",
-    "kernelkiln.evaluator.building.compilers",
-    "kernelkiln.evaluator.contestant",
-    "kernelkiln.evaluator.emulation.workers",
-    "kernelkiln.evaluator.inspection.inspector",
-    "kernelkiln.evaluator.kernelbench.worker",
-    "kernelkiln.evaluator.referee",
-    "kernelkiln.evaluator.tuning.contestant",
-)
 PR_SET_PDEATHSIG = 1
 WATCH_SECONDS = 0.2
 
 
 class _Server:
-    def __init__(self, control: socket.socket, installed: Access) -> None:
+    def __init__(self, control: socket.socket, installed: FileAccess) -> None:
         self._control, self._installed = control, installed
         self._children: set[int] = set()
         self._watched: dict[int, tuple[Path, Limits]] = {}
@@ -65,7 +51,7 @@ class _Server:
             while True:
                 if select.select([self._control], [], [], WATCH_SECONDS if self._watched else None)[0]:
                     request = channel.receive(self._control)
-                    answer = self._end(request["end"]) if "end" in request else self._start(Start(**request))
+                    answer = self._end(request["end"]) if "end" in request else self._start(StartRequest(**request))
                     channel.send(self._control, answer)
                 if self._watched and time.monotonic() >= next_look:
                     self._enforce_limits()
@@ -74,7 +60,7 @@ class _Server:
             for pid in list(self._children):
                 self._end(pid)
 
-    def _start(self, start: Start) -> int:
+    def _start(self, start: StartRequest) -> int:
         _, (descriptor,), _, _ = socket.recv_fds(self._control, 1, 1)
         if (pid := os.fork()) == 0:
             self._control.close()
@@ -104,7 +90,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     control = socket.socket(fileno=int(sys.argv[1]))
     _preload()
-    installed = installed_files(project=Path(sys.argv[3])) if sys.platform == "linux" else Access()
+    installed = installed_files(project=Path(sys.argv[3])) if sys.platform == "linux" else FileAccess()
     gc.freeze()  # or each fork's first collection would copy every page of torch's objects
     _Server(control, installed).serve()
     shutil.rmtree(sys.argv[2], ignore_errors=True)  # the caller may have been killed
@@ -112,8 +98,19 @@ def main() -> None:
 
 
 def _preload() -> None:
-    for name in PRELOADED:
-        importlib.import_module(name)
+    """Imports what would otherwise cost a second or more in each fork.
+
+    torch.utils.cpp_extension must stay out: it starts CUDA, and a later fork could not use the GPU.
+    """
+    import torch._dynamo
+    import torch._inductor.config  # noqa: F401
+
+    import kernelkiln.evaluator.building.compilers
+    import kernelkiln.evaluator.building.dry_run
+    import kernelkiln.evaluator.emulation.workers
+    import kernelkiln.evaluator.inspection.inspector
+    import kernelkiln.evaluator.kernelbench.worker
+    import kernelkiln.evaluator.tuning.worker  # noqa: F401
     from kernelkiln.runtime import ToolchainError
     from kernelkiln.runtime.toolchain import find_toolchain
 
@@ -128,7 +125,7 @@ def _kill(pid: int) -> None:
             kill(pid, signal.SIGKILL)
 
 
-def _become_worker(connection: socket.socket, start: Start, installed: Access) -> NoReturn:
+def _become_worker(connection: socket.socket, start: StartRequest, installed: FileAccess) -> NoReturn:
     try:
         os.setsid()
         if sys.platform == "linux":
@@ -140,11 +137,11 @@ def _become_worker(connection: socket.socket, start: Start, installed: Access) -
         if start.confinement:
             confine(start.confinement, installed, start.folder.parent)
         channel.answer_to(connection)
-        worker = pkgutil.resolve_name(start.role)()
+        worker = pkgutil.resolve_name(start.factory)()
         methods = functools.cache(lambda name: validate_call(getattr(worker, name)))
         while True:
             request = channel.receive(connection)
-            channel.send(connection, _answer(methods, request["method"], request["arguments"]))
+            channel.send(connection, _answer(methods, **request))
     except EOFError:
         pass
     except BaseException:
@@ -153,17 +150,17 @@ def _become_worker(connection: socket.socket, start: Start, installed: Access) -
         os._exit(1)
 
 
-def _answer(methods: Callable[[str], Any], method: str, arguments: dict[str, Any]) -> dict[str, object]:
+def _answer(methods: Callable[[str], Any], method: str, args: list[Any], kwargs: dict[str, Any]) -> dict[str, object]:
     try:
-        return {"value": methods(method)(**arguments)}
-    except Refusal as refusal:
-        return {"refusal": [refusal.status, refusal.reason]}
+        return {"value": methods(method)(*args, **kwargs)}
+    except Fault as fault:
+        return {"fault": [fault.status, fault.reason, fault.code]}
     except SetupError as error:
-        return {"failure": str(error)}
+        return {"failure": [str(error), code_of(error)]}
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{method}, {Path(place.filename).name} line {place.lineno}"
-        return {"failure": f"The evaluator failed ({where}): {type(error).__name__}: {error}"}
+        return {"failure": [f"The evaluator failed ({where}): {type(error).__name__}: {error}", code_of(error)]}
 
 
 if __name__ == "__main__":

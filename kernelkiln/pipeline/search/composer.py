@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from kernelkiln.pipeline.search.drafts import Drafter
 from kernelkiln.pipeline.search.policies import POLICIES, Move
+from kernelkiln.pipeline.search.prompt_builder import Drafter
 from kernelkiln.pipeline.search.tree import Tree
 from kernelkiln.records import Attempt, Intent, Model, Prompt, Settings
 

@@ -53,7 +53,7 @@ def examples_in(run: Run) -> Iterator[Example]:
             yield Example(task=part.task, kernel=winner.kernel, speedup=winner.speedup, gpu=gpu)
 
 
-class Shelf:
+class SimilarKernels:
     """Holds other runs' winners, and looks among this run's tasks for their best so far."""
 
     def __init__(self, trees: Mapping[str, Tree], stored: Sequence[Example], gpu: str) -> None:

@@ -6,7 +6,7 @@ from kernelkiln.pipeline.search.nodes import Node, champion
 from kernelkiln.records import Attempt, Cubins, Kernel, Prompt, Score, Settings, Verdict
 from kernelkiln.records.fingerprint import fingerprint
 from kernelkiln.runs.run import TaskRun
-from kernelkiln.runs.store import Store
+from kernelkiln.runs.storage.store import Store
 
 # Whole attempts that are kept at hand: the one under way, its parent and the best.
 RECENT = 3

@@ -3,12 +3,14 @@
 from typing import Literal, NamedTuple
 
 from kernelkiln.records import Score
-from kernelkiln.runs.entries import Entry
+from kernelkiln.runs.attempt_summary import AttemptSummary
 from kernelkiln.runs.kernelbench.samples import claimed_speedup, is_above
-from kernelkiln.runs.tables import figure
+from kernelkiln.runs.views.tables import figure
 
-Kind = Literal["judge_refuses", "judge_accepts", "not_judged", "judge_not_faster", "judge_faster", "sizes_differ"]
-HEADINGS: dict[Kind, str] = {
+DifferenceKind = Literal[
+    "judge_refuses", "judge_accepts", "not_judged", "judge_not_faster", "judge_faster", "sizes_differ"
+]
+HEADINGS: dict[DifferenceKind, str] = {
     "judge_refuses": "Correct by KernelBench's rules, and refused by the judge",
     "judge_accepts": "Not correct by KernelBench's rules, and passed by the judge",
     "not_judged": "Correct by KernelBench's rules, on a task that the judge cannot use",
@@ -22,11 +24,11 @@ OTHER_MODE = " KernelBench runs the task in training mode, and the judge in eval
 
 
 class Difference(NamedTuple):
-    kind: Kind
+    kind: DifferenceKind
     reason: str
 
 
-def difference(entry: Entry, task_error: str | None) -> Difference | None:
+def difference(entry: AttemptSummary, task_error: str | None) -> Difference | None:
     """None where they agree, or where either has yet to speak."""
     if not (score := entry.kernelbench):
         return None
@@ -44,7 +46,7 @@ def difference(entry: Entry, task_error: str | None) -> Difference | None:
     return None
 
 
-def _of_speeds(entry: Entry) -> Kind | None:
+def _of_speeds(entry: AttemptSummary) -> DifferenceKind | None:
     claimed = claimed_speedup(entry)
     if (claimed > 1) != is_above(entry, 1):
         return "judge_not_faster" if claimed > 1 else "judge_faster"
@@ -52,7 +54,7 @@ def _of_speeds(entry: Entry) -> Kind | None:
     return "sizes_differ" if is_far else None
 
 
-def _why_speeds_differ(entry: Entry, score: Score, kind: Kind) -> str:
+def _why_speeds_differ(entry: AttemptSummary, score: Score, kind: DifferenceKind) -> str:
     if not score.speedup:
         return f"KernelBench's rules give it no speedup. {score.reason}"
     both = f"{figure(score.speedup, 'x')} there, and {figure(entry.speedup, 'x')} here."

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 from kernelkiln.records import Record
-from kernelkiln.runs.board import Board
-from kernelkiln.runs.entries import Entry
-from kernelkiln.runs.kernelbench.differences import HEADINGS, Kind, difference
+from kernelkiln.runs.attempt_summary import AttemptSummary
+from kernelkiln.runs.kernelbench.differences import HEADINGS, DifferenceKind, difference
 from kernelkiln.runs.kernelbench.samples import Sampled, claimed_speedup, is_above, is_correct
+from kernelkiln.runs.leaderboard import Leaderboard
 
 # KernelBench's own.
 THRESHOLDS = (0, 0.5, 0.8, 1, 1.5, 2)
@@ -42,12 +42,12 @@ class Level(Record):
         least = min((task.count for task in tasks if task.count), default=0) * are_independent
         firsts = [task.samples[task.first] for task in tasks if task.first in task.samples]
 
-        def within(holds: Callable[[Entry], bool]) -> dict[int, float]:
+        def within(holds: Callable[[AttemptSummary], bool]) -> dict[int, float]:
             counts = [(task.count, sum(map(holds, task.samples.values()))) for task in tasks]
             ks = (k for k in sorted({*USUAL_KS, least}) if 0 < k <= least)
             return {k: statistics.fmean(pass_at(k, *pair) for pair in counts) for k in ks}
 
-        def above(holds: Callable[[Entry, float], bool]) -> dict[str, float]:
+        def above(holds: Callable[[AttemptSummary, float], bool]) -> dict[str, float]:
             return {f"{p:g}": sum(holds(first, p) for first in firsts) / len(tasks) for p in THRESHOLDS}
 
         return cls(
@@ -68,7 +68,7 @@ class Differing(Record):
     sample: int
     attempt: int | None
     """None outside a run."""
-    kind: Kind
+    kind: DifferenceKind
     reason: str
 
 
@@ -112,7 +112,7 @@ class Figures(Record):
         )
 
 
-def figures_of(board: Board) -> Figures | None:
+def figures_of(board: Leaderboard) -> Figures | None:
     """None for a run without the protocol."""
     if not board.settings.protocol:
         return None

@@ -21,13 +21,13 @@ MAX_WORKLOAD_BYTES = 2**24
 MAX_TIMED = 16
 
 
-class _Axis(BaseModel):
+class _AxisDefinition(BaseModel):
     type: Literal["const", "var", "expr"]
     value: StrictInt | None = Field(default=None, ge=0)
     expression: str | None = None
 
 
-class _Tensor(BaseModel):
+class _TensorDefinition(BaseModel):
     shape: list[str | StrictInt] | None
     dtype: str
 
@@ -35,9 +35,9 @@ class _Tensor(BaseModel):
 class _Definition(BaseModel):
     name: str = ""
     description: str | None = None
-    axes: dict[str, _Axis]
-    inputs: dict[str, _Tensor]
-    outputs: dict[str, _Tensor]
+    axes: dict[str, _AxisDefinition]
+    inputs: dict[str, _TensorDefinition]
+    outputs: dict[str, _TensorDefinition]
     reference: str
     constraints: list[str] | None = None
     custom_inputs_entrypoint: str | None = None

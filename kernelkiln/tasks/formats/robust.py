@@ -16,16 +16,16 @@ TASK_FILE, CONFIG_FILE, KERNEL_FILE = "func_forward.py", "config_forward.json", 
 BACKWARD_FILE, BACKWARD_CONFIG_FILE, BACKWARD_KERNEL_FILE = "func_backward.py", "config_backward.json", "backward.cu"
 BACKWARD_CLASS = "AutogradFunction"
 
-Settings = dict[str, Size]
+KeywordArguments = dict[str, Size]
 
 
 class _Config(BaseModel):
-    single_input_configs: list[Settings] = []
-    single_init_configs: list[Settings] = []
-    single_shared_configs: list[Settings] = []
-    multi_input_configs: list[Settings] = []
-    multi_init_configs: list[Settings] = []
-    multi_shared_configs: list[Settings] = []
+    single_input_configs: list[KeywordArguments] = []
+    single_init_configs: list[KeywordArguments] = []
+    single_shared_configs: list[KeywordArguments] = []
+    multi_input_configs: list[KeywordArguments] = []
+    multi_init_configs: list[KeywordArguments] = []
+    multi_shared_configs: list[KeywordArguments] = []
 
 
 def read(file: Path, name: str) -> Task:
@@ -93,7 +93,9 @@ def _parameters(tree: ast.Module, name: str, file: Path) -> dict[str, str | None
 def _combinations(
     config: _Config, kind: str, takes: dict[str, dict[str, str | None]], file: Path
 ) -> list[dict[tuple[str, str], Size]]:
-    lists: list[list[Settings]] = [getattr(config, f"{kind}_{part}_configs") or [{}] for part in (*takes, "shared")]
+    lists: list[list[KeywordArguments]] = [
+        getattr(config, f"{kind}_{part}_configs") or [{}] for part in (*takes, "shared")
+    ]
     if math.prod(map(len, lists)) > MAX_SHAPES:
         raise InputError(f"{file}: its {kind} settings make more than the limit of {MAX_SHAPES} shapes.")
     combinations = []

@@ -7,7 +7,7 @@ from samples import TILE_RUN
 from staged_runs import WORDS, refused, staged, wordy_run
 
 from kernelkiln import open_run
-from kernelkiln.runs.terminal import plain
+from kernelkiln.runs.views.terminal import plain
 
 pytestmark = pytest.mark.browser
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.browser
 
 HOLDS_THE_RUN = """
 import sys, pathlib
-from kernelkiln.runs.store import write_run
+from kernelkiln.runs.storage.store import write_run
 with write_run(pathlib.Path(sys.argv[1])):
     print(flush=True)
     sys.stdin.read()

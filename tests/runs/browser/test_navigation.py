@@ -6,7 +6,7 @@ from staged_runs import mixed_run
 
 from kernelkiln import open_run
 from kernelkiln.cli import show
-from kernelkiln.runs.web import page as page_file
+from kernelkiln.runs.views.web import page as page_file
 
 pytestmark = pytest.mark.browser
 

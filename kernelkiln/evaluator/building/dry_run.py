@@ -1,0 +1,170 @@
+"""The worker that builds a kernel by a dry run of its launcher, on tensors without storage."""
+
+import contextlib
+import itertools
+import traceback
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from kernelkiln.evaluator import backward, loading
+from kernelkiln.evaluator.building import triton_kernels
+from kernelkiln.evaluator.building.fake_cuda import META, FakeCudaTensors, answer_for, needs_real_gpu
+from kernelkiln.evaluator.building.forms import LoadedKernel, uses_triton
+from kernelkiln.evaluator.building.interfaces import WantedKernel
+from kernelkiln.evaluator.correctness import weights
+from kernelkiln.evaluator.correctness.rules import at_shape, launches_a_kernel
+from kernelkiln.evaluator.faults import Fault, blame, users_frames
+from kernelkiln.evaluator.tuning.knob_recorder import load_with
+from kernelkiln.evaluator.tuning.launcher import Setting
+from kernelkiln.evaluator.tuning.space import Knob, nearest_first
+from kernelkiln.records import Case, Gpu, Kernel, Task
+from kernelkiln.runtime import DeviceFacts, LaunchError
+from kernelkiln.runtime.arguments import convert
+from kernelkiln.runtime.compiler import compile_kernel
+from kernelkiln.runtime.kernels import replace_backend
+from kernelkiln.runtime.launch import Launch
+from kernelkiln.runtime.sources import Source
+
+# At one shape. Settings that change only a grid ask for no new kernel, and could go on for long.
+MAX_FOLLOWED_SETTINGS = 100
+
+
+@dataclass(frozen=True)
+class _Recorded:
+    launch: Launch
+    shape: str
+    frames: str
+
+
+class _Recorder:
+    """A backend that only takes notes, so that the launcher and the compiler have separate time limits."""
+
+    def __init__(self, facts: DeviceFacts) -> None:
+        self.facts, self.shape, self.launches = facts, "", 0
+        self.recorded: list[_Recorded] = []
+
+    def device_facts(self) -> DeviceFacts:
+        return self.facts
+
+    def launch(self, launch: Launch) -> None:
+        self.recorded.append(_Recorded(launch, self.shape, users_frames(traceback.extract_stack())))
+        self.count(0 not in launch.grid)
+
+    def count(self, launched: bool = True) -> None:
+        self.launches += launched
+
+    def blocks_per_sm(self, source: Source, kernel: str, threads: int, shared_bytes: int) -> int:
+        return 1  # only a driver knows; one is true of every kernel that can launch at all
+
+
+class _CallsExtension(BaseException):
+    """No Exception, so that a launcher's own `except` does not take it for a failure."""
+
+
+class _Unloaded:
+    """In place of an extension, whose C++ would need real tensors."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self._call
+
+    def _call(self, *_: object, **__: object) -> NoReturn:
+        raise _CallsExtension
+
+
+class DryRunWorker:
+    _recorder: _Recorder
+    _loaded: LoadedKernel
+    _required: list[_Recorded]
+    _has_extension = False
+
+    def dry_run(
+        self, task: Task, required: list[Case], optional: list[Case], kernel: Kernel, gpu: Gpu, shelf: Path | None
+    ) -> str | None:
+        """Runs the launcher at each shape. Gives the reason, if it cannot be followed without a GPU."""
+        answer_for(gpu)
+        FakeCudaTensors(META).hold()
+        self._recorder = _Recorder(DeviceFacts(**gpu.model_dump()))
+        self._required = self._recorder.recorded
+        self._loaded = LoadedKernel(kernel, open_library=self._unloaded)
+        replace_backend(self._recorder)
+        try:
+            with blame("crashed"), torch.no_grad():
+                if uses_triton(kernel):
+                    triton_kernels.compile_only(gpu, self._recorder.count)
+                self._loaded.load(loading.load_task(task, required[0].shape, META), shelf)
+            for case in required:
+                self._follow(task, case)
+        except _CallsExtension:
+            return None
+        except Fault as fault:
+            if self._loaded.failed_build:
+                raise self._loaded.failed_build from None
+            # An extension that was not loaded has not registered its operators either.
+            if fault.status == "crashed" and (self._has_extension or needs_real_gpu(fault.error)):
+                return fault.reason
+            raise
+        self._required = list(self._recorder.recorded)
+        for case in optional:
+            with contextlib.suppress(Fault, _CallsExtension):
+                self._follow(task, case)
+        return None
+
+    def try_settings(self, task: Task, case: Case, allowance: int) -> None:
+        """Follows it under other settings, until they have asked for `allowance` more kernels.
+
+        At a shape that is not timed, only those can differ that are the same at every shape.
+        """
+
+        def knobs_under(setting: Setting) -> list[Knob]:
+            with contextlib.suppress(Fault), blame("crashed"):
+                noting = load_with(self._loaded, loading.load_task(task, case.shape, META), setting)
+                self._follow(task, case)
+                return [knob for knob in noting.knobs() if case.shape in task.timed_shapes or not knob.by_shape]
+            return []
+
+        most = len(self.wanted()) + allowance
+        for _ in itertools.islice(nearest_first(knobs_under), MAX_FOLLOWED_SETTINGS):
+            if len(self.wanted()) >= most:
+                break
+
+    def wanted(self) -> list[WantedKernel]:
+        unique = dict.fromkeys((noted.launch.source, noted.launch.kernel) for noted in self._recorder.recorded)
+        return [WantedKernel(function=function, source=astuple(source)) for source, function in unique]
+
+    def check_launches(self) -> None:
+        """Compiles each launch that the dry run saw, and checks it against the kernel's signature."""
+        facts = self._recorder.facts
+        for noted in self._required:
+            launch = noted.launch
+            with blame("crashed"):
+                binary = compile_kernel(launch.source, launch.kernel, facts.arch)
+            with at_shape(noted.shape):
+                try:
+                    launch.check_limits(facts)
+                    convert(launch.kernel, binary.parameters, launch.arguments)
+                except LaunchError as error:
+                    raise Fault("crashed", f"LaunchError: {error}{noted.frames}") from None
+
+    def _follow(self, task: Task, case: Case) -> None:
+        self._recorder.shape, kernel, wanted = case.name, self._loaded.kernel, case.facts.backward
+        if not kernel.works_at(case.shape):
+            return
+        with at_shape(case.name), blame("crashed"), torch.no_grad():
+            module = loading.load_task(task, case.shape, META)
+            model: Any = loading.construct(self._loaded.model_class(module), module, task, META)
+            weights.prepare(model)
+            model = backward.own_backward(model, kernel, wanted) if wanted else model
+            before = self._recorder.launches
+            returned = model(*loading.arguments(case.facts, lambda _, tensor: loading.allocate(tensor, META)))
+            if self._recorder.launches == before and self._has_extension:
+                raise _CallsExtension  # through torch.ops perhaps, or at another shape
+            launches_a_kernel(self._recorder.launches - before, case.shape.backward)
+            if not (wanted and kernel.backward == "autograd"):  # whose weights are matched only by their values
+                loading.outputs_match_the_task(returned, case.facts, kernel.form != "native")
+
+    def _unloaded(self, *_: object) -> _Unloaded:
+        self._has_extension = True
+        return _Unloaded()

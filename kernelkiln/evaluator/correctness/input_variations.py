@@ -1,0 +1,115 @@
+"""The kinds of input that a kernel is checked on, each derived from the task's own."""
+
+from typing import TYPE_CHECKING, Literal
+
+from kernelkiln.records import Domain, Record, ShapeFacts, Task
+
+if TYPE_CHECKING:
+    import torch
+
+# exp overflows float32 above 88.7, so these expose a missing shift by the maximum, or one that starts at 0.
+LARGE_FACTOR = 100
+FAR_SHIFT = 1000
+TINY_FACTOR = 1e-3
+# Past this many inputs, the rest are varied only together.
+MAX_VARIED_ALONE = 4
+
+ARITHMETIC = {
+    "signed": "with random signs",
+    "large": f"scaled by {LARGE_FACTOR}",
+    "tiny": f"scaled by {TINY_FACTOR}",
+    "shifted": f"shifted by {FAR_SHIFT}",
+    "negative": f"shifted by -{FAR_SHIFT}",
+}
+INTEGER_ENDS = {
+    "both_ends": "with integers at both ends of their ranges",
+    "lowest": "with all integers at their lowest",
+    "highest": "with all integers at their highest",
+}
+ZEROS = {"zero_rows": "with rows and columns of zeros", "zeros": "that are all zero"}
+NON_FINITE = {"masked": "masked with -inf", "nan": "with NaN", "inf": "with +inf"}
+CHANGES = ARITHMETIC | INTEGER_ENDS | ZEROS | NON_FINITE
+
+LEFT_OUT: dict[Domain, tuple[str, ...]] = {
+    "real": (),
+    "finite": tuple(NON_FINITE),
+    "positive": ("signed", "negative", "masked"),
+    "finite_positive": ("signed", "negative", *NON_FINITE),
+    "as_given": tuple(CHANGES),
+}
+
+SpecialPosition = Literal["start", "end", "inside", "row"]
+"""Where non-finite values go along a row, which is the last dimension."""
+PLACES: dict[SpecialPosition, str] = {
+    "start": "at the start of a row",
+    "end": "at the end of a row",
+    "inside": "inside a row",
+    "row": "in a whole row",
+}
+
+
+class Variation(Record):
+    change: str | None = None
+    inputs: tuple[str, ...] = ()
+    together: bool = True
+    place: SpecialPosition | None = None
+    """None for every place at once, in different rows."""
+
+    @property
+    def is_special(self) -> bool:
+        """On such inputs the reference need not be finite, and PyTorch may leave some results unspecified."""
+        return self.change is not None and self.change not in ARITHMETIC
+
+    def __str__(self) -> str:
+        if self.change is None:
+            return "on the task's own inputs"
+        words = f"on {'inputs' if self.together else ', '.join(self.inputs)} {CHANGES[self.change]}"
+        return f"{words} {PLACES[self.place]}" if self.place else words
+
+
+OWN = Variation()
+
+
+def variations(task: Task, facts: ShapeFacts) -> list[Variation]:
+    """The task's own inputs first, and special values last."""
+    dtypes = {given.name: given.tensor.dtype for given in facts.drawn_inputs if given.tensor}
+    floating = [name for name, dtype in dtypes.items() if "float" in dtype]
+
+    def allowed(change: str) -> tuple[str, ...]:
+        return tuple(name for name in floating if change not in LEFT_OUT[task.domains.get(name, "real")])
+
+    def of(change: str, names: tuple[str, ...]) -> list[Variation]:
+        return [Variation(change=change, inputs=names, together=len(names) == len(floating))] if names else []
+
+    found = [OWN]
+    for change in ARITHMETIC:
+        found += of(change, names := allowed(change))
+        if len(names) > 1:
+            found += [Variation(change=change, inputs=(name,), together=False) for name in names[:MAX_VARIED_ALONE]]
+    # The draws in get_inputs cannot be told apart, so one integer input that must stay as it is keeps them all.
+    if all(task.domains.get(name) != "as_given" for name in dtypes if name not in floating):
+        found += [Variation(change=change) for change in INTEGER_ENDS]
+    for change in ZEROS:
+        found += of(change, allowed(change))
+    for change in NON_FINITE:  # one input at a time, since a NaN in one would hide what becomes of another's
+        # Most float8 types have no infinity.
+        names = tuple(name for name in allowed(change) if change == "nan" or "float8" not in dtypes[name])
+        groups = filter(None, (*((name,) for name in names[:MAX_VARIED_ALONE]), names[MAX_VARIED_ALONE:]))
+        found += [Variation(change=change, inputs=group, together=False) for group in groups]
+    return found
+
+
+def vary(tensor: "torch.Tensor", change: str | None) -> "torch.Tensor":
+    """Applies one of the ARITHMETIC changes."""
+    match change:
+        case "signed":
+            return tensor * (tensor.new_empty(tensor.shape).bernoulli_() * 2 - 1)
+        case "large":
+            return tensor * LARGE_FACTOR
+        case "tiny":
+            return tensor * TINY_FACTOR
+        case "shifted":
+            return tensor + FAR_SHIFT
+        case "negative":
+            return tensor - FAR_SHIFT
+    return tensor

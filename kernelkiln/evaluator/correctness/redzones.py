@@ -1,0 +1,146 @@
+"""Gives each tensor that a checked call makes a fence on both sides, and poisons those left uninitialised."""
+
+import ctypes
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kernelkiln.evaluator.faults import Fault
+
+# A multiple of the allocator's alignment, and longer than the stride of most overruns.
+REDZONE_BYTES = 2**14
+REDZONE = 0xA5
+# NaN in every floating-point type, and none that arithmetic makes.
+POISON = 0xFF
+# As an integer, all ones is a common answer.
+INTEGER_POISON = 0x7F
+UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_fenced_on_cpu: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, as integers."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.view(INTEGERS[real.dtype.itemsize])
+
+
+def is_poison(tensor: torch.Tensor) -> torch.Tensor:
+    return bits(tensor) == _pattern(tensor)
+
+
+def poison(tensor: torch.Tensor) -> None:
+    bits(tensor).copy_(_pattern(tensor))
+
+
+def allocation_of(tensor: torch.Tensor) -> range:
+    """The addresses of a CPU tensor's storage, less its fences if it has them."""
+    start, size = (storage := tensor.untyped_storage()).data_ptr(), storage.nbytes()
+    redzone = bytes([REDZONE]) * REDZONE_BYTES
+    sides = (start, start + size - REDZONE_BYTES)
+    # The bytes alone do not tell, since an uninitialised tensor can lie where fenced ones did.
+    is_fenced = storage in _fenced_on_cpu and all(ctypes.string_at(side, REDZONE_BYTES) == redzone for side in sides)
+    return range(start + REDZONE_BYTES, start + size - REDZONE_BYTES) if is_fenced else range(start, start + size)
+
+
+def _pattern(tensor: torch.Tensor) -> torch.Tensor:
+    pattern = torch.full([tensor.dtype.itemsize], _poison_for(tensor), dtype=torch.uint8, device=tensor.device)
+    return pattern.view(INTEGERS[tensor.dtype.itemsize])[0]
+
+
+def _poison_for(tensor: torch.Tensor) -> int:
+    return POISON if tensor.is_floating_point() or tensor.is_complex() else INTEGER_POISON
+
+
+@dataclass(frozen=True)
+class _GuardedTensor:
+    buffer: torch.Tensor
+    tensor: torch.Tensor
+    size: int
+
+
+class RedZones(TorchDispatchMode):
+    """It sees the allocations of C++ extensions too, since they go through torch's dispatcher.
+
+    Fenced tensors live until the call ends. A deep network's would not all fit, so those past `max_bytes` go without.
+    `after_each` is called after each tensor is made.
+    """
+
+    def __init__(self, device: torch.device, max_bytes: int, after_each: Callable[[], None] | None = None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._device, self._fenced, self._room = device, list[_GuardedTensor](), max_bytes
+        self._after_each = after_each
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func.namespace != "aten":
+            return self._enter_operator(func, args, kwargs or {})
+        result = func(*args, **(kwargs or {}))
+        if any(returned.alias_info for returned in func._schema.returns):
+            return result
+        given = {_address(value) for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)}
+        is_blank = func.overloadpacket.__name__ in UNINITIALISED
+        result = tree_map_only(
+            torch.Tensor, lambda made: made if _address(made) in given else self._redzone(made, is_blank), result
+        )
+        if self._after_each:
+            self._after_each()
+        return result
+
+    def _redzone(self, tensor: torch.Tensor, is_blank: bool) -> torch.Tensor:
+        """A fenced copy of a new tensor, or with `is_blank` a poisoned one like it."""
+        if not _address(tensor) or tensor.device != self._device or tensor.is_quantized or tensor.requires_grad:
+            return tensor
+        size = tensor.untyped_storage().nbytes()
+        if (size > self._room and not is_blank) or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return tensor
+        buffer = torch.full([size + 2 * REDZONE_BYTES], REDZONE, dtype=torch.uint8, device=self._device)
+        if buffer.is_cpu:
+            _fenced_on_cpu.add(buffer.untyped_storage())
+        inside = buffer[REDZONE_BYTES : REDZONE_BYTES + size]
+        if is_blank:
+            inside.fill_(_poison_for(tensor))
+        else:
+            inside.copy_(buffer.new_empty(0).set_(tensor.untyped_storage()))
+        offset = REDZONE_BYTES // tensor.dtype.itemsize + tensor.storage_offset()
+        moved = tensor.new_empty(0).set_(buffer.untyped_storage(), offset, tensor.shape, tensor.stride())
+        if size <= self._room:
+            self._room -= size
+            self._fenced.append(_GuardedTensor(buffer, moved, moved.nbytes))
+        return moved
+
+    def stays_inside_its_tensors(self) -> None:
+        """A tensor that was resized has outgrown its fence by right."""
+        fenced = [found for found in self._fenced if found.tensor.nbytes == found.size]
+        self._fenced = []
+        if not fenced:
+            return
+        sides = [side for found in fenced for side in (found.buffer[:REDZONE_BYTES], found.buffer[-REDZONE_BYTES:])]
+        broken = (torch.stack(sides) != REDZONE).nonzero()
+        if len(broken):
+            side = int(broken[0, 0])
+            tensor, places = fenced[side // 2].tensor, broken[broken[:, 0] == side, 1]
+            reach = int(places.max()) + 1 if side % 2 else REDZONE_BYTES - int(places.min())
+            where = "past the end" if side % 2 else "before the start"
+            kind = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+            raise Fault("incorrect", f"It wrote out of bounds, up to {reach} bytes {where} of a {kind} that it made.")
+
+    def _enter_operator(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A mode is off inside the operators that it sees, but a kernel's own operator allocates there."""
+        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+        if not any(tensor.device == self._device for tensor in tensors):
+            return func(*args, **kwargs)
+        backend = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, self._device.type.upper()))
+        with self:
+            return func.redispatch(backend, *args, **kwargs)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided and not tensor.is_nested else 0

@@ -1,1 +1,0 @@
-"""Says in words what holds a kernel back."""

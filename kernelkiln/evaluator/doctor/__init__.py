@@ -1,0 +1,1 @@
+"""The checks of this machine that `kernelkiln doctor` prints."""

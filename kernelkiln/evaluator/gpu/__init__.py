@@ -1,0 +1,1 @@
+"""Access to the GPU from a worker: its memory, CUDA graphs, TF32 switches and peak rates."""

@@ -1,0 +1,75 @@
+"""Lays out the one buffer that the referee shares with a contestant: inputs, weights and outputs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kernelkiln.evaluator import loading
+from kernelkiln.records import ShapeFacts, TaskFacts, TensorFacts
+from kernelkiln.records.verdicts import ALLOCATOR_BYTES
+
+# A buffer that ends part-way through a GPU page is slow to read from the process that imports it:
+# on an H200, kernels and baselines took up to a third longer, each by its own amount.
+PAGE_BYTES = 2**21
+# On each side of an input. Repeated, the pattern is NaN in every floating-point type, so a stray read shows too.
+REDZONE_BYTES, REDZONE = 2**14, 0x7FFE
+
+BufferSlicer = Callable[[int, int], torch.Tensor]
+"""Gives the bytes at an offset and length, as a tensor with a storage of its own."""
+
+
+def buffer_bytes(facts: TaskFacts) -> int:
+    def needed(shape: ShapeFacts) -> int:
+        redzones = sum(2 * REDZONE_BYTES + _alignment(given.tensor) for given in shape.inputs if given.tensor)
+        tensors = len(shape.inputs) + len(shape.state) + len(shape.outputs) + 2 * len(shape.writes)
+        return shape.bytes_held + redzones + ALLOCATOR_BYTES * tensors
+
+    shapes = (*facts.shapes.values(), *(case.facts for case in (*facts.in_range, *facts.neighbours)))
+    return _round_up(max(map(needed, shapes)), PAGE_BYTES)
+
+
+def _alignment(facts: TensorFacts) -> int:
+    """As torch's allocator places it, since how two inputs share the memory's channels affects the time."""
+    return PAGE_BYTES if facts.size_bytes >= PAGE_BYTES else ALLOCATOR_BYTES
+
+
+def _round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+class SharedBuffer:
+    def __init__(self, facts: ShapeFacts, window: BufferSlicer, device: torch.device) -> None:
+        self._window, self._device, self._offset = window, device, 0
+        self._redzones: dict[str, list[torch.Tensor]] = {}
+        self.inputs: list[Any] = loading.arguments(facts, self._place_input)
+        self.state = {name: self._place(tensor) for name, tensor in (facts.state | facts.updated_state).items()}
+        """As it is before a call."""
+        self.updated_state = {name: self._place(tensor) for name, tensor in facts.updated_state.items()}
+        self.outputs = [self._place(tensor) for tensor in facts.outputs]
+        written = (value for given, value in zip(facts.inputs, self.inputs, strict=True) if given.name in facts.writes)
+        self.results: list[torch.Tensor] = [*self.outputs, *written, *self.updated_state.values()]
+
+    def raise_redzones(self) -> None:
+        for sides in self._redzones.values():
+            for side in sides:
+                side.fill_(REDZONE)
+
+    def input_with_broken_redzone(self) -> str | None:
+        return next((name for name, sides in self._redzones.items() if (torch.cat(sides) != REDZONE).any()), None)
+
+    def _place_input(self, name: str, facts: TensorFacts) -> torch.Tensor:
+        self._offset = _round_up(self._offset + REDZONE_BYTES, _alignment(facts))
+        before = self._window(self._offset - REDZONE_BYTES, REDZONE_BYTES)
+        end = self._offset + _round_up(facts.size_bytes, 2)
+        tensor = self._place(facts)
+        self._offset += REDZONE_BYTES
+        self._redzones[name] = [side.view(torch.int16) for side in (before, self._window(end, REDZONE_BYTES))]
+        return tensor
+
+    def _place(self, facts: TensorFacts) -> torch.Tensor:
+        if not facts.size_bytes:
+            return loading.allocate(facts, self._device)
+        content = self._window(self._offset, facts.size_bytes)
+        self._offset += _round_up(facts.size_bytes, ALLOCATOR_BYTES)
+        return content.view(getattr(torch, facts.dtype)).as_strided(facts.shape, facts.strides)

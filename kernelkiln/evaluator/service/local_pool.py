@@ -1,0 +1,108 @@
+"""The pool of this machine: one evaluator and one thread for each GPU, so each does one job at a time."""
+
+import contextlib
+import queue
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from kernelkiln.errors import SetupError
+from kernelkiln.evaluator.evaluator import Evaluator
+from kernelkiln.evaluator.faults import MachineFault
+from kernelkiln.evaluator.service import Machine
+from kernelkiln.evaluator.service.devices import DeviceSelection
+from kernelkiln.evaluator.service.environment_match import choose_environment, machine_of
+from kernelkiln.evaluator.service.executor import perform
+from kernelkiln.evaluator.service.jobs import Evaluate, Job, JobFailed, JobResult, Prepare, Rescore
+from kernelkiln.records import Environment, Gpu
+
+# A GPU that is short of memory, or failing, leaves the queue to the others for this long.
+REST_SECONDS = 60
+
+
+class LocalPool:
+    """`target` is what to build for without a GPU. Of unlike GPUs, those of the `preferred` environment are used."""
+
+    def __init__(
+        self, choice: DeviceSelection, target: Gpu, deadline: float, preferred: Environment | None = None
+    ) -> None:
+        self._queue: queue.SimpleQueue[tuple[Job, Future[JobResult]] | None] = queue.SimpleQueue()
+        self._closed = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._exits: dict[Evaluator, contextlib.ExitStack] = {}
+        try:
+            for device in choice.devices:
+                stack = contextlib.ExitStack()
+                self._exits[stack.enter_context(Evaluator(target, deadline, device=device))] = stack
+            evaluators = self._alike(preferred)
+            self._first = evaluators[0]
+            self.machine = self._describe(choice, len(evaluators))
+        except BaseException:
+            self.close()
+            raise
+        for evaluator in evaluators:
+            evaluator.builds = self._first.builds
+            self._threads.append(threading.Thread(target=self._work, args=(evaluator,), daemon=True))
+            self._threads[-1].start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def submit(self, job: Job) -> "Future[JobResult]":
+        """A kernel gets its turn on a GPU only once it is built."""
+        future: Future[JobResult] = Future()
+        if not isinstance(job, Prepare):
+            self._first.builds.shelf.put(job.cubins)
+        if isinstance(job, Evaluate | Rescore):
+            build = self._first.builds.start(job.task, job.facts, job.kernel, job.timeout)
+            build.add_done_callback(lambda _: self._queue.put((job, future)))
+        else:
+            self._queue.put((job, future))
+        return future
+
+    def close(self) -> None:
+        """Jobs that are under way are broken off. The builds' owner goes first, or the others would wait for them."""
+        self._closed.set()
+        for stack in self._exits.values():
+            stack.close()
+        for _ in self._threads:
+            self._queue.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self, evaluator: Evaluator) -> None:
+        while (taken := self._queue.get()) and not self._closed.is_set():
+            job, future = taken
+            try:
+                future.set_result(result := perform(evaluator, job))
+            except Exception as error:
+                future.set_exception(error)
+                continue
+            if isinstance(result, JobFailed) and result.is_of_the_gpu and self._threads[1:]:
+                self._closed.wait(REST_SECONDS)
+
+    def _alike(self, preferred: Environment | None) -> list[Evaluator]:
+        threads = ThreadPoolExecutor(len(self._exits))
+        asked = {found: threads.submit(getattr, found, "environment") for found in self._exits}
+        threads.shutdown(wait=False)  # or Ctrl-C would wait for them
+        if not (started := [found for found, future in asked.items() if not future.exception()]):
+            error = next(iter(asked.values())).exception()
+            if isinstance(error, MachineFault) and error.code == "out_of_memory":
+                raise SetupError("Another process holds all of the GPU's memory. See nvidia-smi, and --devices.")
+            raise error or AssertionError
+        chosen = choose_environment([found.environment for found in started], preferred)
+        alike = [found for found in started if found.environment == chosen]
+        for other in [found for found in self._exits if found not in alike]:
+            self._exits.pop(other).close()
+        return alike
+
+    def _describe(self, choice: DeviceSelection, slots: int) -> Machine:
+        first, notes = machine_of(self._first), list(choice.notes)
+        if left_out := len(choice.devices) - slots:
+            notes.append(f"{left_out} of the GPUs did not start, or are unlike the {first.gpu.name}, and are left out.")
+        if slots > 1:
+            notes.append(f"Working on {slots} GPUs.")
+        return first.model_copy(update={"slots": slots, "notes": (*(notes if first.environment else ()), *first.notes)})

@@ -1,0 +1,1 @@
+"""Runs a kernel under compute-sanitizer or Nsight Compute."""

@@ -1,0 +1,63 @@
+"""What a replay is to run, and how a tool is started around it."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelkiln.evaluator.building.extensions import ExtensionBuild
+from kernelkiln.evaluator.confinement import sandbox
+from kernelkiln.evaluator.workers.calls import Api
+from kernelkiln.evaluator.workers.client import ForkServer, Worker
+from kernelkiln.records import Gradients, Kernel, Record, Shape, Task
+
+JOB_FILE, STARTED_FILE, FINISHED_FILE, OUTPUT_FILE = "job.json", "started", "finished", "output.txt"
+SANDBOX_FILE = "sandbox.json"
+# A profiled replay launches it before each shape, and once before the kernel's code loads.
+MARKER = "kernelkiln_next_shape"
+MAX_OUTPUT_BYTES = 2**20
+
+
+class ReplayJob(Record):
+    task: Task
+    shapes: tuple[Shape, ...]
+    kernel: Kernel
+    symbols: tuple[str, ...]
+    extensions: dict[str, ExtensionBuild]
+    prebuilt: Path
+    profiled: bool = False
+    gradients: dict[str, Gradients] = {}
+    """By the names of the backward shapes."""
+
+
+class ToolRun(NamedTuple):
+    output: str
+    timed_out: bool
+    started: bool
+    shapes_finished: int
+
+
+def start_watcher(server: ForkServer, factory: Callable[[], Api], task: Task) -> Worker[Api]:
+    """The replay itself gives up what only the tool needs, before the kernel loads."""
+    return server.start_confined(
+        factory, task, writable_at_first=[sandbox.SHARED_MEMORY, Path("/proc")], hosts_tool=True
+    )
+
+
+def watch(tool: Sequence[str], job: ReplayJob, seconds: float, variables: Mapping[str, str]) -> ToolRun:
+    """In a worker's scratch folder."""
+    Path(JOB_FILE).write_text(job.model_dump_json(), encoding="utf-8")
+    assert sandbox.current
+    Path(SANDBOX_FILE).write_text(sandbox.current.model_dump_json(), encoding="utf-8")
+    command = [*tool, sys.executable, "-m", "kernelkiln.evaluator.tools.replay"]
+    timed_out = False
+    with Path(OUTPUT_FILE).open("w+b") as output:
+        try:
+            subprocess.run(command, stdout=output, stderr=output, timeout=seconds, env={**os.environ, **variables})
+        except subprocess.TimeoutExpired:
+            timed_out = True
+        text = os.pread(output.fileno(), MAX_OUTPUT_BYTES, 0).decode(errors="replace")
+    finished = Path(FINISHED_FILE).stat().st_size if Path(FINISHED_FILE).exists() else 0
+    return ToolRun(text, timed_out, Path(STARTED_FILE).exists(), finished)

@@ -1,0 +1,70 @@
+"""Calls a worker that runs a kernel's code. Whatever then goes wrong in it is the kernel's fault."""
+
+import time
+from collections.abc import Callable
+from typing import Any, Generic
+
+from kernelkiln.evaluator.building.extensions import Extension, ExtensionBuild
+from kernelkiln.evaluator.faults import Fault
+from kernelkiln.evaluator.workers.calls import Api, RemoteCall, proxy
+from kernelkiln.evaluator.workers.client import Worker, WorkerFailed, WorkerLost
+
+BUILD_SECONDS = 600
+
+BuildExtension = Callable[[Extension], ExtensionBuild]
+
+
+class UntrustedWorker(Generic[Api]):
+    """All its calls share one time limit, and builds have another. The worker may ask for `build_extension`."""
+
+    def __init__(self, worker: Worker[Api], seconds: float, build_extension: BuildExtension | None = None) -> None:
+        self._worker, self._build_extension = worker, build_extension
+        self._limits = {"finish": seconds, "build": BUILD_SECONDS}
+        self._left = dict(self._limits)
+        self.factory = worker.factory
+        self.api = proxy(worker.factory, self.send)
+
+    @property
+    def ended(self) -> bool:
+        return self._worker.ended
+
+    def end(self) -> None:
+        self._worker.end()
+
+    def allow(self, seconds: float) -> None:
+        """Restarts the time limit on running, with a new length."""
+        self._limits["finish"] = self._left["finish"] = seconds
+
+    def send(self, call: RemoteCall) -> Any:
+        message: object = call.message
+        clock = "finish"
+        try:
+            while "asks" in (answer := self._timed(clock, self._worker.exchange, message, self._left[clock])):
+                if answer["asks"] == "extension" and self._build_extension:
+                    extension = self._worker.read(answer, Extension, "content")
+                    message = self._timed("build", self._build_extension, extension)
+                else:
+                    message, clock = None, "build" if answer.get("content") else "finish"
+            return self._worker.read(answer, call.returns)
+        except WorkerLost as lost:
+            if lost.status == "timeout":
+                raise self._timeout(clock) from None
+            raise Fault(lost.status, f"Its process {lost.how}", lost.code) from None
+        except WorkerFailed as failure:
+            raise Fault("crashed", str(failure), failure.code) from None
+        except Fault as fault:
+            if fault.status == "bad_task":
+                raise fault.but(status="crashed") from None
+            raise
+
+    def _timed(self, clock: str, step: Callable[..., Any], *arguments: object) -> Any:
+        if self._left[clock] <= 0:
+            raise self._timeout(clock)
+        began = time.monotonic()
+        try:
+            return step(*arguments)
+        finally:
+            self._left[clock] -= time.monotonic() - began
+
+    def _timeout(self, clock: str) -> Fault:
+        return Fault("timeout", f"It did not {clock} within {self._limits[clock]:g} s.")

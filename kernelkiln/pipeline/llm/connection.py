@@ -1,0 +1,165 @@
+"""HTTP to one endpoint: TCP keepalive, limits on time and size, and no redirect to another server."""
+
+import contextlib
+import itertools
+import json
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import httpx2
+
+from kernelkiln.errors import SetupError
+from kernelkiln.pipeline.llm.partial import SIZE_LIMIT, TIME_LIMIT, OverLimit
+
+CONNECT_SECONDS = 10
+# Probes start after a minute of silence, since some NATs forget a connection after four. Six lost ones end it.
+# macOS calls the first option TCP_KEEPALIVE.
+KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 20, "TCP_KEEPCNT": 6}
+# Of a whole body, or of one event of a stream. It holds the largest reply, with JSON's escapes.
+MAX_BODY_BYTES = 32 * 2**20
+MAX_REDIRECTS = 3
+# After any other redirect the request would go on without its body.
+REPEATING_REDIRECTS = (307, 308)
+EVENT_STREAM = "text/event-stream"
+
+
+class Answer:
+    """A server's answer, while it arrives."""
+
+    def __init__(self, response: httpx2.Response, chunks: Iterator[bytes]) -> None:
+        self.status, self.headers, self._request = response.status_code, response.headers, response.request
+        # Some servers keep a connection open with blank lines before their JSON.
+        self._first = next((chunk.lstrip() for chunk in chunks if chunk.strip()), b"")
+        self._chunks = itertools.chain([self._first], chunks)
+
+    @property
+    def is_stream(self) -> bool:
+        """By its first bytes too, since a server may ignore `stream` or label its answer wrongly."""
+        is_labelled = EVENT_STREAM in self.headers.get("content-type", "").lower()
+        return self._first.startswith((b"data:", b"event:")) or (is_labelled and self._first[:1] not in (b"{", b"["))
+
+    def text(self) -> str:
+        content = bytearray()
+        for chunk in self._chunks:
+            content += chunk
+            if len(content) > MAX_BODY_BYTES:
+                raise OverLimit(SIZE_LIMIT)
+        return content.decode("utf-8-sig", "replace")
+
+    def events(self) -> Iterator[str]:
+        """The data of each server-sent event."""
+        content = itertools.chain(self._chunks, [b"\n\n"])  # some servers leave their last event unended
+        stream = httpx2.Response(200, headers={"content-type": EVENT_STREAM}, content=content, request=self._request)
+        return (data for event in httpx2.EventSource(stream, MAX_BODY_BYTES) if (data := event.data.strip()))
+
+
+class _Sockets:
+    """One request's sockets, which another thread can cut while a read waits on them."""
+
+    def __init__(self) -> None:
+        self._copies: list[socket.socket] = []
+        self._lock = threading.Lock()
+        self.is_cut = False
+
+    def trace(self, step: str, details: Mapping[str, Any]) -> None:
+        """The client's hook. A transport with socket options would ignore the environment's proxies."""
+        if step.endswith("connect_tcp.complete"):
+            copy = details["return_value"].get_extra_info("socket").dup()  # TLS detaches the original
+            with self._lock:
+                self._copies.append(copy)
+            copy.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name in KEEPALIVE.keys() & vars(socket):
+                with contextlib.suppress(OSError):  # some sandboxes' kernels lack one
+                    copy.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), KEEPALIVE[name])
+            if self.is_cut:
+                self.cut()
+
+    def cut(self) -> None:
+        with self._lock:
+            self.is_cut = True
+            for copy in self._copies:
+                with contextlib.suppress(OSError):
+                    copy.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        with self._lock:
+            while self._copies:
+                self._copies.pop().close()
+
+
+class Connection:
+    """Threads may share it. Its failures are those of httpx2, and `OverLimit`."""
+
+    def __init__(self, address: str, headers: Mapping[str, str]) -> None:
+        self._open: set[_Sockets] = set()
+        try:
+            self._url = httpx2.URL(address)
+            # Each request connects afresh, so that its sockets are its own. Beside a reply that takes no time.
+            self._client = httpx2.Client(limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0))
+        except (httpx2.InvalidURL, ValueError, ImportError, OSError) as error:
+            raise SetupError(
+                f"Cannot set up a connection ({type(error).__name__}). Check the endpoint's address, and any proxy "
+                "or certificate file that the environment names."
+            ) from None
+        self._client.headers.update({"Content-Type": "application/json", "User-Agent": "kernelkiln"})
+        for name, value in headers.items():
+            self._client.headers[name] = value
+
+    @contextlib.contextmanager
+    def request(self, path: str, body: object, idle_seconds: float, total_seconds: float) -> Iterator[Answer]:
+        """A POST, or without a body a GET. `path` goes between the address's own path and its query."""
+        own_path, mark, query = self._url.raw_path.partition(b"?")
+        sockets = _Sockets()
+        request = self._client.build_request(
+            "GET" if body is None else "POST",
+            self._url.copy_with(raw_path=own_path.rstrip(b"/") + f"/{path}".encode() + mark + query),
+            content=None if body is None else json.dumps(body),
+            timeout=httpx2.Timeout(idle_seconds, connect=CONNECT_SECONDS),
+            extensions={"trace": sockets.trace},
+        )
+        timer = threading.Timer(total_seconds, sockets.cut)
+        timer.daemon = True
+        self._open.add(sockets)
+        timer.start()
+        try:
+            with contextlib.closing(self._send(request)) as response:
+                yield Answer(response, _until_cut(response, sockets))
+        except httpx2.RequestError:
+            if sockets.is_cut:
+                raise OverLimit(TIME_LIMIT) from None
+            raise
+        finally:
+            timer.cancel()
+            sockets.close()
+            self._open.discard(sockets)
+
+    def close(self) -> None:
+        """Ends the requests under way too, so that their servers stop writing."""
+        for sockets in list(self._open):
+            sockets.cut()
+        self._client.close()
+
+    def _send(self, request: httpx2.Request) -> httpx2.Response:
+        response = self._client.send(request, stream=True)
+        for _ in range(MAX_REDIRECTS):
+            onward = response.next_request if response.status_code in REPEATING_REDIRECTS else None
+            if not (onward and _is_same_server(response.url, onward.url)):
+                break
+            response.close()
+            response = self._client.send(onward, stream=True)
+        return response
+
+
+def _until_cut(response: httpx2.Response, sockets: _Sockets) -> Iterator[bytes]:
+    """A body without a stated length ends when its socket does, so a cut would look like its end."""
+    yield from itertools.takewhile(lambda _: not sockets.is_cut, response.iter_bytes())
+    if sockets.is_cut:
+        raise OverLimit(TIME_LIMIT)
+
+
+def _is_same_server(url: httpx2.URL, onward: httpx2.URL) -> bool:
+    """A step up to HTTPS counts, between the two usual ports, which httpx2 gives as None."""
+    is_upgrade = onward.scheme == "https" and url.port is None
+    return (url.host, url.port) == (onward.host, onward.port) and (url.scheme == onward.scheme or is_upgrade)

@@ -1,0 +1,123 @@
+"""Decides where each model's requests go, and with which key.
+
+A run file may be a stranger's. So addresses, commands and the names of keys come only from this command's options,
+its run.toml and the environment. What the run has stored can forbid a request, and can never direct one.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from kernelkiln.errors import SetupError
+from kernelkiln.pipeline.llm.command import Command, Program
+from kernelkiln.pipeline.llm.destinations import is_at, server_at
+from kernelkiln.pipeline.llm.endpoint import Endpoint, is_listed
+from kernelkiln.pipeline.llm.keys import KEY_VARIABLE, Secrets, read_key
+from kernelkiln.pipeline.llm.providers import OPENAI_ADDRESS, endpoint_address
+from kernelkiln.records import Destination, Model
+
+# The fields of a stored extra_body that only shape a reply. Any other might choose a server or a model behind a
+# gateway, give the model tools, or have the provider keep the prompt.
+SAMPLING_FIELDS = frozenset({
+    "chat_template_kwargs", "enable_thinking", "frequency_penalty", "include_reasoning", "logit_bias",
+    "max_completion_tokens", "max_output_tokens", "max_tokens", "min_p", "min_tokens", "presence_penalty", "reasoning",
+    "reasoning_effort", "repetition_penalty", "seed", "stop", "temperature", "text", "think", "thinking",
+    "thinking_token_budget", "top_k", "top_p", "verbosity",
+})  # fmt: skip
+
+
+def as_stored(extra_body: Mapping[str, object]) -> dict[str, object]:
+    """Any other field may hold a key or an address, so a run keeps only its name."""
+    return {name: value if name in SAMPLING_FIELDS else None for name, value in extra_body.items()}
+
+
+@dataclass(frozen=True)
+class ModelAccess:
+    """What this command was given, for the run or for one of its models."""
+
+    base_url: str | None = None
+    program: Program | None = None
+    key_variable: str | None = None
+
+
+class ModelRoutes:
+    """`extra_bodies` are those that this command was given, by model, and under None for all.
+
+    `destination` is the run's. `names_models` says that this command named the models, and the run did not.
+    """
+
+    def __init__(
+        self,
+        shared: ModelAccess,
+        by_model: Mapping[str | None, ModelAccess],
+        extra_bodies: Mapping[str | None, Mapping[str, object]],
+        destination: Destination | None,
+        names_models: bool,
+    ) -> None:
+        self._shared, self._by_model, self._extra_bodies = shared, by_model, extra_bodies
+        self._destination, self._names_models = destination, names_models
+        given = (shared, *by_model.values())
+        self.secrets = Secrets([access.key_variable for access in given], [access.base_url for access in given])
+
+    def open(self, model: Model, notify: Callable[[str], None]) -> Endpoint | Command:
+        """Raises SetupError, which says what to give, if this command has not been told where the model is."""
+        own = self._by_model.get(model.name, ModelAccess())
+        if model.has_own_address and not (own.base_url or own.program):
+            raise SetupError(
+                f"A run does not keep the address or the command of {model.name}. Name the run.toml that has it."
+            )
+        if program := own.program or (None if own.base_url else self._shared.program):
+            return Command(program, notify, self.secrets)
+        if model.key_variable and not own.key_variable:
+            raise SetupError(f"A run file cannot choose the key for {model.name}. Name the run.toml with key_variable.")
+        if own.key_variable and not read_key(own.key_variable):
+            raise SetupError(f"{own.key_variable}, which should hold the key for {model.name}, is not set.")
+        self.with_extra_body(model)
+        if own.base_url:
+            return Endpoint(own.base_url, own.key_variable, notify, is_own=True, secrets=self.secrets)
+        if self._destination and self._destination.kind == "command":
+            raise SetupError(
+                f"A run does not keep its model's command. Give --model {model.name} and --command again, or name the "
+                "run.toml that has them. To move the run to a server, give --base-url."
+            )
+        endpoint = Endpoint(self._shared.base_url, own.key_variable or KEY_VARIABLE, notify, secrets=self.secrets)
+        if not self._shared.base_url and (doubt := self._doubt_about(endpoint, model)):
+            endpoint.close()
+            raise SetupError(
+                f"{doubt}, so nothing was sent to {endpoint.name}. Give the run's own server again, with --base-url or "
+                f"its run.toml. To move the run, give --base-url {endpoint.name}."
+            )
+        return endpoint
+
+    def with_extra_body(self, model: Model) -> Model:
+        """Puts back the values that the run does not keep. Raises SetupError if this command was not given them."""
+        given = self._extra_bodies.get(model.name, self._extra_bodies.get(None))
+        if given is not None and as_stored(given) == model.extra_body:
+            return model.model_copy(update={"extra_body": given})
+        if unchecked := sorted(model.extra_body.keys() - SAMPLING_FIELDS):
+            raise SetupError(
+                f"The run's stored extra_body sets {', '.join(unchecked)}, which could change where requests go or "
+                "what the model may do. Name a run.toml that has that extra_body, or one with extra_body = {}."
+            )
+        return model
+
+    def note_answer(self, model: Model) -> Destination | None:
+        """For a run that did not know its server: the one that has just answered, to be stored."""
+        is_unknown = not self._destination or self._destination.kind == "unknown"
+        if is_unknown and not model.has_own_address:
+            self._destination = server_at(endpoint_address(None) or OPENAI_ADDRESS)
+            return self._destination
+        return None
+
+    def _doubt_about(self, endpoint: Endpoint, model: Model) -> str | None:
+        """Why the environment's server may not be the run's."""
+        if not self._destination or is_at(self._destination, endpoint.address):
+            return None
+        if self._destination.kind != "unknown":
+            return "This run has used another server than the environment's"
+        listed = []
+        with contextlib.suppress(SetupError):
+            listed = endpoint.list_models()
+        if (listed or not self._names_models) and not is_listed(str(model.name), listed):
+            return f"This run did not record its server, and the environment's does not list {model.name}"
+        return None

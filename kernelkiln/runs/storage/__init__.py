@@ -1,0 +1,1 @@
+"""The run's SQLite file: its schema, migrations, lock, reads and writes."""

@@ -1,0 +1,1 @@
+"""Shows a run in the terminal, as JSON and CSV, and in a browser."""
