@@ -1,4 +1,4 @@
-"""A real browser from PATH, kept off the network, and a run served to it."""
+"""Opens a real browser from PATH, kept off the network, and serves a run to it."""
 
 import base64
 import contextlib
@@ -56,5 +56,5 @@ def task_names(page):
 
 
 def unpacked(page):
-    """The text of a page's file, with its compressed views in their places."""
+    """Returns an offline page's HTML with each compressed view decompressed in place."""
     return re.sub(r"(?<=>)H4sI[\w+/=]+", lambda view: gzip.decompress(base64.b64decode(view[0])).decode(), page)

@@ -1,4 +1,4 @@
-"""The six commands. Each imports what it needs when it runs, so that `--help` and `show` start at once."""
+"""Defines the command line. Commands import heavy modules only when they run, so `--help` and `show` start at once."""
 
 import io
 import os
@@ -21,8 +21,8 @@ app.command("tasks")(tasks.command)
 app.command("doctor")(doctor.command)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"kernelkiln {__version__}")
         raise typer.Exit
 

@@ -2,15 +2,16 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from kernelkiln.cli.options import BaseUrlOption
 from kernelkiln.cli.output import say
 from kernelkiln.errors import SetupError
 
 
 def command(
-    model: Annotated[str | None, Option(metavar="NAME", help="Check that the endpoint has it.")] = None,
-    base_url: Annotated[str | None, Option(metavar="URL", help="The endpoint. Default: OPENAI_BASE_URL.")] = None,
+    model: Annotated[str | None, Option(metavar="NAME", help="Check that the endpoint has this model.")] = None,
+    base_url: BaseUrlOption = None,
 ) -> None:
-    """Check the GPU, driver, compilers, profiler, confinement and endpoint, and say how to mend each."""
+    """Check the GPU, driver, compilers, profiler, confinement and endpoint, and say how to fix each."""
     from kernelkiln.evaluator.doctor.checks import check_machine
     from kernelkiln.pipeline.llm.endpoint_check import check_endpoint
 

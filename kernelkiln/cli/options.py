@@ -1,18 +1,16 @@
-"""Options that several commands share."""
+"""Declares the options that several commands share."""
 
 from typing import Annotated
 
 from typer import Option
 
-DTypeOption = Annotated[
-    str | None, Option(metavar="TYPE", help="Cast modules and inputs to float16, bfloat16, float32 or float64.")
-]
-ScaleOption = Annotated[
-    float | None, Option(metavar="F", help="Shrink tasks to this share of their memory, such as 0.25.")
-]
+BaseUrlOption = Annotated[str | None, Option(metavar="URL", help="The model's endpoint. Default: $OPENAI_BASE_URL.")]
+GpuOption = Annotated[str | None, Option(metavar="NAME", help="The GPU to target if none is present. Default: H100.")]
+DTypeOption = Annotated[str | None, Option(metavar="TYPE", help="Cast tasks to float16, bfloat16, float32 or float64.")]
+ScaleOption = Annotated[float | None, Option(metavar="F", help="Shrink tasks to this share (0 to 1) of their memory.")]
 BackwardOption = Annotated[
     bool | None, Option("--backward/--no-backward", help="Judge gradients too. Default: the task's setting.")
 ]
 ProtocolOption = Annotated[
-    str | None, Option(metavar="NAME", help="kernelbench: score every sample by KernelBench's rules too.")
+    str | None, Option(metavar="NAME", help="With 'kernelbench', also score every kernel by KernelBench's rules.")
 ]

@@ -1,4 +1,4 @@
-"""Results go to stdout and progress to stderr, with no control character left in either."""
+"""Prints results to stdout (`say`) and progress to stderr (`tell`), with control characters escaped in both."""
 
 import json
 import sys

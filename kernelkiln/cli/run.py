@@ -1,141 +1,114 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
-from kernelkiln.cli.options import BackwardOption, DTypeOption, ProtocolOption, ScaleOption
+from kernelkiln.cli.options import BackwardOption, BaseUrlOption, DTypeOption, GpuOption, ProtocolOption, ScaleOption
 from kernelkiln.cli.output import say, tell
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Settings
-from kernelkiln.runs.kernelbench.figures import figures_of
-from kernelkiln.runs.kernelbench.text import figures_text
-from kernelkiln.runs.storage.reader import open_board
-from kernelkiln.runs.views.run_summary import findings, next_steps
+from kernelkiln.runs.storage.reader import Reader
+from kernelkiln.runs.views.run_summary import closing_text
 
 DEFAULTS = Settings()
 INTERRUPTED, TERMINATED = 130, 143
+# Every other parameter of `command` is passed on as the run.toml key of the same name.
+NOT_RUN_KEYS = ("out", "tasks", "seed", "replies", "max_minutes", "dry_run")
+HOW_TO_RESUME = "The run is saved: repeat the command to resume it."
 
 
 def command(
-    out: Annotated[Path | None, Option(metavar="DIR", help="The run's folder.")] = None,
+    context: Context,
+    out: Annotated[Path | None, Option(metavar="DIR", help="The folder in which the run is kept.")] = None,
     tasks: Annotated[
         list[str] | None,
-        Argument(metavar="[TASK...|run.toml]", help="Names, files, folders or globs. None: the run's own."),
+        Argument(metavar="[TASK...|run.toml]", help="Built-in tasks, files, folders or globs. Give none to resume."),
     ] = None,
     model: Annotated[str | None, Option(metavar="NAME", help="The model, or 'recorded' to play back replies.")] = None,
-    base_url: Annotated[str | None, Option(metavar="URL", help="The endpoint. Default: OPENAI_BASE_URL.")] = None,
-    model_command: Annotated[
-        str | None,
-        Option("--command", metavar="COMMAND", help="A model that reads the prompt on stdin and prints the reply."),
+    base_url: BaseUrlOption = None,
+    command: Annotated[
+        str | None, Option(metavar="PROGRAM", help="Use a program as the model: prompt on stdin, reply on stdout.")
     ] = None,
-    api: Annotated[str | None, Option(metavar="NAME", help="The endpoint's: chat (the default) or responses.")] = None,
-    stream: Annotated[
-        bool | None, Option("--stream/--no-stream", help="Receive replies as they are written (the default), or whole.")
+    api: Annotated[str | None, Option(metavar="NAME", help="The endpoint's API: chat (default) or responses.")] = None,
+    stream: Annotated[bool | None, Option(help="Stream the model's replies (default), or receive them whole.")] = None,
+    attempts: Annotated[
+        int | None, Option(metavar="N", help=f"Replies to request for each task. Default: {DEFAULTS.attempts}.")
     ] = None,
-    attempts: Annotated[int | None, Option(metavar="N", help=f"Replies a task. Default: {DEFAULTS.attempts}.")] = None,
     seed: Annotated[list[Path] | None, Option(metavar="KERNEL", help="A kernel to start from and to beat.")] = None,
-    batch: Annotated[bool, Option("--batch", help="Write requests.jsonl rather than call an endpoint.")] = False,
-    replies: Annotated[list[Path] | None, Option(metavar="FILE", help="Import a batch's results.")] = None,
-    max_minutes: Annotated[float | None, Option(metavar="M", help="Stop cleanly after this long.")] = None,
+    batch: Annotated[bool | None, Option("--batch", help="Write requests.jsonl rather than call an endpoint.")] = None,
+    replies: Annotated[list[Path] | None, Option(metavar="FILE", help="Import the results of a --batch.")] = None,
+    max_minutes: Annotated[float | None, Option(metavar="M", help="Stop cleanly after this many minutes.")] = None,
     width: Annotated[
-        int | None, Option(metavar="N", help=f"Requests a task at once. Default: {DEFAULTS.width}.")
+        int | None, Option(metavar="N", help=f"Concurrent requests for each task. Default: {DEFAULTS.width}.")
     ] = None,
-    gpu: Annotated[str | None, Option(metavar="NAME", help="What to build for without a GPU. Default: H100.")] = None,
+    gpu: GpuOption = None,
     timeout: Annotated[
         float | None, Option(metavar="S", help=f"Seconds that a kernel may run. Default: {DEFAULTS.timeout:g}.")
     ] = None,
-    temperature: Annotated[float | None, Option(metavar="T", help="Sent only if set.")] = None,
-    max_tokens: Annotated[int | None, Option(metavar="N", help="The longest reply. Sent only if set.")] = None,
-    reasoning_effort: Annotated[str | None, Option(metavar="LEVEL", help="Sent only if set.")] = None,
-    context_tokens: Annotated[
-        int | None, Option(metavar="N", help="The model's context, which prompts are made to fit.")
+    temperature: Annotated[float | None, Option(metavar="T", help="Sampling temperature; sent only if set.")] = None,
+    max_tokens: Annotated[int | None, Option(metavar="N", help="Most tokens in a reply; sent only if set.")] = None,
+    reasoning_effort: Annotated[
+        str | None, Option(metavar="LEVEL", help="How hard the model reasons, such as high; sent only if set.")
     ] = None,
+    context_tokens: Annotated[int | None, Option(metavar="N", help="Fit prompts to a context of this size.")] = None,
     language: Annotated[
-        str | None,
-        Option(metavar="NAME", help="What the model writes: cuda (the default), tile, load_inline or triton."),
+        str | None, Option(metavar="NAME", help="What the model writes: cuda (default), tile, load_inline or triton.")
     ] = None,
     protocol: ProtocolOption = None,
     until: Annotated[
-        str | None, Option(metavar="STAGE", help="replied: only ask the model, and leave the GPU to its server.")
+        str | None, Option(metavar="STAGE", help="With 'replied', collect replies without judging them or using a GPU.")
     ] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Build and judge on this Ray cluster.")] = None,
-    policy: Annotated[str | None, Option(metavar="NAME", help="tree (the default), chain or best-of-n.")] = None,
+    policy: Annotated[str | None, Option(metavar="NAME", help="Search by tree (default), chain or best-of-n.")] = None,
     patience: Annotated[
         int | None,
         Option(metavar="N", help=f"Stop a task after N replies without gain; 0 never. Default: {DEFAULTS.patience}."),
     ] = None,
     tune: Annotated[
-        int | None, Option(metavar="N", help=f"Settings to time at each shape; 0 for none. Default: {DEFAULTS.tune}.")
+        int | None, Option(metavar="N", help=f"Tuning settings to time per shape, or 0. Default: {DEFAULTS.tune}.")
     ] = None,
-    hint: Annotated[list[str] | None, Option(metavar="TEXT", help="Advice to put in every prompt.")] = None,
-    learn_from: Annotated[list[Path] | None, Option(metavar="RUN", help="Show its winners for similar tasks.")] = None,
-    cold: Annotated[bool, Option("--cold", help="Show the model no seeds and no other task's winners.")] = False,
+    hints: Annotated[list[str] | None, Option("--hint", metavar="TEXT", help="Advice to put in every prompt.")] = None,
+    learn_from: Annotated[
+        list[Path] | None, Option(metavar="RUN", help="Show the model that run's winners for similar tasks.")
+    ] = None,
+    cold: Annotated[bool | None, Option("--cold", help="Show the model no seeds and no other task's winners.")] = None,
     devices: Annotated[str | None, Option(metavar="0,1", help="The GPUs to use. Default: every idle one.")] = None,
     confirm: Annotated[
-        bool | None,
-        Option("--confirm/--no-confirm", help="Confirm and sanitize leaders (the default), or leave that for later."),
+        bool | None, Option(help="Re-time and sanitize the fastest kernels now (default), or in a later command.")
     ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Show the first prompt and an estimate, and stop.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the first prompt and a cost estimate, and stop.")] = False,
     dtype: DTypeOption = None,
     scale: ScaleOption = None,
     backward: BackwardOption = None,
 ) -> None:
     """Generate, judge and refine kernels. Repeat the command to resume. Budgets and models go in a run.toml."""
     from kernelkiln.cli.progress import progress_display
+    from kernelkiln.evaluator.gpu.known_gpus import DEFAULT_GPU, known_gpu
     from kernelkiln.pipeline.dry_run import preview
     from kernelkiln.pipeline.run_config import read_request
     from kernelkiln.pipeline.signals import Terminated
     from kernelkiln.pipeline.start import advance
 
-    options = {
-        "model": model,
-        "base_url": base_url,
-        "command": model_command,
-        "api": api,
-        "stream": stream,
-        "attempts": attempts,
-        "batch": batch or None,
-        "width": width,
-        "gpu": gpu,
-        "timeout": timeout,
-        "temperature": temperature,
-        "max_tokens": max_tokens,
-        "reasoning_effort": reasoning_effort,
-        "context_tokens": context_tokens,
-        "language": language,
-        "protocol": protocol,
-        "until": until,
-        "ray": ray,
-        "policy": policy,
-        "patience": patience,
-        "tune": tune,
-        "hints": hint or None,
-        "learn_from": learn_from or None,
-        "cold": cold or None,
-        "devices": devices,
-        "confirm": confirm,
-        "dtype": dtype,
-        "scale": scale,
-        "backward": backward,
-    }
+    options = {key: value for key, value in context.params.items() if key not in NOT_RUN_KEYS}
+    options |= {"hints": hints or None, "learn_from": learn_from or None}  # an empty list would override a run.toml's
+    tasks, seeds = tasks or [], seed or []
     if dry_run:
-        say(preview(read_request(tasks or [], seed or [], options, out)))
+        say(preview(read_request(tasks, seeds, options, out)))
         return
     if out is None:
         raise InputError("Missing option --out: name the run's folder.")
     try:
         with progress_display() as display:
-            advance(
-                tasks or [], out, options, seed or [], replies or [], max_minutes, display.tell, watch=display.watch
-            )
+            advance(tasks, out, options, seeds, replies or [], max_minutes, display.tell, watch=display.watch)
     except SetupError as error:
-        raise SetupError(f"{error}\nThe run is whole: repeat the command to go on.") from None
+        raise SetupError(f"{error}\n{HOW_TO_RESUME}") from None
     except (KeyboardInterrupt, Terminated) as stop:
-        tell("Interrupted. The run is whole: repeat the command to go on.")
+        tell(f"Interrupted. {HOW_TO_RESUME}")
         raise Exit(TERMINATED if isinstance(stop, Terminated) else INTERRUPTED) from None
-    result = open_board(out)
-    has_samples = result.settings.protocol and result.entries
-    if all(part.error for part in result.tasks.values()) and not has_samples:
-        raise InputError("No task of this run can be used.")
-    scores = ["", figures_text(figures, with_differences=False)] if (figures := figures_of(result)) else []
-    say("\n".join([*findings(result), *scores, "", "Next:", *(f"- {step}" for step in next_steps(result))]))
+    with Reader(out) as reader:
+        run = reader.board()
+        has_samples = run.settings.protocol and run.entries
+        if all(task.error for task in run.tasks.values()) and not has_samples:
+            raise InputError("No task of this run can be used.")
+        target = run.environment.gpu if run.environment else known_gpu(run.settings.gpu or DEFAULT_GPU)
+        say(closing_text(run, reader.attempt, target))

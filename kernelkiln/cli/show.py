@@ -17,17 +17,15 @@ from kernelkiln.runs.views.csv_report import attempts_csv, matches_csv
 
 
 def command(
-    folder: Annotated[Path, Argument(metavar="RUN", help="A run's folder.")],
-    part: Annotated[
-        str | None, Argument(metavar="[TASK|ATTEMPT]", help="A task's name or an attempt's number.")
-    ] = None,
+    folder: Annotated[Path, Argument(metavar="RUN", help="The folder of the run to show.")],
+    item: Annotated[str | None, Argument(metavar="[TASK|ATTEMPT]", help="A task's name or attempt's number.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
-    as_csv: Annotated[bool, Option("--csv", help="Print a row an attempt.")] = False,
-    html: Annotated[Path | None, Option(metavar="FILE", help="Write one page that works offline.")] = None,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV, with one row for each attempt.")] = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write the run as one offline HTML page.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Let --html replace a file that is not a page.")] = False,
-    serve: Annotated[bool, Option("--serve", help="Serve that page on 127.0.0.1, following the run.")] = False,
-    port: Annotated[int | None, Option(metavar="N", min=1, max=65535, help="For --serve. Default: a free one.")] = None,
-    diff: Annotated[bool, Option("--diff", help="Print only an attempt's changes to its parent.")] = False,
+    serve: Annotated[bool, Option("--serve", help="Serve a live view of the run on 127.0.0.1.")] = False,
+    port: Annotated[int | None, Option(metavar="N", min=1, max=65535, help="The port for --serve to use.")] = None,
+    diff: Annotated[bool, Option("--diff", help="Print only an attempt's diff against its parent.")] = False,
     against: Annotated[Path | None, Option(metavar="RUN", help="Compare with another run, task by task.")] = None,
 ) -> None:
     """Show a run's winners and rankings, one task, or one attempt."""
@@ -40,26 +38,26 @@ def command(
     if overwrite and not html:
         raise InputError("--overwrite needs --html.")
     with Reader(folder) as reader:
-        task, number = (None, None) if part is None else reader.locate(part)
+        task, attempt_id = (None, None) if item is None else reader.locate(item)
         if against:
-            with Reader(against) as other, _uncollected():
-                _print_comparison(compare(reader, other, part), as_json, as_csv)
+            with Reader(against) as other, _without_gc():
+                _print_comparison(compare(reader, other, item), as_json, as_csv)
         elif html:
-            _write_page(html, reader, task, number, overwrite)
+            _write_page(html, reader, task, attempt_id, overwrite)
         elif serve:
-            _serve(reader.path, task, number, port or 0)
-        elif number:
-            _print_attempt(reader.dossier(number), as_json, as_csv, diff)
+            _serve(reader.path, task, attempt_id, port or 0)
+        elif attempt_id:
+            _print_attempt(reader.dossier(attempt_id), as_json, as_csv, diff)
         elif diff:
             raise InputError("--diff needs an attempt's number.")
         else:
-            with _uncollected():
-                _print_board(reader, task, as_json, as_csv)
+            with _without_gc():
+                _print_leaderboard(reader, task, as_json, as_csv)
 
 
 @contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """A board is many small objects with no cycles, which the collector would walk again and again."""
+def _without_gc() -> Iterator[None]:
+    """Pauses the garbage collector, which would repeatedly walk a leaderboard's many small, acyclic objects."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -69,59 +67,58 @@ def _uncollected() -> Iterator[None]:
             gc.enable()
 
 
-def _print_board(reader: Reader, task: str | None, as_json: bool, as_csv: bool) -> None:
-    board = reader.board(task, shapes=as_json)
+def _print_leaderboard(reader: Reader, task: str | None, as_json: bool, as_csv: bool) -> None:
+    run = reader.board(task, shapes=as_json)
     if as_json:
-        sys.stdout.writelines(json_report.run_json(board))  # JSON escapes all that is not plain ASCII
+        sys.stdout.writelines(json_report.run_json(run))  # JSON escapes all that is not plain ASCII
         sys.stdout.flush()
     elif as_csv:
-        say(attempts_csv(json_report.attempt_data(entry, board.tasks[entry.task]) for entry in board.entries)[:-1])
+        say(attempts_csv(json_report.attempt_data(summary, run.tasks[summary.task]) for summary in run.entries))
     elif task is None:
-        say(screens.run_text(board))
+        say(screens.run_text(run))
     else:
-        part = board.tasks[task]
-        say(screens.task_text(board, part, reader.leading_verdict(part)))
+        say(screens.task_text(run, run.tasks[task], reader.leading_verdict(run.tasks[task])))
 
 
-def _print_attempt(dossier: AttemptDetail, as_json: bool, as_csv: bool, diff: bool) -> None:
+def _print_attempt(detail: AttemptDetail, as_json: bool, as_csv: bool, diff: bool) -> None:
     if as_json:
-        say_json(json_report.whole_attempt_data(dossier), indent=2)
+        say_json(json_report.whole_attempt_data(detail), indent=2)
     elif as_csv:
-        say(attempts_csv([json_report.attempt_data(dossier.entry, dossier.part)])[:-1])
+        say(attempts_csv([json_report.attempt_data(detail.entry, detail.part)]))
     elif not diff:
-        say(screens.attempt_text(dossier))
-    elif not dossier.diffs:
-        lack = "code" if not dossier.attempt.kernel else "parent"
-        raise InputError(f"Attempt {dossier.attempt.id} has no {lack}, so there is nothing to compare.")
-    elif changes := "\n".join(filter(None, dossier.diffs.values())):
+        say(screens.attempt_text(detail))
+    elif not detail.diffs:
+        missing = "code" if not detail.attempt.kernel else "parent"
+        raise InputError(f"Attempt {detail.attempt.id} has no {missing}, so there is nothing to compare.")
+    elif changes := "\n".join(filter(None, detail.diffs.values())):
         say(changes)
     else:
-        tell("It has the same code as its parent.")
+        tell(f"Attempt {detail.attempt.id} has the same code as its parent.")
 
 
 def _print_comparison(comparison: Comparison, as_json: bool, as_csv: bool) -> None:
     if as_json:
         say_json(json_report.comparison_data(comparison), indent=2)
     elif as_csv:
-        say(matches_csv(map(json_report.match_data, comparison.matches))[:-1])
+        say(matches_csv(map(json_report.match_data, comparison.matches)))
     else:
         say(screens.comparison_text(comparison))
 
 
-def _write_page(file: Path, reader: Reader, task: str | None, number: int | None, overwrite: bool) -> None:
-    from kernelkiln.runs.views.web.page_file import write_page
+def _write_page(file: Path, reader: Reader, task: str | None, attempt_id: int | None, overwrite: bool) -> None:
+    from kernelkiln.runs.views.web.html_file import write_page
 
     if file == Path("-"):
         raise InputError("--html needs a file's name.")
-    left_out = write_page(file, reader, task, number, overwrite)
-    tell(" ".join([f"Wrote {file}.", *left_out]))
+    omissions = write_page(file, reader, task, attempt_id, overwrite)
+    tell(" ".join([f"Wrote {file}.", *omissions]))
 
 
-def _serve(path: Path, task: str | None, number: int | None, port: int) -> None:
+def _serve(path: Path, task: str | None, attempt_id: int | None, port: int) -> None:
     from kernelkiln.runs.views.web.server import run_server
     from kernelkiln.runs.views.web.views import address_of
 
     with run_server(path, port) as server:
-        say(server.url + (address_of(task, number) if task is not None else ""))
-        tell("The page follows the run, and opens only by this whole address. Ctrl-C stops the server.")
+        say(server.url + (address_of(task, attempt_id) if task is not None else ""))
+        tell("Open the whole address above, token included. The page follows the run. Ctrl-C stops the server.")
         server.serve_forever()

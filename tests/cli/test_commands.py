@@ -8,6 +8,12 @@ import sys
 import pytest
 from fake_endpoint import Answer
 from samples import CHECKOUT, LEAKY_CUDA, REAL_RUN, TRAINING_RUN, kernel, reply_with, stand_in_kernel, write_kernel
+from staged_runs import refused, staged
+
+from kernelkiln import open_run
+from kernelkiln.evaluator.gpu.known_gpus import known_gpu
+from kernelkiln.runs.storage.reader import Reader
+from kernelkiln.runs.views import run_summary
 
 
 def json_lines(text):
@@ -19,17 +25,56 @@ def test_run_ends_with_what_it_found_and_what_to_do(command, endpoint, leaky_fil
     done = command("run", leaky_file, "--out", "r", "--model", "m", "--base-url", endpoint.url, "--attempts", 1)
     assert done.status == 0
     assert "leaky: no winner yet (1 needs_gpu)" in done.out and "1 kernel waits for a GPU" in done.out
-    assert "attempt 1: needs_gpu: It builds for NVIDIA H100. Emulated on the CPU" in done.err
+    assert "Compiled for NVIDIA H100 with no error: 1 reply." in done.out
+    assert "Emulated on the CPU, at small shapes: 1 reply.\nNothing was timed.\n" in done.out
     (attempt,) = json.loads(command("show", "r", "--json").out)["attempts"]
     assert attempt.items() >= {"id": 1, "task": "leaky", "origin": "model", "parent": None}.items()
     assert attempt["status"] == "needs_gpu"
+
+
+def test_the_demos_summary_is_short_and_claims_only_what_was_done(command, monkeypatch, tmp_path):
+    monkeypatch.chdir(CHECKOUT)
+    done = command("run", "huber", "--out", tmp_path / "r", "--model", "recorded", "--attempts", 2)
+    assert [(attempt.origin, attempt.status, attempt.emulated) for attempt in open_run(tmp_path / "r").attempts] == [
+        ("seed", "needs_gpu", True),
+        *[("model", "needs_gpu", False)] * 2,
+    ]
+    assert "Compiled for NVIDIA H100 with no error: 2 replies and 1 seed kernel." in done.out
+    assert "Emulated on the CPU, at small shapes: 0 replies and 1 seed kernel." in done.out
+    assert "Nothing was timed. The results of 2 kernels are unchecked." in done.out
+    assert len(done.out.splitlines()) <= 10
+    resume, example = re.findall(r": kernelkiln (.*)", done.out)
+    assert (resume, example) == (f"run --out {tmp_path / 'r'}", "show runs/sixteen")
+    assert "Tasks with a winner: 16 of 16" in command(*example.split()).out
+
+
+def test_a_summary_without_a_gpu_hides_no_failure_and_counts_no_other_build(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_summary, "EXAMPLE_RUN", tmp_path / "absent")
+    with staged(tmp_path, None) as stage:
+        stage.attempt("t", refused("compile_error", environment=None))
+        for build in ({"built_for": (9, 0)}, {"built_for": (8, 0)}, {"built_for": (9, 0), "code": "killed"}):
+            stage.attempt("t", refused("needs_gpu", environment=None, **build))
+    with Reader(tmp_path) as reader:
+        text = run_summary.closing_text(reader.board(), reader.attempt, known_gpu("H100"))
+    assert "1 compile_error" in text and "with no error: 1 reply." in text
+    assert text.endswith(f"kernelkiln show {tmp_path}")
+
+
+def test_run_passes_on_the_options_given_and_leaves_the_rest_to_a_run_toml(command, tmp_path, leaky_file):
+    (tmp_path / "run.toml").write_text('tasks = ["leaky.py"]\nbatch = true\ncold = true\nhints = ["From the file."]')
+    assert "From the file." in command("run", "run.toml", "--dry-run").out
+    options = ["--attempts", 0, "--no-stream", "--no-confirm", "--hint", "From the command."]
+    assert command("run", "run.toml", "--out", "r", *options).status == 0
+    settings = open_run(tmp_path / "r").settings
+    assert (settings.batch, settings.cold, settings.stream, settings.attempts) == (True, True, False, 0)
+    assert "From the command." in str(settings.hints)
 
 
 def test_a_failed_endpoint_is_status_3(command, endpoint, leaky_file):
     endpoint.script(Answer({"error": "no"}, 401))
     done = command("run", leaky_file, "--out", "r", "--model", "m", "--base-url", endpoint.url)
     assert (done.status, done.out) == (3, "")
-    assert "Check OPENAI_API_KEY" in done.err and "The run is whole" in done.err
+    assert "Check OPENAI_API_KEY" in done.err and "The run is saved" in done.err
 
 
 def test_eval_gives_verdicts_in_order_and_a_status_for_the_worst(command, tmp_path, leaky_file):
@@ -96,8 +141,14 @@ def test_show_a_task_an_attempt_and_a_page(command, tmp_path):
         "--- attempt-5/kernel.cu\n+++ attempt-10/kernel.cu\n@@"
     )
     shown = command("show", REAL_RUN, 10).out
-    for words in ("speed_up of attempt 5", "imported from a batch file", "==== kernel.cu", "==== prompt", "==== reply"):
-        assert words in shown
+    for message in (
+        "speed_up of attempt 5",
+        "imported from a batch file",
+        "==== kernel.cu",
+        "==== prompt",
+        "==== reply",
+    ):
+        assert message in shown
     assert json.loads(command("show", REAL_RUN, 10, "--json").out)["files"].keys() == {"kernel.cu", "model.py"}
     assert command("show", REAL_RUN, "--csv").out.startswith("id,task,origin,parent,")
     assert command("show", REAL_RUN, "--html", "page.html").status == 0
@@ -134,14 +185,14 @@ def test_export(command, tmp_path):
 
 def test_doctor_checks_each_part(command, endpoint):
     done = command("doctor", "--base-url", endpoint.url, "--model", "scripted")
-    for words in ("driver:", "GPU:", "ok      NVRTC:", "C compiler:", "Tile:", "profiler:", "ok      endpoint:"):
-        assert words in done.out
+    for message in ("driver:", "GPU:", "ok      NVRTC:", "C compiler:", "Tile:", "profiler:", "ok      endpoint:"):
+        assert message in done.out
     done = command("doctor", "--base-url", endpoint.url, "--model", "scriptd")
     assert done.status == 3 and "Did you mean scripted?" in done.out
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("arguments", "message"),
     [
         (["show", "nowhere"], "no run at nowhere"),
         (["show", REAL_RUN, "hubr"], "Did you mean huber?"),
@@ -169,10 +220,10 @@ def test_doctor_checks_each_part(command, endpoint):
         (["tasks", "nowhere"], "neither a file nor a built-in task"),
     ],
 )
-def test_bad_usage_is_one_message_and_status_2(command, arguments, words):
+def test_bad_usage_is_one_message_and_status_2(command, arguments, message):
     done = command(*arguments)
     assert (done.status, done.out) == (2, "")
-    assert words in done.err
+    assert message in done.err
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["show", REAL_RUN], ["show", REAL_RUN, "--html", "page.html"]])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scripted_pool import replies, write_tasks
 from staged_runs import WORDS
 
-from kernelkiln.cli.progress import Log, duration, progress_display
+from kernelkiln.cli.progress import PipedProgress, duration, progress_display
 from kernelkiln.pipeline.budget import Charge
 from kernelkiln.pipeline.status import RunStatus, TaskStatus, seconds_left
 
@@ -72,17 +72,19 @@ def test_durations():
     assert list(map(duration, (0.2, 89, 150, 3590, 7500))) == ["0 s", "89 s", "2 min", "1 h 00 min", "2 h 05 min"]
 
 
-def test_a_log_gets_plain_lines_now_and_then_for_what_changed(capsys):
-    log = Log()
+def test_a_pipe_gets_plain_lines_once_a_minute_for_what_changed(capsys):
+    log = PipedProgress()
     log.watch(status(task(), seconds=1))
-    log.watch(status(task(), seconds=40))
-    log.watch(status(task(seconds_left=200), seconds=80))
+    log.watch(status(task(), seconds=70))
+    log.watch(status(task(seconds_left=200), seconds=140))
     assert capsys.readouterr().err.splitlines() == [
         "relu: replies 2/6; best 1.50x unconfirmed; of limit 80%; spent 0.50; left ~4 min; waits for the model",
-        "1 of 1 task at work; spent 0.50; 40 s so far; about 4 min left",
+        "1 of 1 task at work; spent 0.50; 70 s so far; about 4 min left",
     ]
-    log.watch(status(task(replies=3), seconds=81, is_last=True, is_recorded=True))
+    log.watch(status(task(replies=3), seconds=210, is_recorded=True))
     assert re.fullmatch(r"relu: replies 3/6.*\n.*recorded replies.*\n", capsys.readouterr().err)
+    log.watch(status(task(replies=6), seconds=280, is_last=True))
+    assert not capsys.readouterr().err, "the closing summary follows at once"
 
 
 def test_a_run_reports_a_reply_while_it_arrives(search, endpoint, seen):
@@ -98,8 +100,8 @@ def test_a_run_reports_a_reply_while_it_arrives(search, endpoint, seen):
 
 
 def test_both_displays_show_a_reply_that_is_arriving(capsys, monkeypatch):
-    log = Log()
-    for seconds, tokens in ((40, 1200), (80, 2400)):
+    log = PipedProgress()
+    for seconds, tokens in ((70, 1200), (140, 2400)):
         log.watch(status(task(streamed_tokens=tokens), seconds=seconds))
     assert re.findall(r"the model \(~(\S+) tokens so far\)", capsys.readouterr().err) == ["1,200", "2,400"]
     assert "receiving ~1,200 tokens" in on_a_terminal(monkeypatch, status(task(streamed_tokens=1200)), 80)

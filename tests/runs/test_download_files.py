@@ -8,7 +8,7 @@ from staged_runs import staged, timed
 from kernelkiln.records import Kernel, Settings, Shape, Task
 from kernelkiln.records.tasks import Unscaled
 from kernelkiln.runs.storage.reader import Reader
-from kernelkiln.runs.views.web.downloads import downloads, reproduction
+from kernelkiln.runs.views.web.kernel_files import downloads, reproduction
 from kernelkiln.tasks.finder import builtin_names
 from kernelkiln.tasks.formats.folder import TaskSettings, settings_text
 from kernelkiln.tasks.kernel_reader import read_kernel
@@ -22,7 +22,7 @@ def read_back(task):
         return read_task(folder).model_copy(update={"name": task.name})
 
 
-def dossier_of(folder, task=LEAKY, code=None, **settings):
+def attempt_detail(folder, task=LEAKY, code=None, **settings):
     with staged(folder) as stage:
         stage.store.put_task(task)
         stage.store.set_settings(Settings(**settings))
@@ -43,22 +43,22 @@ def test_each_field_of_a_task_is_accounted_for():
 
 @pytest.mark.parametrize("code", [kernel(), *OTHER_FORMS.values()], ids=lambda code: code.form)
 def test_the_command_names_the_kernel_in_any_form(tmp_path, code):
-    dossier = dossier_of(tmp_path / "run", code=code)
-    for file in downloads(dossier):
+    detail = attempt_detail(tmp_path / "run", code=code)
+    for file in downloads(detail):
         (tmp_path / file.name).write_text(file.text)
-    assert read_kernel(tmp_path / reproduction(dossier).command.split()[3]) == code
+    assert read_kernel(tmp_path / reproduction(detail).command.split()[3]) == code
 
 
 def test_a_scaled_task_is_written_whole_and_scaled_by_the_command(tmp_path):
     shrunk = {"scale": 0.25, "shapes": LEAKY.shapes[:1], "unscaled": Unscaled(shapes=LEAKY.shapes, ranges={})}
-    dossier = dossier_of(tmp_path, LEAKY.model_copy(update=shrunk), timeout=45)
-    assert read_back(dossier.task) == LEAKY
-    assert reproduction(dossier).command == "kernelkiln eval task.py kernel.cu --timeout 45 --scale 0.25"
+    detail = attempt_detail(tmp_path, LEAKY.model_copy(update=shrunk), timeout=45)
+    assert read_back(detail.task) == LEAKY
+    assert reproduction(detail).command == "kernelkiln eval task.py kernel.cu --timeout 45 --scale 0.25"
 
 
 @pytest.mark.parametrize(("gpu", "option"), [("B200", " --gpu B200"), ("B200; echo", ""), ("--record", "")])
 def test_the_command_builds_for_the_runs_gpu_if_that_is_a_plain_name(tmp_path, gpu, option):
-    assert reproduction(dossier_of(tmp_path, gpu=gpu)).command == f"kernelkiln eval task.py kernel.cu{option}"
+    assert reproduction(attempt_detail(tmp_path, gpu=gpu)).command == f"kernelkiln eval task.py kernel.cu{option}"
 
 
 @pytest.mark.parametrize("size", [1e-5, "mean", True, None, -1, (1, 0.5)])
@@ -69,6 +69,6 @@ def test_a_shape_that_sets_more_than_sizes_reads_back(size):
 
 def test_a_run_cannot_choose_a_downloads_name(tmp_path):
     code = Kernel(files=kernel().files | dict.fromkeys(["../.bashrc", "sitecustomize.py", "task.py"], "dummy"))
-    found = downloads(dossier_of(tmp_path, code=code))
+    found = downloads(attempt_detail(tmp_path, code=code))
     names = ["evaluation-1.json", "task.py", "task.toml", "kernel.cu", "model.py", "profile-1.json"]
     assert [file.name for file in found] == names and "dummy" not in [file.text for file in found]

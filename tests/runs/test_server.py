@@ -23,7 +23,7 @@ def get(server, route="", **headers):
     return response.text if response.status == 200 else response.status
 
 
-def test_the_server_answers_this_machine_alone_and_gives_no_file(tmp_path):
+def test_the_server_answers_only_local_clients_and_serves_no_file(tmp_path):
     with serving(mixed_run(tmp_path)) as server:
         assert server.server_address[0] == "127.0.0.1" and "<h1>Overview" in get(server, Host="localhost:8000")
         assert [get(server, "run.sqlite"), get(server, Host="example.invalid")] == [404, 403]

@@ -39,15 +39,15 @@ def line_with(text, *words):
     return next(" ".join(line.split()) for line in text.splitlines() if all(word in line for word in words))
 
 
-@pytest.mark.parametrize("part", [None, WORDS, "1", "2"])
-def test_a_models_words_stay_text_in_the_terminal(tmp_path, shown, part):
-    text = shown(wordy_run(tmp_path), part)
+@pytest.mark.parametrize("item", [None, WORDS, "1", "2"])
+def test_model_output_stays_text_in_the_terminal(tmp_path, shown, item):
+    text = shown(wordy_run(tmp_path), item)
     assert "[bold]\\x1b[2J\\u202e" in text
-    for other in (text, shown(tmp_path, part, as_json=True), shown(tmp_path, part, as_csv=True)):
+    for other in (text, shown(tmp_path, item, as_json=True), shown(tmp_path, item, as_csv=True)):
         assert other.replace("\n", "").isprintable()
 
 
-def test_a_models_words_stay_text_in_a_spreadsheet(tmp_path, shown):
+def test_model_output_stays_text_in_a_spreadsheet(tmp_path, shown):
     rows = rows_of(shown(wordy_run(tmp_path), as_csv=True) + "\n") + rows_of(
         shown(tmp_path, against=tmp_path, as_csv=True)
     )
@@ -55,12 +55,12 @@ def test_a_models_words_stay_text_in_a_spreadsheet(tmp_path, shown):
     assert not [cell for row in rows for cell in row.values() if cell.startswith("=")]
 
 
-def test_json_gives_a_models_words_back_whole(tmp_path, shown):
+def test_json_gives_model_output_back_unchanged(tmp_path, shown):
     data = json.loads(shown(wordy_run(tmp_path), as_json=True))
     assert data["attempts"][1]["idea"] == data["attempts"][1]["shapes"][0]["shape"] == data["tasks"][0]["name"] == WORDS
 
 
-def test_the_overview_gives_each_winner_against_its_rivals(tmp_path, shown):
+def test_the_overview_gives_each_winner_against_its_baselines(tmp_path, shown):
     text = shown(mixed_run(tmp_path))
     assert line_with(text, "fast", "4/6") == "fast 3 model 2.50 8.00x 4.00x 4.00x 3.20x 40% 4/6 1.00"
     assert line_with(text, "leading", "1/1").endswith("has not won yet, recorded, unconfirmed")
@@ -81,21 +81,21 @@ def test_a_narrow_terminal_loses_no_figure_and_no_mark(tmp_path, shown, monkeypa
     def figures_and_marks(text):
         return sorted(re.findall(r"\d+\.\d+|recorded|unconfirmed|emulated", text))
 
-    for part in (None, "leading", "fast"):
-        piped = shown(tmp_path if part else mixed_run(tmp_path), part)
+    for item in (None, "leading", "fast"):
+        piped = shown(tmp_path if item else mixed_run(tmp_path), item)
         with monkeypatch.context() as patch:
             patch.setenv("COLUMNS", str(columns))
             patch.setattr(sys.stdout, "isatty", lambda: True)
-            assert figures_and_marks(shown(tmp_path, part)) == figures_and_marks(piped)
+            assert figures_and_marks(shown(tmp_path, item)) == figures_and_marks(piped)
 
 
 @given(st.lists(st.lists(st.text("ab \n\x1b", max_size=7), min_size=9, max_size=9), min_size=1), st.integers(30, 99))
 def test_a_table_fits_its_terminal(cells, columns):
-    rows = [dict(zip("cdefghijk", row, strict=True)) | {"story": "word " * 50} for row in cells]
+    rows = [dict(zip("cdefghijk", row, strict=True)) | {"idea": "word " * 50} for row in cells]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("COLUMNS", str(columns))
         patch.setattr(sys, "stdout", SimpleNamespace(isatty=lambda: True))
-        text = table(rows, "story")
+        text = table(rows, "idea")
     assert max(map(len, text.split("\n"))) <= columns and text.count("…") == len(rows)
     assert text.count("a") == sum(cell.count("a") for row in cells for cell in row)
 
@@ -134,15 +134,15 @@ def test_verdicts_of_another_environment_are_said_to_wait(tmp_path, shown):
         assert "judged on another GPU or with other versions" in shown(tmp_path)
 
 
-def test_a_damaged_page_gives_a_message_and_no_other_fault_is_hidden(tmp_path, shown):
+def test_a_damaged_database_page_gives_a_message_and_no_other_fault_is_hidden(tmp_path, shown):
     whole, messages = (mixed_run(tmp_path) / "run.sqlite").read_bytes(), set()
     with pytest.raises(KeyError), Reader(tmp_path):
         raise KeyError
     for end in range(8192, len(whole) + 1, 4096):
         (tmp_path / "run.sqlite").write_bytes(whole[: end - 2048] + bytes(2048) + whole[end:])
-        for part in (None, "fast", "3"):
+        for item in (None, "fast", "3"):
             try:
-                shown(tmp_path, part)
+                shown(tmp_path, item)
             except InputError as error:
                 messages.add(str(error))
     assert any("integrity check" in message for message in messages)

@@ -1,1 +1,1 @@
-"""KernelBench's figures for a set of samples, beside the judge's."""
+"""Computes KernelBench's metrics for a set of samples, and sets the judge's beside them."""

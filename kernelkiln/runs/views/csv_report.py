@@ -1,4 +1,4 @@
-"""Attempts, and comparisons, as CSV."""
+"""Formats attempts and comparisons of runs as CSV, from the data that json_report builds."""
 
 import csv
 import io
@@ -7,7 +7,7 @@ from typing import Any
 
 from kernelkiln.runs.views.json_report import LEADER_FIELDS
 
-# New columns go at the end, for programs that read them by place.
+# New columns go at the end, for programs that read them by position.
 COLUMNS = (
     "id", "task", "origin", "parent", "intent", "status", "time_us", "speedup", "speedup_over_seed", "label",
     "idea", "reason", "rank", "winner", "tied", "interval_us", "speedup_over_eager", "speedup_over_compile",
@@ -16,29 +16,29 @@ COLUMNS = (
 )  # fmt: skip
 SCORE_COLUMNS = ("compiled", "correct", "time_us", "eager_us", "speedup", "reason", "difference", "difference_reason")
 MATCH_COLUMNS = ("task", "outcome", "why", "speedup")
-MARKS, INTERVAL, ENDS = "marks", "interval_us", ("low_us", "high_us")
-# With their full-width forms, which spreadsheets in East Asian locales read as the same.
+MARKS, INTERVAL, INTERVAL_COLUMNS = "marks", "interval_us", ("low_us", "high_us")
+# The characters that start a formula, and their full-width forms, which East Asian locales treat the same.
 FORMULA_STARTS = (*"=+-@", *"\uff1d\uff0b\uff0d\uff20")
 
 
 def attempts_csv(attempts: Iterable[Mapping[str, Any]]) -> str:
-    heads = [*_heads(COLUMNS), *(f"kernelbench_{column}" for column in SCORE_COLUMNS)]
-    rows = ([*_cells(own, COLUMNS), *_cells(own.get("kernelbench") or {}, SCORE_COLUMNS)] for own in attempts)
-    return _csv(heads, rows)
+    header = [*_header(COLUMNS), *(f"kernelbench_{column}" for column in SCORE_COLUMNS)]
+    rows = ([*_cells(data, COLUMNS), *_cells(data.get("kernelbench") or {}, SCORE_COLUMNS)] for data in attempts)
+    return _csv(header, rows)
 
 
 def matches_csv(matches: Iterable[Mapping[str, Any]]) -> str:
     fields = ("id", *LEADER_FIELDS)
-    heads = [*MATCH_COLUMNS, *(f"{side}_{head}" for side in "ab" for head in _heads(fields))]
+    header = [*MATCH_COLUMNS, *(f"{side}_{name}" for side in "ab" for name in _header(fields))]
     rows = (
         [*_cells(match, MATCH_COLUMNS), *_cells(match["a"] or {}, fields), *_cells(match["b"] or {}, fields)]
         for match in matches
     )
-    return _csv(heads, rows)
+    return _csv(header, rows)
 
 
-def _heads(columns: Sequence[str]) -> list[str]:
-    return [head for column in columns for head in (ENDS if column == INTERVAL else [column])]
+def _header(columns: Sequence[str]) -> list[str]:
+    return [name for column in columns for name in (INTERVAL_COLUMNS if column == INTERVAL else [column])]
 
 
 def _cells(data: Mapping[str, Any], columns: Sequence[str]) -> list[object]:
@@ -46,19 +46,17 @@ def _cells(data: Mapping[str, Any], columns: Sequence[str]) -> list[object]:
     if MARKS in columns:
         cells[columns.index(MARKS)] = "; ".join(data.get(MARKS, ()))
     if INTERVAL in columns:
-        place = columns.index(INTERVAL)
-        cells[place : place + 1] = cells[place] or (None, None)
-    return [_as_text(cell) if type(cell) is str else cell for cell in cells]
+        index = columns.index(INTERVAL)
+        cells[index : index + 1] = cells[index] or (None, None)
+    return [_escape_formula(cell) if type(cell) is str else cell for cell in cells]
 
 
-def _as_text(value: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running a model's words as a formula."""
+def _escape_formula(value: str) -> str:
+    """A leading apostrophe stops a spreadsheet from running a model's text as a formula."""
     return f"'{value}" if value.lstrip().startswith(FORMULA_STARTS) else value
 
 
-def _csv(heads: list[str], rows: Iterable[list[object]]) -> str:
+def _csv(header: list[str], rows: Iterable[list[object]]) -> str:
     output = io.StringIO()
-    writer = csv.writer(output, lineterminator="\n")
-    writer.writerow(heads)
-    writer.writerows(rows)
-    return output.getvalue()
+    csv.writer(output, lineterminator="\n").writerows([header, *rows])
+    return output.getvalue().removesuffix("\n")

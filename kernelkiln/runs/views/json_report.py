@@ -1,7 +1,7 @@
-"""A run's facts as plain data, for JSON and CSV."""
+"""Converts runs, attempts and verdicts to the plain data behind --json, --csv and the web page's downloads."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from kernelkiln.records import Verdict
@@ -9,17 +9,22 @@ from kernelkiln.runs.attempt_detail import AttemptDetail
 from kernelkiln.runs.attempt_summary import AttemptSummary
 from kernelkiln.runs.comparison import Comparison, Match
 from kernelkiln.runs.failure_causes import failures
-from kernelkiln.runs.kernelbench.differences import difference
 from kernelkiln.runs.kernelbench.figures import figures_of
+from kernelkiln.runs.kernelbench.samples import difference
 from kernelkiln.runs.leaderboard import Leaderboard, TaskLeaderboard
 from kernelkiln.runs.totals import Totals
 from kernelkiln.runs.views.shapes import shapes_data
 
-# What a task, and each side of a comparison, gives of its leader.
+# The fields of its leading attempt that a task, and each side of a comparison, reports.
 LEADER_FIELDS = (
     "time_us", "interval_us", "speedup", "speedup_over_eager", "speedup_over_compile", "speedup_over_seed",
     "share_of_limit", "winner", "confirmed", "recorded", "marks",
 )  # fmt: skip
+# The fields of a verdict that are reported as they are stored.
+VERDICT_FIELDS = {
+    "precision", "weights", "lacks", "probes", "not_capturable", "sanitizer", "scale", "emulated", "advice", "tuning",
+    "profile", "notes", "environment",
+}  # fmt: skip
 
 
 def verdict_data(verdict: Verdict) -> dict[str, Any]:
@@ -32,126 +37,113 @@ def verdict_data(verdict: Verdict) -> dict[str, Any]:
         "against_pytorch": verdict.against_pytorch,
         "marks": verdict.marks,
         "largest_error": verdict.largest_error,
-        **verdict.model_dump(
-            mode="json",
-            include={
-                "precision",
-                "weights",
-                "lacks",
-                "probes",
-                "not_capturable",
-                "sanitizer",
-                "scale",
-                "emulated",
-                "advice",
-                "tuning",
-                "profile",
-            },
-        ),
+        **verdict.model_dump(mode="json", include=VERDICT_FIELDS),
         "shapes": shapes_data(verdict),
-        "notes": list(verdict.notes),
-        "environment": verdict.environment and verdict.environment.model_dump(mode="json"),
     }
 
 
-def attempt_data(entry: AttemptSummary, part: TaskLeaderboard) -> dict[str, Any]:
-    """All but its shapes."""
-    reply = entry.reply
+def attempt_data(summary: AttemptSummary, task: TaskLeaderboard) -> dict[str, Any]:
+    """Returns an attempt's fields, except for its per-shape results."""
+    reply = summary.reply
     return {
-        "id": entry.id,
-        "task": entry.task,
-        "origin": entry.origin,
-        "parent": entry.parent,
-        "other_parent": entry.other_parent,
-        "same_as": entry.same_as,
-        "intent": entry.intent,
-        "model": entry.model,
-        "status": entry.status,
-        "rank": part.ranks.get(entry.id),
-        "winner": part.winner is not None and part.winner.id == entry.id,
-        "tied": entry.id in part.tied,
-        "time_us": entry.time_us,
-        "interval_us": entry.interval_us,
-        "speedup": entry.speedup,
-        "speedup_over_eager": entry.over_eager,
-        "speedup_over_compile": entry.over_compile,
-        "speedup_over_seed": part.over_seed(entry),
-        "share_of_limit": entry.share_of_limit,
-        "largest_error": entry.largest_error,
-        "confirmed": bool(entry.confirmed_in),
-        "recorded": part.source_of(entry).recorded,
-        "emulated": entry.emulated,
-        "marks": entry.marks,
-        "label": entry.label,
+        "id": summary.id,
+        "task": summary.task,
+        "origin": summary.origin,
+        "parent": summary.parent,
+        "other_parent": summary.other_parent,
+        "same_as": summary.same_as,
+        "intent": summary.intent,
+        "model": summary.model,
+        "status": summary.status,
+        "rank": task.ranks.get(summary.id),
+        "winner": task.winner is not None and task.winner.id == summary.id,
+        "tied": summary.id in task.tied,
+        "time_us": summary.time_us,
+        "interval_us": summary.interval_us,
+        "speedup": summary.speedup,
+        "speedup_over_eager": summary.over_eager,
+        "speedup_over_compile": summary.over_compile,
+        "speedup_over_seed": task.over_seed(summary),
+        "share_of_limit": summary.share_of_limit,
+        "largest_error": summary.largest_error,
+        "confirmed": bool(summary.confirmed_in),
+        "recorded": task.source_of(summary).recorded,
+        "emulated": summary.emulated,
+        "marks": summary.marks,
+        "label": summary.label,
         "temperature": reply and reply.temperature,
         "prompt_tokens": reply and reply.prompt_tokens,
         "completion_tokens": reply and reply.completion_tokens,
         "cost": reply and reply.cost,
-        "idea": entry.idea,
-        "reason": entry.reason,
-        "language": entry.language,
-        "sample": part.sample_numbers.get(entry.id),
-        "kernelbench": score_data(entry, part.error),
+        "idea": summary.idea,
+        "reason": summary.reason,
+        "language": summary.language,
+        "sample": task.sample_numbers.get(summary.id),
+        "kernelbench": score_data(summary, task.error),
     }
 
 
-def score_data(entry: AttemptSummary, task_error: str | None) -> dict[str, Any] | None:
-    if not (score := entry.kernelbench):
+def score_data(summary: AttemptSummary, task_error: str | None) -> dict[str, Any] | None:
+    if not (score := summary.kernelbench):
         return None
-    kind, why = difference(entry, task_error) or (None, None)
-    own = score.model_dump(mode="json", exclude={"in_other_mode"})
-    return own | {"speedup": score.speedup, "difference": kind, "difference_reason": why}
+    kind, why = difference(summary, task_error) or (None, None)
+    data = score.model_dump(mode="json", exclude={"in_other_mode"})
+    return data | {"speedup": score.speedup, "difference": kind, "difference_reason": why}
 
 
-def evaluation_data(dossier: AttemptDetail) -> dict[str, Any]:
-    verdict = dossier.attempt.verdict
+def evaluation_data(detail: AttemptDetail) -> dict[str, Any]:
+    verdict = detail.attempt.verdict
     return {
-        **attempt_data(dossier.entry, dossier.part),
+        **attempt_data(detail.entry, detail.part),
         "shapes": shapes_data(verdict),
         "verdict": verdict and verdict_data(verdict),
-        "checks": [check._asdict() for check in dossier.checks],
-        "command": dossier.command,
+        "checks": [check._asdict() for check in detail.checks],
+        "command": detail.command,
     }
 
 
-def whole_attempt_data(dossier: AttemptDetail) -> dict[str, Any]:
-    attempt = dossier.attempt
+def whole_attempt_data(detail: AttemptDetail) -> dict[str, Any]:
+    attempt = detail.attempt
     return {
-        **evaluation_data(dossier),
+        **evaluation_data(detail),
         **attempt.model_dump(mode="json", include={"prompt", "reply"}),
         "files": attempt.kernel and attempt.kernel.files,
-        "diffs": dossier.diffs,
+        "diffs": detail.diffs,
     }
 
 
-def run_json(board: Leaderboard) -> Iterator[str]:
-    """In pieces, with a line an attempt. Shapes go in as they are stored, since parsing them would double the time."""
-    head = {
-        "environment": board.environment and board.environment.model_dump(mode="json"),
-        "settings": board.settings.model_dump(mode="json"),
-        "spending": board.spending.model_dump(mode="json"),
-        "totals": Totals.of(board).model_dump(mode="json"),
-        "failures": _failures_data(board.entries),
-        "kernelbench": (figures := figures_of(board)) and figures.model_dump(mode="json"),
+def run_json(run: Leaderboard) -> Iterator[str]:
+    """Yields a run's JSON in pieces. Stored shapes are copied in unparsed, since parsing would double the time."""
+    header = {
+        "environment": run.environment and run.environment.model_dump(mode="json"),
+        "settings": run.settings.model_dump(mode="json"),
+        "spending": run.spending.model_dump(mode="json"),
+        "totals": Totals.of(run).model_dump(mode="json"),
+        "failures": [
+            {"status": group.status, "cause": cause.words, "attempts": [summary.id for summary in cause.attempts]}
+            for group in failures(run.entries)
+            for cause in group.causes
+        ],
+        "kernelbench": (figures := figures_of(run)) and figures.model_dump(mode="json"),
     }
     attempts = (
-        f'{json.dumps(attempt_data(entry, board.tasks[entry.task]))[:-1]}, "shapes": {board.shapes_json[entry.id]}}}'
-        for entry in board.entries
+        f'{json.dumps(attempt_data(summary, run.tasks[summary.task]))[:-1]}, "shapes": {run.shapes_json[summary.id]}}}'
+        for summary in run.entries
     )
-    lists = {"tasks": (json.dumps(_task_data(part)) for part in board.tasks.values()), "attempts": attempts}
-    yield "{\n" + ",\n".join(f'"{name}": {json.dumps(value)}' for name, value in head.items())
+    lists = {"tasks": (json.dumps(_task_data(task)) for task in run.tasks.values()), "attempts": attempts}
+    yield "{\n" + ",\n".join(f'"{name}": {json.dumps(value)}' for name, value in header.items())
     for name, lines in lists.items():
         yield f',\n"{name}": ['
-        for place, line in enumerate(lines):
-            yield f"{',' * bool(place)}\n{line}"
+        for index, line in enumerate(lines):
+            yield f"{',' if index else ''}\n{line}"
         yield "\n]"
     yield "\n}\n"
 
 
 def comparison_data(comparison: Comparison) -> dict[str, Any]:
     runs = {
-        side: {"run": str(board.folder), "environment": board.environment and board.environment.model_dump(mode="json")}
-        for side, board in (("a", comparison.first), ("b", comparison.second))
+        side: {"run": str(run.folder), "environment": run.environment and run.environment.model_dump(mode="json")}
+        for side, run in (("a", comparison.first), ("b", comparison.second))
     }
     return {**runs, "tasks": [match_data(match) for match in comparison.matches]}
 
@@ -167,31 +159,23 @@ def match_data(match: Match) -> dict[str, Any]:
     }
 
 
-def _task_data(part: TaskLeaderboard) -> dict[str, Any]:
+def _task_data(task: TaskLeaderboard) -> dict[str, Any]:
     return {
-        "name": part.name,
-        "error": part.error,
-        "stopped": part.stopped,
-        "winner": part.winner and part.winner.id,
-        "ranking": [entry.id for entry in part.ranking],
-        "tied": list(part.tied),
-        "challengers": list(part.challengers),
-        "leader": _leader_data(part),
-        "statuses": part.statuses,
-        "spending": part.spending.model_dump(mode="json"),
+        "name": task.name,
+        "error": task.error,
+        "stopped": task.stopped,
+        "winner": task.winner and task.winner.id,
+        "ranking": [summary.id for summary in task.ranking],
+        "tied": list(task.tied),
+        "challengers": list(task.challengers),
+        "leader": _leader_data(task),
+        "statuses": task.statuses,
+        "spending": task.spending.model_dump(mode="json"),
     }
 
 
-def _leader_data(part: TaskLeaderboard) -> dict[str, Any] | None:
-    if not part.leader:
+def _leader_data(task: TaskLeaderboard) -> dict[str, Any] | None:
+    if not task.leader:
         return None
-    data = attempt_data(part.leader, part)
+    data = attempt_data(task.leader, task)
     return {name: data[name] for name in ("id", *LEADER_FIELDS)}
-
-
-def _failures_data(entries: Iterable[AttemptSummary]) -> list[dict[str, Any]]:
-    return [
-        {"status": group.status, "cause": cause.words, "attempts": [entry.id for entry in cause.attempts]}
-        for group in failures(entries)
-        for cause in group.causes
-    ]

@@ -1,4 +1,4 @@
-"""What `show` prints for a run, a task, an attempt and a comparison."""
+"""Builds the text that `show` prints for a run, a task, an attempt and a comparison."""
 
 from collections import Counter
 
@@ -13,67 +13,63 @@ from kernelkiln.runs.kernelbench.text import figures_text, score_cell, score_lin
 from kernelkiln.runs.leaderboard import Leaderboard, TaskLeaderboard
 from kernelkiln.runs.spending import amount
 from kernelkiln.runs.totals import Totals
-from kernelkiln.runs.views.demangle import demangled
+from kernelkiln.runs.views.failure_reasons import demangled
 from kernelkiln.runs.views.run_summary import finding, findings, footnotes
 from kernelkiln.runs.views.tables import Row, counted, figure, remarks, shape_rows, share, span
 from kernelkiln.runs.views.terminal import filled, one_line, table, verdict_text
 
-# Past this a run's rankings would bury its overview, and each is left to `show RUN TASK`.
+# With more attempts than this, the rankings would bury the overview, so each is left to `show RUN TASK`.
 MAX_ATTEMPTS_LISTED = 200
-# A deeper branch is drawn no further right, and its "from" column says where it hangs.
+# Deeper branches of the lineage tree are indented no further; their "from" column names the parent.
 MAX_DRAWN_DEPTH = 12
 MAX_CELL = 400
-STORY, NOTE = "idea, or fault", "note"
+IDEA_COLUMN, NOTE_COLUMN = "idea, or fault", "note"
 
 
-def run_text(board: Leaderboard) -> str:
-    is_small = len(board.entries) <= MAX_ATTEMPTS_LISTED
-    last_words = findings(board) if is_small else footnotes(board)
-    sections = [f"{one_line(name)}\n{_ranking(part)}" for name, part in board.tasks.items() if is_small]
-    overview = [_overview_row(part) | ({} if is_small else _note(part)) for part in board.tasks.values()]
-    sections.append(f"Winners\n{table(filled(overview), NOTE)}")
-    sections += [
-        _failures(board),
-        "\n".join(_totals(Totals.of(board))),
-        "\n".join(last_words),
-        _kernelbench(board),
-    ]
+def run_text(run: Leaderboard) -> str:
+    is_small = len(run.entries) <= MAX_ATTEMPTS_LISTED
+    closing_lines = findings(run) if is_small else footnotes(run)
+    sections = [f"{one_line(name)}\n{_ranking(task)}" for name, task in run.tasks.items() if is_small]
+    overview = [_overview_row(task) | ({} if is_small else _note(task)) for task in run.tasks.values()]
+    sections += [f"Winners\n{table(filled(overview), NOTE_COLUMN)}", _failures(run), _totals(Totals.of(run))]
+    sections += ["\n".join(closing_lines), _kernelbench(run)]
     sections.append("Add a task's name for its ranking, tree and shapes, or an attempt's number for its code.")
     return "\n\n".join(filter(None, sections))
 
 
-def task_text(board: Leaderboard, part: TaskLeaderboard, verdict: Verdict | None) -> str:
-    """The verdict is its leader's."""
-    tree = table(filled(_tree_rows(part)), STORY)
-    sections = [f"{one_line(part.name)}\n{_ranking(part)}", f"Lineage\n{tree}" * bool(part.entries)]
-    if part.leader and verdict:
-        who = "winner" if part.winner else "leader, which has not won yet"
-        lines = [f"The {who}, attempt {part.leader.id}, by shape", table(shape_rows(verdict))]
+def task_text(run: Leaderboard, task: TaskLeaderboard, verdict: Verdict | None) -> str:
+    """Describes one task. `verdict` is that of its leading attempt."""
+    tree = table(filled(_tree_rows(task)), IDEA_COLUMN)
+    sections = [f"{one_line(task.name)}\n{_ranking(task)}", f"Lineage\n{tree}" if task.entries else ""]
+    if task.leader and verdict:
+        role = "winner" if task.winner else "leader, which has not won yet"
+        lines = [f"The {role}, attempt {task.leader.id}, by shape", table(shape_rows(verdict))]
         sections.append("\n".join([*lines, *(f"  {line}" for line in remarks(verdict))]))
-    sections += [_failures(board), "\n".join([f"{one_line(part.name)}: {finding(part)}", *footnotes(board)])]
-    sections.append(_kernelbench(board))
+    sections += [_failures(run), "\n".join([f"{one_line(task.name)}: {finding(task)}", *footnotes(run)])]
+    sections.append(_kernelbench(run))
     return "\n\n".join(filter(None, sections))
 
 
-def attempt_text(dossier: AttemptDetail) -> str:
-    attempt, entry, part = dossier.attempt, dossier.entry, dossier.part
+def attempt_text(detail: AttemptDetail) -> str:
+    attempt, summary, task = detail.attempt, detail.entry, detail.part
     origin = f", {attempt.intent}" if attempt.intent else ""
     origin += f" of attempt {attempt.parent}" if attempt.parent else ""
     origin += f" and {attempt.other_parent}" if attempt.other_parent else ""
     origin += f", with the code and verdict of {attempt.same_as}" if attempt.same_as else ""
-    place = ", ".join(filter(None, [part.rank_of(entry) and f"Rank {part.rank_of(entry)}", part.place_of(entry)]))
+    rank = task.rank_of(summary)
+    place = ", ".join(filter(None, [f"Rank {rank}" if rank else "", task.place_of(summary)]))
     heading = [
-        f"Attempt {attempt.id} of {one_line(attempt.task)}{origin} [{part.provenance(entry)}]",
+        f"Attempt {attempt.id} of {one_line(attempt.task)}{origin} [{task.provenance(summary)}]",
         one_line(attempt.idea),
-        place + "".join(f" [{caution}]" for caution in part.cautions(entry)),
-        dossier.command and f"To judge it again: {dossier.command}",
+        place + "".join(f" [{caution}]" for caution in task.cautions(summary)),
+        f"To judge it again: {detail.command}" if detail.command else "",
     ]
     outcome = verdict_text(attempt.verdict) if attempt.verdict else f"{attempt.status} {attempt.reason}"
-    if tuned := dossier.tuned:
+    if tuned := detail.tuned:
         outcome += f"\nAttempt {tuned.id} has the tuned values. This one's code and figures are from before tuning."
-    outcome = "\n".join([outcome, *score_lines(entry, part.error)])
+    outcome = "\n".join([outcome, *score_lines(summary, task.error)])
     texts = dict(attempt.kernel.files) if attempt.kernel else {}
-    texts |= {f"diff against attempt {parent}": diff or "The same code." for parent, diff in dossier.diffs.items()}
+    texts |= {f"diff against attempt {parent}": diff or "The same code." for parent, diff in detail.diffs.items()}
     if attempt.prompt:
         texts["prompt"] = f"{attempt.prompt.system}\n\n{attempt.prompt.user}"
     if attempt.reply:
@@ -88,9 +84,9 @@ def comparison_text(comparison: Comparison) -> str:
         {
             "task": match.task,
             "A is": match.outcome,
-            "A over B": figure(match.speedup, "x") * (match.outcome != "same"),
-            **_side("A", match.first),
-            **_side("B", match.second),
+            "A over B": "" if match.outcome == "same" else figure(match.speedup, "x"),
+            **_comparison_cells("A", match.first),
+            **_comparison_cells("B", match.second),
             "why": match.why,
         }
         for match in comparison.matches
@@ -98,57 +94,53 @@ def comparison_text(comparison: Comparison) -> str:
     runs = (("A", comparison.first), ("B", comparison.second))
     counts = Counter(match.outcome for match in comparison.matches)
     tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
-    return "\n".join(
-        [
-            *(f"{side}: {board.folder}, {board.environment or 'not judged on a GPU'}" for side, board in runs),
-            f"\n{table(filled(rows))}\n",
-            f"A against B: {tally or 'no tasks'}. Winners whose intervals overlap are the same.",
-        ]
-    )
+    heading = "\n".join(f"{side}: {run.folder}, {run.environment or 'not judged on a GPU'}" for side, run in runs)
+    footer = f"A against B: {tally or 'no tasks'}. Winners whose intervals overlap are the same."
+    return f"{heading}\n\n{table(filled(rows))}\n\n{footer}"
 
 
-def _kernelbench(board: Leaderboard) -> str:
-    return figures_text(figures) if (figures := figures_of(board)) else ""
+def _kernelbench(run: Leaderboard) -> str:
+    return figures_text(figures) if (figures := figures_of(run)) else ""
 
 
-def _side(side: str, part: TaskLeaderboard | None) -> Row:
+def _comparison_cells(side: str, task: TaskLeaderboard | None) -> Row:
     cells = ["", "", "", "", ""]
-    if part and (best := part.leader):
-        marks = ", ".join(_leader_marks(part, best))
+    if task and (best := task.leader):
+        marks = ", ".join(_leader_marks(task, best))
         cells = [str(best.id), figure(best.time_us), span(best.interval_us), figure(best.speedup, "x"), marks]
-    heads = (f"{side} {head}" for head in ("attempt", "µs", "interval", "vs PyTorch", "marks"))
-    return dict(zip(heads, cells, strict=True))
+    headers = (f"{side} {name}" for name in ("attempt", "µs", "interval", "vs PyTorch", "marks"))
+    return dict(zip(headers, cells, strict=True))
 
 
-def _leader_marks(part: TaskLeaderboard, leader: AttemptSummary) -> list[str]:
-    return [*filter(None, [part.doubt]), *part.cautions(leader)]
+def _leader_marks(task: TaskLeaderboard, leader: AttemptSummary) -> list[str]:
+    return [*filter(None, [task.doubt]), *task.cautions(leader)]
 
 
-def _overview_row(part: TaskLeaderboard) -> Row:
-    best, spent = part.leader, part.spending.money
-    nothing = "cannot be used" if part.error else "nothing has passed"
+def _overview_row(task: TaskLeaderboard) -> Row:
+    best, spent = task.leader, task.spending.money
+    nothing = "cannot be used" if task.error else "nothing has passed"
     return {
-        "task": part.name,
+        "task": task.name,
         "attempt": str(best.id) if best else "",
-        "origin": ("tuned " * (best.origin == "tuned") + part.source_of(best).origin) if best else "",
+        "origin": ("tuned " if best.origin == "tuned" else "") + task.source_of(best).origin if best else "",
         "µs": figure(best.time_us if best else None),
         "vs eager": figure(best.over_eager if best else None, "x"),
         "vs compile": figure(best.over_compile if best else None, "x"),
         "speedup": figure(best.speedup if best else None, "x"),
-        "vs seed": figure(part.over_seed(best) if best else None, "x"),
+        "vs seed": figure(task.over_seed(best) if best else None, "x"),
         "of limit": share(best.share_of_limit if best else None),
-        "passed": f"{part.statuses['passed']}/{len(part.entries)}",
+        "passed": f"{task.statuses['passed']}/{len(task.entries)}",
         "cost": "" if spent is None else amount(spent),
-        "marks": ", ".join(_leader_marks(part, best)) if best else nothing,
+        "marks": ", ".join(_leader_marks(task, best)) if best else nothing,
     }
 
 
-def _note(part: TaskLeaderboard) -> Row:
-    """What the lines under a small run's table would say."""
-    return {NOTE: (part.error or (f"stopped: {part.stopped}" if part.stopped else ""))[:MAX_CELL]}
+def _note(task: TaskLeaderboard) -> Row:
+    """Returns the task's error or why it stopped. A small run prints these below the table instead."""
+    return {NOTE_COLUMN: (task.error or (f"stopped: {task.stopped}" if task.stopped else ""))[:MAX_CELL]}
 
 
-def _totals(totals: Totals) -> list[str]:
+def _totals(totals: Totals) -> str:
     seeds = f", {totals.seed_winners} of them won by a seed" if totals.seed_winners else ""
     unconfirmed = f", {totals.unconfirmed_winners} unconfirmed" if totals.unconfirmed_winners else ""
     lines = [f"Tasks with a winner: {totals.tasks_with_winner} of {totals.tasks}{seeds}{unconfirmed}."]
@@ -159,14 +151,14 @@ def _totals(totals: Totals) -> list[str]:
         mean = f"Geometric mean: {figure(totals.geomean, 'x')}"
         if totals.tasks_with_winner < totals.tasks:
             mean += f" with 1x for a task without a winner, and {figure(totals.geomean_of_winners, 'x')} of the winners"
-        above = ", ".join(f"{bar}x: {share(part)}" for bar, part in totals.share_above.items())
+        above = ", ".join(f"{threshold}x: {share(value)}" for threshold, value in totals.share_above.items())
         lines += [f"{mean}.", f"Tasks above {above}."]
-    return lines
+    return "\n".join(lines)
 
 
-def _failures(board: Leaderboard) -> str:
+def _failures(run: Leaderboard) -> str:
     lines = []
-    for group in failures(board.entries):
+    for group in failures(run.entries):
         lines.append(f"  {group.total:,} {group.status}")
         for cause in group.causes[:MAX_CAUSES]:
             lines.append(f"    {len(cause.attempts):,}: {cause.words} (as attempt {cause.attempts[0].id})")
@@ -175,45 +167,45 @@ def _failures(board: Leaderboard) -> str:
     return "\n".join(["Failures", *lines]) if lines else ""
 
 
-def _ranking(part: TaskLeaderboard) -> str:
+def _ranking(task: TaskLeaderboard) -> str:
     rows = [
         {
-            "rank": part.rank_of(entry),
-            "attempt": str(entry.id),
-            "origin": entry.origin,
-            "status": part.place_of(entry) or entry.status,
-            "µs": figure(entry.time_us),
-            "interval": span(entry.interval_us),
-            "speedup": figure(entry.speedup, "x"),
-            "vs seed": figure(part.over_seed(entry), "x"),
-            "KernelBench": score_cell(entry),
-            "marks": ", ".join(part.cautions(entry)),
-            STORY: _story(entry),
+            "rank": task.rank_of(summary),
+            "attempt": str(summary.id),
+            "origin": summary.origin,
+            "status": task.place_of(summary) or summary.status,
+            "µs": figure(summary.time_us),
+            "interval": span(summary.interval_us),
+            "speedup": figure(summary.speedup, "x"),
+            "vs seed": figure(task.over_seed(summary), "x"),
+            "KernelBench": score_cell(summary),
+            "marks": ", ".join(task.cautions(summary)),
+            IDEA_COLUMN: _idea_or_fault(summary),
         }
-        for entry in part.best_first
+        for summary in task.best_first
     ]
-    return table(filled(rows), STORY)
+    return table(filled(rows), IDEA_COLUMN)
 
 
-def _tree_rows(part: TaskLeaderboard) -> list[Row]:
+def _tree_rows(task: TaskLeaderboard) -> list[Row]:
     rows = []
-    stems: list[str] = []
-    for entry, depth, is_last in lineage.walk(part.entries.values()):
-        stems[max(0, depth - 1) :] = ["  " if is_last else "│ "] * bool(depth)
-        twig = "".join(stems[: min(depth, MAX_DRAWN_DEPTH) - 1]) + ("└ " if is_last else "├ ") if depth else ""
+    indents: list[str] = []
+    for summary, depth, is_last in lineage.walk(task.entries.values()):
+        indents[max(0, depth - 1) :] = ["  " if is_last else "│ "] if depth else []
+        branch = "".join(indents[: min(depth, MAX_DRAWN_DEPTH) - 1]) + ("└ " if is_last else "├ ") if depth else ""
         rows.append(
             {
-                "attempt": f"{twig}{entry.id}",
-                "move": entry.intent or entry.origin,
-                "from": "+".join(str(number) for number in (entry.parent, entry.other_parent) if number),
-                "status": part.place_of(entry) or entry.status,
-                "speedup": figure(entry.speedup, "x"),
-                "marks": ", ".join(part.cautions(entry)),
-                STORY: _story(entry),
+                "attempt": f"{branch}{summary.id}",
+                "move": summary.intent or summary.origin,
+                "from": "+".join(str(number) for number in (summary.parent, summary.other_parent) if number),
+                "status": task.place_of(summary) or summary.status,
+                "speedup": figure(summary.speedup, "x"),
+                "marks": ", ".join(task.cautions(summary)),
+                IDEA_COLUMN: _idea_or_fault(summary),
             }
         )
     return rows
 
 
-def _story(entry: AttemptSummary) -> str:
-    return " ".join((demangled(entry.reason) if entry.failed else entry.idea)[:MAX_CELL].split())
+def _idea_or_fault(summary: AttemptSummary) -> str:
+    return " ".join((demangled(summary.reason) if summary.failed else summary.idea)[:MAX_CELL].split())

@@ -1,4 +1,4 @@
-"""A kernel's figures at each timed shape, as plain data."""
+"""Converts a verdict's results at each timed shape to plain data, which is both stored and printed as JSON."""
 
 from typing import Any
 

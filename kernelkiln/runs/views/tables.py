@@ -1,10 +1,10 @@
-"""Figures as text, in the rows that the terminal, the page and an export's README share."""
+"""Formats numbers, per-shape rows and a verdict's remarks for the terminal, the web page and an export's README."""
 
 from kernelkiln.records import JUDGE_VERSION, Environment, Interval, ShapeResult, Verdict
 
 Row = dict[str, str]
 
-PROBE_WORDS = {
+PROBE_HEADINGS = {
     "wrong": "Outside the task, it is silently wrong on:",
     "crashed": "Outside the task, it crashes on:",
     "declined": "Outside the task, it declines:",
@@ -19,7 +19,7 @@ def shape_rows(verdict: Verdict) -> list[Row]:
             "µs": figure(result.timing.median_us),
             "interval": span(result.timing.interval_us),
             "speedup": figure(result.speedup, "x"),
-            "wall µs": figure(result.timing.wall_us) + _rival_wall(result),
+            "wall µs": figure(result.timing.wall_us) + _baseline_wall_note(result),
             **{f"{name} µs": figure(time) for name, time in result.baselines_us.items()},
             "floor µs": figure(result.floor_us),
             "of limit": share(result.share_of_limit),
@@ -29,26 +29,26 @@ def shape_rows(verdict: Verdict) -> list[Row]:
     ]
 
 
-def _rival_wall(result: ShapeResult) -> str:
+def _baseline_wall_note(result: ShapeResult) -> str:
     return f" (PyTorch {figure(result.least_baseline_wall_us)})" if result.loses_in_wall_time else ""
 
 
 def remarks(verdict: Verdict) -> list[str]:
-    """All that a verdict says beside its reason and its figures."""
+    """Lists what a verdict records besides its reason and its times: precision, marks, probes, advice and notes."""
     lines = [f"Precision allowed: {verdict.precision}."] if verdict.precision else []
     if verdict.marks:
         lines.append(f"Marked: {', '.join(verdict.marks)}.")
-    for outcome, words in PROBE_WORDS.items():
-        if found := [probe for probe in verdict.probes if probe.outcome == outcome]:
-            example = f" For one: {found[0].detail}" if outcome in ("wrong", "crashed") else ""
-            lines.append(f"{words} {'; '.join(probe.name for probe in found)}.{example}")
+    for outcome, heading in PROBE_HEADINGS.items():
+        if probes := [probe for probe in verdict.probes if probe.outcome == outcome]:
+            example = f" For example: {probes[0].detail}" if outcome in ("wrong", "crashed") else ""
+            lines.append(f"{heading} {'; '.join(probe.name for probe in probes)}.{example}")
     if verdict.not_capturable:
         lines.append(
             f"It cannot be captured in a CUDA graph, so an export runs PyTorch there. {verdict.not_capturable}"
         )
     if verdict.environment and verdict.is_of_older_judge:
-        rechecked = f"Its results have since passed version {verdict.rechecked_by}."
-        lines.append(f"{older_judge(verdict.environment)} {rechecked * bool(verdict.rechecked_by)}".strip())
+        rechecked = f" Its results have since passed version {verdict.rechecked_by}." if verdict.rechecked_by else ""
+        lines.append(older_judge(verdict.environment) + rechecked)
     lines += [f"Advice: {advice}" for advice in verdict.advice]
     return [*lines, *([verdict.sanitizer.detail] if verdict.sanitizer else []), *verdict.notes]
 
@@ -61,14 +61,14 @@ def older_judge(environment: Environment) -> str:
 
 
 def figure(value: float | None, unit: str = "") -> str:
-    """Two decimals, unless they would hide a small figure."""
+    """Formats a number with two decimals, or with two significant digits if it is below 0.1."""
     if value is None:
         return ""
     return f"{value:.2g}{unit}" if 0 < value < 0.1 else f"{value:.2f}{unit}"
 
 
 def share(value: float | None) -> str:
-    """It is 0% or 100% only if nothing or everything is meant."""
+    """Formats a fraction as a percentage, never rounding to 0% or up to 100%."""
     if value is None:
         return ""
     return "<1%" if 0 < value < 0.01 else "99%" if 0.99 < value < 1 else f"{value:.0%}"

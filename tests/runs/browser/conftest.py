@@ -1,4 +1,4 @@
-"""One browser for each file of tests, and ways to open a run in it."""
+"""Starts one browser for each test file, and provides ways to open a run in it."""
 
 import contextlib
 import subprocess
@@ -45,14 +45,14 @@ def visit(browser):
     with contextlib.closing(browser.new_context()) as context:
 
         def visit(address):
-            def screen(route):
+            def allow_only_this_address(route):
                 if route.request.url.startswith(address.partition("#")[0]):
                     return route.continue_()
                 faults.append(route.request.url)
                 return route.abort()
 
             page = context.new_page()
-            page.route("**/*", screen)
+            page.route("**/*", allow_only_this_address)
             for event in ("console", "pageerror", "dialog"):
                 page.on(event, lambda fault: faults.append(str(fault)))
             page.goto(address)
@@ -68,12 +68,12 @@ def view(request, visit, tmp_path):
     """Opens a run in each way that `show` offers."""
     with contextlib.ExitStack() as stack:
 
-        def view(folder, part=None):
+        def view(folder, item=None):
             if request.param == "file":
-                show.command(folder, part, html=tmp_path / "page.html")
+                show.command(folder, item, html=tmp_path / "page.html")
                 return visit((tmp_path / "page.html").as_uri())
-            words = [sys.executable, "-m", "kernelkiln", "show", folder, *filter(None, [part]), "--serve"]
-            server = stack.enter_context(subprocess.Popen(words, stdout=subprocess.PIPE, text=True))
+            arguments = [sys.executable, "-m", "kernelkiln", "show", folder, *filter(None, [item]), "--serve"]
+            server = stack.enter_context(subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True))
             stack.callback(server.terminate)
             stack.callback(visit.close)
             return visit(server.stdout.readline().strip())

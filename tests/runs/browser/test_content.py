@@ -12,7 +12,7 @@ from kernelkiln.runs.views.terminal import plain
 pytestmark = pytest.mark.browser
 
 
-def test_a_models_words_stay_text(view, tmp_path):
+def test_model_output_stays_text(view, tmp_path):
     def is_inert():
         return not page.locator("main :is(script, img)").count() and "\u202e" not in page.content()
 
@@ -30,8 +30,8 @@ def test_a_models_words_stay_text(view, tmp_path):
 def test_a_kernel_with_a_refused_ones_code_is_refused_and_unranked(sixteen, number, faulty):
     page = sixteen(f"attempt-{number}")
     expect(page.locator("pre.notice")).to_contain_text(f"Its kernel.cu is that of attempt {faulty}, which was refused")
-    expect(page.locator(".standing .badge").first).to_have_text("rejected")
-    expect(page.locator(".standing")).not_to_contain_text("Rank")
+    expect(page.locator(".status-line .badge").first).to_have_text("rejected")
+    expect(page.locator(".status-line")).not_to_contain_text("Rank")
     expect(page.locator(".tiles")).to_have_count(0)
     expect(page.locator(".command code")).to_contain_text(["--sanitize", "--sanitize"])
     expect(fact(page, "Refused for").get_by_role("link")).to_have_text(f"#{faulty}")
@@ -81,7 +81,7 @@ def test_tile_kernels_are_marked_in_the_overview_and_the_rankings(visit):
     with serving(TILE_RUN) as server:
         page = visit(server.url)
         marks = page.locator(".sortable .badge:text-is('Tile')")
-        winners = sum(part.ranking[0].language == "tile" for part in run.tasks.values())
+        winners = sum(task.ranking[0].language == "tile" for task in run.tasks.values())
         expect(marks).to_have_count(winners)
         page.get_by_role("link", name="softmax", exact=True).click()
         expect(page.locator("h1")).to_have_text("softmax")
@@ -96,7 +96,7 @@ def test_a_run_that_waits_gives_its_counts_and_its_next_step(view, tmp_path):
         for emulated in (True, False, False):
             stage.attempt("t", refused("needs_gpu", "It builds.", environment=None, emulated=emulated))
     page = view(tmp_path / "run")
-    expect(page.locator("#tasks .verdict")).to_have_text("3 needs gpu 1 of 3 emulated")
+    expect(page.locator("#tasks .outcome")).to_have_text("3 needs gpu 1 of 3 emulated")
     expect(page.locator("#next")).to_contain_text("3 kernels wait for a GPU.")
     folder = "RUN" if page.url.startswith("file:") else tmp_path / "run"
     expect(page.locator("#next code")).to_have_text(f"kernelkiln run --out {folder}")

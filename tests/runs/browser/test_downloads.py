@@ -13,12 +13,12 @@ pytestmark = pytest.mark.browser
 
 
 def test_from_the_overview_to_a_task_a_kernel_and_its_downloads(view):
-    part, page = open_run(TRAINING_RUN).task("softmax"), view(TRAINING_RUN)
+    task, page = open_run(TRAINING_RUN).task("softmax"), view(TRAINING_RUN)
     expect(fact(page, "Geometric mean")).to_contain_text("1.17")
     page.get_by_role("link", name="softmax").click()
     expect(page.locator("#ranking tbody tr")).to_have_count(13)
-    expect(page.locator(".history .level:is(.eager, .compile, .floor)")).to_have_count(3)
-    page.locator(".tree .knot.won").click()
+    expect(page.locator(".history .reference:is(.eager, .compile, .floor)")).to_have_count(3)
+    page.locator(".tree .node.winner").click()
     expect(page.locator("h1")).to_have_text("softmax #8")
     expect(fact(page, "Over eager")).to_contain_text("2.02")
     expect(fact(page, "Reproduce")).to_contain_text("kernelkiln eval RUN 8 --gpu H200 --sanitize")
@@ -27,9 +27,9 @@ def test_from_the_overview_to_a_task_a_kernel_and_its_downloads(view):
         page.get_by_role("tab", name=tab).click()
         expect(page.get_by_role("tabpanel")).to_contain_text(words)
 
-    assert dict(downloaded(page, label) for label in ("CUDA", "Launcher")) == part.winner.kernel.files
-    assert downloaded(page, "PyTorch") == ("task.py", part.task.source)
-    assert json.loads(downloaded(page, "Evaluation")[1])["speedup"] == part.winner.speedup
+    assert dict(downloaded(page, label) for label in ("CUDA", "Launcher")) == task.winner.kernel.files
+    assert downloaded(page, "PyTorch") == ("task.py", task.task.source)
+    assert json.loads(downloaded(page, "Evaluation")[1])["speedup"] == task.winner.speedup
     assert json.loads(downloaded(page, "Profile")[1])["shapes"][0]["launches"]
     page.get_by_role("link", name="#5", exact=True).first.click()
     expect(page.locator("h1")).to_have_text("softmax #5")

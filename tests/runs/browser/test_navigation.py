@@ -6,7 +6,7 @@ from staged_runs import mixed_run
 
 from kernelkiln import open_run
 from kernelkiln.cli import show
-from kernelkiln.runs.views.web import page as page_file
+from kernelkiln.runs.views.web import html_file
 
 pytestmark = pytest.mark.browser
 
@@ -21,7 +21,7 @@ def test_sorting_and_filtering_outlive_a_visit_to_a_task(view, tmp_path):
     page.get_by_role("searchbox").fill("ING")
     expect(task_names(page)).to_have_text(["leading", "failing"])
     page.get_by_role("link", name="leading").click()
-    expect(page.locator(".standing .badge")).to_have_text(["leads, and has not won yet", "recorded", "unconfirmed"])
+    expect(page.locator(".status-line .badge")).to_have_text(["leads, and has not won yet", "recorded", "unconfirmed"])
     page.go_back()
     expect(task_names(page)).to_have_text(["leading", "failing"])
 
@@ -43,7 +43,7 @@ def test_every_state_has_a_view_that_fits_a_phone(view, tmp_path):
 
 
 def test_a_kernel_that_the_file_left_out_says_so(visit, tmp_path, monkeypatch):
-    monkeypatch.setattr(page_file, "MAX_KERNELS", 1)
+    monkeypatch.setattr(html_file, "MAX_KERNELS", 1)
     show.command(mixed_run(tmp_path), "fast", html=tmp_path / "page.html")
     page = visit((tmp_path / "page.html").as_uri())
     page.locator("#ranking").get_by_role("link", name="#4").click()

@@ -1,1 +1,1 @@
-"""A run in a browser. Views are rendered here, escaped, and the page's script only fetches, sorts and filters them."""
+"""Shows a run in a browser. Python renders and escapes each view; the script only fetches, sorts and filters it."""

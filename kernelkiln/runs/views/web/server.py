@@ -1,4 +1,4 @@
-"""Serves a run's views, each read afresh, to those on this machine who have the server's token."""
+"""Serves a run's views on 127.0.0.1 to clients that have the server's token, reading the run for each request."""
 
 import contextlib
 import secrets
@@ -19,7 +19,7 @@ from kernelkiln.runs.views.web import views
 LOCAL_NAMES = ("127.0.0.1", "localhost")
 VIEW_ROUTE = "view/"
 TOKEN_BYTES = 16
-# Some file systems keep times this coarsely, so two commits within it can leave the same one.
+# Some file systems store modification times this coarsely, so two commits this close can have the same one.
 SETTLING_SECONDS = 2
 HEADERS = {
     "Cache-Control": "no-store",
@@ -27,13 +27,13 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
 }
-# Only an answer to the right token has it. Without it the page knows that something else has taken the port.
+# This header is sent only for the right token, so a page can tell when another server has taken the port.
 ACCEPTED_HEADER = "Kernelkiln-Token-Accepted"
 NEEDS_TOKEN = "Open the whole address that kernelkiln show --serve printed. It changes each time the server starts."
 
 
 class RunServer(ThreadingHTTPServer):
-    """The token is the first part of every path. A cookie would not do: browsers send it to the host's other ports."""
+    """Requires its token at the start of every path. Browsers would send a cookie to the host's other ports too."""
 
     def __init__(self, path: Path, port: int) -> None:
         self.run_path, self.token = path, secrets.token_hex(TOKEN_BYTES)
@@ -54,19 +54,19 @@ class _Handler(BaseHTTPRequestHandler):
         if not (is_local and slash and secrets.compare_digest(token.encode(), self.server.token.encode())):
             return self._send(HTTPStatus.FORBIDDEN, NEEDS_TOKEN)
         try:
-            text = _answer(self.server.run_path, route)
+            text = _response_text(self.server.run_path, route)
         except (KilnError, OSError) as error:
             return self._send(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
         if text is None:
             return self._send(HTTPStatus.NOT_FOUND, f"There is no such page. {NEEDS_TOKEN}")
-        # Only the page carries the policy that a fragment is safe under.
+        # Fragments go as plain text, since only the whole page carries the Content-Security-Policy.
         self._send(HTTPStatus.OK, text, "plain" if route else "html")
 
-    def _send(self, status: HTTPStatus, text: str, kind: str = "plain") -> None:
+    def _send(self, status: HTTPStatus, text: str, subtype: str = "plain") -> None:
         content = text.encode(errors="backslashreplace")
-        own = {"Content-Type": f"text/{kind}; charset=utf-8", "Content-Length": str(len(content))}
+        content_headers = {"Content-Type": f"text/{subtype}; charset=utf-8", "Content-Length": str(len(content))}
         self.send_response(status)
-        for name, value in (HEADERS | own).items():
+        for name, value in (HEADERS | content_headers).items():
             self.send_header(name, value)
         if status != HTTPStatus.FORBIDDEN:
             self.send_header(ACCEPTED_HEADER, "yes")
@@ -74,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(content)
 
     def handle(self) -> None:
-        with contextlib.suppress(ConnectionError):  # the reader closed the tab
+        with contextlib.suppress(ConnectionError):  # the user closed the tab
             super().handle()
 
     def log_message(self, format: str, *args: object) -> None:
@@ -82,14 +82,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def run_server(path: Path, port: int = 0) -> RunServer:
-    """Port 0 is any free one."""
+    """Creates the server. Port 0 means any free port."""
     try:
         return RunServer(path, port)
     except OSError as error:
         raise SetupError(f"Cannot listen on port {port}: {error.strerror}. Give another --port, or none.") from None
 
 
-def _answer(path: Path, route: str) -> str | None:
+def _response_text(path: Path, route: str) -> str | None:
     if route == "version":
         return _version(path)
     if not route:
@@ -107,8 +107,8 @@ def _view(reader: Reader, key: str) -> Markup:
         return views.overview(reader, reader.board(), is_idle=is_idle(reader.folder))
     try:
         if key.startswith(views.TASK):
-            board = reader.board(name := key.removeprefix(views.TASK))
-            return views.task_view(reader, board, board.tasks[name])
+            run = reader.board(name := key.removeprefix(views.TASK))
+            return views.task_view(reader, run, run.tasks[name])
         if key.startswith(views.ATTEMPT):
             reader.task_of(number := key.removeprefix(views.ATTEMPT))
             return views.kernel_view(reader.dossier(int(number)))
@@ -118,8 +118,8 @@ def _view(reader: Reader, key: str) -> Markup:
 
 
 def _version(path: Path) -> str:
-    """It does not open the run's file: closing that would drop the locks that SQLite holds for other threads."""
-    found = (file := run_file(path)).stat()
-    is_settled = abs(time.time() - found.st_mtime) > SETTLING_SECONDS
+    """Returns a string that changes with the run. It avoids opening the file: closing it would drop SQLite's locks."""
+    stat = (file := run_file(path)).stat()
+    is_settled = abs(time.time() - stat.st_mtime) > SETTLING_SECONDS
     state = "idle" if is_idle(file.parent) else "live"
-    return f"{state} {found.st_ino}-{found.st_size}-{found.st_mtime_ns}-{is_settled:d}"
+    return f"{state} {stat.st_ino}-{stat.st_size}-{stat.st_mtime_ns}-{is_settled:d}"

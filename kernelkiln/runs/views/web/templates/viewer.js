@@ -2,7 +2,7 @@
 // Shows the view that the address names. Views arrive as escaped HTML; nothing here builds markup from a run's text.
 
 const POLL_MS = 1500;
-// The server gives its version at once. For a view it may first wait a minute for the run's writer.
+// The server answers a version request at once, but a view may wait up to a minute for the run's writer.
 const VERSION_TIMEOUT_MS = 5000;
 const VIEW_TIMEOUT_MS = 90000;
 const STATES = {
@@ -13,29 +13,29 @@ const STATES = {
   replaced: "Server gone",
   unreadable: "Cannot read the run",
 };
-const TROUBLES = {
+const ERROR_MESSAGES = {
   gone: "The server does not answer. If it has stopped, start it again and open the address that it prints.",
   replaced: "Another server now has this port. To see its run, open the address that it printed.",
   unreadable: "The server cannot read the run.",
 };
-// A link to a line of a kernel's code.
-const PLACE = /^(attempt-\d+)\/(.+):(\d+)$/;
+// Matches a link to a line of a kernel's code, such as attempt-3/kernel.cu:12.
+const LINE_LINK = /^(attempt-\d+)\/(.+):(\d+)$/;
 const main = document.querySelector("main");
 const state = document.getElementById("state");
-const trouble = document.getElementById("trouble");
+const errorBanner = document.getElementById("error-banner");
 const isLive = Boolean(document.body.dataset.version);
 const packed = new Map([...document.querySelectorAll("[data-view]")].map((view) => [decode(view.dataset.view), view]));
 const firstView = main.innerHTML;
 const collator = new Intl.Collator(undefined, { numeric: true });
-// For each view: its sorting, filters and open tab, which outlive an update and a visit elsewhere.
-const choices = new Map();
-// For each entry of the browser's history: how far down the reader was, for Back and Forward.
-const tops = new Map();
+// Holds each view's sorting, filters and open tab, which survive an update or a visit to another view.
+const viewSettings = new Map();
+// Holds the scroll position of each entry in the browser's history, for Back and Forward.
+const scrollPositions = new Map();
 let version = document.body.dataset.version;
 let shown = { key: "overview", html: firstView, visit: currentVisit() };
 let latestRequest = 0;
 let isUpdating = false;
-let currentAt = new Date();
+let lastUpdated = new Date();
 
 function decode(text) {
   try {
@@ -47,24 +47,24 @@ function decode(text) {
 
 const all = (selector, within = main) => [...within.querySelectorAll(selector)];
 
-function wanted() {
+function parseAddress() {
   const address = decode(location.hash.slice(1)) || document.body.dataset.start || "overview";
-  const [, key = address, file, line] = PLACE.exec(address) ?? [];
+  const [, key = address, file, line] = LINE_LINK.exec(address) ?? [];
   return { key, file, line };
 }
 
-// Following a link makes an entry without a state, and Back and Forward return to one that has it.
+// Identifies the current history entry. A followed link has no state yet; Back and Forward restore one.
 function currentVisit() {
   if (!history.state) history.replaceState({ visit: Math.random() }, "");
   return history.state.visit;
 }
 
-function chosen() {
-  if (!choices.has(shown.key)) choices.set(shown.key, { fields: {} });
-  return choices.get(shown.key);
+function currentSettings() {
+  if (!viewSettings.has(shown.key)) viewSettings.set(shown.key, { fields: {} });
+  return viewSettings.get(shown.key);
 }
 
-async function ask(route, timeout) {
+async function request(route, timeout) {
   const response = await fetch(route, { signal: AbortSignal.timeout(timeout) });
   if (!response.headers.has("Kernelkiln-Token-Accepted")) throw Object.assign(new Error(), { state: "replaced" });
   if (!response.ok) throw Object.assign(new Error(), { state: "unreadable", detail: await response.text() });
@@ -72,43 +72,43 @@ async function ask(route, timeout) {
 }
 
 async function load(key) {
-  if (isLive) return ask(`view/${encodeURIComponent(key)}`, VIEW_TIMEOUT_MS);
+  if (isLive) return request(`view/${encodeURIComponent(key)}`, VIEW_TIMEOUT_MS);
   if (key === "overview") return firstView;
   const bytes = Uint8Array.from(atob((packed.get(key) ?? packed.get("absent")).textContent), (c) => c.charCodeAt(0));
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
 async function show() {
-  const [{ key }, visit, request] = [wanted(), currentVisit(), ++latestRequest];
+  const [{ key }, visit, requestId] = [parseAddress(), currentVisit(), ++latestRequest];
   const html = await load(key);
-  if (request !== latestRequest) return;
+  if (requestId !== latestRequest) return;
   const [before, top] = [shown, scrollY];
   shown = { key, html, visit };
   if (key !== before.key || html !== before.html) render(key === before.key);
-  tops.set(before.visit, top);
-  if (tops.has(visit)) scrollTo(0, tops.get(visit));
+  scrollPositions.set(before.visit, top);
+  if (scrollPositions.has(visit)) scrollTo(0, scrollPositions.get(visit));
   else goToStart();
 }
 
 function render(isUpdate) {
   const focused = document.activeElement;
   const identity = isUpdate && main.contains(focused) && identityOf(focused);
-  const amongAlike = identity && withIdentity(identity).indexOf(focused);
+  const indexAmongMatches = identity && withIdentity(identity).indexOf(focused);
   const scrolls = isUpdate ? all(".scroll").map((box) => [box.scrollLeft, box.scrollTop]) : [];
   main.innerHTML = shown.html;
-  arrange();
-  all(".scroll").forEach((box, place) => box.scrollTo(...(scrolls[place] ?? startOf(box))));
+  applySettings();
+  all(".scroll").forEach((box, index) => box.scrollTo(...(scrolls[index] ?? initialScroll(box))));
   if (!isUpdate) {
     main.focus({ preventScroll: true });
   } else if (identity) {
-    const heir = withIdentity(identity)[amongAlike] ?? main;
-    heir.focus({ preventScroll: true });
-    if (heir.type === "search") heir.setSelectionRange(focused.selectionStart, focused.selectionEnd);
+    const successor = withIdentity(identity)[indexAmongMatches] ?? main;
+    successor.focus({ preventScroll: true });
+    if (successor.type === "search") successor.setSelectionRange(focused.selectionStart, focused.selectionEnd);
   }
   document.title = `${main.querySelector("h1").textContent} · ${document.body.dataset.name} · kernelkiln`;
 }
 
-// What tells a control from the others, and stays the same when rows are added and figures change.
+// Returns a key for a control that stays the same when rows are added and numbers change.
 function identityOf(control) {
   const card = control.closest("section")?.querySelector("h2")?.firstChild.textContent;
   const label = control.matches("th button") && control.textContent;
@@ -118,26 +118,26 @@ function identityOf(control) {
 const withIdentity = (identity) =>
   all("a, button, input, select, [tabindex]").filter((control) => identityOf(control) === identity);
 
-// The top of the view, or the line of code that the address names.
+// Scrolls to the top of the view, or to the line of code that the address names.
 function goToStart() {
-  const { file, line } = wanted();
+  const { file, line } = parseAddress();
   const tab = file && document.getElementById(`tab-${file}`);
   if (!tab) return scrollTo(0, 0);
-  chosen().tab = tab.id;
+  currentSettings().tab = tab.id;
   openTab(tab);
   const code = main.querySelector("[role=tabpanel]:not([hidden]) .scroll");
   code.focus({ preventScroll: true });
   (all(".line", code)[line - 1] ?? code).scrollIntoView({ block: "center", inline: "start" });
 }
 
-// A large tree opens at its winner.
-function startOf(box) {
-  const [knot, frame] = [box.querySelector(".knot.won")?.getBoundingClientRect(), box.getBoundingClientRect()];
-  return knot ? [knot.right - frame.right + knot.width / 2, knot.bottom - frame.bottom + 3 * knot.height] : [0, 0];
+// Returns a box's first scroll position, so that a large lineage tree opens at its winner.
+function initialScroll(box) {
+  const [node, frame] = [box.querySelector(".node.winner")?.getBoundingClientRect(), box.getBoundingClientRect()];
+  return node ? [node.right - frame.right + node.width / 2, node.bottom - frame.bottom + 3 * node.height] : [0, 0];
 }
 
-function arrange() {
-  const { fields, order, tab } = chosen();
+function applySettings() {
+  const { fields, order, tab } = currentSettings();
   for (const field of all(".filters [id]")) field.value = fields[field.id] ?? "";
   all(".filters").forEach(filter);
   const table = main.querySelector(".sortable");
@@ -167,15 +167,15 @@ function sort(table, { column, sign }) {
   const compare = (a, b) => (typeof a === "number" ? a - b : collator.compare(a, b));
   const valued = keyed.filter(({ value }) => value !== "").sort((a, b) => sign * compare(a.value, b.value));
   table.tBodies[0].append(...[...valued, ...keyed.filter(({ value }) => value === "")].map(({ row }) => row));
-  for (const head of table.tHead.rows[0].cells) head.removeAttribute("aria-sort");
+  for (const header of table.tHead.rows[0].cells) header.removeAttribute("aria-sort");
   table.tHead.rows[0].cells[column].setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
 }
 
 function openTab(opened) {
   const panels = all("[role=tabpanel]");
-  all("[role=tab]").forEach((tab, place) => {
+  all("[role=tab]").forEach((tab, index) => {
     tab.setAttribute("aria-selected", tab === opened);
-    panels[place].hidden = tab !== opened;
+    panels[index].hidden = tab !== opened;
   });
 }
 
@@ -192,9 +192,9 @@ async function copy(button) {
 function setState(name, detail = "") {
   if (state.className === name) return;
   [state.className, state.textContent] = [name, STATES[name]];
-  const age = `The figures here are old, from ${currentAt.toLocaleTimeString()}.`;
-  trouble.hidden = !TROUBLES[name];
-  trouble.textContent = trouble.hidden ? "" : [TROUBLES[name], detail, age].filter(Boolean).join(" ");
+  const age = `The figures here are old, from ${lastUpdated.toLocaleTimeString()}.`;
+  errorBanner.hidden = !ERROR_MESSAGES[name];
+  errorBanner.textContent = errorBanner.hidden ? "" : [ERROR_MESSAGES[name], detail, age].filter(Boolean).join(" ");
 }
 
 function fail(error) {
@@ -204,11 +204,11 @@ function fail(error) {
 
 // The server's version starts with "live" or "idle": whether a command is working on the run.
 function setCurrent(found) {
-  [version, currentAt] = [found, new Date()];
+  [version, lastUpdated] = [found, new Date()];
   setState(found.split(" ")[0]);
 }
 
-// An update would drop a selection or close an open menu, so it waits for the reader.
+// An update would drop a selection or close an open menu, so it waits until the user has finished.
 function isInUse() {
   const hasMenu = CSS.supports("selector(:open)") && main.querySelector("select:open");
   return hasMenu || (getSelection().type === "Range" && !main.querySelector("input:focus"));
@@ -220,11 +220,11 @@ async function update(found) {
   isUpdating = false;
 }
 
-// It does not wait for an update, so that it notices a server that stops in the middle of one.
-async function follow() {
+// Polls the server's version without awaiting updates, so that it notices a server that stops during one.
+async function poll() {
   try {
     if (!document.hidden) {
-      const found = await ask("version", VERSION_TIMEOUT_MS);
+      const found = await request("version", VERSION_TIMEOUT_MS);
       if (version && isInUse()) setState("paused");
       else if (found === version) setCurrent(found);
       else if (!isUpdating) update(found);
@@ -232,13 +232,13 @@ async function follow() {
   } catch (error) {
     fail(error);
   }
-  setTimeout(follow, POLL_MS);
+  setTimeout(poll, POLL_MS);
 }
 
-// A link to the address that is already open changes no hash.
+// A link to the address that is already open fires no hashchange event, so its click is handled here.
 addEventListener("click", (event) => {
   const isPlain = !(event.ctrlKey || event.metaKey || event.shiftKey);
-  if (isPlain && event.target.closest("a")?.getAttribute("href") === location.hash && wanted().key === shown.key) {
+  if (isPlain && event.target.closest("a")?.getAttribute("href") === location.hash && parseAddress().key === shown.key) {
     event.preventDefault();
     goToStart();
   }
@@ -246,14 +246,14 @@ addEventListener("click", (event) => {
 
 main.addEventListener("click", ({ target }) => {
   const button = target.closest("button");
-  const head = button?.closest("th");
-  if (head) {
-    const { order } = chosen();
-    const isGain = head.matches(".n") && !head.textContent.includes("µs");
-    const sign = order?.column === head.cellIndex ? -order.sign : isGain ? -1 : 1;
-    sort(head.closest("table"), (chosen().order = { column: head.cellIndex, sign }));
+  const header = button?.closest("th");
+  if (header) {
+    const { order } = currentSettings();
+    const higherIsBetter = header.matches(".n") && !header.textContent.includes("µs");
+    const sign = order?.column === header.cellIndex ? -order.sign : higherIsBetter ? -1 : 1;
+    sort(header.closest("table"), (currentSettings().order = { column: header.cellIndex, sign }));
   } else if (button?.matches("[role=tab]")) {
-    chosen().tab = button.id;
+    currentSettings().tab = button.id;
     openTab(button);
   } else if (button?.matches("[data-copy]")) {
     copy(button);
@@ -261,18 +261,18 @@ main.addEventListener("click", ({ target }) => {
 });
 
 main.addEventListener("input", ({ target }) => {
-  chosen().fields[target.id] = target.value;
+  currentSettings().fields[target.id] = target.value;
   filter(target.closest(".filters"));
 });
 
 const navigate = () => (isLive ? show().catch(fail) : show());
 history.scrollRestoration = "manual";
 addEventListener("hashchange", navigate);
-if (wanted().key !== shown.key) {
+if (parseAddress().key !== shown.key) {
   shown.visit = null;
   navigate();
 }
 if (isLive) {
   setCurrent(version);
-  setTimeout(follow, POLL_MS);
+  setTimeout(poll, POLL_MS);
 }

@@ -24,10 +24,10 @@ with write_run(pathlib.Path(sys.argv[1])):
 
 
 @contextlib.contextmanager
-def started(*words):
-    """A Python process and the first line that it prints."""
+def started(*arguments):
+    """Starts a Python process, and yields it with the first line that it prints."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, *words], text=True, **pipes) as process:
+    with subprocess.Popen([sys.executable, *arguments], text=True, **pipes) as process:
         try:
             yield process, process.stdout.readline().strip()
         finally:

@@ -21,7 +21,7 @@ START = """<!doctype html>
 <meta http-equiv="Content-Security-Policy" content="default-src &#39;none&#39;">
 <title>{}</title>
 """
-# How the pages of released versions start.
+# The pages that released versions wrote start like these.
 EARLIER_PAGES = (START.format("<head>\n", "h200 · kernelkiln"), START.format("", "kernelkiln: h200"))
 
 
@@ -74,7 +74,7 @@ def test_a_page_never_overwrites_a_run_by_any_name(run, tmp_path):
         show.command(run, overwrite=True)
 
 
-def test_a_failed_write_leaves_the_earlier_page_and_no_draft(run, tmp_path):
+def test_a_failed_write_leaves_the_earlier_page_and_no_temporary_file(run, tmp_path):
     (file := tmp_path / "page.html").write_text(EARLIER_PAGES[0])
     failed = subprocess.run(
         [sys.executable, "-B", "-m", "kernelkiln", "show", run, "level", "--html", file],
@@ -94,7 +94,7 @@ def test_a_pipe_gets_the_page_and_stays_a_pipe(run, tmp_path):
 
 
 @pytest.mark.parametrize("task", [None, "fast"])
-def test_a_page_names_no_path_of_its_writers(tmp_path, monkeypatch, task):
+def test_a_page_contains_no_local_path(tmp_path, monkeypatch, task):
     monkeypatch.setitem(views._templates().globals, "MAX_ROWS", 2)
     with staged(mixed_run(tmp_path / "private-folder/run")) as stage:
         stage.store.set_settings(Settings(batch=True))

@@ -6,8 +6,7 @@ from staged_runs import refused
 
 from kernelkiln.cli import show
 from kernelkiln.records import Attempt, Kernel
-from kernelkiln.runs.views.demangle import demangled
-from kernelkiln.runs.views.web.reasons import reason_pieces
+from kernelkiln.runs.views.failure_reasons import demangled, reason_pieces
 
 
 @pytest.mark.parametrize(
@@ -36,7 +35,7 @@ def test_a_template_keeps_its_numbers(name, numbers):
 
 
 @given(st.text("NKLIEif0129ab_", max_size=30))
-def test_any_symbol_leaves_the_words_around_it(code):
+def test_any_symbol_leaves_the_text_around_it(code):
     text = demangled(f"at _Z{code} in")
     assert text.startswith("at ") and text.endswith(" in") and text != "at  in"
 
@@ -44,12 +43,12 @@ def test_any_symbol_leaves_the_words_around_it(code):
 def test_each_tools_way_to_name_a_line_is_linked_if_the_line_exists():
     reason = 'kernel.cu(2): x; kernel.cu:3; File "model.py", line 1; kernel.cu:99; mykernel.cu:1; other.cu:1'
     code = Kernel(files={"kernel.cu": "a\nb\nc", "model.py": "a"})
-    pieces = reason_pieces(Attempt(id=7, task="t", origin="seed", kernel=code, verdict=refused(reason=reason)))
-    assert "".join(words for words, _ in pieces) == reason
-    assert [place for _, place in pieces if place] == [(7, "kernel.cu", 2), (7, "kernel.cu", 3), (7, "model.py", 1)]
+    pieces = reason_pieces(Attempt(id=7, task="t", origin="seed", kernel=code, verdict=refused(reason=reason)), 7)
+    assert "".join(text for text, _ in pieces) == reason
+    assert [line for _, line in pieces if line] == [(7, "kernel.cu", 2), (7, "kernel.cu", 3), (7, "model.py", 1)]
 
 
-def test_the_terminal_has_plain_names_and_says_whose_the_tuned_values_are(capsys):
+def test_the_terminal_demangles_names_and_says_which_attempt_has_the_tuned_values(capsys):
     for number in ("102", "89"):
         show.command(CHECKOUT / "runs/sixteen", number)
     text = capsys.readouterr().out
