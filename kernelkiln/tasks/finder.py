@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import itertools
+import json
 import os
 import re
 from collections import Counter
@@ -12,7 +13,7 @@ from typing import Literal
 
 from kernelkiln.errors import InputError
 from kernelkiln.tasks.formats import definition, folder, robust
-from kernelkiln.tasks.text import MAX_TEXT_BYTES, decode, files_meant_as, meant_name, suggest
+from kernelkiln.tasks.text import MAX_TEXT_BYTES, files_named_like, normalized_name, suggest
 
 BUILTIN = Path(__file__).with_name("builtin")
 MAX_FILES_SEARCHED = 20_000
@@ -36,7 +37,8 @@ def content_of(file: Path) -> Content | None:
         return None
     text = ""
     with contextlib.suppress(OSError), file.open("rb") as opened:
-        text = decode(opened.read(MAX_TEXT_BYTES), errors="replace").replace("\r", "\n")
+        head = opened.read(MAX_TEXT_BYTES)
+        text = head.decode(json.detect_encoding(head), "replace").replace("\r", "\n")
     if file.suffix.lower() == ".json":
         return "definition" if '"axes"' in text and '"reference"' in text else None
     names = set(re.findall(r"^(?:(?:def|class)[ \t]+)?(\w+)[ \t]*[(:=]", text, re.MULTILINE))
@@ -63,9 +65,9 @@ def main_file(path: Path) -> Path | None:
     tasks = [file for file, content in contents.items() if content not in (None, "kernel")]
     if len(tasks) != 1:
         return None
-    has_more = "kernel" in contents.values() or bool(files_meant_as(path / folder.SETTINGS_FILE))
+    has_more = "kernel" in contents.values() or bool(files_named_like(path / folder.SETTINGS_FILE))
     is_entry = has_more and contents[tasks[0]] == "kernelbench"
-    is_problem = bool(files_meant_as(path / definition.WORKLOAD_FILE))
+    is_problem = bool(files_named_like(path / definition.WORKLOAD_FILE))
     return tasks[0] if is_entry or is_problem else None
 
 
@@ -74,7 +76,7 @@ def locate_task(name: str | Path) -> Path:
     path = Path(name)
     if path.name == robust.BACKWARD_CONFIG_FILE and path.with_name(robust.BACKWARD_FILE).is_file():
         return path.with_name(robust.BACKWARD_FILE)
-    if (meant := Path(meant_name(path.name))).suffix == ".toml" and path.is_file():
+    if (meant := Path(normalized_name(path.name))).suffix == ".toml" and path.is_file():
         if meant.name == folder.SETTINGS_FILE and main_file(path.parent):
             return path.parent
         if owners := [file for file in task_files(path.parent) if file.stem.lower() == meant.stem]:
@@ -141,7 +143,7 @@ def named_tasks(*paths: Path) -> dict[str, Path]:
 def _lacks_its_task_file(path: Path) -> bool:
     return (
         path.is_dir()
-        and bool(files_meant_as(path / folder.SETTINGS_FILE))
+        and bool(files_named_like(path / folder.SETTINGS_FILE))
         and not (main_file(path) or task_files(path))
     )
 

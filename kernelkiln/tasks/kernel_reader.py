@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kernelkiln.errors import InputError
 from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Kernel, Seed
-from kernelkiln.tasks.text import FENCE, beside, read_code, read_text
+from kernelkiln.tasks.text import FENCE_LINE, beside, read_code, read_text
 
 NATIVE_FILES = (CUDA_FILE, LAUNCHER_FILE)
 FILE_SUFFIXES = (".py", ".cu")
@@ -38,7 +38,7 @@ def read_pairs(path: Path) -> list[tuple[Path, Path]]:
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         cells = [cell.strip().strip('"') for cell in line.split("\t") if cell.strip()]
         is_header = not pairs and [cell.lower() for cell in cells] == ["task", "kernel"]
-        if not cells or cells[0].startswith("#") or is_header or FENCE.fullmatch(line):
+        if not cells or cells[0].startswith("#") or is_header or FENCE_LINE.fullmatch(line):
             continue
         if len(cells) != 2:
             raise InputError(f"{path}, line {number}: expected TASK<tab>KERNEL, found {line[:80]!r}.")

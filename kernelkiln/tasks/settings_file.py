@@ -11,7 +11,7 @@ from kernelkiln.errors import InputError
 from kernelkiln.records import Settings
 from kernelkiln.tasks.finder import content_of, task_files
 from kernelkiln.tasks.formats.folder import SETTINGS_FILE, TASK_FILE, TaskSettings
-from kernelkiln.tasks.text import files_meant_as, meant_name, names_in, read_json, read_text, read_toml
+from kernelkiln.tasks.text import files_named_like, names_in, normalized_name, read_json, read_text, read_toml
 
 TASK_KEYS = set(TaskSettings.model_fields)
 RUN_KEYS = {"tasks", "base_url", "learn_from", *Settings.model_fields} - TASK_KEYS
@@ -26,7 +26,7 @@ NEAR_ENOUGH = 0.75
 def settings_file(file: Path) -> Path | None:
     """Of a task in KernelBench's format: NAME.toml for NAME.py, or the task.toml of the only task in a folder."""
     own = file.with_suffix(".toml")
-    found = [path for path in files_meant_as(own) if not _is_for_a_run(path)]
+    found = [path for path in files_named_like(own) if not _is_for_a_run(path)]
     shared = [] if own.name.lower() == SETTINGS_FILE else _unclaimed(SETTINGS_FILE, file)
     tasks = task_files(file.parent) if shared else []
     if len(tasks) > 1 and not found:
@@ -57,7 +57,7 @@ def refuse_settings(file: Path) -> None:
 
 def _unclaimed(name: str, file: Path) -> list[Path]:
     """The files beside `file` that are meant as `name`, unless they are a run's or another task's."""
-    found = [path for path in files_meant_as(file.with_name(name)) if not _is_for_a_run(path)]
+    found = [path for path in files_named_like(file.with_name(name)) if not _is_for_a_run(path)]
     others = (own for own in task_files(file.parent) if own != file) if found else ()
     return [] if any(own.name.lower() == f"{Path(name).stem.lower()}.py" for own in others) else found
 
@@ -67,8 +67,8 @@ def _strays(file: Path) -> Iterator[Path]:
     folder, stem, has_own_folder = file.parent, file.stem.lower(), file.name == TASK_FILE
     names = names_in(folder)
     claimed = {f"{name.lower().removesuffix('.py')}.toml" for name in names if name.endswith(".py")} - {f"{stem}.toml"}
-    for name in (name for name in names if not name.endswith(".py") and meant_name(name) not in claimed):
-        meant = Path(meant_name(name).lstrip("."))
+    for name in (name for name in names if not name.endswith(".py") and normalized_name(name) not in claimed):
+        meant = Path(normalized_name(name).lstrip("."))
         is_for_this_task = _holds_settings(folder / name, meant, stem) and not content_of(folder / name)
         if is_for_this_task and (has_own_folder or meant.stem == stem or len(task_files(folder)) <= 1):
             yield folder / name
@@ -94,7 +94,7 @@ def _holds_settings(path: Path, meant: Path, task_stem: str) -> bool:
 
 def _is_for_a_run(toml: Path) -> bool:
     """A run's file may be named after its task."""
-    keys = set() if meant_name(toml.name) == SETTINGS_FILE else _keys(toml) or set()
+    keys = set() if normalized_name(toml.name) == SETTINGS_FILE else _keys(toml) or set()
     return bool(keys & RUN_KEYS) and not keys & TELLING_KEYS
 
 

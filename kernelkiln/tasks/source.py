@@ -18,8 +18,7 @@ def parse_source(source: str, where: object) -> ast.Module:
         with warnings.catch_warnings(action="ignore"):  # of escapes in a docstring's formula, mostly
             return ast.parse(source)
     except SyntaxError as error:
-        pasted = " Type the character again: pasting changed it." if "character" in error.msg else ""
-        raise InputError(f"{where}, line {error.lineno}: {error.msg}.{pasted}") from None
+        raise InputError(f"{where}, line {error.lineno}: {error.msg}.") from None
     except (ValueError, RecursionError, MemoryError):
         raise InputError(f"{where} cannot be read as Python: it has a zero byte, or is nested too deeply.") from None
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelkiln.errors import InputError
 from kernelkiln.tasks.formats.folder import SETTINGS_FILE, TASK_FILE
-from kernelkiln.tasks.text import files_meant_as
+from kernelkiln.tasks.text import files_named_like
 
 TEMPLATE = Path(__file__).with_name("template")
 
@@ -18,7 +18,7 @@ def write_template(folder: Path) -> None:
 def refuse_to_overwrite(folder: Path) -> None:
     """A file of a near name counts, since it would no longer be read."""
     for name in (TASK_FILE, SETTINGS_FILE):
-        for file in files_meant_as(folder / name):
+        for file in files_named_like(folder / name):
             raise InputError(f"{file} exists, and is left as it is. Name a new folder.")
 
 

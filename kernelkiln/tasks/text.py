@@ -1,20 +1,18 @@
-"""The one place where files that users write are opened."""
+"""Reads the files that users write (code, TOML and JSON), and reports their mistakes as InputError."""
 
-import codecs
 import contextlib
 import difflib
+import importlib.util
 import io
-import itertools
 import json
 import os
 import re
-import textwrap
-import tokenize
 import tomllib
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
+from markdown_it import MarkdownIt
 from pydantic import BaseModel, ValidationError
 
 from kernelkiln.errors import InputError
@@ -22,39 +20,19 @@ from kernelkiln.errors import InputError
 # Sources and settings go into prompts whole, and a megabyte is already past any model's context.
 MAX_TEXT_BYTES = 2**20
 
-FENCE = re.compile(r"\s*(`{3,}|~{3,})[\w+#. -]*")
-OPENS_A_QUOTATION = ('"""', "'''", "/*", 'R"')
+FENCE_LINE = re.compile(r"\s*(`{3,}|~{3,})[\w+#. -]*")
+# After one of these, a Markdown fence is part of a docstring, a comment or a raw string.
+STRING_OR_COMMENT = re.compile(r'"""|\'\'\'|/\*|R"')
+# Files that were joined with `cat` have a byte order mark before each part.
 NOT_BLANK = re.compile(r"[^\s\ufeff]")
-TOML_FIXES = (
-    (r"\xa0", "The line has a non-breaking space: type the space again."),
-    (r"[\u201c\u201d\u2018\u2019]", 'Use straight quotes, as in "this".'),
-    (r"\\", "Write a path with forward slashes, or in single quotes."),
-    (r"=\s*(True|False)\b", "Write true and false in lower case."),
-    (r"=\s*\(", "Write a list in square brackets."),
-    (r"^\s*\w+\s*:|[{,]\s*\"?\w+\"?\s*:", "Write key = value."),
-    (r"\d\s*\*", "Write the number out, since TOML has no arithmetic."),
-    (r"=\s*\[?\s*(?!true|false)[A-Za-z./~]", "Put text in quotes."),
-)
-
 # What Notepad and other editors add to a name where the system hides its suffix.
 ADDED_SUFFIXES = re.compile(r"(?:\.py)?(\.\w+?)(?:\1|\.txt)*\s*$")
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
-def decode(content: bytes, errors: str = "strict") -> str:
-    """UTF-8, UTF-16 with a byte order mark, or what a Python file's first lines declare."""
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError:
-        with contextlib.suppress(SyntaxError, UnicodeError, LookupError):
-            return content.decode(tokenize.detect_encoding(io.BytesIO(content).readline)[0])
-        return content.decode(encoding, errors)
-
-
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """With any line ending."""
+    """Reads UTF-8 or UTF-16 with any line ending, or a Python file in the encoding that it declares."""
     try:
         with path.open("rb") as file:
             content = b"" if (size := os.fstat(file.fileno()).st_size) > max_bytes else file.read(max_bytes + 1)
@@ -63,42 +41,37 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     if max(size, len(content)) > max_bytes:
         raise InputError(f"{path} is larger than the limit of {max_bytes // 2**20} MB.")
     try:
-        text = decode(content)
+        # Despite its module, detect_encoding suits any text: it tells the UTFs apart by their first bytes alone.
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+        try:
+            text = importlib.util.decode_source(content)
+        except (SyntaxError, UnicodeError, LookupError):
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     if "\0" in text:
         raise InputError(f"{path} holds zero bytes, so it is not UTF-8 text. Save the file as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def read_code(path: Path) -> str:
-    """For a file that is one whole. In a list of entries every fenced block counts, not only the longest."""
-    return without_fences(read_text(path))
-
-
-def without_fences(text: str) -> str:
-    """The longest fenced block of a pasted answer, on its own lines. A fence in a comment or a string stays."""
-    lines = text.split("\n")
-    fences = [number for number, line in enumerate(lines) if FENCE.fullmatch(line)]
-    if not fences or any(opener in line for line in lines[: fences[0]] for opener in OPENS_A_QUOTATION):
+    """Reads a source file. Of a model's answer pasted as Markdown, it gives the longest code block."""
+    text = read_text(path)
+    tokens = MarkdownIt("zero").enable("fence").parse(text)
+    blocks = [(token.map[0], token.content) for token in tokens if token.type == "fence" and token.map]
+    if not blocks or any(map(STRING_OR_COMMENT.search, text.split("\n")[: blocks[0][0]])):
         return text
-    if len(fences) == 1 and not "".join(lines[fences[0] + 1 :]).strip():  # only its end was copied
-        return "\n".join(lines[: fences[0]]) + "\n"
-    blocks = itertools.zip_longest(fences[::2], fences[1::2], fillvalue=len(lines))
-    start, end = max(blocks, key=lambda block: block[1] - block[0])
-    return "\n" * (start + 1) + textwrap.dedent("\n".join(lines[start + 1 : end])) + "\n"
+    line, code = max(blocks, key=lambda block: block[1].count("\n"))
+    if not code.strip():
+        raise InputError(f"{path}, line {line + 1}: this Markdown fence opens no code. Delete the line.")
+    return "\n" * (line + 1) + code  # so that errors give the file's own line numbers
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = read_code(path)
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(read_code(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        number = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
-        hint = next((f" {fix}" for sign, fix in TOML_FIXES if re.search(sign, line)), "")
-        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
 
 
 def read_json(path: Path) -> object:
@@ -109,11 +82,11 @@ def read_json(path: Path) -> object:
 
 
 def json_values(text: str, path: Path) -> Iterator[tuple[int, object]]:
-    """Each value with its line. One a line is the format; pretty-printed ones, an array and fences work too."""
+    """Yields each entry of a JSON Lines file with its line. Pretty-printed entries, an array and fences read too."""
     decoder, position, line = json.JSONDecoder(), 0, 1
     while start := NOT_BLANK.search(text, position):
         line += text.count("\n", position, start.start())
-        if fence := FENCE.match(text, start.start()):
+        if fence := FENCE_LINE.match(text, start.start()):
             position = fence.end()
             continue
         try:
@@ -126,50 +99,49 @@ def json_values(text: str, path: Path) -> Iterator[tuple[int, object]]:
         line += text.count("\n", start.start(), position)
 
 
-def meant_name(name: str) -> str:
-    """In lower case, and without a suffix that was added by mistake, as in Task.toml.txt."""
+def normalized_name(name: str) -> str:
+    """Lowers a file name's case, and drops a suffix that was added by mistake, as in Task.toml.txt."""
     return ADDED_SUFFIXES.sub(r"\1", name.strip().lower(), count=1)
 
 
-def files_meant_as(wanted: Path) -> list[Path]:
-    """That file if it is there, even as a broken link. Otherwise those beside it with the same `meant_name`."""
+def files_named_like(wanted: Path) -> list[Path]:
+    """Gives `wanted` if it exists, even as a broken link, or else its neighbours with the same `normalized_name`."""
     if os.path.lexists(wanted):
         return [wanted]
-    meant = wanted.name.lower()
-    stem = meant.partition(".")[0]  # a quick test first, since a folder may hold thousands of tasks
-    return [
-        wanted.parent / name for name in names_in(wanted.parent) if stem in name.lower() and meant_name(name) == meant
-    ]
+    name = wanted.name.lower()
+    stem = name.partition(".")[0]  # a quick test first, since a folder may hold thousands of tasks
+    candidates = (other for other in names_in(wanted.parent) if stem in other.lower())
+    return [wanted.parent / other for other in candidates if normalized_name(other) == name]
 
 
 def names_in(folder: Path) -> list[str]:
-    """Empty for a folder that is missing or cannot be listed."""
+    """Lists a folder's entries in order. A folder that is missing or cannot be listed has none."""
     with contextlib.suppress(OSError):
         return sorted(entry.name for entry in os.scandir(folder))
     return []
 
 
-def saved_as(wanted: Path) -> Path:
-    """The one file that is meant as `wanted`, or else that path."""
-    first, *others = files_meant_as(wanted) or [wanted]
+def file_named_like(wanted: Path) -> Path:
+    """Gives the one file that has `wanted`'s name or nearly so. If there is none, it gives `wanted`."""
+    first, *others = files_named_like(wanted) or [wanted]
     if others:
         raise InputError(f"Both {first} and {others[0].name} could be meant as {wanted.name}. Remove one.")
     return first
 
 
 def toml_string(text: str) -> str:
-    """JSON's escapes are TOML's too, but TOML also needs one for DEL."""
+    """Quotes a string for TOML, which has JSON's escapes and also needs one for DEL."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def beside(file: Path, name: str) -> Path:
-    """A path written in `file`: it starts at that file's folder if it exists there, else as it stands."""
+    """Resolves a path written in `file`: from that file's folder if it exists there, or else from the current one."""
     found = file.parent / Path(name).expanduser()
     return found if found.exists() else Path(name)
 
 
 def validate(schema: type[Schema], values: object, where: object) -> Schema:
-    """Builds the record, or names the first key that is wrong."""
+    """Builds a pydantic model from a user's values, or raises InputError that names the first wrong key."""
     try:
         return schema.model_validate(values)
     except ValidationError as error:
@@ -185,7 +157,7 @@ def validate(schema: type[Schema], values: object, where: object) -> Schema:
 
 
 def _keys_to(values: Any, place: tuple[int | str, ...], is_missing: bool) -> list[str]:
-    """Less the names of a union's members, which pydantic puts among them."""
+    """Gives the keys that lead to an error, without the names of union members that pydantic puts among them."""
     keys = []
     for part in place:
         if (isinstance(values, dict) and part in values) or (isinstance(values, list) and isinstance(part, int)):
@@ -211,7 +183,7 @@ def _fields_of(kind: object) -> Collection[str]:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to an error about an unknown name."""
+    """Gives a sentence to append to an error about an unknown name: the closest known name, or all of them."""
     choices = {name.lower(): name for name in sorted(known)}
     if close := difflib.get_close_matches(word.lower(), choices, n=1):
         return f" Did you mean {choices[close[0]]}?"

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,7 +10,7 @@ from kernelkiln.tasks.finder import find_tasks
 from kernelkiln.tasks.kernel_reader import read_kernel, read_pairs
 from kernelkiln.tasks.sizing import with_sizes
 from kernelkiln.tasks.task_reader import read_task
-from kernelkiln.tasks.text import json_values, read_text, without_fences
+from kernelkiln.tasks.text import json_values, read_code, read_text
 
 
 @pytest.fixture
@@ -43,10 +45,7 @@ def test_a_folder_by_any_of_its_names(folder):
         ('[domains]\nx = "plus"', "domains.x: Input should be 'real'"),
         ("a = \n", "line 1"),
         ("[shapes.a]\ntf32 = true", "unknown key shapes.a.tf32. It goes at the top of the file"),
-        ("description = \u201cx\u201d", "Use straight quotes"),
-        ("tf32 = True\n", "in lower case"),
-        ("dtype = float16\n", "Put text in quotes"),
-        ("[shapes.a]\nsizes = { rows = 2 * 8 }", "TOML has no arithmetic"),
+        ("\ntf32 = True\n", "is not valid TOML: Invalid value (at line 2, column 8)"),
         ('dtype = "half"', "dtype: Input should be 'float16'"),
         ("".join(f"[shapes.s{number}]\n" for number in range(300)), "the limit is 256"),
     ],
@@ -64,9 +63,10 @@ def test_a_mistake_in_task_toml_is_named(folder, toml, words):
         (b"x = (\n", "line 1"),
         (b"class ModelNew: pass", "looks like a kernel"),
         (b"\n# caf\xe9\n", "line 2: this is not UTF-8"),
+        (b"x = 1\n```\n", "line 2: this Markdown fence opens no code"),
         (b"#" * (2**20 + 1), "limit of 1 MB"),
     ],
-    ids=["syntax", "kernel", "encoding", "size"],
+    ids=["syntax", "kernel", "encoding", "fence", "size"],
 )
 def test_a_file_that_is_no_task(leaky_file, content, words):
     leaky_file.write_bytes(content)
@@ -102,15 +102,30 @@ def test_a_size_of_several_numbers_keeps_its_type():
     st.sampled_from(["```", "```python", "````c++ ", "~~~ cuda"]),
     st.sampled_from(["", "```", "```\n\nIt is fast.\n"]),
 )
-def test_pasted_code_loses_its_fence_and_keeps_its_line_numbers(before, opening, after):
-    code = without_fences(f"{before}{opening}\n{LEAKY_SOURCE}{after}")
+def test_pasted_code_loses_its_fence_and_keeps_its_line_numbers(tmp_path_factory, before, opening, after):
+    file = tmp_path_factory.getbasetemp() / "pasted"
+    closing = re.match("[`~]+", opening)[0]
+    file.write_text(f"{before}{opening}\n{LEAKY_SOURCE}{after.replace('```', closing)}")
+    code = read_code(file)
     assert code.strip() == LEAKY_SOURCE.strip()
     assert code.split("\n").index("import torch") == before.count("\n") + 1
 
 
 @pytest.mark.parametrize("text", ['"""Use it so:\n```\nf()\n```\n"""\nx = 1\n', "/*\n```\nf()\n```\n*/\nint x;\n"])
-def test_a_fence_in_a_comment_stays(text):
-    assert without_fences(text) == text
+def test_a_fence_in_a_comment_stays(tmp_path, text):
+    (tmp_path / "code").write_text(text)
+    assert read_code(tmp_path / "code") == text
+
+
+def test_valid_utf8_is_read_as_such_whatever_it_declares(leaky_file):
+    leaky_file.write_text(f"# coding: latin-1\n# 任务\n{LEAKY_SOURCE}", encoding="utf-8")
+    assert "# 任务" in read_task(leaky_file).source
+
+
+def test_a_folder_search_finds_a_task_saved_as_utf16(folder):
+    (folder / "task.py").unlink()
+    (folder / "wide.py").write_text(LEAKY_SOURCE, encoding="utf-16")
+    assert [read_task(path).source for path in find_tasks(folder.parent)] == [LEAKY_SOURCE]
 
 
 def test_a_kernel_and_a_task_as_people_save_them(tmp_path, leaky_file):

@@ -13,7 +13,7 @@ from kernelkiln.errors import InputError
 from kernelkiln.records import MAX_SHAPES, Domain, Shape, Size, Task
 from kernelkiln.tasks.formats.random_inputs import random_input
 from kernelkiln.tasks.source import defined_names, parse_source, unused_name
-from kernelkiln.tasks.text import json_values, read_json, read_text, saved_as, suggest, validate
+from kernelkiln.tasks.text import file_named_like, json_values, read_json, read_text, suggest, validate
 
 DEFINITION_FILE, WORKLOAD_FILE = "definition.json", "workload.jsonl"
 MAX_WORKLOAD_BYTES = 2**24
@@ -59,7 +59,7 @@ def workload_file(file: Path) -> Path | None:
     for parent in (whole := file.absolute()).parents:
         if parent.name == "definitions":
             places.append(parent.with_name("workloads") / whole.relative_to(parent).with_suffix(".jsonl"))
-    return next(filter(Path.is_file, map(saved_as, places)), None)
+    return next(filter(Path.is_file, map(file_named_like, places)), None)
 
 
 def read(file: Path, name: str) -> Task:

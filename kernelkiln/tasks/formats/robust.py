@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from kernelkiln.errors import InputError
 from kernelkiln.records import MAX_SHAPES, Shape, Size, Task
 from kernelkiln.tasks.source import defined_names, parse_source, unused_name
-from kernelkiln.tasks.text import read_code, read_json, saved_as, suggest, validate
+from kernelkiln.tasks.text import file_named_like, read_code, read_json, suggest, validate
 
 TASK_FILE, CONFIG_FILE, KERNEL_FILE = "func_forward.py", "config_forward.json", "forward.cu"
 BACKWARD_FILE, BACKWARD_CONFIG_FILE, BACKWARD_KERNEL_FILE = "func_backward.py", "config_backward.json", "backward.cu"
@@ -32,7 +32,7 @@ def read(file: Path, name: str) -> Task:
     """The single settings are timed. The multiple ones are checked, and take what they leave out from the first."""
     tree = parse_source(source := read_code(file), file)
     backward = BACKWARD_CLASS in defined_names(tree)
-    config_file = saved_as(file.with_name(BACKWARD_CONFIG_FILE if backward else CONFIG_FILE))
+    config_file = file_named_like(file.with_name(BACKWARD_CONFIG_FILE if backward else CONFIG_FILE))
     config = validate(_Config, read_json(config_file), config_file) if config_file.exists() else _Config()
     takes = {"input": _parameters(tree, "get_inputs", file), "init": _parameters(tree, "Model", file)}
     single, multi = (_combinations(config, kind, takes, config_file) for kind in ("single", "multi"))
