@@ -1,4 +1,4 @@
-"""Failures that end a command with one message. A kernel's own faults are verdicts, never exceptions."""
+"""Defines the errors that end a command with one message. A kernel's own faults become verdicts instead."""
 
 
 class KilnError(Exception):
@@ -6,7 +6,7 @@ class KilnError(Exception):
 
 
 class InputError(KilnError):
-    """Bad usage, or a file that cannot be used."""
+    """The command was used wrongly, or one of the user's files cannot be used."""
 
     exit_status = 2
 

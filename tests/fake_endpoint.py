@@ -40,7 +40,7 @@ class Answer:
     status: int = 200
     headers: dict = field(default_factory=dict)
     held: bool = False
-    """Not sent until the server closes."""
+    """Whether the answer is held back until the server closes."""
     ignores_stream: bool = False
 
 
@@ -75,7 +75,7 @@ class FakeEndpoint(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.paths, self.headers = [], []
-        """Of each POST."""
+        """The JSON body of each POST that has arrived."""
         self.improvise = None
         """Gives the answer to a request, once the script has ended."""
         self.models = Answer({"data": [{"id": "scripted"}, {"id": "m"}]})

@@ -1,1 +1,1 @@
-"""Writes prompts and reads replies. All of it is pure functions."""
+"""Renders prompts (`render`, `templates/`) and parses replies (`parse`), without network or run state."""

@@ -1,4 +1,4 @@
-"""Words a verdict for the model."""
+"""Writes verdicts, baselines and earlier attempts as text for a prompt. The templates call these by name."""
 
 import re
 
@@ -6,8 +6,8 @@ from kernelkiln.records import CUDA_FILE, Attempt, Baselines, Kernel, Verdict
 
 MAX_LEDGER_REASON = 160
 MAX_DIAGNOSED_SHAPES = 3
-SHORT_REASON = 1000
-MOSTLY_OWN = 0.95
+MAX_SHORT_REASON = 1000
+MIN_OWN_SHARE = 0.95  # Below this, the model is told what share of the GPU's work its own kernels do.
 LANGUAGE_NAMES = {"cuda": "plain CUDA", "tile": "CUDA Tile C++", "load_inline": "load_inline", "triton": "Triton"}
 HEADLINES = {
     "compile_error": "It does not compile:",
@@ -19,7 +19,7 @@ HEADLINES = {
 
 
 def fenced(text: str, language: str = "") -> str:
-    """The fence is longer than any inside the text, so the text cannot end it."""
+    """Wraps text in a Markdown fence that is longer than any inside it, so that the text cannot end the block."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
@@ -34,7 +34,8 @@ def feedback(verdict: Verdict, short: bool = False) -> str:
     if verdict.advice:
         return f"No GPU has run it yet. Emulation on a CPU found what may be a fault:\n\n{fenced(verdict.advice[0])}"
     if verdict.status != "passed":
-        return f"{HEADLINES[verdict.status]}\n\n{fenced(verdict.reason[:SHORT_REASON] if short else verdict.reason)}"
+        reason = verdict.reason[:MAX_SHORT_REASON] if short else verdict.reason
+        return f"{HEADLINES[verdict.status]}\n\n{fenced(reason)}"
     rows = [
         [
             result.shape,
@@ -47,12 +48,12 @@ def feedback(verdict: Verdict, short: bool = False) -> str:
         ]
         for result in verdict.results
     ]
-    heads = ["shape", "weight", "this code, µs", "fastest PyTorch, µs", "speedup", "floor, µs", "share of floor speed"]
+    header = ["shape", "weight", "this code, µs", "fastest PyTorch, µs", "speedup", "floor, µs", "share of floor speed"]
     shares = [result.timing.own_share for result in verdict.results if result.timing.own_share is not None]
-    own = f" Its own kernels do {min(shares):.0%} of the GPU's work." if shares and min(shares) < MOSTLY_OWN else ""
+    own = f" Its own kernels do {min(shares):.0%} of the GPU's work." if shares and min(shares) < MIN_OWN_SHARE else ""
     if verdict.lacks:
         own = f" It has no {verdict.lacks} of its own, so PyTorch did that pass for it. Write one."
-    parts = [f"It is right at every shape, and scores {verdict.speedup:.3f}x.{own}", _table(heads, rows)]
+    parts = [f"It is right at every shape, and scores {verdict.speedup:.3f}x.{own}", _table(header, rows)]
     if not short:
         heaviest = sorted(verdict.results, key=lambda result: -result.weight)[:MAX_DIAGNOSED_SHAPES]
         diagnoses = verdict.diagnoses
@@ -63,18 +64,15 @@ def feedback(verdict: Verdict, short: bool = False) -> str:
 
 
 def baseline_table(baselines: Baselines) -> str:
-    rows = [
-        [
-            name,
-            ", ".join(f"{kind} {timing.median_us:.2f}" for kind, timing in shape.timings.items()),
-            f"{shape.floor_us:.2f}",
-        ]
-        for name, shape in baselines.shapes.items()
-    ]
+    rows = []
+    for name, shape in baselines.shapes.items():
+        times = ", ".join(f"{kind} {timing.median_us:.2f}" for kind, timing in shape.timings.items())
+        rows.append([name, times, f"{shape.floor_us:.2f}"])
     return _table(["shape", "PyTorch baselines, µs (tuned is autotuned torch.compile)", "floor, µs"], rows)
 
 
 def ledger_line(attempt: Attempt) -> str:
+    """Summarises an attempt in one line, for the prompt's list of earlier attempts."""
     verdict = attempt.verdict
     if attempt.same_as:
         outcome = "the same code as an earlier attempt, so a wasted reply"
@@ -85,7 +83,7 @@ def ledger_line(attempt: Attempt) -> str:
     elif attempt.advice:
         outcome = f"not yet run on a GPU; doubtful: {' '.join(attempt.advice[0].split())[:MAX_LEDGER_REASON]}"
     elif attempt.waiting:
-        outcome = "not yet run on a GPU" + "; right where a CPU could emulate it" * attempt.emulated
+        outcome = "not yet run on a GPU" + ("; right where a CPU could emulate it" if attempt.emulated else "")
     else:
         outcome = f"{attempt.status}: {' '.join(attempt.reason.split())[:MAX_LEDGER_REASON]}"
     idea = f'the seed kernel "{attempt.idea}"' if attempt.origin == "seed" else attempt.idea or "no idea stated"
@@ -97,5 +95,5 @@ def ledger_line(attempt: Attempt) -> str:
     return f"Attempt {attempt.id}{parent}: {idea} => {outcome}"
 
 
-def _table(heads: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (heads, ["---"] * len(heads), *rows))
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))

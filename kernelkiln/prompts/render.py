@@ -1,4 +1,4 @@
-"""Fills the templates. What is the same for every request comes first, for servers' prefix caches."""
+"""Renders prompts from the templates. Text that all requests share comes first, for servers' prefix caches."""
 
 import fnmatch
 import math
@@ -32,7 +32,7 @@ TEMPLATES = Path(__file__).with_name("templates")
 EXAMPLE, TILE_EXAMPLE = (Path(__file__).with_name(name) for name in ("example", "tile_example"))
 ONE_FILE_EXAMPLES = Path(__file__).with_name("one_file_examples")
 ANGLES = "angles.txt"
-HELPERS = (feedback.baseline_table, feedback.feedback, feedback.fenced, feedback.files)
+TEMPLATE_FUNCTIONS = (feedback.baseline_table, feedback.feedback, feedback.fenced, feedback.files)
 PYDANTIC_NAMES = frozenset(dir(pydantic.BaseModel))
 # Prose takes about four bytes a token and code about three, so this errs on the long side.
 BYTES_A_TOKEN = 3
@@ -40,7 +40,7 @@ BYTES_A_TOKEN = 3
 
 @dataclass(frozen=True)
 class Brief:
-    """What the templates are given."""
+    """The variables that the templates get for one request."""
 
     intent: Intent
     task: Task
@@ -52,7 +52,7 @@ class Brief:
     parent: Attempt | None = None
     other_parent: Attempt | None = None
     twin: int = 0
-    """How many open requests would otherwise read the same."""
+    """How many open requests would otherwise have the same prompt. It picks a line of angles.txt to vary this one."""
     short: bool = False
     """Whether to leave out the diagnosis, and all but the start of a long fault."""
     guided: bool = True
@@ -61,27 +61,26 @@ class Brief:
     protocol: str | None = None
 
 
-class _Sandboxed(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """A run carries its templates with it, so they may be a stranger's."""
+class _TemplateSandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, needed because a run file stores its templates and may come from someone else."""
 
     def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
-        # Among pydantic's own methods are some that read a file, and that unpickle.
-        is_pydantics = isinstance(obj, pydantic.BaseModel) and attr in PYDANTIC_NAMES
-        return not is_pydantics and super().is_safe_attribute(obj, attr, value)
+        # Some of pydantic's own methods read files or unpickle.
+        is_from_pydantic = isinstance(obj, pydantic.BaseModel) and attr in PYDANTIC_NAMES
+        return not is_from_pydantic and super().is_safe_attribute(obj, attr, value)
 
 
 class Prompter:
-    """`templates` replace the built-in ones of their names. `hints` go by patterns of task names."""
+    """Renders prompts. `templates` replace the built-in ones of their names. `hints` are keyed by task patterns."""
 
     def __init__(self, templates: Mapping[str, str] | None = None, hints: Mapping[str, str] | None = None) -> None:
-        self._texts = {file.name: file.read_text(encoding="utf-8") for file in TEMPLATES.iterdir()} | dict(
-            templates or {}
-        )
+        self._texts = {file.name: file.read_text(encoding="utf-8") for file in TEMPLATES.iterdir()}
+        self._texts.update(templates or {})
         self._hints = hints or {}
-        self._jinja = _Sandboxed(
+        self._jinja = _TemplateSandbox(
             loader=jinja2.DictLoader(self._texts), undefined=jinja2.StrictUndefined, trim_blocks=True
         )
-        self._jinja.globals.update({helper.__name__: helper for helper in HELPERS})
+        self._jinja.globals.update({helper.__name__: helper for helper in TEMPLATE_FUNCTIONS})
         self._jinja.globals.update(example=read_kernel(EXAMPLE), tile_example=read_kernel(TILE_EXAMPLE))
         examples = map(read_kernel, ONE_FILE_EXAMPLES.glob("*.py"))
         self._jinja.globals.update(one_file_examples={kernel.language: kernel for kernel in examples})
@@ -98,9 +97,8 @@ class Prompter:
         try:
             system, user = (self._jinja.get_template(name).render(values) for name in ("system.md.j2", "task.md.j2"))
         except Exception as error:
-            raise InputError(
-                f"The templates cannot give a {brief.intent} prompt for {brief.task.name}: {error}."
-            ) from None
+            wanted = f"a {brief.intent} prompt for {brief.task.name}"
+            raise InputError(f"The templates cannot give {wanted}: {error}.") from None
         if brief.language == "tile" and "__tile_global__" not in system + user:
             raise InputError("Your templates do not ask for Tile kernels. Start again from the built-in system.md.j2.")
         return Prompt(system=system.strip(), user=user.strip(), language=brief.language)
@@ -136,7 +134,7 @@ def read_templates(folder: Path) -> dict[str, str]:
 
 
 def count_tokens(*texts: str) -> int:
-    """An estimate: servers do not share their tokenizers."""
+    """Estimates a token count from the size in bytes, since servers do not share their tokenizers."""
     return math.ceil(sum(len(text.encode(errors="replace")) for text in texts) / BYTES_A_TOKEN)
 
 

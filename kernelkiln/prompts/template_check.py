@@ -1,4 +1,4 @@
-"""Fills a user's templates for every move before any reply is paid for, with a made-up kernel and verdicts."""
+"""Checks a user's templates before any reply is paid for, by rendering them with a made-up kernel and verdicts."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ from kernelkiln.tasks.kernel_reader import read_kernel
 
 
 def rehearse(prompter: Prompter, bare: Brief) -> None:
-    """Raises InputError as the real prompts would."""
+    """Renders a prompt of each intent, and so raises any InputError that the real prompts would."""
     kernel, timing = read_kernel(EXAMPLE), Timing(samples_us=(1, 1), wall_us=1)
     results = tuple(
         ShapeResult(shape=shape.name, weight=shape.weight, timing=timing, baselines_us={"eager": 1}, floor_us=1)

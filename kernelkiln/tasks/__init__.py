@@ -1,1 +1,1 @@
-"""Reads tasks and kernels as text. Only `capture` runs code or loads torch, and only when Python calls it."""
+"""Reads tasks (`task_reader`) and kernels (`kernel_reader`) as text. Only `capture` runs code or loads torch."""

@@ -1,4 +1,4 @@
-"""Finds tasks among files and folders, by what the files hold."""
+"""Finds tasks among files, folders and glob patterns, and recognises their formats by their content."""
 
 import contextlib
 import glob
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from kernelkiln.errors import InputError
-from kernelkiln.tasks.formats import definition, folder, robust
+from kernelkiln.tasks.formats import folder, robust_kbench, sol_execbench
 from kernelkiln.tasks.text import MAX_TEXT_BYTES, files_named_like, normalized_name, suggest
 
 BUILTIN = Path(__file__).with_name("builtin")
@@ -20,19 +20,19 @@ MAX_FILES_SEARCHED = 20_000
 # A task is named after its folder if it is given by one of these.
 FOLDER_FILES = (
     *(folder.TASK_FILE, folder.SETTINGS_FILE),
-    *(robust.TASK_FILE, robust.CONFIG_FILE),
-    *(definition.DEFINITION_FILE, definition.WORKLOAD_FILE),
+    *(robust_kbench.TASK_FILE, robust_kbench.CONFIG_FILE),
+    *(sol_execbench.DEFINITION_FILE, sol_execbench.WORKLOAD_FILE),
 )
 
-Content = Literal["kernelbench", "robust", "definition", "kernel"]
+FileFormat = Literal["kernelbench", "robust_kbench", "sol_execbench", "kernel"]
 
 
 def builtin_names() -> list[str]:
     return sorted(path.parent.name for path in BUILTIN.glob(f"*/{folder.TASK_FILE}"))
 
 
-def content_of(file: Path) -> Content | None:
-    """By a glance, so that a task with a mistake in it is still found, and its mistake named."""
+def detect_format(file: Path) -> FileFormat | None:
+    """Recognises a file without parsing it, so that a task with a syntax error is still found and then reported."""
     if file.suffix.lower() not in (".py", ".json") or not file.is_file():
         return None
     text = ""
@@ -40,46 +40,46 @@ def content_of(file: Path) -> Content | None:
         head = opened.read(MAX_TEXT_BYTES)
         text = head.decode(json.detect_encoding(head), "replace").replace("\r", "\n")
     if file.suffix.lower() == ".json":
-        return "definition" if '"axes"' in text and '"reference"' in text else None
+        return "sol_execbench" if '"axes"' in text and '"reference"' in text else None
     names = set(re.findall(r"^(?:(?:def|class)[ \t]+)?(\w+)[ \t]*[(:=]", text, re.MULTILINE))
     if "ModelNew" in names:
         return "kernel"
     if "forward_fn" in names and "get_init_inputs" not in names:
-        return "robust"
+        return "robust_kbench"
     return "kernelbench" if "get_inputs" in names else None
 
 
 def task_files(path: Path) -> list[Path]:
-    """Those that lie in the folder itself."""
-    return [file for file in sorted(path.glob("[!._]*")) if content_of(file) not in (None, "kernel")]
+    """Lists the task files that lie directly in a folder."""
+    return [file for file in sorted(path.glob("[!._]*")) if detect_format(file) not in (None, "kernel")]
 
 
 def main_file(path: Path) -> Path | None:
-    """The file with the reference, if `path` is one task and not a folder of them."""
+    """Gives the file that defines the reference, or None unless `path` is exactly one task."""
     if not path.is_dir():
         return path if path.is_file() else None
-    for name in (folder.TASK_FILE, robust.TASK_FILE, definition.DEFINITION_FILE):
+    for name in (folder.TASK_FILE, robust_kbench.TASK_FILE, sol_execbench.DEFINITION_FILE):
         if (path / name).is_file():
             return path / name
-    contents = {file: content_of(file) for file in _entries(path)}
+    contents = {file: detect_format(file) for file in _entries(path)}
     tasks = [file for file, content in contents.items() if content not in (None, "kernel")]
     if len(tasks) != 1:
         return None
     has_more = "kernel" in contents.values() or bool(files_named_like(path / folder.SETTINGS_FILE))
     is_entry = has_more and contents[tasks[0]] == "kernelbench"
-    is_problem = bool(files_named_like(path / definition.WORKLOAD_FILE))
+    is_problem = bool(files_named_like(path / sol_execbench.WORKLOAD_FILE))
     return tasks[0] if is_entry or is_problem else None
 
 
 def locate_task(name: str | Path) -> Path:
-    """A task's file or folder. A folder that is no task does not hide the built-in one of its name."""
+    """Resolves a name to a task's file or folder. A folder that is no task does not hide a built-in of its name."""
     path = Path(name)
-    if path.name == robust.BACKWARD_CONFIG_FILE and path.with_name(robust.BACKWARD_FILE).is_file():
-        return path.with_name(robust.BACKWARD_FILE)
-    if (meant := Path(normalized_name(path.name))).suffix == ".toml" and path.is_file():
-        if meant.name == folder.SETTINGS_FILE and main_file(path.parent):
+    if path.name == robust_kbench.BACKWARD_CONFIG_FILE and path.with_name(robust_kbench.BACKWARD_FILE).is_file():
+        return path.with_name(robust_kbench.BACKWARD_FILE)
+    if (normalized := Path(normalized_name(path.name))).suffix == ".toml" and path.is_file():
+        if normalized.name == folder.SETTINGS_FILE and main_file(path.parent):
             return path.parent
-        if owners := [file for file in task_files(path.parent) if file.stem.lower() == meant.stem]:
+        if owners := [file for file in task_files(path.parent) if file.stem.lower() == normalized.stem]:
             return owners[0]
         raise InputError(f"{path} holds settings, and no one task beside it is theirs. Name the task's own file.")
     if main_file(path):
@@ -92,16 +92,16 @@ def locate_task(name: str | Path) -> Path:
 
 
 def find_tasks(path: Path) -> list[Path]:
-    """The task at `path`, or all that are in that folder, at any depth."""
+    """Lists the task at `path`, or every task in that folder at any depth."""
     if _lacks_its_task_file(path):
-        return [path]  # reading it will say so
+        return [path]  # read_task will report the missing file
     if path.is_dir() and not main_file(path) and (inside := list(_search(path))):
         return inside
     return [locate_task(path)]
 
 
 def task_name(path: Path) -> str:
-    if path.name == robust.BACKWARD_FILE:
+    if path.name == robust_kbench.BACKWARD_FILE:
         return f"{path.resolve().parent.name}_backward"
     return path.resolve().name if path.is_dir() else re.sub(r"(?i)\.(py|json)$", "", path.name)
 
@@ -111,25 +111,24 @@ def is_pattern(name: str | Path) -> bool:
 
 
 def matching_tasks(pattern: str, start: Path) -> list[Path]:
-    """The tasks at or inside what a glob matches. Whatever else it matches is passed over."""
+    """Lists the tasks at or inside the matches of a glob pattern. Other matches are skipped."""
     matches = glob.iglob(str(Path(pattern).expanduser()), root_dir=start, recursive=True)  # noqa: PTH207
     names = list(itertools.islice(matches, MAX_FILES_SEARCHED + 1))
     if len(names) > MAX_FILES_SEARCHED:
         raise InputError(f"{pattern} matches more than the limit of {MAX_FILES_SEARCHED} files.")
     found: list[Path] = []
-    for path in (start / name for name in sorted(names, key=_in_number_order)):
+    for path in (start / name for name in sorted(names, key=_natural_order)):
         if path.is_dir():
             found += [path] if main_file(path) else _search(path, strict=False)
         elif path.name in FOLDER_FILES or _is_task_file(path, strict=not path.name.startswith("_")):
             found.append(locate_task(path))
     folders = {path for path in found if path.is_dir()}
-    return [
-        path for path in dict.fromkeys(found) if folders.isdisjoint(path.parents) or path.name == robust.BACKWARD_FILE
-    ]
+    unique = dict.fromkeys(found)
+    return [path for path in unique if folders.isdisjoint(path.parents) or path.name == robust_kbench.BACKWARD_FILE]
 
 
 def named_tasks(*paths: Path) -> dict[str, Path]:
-    """As `find_tasks`. Those that share a name get their folders' names before it."""
+    """Finds tasks as `find_tasks` does, under unique names: those that clash get their folders' names as a prefix."""
     names = {found: task_name(found) for path in paths for found in find_tasks(path)}
     for level in range(max(len(found.parents) for found in names)):
         counts = Counter(names.values())
@@ -141,16 +140,13 @@ def named_tasks(*paths: Path) -> dict[str, Path]:
 
 
 def _lacks_its_task_file(path: Path) -> bool:
-    return (
-        path.is_dir()
-        and bool(files_named_like(path / folder.SETTINGS_FILE))
-        and not (main_file(path) or task_files(path))
-    )
+    has_settings = path.is_dir() and bool(files_named_like(path / folder.SETTINGS_FILE))
+    return has_settings and not (main_file(path) or task_files(path))
 
 
 def _is_task_file(path: Path, strict: bool) -> bool:
-    """With `strict` any Python file but a kernel counts, so that one broken past recognition is not passed over."""
-    content = content_of(path)
+    """With `strict`, any Python file but a kernel counts as a task, so that a badly broken one is not skipped."""
+    content = detect_format(path)
     return content != "kernel" and bool(content or (strict and path.suffix == ".py"))
 
 
@@ -165,7 +161,7 @@ def _search(top: Path, strict: bool = True) -> Iterator[Path]:
                 yield path
         elif main_file(path) or _lacks_its_task_file(path):
             yield path
-            yield from filter(Path.is_file, [path / robust.BACKWARD_FILE])
+            yield from filter(Path.is_file, [path / robust_kbench.BACKWARD_FILE])
         elif path.resolve() not in seen and not (path / "pyvenv.cfg").exists():
             seen.add(path.resolve())
             waiting += _entries(path)[::-1]
@@ -176,9 +172,9 @@ def _entries(path: Path) -> list[Path]:
         names = [entry.name for entry in os.scandir(path) if entry.name[0] not in "._"]
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
-    return [path / name for name in sorted(names, key=_in_number_order)]
+    return [path / name for name in sorted(names, key=_natural_order)]
 
 
-def _in_number_order(name: str) -> str:
-    """So that 2 comes before 10."""
+def _natural_order(name: str) -> str:
+    """Gives a sort key under which 2 comes before 10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name)

@@ -12,6 +12,7 @@ FORMS = f"a folder with {CUDA_FILE} and {LAUNCHER_FILE}, a .py file with ModelNe
 
 
 def read_kernel(path: Path) -> Kernel:
+    """Reads a kernel in any of the `FORMS`. Either file of a kernel's folder stands for that folder."""
     if not path.exists():
         raise InputError(f"There is no kernel at {path}.")
     if folder := _native_folder(path):

@@ -1,4 +1,4 @@
-"""KernelBench's way of naming things: problems by level and number, and a folder of samples."""
+"""Finds KernelBench's problems, by level and number, and its sample files, by their names."""
 
 import itertools
 import re
@@ -15,7 +15,7 @@ from kernelkiln.tasks.finder import find_tasks
 TASKS_FOLDER = "tasks"
 LEVEL = r"level[_ -]?(\d{1,9})"
 NUMBERED = re.compile(r"(\d{1,9})_")
-# As named_tasks names two of one name, and as a flat copy of some problems tends to be named.
+# Matches level2_40_Matmul: the name that `named_tasks` gives after a clash, and that flat copies tend to have.
 LEVEL_IN_NAME = re.compile(rf"{LEVEL}[_-](?:problem[_-]?)?(\d{{1,9}})(?!\d)", re.IGNORECASE)
 
 
@@ -26,7 +26,7 @@ class SampleFile(NamedTuple):
 
 
 def problem_at(path: Path) -> Problem | None:
-    """As in level2/40_Matmul_Scaling.py."""
+    """Reads the level and the number from a path such as level2/40_Matmul_Scaling.py."""
     if both := LEVEL_IN_NAME.match(path.name):
         return Problem(int(both[1]), int(both[2]))
     level, number = re.fullmatch(LEVEL, path.absolute().parent.name, re.IGNORECASE), NUMBERED.match(path.name)
@@ -34,7 +34,7 @@ def problem_at(path: Path) -> Problem | None:
 
 
 def sample_files(folder: Path) -> list[SampleFile]:
-    """In order. Whatever else is in the folder is passed over."""
+    """Lists a folder's samples in order of problem and number. Other files are skipped."""
     names = (SAMPLE_FILE.fullmatch(path.name) for path in (folder.iterdir() if folder.is_dir() else ()))
     found = sorted(
         SampleFile(Problem(int(name[1]), int(name[2])), int(name[3]), folder / name[0]) for name in names if name
@@ -46,7 +46,7 @@ def sample_files(folder: Path) -> list[SampleFile]:
 
 
 def problems_in(path: Path) -> dict[Problem, Path]:
-    """`path` is a checkout of KernelBench, its folder of levels, one level or one problem."""
+    """Finds the problems in a checkout of KernelBench, in its folder of levels, in one level or in one file."""
     inside = [found for found in path.glob("KernelBench/level*") if found.is_dir()] if path.is_dir() else []
     holders: dict[Problem, list[Path]] = defaultdict(list)
     for task in (task for top in inside or [path] for task in find_tasks(top)):
@@ -61,7 +61,7 @@ def problems_in(path: Path) -> dict[Problem, Path]:
 
 
 def tasks_for(samples: Sequence[SampleFile], path: Path) -> dict[Problem, Path]:
-    """Every problem at `path` of the samples' levels, since one without a sample counts too."""
+    """Gives every problem of the samples' levels, since a problem without a sample counts in the score too."""
     problems = problems_in(path)
     for problem, _, file in samples:
         if problem not in problems:

@@ -1,4 +1,4 @@
-"""Gives a task's module-level sizes other values. An export carries a copy, so it imports nothing of ours."""
+"""Overrides a task's module-level sizes. Exports include a copy of this file, so it must not import kernelkiln."""
 
 import ast
 from collections.abc import Iterator, Mapping

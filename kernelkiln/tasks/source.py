@@ -1,4 +1,4 @@
-"""Checks and rewrites a task's Python source without running it."""
+"""Parses a task's Python source, and lists the names that it defines, without running it."""
 
 import ast
 import builtins
@@ -15,7 +15,7 @@ REQUIRED_NAMES = ("Model", "get_inputs", "get_init_inputs")
 
 def parse_source(source: str, where: object) -> ast.Module:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of escapes in a docstring's formula, mostly
+        with warnings.catch_warnings(action="ignore"):  # a formula in a docstring often has invalid escapes
             return ast.parse(source)
     except SyntaxError as error:
         raise InputError(f"{where}, line {error.lineno}: {error.msg}.") from None
@@ -35,7 +35,7 @@ def parse_task(source: str, where: object) -> ast.Module:
 
 
 def defined_names(tree: ast.Module) -> set[str]:
-    """All that the module binds at its top level."""
+    """Gives every name that the module binds at its top level, imports included."""
     names = size_names(tree) | {node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
     imports = (alias for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom) for alias in node.names)
     return names | {alias.asname or alias.name.partition(".")[0] for alias in imports}
@@ -49,12 +49,12 @@ def unused_name(wanted: str, taken: Collection[str]) -> str:
 
 
 def size_names(tree: ast.Module) -> set[str]:
-    """The names that the module assigns at its top level."""
+    """Gives the names that the module assigns at its top level, which are those that a shape may set."""
     return {name for statement in tree.body for name in assigned(statement)}
 
 
 def free_size_names(tree: ast.Module) -> set[str]:
-    """Those of them that are not derived from other names."""
+    """Gives the top-level names whose values are not derived from other names."""
     free = {
         name: not any(isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) for node in ast.walk(value))
         for statement in tree.body

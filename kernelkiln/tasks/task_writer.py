@@ -16,7 +16,7 @@ def write_template(folder: Path) -> None:
 
 
 def refuse_to_overwrite(folder: Path) -> None:
-    """A file of a near name counts, since it would no longer be read."""
+    """Raises InputError if the folder has a task. A name such as Task.toml.txt counts: a new file would hide it."""
     for name in (TASK_FILE, SETTINGS_FILE):
         for file in files_named_like(folder / name):
             raise InputError(f"{file} exists, and is left as it is. Name a new folder.")

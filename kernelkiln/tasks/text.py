@@ -151,27 +151,27 @@ def validate(schema: type[Schema], values: object, where: object) -> Schema:
         keys = _keys_to(values, problem["loc"], problem["type"] == "missing")
         key = ".".join(keys)
         if problem["type"] != "extra_forbidden":
-            words = re.sub("^Value error, | or instance of .*", "", problem["msg"])
-            raise InputError(f"{where}: {key + ': ' if key else ''}{words}.") from None
+            message = re.sub("^Value error, | or instance of .*", "", problem["msg"])
+            raise InputError(f"{where}: {key + ': ' if key else ''}{message}.") from None
         raise InputError(f"{where}: unknown key {key}.{_hint_for(schema, keys)}") from None
 
 
-def _keys_to(values: Any, place: tuple[int | str, ...], is_missing: bool) -> list[str]:
+def _keys_to(values: Any, location: tuple[int | str, ...], is_missing: bool) -> list[str]:
     """Gives the keys that lead to an error, without the names of union members that pydantic puts among them."""
     keys = []
-    for part in place:
+    for part in location:
         if (isinstance(values, dict) and part in values) or (isinstance(values, list) and isinstance(part, int)):
             keys.append(str(part + 1) if isinstance(part, int) else part)
             values = values[part]  # type: ignore[index]
-    return [*keys, str(place[-1])] if is_missing else keys
+    return [*keys, str(location[-1])] if is_missing else keys
 
 
 def _hint_for(schema: type[BaseModel], keys: list[str]) -> str:
     if keys[-1].lower() in ("key", "api_key", "openai_api_key"):
         return " A key goes in an environment variable, never in a file."
     if len(keys) == 1:
-        homes = [name for name, found in schema.model_fields.items() if keys[0] in _fields_of(found.annotation)]
-        return f" It goes under [{homes[0]}]." if homes else suggest(keys[0], schema.model_fields)
+        tables = [name for name, found in schema.model_fields.items() if keys[0] in _fields_of(found.annotation)]
+        return f" It goes under [{tables[0]}]." if tables else suggest(keys[0], schema.model_fields)
     if keys[-1] in schema.model_fields:
         return " It goes at the top of the file, above the first table."
     outer = schema.model_fields[keys[0]].annotation

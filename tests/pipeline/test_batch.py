@@ -116,13 +116,13 @@ def test_a_key_that_a_batch_echoes_is_not_kept(folder, monkeypatch):
 
 def test_a_bad_file_imports_nothing(folder):
     first, before = requests(folder)[0], kernelkiln.open_run(folder)
-    for lines, words in [
+    for lines, phrase in [
         ([result(first, GOOD), '{"custom_id": "cut sh'], "line 2: not valid JSON"),
         ([first], "looks like the requests file"),
         ([result({"custom_id": "kiln-other-1"}, GOOD)], "answers no request of this run"),
         ([], "holds no results"),
     ]:
-        with pytest.raises(InputError, match=words):
+        with pytest.raises(InputError, match=phrase):
             answer(folder, *lines)
     assert kernelkiln.open_run(folder) == before
 

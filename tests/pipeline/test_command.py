@@ -1,4 +1,4 @@
-"""A model that is a command."""
+"""Tests of a command as the model: its input and output, its limits, and the cleanup of its processes."""
 
 import os
 import shlex
@@ -36,9 +36,9 @@ def python(code):
 
 @pytest.fixture
 def ask(tmp_path):
-    def ask(words, prompt=PROMPT, **options):
+    def ask(phrase, prompt=PROMPT, **options):
         ask.notes = []
-        client = Command(Program(tuple(words), tmp_path), ask.notes.append, Secrets())
+        client = Command(Program(tuple(phrase), tmp_path), ask.notes.append, Secrets())
         return client.complete(prompt, Model(name="m", **options))
 
     return ask
@@ -56,7 +56,7 @@ def test_the_prompt_goes_in_whole_and_the_output_is_the_reply(ask):
     assert ask(["echo", "unread"], long).text == "unread\n"
 
 
-def test_a_failure_is_tried_again_and_then_told_without_the_key(ask, tmp_path, monkeypatch):
+def test_a_failure_is_tried_again_and_then_reported_without_the_key(ask, tmp_path, monkeypatch):
     monkeypatch.setenv("SOME_API_KEY", "dummy-key-of-the-command")
     with pytest.raises(SetupError, match=r"ended with status 3: Bad key \[key\]$"):
         ask(["sh", "-c", 'echo >> tries; echo "Bad key $SOME_API_KEY" >&2; exit 3'])
@@ -114,8 +114,8 @@ advance("tasks", pathlib.Path("run"), {options!r}, open_pool=scripted_pool.Scrip
 
 def test_the_command_line_runs_no_shell_and_a_run_does_not_keep_the_command(command, leaky_file, endpoint, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", endpoint.url)
-    words = "printf %s '$HOME; `id`' PRIVATE-ARGUMENT"
-    assert command("run", leaky_file, "--out", "r", "--command", words, "--attempts", 1).status == 0
+    phrase = "printf %s '$HOME; `id`' PRIVATE-ARGUMENT"
+    assert command("run", leaky_file, "--out", "r", "--command", phrase, "--attempts", 1).status == 0
     (attempt,) = kernelkiln.open_run("r").attempts
     assert (attempt.model, attempt.reply.text) == ("printf", "$HOME; `id`PRIVATE-ARGUMENT")
     assert "PRIVATE-ARGUMENT" not in kernelkiln.open_run("r").settings.model_dump_json()

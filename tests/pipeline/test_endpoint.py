@@ -11,7 +11,7 @@ from kernelkiln.pipeline.llm import retries as module
 from kernelkiln.pipeline.llm.apis import request_body
 from kernelkiln.pipeline.llm.endpoint import Endpoint
 from kernelkiln.pipeline.llm.failures import TooLong
-from kernelkiln.pipeline.llm.retries import asked_wait
+from kernelkiln.pipeline.llm.retries import retry_after_seconds
 from kernelkiln.records import Model, Prices, Prompt
 
 PROMPT = Prompt(system="s", user="u")
@@ -73,7 +73,7 @@ def test_odd_replies_are_still_replies(endpoint, body, expected, stream):
         Answer('{"choices": [', headers={"Content-Length": "999"}),
     ],
 )
-def test_a_failure_that_may_heal_is_tried_five_times_in_all(endpoint, failure):
+def test_a_transient_failure_is_tried_five_times_in_all(endpoint, failure):
     endpoint.script(failure, "healed", *[failure] * 9)
     assert ask(endpoint).text == "healed"
     with pytest.raises(SetupError, match=endpoint.url):
@@ -82,7 +82,7 @@ def test_a_failure_that_may_heal_is_tried_five_times_in_all(endpoint, failure):
 
 
 @pytest.mark.parametrize(
-    ("status", "error", "words"),
+    ("status", "error", "phrase"),
     [
         (401, {"message": "Bad key sk-secret-value"}, r"Bad key \[key\] Check OPENAI_API_KEY"),
         (429, {"message": "No credit", "type": "insufficient_quota", "code": None}, "429: No credit"),
@@ -100,15 +100,15 @@ def test_a_failure_that_may_heal_is_tried_five_times_in_all(endpoint, failure):
         (400, {"message": "Invalid argument."}, "give --no-stream"),
     ],
 )
-def test_a_failure_that_never_heals_is_not_retried(endpoint, monkeypatch, status, error, words):
+def test_a_permanent_failure_is_not_retried(endpoint, monkeypatch, status, error, phrase):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-value")
     endpoint.script(Answer({"error": error}, status))
-    with pytest.raises(SetupError, match=words):
+    with pytest.raises(SetupError, match=phrase):
         ask(endpoint, temperature=3)
     assert len(endpoint.requests) == 1
 
 
-def test_reasoning_effort_and_a_free_body_are_sent(endpoint):
+def test_reasoning_effort_and_an_extra_body_are_sent(endpoint):
     endpoint.script("one")
     ask(endpoint, reasoning_effort="high", extra_body={"top_k": 5, "template": {"thinking": True}})
     sent = {key: value for key, value in endpoint.requests[0].items() if key != "messages"}
@@ -125,8 +125,8 @@ def test_cost_is_known_only_with_prices_and_counts(endpoint):
 
 
 def test_a_parameter_that_the_model_refuses_is_dropped_or_renamed_for_good(endpoint):
-    def refusal(name, words):
-        return Answer({"error": {"message": f"Unsupported parameter: '{name}'. {words}", "param": name}}, 400)
+    def refusal(name, phrase):
+        return Answer({"error": {"message": f"Unsupported parameter: '{name}'. {phrase}", "param": name}}, 400)
 
     endpoint.script(refusal("max_tokens", "Use 'max_completion_tokens'."), refusal("temperature", ""), "one", "two")
     notes = []
@@ -160,7 +160,7 @@ def test_a_full_context_is_told_from_other_failures(endpoint, status, body):
 
 
 @pytest.mark.parametrize(
-    "words",
+    "phrase",
     [
         "`temperature` may only be set to 1 when thinking is enabled.",
         "invalid temperature: only 1 is allowed for this model",
@@ -168,8 +168,8 @@ def test_a_full_context_is_told_from_other_failures(endpoint, status, body):
         "`temperature` is deprecated for this model.",
     ],
 )
-def test_each_wording_of_a_refused_temperature(endpoint, words):
-    endpoint.script(Answer({"error": {"message": words}}, 400), "one")
+def test_each_wording_of_a_refused_temperature(endpoint, phrase):
+    endpoint.script(Answer({"error": {"message": phrase}}, 400), "one")
     assert ask(endpoint, temperature=0.5).temperature is None
     assert ["temperature" in request for request in endpoint.requests] == [True, False]
 
@@ -242,6 +242,12 @@ def test_an_address_without_its_scheme():
 
 
 def test_the_wait_that_a_server_asks_for():
-    assert asked_wait({"retry-after-ms": "250", "retry-after": "9"}) == 0.25
-    assert [asked_wait({"retry-after": text}) for text in ("3", "-1", "1e9", "nan", "soon")] == [3, 0, 120, None, None]
-    assert asked_wait({"retry-after": email.utils.formatdate(time.time() + 100)}) == pytest.approx(100, abs=30)
+    assert retry_after_seconds({"retry-after-ms": "250", "retry-after": "9"}) == 0.25
+    assert [retry_after_seconds({"retry-after": text}) for text in ("3", "-1", "1e9", "nan", "soon")] == [
+        3,
+        0,
+        120,
+        None,
+        None,
+    ]
+    assert retry_after_seconds({"retry-after": email.utils.formatdate(time.time() + 100)}) == pytest.approx(100, abs=30)

@@ -44,7 +44,7 @@ def from_openrouter(head, tail):
 
 
 def from_azure(head, tail):
-    """Its filter's findings come in chunks without a choice or a delta, also after the end."""
+    """Azure's filter findings come in chunks without a choice or a delta, also after the end."""
     first = {"id": "", "model": "", "choices": [], "usage": None, "prompt_filter_results": [{"prompt_index": 0}]}
     findings = {"model": "", "choices": [{"index": 0, "finish_reason": None, "content_filter_results": {}}]}
     return [first, chunk(head), findings, chunk(tail), chunk(None, "stop"), findings, COUNTS, DONE]
@@ -60,7 +60,7 @@ class Documented:
     path: str
     authorization: dict
     body: dict
-    """Beside the prompt."""
+    """The fields of the request's body, apart from the prompt."""
     stream: object
 
 
@@ -161,7 +161,7 @@ def test_a_recipe_sends_what_its_provider_documents(search, endpoint, recipe_for
     assert (reply.prompt_tokens, reply.completion_tokens) == (11, 7)
 
 
-def test_what_anthropic_would_ignore_is_told_and_not_recorded(search, endpoint, recipe_for):
+def test_what_anthropic_would_ignore_is_reported_and_not_recorded(search, endpoint, recipe_for):
     endpoint.script("No code.")
     run = search(recipe_for("Anthropic"), model=None, base_url=None, temperature=1.5, reasoning_effort="high")
     assert "reasoning_effort" not in endpoint.requests[0] and "ignores reasoning_effort" in str(search.notes)
@@ -169,7 +169,7 @@ def test_what_anthropic_would_ignore_is_told_and_not_recorded(search, endpoint, 
 
 
 @pytest.mark.parametrize("provider", ["Anthropic", "Azure"])
-def test_doctor_does_not_go_by_a_list_that_says_nothing(endpoint, recipe_for, provider):
+def test_doctor_ignores_a_model_list_without_usable_names(endpoint, recipe_for, provider):
     recipe_for(provider)
     assert check_endpoint(None, endpoint.url).state == "absent"
     endpoint.script("Yes.")

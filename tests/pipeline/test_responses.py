@@ -43,15 +43,15 @@ def test_a_last_event_without_its_output_keeps_what_was_streamed(endpoint):
 
 
 @pytest.mark.parametrize(
-    ("status", "words"),
+    ("status", "phrase"),
     [
         (404, "This model is only supported in v1/responses and not in v1/chat/completions."),
         (404, "This is not a chat model and thus not supported in the v1/chat/completions endpoint."),
         (400, "The chatCompletion operation does not work with the specified model, m."),
     ],
 )
-def test_a_model_that_exists_only_there_works_without_the_setting(search, endpoint, status, words):
-    endpoint.script(Answer({"error": {"message": words, "param": "model"}}, status), *replies(50, 40))
+def test_a_model_that_exists_only_there_works_without_the_setting(search, endpoint, status, phrase):
+    endpoint.script(Answer({"error": {"message": phrase, "param": "model"}}, status), *replies(50, 40))
     assert [attempt.status for attempt in search(attempts=2).attempts] == ["passed"] * 2
     assert endpoint.paths == ["/v1/chat/completions", "/v1/responses", "/v1/responses"]
     assert sum('api = "responses"' in note for note in search.notes) == 1

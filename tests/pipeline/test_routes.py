@@ -1,4 +1,4 @@
-"""Where keys and tasks go, when a run is resumed and when its file is a stranger's."""
+"""Where keys and tasks go, when a run is resumed and when its file is untrusted."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ def servers(endpoint, other, monkeypatch):
 
 @pytest.fixture
 def resume(search):
-    """As with only --out."""
+    """Resumes the run as a command with only --out would."""
     return lambda **options: search([], **{"model": None, "base_url": None, "attempts": 2} | options)
 
 
@@ -203,7 +203,7 @@ def test_the_environments_headers_go_only_to_the_runs_endpoint(search, endpoint,
     assert [other.headers[0].get_all(name) for name in names] == [["Bearer none"], None, None]
 
 
-def test_every_key_and_header_is_blanked_whichever_server_echoes_it(search, endpoint, other, tmp_path, monkeypatch):
+def test_every_key_and_header_is_redacted_whichever_server_echoes_it(search, endpoint, other, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Auth: Bearer dummy-gateway\nX-Title: kernelkiln")
     monkeypatch.setenv("SECOND", "dummy/second")
     echo = f"{KEY} dummy-gateway dummy/second"

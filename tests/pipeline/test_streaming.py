@@ -13,9 +13,8 @@ from scripted_pool import replies
 
 from kernelkiln import SetupError, open_run
 from kernelkiln.pipeline.llm import apis, connection
-from kernelkiln.pipeline.llm.bodies import BadBody, error_text
 from kernelkiln.pipeline.llm.endpoint import Endpoint
-from kernelkiln.pipeline.llm.failures import BrokenOff, kind_of, refused_parameter
+from kernelkiln.pipeline.llm.failures import BadBody, BrokenOff, classify_error, error_text, refused_parameter
 from kernelkiln.pipeline.llm.partial import PartialReply
 from kernelkiln.records import Model, Prompt
 
@@ -171,7 +170,7 @@ def test_an_outage_that_mentions_the_stream_does_not_turn_it_off(endpoint):
     assert ask(endpoint).text == "one" and endpoint.requests[1]["stream"]
 
 
-def test_a_key_that_is_split_over_events_is_blanked(endpoint, monkeypatch):
+def test_a_key_that_is_split_over_events_is_redacted(endpoint, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-dummy-value")
     endpoint.script(Answer(completion("sk-dummy-value", reasoning="sk-dummy-value")))
     assert ask(endpoint).model_dump(include={"text", "reasoning"}) == {"text": "[key]", "reasoning": "[key]"}
@@ -231,7 +230,7 @@ def test_any_json_is_a_reply_that_can_be_stored_or_an_error_that_can_be_shown(bo
     try:
         read(body, partial)
     except BadBody as error:
-        assert kind_of(None, error.body) == "passing" and refused_parameter(error.body) is None
+        assert classify_error(None, error.body) == "transient" and refused_parameter(error.body) is None
         assert len(error_text(error.body).encode()) <= 400
     reply = partial.as_reply()
     assert reply.model_validate_json(reply.model_dump_json()) == reply

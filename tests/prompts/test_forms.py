@@ -51,7 +51,7 @@ def test_a_kernel_knows_its_language():
         "```python\nimport torch\nclass Model: pass\n```\nbecomes\n```\n{}```",
     ],
 )
-def test_one_file_as_models_dress_it(written, dress):
+def test_one_file_as_models_format_it(written, dress):
     assert parse(dress.format(written.files["model.py"]), written.language) == written
 
 

@@ -59,7 +59,7 @@ def test_a_comment_that_mentions_the_old_kernel_is_no_file():
 
 
 @pytest.mark.parametrize(
-    ("text", "parent", "finish_reason", "words"),
+    ("text", "parent", "finish_reason", "phrase"),
     [
         ("I cannot.", PARENT, None, "no fenced block"),
         (f"<think>{BOTH}", PARENT, None, "no fenced block"),
@@ -69,8 +69,8 @@ def test_a_comment_that_mentions_the_old_kernel_is_no_file():
         (BOTH, None, "content_filter", "gave no answer"),
     ],
 )
-def test_replies_without_a_whole_kernel(text, parent, finish_reason, words):
-    with pytest.raises(NoCode, match=words):
+def test_replies_without_a_whole_kernel(text, parent, finish_reason, phrase):
+    with pytest.raises(NoCode, match=phrase):
         parse(text, parent, finish_reason)
 
 

@@ -25,8 +25,8 @@ def prompt(evaluator, intent, verdict=None, prompter=None, **options):
 
 def test_a_proposal_has_the_task_its_shapes_the_gpu_and_the_baselines(without_gpu):
     found = prompt(without_gpu, "propose")
-    for words in (LEAKY.source, "x: float32[64, 129] -> float32[64, 129]", "checked, not timed", "132 SMs"):
-        assert words in found.user
+    for phrase in (LEAKY.source, "x: float32[64, 129] -> float32[64, 129]", "checked, not timed", "132 SMs"):
+        assert phrase in found.user
     assert "| main | eager 10.00 | 1.00 |" in found.user
     assert "kernels.launch" in found.system and "kernels.launch" not in found.user
 
@@ -58,11 +58,11 @@ def test_the_guide_names_only_what_the_task_needs_and_the_gpu_has(without_gpu, n
     brief = Brief("propose", task, without_gpu.inspect(task, with_neighbours=False), known_gpu(gpu))
     found = Prompter().render(brief).user
     assert "Bound by memory" in found
-    assert {words for words in ("cluster", "Bound by products", "wgmma") if words in found} == present
+    assert {phrase for phrase in ("cluster", "Bound by products", "wgmma") if phrase in found} == present
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_guide_to_split_products_is_for_float32_alone(without_gpu, dtype):
+def test_the_guide_to_split_matmuls_is_for_float32_alone(without_gpu, dtype):
     task = read_task("linear_gelu").as_set({"dtype": dtype})
     brief = Brief("propose", task, without_gpu.inspect(task, with_neighbours=False), known_gpu("H200"))
     assert ("high and low 16-bit parts" in Prompter().render(brief).user) == (dtype == "float32")
@@ -94,7 +94,7 @@ def test_the_prompt_says_what_must_be_written_and_what_may_be_assumed(without_gp
     assert "The reference writes" not in prompt(without_gpu, "propose").user
 
 
-def test_twins_differ_only_at_the_end(without_gpu):
+def test_otherwise_identical_prompts_differ_only_at_the_end(without_gpu):
     first, second = (prompt(without_gpu, "propose", twin=twin) for twin in (0, 1))
     assert second.system == first.system
     assert second.user.startswith(first.user) and second.user != first.user
@@ -107,14 +107,14 @@ def test_hints_go_by_the_tasks_name_and_stay_text(without_gpu):
     assert found.index("Be brief.") < found.index("Tried so far")
 
 
-def test_a_users_template_replaces_only_its_namesake(without_gpu, tmp_path):
+def test_a_users_template_replaces_only_the_built_in_of_its_name(without_gpu, tmp_path):
     (tmp_path / "propose.md.j2").write_bytes("Mine, for {{ task.name }}.\r\n".encode("utf-8-sig"))
     found = prompt(without_gpu, "propose", prompter=Prompter(read_templates(tmp_path)))
     assert found.user.endswith("\nMine, for leaky.") and found.system == prompt(without_gpu, "propose").system
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "words"),
+    ("name", "text", "phrase"),
     [
         ("propos.md.j2", "", "Did you mean propose.md.j2"),
         ("notes.txt", "", "holds no template"),
@@ -124,7 +124,7 @@ def test_a_users_template_replaces_only_its_namesake(without_gpu, tmp_path):
         ("propose.md.j2", "{{ files.__globals__.re }}", "unsafe"),
     ],
 )
-def test_a_bad_template_is_named(without_gpu, tmp_path, name, text, words):
+def test_a_bad_template_is_named(without_gpu, tmp_path, name, text, phrase):
     (tmp_path / name).write_text(text)
-    with pytest.raises(InputError, match=words):
+    with pytest.raises(InputError, match=phrase):
         prompt(without_gpu, "propose", prompter=Prompter(read_templates(tmp_path)))

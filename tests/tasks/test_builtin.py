@@ -64,17 +64,17 @@ def test_each_has_its_sizes_and_a_seed(name, without_gpu):
 
 @pytest.mark.parametrize("shortcut", SHORTCUTS)
 def test_a_shortcut_is_refused(shortcut, without_gpu):
-    name, (old, new, words) = shortcut.split()[0], SHORTCUTS[shortcut]
+    name, (old, new, phrase) = shortcut.split()[0], SHORTCUTS[shortcut]
     seed = read_task_seeds(name)[0].kernel
     assert old in seed.files["kernel.cu"]
     changed = seed.model_copy(update={"files": seed.files | {"kernel.cu": seed.files["kernel.cu"].replace(old, new)}})
     verdict = judge(without_gpu, changed, read_task(name))
-    assert verdict.status == "incorrect" and words in verdict.reason, verdict.reason
+    assert verdict.status == "incorrect" and phrase in verdict.reason, verdict.reason
 
 
 @pytest.mark.parametrize("name", ["add_rmsnorm", "cross_entropy", "softmax_topk"])
 def test_a_seed_exports_and_runs_at_its_shapes(name, without_gpu, tmp_path):
-    """These have weights, a cast that leaves integers alone, and several outputs."""
+    """The chosen tasks have weights, a cast that leaves integers alone, and several outputs."""
     task, cpu = read_task(name), torch.device("cpu")
     package = on_stand_in_gpu(export_of(tmp_path, without_gpu, task, read_task_seeds(name)[0].kernel))
     source = loading.load_task(task, task.shapes[1], cpu)
@@ -84,7 +84,7 @@ def test_a_seed_exports_and_runs_at_its_shapes(name, without_gpu, tmp_path):
 
 
 def test_the_committed_run_is_of_these_tasks_and_seeds():
-    """Or the command that made it could not go on with it. A seed differs only where the run's was refused."""
+    """The run can be resumed only if its tasks are unchanged. A seed may differ only where the run's was refused."""
     run = kernelkiln.open_run(CHECKOUT / "runs/sixteen")
     assert sorted(run.tasks) == builtin_names() and (run.folder / "run.sqlite").stat().st_size <= 10**7
     for name, part in run.tasks.items():

@@ -100,7 +100,7 @@ def test_a_robust_kbench_backward_task(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "words"),
+    ("config", "phrase"),
     [
         ({"single_input_configs": [{"bacth": 1}]}, "gives bacth, which get_inputs does not take. Did you mean batch?"),
         ({"single_shared_configs": []}, "no single setting gives width"),
@@ -109,14 +109,14 @@ def test_a_robust_kbench_backward_task(tmp_path):
         ('{\n"a": 1,\n}', "line 3: not valid JSON"),
     ],
 )
-def test_a_mistake_in_its_settings_is_named(tmp_path, config, words):
+def test_a_mistake_in_its_settings_is_named(tmp_path, config, phrase):
     write(
         tmp_path,
         {"func_forward.py": ROBUST, "config_forward.json": config if isinstance(config, str) else CONFIG | config},
     )
     with pytest.raises(InputError, match=r"config_forward\.json") as caught:
         read_task(tmp_path)
-    assert words in str(caught.value)
+    assert phrase in str(caught.value)
 
 
 def test_a_functional_module_is_a_task_as_it_stands(tmp_path, without_gpu):
@@ -182,7 +182,7 @@ def test_every_workload_is_checked_and_sixteen_at_most_are_timed(tmp_path_factor
 
 
 @pytest.mark.parametrize(
-    ("change", "lines", "words"),
+    ("change", "lines", "phrase"),
     [
         ({}, None, "has no workloads to give rows a value"),
         ({}, [workload(1), {"axes": {}}], "workload.jsonl, line 2: it gives no value for rows"),
@@ -197,14 +197,14 @@ def test_every_workload_is_checked_and_sixteen_at_most_are_timed(tmp_path_factor
         ({"axes": {"a": {"type": "expr", "expression": "a"}}}, [workload(1)], "depend on themselves"),
     ],
 )
-def test_a_mistake_in_a_definition_is_named(tmp_path, change, lines, words):
+def test_a_mistake_in_a_definition_is_named(tmp_path, change, lines, phrase):
     write(tmp_path, {"definition.json": DEFINITION | change} | ({"workload.jsonl": lines} if lines else {}))
     with pytest.raises(InputError) as caught:
         read_task(tmp_path)
-    assert words in str(caught.value)
+    assert phrase in str(caught.value)
 
 
-def test_settings_without_their_task_are_not_passed_over(tmp_path):
+def test_settings_without_their_task_are_not_skipped(tmp_path):
     (path,) = named_tasks(write(tmp_path, {"mine/task.toml": "", "mine/task.txt": LEAKY_SOURCE})).values()
     with pytest.raises(InputError, match=r"it has no task\.py"):
         read_task(path)

@@ -29,7 +29,7 @@ class Config:
 
 
 class Block(nn.Module):
-    """Its constructor's arguments cannot be read from its attributes."""
+    """A module whose constructor's arguments cannot be read from its attributes."""
 
     def __init__(self, width, config):
         super().__init__()
@@ -150,7 +150,7 @@ def test_a_large_table_needs_the_constructor(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("reference", "inputs", "words"),
+    ("reference", "inputs", "phrase"),
     [
         (nn.ReLU, [torch.ones(2)], "an instance"),
         (torch.relu, {"x": torch.ones(2)}, "example_inputs must be"),
@@ -160,8 +160,8 @@ def test_a_large_table_needs_the_constructor(tmp_path):
         (without_source("lambda x: x * x.sum().item()"), [torch.ones(2)], "or by tracing"),
     ],
 )
-def test_what_cannot_be_a_task_is_named(reference, inputs, words, tmp_path):
-    with pytest.raises(InputError, match=words):
+def test_what_cannot_be_a_task_is_named(reference, inputs, phrase, tmp_path):
+    with pytest.raises(InputError, match=phrase):
         make_task(reference, inputs, tmp_path)
 
 

@@ -35,7 +35,7 @@ def test_a_folder_by_any_of_its_names(folder):
 
 
 @pytest.mark.parametrize(
-    ("toml", "words"),
+    ("toml", "phrase"),
     [
         ('descripton = "x"', "unknown key descripton. Did you mean description?"),
         ("[shapes.a]\nsizes = { row = 1 }", "sets row, which task.py does not define. Did you mean rows?"),
@@ -50,15 +50,15 @@ def test_a_folder_by_any_of_its_names(folder):
         ("".join(f"[shapes.s{number}]\n" for number in range(300)), "the limit is 256"),
     ],
 )
-def test_a_mistake_in_task_toml_is_named(folder, toml, words):
+def test_a_mistake_in_task_toml_is_named(folder, toml, phrase):
     (folder / "task.toml").write_text(toml)
     with pytest.raises(InputError, match="my täsk") as caught:
         read_task(folder)
-    assert words in str(caught.value)
+    assert phrase in str(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("content", "words"),
+    ("content", "phrase"),
     [
         (b"x = (\n", "line 1"),
         (b"class ModelNew: pass", "looks like a kernel"),
@@ -68,9 +68,9 @@ def test_a_mistake_in_task_toml_is_named(folder, toml, words):
     ],
     ids=["syntax", "kernel", "encoding", "fence", "size"],
 )
-def test_a_file_that_is_no_task(leaky_file, content, words):
+def test_a_file_that_is_no_task(leaky_file, content, phrase):
     leaky_file.write_bytes(content)
-    with pytest.raises(InputError, match=words):
+    with pytest.raises(InputError, match=phrase):
         read_task(leaky_file)
 
 
@@ -156,7 +156,7 @@ def test_a_task_sets_its_ranges_precision_tolerance_and_mode(tmp_path):
     toml.write_text("tf32 = true\ntraining = true\ntolerance = {rtol = 1e-3}\n[ranges]\nrows = {min = 1, max = 9}")
     task = read_task(tmp_path)
     assert (task.tf32, task.training, task.tolerance.rtol, task.ranges["rows"].max) == (True, True, 1e-3, 9)
-    for text, words in {
+    for text, phrase in {
         "[ranges]\nrow = {min = 1, max = 9}": "Did you mean rows",
         "[ranges]\nrows = {min = 9, max = 1}": "ranges.rows: min is above max",
         "[ranges]\nrows = {min = 1, max = 8, multiple_of = 4}": "multiples of 4",
@@ -164,7 +164,7 @@ def test_a_task_sets_its_ranges_precision_tolerance_and_mode(tmp_path):
         "tf32 = 'no'": "tf32",
     }.items():
         toml.write_text(text)
-        with pytest.raises(InputError, match=words):
+        with pytest.raises(InputError, match=phrase):
             read_task(tmp_path)
 
 

@@ -1,1 +1,1 @@
-"""The sources of replies: endpoints, commands, batch files and recordings."""
+"""Gets replies from an `endpoint`, a `command`, `batch` files or `recorded` runs. `routes` picks a model's client."""

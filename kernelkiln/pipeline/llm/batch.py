@@ -7,10 +7,9 @@ from pathlib import Path
 
 from kernelkiln.errors import InputError
 from kernelkiln.pipeline.llm.apis import read_body
-from kernelkiln.pipeline.llm.bodies import BadBody, error_text, field
-from kernelkiln.pipeline.llm.failures import FINISH_REASONS, kind_of, needs_responses
+from kernelkiln.pipeline.llm.failures import FINISH_REASONS, BadBody, classify_error, error_text, needs_responses
 from kernelkiln.pipeline.llm.keys import Secrets
-from kernelkiln.pipeline.llm.partial import OverLimit, PartialReply, as_asked
+from kernelkiln.pipeline.llm.partial import OverLimit, PartialReply, annotate, field
 from kernelkiln.records import Attempt, Model, Reply
 from kernelkiln.runs.storage.store import Store
 from kernelkiln.tasks.text import json_values, read_text
@@ -23,25 +22,25 @@ MAX_RESULTS_BYTES = 2**30
 class BatchResult:
     custom_id: str
     outcome: Reply | str
-    """A reply, or why the request failed."""
+    """The reply, or else the server's error message, which is only shown."""
     too_long: bool = False
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportSummary:
     notes: list[str]
     too_long: set[int]
-    """Open requests that the model's context did not hold."""
+    """The attempts whose requests are still open because they exceeded the model's context."""
 
 
 def custom_id(run_id: str, attempt: Attempt) -> str:
-    """A request that was changed gets a new one, so that an answer to the old one is not taken for its own."""
+    """Gives a request's id. A revised request gets a new id, so that a reply to the old prompt can be told apart."""
     revision = attempt.prompt.revision if attempt.prompt else 0
     return f"kiln-{run_id}-{attempt.id}" + (f"-{revision}" if revision else "")
 
 
 def id_pattern(run_id: str) -> str:
-    """Matches each `custom_id` of a run. Its first group is the attempt's number."""
+    """Gives a regex for every `custom_id` of a run. Its first group is the attempt's number."""
     return rf"kiln-{re.escape(run_id)}-(\d{{1,18}})(-\d+)?"
 
 
@@ -61,14 +60,14 @@ def read_results(path: Path, secrets: Secrets) -> list[BatchResult]:
     return results
 
 
-def import_results(store: Store, results: Sequence[BatchResult], path: Path, secrets: Secrets) -> Imported:
+def import_results(store: Store, results: Sequence[BatchResult], path: Path, secrets: Secrets) -> ImportSummary:
     """Stores each awaited reply, and says what became of the lines. A second import changes nothing."""
     run_id, roster, known = store.run_id, store.settings.roster, store.requests()
     found = ((re.fullmatch(id_pattern(run_id), result.custom_id), result) for result in results)
     own = [(int(match[1]), result) for match, result in found if match and int(match[1]) in known]
     if not own:
         raise InputError(
-            f"{path} answers no request of this run: its ids are like {secrets.blank(results[0].custom_id)!r}, "
+            f"{path} answers no request of this run: its ids are like {secrets.redact(results[0].custom_id)!r}, "
             f"and this run's start with 'kiln-{run_id}-'."
         )
     still_open = set(store.open_requests())
@@ -78,25 +77,24 @@ def import_results(store: Store, results: Sequence[BatchResult], path: Path, sec
             if isinstance(result.outcome, Reply) and number in still_open:
                 attempt = store.attempt(number)
                 assert attempt.prompt
-                reply = secrets.blank_reply(result.outcome, attempt.prompt)
+                reply = secrets.redact_reply(result.outcome, attempt.prompt)
                 if result.custom_id != custom_id(run_id, attempt):  # it answers the request as it was before
                     store.update_attempt(number, model=reply.model)
                 elif (model := model_of(attempt, roster)).name == attempt.model:
-                    reply = as_asked(reply, attempt.prompt, model, model.temperature)
+                    reply = annotate(reply, attempt.prompt, model, model.temperature)
                 store.update_attempt(number, reply=reply)
                 still_open.remove(number)
     notes = [f"Imported {before - len(still_open)} new replies from {len(results)} results."]
     if foreign := len(results) - len(own):
         notes.append(f"{foreign} results belong to another run, and were left out.")
-    failed = [
-        (n, result) for n, result in own if n in still_open and result.custom_id == custom_id(run_id, store.attempt(n))
-    ]
+    unanswered = ((number, result) for number, result in own if number in still_open)
+    failed = [(n, result) for n, result in unanswered if result.custom_id == custom_id(run_id, store.attempt(n))]
     notes += [f"The request of attempt {number} failed, and stays open: {result.outcome}" for number, result in failed]
-    return Imported(notes, {number for number, result in failed if result.too_long})
+    return ImportSummary(notes, {number for number, result in failed if result.too_long})
 
 
 def model_of(attempt: Attempt, roster: Sequence[Model]) -> Model:
-    """The one that the attempt names, or the first if that has left the run."""
+    """Gives the model that an attempt names, or the run's first model if that one is no longer in the run."""
     return next((model for model in roster if model.name == attempt.model), roster[0])
 
 
@@ -107,10 +105,10 @@ def _result(name: str, entry: dict[str, object], secrets: Secrets) -> BatchResul
     except OverLimit as limit:
         return BatchResult(name, partial.as_reply(limit.finish_reason))
     except BadBody as error:
-        status, body = field(entry, "response", "status_code"), secrets.blank_json(error.body)
-        kind = kind_of(status if isinstance(status, int) else None, body, has_text=bool(partial.characters))
+        status, body = field(entry, "response", "status_code"), secrets.redact_json(error.body)
+        kind = classify_error(status if isinstance(status, int) else None, body, has_text=bool(partial.characters))
         if kind in FINISH_REASONS:
             return BatchResult(name, partial.as_reply(FINISH_REASONS[kind]))
-        advice = " Give --api responses to write it for that API." * needs_responses(body)
+        advice = " Give --api responses to write it for that API." if needs_responses(body) else ""
         return BatchResult(name, (error_text(body) or str(error)) + advice, kind == "too_long")
     return BatchResult(name, partial.as_reply())

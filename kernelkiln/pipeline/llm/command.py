@@ -1,4 +1,4 @@
-"""A model that is a command: it reads the prompt on standard input, and prints the reply."""
+"""Uses a command as the model: it reads the prompt on standard input, and prints the reply."""
 
 import codecs
 import contextlib
@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import IO
 
 from kernelkiln.errors import SetupError
-from kernelkiln.pipeline.llm.bodies import MAX_ERROR_CHARACTERS
-from kernelkiln.pipeline.llm.failures import BrokenOff, TransientFailure
+from kernelkiln.pipeline.llm.failures import MAX_ERROR_CHARACTERS, BrokenOff, TransientFailure
 from kernelkiln.pipeline.llm.keys import Secrets
-from kernelkiln.pipeline.llm.partial import STOP, TIME_LIMIT, Arrived, OverLimit, PartialReply, as_asked
+from kernelkiln.pipeline.llm.partial import STOP, TIME_LIMIT, OnProgress, OverLimit, PartialReply, annotate
 from kernelkiln.pipeline.llm.retries import Retrier
 from kernelkiln.pipeline.llm.supervisor import CANNOT_START
 from kernelkiln.records import Model, Prompt, Reply
@@ -36,35 +35,35 @@ NOT_PASSED_ON = ("temperature", "reasoning_effort", "extra_body")
 class Program:
     arguments: tuple[str, ...]
     folder: Path
-    """Where it runs."""
+    """The command's working directory."""
 
 
 class Command:
-    """For one model. Threads may share it, and each request has a process of its own."""
+    """The thread-safe client of one model that is a command. Each request has a process of its own."""
 
     def __init__(self, program: Program, notify: Callable[[str], None], secrets: Secrets) -> None:
-        self._program, self._say_once, self._secrets = program, functools.cache(notify), secrets
-        self._retrier = Retrier(self._say_once)
+        self._program, self._notify_once, self._secrets = program, functools.cache(notify), secrets
+        self._retrier = Retrier(self._notify_once)
         self._running: set[subprocess.Popen[bytes]] = set()
         self._starting = threading.Lock()
-        self.name = secrets.blank(f"The command {program.arguments[0]}")
+        self.name = secrets.redact(f"The command {program.arguments[0]}")
 
-    def complete(self, prompt: Prompt, model: Model, arrived: Arrived = lambda _: None) -> Reply:
+    def complete(self, prompt: Prompt, model: Model, on_progress: OnProgress = lambda _: None) -> Reply:
         if unused := [option for option in NOT_PASSED_ON if getattr(model, option) not in (None, {})]:
-            self._say_once(f"{self.name} gets only the prompt. Put {' and '.join(unused)} in its own arguments.")
-        reply = self._retrier.run(lambda: self._run_once(prompt, model, arrived), model.retry_minutes)
-        reply = self._secrets.blank_reply(reply, prompt).model_copy(update={"model": model.name})
-        return as_asked(reply, prompt, model, None)
+            self._notify_once(f"{self.name} gets only the prompt. Put {' and '.join(unused)} in its own arguments.")
+        reply = self._retrier.run(lambda: self._run_once(prompt, model, on_progress), model.retry_minutes)
+        reply = self._secrets.redact_reply(reply, prompt).model_copy(update={"model": model.name})
+        return annotate(reply, prompt, model, None)
 
     def close(self) -> None:
-        """Returns once the processes of every request are gone."""
+        """Stops every request, and returns once their processes are gone."""
         with self._starting:
             self._retrier.closed.set()
         for process in list(self._running):
             process.wait()
 
-    def _run_once(self, prompt: Prompt, model: Model, arrived: Arrived) -> Reply:
-        partial, errors = PartialReply("command", arrived), bytearray()
+    def _run_once(self, prompt: Prompt, model: Model, on_progress: OnProgress) -> Reply:
+        partial, errors = PartialReply("command", on_progress), bytearray()
         decoder = codecs.getincrementaldecoder("utf-8-sig")("replace")
         with self._started() as process:
             text = f"{prompt.system}\n\n{prompt.user}\n".encode(errors="replace")
@@ -81,15 +80,15 @@ class Command:
         reply = partial.as_reply(STOP)
         if status == 0:
             return reply
-        said = " ".join(self._secrets.blank(errors.decode(errors="replace").strip() or reply.text).split())
-        message = f"{self.name} ended with status {status}: {said[-MAX_ERROR_CHARACTERS:] or 'it printed nothing.'}"
+        output = " ".join(self._secrets.redact(errors.decode(errors="replace").strip() or reply.text).split())
+        message = f"{self.name} ended with status {status}: {output[-MAX_ERROR_CHARACTERS:] or 'it printed nothing.'}"
         if status == CANNOT_START:
             raise SetupError(message)
         raise BrokenOff(message, reply) if reply.text.strip() else TransientFailure(message)
 
     @contextlib.contextmanager
     def _started(self) -> Iterator["subprocess.Popen[bytes]"]:
-        """The supervisor ends the command once the pipe that it watches closes, as it does if this process dies."""
+        """Starts the command under supervisor.py, which ends it when a pipe closes, as it does if this process dies."""
         watched, held = os.pipe()
         try:
             with self._starting:
@@ -119,7 +118,7 @@ class Command:
                 pipe.close()
 
     def _output(self, process: "subprocess.Popen[bytes]", deadline: float) -> Iterator[tuple[object, bytes]]:
-        """Each pipe's chunks, of which the last is empty."""
+        """Yields the chunks of standard output and standard error with their pipes. Each pipe's last is empty."""
         with selectors.DefaultSelector() as selector:
             for pipe in filter(None, (process.stdout, process.stderr)):
                 selector.register(pipe, selectors.EVENT_READ)
@@ -138,7 +137,7 @@ class Command:
 
 
 def _feed(pipe: IO[bytes], text: bytes) -> None:
-    """A command may end without reading all of it."""
+    """Writes the prompt to a command, which may exit without reading all of it."""
     with contextlib.suppress(OSError), pipe:
         while text:
             text = text[pipe.write(text) :]

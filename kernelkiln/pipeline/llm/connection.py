@@ -1,4 +1,4 @@
-"""HTTP to one endpoint: TCP keepalive, limits on time and size, and no redirect to another server."""
+"""Makes HTTP requests to one endpoint, with TCP keepalive, limits on time and size, and no redirect elsewhere."""
 
 import contextlib
 import itertools
@@ -17,7 +17,7 @@ CONNECT_SECONDS = 10
 # Probes start after a minute of silence, since some NATs forget a connection after four. Six lost ones end it.
 # macOS calls the first option TCP_KEEPALIVE.
 KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 20, "TCP_KEEPCNT": 6}
-# Of a whole body, or of one event of a stream. It holds the largest reply, with JSON's escapes.
+# The limit on a whole body, or on one event of a stream. The largest reply fits, with JSON's escapes.
 MAX_BODY_BYTES = 32 * 2**20
 MAX_REDIRECTS = 3
 # After any other redirect the request would go on without its body.
@@ -25,8 +25,8 @@ REPEATING_REDIRECTS = (307, 308)
 EVENT_STREAM = "text/event-stream"
 
 
-class Answer:
-    """A server's answer, while it arrives."""
+class HttpResponse:
+    """An HTTP response that is still arriving, to be read as text or as server-sent events."""
 
     def __init__(self, response: httpx2.Response, chunks: Iterator[bytes]) -> None:
         self.status, self.headers, self._request = response.status_code, response.headers, response.request
@@ -36,7 +36,7 @@ class Answer:
 
     @property
     def is_stream(self) -> bool:
-        """By its first bytes too, since a server may ignore `stream` or label its answer wrongly."""
+        """Whether the body is an event stream. Its first bytes count too, since servers mislabel the content type."""
         is_labelled = EVENT_STREAM in self.headers.get("content-type", "").lower()
         return self._first.startswith((b"data:", b"event:")) or (is_labelled and self._first[:1] not in (b"{", b"["))
 
@@ -49,7 +49,7 @@ class Answer:
         return content.decode("utf-8-sig", "replace")
 
     def events(self) -> Iterator[str]:
-        """The data of each server-sent event."""
+        """Yields the data of each server-sent event."""
         content = itertools.chain(self._chunks, [b"\n\n"])  # some servers leave their last event unended
         stream = httpx2.Response(200, headers={"content-type": EVENT_STREAM}, content=content, request=self._request)
         return (data for event in httpx2.EventSource(stream, MAX_BODY_BYTES) if (data := event.data.strip()))
@@ -64,7 +64,7 @@ class _Sockets:
         self.is_cut = False
 
     def trace(self, step: str, details: Mapping[str, Any]) -> None:
-        """The client's hook. A transport with socket options would ignore the environment's proxies."""
+        """Sets keepalive from httpx2's trace hook, since a transport with socket options would ignore proxies."""
         if step.endswith("connect_tcp.complete"):
             copy = details["return_value"].get_extra_info("socket").dup()  # TLS detaches the original
             with self._lock:
@@ -90,13 +90,13 @@ class _Sockets:
 
 
 class Connection:
-    """Threads may share it. Its failures are those of httpx2, and `OverLimit`."""
+    """A thread-safe HTTP client for one endpoint. It raises httpx2's errors, and `OverLimit`."""
 
     def __init__(self, address: str, headers: Mapping[str, str]) -> None:
         self._open: set[_Sockets] = set()
         try:
             self._url = httpx2.URL(address)
-            # Each request connects afresh, so that its sockets are its own. Beside a reply that takes no time.
+            # Each request connects afresh, so that it can be cut alone. That costs little beside a reply.
             self._client = httpx2.Client(limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0))
         except (httpx2.InvalidURL, ValueError, ImportError, OSError) as error:
             raise SetupError(
@@ -108,8 +108,8 @@ class Connection:
             self._client.headers[name] = value
 
     @contextlib.contextmanager
-    def request(self, path: str, body: object, idle_seconds: float, total_seconds: float) -> Iterator[Answer]:
-        """A POST, or without a body a GET. `path` goes between the address's own path and its query."""
+    def request(self, path: str, body: object, idle_seconds: float, total_seconds: float) -> Iterator[HttpResponse]:
+        """Sends a POST, or a GET if there is no body. `path` goes between the address's own path and its query."""
         own_path, mark, query = self._url.raw_path.partition(b"?")
         sockets = _Sockets()
         request = self._client.build_request(
@@ -125,7 +125,7 @@ class Connection:
         timer.start()
         try:
             with contextlib.closing(self._send(request)) as response:
-                yield Answer(response, _until_cut(response, sockets))
+                yield HttpResponse(response, _until_cut(response, sockets))
         except httpx2.RequestError:
             if sockets.is_cut:
                 raise OverLimit(TIME_LIMIT) from None
@@ -136,7 +136,7 @@ class Connection:
             self._open.discard(sockets)
 
     def close(self) -> None:
-        """Ends the requests under way too, so that their servers stop writing."""
+        """Closes the client and cuts the requests in flight, so that the server stops generating."""
         for sockets in list(self._open):
             sockets.cut()
         self._client.close()
@@ -144,22 +144,22 @@ class Connection:
     def _send(self, request: httpx2.Request) -> httpx2.Response:
         response = self._client.send(request, stream=True)
         for _ in range(MAX_REDIRECTS):
-            onward = response.next_request if response.status_code in REPEATING_REDIRECTS else None
-            if not (onward and _is_same_server(response.url, onward.url)):
+            target = response.next_request if response.status_code in REPEATING_REDIRECTS else None
+            if not (target and _is_same_server(response.url, target.url)):
                 break
             response.close()
-            response = self._client.send(onward, stream=True)
+            response = self._client.send(target, stream=True)
         return response
 
 
 def _until_cut(response: httpx2.Response, sockets: _Sockets) -> Iterator[bytes]:
-    """A body without a stated length ends when its socket does, so a cut would look like its end."""
+    """Yields a body's chunks, and raises after a cut, which would look like the end of a body with no length."""
     yield from itertools.takewhile(lambda _: not sockets.is_cut, response.iter_bytes())
     if sockets.is_cut:
         raise OverLimit(TIME_LIMIT)
 
 
-def _is_same_server(url: httpx2.URL, onward: httpx2.URL) -> bool:
-    """A step up to HTTPS counts, between the two usual ports, which httpx2 gives as None."""
-    is_upgrade = onward.scheme == "https" and url.port is None
-    return (url.host, url.port) == (onward.host, onward.port) and (url.scheme == onward.scheme or is_upgrade)
+def _is_same_server(url: httpx2.URL, target: httpx2.URL) -> bool:
+    """Says whether a redirect stays on the server. An upgrade to HTTPS between the default ports (None) counts."""
+    is_upgrade = target.scheme == "https" and url.port is None
+    return (url.host, url.port) == (target.host, target.port) and (url.scheme == target.scheme or is_upgrade)

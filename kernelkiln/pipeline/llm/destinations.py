@@ -24,7 +24,10 @@ def is_at(destination: Destination | None, address: str) -> bool:
 def next_destination(
     settings: Settings, base_url: str | None, has_command: bool, asked_with: Settings | None
 ) -> Destination | None:
-    """Only a given address or command changes it. `asked_with` are the stored settings, if the run has any request."""
+    """Gives the destination to store. Once it is set, only an explicit address or command changes it.
+
+    `asked_with` are the run's stored settings, if it has made any request.
+    """
     stored = settings.destination
     if has_command:
         return Destination(kind="command")
@@ -32,11 +35,11 @@ def next_destination(
         return stored if is_at(stored, base_url) else server_at(base_url)
     if stored:
         return stored
-    if asked_with and _sends(asked_with) and "destination" not in asked_with.model_fields_set:
-        return Destination(kind="none" if _all_have_their_own(asked_with) else "unknown")
-    if not _sends(settings):
+    if asked_with and _sends_requests(asked_with) and "destination" not in asked_with.model_fields_set:
+        return Destination(kind="none" if _all_have_own_address(asked_with) else "unknown")
+    if not _sends_requests(settings):
         return None
-    if _all_have_their_own(settings):
+    if _all_have_own_address(settings):
         return Destination(kind="none")
     with contextlib.suppress(InputError):  # a bad address is reported if a request needs it
         has_own_key = any(model.key_variable and not model.has_own_address for model in settings.roster)
@@ -45,11 +48,11 @@ def next_destination(
     return None
 
 
-def _sends(settings: Settings) -> bool:
+def _sends_requests(settings: Settings) -> bool:
     return not settings.batch and settings.roster[0].name not in (None, RECORDED_MODEL)
 
 
-def _all_have_their_own(settings: Settings) -> bool:
+def _all_have_own_address(settings: Settings) -> bool:
     return all(model.has_own_address for model in settings.roster)
 
 

@@ -1,4 +1,4 @@
-"""The client for any OpenAI-compatible endpoint."""
+"""Sends prompts to any OpenAI-compatible endpoint, and adapts each request to what the server supports."""
 
 import contextlib
 import functools
@@ -12,41 +12,44 @@ import httpx2
 
 from kernelkiln.errors import SetupError
 from kernelkiln.pipeline.llm import apis
-from kernelkiln.pipeline.llm.bodies import BadBody, entries, error_levels, error_text, field, json_or_text
-from kernelkiln.pipeline.llm.connection import CONNECT_SECONDS, Answer, Connection
+from kernelkiln.pipeline.llm.connection import CONNECT_SECONDS, Connection, HttpResponse
 from kernelkiln.pipeline.llm.failures import (
     FINISH_REASONS,
+    BadBody,
     BrokenOff,
     TooLong,
     TransientFailure,
-    kind_of,
+    classify_error,
+    error_levels,
+    error_text,
+    json_or_text,
     needs_responses,
     refused_parameter,
 )
 from kernelkiln.pipeline.llm.keys import HEADERS_VARIABLE, KEY_VARIABLE, Secrets, environment_headers, read_key
-from kernelkiln.pipeline.llm.partial import UNSTATED, Arrived, OverLimit, PartialReply, as_asked
+from kernelkiln.pipeline.llm.partial import UNSTATED, OnProgress, OverLimit, PartialReply, annotate, entries, field
 from kernelkiln.pipeline.llm.providers import OPENAI_ADDRESS, endpoint_address, provider_at, server_name
-from kernelkiln.pipeline.llm.retries import Retrier, asked_wait
+from kernelkiln.pipeline.llm.retries import Retrier, retry_after_seconds
 from kernelkiln.prompts.render import prompt_tokens
 from kernelkiln.records import Model, Prompt, Reply
 
-# No tokenizer gets code into under this share of our estimate. A count below the least is a stub's, and means nothing.
-CUT_SHARE, MIN_COUNTED_TOKENS = 0.55, 1000
+# A server that counts under this share of our estimate has cut the prompt. Counts below the minimum come from stubs.
+TRUNCATED_SHARE, MIN_COUNTED_TOKENS = 0.55, 1000
 # A server that drops a connection after this long was at work on the reply, even if it had sent none of it.
-AT_WORK_SECONDS = 60
+GENERATING_SECONDS = 60
 ADVICE = {
     401: "Check {}.",
     403: "Check that {} may use this model.",
     404: "Check --model, and the address, which usually ends in /v1. Some models need --api responses.",
 }
-# What a server may answer to a stream that it cannot give.
+# A server that cannot stream may answer with one of these.
 BAD_REQUEST_STATUSES = (400, 422, 501)
-# These say nothing about the request, whatever their words.
+# These statuses never mean that a parameter is unsupported, whatever their message says.
 OUTAGE_STATUSES = (429, 502, 503, 504)
 
 
 class RequestRejected(SetupError):
-    """An error that the server sent, in place of a reply or in the middle of one. Its body has no secret left."""
+    """An error that the server sent, in place of a reply or in the middle of one. Secrets in `body` are redacted."""
 
     def __init__(self, message: str, status: int | None, body: object, wait_seconds: float | None = None) -> None:
         super().__init__(message)
@@ -54,7 +57,7 @@ class RequestRejected(SetupError):
 
 
 class Endpoint:
-    """For one model. Threads may share it. `is_own` marks a model's own address, which gets no OPENAI_ header."""
+    """One model's thread-safe client. `is_own` marks a model's own base_url, which gets no OPENAI_* header."""
 
     def __init__(
         self,
@@ -67,48 +70,49 @@ class Endpoint:
         address = endpoint_address(base_url) or (OPENAI_ADDRESS if read_key(variable) else None)
         if not address:
             raise SetupError(f"No endpoint is set. Set {variable} for OpenAI, or give --base-url for another server.")
-        self._variable, self._say_once = variable or "the model's key_variable", functools.cache(notify)
+        self._variable, self._notify_once = variable or "the model's key_variable", functools.cache(notify)
         self._secrets, self._provider = secrets or Secrets([variable], [address]), provider_at(address)
         self._connection = Connection(address, _headers(address, variable, is_own))
-        self._retrier = Retrier(self._say_once)
+        self._retrier = Retrier(self._notify_once)
         self._refused: set[str] = set()
         """The parameters that the server has refused, and "chat" if it has refused that API."""
-        self.address, self.name = address, self._secrets.blank(server_name(address))
+        self.address, self.name = address, self._secrets.redact(server_name(address))
 
-    def complete(self, prompt: Prompt, model: Model, arrived: Arrived = lambda _: None) -> Reply:
-        """A reply that broke off has used tokens, so BrokenOff leaves trying again to the caller and its budget."""
-        reply = self._retrier.run(lambda: self.complete_once(prompt, model, arrived), model.retry_minutes)
-        if MIN_COUNTED_TOKENS <= (reply.prompt_tokens or 0) < CUT_SHARE * prompt_tokens(prompt):
-            self._say_once(
+    def complete(self, prompt: Prompt, model: Model, on_progress: OnProgress = lambda _: None) -> Reply:
+        """Gets a reply, with retries. BrokenOff has used tokens, so retrying that is left to the caller's budget."""
+        reply = self._retrier.run(lambda: self.complete_once(prompt, model, on_progress), model.retry_minutes)
+        if MIN_COUNTED_TOKENS <= (reply.prompt_tokens or 0) < TRUNCATED_SHARE * prompt_tokens(prompt):
+            self._notify_once(
                 f"{self.name} counted far fewer tokens than a prompt has, so it may be cutting prompts short, as "
                 "Ollama does. Raise the server's context, or give its size as --context-tokens."
             )
         return reply
 
-    def complete_once(self, prompt: Prompt, model: Model, arrived: Arrived = lambda _: None) -> Reply:
-        """Waits out no failure. Only a request with a part that the server refuses goes again, without that part."""
-        asked, partial = self._as_taken(model), PartialReply("endpoint", arrived)
-        body = self._body(prompt, asked)
+    def complete_once(self, prompt: Prompt, model: Model, on_progress: OnProgress = lambda _: None) -> Reply:
+        """Gets a reply without retries, except that a request is resent without a parameter that is refused."""
+        effective, partial = self._effective_options(model), PartialReply("endpoint", on_progress)
+        body = self._body(prompt, effective)
         try:
-            self._receive(asked, body, partial)
+            self._receive(effective, body, partial)
         except OverLimit as limit:
             reply = partial.as_reply(limit.finish_reason)
         except RequestRejected as error:
-            if not partial.has_begun and self._learn_from(error, asked, body):
-                return self.complete_once(prompt, model, arrived)
+            if not partial.has_begun and self._drop_refused_parameter(error, effective, body):
+                return self.complete_once(prompt, model, on_progress)
             reply = self._outcome_of(error, partial, "stream" in body)
         else:
             reply = partial.as_reply()
-        reply = self._secrets.blank_reply(reply, prompt)
-        return as_asked(reply.model_copy(update={"model": reply.model or model.name}), prompt, model, asked.temperature)
+        reply = self._secrets.redact_reply(reply, prompt)
+        reply = reply.model_copy(update={"model": reply.model or model.name})
+        return annotate(reply, prompt, model, effective.temperature)
 
     def list_models(self) -> list[str]:
-        """Empty for a provider whose list does not tell what a request can name."""
+        """Lists the server's models. The list is empty for a provider whose own does not give usable names."""
         if not self._provider.lists_models:
             return []
         try:
-            with self._request("models", None, CONNECT_SECONDS, CONNECT_SECONDS) as answer:
-                listed = field(self._secrets.blank_json(json.loads(answer.text())), "data")
+            with self._request("models", None, CONNECT_SECONDS, CONNECT_SECONDS) as response:
+                listed = field(self._secrets.redact_json(json.loads(response.text())), "data")
         except OverLimit:
             raise SetupError(f"{self.name} did not finish its list of models. Check that the server runs.") from None
         return [str(field(model, "id")) for model in entries(listed)]
@@ -117,22 +121,22 @@ class Endpoint:
         self._retrier.closed.set()
         self._connection.close()
 
-    def _as_taken(self, model: Model) -> Model:
-        """The model's options as they will take effect here, so that a reply records the temperature that it had."""
+    def _effective_options(self, model: Model) -> Model:
+        """Gives the model's options as this server will apply them, so that a reply records its real temperature."""
         changes: dict[str, object] = {"api": "responses"} if "chat" in self._refused else {}
         if "temperature" in self._refused:
             changes["temperature"] = None
         elif (model.temperature or 0) > (highest := self._provider.max_temperature):
             changes["temperature"] = highest
-            self._say_once(f"{self.name} takes no temperature above {highest:g}, so {model.name} is asked at that.")
+            self._notify_once(f"{self.name} takes no temperature above {highest:g}, so {model.name} is asked at that.")
         if model.reasoning_effort and not self._provider.takes_reasoning_effort:
             changes["reasoning_effort"] = None
-            self._say_once(f"{self.name} ignores reasoning_effort, so none is sent. Set thinking in extra_body.")
+            self._notify_once(f"{self.name} ignores reasoning_effort, so none is sent. Set thinking in extra_body.")
         return model.model_copy(update=changes)
 
     def _body(self, prompt: Prompt, model: Model) -> dict[str, Any]:
-        names = self._provider.limit_names
-        body = apis.request_body(prompt, model, names[names[0] in self._refused])
+        preferred, other = self._provider.limit_names
+        body = apis.request_body(prompt, model, other if preferred in self._refused else preferred)
         if not model.stream or "stream" in self._refused:
             return body
         wants_counts = model.api == "chat" and "stream_options" not in self._refused
@@ -141,21 +145,22 @@ class Endpoint:
     def _receive(self, model: Model, body: dict[str, Any], partial: PartialReply) -> None:
         began, limits = time.monotonic(), (60 * model.idle_minutes, 60 * model.reply_minutes)
         try:
-            with self._request(apis.PATHS[model.api], body, *limits) as answer:
-                if answer.is_stream:
-                    self._read_stream(answer, model, partial)
+            with self._request(apis.PATHS[model.api], body, *limits) as response:
+                if response.is_stream:
+                    self._read_stream(response, model, partial)
                 else:
-                    apis.read_body(json.loads(answer.text()), partial)
+                    apis.read_body(json.loads(response.text()), partial)
         except (TransientFailure, OverLimit) as error:
             if partial.finish_reason:
                 return  # only the counts, which come after the reply's end, are lost
-            was_at_work = isinstance(error, _Dropped) and time.monotonic() - began >= AT_WORK_SECONDS
-            if isinstance(error, TransientFailure) and (partial.has_begun or was_at_work or isinstance(error, _Silent)):
+            was_generating = isinstance(error, _ConnectionLost) and time.monotonic() - began >= GENERATING_SECONDS
+            may_be_billed = partial.has_begun or was_generating or isinstance(error, _IdleTimeout)
+            if isinstance(error, TransientFailure) and may_be_billed:
                 raise self._broken_off(error, partial) from None
             raise
 
-    def _read_stream(self, answer: Answer, model: Model, partial: PartialReply) -> None:
-        for data in answer.events():
+    def _read_stream(self, response: HttpResponse, model: Model, partial: PartialReply) -> None:
+        for data in response.events():
             if data == "[DONE]":
                 if model.api == "chat" and partial.characters:
                     partial.finish_reason = partial.finish_reason or UNSTATED
@@ -163,56 +168,56 @@ class Endpoint:
             try:
                 event = json.loads(data)
             except ValueError:
-                raise _Dropped(f"{self.name} sent a broken event in its stream.") from None
+                raise _ConnectionLost(f"{self.name} sent a broken event in its stream.") from None
             apis.read_event(event, partial)
             if partial.finish_reason and model.api == "responses":
                 break
         if not partial.finish_reason:
-            raise _Dropped(f"{self.name} ended its stream before the reply's end.")
+            raise _ConnectionLost(f"{self.name} ended its stream before the reply's end.")
 
     @contextlib.contextmanager
-    def _request(self, path: str, body: object, idle_seconds: float, total_seconds: float) -> Iterator[Answer]:
-        """Gives a successful answer, and words each failure, also of reading that answer."""
+    def _request(self, path: str, body: object, idle_seconds: float, total_seconds: float) -> Iterator[HttpResponse]:
+        """Yields a successful response. A failure, also while the caller reads it, is raised as a SetupError."""
         try:
-            with self._connection.request(path, body, idle_seconds, total_seconds) as answer:
-                if not httpx2.codes.is_success(answer.status):
-                    raise self._refusal(answer)
-                yield answer
+            with self._connection.request(path, body, idle_seconds, total_seconds) as response:
+                if not httpx2.codes.is_success(response.status):
+                    raise self._http_error(response)
+                yield response
         except BadBody as error:
-            found = self._secrets.blank_json(error.body)
-            raise RequestRejected(
-                f"{self.name} answered without a completion: {error_text(found)}", None, found
-            ) from None
+            found = self._secrets.redact_json(error.body)
+            message = f"{self.name} answered without a completion: {error_text(found)}"
+            raise RequestRejected(message, None, found) from None
         except httpx2.ReadTimeout:
-            raise _Silent(f"{self.name} sent nothing for {idle_seconds:g} seconds (idle_minutes).") from None
+            raise _IdleTimeout(f"{self.name} sent nothing for {idle_seconds:g} seconds (idle_minutes).") from None
         except httpx2.RequestError as error:
-            cause = self._secrets.blank(str(error) or type(error).__name__).rstrip(".")
+            cause = self._secrets.redact(str(error) or type(error).__name__).rstrip(".")
             if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
                 advice = "Check the address, and that the server runs."
                 raise TransientFailure(f"Cannot reach {self.name}: {cause}. {advice}") from None
-            raise _Dropped(f"The connection to {self.name} was lost: {cause}.") from None
+            raise _ConnectionLost(f"The connection to {self.name} was lost: {cause}.") from None
         except (ValueError, RecursionError):
             raise TransientFailure(f"{self.name} did not answer in JSON. The address usually ends in /v1.") from None
 
-    def _refusal(self, answer: Answer) -> SetupError:
-        if httpx2.codes.is_redirect(answer.status):
-            onward = self._secrets.blank(server_name(urljoin(self.name, answer.headers.get("location", ""))))
+    def _http_error(self, response: HttpResponse) -> SetupError:
+        if httpx2.codes.is_redirect(response.status):
+            target = self._secrets.redact(server_name(urljoin(self.name, response.headers.get("location", ""))))
             return SetupError(
-                f"{self.name} answered {answer.status}, a redirect to {onward}, which is not followed. "
+                f"{self.name} answered {response.status}, a redirect to {target}, which is not followed. "
                 "If your key and your task may go there, give that server's address."
             )
-        self._retrier.has_answered |= answer.status == 429  # which shows that the address is right
+        self._retrier.has_answered |= response.status == 429  # a rate limit shows that the address is right
         text = ""
         with contextlib.suppress(OverLimit, httpx2.RequestError):  # the status still says what happened
-            text = next(answer.events(), "") if answer.is_stream else answer.text()
-        body = self._secrets.blank_json(json_or_text(text))
-        advice = ADVICE.get(answer.status, "").format(self._variable)
-        message = f"{self.name} answered {answer.status}: {error_text(body)} {advice}".strip()
-        return RequestRejected(message, answer.status, body, asked_wait(answer.headers))
+            text = next(response.events(), "") if response.is_stream else response.text()
+        body = self._secrets.redact_json(json_or_text(text))
+        advice = ADVICE.get(response.status, "").format(self._variable)
+        message = f"{self.name} answered {response.status}: {error_text(body)} {advice}".strip()
+        return RequestRejected(message, response.status, body, retry_after_seconds(response.headers))
 
-    def _learn_from(self, error: RequestRejected, model: Model, body: dict[str, Any]) -> bool:
-        """Notes the part of the request that the server refused. False if there is none that can be left out."""
-        if error.status in OUTAGE_STATUSES or kind_of(error.status, error.body) not in ("lasting", "passing"):
+    def _drop_refused_parameter(self, error: RequestRejected, model: Model, body: dict[str, Any]) -> bool:
+        """Remembers the parameter that the server refused. Gives False if there is none that can be left out."""
+        kind = classify_error(error.status, error.body)
+        if error.status in OUTAGE_STATUSES or kind not in ("permanent", "transient"):
             return False
         notes = {
             "chat": f'{model.name} needs the Responses API, which is used now. Set api = "responses" to start there.',
@@ -226,34 +231,34 @@ class Endpoint:
             return False
         self._refused.add(name)
         if note := notes[name]:
-            self._say_once(note)
+            self._notify_once(note)
         return True
 
     def _outcome_of(self, error: RequestRejected, partial: PartialReply, was_streamed: bool) -> Reply:
-        """A filtered or cut-off reply is the attempt's outcome. Any other error is raised, as what it means."""
-        kind = kind_of(error.status, error.body, has_text=bool(partial.characters))
+        """Gives a filtered or cut-off reply as the attempt's outcome, and raises any other error by its kind."""
+        kind = classify_error(error.status, error.body, has_text=bool(partial.characters))
         if kind in FINISH_REASONS:
             return partial.as_reply(FINISH_REASONS[kind])
         if kind == "too_long":
             raise TooLong(str(error))
         if partial.has_begun:
             raise self._broken_off(error, partial)
-        if kind == "passing":
+        if kind == "transient":
             raise TransientFailure(str(error), error.wait_seconds)
         is_explained = self._retrier.has_answered or any(field(level, "param") for level in error_levels(error.body))
         may_be_streaming = was_streamed and error.status in BAD_REQUEST_STATUSES and not is_explained
-        raise SetupError(f"{error}{' If the server cannot stream, give --no-stream.' * may_be_streaming}")
+        raise SetupError(f"{error} If the server cannot stream, give --no-stream." if may_be_streaming else str(error))
 
     def _broken_off(self, error: SetupError, partial: PartialReply) -> BrokenOff:
         self._retrier.has_answered = True
         return BrokenOff(str(error), partial.as_reply())
 
 
-class _Dropped(TransientFailure):
+class _ConnectionLost(TransientFailure):
     """The connection or the stream ended early."""
 
 
-class _Silent(TransientFailure):
+class _IdleTimeout(TransientFailure):
     """The server took the request, and then sent nothing for too long."""
 
 
@@ -263,11 +268,11 @@ def _headers(address: str, variable: str | None, is_own: bool) -> dict[str, str]
         if not (text.isascii() and text.isprintable()):
             raise SetupError(f"{source} holds a character that no key or header has. Copy it again.")
     # Azure's dated APIs take a key only in their own header.
-    is_dated = "api-version" in parse_qs(urlsplit(address).query)
-    return ({"api-key": key} if is_dated else {"Authorization": f"Bearer {key}"}) | others
+    has_api_version = "api-version" in parse_qs(urlsplit(address).query)
+    return ({"api-key": key} if has_api_version else {"Authorization": f"Bearer {key}"}) | others
 
 
 def is_listed(name: str, listed: list[str]) -> bool:
-    """Gemini lists models/NAME, and Ollama NAME:latest. OpenRouter takes variants, such as NAME:nitro."""
+    """Says whether a list has a model. Gemini lists models/NAME, Ollama NAME:latest; OpenRouter takes NAME:nitro."""
     known = {found for entry in listed for found in (entry, entry.removeprefix("models/").removesuffix(":latest"))}
     return name in known or ("/" in name and name.partition(":")[0] in known)

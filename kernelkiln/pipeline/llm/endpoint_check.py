@@ -1,4 +1,4 @@
-"""What `doctor` finds at the endpoint."""
+"""Checks the model endpoint for `kernelkiln doctor`."""
 
 import contextlib
 import os
@@ -12,14 +12,14 @@ from kernelkiln.records import RECORDED_MODEL, Check, Model, Prompt
 from kernelkiln.tasks.text import suggest
 
 MAX_MODELS_NAMED = 10
-TRIAL = Prompt(system="Answer in one word.", user="Say yes.")
+CHECK_PROMPT = Prompt(system="Answer in one word.", user="Say yes.")
 # The lowest limit that the Responses API takes, and time for a local server to load its model.
-TRIAL_TOKENS, TRIAL_MINUTES = 16, 2
+CHECK_TOKENS, CHECK_MINUTES = 16, 2
 NO_LIST_STATUSES = (404, 405, 501)
 
 
 def check_endpoint(model: str | None, base_url: str | None) -> Check:
-    """A list of models costs nothing, so a request is tried only for a model that no list shows."""
+    """Asks for the list of models, which is free, and sends a paid request only for a model that is not listed."""
     if not (base_url or read_key(URL_VARIABLE) or read_key(KEY_VARIABLE)):
         needless = f"--command, --batch and --model {RECORDED_MODEL} need neither"
         remedy = f"Set {KEY_VARIABLE}, {URL_VARIABLE} or both. {needless}."
@@ -40,7 +40,7 @@ def _check(endpoint: Endpoint, model: str | None) -> Check:
             raise
         listed = []
     if model and not is_listed(model, listed):
-        return _try(endpoint, model, listed)
+        return _check_by_request(endpoint, model, listed)
     if not listed:
         remedy = "Give --model NAME to try a request of a few tokens."
         return Check(name="endpoint", state="absent", found=f"{endpoint.name} has no list of models", remedy=remedy)
@@ -48,11 +48,12 @@ def _check(endpoint: Endpoint, model: str | None) -> Check:
     return Check(name="endpoint", state="ok", found=f"{endpoint.name} answers, and lists {names}")
 
 
-def _try(endpoint: Endpoint, model: str, listed: list[str]) -> Check:
+def _check_by_request(endpoint: Endpoint, model: str, listed: list[str]) -> Check:
+    options = Model(name=model, max_tokens=CHECK_TOKENS, reply_minutes=CHECK_MINUTES)
     try:
-        reply = endpoint.complete_once(TRIAL, Model(name=model, max_tokens=TRIAL_TOKENS, reply_minutes=TRIAL_MINUTES))
+        reply = endpoint.complete_once(CHECK_PROMPT, options)
         if reply.finish_reason == TIME_LIMIT:
-            raise SetupError(f"{endpoint.name} gave no reply in {TRIAL_MINUTES} minutes.")
+            raise SetupError(f"{endpoint.name} gave no reply in {CHECK_MINUTES} minutes.")
     except SetupError as error:
         found = f"{model} is not listed, and a request failed. {error}" if listed else str(error)
         return Check(name="endpoint", state="broken", found=found, remedy=suggest(model, listed).strip())

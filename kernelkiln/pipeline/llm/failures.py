@@ -1,21 +1,24 @@
-"""What a server's error means for the request. Endpoints and batch files share this."""
+"""Classifies a server's errors, for endpoints and batch files: which are retried, and which end an attempt."""
 
+import contextlib
+import json
 import re
+from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Literal
 
 from kernelkiln.errors import SetupError
-from kernelkiln.pipeline.llm.bodies import error_levels, error_text, field
-from kernelkiln.pipeline.llm.partial import FILTERED, LENGTH
+from kernelkiln.pipeline.llm.partial import FILTERED, LENGTH, field, storable
 from kernelkiln.records import Reply
 
-FailureKind = Literal["passing", "lasting", "too_long", "filtered", "cut_off"]
+FailureKind = Literal["transient", "permanent", "too_long", "filtered", "cut_off"]
 
 # Errors of these kinds are the attempt's outcome: a reply with this finish reason.
 FINISH_REASONS: dict[FailureKind, str] = {"filtered": FILTERED, "cut_off": LENGTH}
-PASSING_STATUSES = (408, 409, 425, 429)
+MAX_ERROR_CHARACTERS = 400
+RETRIED_STATUSES = (408, 409, 425, 429)  # These HTTP statuses are retried, as is every 5xx but 501.
 NO_CREDIT_CODE = re.compile(r"insufficient_quota|spend_limit|usage_limit|billing|credit_balance")
-NO_CREDIT_WORDS = re.compile(
+NO_CREDIT_MESSAGE = re.compile(
     r"spend(ing)? (limit|cap)|insufficient (credit|balance|funds)|credit balance", re.IGNORECASE
 )
 TOO_LONG = re.compile(
@@ -23,17 +26,17 @@ TOO_LONG = re.compile(
     r"|input token count.{0,40}exceeds|string_too_long",
     re.IGNORECASE,
 )
-# OpenAI's 429 for one request that is larger than a whole minute's allowance of tokens. No wait heals it.
-OVER_THE_RATE_ALONE = re.compile(r"request too large", re.IGNORECASE)
+# OpenAI's 429 for one request that is larger than a whole minute's allowance of tokens. Waiting cannot help.
+EXCEEDS_RATE_LIMIT = re.compile(r"request too large", re.IGNORECASE)
 FILTERED_CODE = re.compile(r"content_filter|invalid_prompt|(content|cyber|bio)_policy|policy_violation|\brefusal\b")
-FILTERED_WORDS = re.compile(r"blocked by content filter|content (filtering|management) policy", re.IGNORECASE)
+FILTERED_MESSAGE = re.compile(r"blocked by content filter|content (filtering|management) policy", re.IGNORECASE)
 CUT_OFF = re.compile(r"max_tokens_exceeded|model output limit was reached", re.IGNORECASE)
 ONLY_RESPONSES = re.compile(
     r"(only|use)\b.{0,30}(v1/responses|responses api)|not supported in the v1/chat/completions"
     r"|chatCompletion operation does not work",
     re.IGNORECASE,
 )
-REFUSES = re.compile(
+UNSUPPORTED = re.compile(
     r"unsupported|not support|n't support|unknown|unrecognized|unexpected (keyword|field|param)|deprecated"
     r"|not (permitted|allowed|implemented)|must be false"
     r"|only (be set to |be )?1(\.0)?\b(?!\.\d)",  # a temperature that the model fixes
@@ -44,8 +47,16 @@ PARAMETER = re.compile(
 )
 
 
+class BadBody(Exception):
+    """A body, or an event of a stream, that holds an error or no completion."""
+
+    def __init__(self, body: object) -> None:
+        super().__init__("the response holds no completion")
+        self.body = body
+
+
 class TransientFailure(SetupError):
-    """A failure that may heal and has cost nothing, with the wait that the server asked for."""
+    """A failure that has cost nothing and may be retried. `wait_seconds` is the wait that the server asked for."""
 
     def __init__(self, message: str, wait_seconds: float | None = None) -> None:
         super().__init__(message)
@@ -53,7 +64,7 @@ class TransientFailure(SetupError):
 
 
 class BrokenOff(SetupError):
-    """A reply that was begun and not finished. `partial` is only for counting what it used."""
+    """A reply was begun and not finished. `partial` serves only to count the tokens that it used."""
 
     def __init__(self, message: str, partial: Reply) -> None:
         super().__init__(message)
@@ -64,30 +75,31 @@ class TooLong(SetupError):
     """The model's context, or its limit on one request, does not hold the request."""
 
 
-def kind_of(status: int | None, body: object, has_text: bool = False) -> FailureKind:
-    """An error can come with status 200, and then its own code may be the status that it should have had.
+def classify_error(status: int | None, body: object, has_text: bool = False) -> FailureKind:
+    """Classifies an error. If it came with HTTP status 200, a status among the body's codes is used instead.
 
     `has_text` says that a part of the reply came first. A full context has then cut the reply off.
     """
     levels = [found for level in error_levels(body) for found in (level, field(level, "metadata"))]
     codes = " ".join(str(field(level, key)) for level in levels for key in ("code", "type", "error_type"))
-    words = error_text(body)
+    message = error_text(body)
     if status in (200, None):
         status = int(number[0]) if (number := re.search(r"\b[45]\d\d\b", codes)) else None
-    if NO_CREDIT_CODE.search(codes) or NO_CREDIT_WORDS.search(words):
-        return "lasting"
-    if CUT_OFF.search(f"{codes} {words}"):
+    if NO_CREDIT_CODE.search(codes) or NO_CREDIT_MESSAGE.search(message):
+        return "permanent"
+    if CUT_OFF.search(f"{codes} {message}"):
         return "cut_off"
-    if status == 413 or OVER_THE_RATE_ALONE.search(words):
+    if status == 413 or EXCEEDS_RATE_LIMIT.search(message):
         return "too_long"
-    if status not in (401, 402, 403, 429) and TOO_LONG.search(f"{codes} {words}"):
+    if status not in (401, 402, 403, 429) and TOO_LONG.search(f"{codes} {message}"):
         return "cut_off" if has_text else "too_long"
     # OpenRouter's moderation gives reasons, and its guardrails the patterns that matched.
     is_flagged = status == 403 and any(field(level, "reasons") or field(level, "patterns") for level in levels)
-    if is_flagged or FILTERED_CODE.search(codes) or FILTERED_WORDS.search(words):
+    if is_flagged or FILTERED_CODE.search(codes) or FILTERED_MESSAGE.search(message):
         return "filtered"
-    may_heal = status is None or status in PASSING_STATUSES or (status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED)
-    return "passing" if may_heal else "lasting"
+    if status is None or status in RETRIED_STATUSES or (status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED):
+        return "transient"
+    return "permanent"
 
 
 def needs_responses(body: object) -> bool:
@@ -95,12 +107,34 @@ def needs_responses(body: object) -> bool:
 
 
 def refused_parameter(body: object) -> str | None:
-    """One that the model does not take at all, as against a value that is out of range."""
-    words = error_text(body)
+    """Names the parameter that an error says the model does not support. A value out of range does not count."""
+    message = error_text(body)
     stated = " ".join(str(field(level, "param")) for level in error_levels(body))
-    if "stream_options" in f"{stated} {words}" or "include_usage" in words:
+    if "stream_options" in f"{stated} {message}" or "include_usage" in message:
         return "stream_options"
-    if "stream" in stated.split() or "verified to stream" in words:
+    if "stream" in stated.split() or "verified to stream" in message:
         return "stream"
-    found = PARAMETER.search(f"{stated} {words}") if REFUSES.search(words) else None
+    found = PARAMETER.search(f"{stated} {message}") if UNSUPPORTED.search(message) else None
     return found[1].lower() if found else None
+
+
+def json_or_text(text: str) -> object:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text
+
+
+def error_levels(body: object) -> Iterator[object]:
+    """Yields nested errors, outermost first. Gemini wraps one in a list, and OpenRouter nests one in metadata.raw."""
+    while body := body[0] if isinstance(body, list) and body else body:
+        yield body
+        raw = field(body, "metadata", "raw")
+        body = field(body, "error") or (json_or_text(raw) if isinstance(raw, str) else raw)
+
+
+def error_text(body: object) -> str:
+    """Joins the messages of an error's levels into one short line. With no message, it shows the innermost level."""
+    levels = list(error_levels(body))
+    found = (level if isinstance(level, str) else field(level, "message") or field(level, "detail") for level in levels)
+    messages = dict.fromkeys(map(str, filter(None, found))) or map(str, levels[-1:])
+    return " ".join(storable(": ".join(messages)).split())[:MAX_ERROR_CHARACTERS]

@@ -14,9 +14,9 @@ ACCOUNT_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OP
 # So any variable with such a name counts, if its value is too long to be a word of a kernel.
 NAMED_AS_A_KEY, MIN_UNNAMED_LENGTH = re.compile(r"(APIKEY|_KEY|_TOKEN)$"), 16
 SECRET_IN_A_QUERY = re.compile(r"key|token|secret|sig|code", re.IGNORECASE)
-# Local servers take words such as "none" for a key, and blanking those would garble messages.
+# Local servers take words such as "none" for a key, and redacting those would garble messages.
 MIN_SECRET_LENGTH = 8
-BLANK = "[key]"
+REDACTED = "[key]"
 
 
 def read_key(variable: str | None) -> str:
@@ -24,19 +24,19 @@ def read_key(variable: str | None) -> str:
 
 
 def custom_headers() -> dict[str, str]:
-    """One `Name: value` a line, as OpenAI's SDK reads them."""
+    """Parses OPENAI_CUSTOM_HEADERS as OpenAI's SDK does: one `Name: value` a line."""
     lines = (line.partition(":") for line in os.environ.get(HEADERS_VARIABLE, "").split("\n"))
     return {name.strip(): value.strip() for name, colon, value in lines if colon and name.strip()}
 
 
 def environment_headers() -> dict[str, str]:
-    """These belong to the run's endpoint, and go to no model with an address of its own."""
+    """Gives the environment's headers. They are for the run's endpoint, and never for a model's own base_url."""
     account = {name: value for name, variable in ACCOUNT_HEADERS.items() if (value := read_key(variable))}
     return account | custom_headers()
 
 
 class Secrets:
-    """Every model's key, the custom headers' values, and passwords in addresses. Servers echo them in errors."""
+    """Redacts every model's key, the custom headers' values and passwords in addresses, which servers may echo."""
 
     def __init__(self, variables: Iterable[str | None] = (), addresses: Iterable[str | None] = ()) -> None:
         likely = map(read_key, filter(NAMED_AS_A_KEY.search, os.environ))
@@ -49,22 +49,22 @@ class Secrets:
         spellings = {found for value in values if len(value) >= MIN_SECRET_LENGTH for found in _spellings(value)}
         self._spellings = sorted(spellings, key=len, reverse=True)  # one may be a part of another
 
-    def blank(self, text: str) -> str:
-        return _blanked(text, self._spellings)
+    def redact(self, text: str) -> str:
+        return _redacted(text, self._spellings)
 
-    def blank_json(self, value: object) -> object:
-        """An error's body is blanked before its message is shortened, which could leave the start of a key."""
+    def redact_json(self, value: object) -> object:
+        """Redacts every string in an error's body. Call it before shortening a message, which could split a key."""
         if isinstance(value, dict):
-            return {self.blank(key): self.blank_json(inner) for key, inner in value.items()}
+            return {self.redact(key): self.redact_json(inner) for key, inner in value.items()}
         if isinstance(value, list):
-            return list(map(self.blank_json, value))
-        return self.blank(value) if isinstance(value, str) else value
+            return list(map(self.redact_json, value))
+        return self.redact(value) if isinstance(value, str) else value
 
-    def blank_reply(self, reply: Reply, prompt: Prompt) -> Reply:
-        """What the prompt holds is no secret. With the header `X-Title: kernelkiln`, every import would be blanked."""
+    def redact_reply(self, reply: Reply, prompt: Prompt) -> Reply:
+        """Redacts a reply, except for what the prompt holds too: `X-Title: kernelkiln` would garble every import."""
         hidden = [found for found in self._spellings if found not in prompt.system and found not in prompt.user]
         texts = {name: getattr(reply, name) for name in ("text", "reasoning", "model", "finish_reason")}
-        return reply.model_copy(update={name: _blanked(text, hidden) for name, text in texts.items() if text})
+        return reply.model_copy(update={name: _redacted(text, hidden) for name, text in texts.items() if text})
 
 
 def _secrets_in(address: str) -> list[str]:
@@ -77,12 +77,12 @@ def _secrets_in(address: str) -> list[str]:
 
 
 def _spellings(secret: str) -> set[str]:
-    """As it stands, and as JSON or a URL may spell it."""
+    """Gives a secret as it stands, and as JSON or a URL may escape it."""
     escaped = json.dumps(secret)[1:-1]
     return {secret, escaped, escaped.replace("/", "\\/"), quote(secret, safe="", errors="replace")}
 
 
-def _blanked(text: str, spellings: Iterable[str]) -> str:
+def _redacted(text: str, spellings: Iterable[str]) -> str:
     for spelling in spellings:
-        text = text.replace(spelling, BLANK)
+        text = text.replace(spelling, REDACTED)
     return text

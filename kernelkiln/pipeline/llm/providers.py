@@ -1,4 +1,4 @@
-"""Endpoints' addresses, and what their providers are documented to do differently from other servers."""
+"""Resolves endpoints' addresses, and lists what each provider is documented to do differently."""
 
 import contextlib
 import math
@@ -15,23 +15,23 @@ DEFAULT_PORTS = {"http": 80, "https": 443}
 @dataclass(frozen=True)
 class Provider:
     limit_names: tuple[str, str] = ("max_tokens", "max_completion_tokens")
-    """The one to try first, and the other. OpenAI's reasoning models refuse max_tokens, and Ollama knows only that."""
+    """The token limit's names, in the order tried. OpenAI's reasoning models refuse max_tokens; Ollama needs it."""
     lists_models: bool = True
     """Whether GET /models gives the names that a request can use."""
     takes_reasoning_effort: bool = True
     max_temperature: float = math.inf
-    """It silently lowers a higher one to this."""
+    """The provider silently lowers a higher temperature to this."""
 
 
 _OPENAI = Provider(limit_names=("max_completion_tokens", "max_tokens"))
-# A request names a deployment, and the list has the models that could be deployed.
+# On Azure a request names a deployment, while the list has the models that could be deployed.
 _AZURE = Provider(limit_names=_OPENAI.limit_names, lists_models=False)
 BY_DOMAIN = {
     "openai.com": _OPENAI,
     "openai.azure.com": _AZURE,
     "cognitiveservices.azure.com": _AZURE,
     "services.ai.azure.com": _AZURE,
-    # Its list belongs to its native API, which takes the key in another header.
+    # Anthropic's list of models belongs to its native API, which takes the key in another header.
     "anthropic.com": Provider(lists_models=False, takes_reasoning_effort=False, max_temperature=1),
 }
 
@@ -42,7 +42,7 @@ def provider_at(address: str) -> Provider:
 
 
 def checked_address(address: str) -> str:
-    """Raises ValueError, which does not repeat the address, since that may hold a password."""
+    """Gives a valid address stripped, or raises ValueError without quoting it, since it may hold a password."""
     with contextlib.suppress(ValueError):
         parts = urlsplit(address := address.strip())
         if parts.scheme in DEFAULT_PORTS and parts.hostname and parts.port != 0 and address.isprintable():
@@ -51,7 +51,7 @@ def checked_address(address: str) -> str:
 
 
 def endpoint_address(base_url: str | None) -> str | None:
-    """Without `base_url` the environment's, or OpenAI's if the environment has only a key. None if it has neither."""
+    """Gives `base_url`, or else OPENAI_BASE_URL, or else OpenAI's address if only a key is set, or else None."""
     if base_url is None and not read_key(URL_VARIABLE):
         return OPENAI_ADDRESS if read_key(KEY_VARIABLE) else None
     try:
@@ -61,7 +61,7 @@ def endpoint_address(base_url: str | None) -> str | None:
 
 
 def server_name(address: str) -> str:
-    """The address without its password and its query, spelled in one way."""
+    """Normalises an address for showing and comparing, and drops its password and its query."""
     parts = urlsplit(address)
     host = parts.netloc.rpartition("@")[2].lower().removesuffix(f":{DEFAULT_PORTS.get(parts.scheme)}")
     return f"{parts.scheme}://{host}{parts.path.rstrip('/')}"

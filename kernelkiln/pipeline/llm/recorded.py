@@ -19,7 +19,7 @@ RECORDINGS = Path(__file__).with_name("recordings")
 class Recording(Record):
     intent: Intent
     parent: int | str | None
-    """An earlier recording's place in the file, or a seed's name."""
+    """The index of an earlier recording in the file, or a seed's name."""
     prompt: Prompt
     text: str
 
@@ -39,7 +39,7 @@ def has_recordings(task: Task) -> bool:
 
 
 def play_next(tree: Tree) -> Attempt | None:
-    """None when the task's recordings have run out."""
+    """Adds a task's next recorded reply as an attempt. Gives None when its recordings have run out."""
     attempts = [tree.attempt(number) for number in tree.nodes]
     played = [attempt for attempt in attempts if attempt.recorded]
     recordings = _recordings(tree.name)
@@ -59,7 +59,7 @@ def play_next(tree: Tree) -> Attempt | None:
 
 
 def record(part: TaskRun) -> list[Recording]:
-    """A task's replies, failed ones included, in the form that `play_next` reads."""
+    """Turns a task's replies, failed ones included, into the recordings that `play_next` reads."""
     replied = [attempt for attempt in part.attempts if attempt.reply]
     keys = {number: key for key, number in _by_key(replied, part.attempts).items()}
     keys |= {found.id: keys[found.parent] for found in part.attempts if found.origin == "tuned" and found.parent}

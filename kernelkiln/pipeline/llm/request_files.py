@@ -19,14 +19,14 @@ MAX_LINES, MAX_BYTES = 50_000, 200_000_000
 
 
 def write_requests(store: Store, routes: ModelRoutes) -> None:
-    """The run's files hold exactly the requests that still wait, and are removed when none does."""
+    """Rewrites the run's batch files to hold exactly its open requests, and removes them when there is none."""
     written: list[Path] = []
     draft = store.folder / f".requests-{secrets.token_hex(8)}.part"
     try:
         found = request_files(store.folder)
         own = [file for file in found if _is_written_by(store.run_id, file)]
         for lines in _files(store, routes) if store.settings.batch else ():
-            # Even one whose name is not needed would be submitted with the others.
+            # Any foreign file is refused, even one whose name is not needed: it would be submitted with the others.
             if others := [str(file) for file in found if file not in own]:
                 raise SetupError(
                     f"The run's requests cannot be written: {', '.join(others)} is in the way, and this run did not "
@@ -47,7 +47,7 @@ def write_requests(store: Store, routes: ModelRoutes) -> None:
 
 
 def _is_written_by(run_id: str, file: Path) -> bool:
-    """Every line must be a request of this run, spelled as `_files` spells it."""
+    """Says whether every line of a file is a request of this run, exactly as `_files` writes it."""
     start = re.compile(rf'\{{"custom_id": "{id_pattern(run_id)}", "method": "POST", '.encode())
     with contextlib.suppress(OSError):
         if file.is_file() and not file.is_symlink() and file.stat().st_size:

@@ -1,4 +1,4 @@
-"""Keeps requests in flight while the loop goes on. What comes back goes to the loop's inbox."""
+"""Runs each model request in a thread of its own, and posts the result to the search loop's inbox."""
 
 import threading
 from collections import Counter, defaultdict
@@ -20,14 +20,14 @@ class Delivery:
 
 
 class RequestThreads:
-    """`post` is called from other threads."""
+    """Tracks the requests in flight, and opens one client a model. `post` is called from the requests' threads."""
 
     def __init__(self, routes: ModelRoutes, post: Callable[[Delivery | str], None]) -> None:
         self._routes, self._post = routes, post
         self._clients: dict[str | None, Endpoint | Command] = {}
         self._closed = threading.Event()
         self._characters: dict[str, dict[int, int]] = defaultdict(dict)
-        """By task and attempt, for the replies that are arriving. Other threads change values, and never keys."""
+        """The characters received so far, by task and attempt. Other threads change values, and never keys."""
         self.in_flight: Counter[str | None] = Counter()
 
     def has_room(self, model: Model) -> bool:
@@ -37,8 +37,8 @@ class RequestThreads:
         return sum(self._characters[task].values()) // BYTES_A_TOKEN
 
     def send(self, attempt: Attempt, model: Model, pause_seconds: float = 0) -> None:
-        """Raises SetupError if the model has no endpoint or command."""
-        if model.name not in self._clients:  # only now, since a GPU node judges without a key or a network
+        """Starts an attempt's request. Raises SetupError if the model has no endpoint or command."""
+        if model.name not in self._clients:  # opened late, since a GPU node judges without a key or a network
             self._clients[model.name] = self._routes.open(model, self._post)
         self.in_flight[model.name] += 1
         self._characters[attempt.task][attempt.id] = 0
@@ -55,7 +55,7 @@ class RequestThreads:
             client.close()
 
     def _fetch(self, attempt: Attempt, model: Model, pause_seconds: float) -> None:
-        def arrived(characters: int) -> None:
+        def on_progress(characters: int) -> None:
             self._characters[attempt.task][attempt.id] = characters
 
         assert attempt.prompt
@@ -63,7 +63,7 @@ class RequestThreads:
             return
         try:
             client = self._clients[model.name]
-            asked = self._routes.with_extra_body(model) if isinstance(client, Endpoint) else model
-            self._post(Delivery(attempt, model, client.complete(attempt.prompt, asked, arrived)))
+            effective = self._routes.with_extra_body(model) if isinstance(client, Endpoint) else model
+            self._post(Delivery(attempt, model, client.complete(attempt.prompt, effective, on_progress)))
         except Exception as error:
             self._post(Delivery(attempt, model, error))

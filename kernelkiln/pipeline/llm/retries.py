@@ -1,4 +1,4 @@
-"""Tries a request again after a failure that may heal and has cost nothing."""
+"""Retries a request after a TransientFailure. `failures.classify_error` decides which errors are transient."""
 
 import contextlib
 import email.utils
@@ -20,11 +20,11 @@ _backoff = tenacity.wait_exponential(multiplier=0.5, max=MAX_BACKOFF_SECONDS) + 
 
 
 class Retrier:
-    """For one model. One that has answered is waited for. One that never has is more likely set up wrongly."""
+    """Retries one model's requests: for `retry_minutes` once it has answered, and else TRIES times in all."""
 
     def __init__(self, notify: Callable[[str], None]) -> None:
         self._notify = notify
-        self.has_answered = False
+        self.has_answered = False  # A model that has never answered is more likely set up wrongly than down.
         self.closed = threading.Event()
 
     def run(self, ask: Callable[[], Reply], retry_minutes: float) -> Reply:
@@ -49,23 +49,23 @@ class Retrier:
         return reply
 
 
-def asked_wait(headers: Mapping[str, str]) -> float | None:
-    """Seconds, from retry-after-ms, or from Retry-After as seconds or a date."""
-    readings = (
+def retry_after_seconds(headers: Mapping[str, str]) -> float | None:
+    """Reads the seconds to wait from retry-after-ms, or from Retry-After as seconds or a date."""
+    parsers = (
         lambda: float(headers["retry-after-ms"]) / 1000,
         lambda: float(headers["retry-after"]),
         lambda: email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(),
     )
-    for reading in readings:
+    for parse in parsers:
         with contextlib.suppress(KeyError, ValueError, OverflowError):
-            if not math.isnan(seconds := reading()):  # type: ignore[no-untyped-call]
+            if not math.isnan(seconds := parse()):  # type: ignore[no-untyped-call]
                 return float(min(max(seconds, 0), MAX_WAIT_SECONDS))
     return None
 
 
 def _wait(state: tenacity.RetryCallState) -> float:
-    error = state.outcome and state.outcome.exception()
-    asked = error.wait_seconds if isinstance(error, TransientFailure) else None
-    if asked is None:
+    error = state.outcome.exception() if state.outcome else None
+    requested = error.wait_seconds if isinstance(error, TransientFailure) else None
+    if requested is None:
         return _backoff(state)
-    return asked if state.attempt_number < TRIES else max(asked, _backoff(state))
+    return requested if state.attempt_number < TRIES else max(requested, _backoff(state))

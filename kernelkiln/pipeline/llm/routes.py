@@ -1,6 +1,6 @@
 """Decides where each model's requests go, and with which key.
 
-A run file may be a stranger's. So addresses, commands and the names of keys come only from this command's options,
+A run file may be untrusted. So addresses, commands and the names of keys come only from this command's options,
 its run.toml and the environment. What the run has stored can forbid a request, and can never direct one.
 """
 
@@ -27,13 +27,13 @@ SAMPLING_FIELDS = frozenset({
 
 
 def as_stored(extra_body: Mapping[str, object]) -> dict[str, object]:
-    """Any other field may hold a key or an address, so a run keeps only its name."""
+    """Gives an extra_body as a run stores it. A field outside SAMPLING_FIELDS may be secret, and loses its value."""
     return {name: value if name in SAMPLING_FIELDS else None for name, value in extra_body.items()}
 
 
 @dataclass(frozen=True)
 class ModelAccess:
-    """What this command was given, for the run or for one of its models."""
+    """The address, command and key variable that this invocation was given, for the run or for one model."""
 
     base_url: str | None = None
     program: Program | None = None
@@ -41,9 +41,9 @@ class ModelAccess:
 
 
 class ModelRoutes:
-    """`extra_bodies` are those that this command was given, by model, and under None for all.
+    """Opens each model's client. `extra_bodies` are those given to this command, by model, and under None for all.
 
-    `destination` is the run's. `names_models` says that this command named the models, and the run did not.
+    `destination` is the run's stored one. `names_models` says that this command named the models, and not the run.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class ModelRoutes:
         self.secrets = Secrets([access.key_variable for access in given], [access.base_url for access in given])
 
     def open(self, model: Model, notify: Callable[[str], None]) -> Endpoint | Command:
-        """Raises SetupError, which says what to give, if this command has not been told where the model is."""
+        """Opens a model's client. Raises SetupError, with the remedy, unless this command was told where it is."""
         own = self._by_model.get(model.name, ModelAccess())
         if model.has_own_address and not (own.base_url or own.program):
             raise SetupError(
@@ -72,7 +72,7 @@ class ModelRoutes:
             raise SetupError(f"A run file cannot choose the key for {model.name}. Name the run.toml with key_variable.")
         if own.key_variable and not read_key(own.key_variable):
             raise SetupError(f"{own.key_variable}, which should hold the key for {model.name}, is not set.")
-        self.with_extra_body(model)
+        self.with_extra_body(model)  # raises now, before any request is sent
         if own.base_url:
             return Endpoint(own.base_url, own.key_variable, notify, is_own=True, secrets=self.secrets)
         if self._destination and self._destination.kind == "command":
@@ -81,11 +81,11 @@ class ModelRoutes:
                 "run.toml that has them. To move the run to a server, give --base-url."
             )
         endpoint = Endpoint(self._shared.base_url, own.key_variable or KEY_VARIABLE, notify, secrets=self.secrets)
-        if not self._shared.base_url and (doubt := self._doubt_about(endpoint, model)):
+        if not self._shared.base_url and (reason := self._server_mismatch(endpoint, model)):
             endpoint.close()
             raise SetupError(
-                f"{doubt}, so nothing was sent to {endpoint.name}. Give the run's own server again, with --base-url or "
-                f"its run.toml. To move the run, give --base-url {endpoint.name}."
+                f"{reason}, so nothing was sent to {endpoint.name}. Give the run's own server again, with --base-url "
+                f"or its run.toml. To move the run, give --base-url {endpoint.name}."
             )
         return endpoint
 
@@ -102,15 +102,15 @@ class ModelRoutes:
         return model
 
     def note_answer(self, model: Model) -> Destination | None:
-        """For a run that did not know its server: the one that has just answered, to be stored."""
+        """Gives the server that has just answered as the destination to store, if the run had no known one."""
         is_unknown = not self._destination or self._destination.kind == "unknown"
         if is_unknown and not model.has_own_address:
             self._destination = server_at(endpoint_address(None) or OPENAI_ADDRESS)
             return self._destination
         return None
 
-    def _doubt_about(self, endpoint: Endpoint, model: Model) -> str | None:
-        """Why the environment's server may not be the run's."""
+    def _server_mismatch(self, endpoint: Endpoint, model: Model) -> str | None:
+        """Gives the reason why the environment's server may not be the run's, or None if it may be used."""
         if not self._destination or is_at(self._destination, endpoint.address):
             return None
         if self._destination.kind != "unknown":

@@ -1,6 +1,6 @@
-"""Runs a model's command, and ends every process that it started: when it ends, or when kernelkiln lets go of a pipe.
+"""Runs a model's command, and kills every process that it started once it exits or kernelkiln closes a pipe.
 
-It is run as a script, with that pipe's descriptor, the folder to run in, and the command's words.
+It is run as a script, with that pipe's descriptor, the folder to run in, and the command's arguments.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ KILL_SECONDS = 5
 
 
 def supervise(watched: int, folder: str, arguments: list[str]) -> int:
-    """Gives the command's exit status as a shell would."""
+    """Runs the command to its end, and gives its exit status as a shell would."""
     if sys.platform == "linux":  # so that a process which leaves its parent and its group is still found
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     stops = []
@@ -42,7 +42,7 @@ def supervise(watched: int, folder: str, arguments: list[str]) -> int:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 command.wait(GRACE_SECONDS)
             _kill_all(command)
-            return 128 + signal.SIGTERM  # whatever it answered to that, its reply is not whole
+            return 128 + signal.SIGTERM  # its reply is incomplete, whatever status it exited with
     _kill_all(command)
     return command.returncode if command.returncode >= 0 else 128 - command.returncode
 

@@ -16,9 +16,8 @@ import torch
 from kernelkiln.errors import InputError
 from kernelkiln.records import TASK_MODULE
 from kernelkiln.tasks.capture import tensors
-from kernelkiln.tasks.capture.definitions import Definitions
-from kernelkiln.tasks.capture.modules import ModuleWriter, constructor_arguments, floating_type
-from kernelkiln.tasks.capture.tracing import traced_body
+from kernelkiln.tasks.capture.modules import ModuleWriter, constructor_arguments, floating_type, traced_body
+from kernelkiln.tasks.capture.source_writer import SourceWriter
 from kernelkiln.tasks.formats.folder import SETTINGS_FILE, TASK_FILE
 from kernelkiln.tasks.source import unused_name
 from kernelkiln.tasks.task_writer import refuse_to_overwrite, write_task
@@ -27,7 +26,9 @@ from kernelkiln.tasks.text import MAX_TEXT_BYTES, toml_string
 
 @dataclass
 class _Draft:
-    definitions: Definitions = field(default_factory=Definitions)
+    """The parts of a task that is being written. `sizes` names each dimension that shapes may set."""
+
+    definitions: SourceWriter = field(default_factory=SourceWriter)
     sizes: dict[int, str] = field(default_factory=dict)
     model: str = ""
     init_inputs: list[str] = field(default_factory=list)
@@ -38,7 +39,7 @@ class _Draft:
         tables = [value for value in inputs if isinstance(value, torch.Tensor) and value.is_floating_point()]
         bounds = {size: name for size, name in self.sizes.items() if any(size in table.shape for table in tables)}
         drawn = [
-            tensors.like(value, self.sizes, bounds)
+            tensors.random_like(value, self.sizes, bounds)
             if isinstance(value, torch.Tensor)
             else self.definitions.expression(value)
             for value in inputs
@@ -74,16 +75,16 @@ def make_task(
     """
     refuse_to_overwrite(folder := Path(out))
     inputs = [example_inputs] if isinstance(example_inputs, torch.Tensor) else example_inputs
-    _are_usable(reference, inputs, init_inputs)
+    _check_arguments(reference, inputs, init_inputs)
     names = _argument_names(reference, len(inputs))
     with torch.no_grad(), torch.random.fork_rng(_gpus_of(inputs)), _in_eval_mode(reference):
         try:
             expected = _seeded_call(reference, inputs)
         except Exception as error:
-            raise InputError(f"It fails on the example inputs: {type(error).__name__}: {error}") from error
+            raise InputError(f"The reference fails on the example inputs: {type(error).__name__}: {error}") from error
         outputs = expected if isinstance(expected, list | tuple) else [expected]
         if not outputs or not all(isinstance(output, torch.Tensor) for output in outputs):
-            raise InputError("It must return a tensor, or a flat tuple of tensors. Wrap it in a function that does.")
+            raise InputError("The reference must return a tensor or a flat tuple of them. Wrap it so that it does.")
         failures = []
         for write in (_from_source, _from_trace):
             try:
@@ -96,16 +97,16 @@ def make_task(
                 failures.append(str(error).strip().partition("\n")[0].removesuffix("."))
                 continue
             if len(source.encode()) > MAX_TEXT_BYTES:
-                raise InputError(f"Its text would be larger than the limit of {MAX_TEXT_BYTES // 2**20} MB.")
+                raise InputError(f"The task's source would be larger than the limit of {MAX_TEXT_BYTES // 2**20} MB.")
             write_task(folder, {TASK_FILE: source, SETTINGS_FILE: draft.settings(description)})
             return folder
     raise InputError(
-        f"It could not be made a task from its source ({failures[0]}), or by tracing ({failures[1]}). "
+        f"The reference could not be made a task from its source ({failures[0]}), or by tracing ({failures[1]}). "
         "`kernelkiln tasks --new DIR` writes a template to fill in."
     )
 
 
-def _are_usable(reference: object, inputs: object, init_inputs: object) -> None:
+def _check_arguments(reference: object, inputs: object, init_inputs: object) -> None:
     if inspect.isclass(reference) or not callable(reference):
         raise InputError("Give a function, or an instance of an nn.Module.")
     if not isinstance(inputs, list | tuple) or not any(isinstance(value, torch.Tensor) for value in inputs):
@@ -115,10 +116,10 @@ def _are_usable(reference: object, inputs: object, init_inputs: object) -> None:
     if not isinstance(init_inputs, list | tuple | None):
         kind = type(init_inputs).__name__
         raise InputError(f"init_inputs must be a list of the constructor's arguments in their order, not a {kind}.")
-    for place, value in enumerate(inputs, start=1):
+    for index, value in enumerate(inputs, start=1):
         is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta
         if not (is_dense or _is_literal(value)):
-            raise InputError(f"Example input {place} must be a dense tensor with values, or a Python literal.")
+            raise InputError(f"Example input {index} must be a dense tensor with values, or a Python literal.")
 
 
 def _is_literal(value: object) -> bool:
@@ -130,9 +131,9 @@ def _is_literal(value: object) -> bool:
 def _from_source(reference: Any, inputs: Sequence[Any], names: list[str], init_inputs: Sequence[Any] | None) -> _Draft:
     draft = _Draft()
     for name, value in zip(names, inputs, strict=True):
-        for place, side in enumerate(getattr(value, "shape", ())):
-            if side > 1:
-                draft.sizes.setdefault(side, f"{name}_dim{place}")
+        for index, dim in enumerate(getattr(value, "shape", ())):
+            if dim > 1:
+                draft.sizes.setdefault(dim, f"{name}_dim{index}")
     if not isinstance(reference, torch.nn.Module):
         call = f"return {draft.definitions.expression(reference)}({', '.join(names)})"
         draft.model = f"class Model(torch.nn.Module):\n{_method('forward', names, [call])}"
@@ -147,10 +148,8 @@ def _from_source(reference: Any, inputs: Sequence[Any], names: list[str], init_i
         _subclass(draft, kind, list(writer.attributes(reference)))
     else:
         draft.model = "" if kind == "Model" else f"Model = {kind}"
-        draft.init_inputs, draft.dtype = (
-            list(map(writer.argument, init_inputs)),
-            None if dtype == torch.float32 else dtype,
-        )
+        draft.init_inputs = list(map(writer.argument, init_inputs))
+        draft.dtype = None if dtype == torch.float32 else dtype
     return draft
 
 
@@ -163,22 +162,21 @@ def _from_trace(reference: Any, inputs: Sequence[Any], names: list[str], _: obje
         if isinstance(tensor, torch.nn.Parameter):
             attributes.append((name, f"torch.nn.Parameter({writer.weight(tensor)})"))
         else:
-            attributes.append((name, f"torch.nn.Buffer({tensors.exactly(tensor, {}, 'A tensor that it uses')})"))
+            attributes.append((name, f"torch.nn.Buffer({tensors.exact(tensor, {}, 'A tensor that it uses')})"))
     _subclass(draft, "torch.nn.Module", attributes)
     draft.model += f"\n\n{_method('forward', names, lines)}"
     return draft
 
 
 def _subclass(draft: _Draft, kind: str, attributes: list[tuple[str, str]]) -> None:
-    """Its constructor takes the sizes that it uses, since a kernel's module gets nothing else."""
+    """Writes Model as a subclass. Its constructor takes the sizes that it uses: a kernel's module gets nothing else."""
     lines = [
         f"self.{name} = {text}" if name.isidentifier() else f"setattr(self, {name!r}, {text})"
         for name, text in attributes
     ]
     draft.init_inputs = [name for name in draft.sizes.values() if re.search(rf"\b{name}\b", "\n".join(lines))]
-    draft.model = (
-        f"class Model({kind}):\n{_method('__init__', draft.init_inputs, ['torch.nn.Module.__init__(self)', *lines])}"
-    )
+    constructor = _method("__init__", draft.init_inputs, ["torch.nn.Module.__init__(self)", *lines])
+    draft.model = f"class Model({kind}):\n{constructor}"
 
 
 def _method(name: str, arguments: Sequence[str], lines: Sequence[str]) -> str:
@@ -187,9 +185,9 @@ def _method(name: str, arguments: Sequence[str], lines: Sequence[str]) -> str:
 
 
 def _replay(draft: _Draft, source: str, reference: object, inputs: Sequence[Any]) -> object:
-    """What the task's text gives with the original's weights and inputs."""
+    """Runs the task's source with the original's weights and inputs, and gives its result."""
     device = next(value.device for value in inputs if isinstance(value, torch.Tensor))
-    module = sys.modules[TASK_MODULE] = ModuleType(TASK_MODULE)  # where a dataclass looks for it
+    module = sys.modules[TASK_MODULE] = ModuleType(TASK_MODULE)  # a dataclass looks its module up there
     with device:
         exec(compile(source, TASK_FILE, "exec"), vars(module))
         model = module.Model(*module.get_init_inputs()).to(device, draft.dtype).eval()
@@ -214,13 +212,10 @@ def _argument_names(reference: Any, count: int) -> list[str]:
     parameters: list[inspect.Parameter] = []
     with contextlib.suppress(ValueError, TypeError):  # a function of torch's C++ has no signature
         parameters += inspect.signature(getattr(reference, "forward", reference)).parameters.values()
-    own = [
-        "x" if found.name == "input" else found.name
-        for found in parameters
-        if found.kind <= found.POSITIONAL_OR_KEYWORD
-    ]
-    for place in range(count):
-        wanted = own[place] if len(own) >= count else f"x{place if count > 1 else ''}"
+    positional = (found.name for found in parameters if found.kind <= found.POSITIONAL_OR_KEYWORD)
+    own = ["x" if name == "input" else name for name in positional]
+    for index in range(count):
+        wanted = own[index] if len(own) >= count else f"x{index if count > 1 else ''}"
         names.append(unused_name(wanted, {*names, "self", "torch", getattr(reference, "__name__", "")}))
     return names
 

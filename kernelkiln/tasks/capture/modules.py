@@ -1,19 +1,20 @@
-"""Source that builds a module like a given one: by its own constructor, or else attribute by attribute."""
+"""Writes the source of an nn.Module: its construction and, where Python has no source, a traced forward."""
 
 import contextlib
 import inspect
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from kernelkiln.tasks.capture import tensors
-from kernelkiln.tasks.capture.definitions import Definitions
+from kernelkiln.tasks.capture.source_writer import SourceWriter
 
-BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 # A number this small is more likely a stride or a kernel's width than the size that it equals.
-MAX_COINCIDENCE = 7
+MAX_UNNAMED_SIZE = 7
 ASSEMBLED = '''\
 def assembled(kind, attributes):
     """A module of that class, made without its constructor."""
@@ -25,31 +26,31 @@ def assembled(kind, attributes):
 
 
 def constructor_arguments(module: torch.nn.Module) -> dict[str, Any] | None:
-    """Guessed from attributes of the same names, and only if they build a module like this one."""
+    """Infers a constructor's arguments from attributes of the same names. Gives None unless they rebuild the module."""
     arguments, parameters = {}, inspect.signature(type(module)).parameters
     for name, parameter in parameters.items():
         if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
             value = getattr(module, name, parameter.default)
             if isinstance(parameter.default, bool) and (value is None or isinstance(value, torch.Tensor)):
-                value = value is not None  # as with bias
+                value = value is not None  # the argument bias=True becomes a tensor attribute
             if isinstance(value, torch.Tensor | torch.nn.Module) or value is parameter.empty:
                 return None
             arguments[name] = value
     while arguments and repr(arguments[last := list(arguments)[-1]]) == repr(parameters[last].default):
         del arguments[last]
     with contextlib.suppress(Exception), torch.device("meta"):
-        if _outline(type(module)(**arguments)) == _outline(module):
+        if _structure(type(module)(**arguments)) == _structure(module):
             return arguments
     return None
 
 
 def floating_type(module: torch.nn.Module) -> torch.dtype | None:
-    """None if it has several."""
+    """Gives the dtype of a module's floating-point state, or None if it mixes several."""
     found = {tensor.dtype for tensor in module.state_dict().values() if tensor.is_floating_point()} or {torch.float32}
     return found.pop() if len(found) == 1 else None
 
 
-def _outline(module: torch.nn.Module) -> object:
+def _structure(module: torch.nn.Module) -> object:
     def plain(inner: torch.nn.Module) -> dict[str, str]:
         return {name: repr(getattr(value, "shape", value)) for name, value in _attributes(inner).items()}
 
@@ -58,15 +59,15 @@ def _outline(module: torch.nn.Module) -> object:
 
 
 def _attributes(module: torch.nn.Module) -> dict[str, object]:
-    return {name: value for name, value in vars(module).items() if name not in BOOKKEEPING}
+    return {name: value for name, value in vars(module).items() if name not in MODULE_INTERNALS}
 
 
 class ModuleWriter:
-    """With `weights_only` it writes plain modules that hold the same state_dict, for a traced forward."""
+    """Writes a module's attributes. With `weights_only`, children are bare modules with the same state_dict."""
 
-    def __init__(self, definitions: Definitions, names: tensors.SizeNames, weights_only: bool = False) -> None:
+    def __init__(self, definitions: SourceWriter, names: tensors.SizeNames, weights_only: bool = False) -> None:
         self._definitions, self._weights_only = definitions, weights_only
-        self._names = {size: name for size, name in names.items() if size > MAX_COINCIDENCE}
+        self._names = {size: name for size, name in names.items() if size > MAX_UNNAMED_SIZE}
 
     def argument(self, value: object) -> str:
         if type(value) is int:
@@ -86,13 +87,13 @@ class ModuleWriter:
             yield name, "None" if child is None else self._module(child)
 
     def weight(self, tensor: torch.Tensor) -> str:
-        return tensors.constant(tensor, self._names) or tensors.like(tensor, self._names)
+        return tensors.constant(tensor, self._names) or tensors.random_like(tensor, self._names)
 
     def _buffer(self, name: str, buffer: torch.Tensor, module: torch.nn.Module) -> str:
-        if name in ("running_mean", "running_var"):  # which the judge randomises, as it does parameters
+        if name in ("running_mean", "running_var"):  # the judge randomises these, as it does parameters
             buffer = torch.full_like(buffer, name == "running_var")
-        persistent = ", persistent=False" * (name in module._non_persistent_buffers_set)
-        return f"torch.nn.Buffer({tensors.exactly(buffer, self._names, f'The buffer {name}')}{persistent})"
+        persistent = ", persistent=False" if name in module._non_persistent_buffers_set else ""
+        return f"torch.nn.Buffer({tensors.exact(buffer, self._names, f'The buffer {name}')}{persistent})"
 
     def _module(self, module: torch.nn.Module) -> str:
         kind = "torch.nn.Module" if self._weights_only else self._definitions.expression(type(module))
@@ -111,3 +112,58 @@ class ModuleWriter:
 def _lines(items: Iterator[str]) -> str:
     text = "\n".join(items)
     return f"\n{textwrap.indent(text, '    ')}\n" if text else ""
+
+
+class _Verbatim(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def traced_body(
+    reference: Callable[..., Any], inputs: Sequence[Any], names: Sequence[str], definitions: SourceWriter
+) -> tuple[list[str], dict[str, torch.Tensor]]:
+    """Traces one call. Gives a forward's lines, valid at those shapes only, and the constant tensors that they use."""
+    is_module = isinstance(reference, torch.nn.Module)
+    state = dict((*reference.named_parameters(), *reference.named_buffers())) if is_module else {}  # type: ignore[attr-defined]
+    given = {name: value for name, value in zip(names, inputs, strict=True) if isinstance(value, torch.Tensor)}
+
+    def call(*flat: torch.Tensor) -> Any:
+        traced = dict(zip(given, flat, strict=False))
+        arguments = tuple(traced.get(name, value) for name, value in zip(names, inputs, strict=True))
+        if isinstance(reference, torch.nn.Module):
+            return torch.func.functional_call(reference, dict(zip(state, flat[len(given) :], strict=True)), arguments)
+        return reference(*arguments)
+
+    copies = [tensor.detach().clone() for tensor in (*given.values(), *state.values())]
+    graph = make_fx(call, pre_dispatch=True)(*copies)
+    getter = {name: "get_parameter" if isinstance(t, torch.nn.Parameter) else "get_buffer" for name, t in state.items()}
+    sources = iter([*given, *(f"self.{getter[name]}({name!r})" for name in state)])
+    texts: dict[torch.fx.Node, str] = {}
+    constants: dict[str, torch.Tensor] = {}
+
+    def written(value: Any) -> str:
+        def leaf(item: Any) -> _Verbatim:
+            if isinstance(item, torch.device):
+                return _Verbatim(f"{next(iter(given))}.device")
+            return _Verbatim(texts[item] if isinstance(item, torch.fx.Node) else definitions.expression(item))
+
+        return repr(torch.fx.node.map_aggregate(value, leaf))
+
+    seen = ", ".join(f"{name}.shape" if name in given else name for name in names)
+    expected = ", ".join(definitions.expression(getattr(value, "shape", value)) for value in inputs)
+    lines = [f"if [{seen}] != [{expected}]:", '    raise ValueError("This forward was traced for other inputs.")']
+    for node in graph.graph.nodes:
+        if node.op == "placeholder":
+            texts[node] = next(sources)
+        elif node.op == "get_attr":
+            constants[node.name] = getattr(graph, node.target)
+            texts[node] = f"self.{node.name}"
+        elif node.op == "output":
+            lines.append(f"return {written(node.args[0])}")
+        elif node.target is not torch._C._set_grad_enabled:
+            is_operator = isinstance(node.target, torch._ops.OpOverload)
+            function = f"torch.ops.{node.target}" if is_operator else definitions.expression(node.target)
+            arguments = [*map(written, node.args), *(f"{key}={written(item)}" for key, item in node.kwargs.items())]
+            texts[node] = f"{node.name}_out"
+            lines.append(f"{texts[node]} = {function}({', '.join(arguments)})")
+    return lines, constants

@@ -1,4 +1,4 @@
-"""Source that makes a tensor: with its very values, or with others like them."""
+"""Writes expressions that make a tensor, with its exact values or with random ones like them."""
 
 from collections.abc import Mapping
 
@@ -8,20 +8,20 @@ from kernelkiln.errors import InputError
 
 # The task's text goes into every prompt.
 MAX_WRITTEN_VALUES = 1024
-# Indices drawn below a size leave gaps at its ends, each seldom more than this many times their usual distance.
+# Integers count as indices into a size if they come within this many times their mean spacing of both its ends.
 MAX_GAPS = 10
 
 SizeNames = Mapping[int, str]
 
 
 def constant(tensor: torch.Tensor, names: SizeNames) -> str | None:
-    """If it has values, and they are all the same."""
+    """Writes a tensor whose values are all equal as torch.full. Gives None for an empty or any other tensor."""
     if tensor.numel() and bool((tensor == (first := tensor.flatten()[0])).all()):
         return _full(tensor, _shape(tensor.shape, names), first.item())
     return None
 
 
-def exactly(tensor: torch.Tensor, names: SizeNames, what: str) -> str:
+def exact(tensor: torch.Tensor, names: SizeNames, what: str) -> str:
     tensor, shape = tensor.detach(), _shape(tensor.shape, names)
     if not tensor.numel():
         return _full(tensor, shape, 0)
@@ -36,15 +36,15 @@ def exactly(tensor: torch.Tensor, names: SizeNames, what: str) -> str:
     return f"torch.tensor([{values}]{_dtype(tensor, True)}).reshape({list(tensor.shape)})"
 
 
-def like(tensor: torch.Tensor, names: SizeNames, bounds: SizeNames | None = None) -> str:
-    """Random, with its range or its mean and spread, and with its order in memory. Indices may run up to `bounds`."""
+def random_like(tensor: torch.Tensor, names: SizeNames, bounds: SizeNames | None = None) -> str:
+    """Writes a random tensor with this one's distribution and memory layout. Integers may index a size in `bounds`."""
     if tensor.numel() and (mask := _triangle(tensor.detach(), _shape(tensor.shape, names))):
         return mask
     order = list(tensor.dim_order()) if tensor.numel() and 0 not in tensor.stride() else list(range(tensor.ndim))
-    text = _drawn(tensor.detach(), _shape([tensor.shape[side] for side in order], names), bounds or {})
+    text = _random_values(tensor.detach(), _shape([tensor.shape[dim] for dim in order], names), bounds or {})
     if tensor.is_contiguous() or order == sorted(order):
         return text
-    return f"({text}).permute({[order.index(side) for side in range(tensor.ndim)]})"
+    return f"({text}).permute({[order.index(dim) for dim in range(tensor.ndim)]})"
 
 
 def number(value: object) -> str:
@@ -57,18 +57,18 @@ def _full(tensor: torch.Tensor, shape: str, value: object) -> str:
 
 
 def _triangle(tensor: torch.Tensor, shape: str) -> str | None:
-    """As a causal mask is."""
-    if "float8" in str(tensor.dtype):  # which has no arithmetic
+    """Writes a tensor that is one value in a triangle and zero elsewhere, as a causal mask is. Otherwise gives None."""
+    if "float8" in str(tensor.dtype):  # torch has no arithmetic for these dtypes
         return None
     value = tensor.flatten()[tensor.flatten().ne(0).int().argmax()].item()
-    for side in ("tril", "triu") if value and tensor.ndim > 1 and min(tensor.shape[-2:]) > 1 else ():
+    for half in ("tril", "triu") if value and tensor.ndim > 1 and min(tensor.shape[-2:]) > 1 else ():
         for diagonal in (0, 1, -1):
-            if torch.equal(tensor, getattr(torch.full_like(tensor, value), side)(diagonal)):
-                return f"{_full(tensor, shape, value)}.{side}({diagonal})"
+            if torch.equal(tensor, getattr(torch.full_like(tensor, value), half)(diagonal)):
+                return f"{_full(tensor, shape, value)}.{half}({diagonal})"
     return None
 
 
-def _drawn(tensor: torch.Tensor, shape: str, bounds: SizeNames) -> str:
+def _random_values(tensor: torch.Tensor, shape: str, bounds: SizeNames) -> str:
     if tensor.dtype == torch.bool:
         return f"torch.rand({shape}) < {float(tensor.float().mean()) if tensor.numel() else 0.5:.2g}"
     if tensor.is_complex():
@@ -76,10 +76,8 @@ def _drawn(tensor: torch.Tensor, shape: str, bounds: SizeNames) -> str:
     if not tensor.is_floating_point():
         low, high = (int(end) for end in tensor.aminmax()) if tensor.numel() else (0, 1)
         for size in sorted(bounds):
-            if (
-                0 <= low <= high < size
-                and max(low, size - 1 - high) <= min(MAX_GAPS / (tensor.numel() or 1), 0.5) * size
-            ):
+            max_gap = min(MAX_GAPS / (tensor.numel() or 1), 0.5) * size
+            if 0 <= low <= high < size and max(low, size - 1 - high) <= max_gap:
                 return f"torch.randint(0, {bounds[size]}, {shape}{_dtype(tensor, True)})"
         return f"torch.randint({low}, {high + 1}, {shape}{_dtype(tensor, True)})"
     values = (values := tensor.double())[values.isfinite()]
@@ -94,13 +92,13 @@ def _drawn(tensor: torch.Tensor, shape: str, bounds: SizeNames) -> str:
 
 
 def _affine(text: str, factor: float, offset: float) -> str:
-    """Leaves out what is within a sample's noise."""
+    """Scales and shifts an expression, leaving out a factor or an offset that is within a sample's noise."""
     scaled = text if abs(factor - 1) < 0.1 else f"{factor:.2g} * {text}"
     return scaled if abs(offset) < 0.1 * factor else f"{scaled} + {offset:.3g}"
 
 
-def _shape(sides: "torch.Size | list[int]", names: SizeNames) -> str:
-    return f"[{', '.join(names.get(side, str(side)) for side in sides)}]"
+def _shape(dims: "torch.Size | list[int]", names: SizeNames) -> str:
+    return f"[{', '.join(names.get(dim, str(dim)) for dim in dims)}]"
 
 
 def _dtype(tensor: torch.Tensor, always: bool = False) -> str:

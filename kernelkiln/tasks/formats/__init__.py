@@ -1,1 +1,1 @@
-"""Each format that a task can come in, read into the one task type."""
+"""Reads each task format into a `Task`. `finder.detect_format` recognises a format, and `read_task` calls it."""

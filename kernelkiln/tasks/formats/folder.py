@@ -1,4 +1,4 @@
-"""A KernelBench file, and the TOML file of its settings."""
+"""Reads a task in KernelBench's format with its task.toml, and writes a task's settings back as TOML."""
 
 import ast
 from pathlib import Path
@@ -32,6 +32,8 @@ class _ShapeTable(Record):
 
 
 class TaskSettings(Record):
+    """The schema of task.toml."""
+
     description: str = ""
     shapes: dict[str, _ShapeTable] = {}
     domains: dict[str, Domain] = {}
@@ -70,7 +72,7 @@ def read(file: Path, name: str, toml: Path | None) -> Task:
 
 
 def settings_text(task: Task) -> str:
-    """The file from which `read` gives this task's settings back. Empty if they are all the defaults."""
+    """Writes the task.toml from which `read` gives this task's settings back. It is empty if all are the defaults."""
     values = task.model_dump(include=set(TaskSettings.model_fields) - {"shapes"}, exclude_defaults=True)
     values |= {"backward": True} if task.backward else {}
     lines = [f"{key} = {_toml(value)}" for key, value in values.items()]
@@ -78,7 +80,7 @@ def settings_text(task: Task) -> str:
         sizes = {name: size for name, size in shape.sizes.items() if _is_count(size)}
         literals = {name: repr(size) for name, size in shape.sizes.items() if name not in sizes}
         lines += ["", f"[shapes.{toml_string(shape.name)}]", f"sizes = {_toml(sizes)}", f"weight = {shape.weight!r}"]
-        lines += [f"literals = {_toml(literals)}"] * bool(literals)
+        lines += [f"literals = {_toml(literals)}"] if literals else []
     return "".join(f"{line}\n" for line in lines).lstrip()
 
 

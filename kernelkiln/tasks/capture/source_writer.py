@@ -1,4 +1,4 @@
-"""Gathers the imports, constants, functions and classes that some code needs in order to stand alone."""
+"""Writes Python values as source, with the imports, constants, functions and classes that they depend on."""
 
 import ast
 import contextlib
@@ -21,14 +21,16 @@ import torch
 
 from kernelkiln.tasks.capture import tensors
 
-TORCH_HOMES = (torch.nn.functional, torch, torch.nn, torch.linalg, torch.special, torch.fft)
+TORCH_NAMESPACES = (torch.nn.functional, torch, torch.nn, torch.linalg, torch.special, torch.fft)
 
 
 class NoSource(Exception):
-    """Something has no source, or none that would stand alone."""
+    """A value cannot be written as self-contained source."""
 
 
-class Definitions:
+class SourceWriter:
+    """Writes values as expressions, and collects what those need. `str()` gives the collected top of the file."""
+
     def __init__(self) -> None:
         self._imports, self._blocks = {"import torch"}, list[str]()
         self._bound: dict[str, object] = {"torch": torch}
@@ -47,13 +49,13 @@ class Definitions:
             return tensors.number(value) if type(value) is float else repr(value)
         if type(value) in (list, tuple, torch.Size):
             items = ", ".join(map(self.expression, value))
-            return f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"
+            return f"[{items}]" if type(value) is list else f"({items},)" if len(value) == 1 else f"({items})"
         if type(value) is dict:
             return "{" + ", ".join(": ".join(map(self.expression, item)) for item in value.items()) + "}"
         if isinstance(value, torch.device):
-            return "torch.empty(0).device"  # where the task is being built
+            return "torch.empty(0).device"  # the default device when the task runs
         if type(value) is torch.Tensor:
-            return tensors.exactly(value, {}, "A tensor that the code refers to")
+            return tensors.exact(value, {}, "A tensor that the code refers to")
         if isinstance(value, functools.partial):
             return self._call(functools.partial, (value.func, *value.args), value.keywords)
         if isinstance(value, SimpleNamespace):
@@ -69,24 +71,24 @@ class Definitions:
 
     def _name_of(self, value: Any) -> str:
         name = getattr(value, "__name__", "")
-        for home in (*TORCH_HOMES, sys.modules.get(getattr(value, "__module__", None) or "")):
-            if home and _is_installed(home) and getattr(home, name, None) is value:
-                if home not in TORCH_HOMES:
-                    self._imports.add(f"import {home.__name__}")
-                return f"{home.__name__}.{name}"
+        for namespace in (*TORCH_NAMESPACES, sys.modules.get(getattr(value, "__module__", None) or "")):
+            if namespace and _is_installed(namespace) and getattr(namespace, name, None) is value:
+                if namespace not in TORCH_NAMESPACES:
+                    self._imports.add(f"import {namespace.__name__}")
+                return f"{namespace.__name__}.{name}"
         if not (inspect.isfunction(value) or inspect.isclass(value)):
             raise NoSource(f"a {type(value).__name__} cannot be written as source")
         if name == "<lambda>":
-            return f"({self._with_its_needs(_lambda_source(value), value)})"
+            return f"({self._with_dependencies(_lambda_source(value), value)})"
         if self._claim(name, value):
             try:
                 source = textwrap.dedent(inspect.getsource(value))
             except (OSError, TypeError):
                 raise NoSource(f"Python has no source for {name}") from None
-            self.add(self._with_its_needs(source.rstrip(), value))
+            self.add(self._with_dependencies(source.rstrip(), value))
         return name
 
-    def _with_its_needs(self, source: str, owner: Any) -> str:
+    def _with_dependencies(self, source: str, owner: Any) -> str:
         scope = _scope_of(owner)
         try:
             needed = set(_global_names(symtable.symtable(source, "", "exec")))
@@ -112,7 +114,7 @@ class Definitions:
                 self.add(f"{name} = {text}")
 
     def _claim(self, name: str, value: object) -> bool:
-        """False if the name has that value already."""
+        """Reserves a top-level name for a value. Gives False if the name has that value already."""
         if name in self._bound and self._bound[name] is not value:
             raise NoSource(f"two things are named {name}")
         is_new = name not in self._bound
@@ -124,8 +126,8 @@ def _is_installed(module: ModuleType) -> bool:
     if module.__name__ == "__main__":
         return False
     file = getattr(module, "__file__", None)
-    homes = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    return not file or module.__name__.partition(".")[0] == "torch" or any(map(Path(file).is_relative_to, homes))
+    roots = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+    return not file or module.__name__.partition(".")[0] == "torch" or any(map(Path(file).is_relative_to, roots))
 
 
 def _imported_by(node: ast.AST) -> list[str]:
@@ -141,14 +143,14 @@ def _global_names(table: symtable.SymbolTable) -> Iterator[str]:
 
 
 def _scope_of(owner: Any) -> dict[str, object]:
-    """The names that its code can see. A class has no closure of its own, but its methods do."""
+    """Gives the names that a function's or a class's code can see. A class has no closure, but its methods do."""
     members = vars(owner).values() if inspect.isclass(owner) else [owner]
     scope = dict(getattr(sys.modules.get(owner.__module__), "__dict__", {}))
     scope |= {base.__name__: base for base in getattr(owner, "__bases__", ()) if base.__name__ not in scope}
     for function in filter(inspect.isfunction, map(inspect.unwrap, filter(callable, members))):
         scope |= function.__globals__ if function.__module__ == owner.__module__ else {}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # it has no value yet
+            with contextlib.suppress(ValueError):  # the cell is still empty
                 scope[name] = cell.cell_contents
     return scope
 

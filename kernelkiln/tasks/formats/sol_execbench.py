@@ -1,8 +1,9 @@
-"""A SOL-ExecBench or FlashInfer-Bench definition, with its workloads as the shapes."""
+"""Reads a SOL-ExecBench or FlashInfer-Bench definition as a task, with its workloads as the shapes."""
 
 import ast
 import graphlib
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -11,7 +12,6 @@ from pydantic import BaseModel, Field, StrictInt
 
 from kernelkiln.errors import InputError
 from kernelkiln.records import MAX_SHAPES, Domain, Shape, Size, Task
-from kernelkiln.tasks.formats.random_inputs import random_input
 from kernelkiln.tasks.source import defined_names, parse_source, unused_name
 from kernelkiln.tasks.text import file_named_like, json_values, read_json, read_text, suggest, validate
 
@@ -19,6 +19,24 @@ DEFINITION_FILE, WORKLOAD_FILE = "definition.json", "workload.jsonl"
 MAX_WORKLOAD_BYTES = 2**24
 # Each timed shape costs two runs of torch.compile.
 MAX_TIMED = 16
+
+FLOATING = ("float64", "float32", "float16", "bfloat16")
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+INTEGER_BOUNDS = {"int8": 128, "int16": 1024, "int32": 1024, "int64": 1024}
+
+# As in SOL-ExecBench, a random input's name decides its values. The first row whose pattern and minimum rank fit
+# gives the expression and the domain. Gains and biases stay random, or a kernel could ignore them.
+INPUTS_BY_NAME: tuple[tuple[str, int, str, Domain], ...] = (
+    (r"(attention|causal)_mask", 2, "torch.full({shape}, torch.finfo({dtype}).min, dtype={dtype}).triu(1)", "as_given"),
+    (r".+_mask", 0, "torch.randint(0, 2, {shape})", "as_given"),
+    (r"(rope_)?cos(_cached)?", 0, "torch.randn({shape}).cos()", "real"),
+    (r"(rope_)?sin(_cached)?", 0, "torch.randn({shape}).sin()", "real"),
+    (r"(.+_)?(r?std|var|variance)\d*", 0, "(torch.randn({shape}).abs() + 0.1)", "positive"),
+    (r"A_cumsum", 1, "(-0.1 * torch.rand({shape})).cumsum(-1)", "as_given"),
+    (r"A_log|g", 0, "(-1 - 4 * torch.rand({shape}))", "as_given"),
+    (r"(attn|attention|routing)_weights|probs", 1, "torch.randn({shape}).softmax(-1)", "as_given"),
+    (r"(weight|.+_(weights?|projs?|weight_matrix))\d*", 2, "(torch.randn({shape}) / ({last}) ** 0.5)", "real"),
+)
 
 
 class _AxisDefinition(BaseModel):
@@ -54,7 +72,7 @@ class _Workload(BaseModel):
 
 
 def workload_file(file: Path) -> Path | None:
-    """Beside the definition, or at its place in a `workloads` folder beside `definitions`."""
+    """Finds the workloads beside the definition, or at the same place in a `workloads` tree beside `definitions`."""
     places = [file.with_suffix(".jsonl"), file.with_name(WORKLOAD_FILE), file.with_name("workloads.jsonl")]
     for parent in (whole := file.absolute()).parents:
         if parent.name == "definitions":
@@ -69,7 +87,8 @@ def read(file: Path, name: str) -> Task:
         if needed not in defined_names(tree):
             raise InputError(f"{file}: reference does not define {needed}.")
     # A tool that sorts a file's keys loses the inputs' order, which the reference's parameters still have.
-    parameters = [node.arg for node in ast.walk(getattr(_run(tree), "args", tree)) if isinstance(node, ast.arg)]
+    signature = getattr(_run_function(tree), "args", tree)
+    parameters = [node.arg for node in ast.walk(signature) if isinstance(node, ast.arg)]
     if definition.inputs.keys() <= set(parameters):
         definition.inputs = dict(sorted(definition.inputs.items(), key=lambda item: parameters.index(item[0])))
     workloads = list(_workloads(definition, file))
@@ -78,16 +97,16 @@ def read(file: Path, name: str) -> Task:
     if len(settings) > MAX_SHAPES:
         raise InputError(f"{workload_file(file)} has more than the limit of {MAX_SHAPES} different workloads.")
 
-    writer = _Writer(definition, tree, file)
-    timed = {place * (len(settings) - 1) // (MAX_TIMED - 1) for place in range(MAX_TIMED)}
+    writer = _TaskSourceWriter(definition, tree, file)
+    timed = {index * (len(settings) - 1) // (MAX_TIMED - 1) for index in range(MAX_TIMED)}
     varying = [key for key in settings[0] if any(found[key] != settings[0][key] for found in settings)]
     shapes = (
         Shape(
             name=", ".join(f"{key}={found[key]}" for key in varying) or "default",
             sizes={writer.variables[key]: found[key] for key in varying},
-            weight=place in timed,
+            weight=index in timed,
         )
-        for place, found in enumerate(settings)
+        for index, found in enumerate(settings)
     )
     return Task(
         name=name,
@@ -98,12 +117,12 @@ def read(file: Path, name: str) -> Task:
     )
 
 
-def _run(tree: ast.Module) -> ast.AST:
+def _run_function(tree: ast.Module) -> ast.AST:
     return next((node for node in tree.body if getattr(node, "name", "") == "run"), ast.Module([], []))
 
 
 def _workloads(definition: _Definition, file: Path) -> Iterator[tuple[dict[str, Size], set[str]]]:
-    """Each one's axes and scalars, and the inputs that the reference's own function makes."""
+    """Yields each workload's axes and scalars, with the names of the inputs that custom_inputs_entrypoint makes."""
     free = [key for key, axis in definition.axes.items() if axis.type == "var"]
     scalars = [key for key, tensor in definition.inputs.items() if tensor.shape is None]
     if (lines := workload_file(file)) is None:
@@ -134,7 +153,7 @@ def _workloads(definition: _Definition, file: Path) -> Iterator[tuple[dict[str, 
         values = {key: given.value for key, given in workload.inputs.items() if given.type == "scalar"} | workload.axes
         for key in (wanted := [*free, *(key for key in scalars if key not in custom)]):
             if values.get(key) is None:
-                raise InputError(f"{where}: it gives no value for {key}.")
+                raise InputError(f"{where}: the workload gives no value for {key}.")
         count += 1
         yield {key: values[key] for key in wanted}, custom
     if not count:
@@ -142,7 +161,7 @@ def _workloads(definition: _Definition, file: Path) -> Iterator[tuple[dict[str, 
 
 
 def _distinct(settings: list[dict[str, Size]], definition: _Definition) -> list[dict[str, Size]]:
-    """Largest first, since the first is the task's main shape."""
+    """Drops repeated workloads and puts the largest first, since the first is the task's main shape."""
 
     def size(found: dict[str, Size]) -> int:
         return math.prod(value for key, value in found.items() if key in definition.axes and isinstance(value, int))
@@ -152,8 +171,8 @@ def _distinct(settings: list[dict[str, Size]], definition: _Definition) -> list[
     return sorted({repr(found): found for found in kept}.values(), key=size, reverse=True)
 
 
-class _Writer:
-    """Writes the reference out as a KernelBench file."""
+class _TaskSourceWriter:
+    """Writes a definition's reference as Python source in KernelBench's format."""
 
     def __init__(self, definition: _Definition, tree: ast.Module, file: Path) -> None:
         self._definition, self._tree, self._file = definition, tree, file
@@ -174,9 +193,8 @@ class _Writer:
             making = f"    custom = {alias}({{{known}}}, torch.empty(0).device)\n"
         inputs = "".join(f"        {self._input(key, key in custom)},\n" for key in definition.inputs)
         result = f"run({arguments})"
-        if any(
-            isinstance(node, ast.Return) and isinstance(node.value, ast.Dict) for node in ast.walk(_run(self._tree))
-        ):
+        nodes = ast.walk(_run_function(self._tree))
+        if any(isinstance(node, ast.Return) and isinstance(node.value, ast.Dict) for node in nodes):
             result = f"tuple(map({result}.get, {list(definition.outputs)!r}))"
         parts = [
             definition.reference.rstrip(),
@@ -199,13 +217,12 @@ class _Writer:
         try:
             order = list(graphlib.TopologicalSorter({key: uses for key, (_, uses) in derived.items()}).static_order())
         except graphlib.CycleError as cycle:
-            raise InputError(
-                f"{self._file}: the axes {' and '.join(cycle.args[1][1:])} depend on themselves."
-            ) from None
+            axes = " and ".join(cycle.args[1][1:])
+            raise InputError(f"{self._file}: the axes {axes} depend on themselves.") from None
         yield from (f"{self.variables[key]} = int({derived[key][0]})" for key in order if key in derived)
 
     def _constraints(self) -> Iterator[str]:
-        """Those on axes alone, so that no other shape is tried where they fail. Some are prose, or about values."""
+        """Yields an assertion for each constraint on axes alone. Others, in prose or about values, are skipped."""
         for constraint in self._definition.constraints or ():
             try:
                 text, _ = self._expression(constraint, "constraints")
@@ -214,7 +231,7 @@ class _Writer:
             yield f"assert {text}, {'the constraint ' + constraint + ' does not hold'!r}"
 
     def _expression(self, text: str, where: str) -> tuple[str, set[str]]:
-        """In terms of the variables, and the axes that it uses."""
+        """Rewrites an expression over axes with the task's variable names, and gives the axes that it uses."""
         try:
             tree = ast.parse(text.strip(), mode="eval")
         except (SyntaxError, ValueError):
@@ -223,9 +240,8 @@ class _Writer:
         for node in ast.walk(tree):
             if isinstance(node, ast.Name):
                 if node.id not in self._definition.axes:
-                    raise InputError(
-                        f"{self._file}: {where}: {node.id} is no axis.{suggest(node.id, self._definition.axes)}"
-                    )
+                    hint = suggest(node.id, self._definition.axes)
+                    raise InputError(f"{self._file}: {where}: {node.id} is no axis.{hint}")
                 uses.add(node.id)
                 node.id = self.variables[node.id]
         return ast.unparse(tree), uses
@@ -233,15 +249,34 @@ class _Writer:
     def _input(self, key: str, is_custom: bool) -> str:
         tensor, name = self._definition.inputs[key], self.variables[key]
         if is_custom:
-            self.domains[name] = "as_given"  # the reason for making it so is that its values must be just so
+            self.domains[name] = "as_given"  # an input is custom because its values need a structure
             return f"custom[{key!r}]"
         if tensor.shape is None:
             return name
-        sides = [
-            self.variables[side] if side in self._definition.axes else self._expression(side, f"inputs.{key}.shape")[0]
-            for side in map(str, tensor.shape)
+        dims = [
+            self.variables[dim] if dim in self._definition.axes else self._expression(dim, f"inputs.{key}.shape")[0]
+            for dim in map(str, tensor.shape)
         ]
-        expression, domain = random_input(key, sides, tensor.dtype, f"{self._file}: inputs.{key}")
+        expression, domain = _random_input(key, dims, tensor.dtype, f"{self._file}: inputs.{key}")
         if domain != "real":
             self.domains[name] = domain
         return expression
+
+
+def _random_input(name: str, dims: list[str], dtype: str, where: str) -> tuple[str, Domain]:
+    """Gives the expression that draws a workload's "random" input, and the domain in which the judge may vary it."""
+    shape, kind = f"[{', '.join(dims)}]", f"torch.{dtype}"
+    if dtype == "bool":
+        return f"torch.rand({shape}) < 0.5", "real"
+    if end := INTEGER_BOUNDS.get(dtype):
+        return f"torch.randint({-end}, {end}, {shape}, dtype={kind})", "real"
+    if dtype in FLOAT8:
+        return f"torch.randn({shape}).clamp(-2, 2).to({kind})", "real"
+    if dtype not in FLOATING:
+        known = ", ".join((*FLOATING, *FLOAT8, *INTEGER_BOUNDS, "bool"))
+        raise InputError(f"{where}: random inputs of dtype {dtype} are not supported, only of {known}.")
+    for pattern, min_rank, expression, domain in INPUTS_BY_NAME:
+        has_rank = len(dims) >= min_rank
+        if has_rank and re.fullmatch(pattern, name) and ("triu" not in expression or dims[-1] == dims[-2]):
+            return expression.format(shape=shape, dtype=kind, last="".join(dims[-1:])) + f".to({kind})", domain
+    return f"torch.randn({shape}, dtype={kind})", "real"

@@ -45,7 +45,7 @@ def test_a_near_name_is_read_by_every_way_to_the_task(folder_with, task, toml):
 
 
 @pytest.mark.parametrize(
-    ("names", "words"),
+    ("names", "phrase"),
     [
         (["task.py", "Task.toml", "task.toml.txt"], "Both .*Task.toml and task.toml.txt"),
         (["a.py", "a.toml", "task.toml"], "Both .*a.toml and task.toml"),
@@ -62,9 +62,9 @@ def test_a_near_name_is_read_by_every_way_to_the_task(folder_with, task, toml):
         (["task.py", "task.toml/inner"], "task.toml: Is a directory"),
     ],
 )
-def test_a_file_that_cannot_be_placed_is_named(folder_with, names, words):
+def test_a_file_that_cannot_be_placed_is_named(folder_with, names, phrase):
     yaml = "shapes:\n  big: {}\n"
-    with pytest.raises(InputError, match=words):
+    with pytest.raises(InputError, match=phrase):
         read_task(folder_with(*names, yaml=yaml, yml=yaml, json='{"tf32": true}') / names[0])
 
 

@@ -1,4 +1,4 @@
-"""A robust-kbench task: a file with `forward_fn`, and lists of keyword arguments for its module and its inputs."""
+"""Reads a robust-kbench task: a file with `forward_fn`, and lists of keyword arguments for its module and inputs."""
 
 import ast
 import itertools
@@ -29,7 +29,7 @@ class _Config(BaseModel):
 
 
 def read(file: Path, name: str) -> Task:
-    """The single settings are timed. The multiple ones are checked, and take what they leave out from the first."""
+    """Times the `single_` configs, and only checks the `multi_` ones, which default to the first single config."""
     tree = parse_source(source := read_code(file), file)
     backward = BACKWARD_CLASS in defined_names(tree)
     config_file = file_named_like(file.with_name(BACKWARD_CONFIG_FILE if backward else CONFIG_FILE))
@@ -38,7 +38,7 @@ def read(file: Path, name: str) -> Task:
     single, multi = (_combinations(config, kind, takes, config_file) for kind in ("single", "multi"))
 
     first, taken, variables = single[0], defined_names(tree), dict[tuple[str, str], str]()
-    usual: dict[str, str] = {}
+    initial: dict[str, str] = {}
     for part, parameters in takes.items():
         for key, default in parameters.items():
             if (part, key) not in first and default is None:
@@ -51,12 +51,12 @@ def read(file: Path, name: str) -> Task:
             if is_shared and (other in first or takes["input"][key] == default):
                 variables[part, key] = variables[other]
             else:
-                variables[part, key] = unused_name(key, taken | usual.keys())
-                usual[variables[part, key]] = repr(first[part, key]) if (part, key) in first else str(default)
+                variables[part, key] = unused_name(key, taken | initial.keys())
+                initial[variables[part, key]] = repr(first[part, key]) if (part, key) in first else str(default)
 
     weights: dict[tuple[tuple[str, Size], ...], int] = {}
     for weight, found in (*((1, found) for found in single), *((0, found) for found in multi)):
-        changed = {variables[key]: value for key, value in found.items() if repr(value) != usual[variables[key]]}
+        changed = {variables[key]: value for key, value in found.items() if repr(value) != initial[variables[key]]}
         weights.setdefault(tuple(sorted(changed.items())), weight)
     shapes = (
         Shape(
@@ -67,17 +67,16 @@ def read(file: Path, name: str) -> Task:
     inner = unused_name("inputs_for", taken)
     keywords = ", ".join(f"{key}={variables['input', key]}" for key in takes["input"])
     added = [
-        "".join(f"{variable} = {value}\n" for variable, value in usual.items()) + f"{inner} = get_inputs\n",
+        "".join(f"{variable} = {value}\n" for variable, value in initial.items()) + f"{inner} = get_inputs\n",
         f"def get_inputs():\n    return {inner}({keywords})\n",
         f"def get_init_inputs():\n    return [{', '.join(variables['init', key] for key in takes['init'])}]\n",
     ]
-    return Task(name=name, source="\n\n".join([source.rstrip() + "\n", *added]), shapes=tuple(shapes)).with_backward(
-        backward
-    )
+    source = "\n\n".join([source.rstrip() + "\n", *added])
+    return Task(name=name, source=source, shapes=tuple(shapes)).with_backward(backward)
 
 
 def _parameters(tree: ast.Module, name: str, file: Path) -> dict[str, str | None]:
-    """Of a function or a class's constructor, each with the source of its default."""
+    """Gives the parameters of a function or of a class's constructor, each with the source of its default."""
     found = [node for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name]
     if not found:
         raise InputError(f"{file} is not a task: it does not define {name}.")
@@ -86,7 +85,7 @@ def _parameters(tree: ast.Module, name: str, file: Path) -> dict[str, str | None
         if isinstance(node, ast.FunctionDef) and node.name == ("__init__" if is_class else name):
             names = [argument.arg for argument in node.args.args]
             defaults = [None] * (len(names) - len(node.args.defaults)) + list(map(ast.unparse, node.args.defaults))
-            return dict(list(zip(names, defaults, strict=True))[is_class:])
+            return dict(list(zip(names, defaults, strict=True))[1 if is_class else 0 :])  # without self
     return {}
 
 
@@ -100,13 +99,12 @@ def _combinations(
         raise InputError(f"{file}: its {kind} settings make more than the limit of {MAX_SHAPES} shapes.")
     combinations = []
     for *own, shared in itertools.product(*lists):
-        # No key can be a misspelling of none, and a published task gives one to a constructor that takes none.
+        # A callable without parameters ignores every key: a published task gives one to such a constructor.
         given = {part: settings | shared if takes[part] else {} for part, settings in zip(takes, own, strict=True)}
         for part, settings in given.items():
             for key in settings.keys() - takes[part].keys():
                 taker = "get_inputs" if part == "input" else "Model"
-                raise InputError(
-                    f"{file}: a {kind} setting gives {key}, which {taker} does not take.{suggest(key, takes[part])}"
-                )
+                hint = suggest(key, takes[part])
+                raise InputError(f"{file}: a {kind} setting gives {key}, which {taker} does not take.{hint}")
         combinations.append({(part, key): value for part in takes for key, value in given[part].items()})
     return combinations
