@@ -75,7 +75,7 @@ class FakeEndpoint(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.paths, self.headers = [], []
-        """The JSON body of each POST that has arrived."""
+        """The path and the headers of each POST that has arrived."""
         self.improvise = None
         """Gives the answer to a request, once the script has ended."""
         self.models = Answer({"data": [{"id": "scripted"}, {"id": "m"}]})

@@ -35,15 +35,19 @@ def _native_folder(path: Path) -> Path | None:
 
 
 def read_pairs(path: Path) -> list[tuple[Path, Path]]:
+    """Reads lines of TASK<tab>KERNEL. A header may name those two columns, in either order."""
     pairs: list[tuple[Path, Path]] = []
+    columns = ["task", "kernel"]
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         cells = [cell.strip().strip('"') for cell in line.split("\t") if cell.strip()]
-        is_header = not pairs and [cell.lower() for cell in cells] == ["task", "kernel"]
-        if not cells or cells[0].startswith("#") or is_header or FENCE_LINE.fullmatch(line):
+        if not cells or cells[0].startswith("#") or FENCE_LINE.fullmatch(line):
             continue
         if len(cells) != 2:
             raise InputError(f"{path}, line {number}: expected TASK<tab>KERNEL, found {line[:80]!r}.")
-        pairs.append((beside(path, cells[0]), beside(path, cells[1])))
+        if not pairs and {cell.lower() for cell in cells} == set(columns):
+            columns = [cell.lower() for cell in cells]
+        else:
+            pairs.append((beside(path, cells[columns.index("task")]), beside(path, cells[columns.index("kernel")])))
     if not pairs:
         raise InputError(f"{path} lists no pairs.")
     return pairs

@@ -36,9 +36,9 @@ def python(code):
 
 @pytest.fixture
 def ask(tmp_path):
-    def ask(phrase, prompt=PROMPT, **options):
+    def ask(arguments, prompt=PROMPT, **options):
         ask.notes = []
-        client = Command(Program(tuple(phrase), tmp_path), ask.notes.append, Secrets())
+        client = Command(Program(tuple(arguments), tmp_path), ask.notes.append, Secrets())
         return client.complete(prompt, Model(name="m", **options))
 
     return ask
@@ -114,8 +114,8 @@ advance("tasks", pathlib.Path("run"), {options!r}, open_pool=scripted_pool.Scrip
 
 def test_the_command_line_runs_no_shell_and_a_run_does_not_keep_the_command(command, leaky_file, endpoint, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", endpoint.url)
-    phrase = "printf %s '$HOME; `id`' PRIVATE-ARGUMENT"
-    assert command("run", leaky_file, "--out", "r", "--command", phrase, "--attempts", 1).status == 0
+    arguments = "printf %s '$HOME; `id`' PRIVATE-ARGUMENT"
+    assert command("run", leaky_file, "--out", "r", "--command", arguments, "--attempts", 1).status == 0
     (attempt,) = kernelkiln.open_run("r").attempts
     assert (attempt.model, attempt.reply.text) == ("printf", "$HOME; `id`PRIVATE-ARGUMENT")
     assert "PRIVATE-ARGUMENT" not in kernelkiln.open_run("r").settings.model_dump_json()

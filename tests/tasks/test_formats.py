@@ -185,7 +185,7 @@ def test_every_workload_is_checked_and_sixteen_at_most_are_timed(tmp_path_factor
     ("change", "lines", "phrase"),
     [
         ({}, None, "has no workloads to give rows a value"),
-        ({}, [workload(1), {"axes": {}}], "workload.jsonl, line 2: it gives no value for rows"),
+        ({}, [workload(1), {"axes": {}}], "workload.jsonl, line 2: the workload gives no value for rows"),
         ({}, [workload("1")], "line 1: axes.rows: Input should be a valid integer"),
         ({}, [workload(1, var={"type": "safetensors"})], "var comes from a safetensors file, which is not supported"),
         ({}, [workload(1, vra={"type": "random"})], "vra is no input of the definition. Did you mean var?"),

@@ -178,6 +178,8 @@ def test_pairs(tmp_path, leaky_file):
     file = tmp_path / "pairs.tsv"
     file.write_text('task\tkernel\n# note\n\nleaky.py\t"my kernel"\t\nhuber\t\tk\n')
     assert [tuple(map(str, pair)) for pair in read_pairs(file)] == [(str(leaky_file), "my kernel"), ("huber", "k")]
+    file.write_text("Kernel\tTask\nk\thuber\n")
+    assert [tuple(map(str, pair)) for pair in read_pairs(file)] == [("huber", "k")]
     file.write_text("a\tb\nhuber k\n")
     with pytest.raises(InputError, match="line 2: expected TASK<tab>KERNEL, found 'huber k'"):
         read_pairs(file)
