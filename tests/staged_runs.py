@@ -1,4 +1,4 @@
-"""Runs written straight into a store, with made-up verdicts, for tests of what shows them."""
+"""Writes runs straight into a store, with made-up verdicts, for tests of the views."""
 
 import contextlib
 
@@ -16,12 +16,12 @@ WORDS = '=HYPERLINK("x") </script><script>alert(1)</script><img src=x onerror=al
 
 
 def timed(time_us, environment=ENVIRONMENT, **fields):
-    """Against eager at 20 µs, and torch.compile at 12 and, tuned, 10."""
+    """A passing verdict, against eager at 20 µs and torch.compile at 12 µs or, tuned, 10 µs."""
     verdict = passed(time_us, environment=environment)
     (result,) = verdict.results
-    (rival,) = passed(10).results
-    rivals = {"baselines_us": {"eager": 20, "compile": 12, "tuned": 10}, "fastest_baseline": rival.timing}
-    return verdict.model_copy(update={"results": (result.model_copy(update=rivals),), **fields})
+    (baseline,) = passed(10).results
+    baselines = {"baselines_us": {"eager": 20, "compile": 12, "tuned": 10}, "fastest_baseline": baseline.timing}
+    return verdict.model_copy(update={"results": (result.model_copy(update=baselines),), **fields})
 
 
 def won(time_us, **fields):
@@ -63,7 +63,7 @@ def staged(folder, environment=ENVIRONMENT):
 
 
 def mixed_run(folder):
-    """Each state that a task and an attempt can be in."""
+    """Writes a run with each state that a task and an attempt can be in."""
     with staged(folder) as stage, stage.store.transaction():
         stage.attempt("fast", timed(8), "seed", idea="plain")
         stage.attempt("fast", refused("compile_error", 'kernel.cu(3): error: identifier "foo" is undefined'))
@@ -82,7 +82,7 @@ def mixed_run(folder):
 
 
 def wordy_run(folder):
-    """With WORDS wherever a user, a model or a kernel can put text."""
+    """Writes a run with WORDS wherever a user, a model or a kernel can put text."""
     with staged(folder) as stage:
         stage.task(WORDS, f"x  # {WORDS}", description=WORDS, shapes=[{"name": WORDS, "sizes": {"mode": WORDS}}])
         kernel = outcome(1).model_copy(update={"files": {"kernel.cu": f"// {WORDS}\n{WORDS}", "model.py": WORDS}})

@@ -1,1 +1,1 @@
-"""Takes a run forward: asks for replies, and has the evaluator judge them."""
+"""Advances a run: asks models for kernels, and has the evaluator judge them."""

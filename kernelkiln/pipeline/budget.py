@@ -1,15 +1,30 @@
-"""Holds a run to its budgets. An open request counts at the most that it is expected to cost."""
+"""Holds a run to its budgets and its time limit. An open request counts at the most that it is expected to cost."""
 
+import math
+import time
 from collections import defaultdict
 from typing import NamedTuple
 
+from kernelkiln.errors import OutOfTime
 from kernelkiln.pipeline.llm.partial import LENGTH
 from kernelkiln.prompts.render import count_tokens, prompt_tokens
 from kernelkiln.records import Attempt, BrokenTry, Model, Prompt, Reply, Settings
 from kernelkiln.runs.spending import amount
+from kernelkiln.runs.storage.store import Store
 
-# Until a model has given a reply. A kernel with its launcher is about this long, and reasoning comes on top.
+# A reply's assumed length until its model has given one. This fits a kernel with its launcher; reasoning comes on top.
 ASSUMED_REPLY_TOKENS = 4000
+# The last part of a budget of hours is kept for the requests in flight, and for confirming winners.
+CLOSING_SHARE, MAX_CLOSING_SECONDS = 0.1, 1800
+# The time used is saved at this interval, so a killed command leaves at most this much uncounted.
+SAVE_SECONDS = 10
+
+
+class StopReason(NamedTuple):
+    """Why a task gets no more requests."""
+
+    text: str
+    is_budget: bool = False
 
 
 class Charge(NamedTuple):
@@ -23,25 +38,28 @@ class Charge(NamedTuple):
 
 
 def tokens_used(prompt: Prompt, reply: Reply, model: Model | None) -> tuple[int, int]:
-    """In and out. Counts that the server left out are estimated, or the budget would not hold."""
-    sent = prompt_tokens(prompt) if reply.prompt_tokens is None else reply.prompt_tokens
+    """Returns a reply's tokens in and out. Counts that the server left out are estimated, so the budget holds."""
+    tokens_in = prompt_tokens(prompt) if reply.prompt_tokens is None else reply.prompt_tokens
     if reply.completion_tokens is not None:
-        return sent, reply.completion_tokens
+        return tokens_in, reply.completion_tokens
     if reply.finish_reason == LENGTH and model and model.max_tokens:
-        return sent, model.max_tokens  # which hidden reasoning can use up without any text
-    return sent, count_tokens(reply.text, reply.reasoning or "")
+        return tokens_in, model.max_tokens  # which hidden reasoning can use up without any text
+    return tokens_in, count_tokens(reply.text, reply.reasoning or "")
 
 
 class BudgetTracker:
+    """Counts the attempts, tokens and money that are spent, and those reserved for open requests."""
+
     def __init__(self, settings: Settings) -> None:
-        self._budget, self._models = settings.budget, {model.name: model for model in settings.roster}
+        self._limits, self._models = settings.budget, {model.name: model for model in settings.roster}
         self._writing_to_cache: set[str | None] = set()
-        self._longest: dict[str | None, int] = {}
+        self._longest_reply: dict[str | None, int] = {}
         self._reserved: dict[int, Charge] = {}
         self.spent = Charge()
         self.spent_on: dict[str, Charge] = defaultdict(Charge)
         self.is_estimated = False
-        """Some reply came without counts."""
+        self.shortfall: str | None = None
+        """Which budget had no room for the request that was last turned down, until a new request fits."""
 
     def count_earlier(self, attempt: Attempt) -> None:
         """Counts all that earlier commands spent on an attempt."""
@@ -53,42 +71,55 @@ class BudgetTracker:
         if not (attempt.reply and attempt.prompt) or attempt.recorded:
             return
         reply = attempt.reply
-        sent, came = tokens_used(attempt.prompt, reply, self._models.get(attempt.model))
-        self._longest[attempt.model] = max(came, self._longest.get(attempt.model, 0))
+        tokens_in, tokens_out = tokens_used(attempt.prompt, reply, self._models.get(attempt.model))
+        self._longest_reply[attempt.model] = max(tokens_out, self._longest_reply.get(attempt.model, 0))
         if reply.cache_write_tokens:
             self._writing_to_cache.add(attempt.model)
-        self._spend(attempt, 1, sent, came, reply.cost)
+        self._spend(attempt, 1, tokens_in, tokens_out, reply.cost)
         self.is_estimated |= None in (reply.prompt_tokens, reply.completion_tokens)
 
     def pay_for_broken(self, attempt: Attempt, broken: BrokenTry) -> None:
-        """It uses tokens and money, and no attempt."""
+        """Counts a try whose reply broke off. It uses tokens and money, but no attempt."""
         self._spend(attempt, 0, broken.prompt_tokens, broken.completion_tokens, broken.cost)
         self.is_estimated = True
 
-    def _spend(self, attempt: Attempt, replies: int, sent: int, came: int, money: float | None) -> None:
+    def _spend(self, attempt: Attempt, replies: int, tokens_in: int, tokens_out: int, money: float | None) -> None:
         if money is None:
             model = self._models.get(attempt.model)
-            money = model.prices.of(sent, came) if model and model.prices else 0
-        charge = Charge(replies, sent + came, money)
+            money = model.prices.of(tokens_in, tokens_out) if model and model.prices else 0
+        charge = Charge(replies, tokens_in + tokens_out, money)
         self.spent, self.spent_on[attempt.task] = self.spent.plus(charge), self.spent_on[attempt.task].plus(charge)
 
     def expected(self, prompt: Prompt, model: Model) -> Charge:
-        sent, coming = prompt_tokens(prompt), model.max_tokens or self._longest.get(model.name, ASSUMED_REPLY_TOKENS)
-        written = sent if model.name in self._writing_to_cache else 0
-        return Charge(1, sent + coming, model.prices.of(sent, coming, written_tokens=written) if model.prices else 0)
+        tokens_in = prompt_tokens(prompt)
+        tokens_out = model.max_tokens or self._longest_reply.get(model.name, ASSUMED_REPLY_TOKENS)
+        written = tokens_in if model.name in self._writing_to_cache else 0
+        money = model.prices.of(tokens_in, tokens_out, written_tokens=written) if model.prices else 0
+        return Charge(1, tokens_in + tokens_out, money)
+
+    def has_room(self, charge: Charge) -> bool:
+        """Whether a new request fits. If it does not, `shortfall` says why."""
+        self.shortfall = self._exceeded(charge)
+        return not self.shortfall
 
     def reserve(self, attempt: int, charge: Charge) -> None:
         self._reserved[attempt] = charge
 
-    def holds(self, attempt: int) -> bool:
-        return attempt in self._reserved
+    def try_reserve(self, attempt: int, prompt: Prompt, model: Model) -> bool:
+        """Reserves for an open request that has no reservation yet. If it does not fit, `shortfall` says why."""
+        if attempt not in self._reserved:
+            if exceeded := self._exceeded(charge := self.expected(prompt, model)):
+                self.shortfall = exceeded
+                return False
+            self.reserve(attempt, charge)
+        return True
 
     def release(self, attempt: int) -> None:
         self._reserved.pop(attempt, None)
 
-    def shortfall(self, charge: Charge) -> str | None:
-        """The words for the budget that has no room for it."""
-        budget = self._budget
+    def _exceeded(self, charge: Charge) -> str | None:
+        """Names the budget that has no room for the charge, or returns None if all have."""
+        budget = self._limits
         if (budget.attempts, budget.tokens, budget.money) == (None, None, None):
             return None
         total = self.spent.plus(charge, *self._reserved.values())
@@ -101,9 +132,42 @@ class BudgetTracker:
         return None
 
     def even_share(self, charge: Charge, tasks: int) -> float:
-        """How many such requests each task could make."""
-        limits = (self._budget.attempts, self._budget.tokens, self._budget.money)
+        """Returns how many requests of this cost each task could make, if the budgets were split evenly."""
+        limits = (self._limits.attempts, self._limits.tokens, self._limits.money)
         counts = (
             limit / each / tasks for limit, each in zip(limits, charge, strict=True) if limit is not None and each
         )
         return min(counts, default=float("inf"))
+
+
+class Clock:
+    """Tracks a command's time limit, and the budget of hours that all the run's commands share."""
+
+    def __init__(self, began: float, max_minutes: float | None, hours: float | None, earlier_seconds: float) -> None:
+        """`began` is the command's monotonic start, and `earlier_seconds` what the run had used by then."""
+        self._began, self._earlier, self._saved = began, earlier_seconds, began
+        self._max_minutes, self._hours = max_minutes, hours
+        budget = 3600 * (hours or math.inf)
+        self._budget_ends = began + budget - earlier_seconds
+        self._closing = self._budget_ends - min(CLOSING_SHARE * budget, MAX_CLOSING_SECONDS)
+        self.deadline = min(self._budget_ends, began + 60 * (max_minutes or math.inf))
+
+    @property
+    def why_stopped(self) -> StopReason | None:
+        is_used = time.monotonic() >= self._closing
+        return StopReason(f"the budget of {self._hours:g} hours is used", is_budget=True) if is_used else None
+
+    @property
+    def stop_message(self) -> str:
+        if self.deadline == self._budget_ends:
+            return f"Stopped at the budget of {self._hours:g} hours. Raise it to go on."
+        return f"Stopped at the limit of {self._max_minutes:g} minutes. Repeat the command to go on."
+
+    def check(self) -> None:
+        if time.monotonic() >= self.deadline:
+            raise OutOfTime
+
+    def save(self, store: Store, at_once: bool = True) -> None:
+        if at_once or time.monotonic() - self._saved >= SAVE_SECONDS:
+            self._saved = time.monotonic()
+            store.set_seconds(self._earlier + self._saved - self._began)

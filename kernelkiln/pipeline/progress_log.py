@@ -1,37 +1,37 @@
-"""A run's progress, in lines. They are held back until what they tell of is stored."""
+"""Reports a run's progress in lines, each held back until what it describes has been stored."""
 
 import textwrap
 from collections.abc import Callable
 
 from kernelkiln.records import Attempt
 
-Progress = Callable[[str], None]
+ProgressCallback = Callable[[str], None]
 
 MAX_REASON = 200
 
 
-def shortened(words: str) -> str:
-    return textwrap.shorten(words, MAX_REASON)
+def shortened(text: str) -> str:
+    return textwrap.shorten(text, MAX_REASON)
 
 
 class ProgressLog:
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: ProgressCallback) -> None:
         self._progress = progress
         self._lines: list[str] = []
 
     def add(self, *lines: str) -> None:
         self._lines += lines
 
-    def of_attempt(self, attempt: Attempt, words: str) -> None:
+    def add_for_attempt(self, attempt: Attempt, text: str) -> None:
         kind = " (recorded)" if attempt.recorded else "" if attempt.origin == "model" else f" ({attempt.origin})"
-        self.add(f"{attempt.task}: attempt {attempt.id}{kind}: {words}")
+        self.add(f"{attempt.task}: attempt {attempt.id}{kind}: {text}")
 
-    def of_verdict(self, attempt: Attempt, good_news: str | None = None) -> None:
+    def add_verdict(self, attempt: Attempt, success_text: str | None = None) -> None:
         if attempt.speedup:
-            self.of_attempt(attempt, good_news or f"passed, {attempt.speedup:.2f}x, unconfirmed")
+            self.add_for_attempt(attempt, success_text or f"passed, {attempt.speedup:.2f}x, unconfirmed")
         else:
             reason = f"Advice: {attempt.advice[0]}" if attempt.advice and attempt.waiting else attempt.reason
-            self.of_attempt(attempt, f"{attempt.status}: {shortened(reason)}")
+            self.add_for_attempt(attempt, f"{attempt.status}: {shortened(reason)}")
 
     def publish(self) -> None:
         lines, self._lines = self._lines, []

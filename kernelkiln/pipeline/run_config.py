@@ -1,6 +1,6 @@
-"""Works out what a `run` command asks for: its tasks, seeds and settings, set against what the run already holds."""
+"""Works out the tasks, seeds and settings that a `run` command asks for, and checks them against the stored run."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,7 @@ from typing import Any
 from kernelkiln.errors import InputError
 from kernelkiln.evaluator.gpu.known_gpus import DEFAULT_GPU, known_gpu
 from kernelkiln.pipeline.llm.recorded import has_recordings, recorded_names
-from kernelkiln.pipeline.protocol import check_protocol
-from kernelkiln.pipeline.run_toml import Chosen, choose_settings
+from kernelkiln.pipeline.run_toml import ChosenSettings, choose_settings
 from kernelkiln.pipeline.search.similar import examples_in
 from kernelkiln.prompts.render import is_named
 from kernelkiln.records import RECORDED_MODEL, Example, Gpu, Problem, Seed, Settings, Task
@@ -25,17 +24,17 @@ from kernelkiln.tasks.text import beside
 
 @dataclass(frozen=True)
 class RunConfig:
-    chosen: Chosen
+    chosen: ChosenSettings
     earlier: Run | None
-    """Without its texts."""
+    """The run as earlier commands left it, without its texts."""
     target: Gpu
-    """What to build for without a GPU."""
+    """The GPU to build for when this machine has none."""
     examples: list[Example]
     tasks: dict[str, Task] = field(default_factory=dict)
     seeds: dict[str, list[Seed]] = field(default_factory=dict)
     problems: dict[str, Problem] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
-    """For each task that could not be read, why."""
+    """The reason for each task that could not be read, by name."""
 
     @property
     def settings(self) -> Settings:
@@ -46,7 +45,7 @@ def read_request(
     names: Sequence[str | Path], seed_paths: Sequence[str | Path], options: Mapping[str, Any], folder: Path | None
 ) -> RunConfig:
     earlier = open_outline(folder) if folder and holds_a_run(folder) else None
-    file = Path(names[0]) if any(map(_is_run_file, names)) else None
+    file = Path(names[0]) if any(map(_is_run_toml, names)) else None
     if file and len(names) > 1:
         raise InputError("Give either tasks or one run.toml, not both.")
     chosen = choose_settings(file, options, earlier.settings if earlier else None, _has_asked(earlier))
@@ -54,53 +53,53 @@ def read_request(
     if earlier and earlier.environment:
         target = earlier.environment.gpu  # which its prompts describe
     examples = [example for path in chosen.learn_from for example in examples_in(open_run(path))]
-    request = RunConfig(chosen, earlier, target, examples)
-    _read_tasks(request, chosen.tasks if file else [*map(str, names), *chosen.tasks], file)
+    config = RunConfig(chosen, earlier, target, examples)
+    _read_tasks(config, chosen.tasks if file else [*map(str, names), *chosen.tasks], file)
     if seed_paths:
-        if len(request.tasks) + len(request.unreadable) > 1:
+        if len(config.tasks) + len(config.unreadable) > 1:
             raise InputError("--seed needs a single task, or it is unclear which the kernel is for.")
-        request.seeds[next(iter(request.tasks))] += [read_seed(Path(path)) for path in seed_paths]
-    check_protocol(chosen.settings, request.tasks.values(), bool(seed_paths), bool(chosen.learn_from))
-    _stays_cold(request)
-    return request
+        config.seeds[next(iter(config.tasks))] += [read_seed(Path(path)) for path in seed_paths]
+    _check_protocol(chosen.settings, config.tasks.values(), bool(seed_paths), bool(chosen.learn_from))
+    _check_cold(config)
+    return config
 
 
 def _has_asked(earlier: Run | None) -> bool:
     return earlier is not None and any(attempt.prompt for attempt in earlier.attempts)
 
 
-def _is_run_file(name: str | Path) -> bool:
+def _is_run_toml(name: str | Path) -> bool:
     return Path(name).suffix.lower() == ".toml" and Path(name).name != SETTINGS_FILE
 
 
-def _read_tasks(request: RunConfig, names: Sequence[str], file: Path | None) -> None:
-    stored = request.earlier.tasks if request.earlier else {}
-    for name, path in _wanted(names, file, stored):
+def _read_tasks(config: RunConfig, names: Sequence[str], file: Path | None) -> None:
+    stored = config.earlier.tasks if config.earlier else {}
+    for name, path in _find_tasks(names, file, stored):
         if path and (problem := problem_at(path)):
-            request.problems[name] = problem
+            config.problems[name] = problem
         try:
             task, seeds = (read_task(path), read_task_seeds(path)) if path else (stored[name].task.as_requested, [])
         except InputError as error:
-            request.unreadable[name] = str(error)
+            config.unreadable[name] = str(error)
             continue
         if not task.source:  # it was never read
-            request.unreadable[name] = str(stored[name].error)
+            config.unreadable[name] = str(stored[name].error)
             continue
-        task = _as_set(task.model_copy(update={"name": name}), request.settings, stored.get(name), request.chosen.given)
-        if request.tasks.setdefault(name, task) != task:
+        task = _apply_settings(task.model_copy(update={"name": name}), config.chosen, stored.get(name))
+        if config.tasks.setdefault(name, task) != task:
             raise InputError(f"Two different tasks are named {name}. Rename one.")
-        _is_unchanged(task, stored.get(name))
-        seeds += read_tile_seeds(task) if request.settings.language == "tile" else []
-        request.seeds[name] = [] if request.settings.protocol else seeds
-    if not request.tasks:
+        _check_unchanged(task, stored.get(name))
+        seeds += read_tile_seeds(task) if config.settings.language == "tile" else []
+        config.seeds[name] = [] if config.settings.protocol else seeds
+    if not config.tasks:
         known = ", ".join(builtin_names())
         raise InputError(
-            "\n".join(request.unreadable.values()) or f"Name at least one task: a file, a folder, or one of {known}."
+            "\n".join(config.unreadable.values()) or f"Name at least one task: a file, a folder, or one of {known}."
         )
 
 
-def _wanted(names: Sequence[str], file: Path | None, stored: Collection[str]) -> Iterator[tuple[str, Path | None]]:
-    """Each task's name, and its path unless the run's own copy is meant."""
+def _find_tasks(names: Sequence[str], file: Path | None, stored: Collection[str]) -> Iterator[tuple[str, Path | None]]:
+    """Yields each task's name with its path, or with None if the run's stored copy is meant."""
     if not names:
         yield from ((name, None) for name in stored)
     for name in names:
@@ -109,12 +108,12 @@ def _wanted(names: Sequence[str], file: Path | None, stored: Collection[str]) ->
         if task_name(path) in stored and not path.exists():
             yield task_name(path), None
         elif is_pattern(path):
-            yield from _matches(name, file, stored)
+            yield from _match_tasks(name, file, stored)
         else:
             yield from named_tasks(path).items()
 
 
-def _matches(pattern: str, file: Path | None, stored: Collection[str]) -> Iterator[tuple[str, Path | None]]:
+def _match_tasks(pattern: str, file: Path | None, stored: Collection[str]) -> Iterator[tuple[str, Path | None]]:
     paths = (matching_tasks(pattern, file.parent) if file else []) or matching_tasks(pattern, Path())
     own = [name for name in stored if is_named(name, task_name(Path(pattern)))]
     builtin = [Path(name) for name in builtin_names() if is_named(name, pattern) and name not in stored]
@@ -126,8 +125,9 @@ def _matches(pattern: str, file: Path | None, stored: Collection[str]) -> Iterat
         yield from named_tasks(*(paths or builtin)).items()
 
 
-def _as_set(task: Task, settings: Settings, known: TaskRun | None, given: Collection[str]) -> Task:
-    """A task of the run keeps these settings unless this command gives them, so that one task can be scaled alone."""
+def _apply_settings(task: Task, choices: ChosenSettings, known: TaskRun | None) -> Task:
+    """Applies scale, dtype and backward. A stored task keeps those not given now, so one can be scaled alone."""
+    settings, given = choices.settings, choices.given
     chosen = {"scale": None} | settings.for_tasks
     if known and known.task.source:
         if "scale" not in given:
@@ -139,7 +139,7 @@ def _as_set(task: Task, settings: Settings, known: TaskRun | None, given: Collec
     return task.as_set(chosen)
 
 
-def _is_unchanged(task: Task, known: TaskRun | None) -> None:
+def _check_unchanged(task: Task, known: TaskRun | None) -> None:
     if not known or not (known.baselines or any(attempt.prompt or attempt.verdict for attempt in known.attempts)):
         return
     if changed := [name for name, value in known.task.as_requested if getattr(task, name) != value]:
@@ -149,17 +149,31 @@ def _is_unchanged(task: Task, known: TaskRun | None) -> None:
         )
 
 
-def _stays_cold(request: RunConfig) -> None:
-    """A run says whether it is cold, so that must hold for all of it."""
-    earlier, settings = request.earlier, request.settings
-    if settings.cold and (request.chosen.learn_from or settings.model == RECORDED_MODEL):
+def _check_protocol(settings: Settings, tasks: Iterable[Task], has_seeds: bool, has_examples: bool) -> None:
+    """Refuses what would keep a KernelBench run's figures from standing beside published ones."""
+    if not settings.protocol:
+        return
+    refused = {"--tune": settings.tune > 1, "--seed": has_seeds, "--learn-from": has_examples}
+    if option := next((option for option, is_given in refused.items() if is_given), None):
+        raise InputError(f"The KernelBench protocol scores the model's own samples, so it takes no {option}.")
+    if settings.model == RECORDED_MODEL:
+        raise InputError("The KernelBench protocol scores a model's samples, so it takes no recorded replies.")
+    for task in tasks:
+        if why := task.why_not_for_kernelbench:
+            raise InputError(f"{task.name}: {why}")
+
+
+def _check_cold(config: RunConfig) -> None:
+    """Refuses settings under which a run that says it is cold would not be cold throughout."""
+    earlier, settings = config.earlier, config.settings
+    if settings.cold and (config.chosen.learn_from or settings.model == RECORDED_MODEL):
         raise InputError("A cold run is shown no earlier kernels, so it takes neither learn_from nor recorded replies.")
     if settings.cold and earlier and not earlier.settings.cold and _has_asked(earlier):
         raise InputError("This run's prompts may have shown seeds and winners, so it cannot be cold. Use a new --out.")
 
 
-def has_replies(request: RunConfig) -> None:
-    settings, tasks, earlier = request.settings, request.tasks, request.earlier
+def check_reply_source(config: RunConfig) -> None:
+    settings, tasks, earlier = config.settings, config.tasks, config.earlier
     if settings.model == RECORDED_MODEL:
         if settings.language != "cuda":
             raise InputError(

@@ -11,20 +11,20 @@ DEFAULTS: dict[signal.Signals, Any] = {signal.SIGINT: signal.default_int_handler
 
 
 class Terminated(SystemExit):
-    """Its status is that of a process which SIGTERM ends."""
+    """Ends the command with the exit status of a process that SIGTERM killed."""
 
 
 @dataclass(frozen=True)
 class StopRequest:
     number: int
 
-    def carry_out(self) -> NoReturn:
+    def raise_exception(self) -> NoReturn:
         raise KeyboardInterrupt if self.number == signal.SIGINT else Terminated(128 + self.number)
 
 
 @contextlib.contextmanager
-def stops_posted_to(post: Callable[[StopRequest], None]) -> Iterator[None]:
-    """A program's own handlers are left alone. A second signal acts at once."""
+def signals_posted_to(post: Callable[[StopRequest], None]) -> Iterator[None]:
+    """Posts the first signal, and lets a second act at once. A program's own handlers are left alone."""
     is_main = threading.current_thread() is threading.main_thread()
     ours = [number for number, handler in DEFAULTS.items() if is_main and signal.getsignal(number) == handler]
 

@@ -12,14 +12,14 @@ from kernelkiln.evaluator.service import Machine, Pool
 from kernelkiln.evaluator.service.cluster.address import check_reachable
 from kernelkiln.evaluator.service.devices import WITHOUT_GPU, choose_devices
 from kernelkiln.evaluator.service.local_pool import LocalPool
-from kernelkiln.pipeline.clock import Clock
+from kernelkiln.pipeline.budget import Clock
 from kernelkiln.pipeline.llm.batch import import_results, read_results
 from kernelkiln.pipeline.llm.request_files import write_requests
-from kernelkiln.pipeline.loop import Loop
-from kernelkiln.pipeline.progress_log import Progress, ProgressLog
-from kernelkiln.pipeline.run_config import RunConfig, has_replies, read_request
-from kernelkiln.pipeline.run_toml import changes
-from kernelkiln.pipeline.status import Watch
+from kernelkiln.pipeline.loop import RunLoop
+from kernelkiln.pipeline.progress_log import ProgressCallback, ProgressLog
+from kernelkiln.pipeline.run_config import RunConfig, check_reply_source, read_request
+from kernelkiln.pipeline.run_toml import describe_changes
+from kernelkiln.pipeline.status import StatusCallback
 from kernelkiln.prompts.render import is_named
 from kernelkiln.records import Task
 from kernelkiln.runs.run import Run
@@ -27,7 +27,7 @@ from kernelkiln.runs.storage.store import Store, holds_a_run, open_run, write_ru
 
 Paths = str | Path | Sequence[str | Path]
 OpenPool = Callable[..., contextlib.AbstractContextManager[Pool]]
-"""Takes the arguments of `LocalPool`."""
+"""Opens a pool, given the arguments of `LocalPool`."""
 
 
 def run(
@@ -51,7 +51,7 @@ def run(
     dtype: str | None = None,
     scale: float | None = None,
     backward: bool | None = None,
-    progress: Progress = lambda _: None,
+    progress: ProgressCallback = lambda _: None,
     **settings: Any,
 ) -> Run:
     """Does all that this machine can for the run in the folder `out`, and returns it as it then stands.
@@ -86,20 +86,20 @@ def advance(
     seeds: Paths = (),
     replies: Paths = (),
     max_minutes: float | None = None,
-    progress: Progress = lambda _: None,
+    progress: ProgressCallback = lambda _: None,
     open_pool: OpenPool | None = None,
-    watch: Watch | None = None,
+    watch: StatusCallback | None = None,
 ) -> None:
-    """As `run`, without reading the whole run back."""
-    began, news = time.monotonic(), ProgressLog(progress)
+    """Works as `run` does, without reading the whole run back at the end."""
+    began, log = time.monotonic(), ProgressLog(progress)
     if max_minutes is not None and not max_minutes > 0:
         raise InputError("--max-minutes must be above 0.")
     files = [Path(path) for path in _listed(replies)]
     if files and not holds_a_run(folder):
         raise InputError(f"There is no run at {folder} to import replies into.")
-    request = read_request(_listed(tasks), _listed(seeds), {**options, **({"batch": True} if files else {})}, folder)
-    has_replies(request)
-    chosen = request.chosen
+    config = read_request(_listed(tasks), _listed(seeds), {**options, **({"batch": True} if files else {})}, folder)
+    check_reply_source(config)
+    chosen = config.chosen
     results = [(path, read_results(path, chosen.routes.secrets)) for path in files]
     devices = choose_devices(chosen.devices) if chosen.judges and not chosen.ray else WITHOUT_GPU
     open_pool = open_pool or (_cluster_at(chosen.ray) if chosen.judges and chosen.ray else LocalPool)
@@ -107,25 +107,26 @@ def advance(
     with write_run(folder) as store:
         too_long: set[int] = set()
         with store.transaction():
-            _store_request(store, request, news)
-            _price_earlier_replies(store, request)
+            _store_config(store, config, log)
+            _price_earlier_replies(store, config)
             for path, found in results:
                 too_long |= (imported := import_results(store, found, path, chosen.routes.secrets)).too_long
-                news.add(*imported.notes)
-        request, results = dataclasses.replace(request, earlier=None), []  # both can be large
-        news.publish()
-        clock = Clock(began, max_minutes, request.settings.budget.hours, store.seconds)
+                log.add(*imported.notes)
+        config, results = dataclasses.replace(config, earlier=None), []  # both can be large
+        log.publish()
+        clock = Clock(began, max_minutes, config.settings.budget.hours, store.seconds)
         try:
             clock.check()
-            with open_pool(devices, request.target, clock.deadline, store.environment) as pool:
-                _meet(store, machine := pool.machine, chosen.judges, news)
-                Loop(store, pool, machine, chosen, clock, news, watch).work(request.tasks, too_long)
+            with open_pool(devices, config.target, clock.deadline, store.environment) as pool:
+                _adopt_environment(store, machine := pool.machine, chosen.judges, log)
+                RunLoop(store, pool, machine, chosen, clock, log, watch).work(config.tasks, too_long)
         except OutOfTime:
             with store.transaction():
-                clock.keep(store)
-                for name in request.tasks:
-                    store.set_stopped(name, clock.why_stopped)
-            progress(clock.last_words)
+                clock.save(store)
+                stop = clock.why_stopped
+                for name in config.tasks:
+                    store.set_stopped(name, stop.text if stop else None, out_of_budget=bool(stop))
+            progress(clock.stop_message)
         except BaseException:
             with contextlib.suppress(KilnError):  # the first failure says more
                 write_requests(store, chosen.routes)
@@ -144,10 +145,11 @@ def _listed(paths: Paths) -> Sequence[str | Path]:
     return [paths] if isinstance(paths, str | Path) else paths
 
 
-def _meet(store: Store, machine: Machine, judges: bool, news: ProgressLog) -> None:
+def _adopt_environment(store: Store, machine: Machine, judges: bool, log: ProgressLog) -> None:
+    """Makes this machine's environment the run's, and tells the user what differs from the last one."""
     here, before = machine.environment, store.environment
     unjudged = f"No GPU is used, and replies are not judged. Prompts describe the {machine.gpu.name}."
-    news.add(*machine.notes if judges else [unjudged + " --gpu names another." * (not before)])
+    log.add(*machine.notes if judges else [unjudged if before else f"{unjudged} --gpu names another."])
     if here and here != before:
         store.set_environment(here)
         if before:
@@ -156,51 +158,51 @@ def _meet(store: Store, machine: Machine, judges: bool, news: ProgressLog) -> No
                 for name, was in before
                 if was != (now := getattr(here, name))
             )
-            news.add(
+            log.add(
                 f"Changed since the run was measured: {', '.join(differences)}. "
                 "Its kernels are judged afresh, and the earlier times are kept apart."
             )
-    news.publish()
+    log.publish()
 
 
-def _price_earlier_replies(store: Store, request: RunConfig) -> None:
-    if not (earlier := request.earlier):
+def _price_earlier_replies(store: Store, config: RunConfig) -> None:
+    if not (earlier := config.earlier):
         return
-    prices = {model.name: model.prices for model in request.settings.roster}
-    for outline in earlier.attempts:
-        own = prices.get(outline.model or (outline.reply.model if outline.reply else None))
-        cost = own.of_reply(outline.reply) if own and outline.reply and outline.reply.cost is None else None
-        if cost is not None and (reply := store.attempt(outline.id).reply):
-            store.update_attempt(outline.id, reply=reply.model_copy(update={"cost": cost}))
+    prices = {model.name: model.prices for model in config.settings.roster}
+    for attempt in earlier.attempts:
+        own = prices.get(attempt.model or (attempt.reply.model if attempt.reply else None))
+        cost = own.of_reply(attempt.reply) if own and attempt.reply and attempt.reply.cost is None else None
+        if cost is not None and (reply := store.attempt(attempt.id).reply):
+            store.update_attempt(attempt.id, reply=reply.model_copy(update={"cost": cost}))
 
 
-def _store_request(store: Store, request: RunConfig, news: ProgressLog) -> None:
-    if request.earlier and (changed := changes(request.earlier.settings, request.settings)):
-        news.add(f"Settings changed: {', '.join(changed)}.")
-    store.set_settings(request.settings)
-    for example in request.examples:
+def _store_config(store: Store, config: RunConfig, log: ProgressLog) -> None:
+    if config.earlier and (changed := describe_changes(config.earlier.settings, config.settings)):
+        log.add(f"Settings changed: {', '.join(changed)}.")
+    store.set_settings(config.settings)
+    for example in config.examples:
         store.add_example(example)
     stored = set(store.task_names)
-    for name, why in request.unreadable.items():
-        news.add(f"{name}: bad_task: {why}")
-        # What a run has done for a task stays, whatever has become of its file.
-        part = store.read_task(name) if name in stored else None
-        if part is None or part.error:
-            store.put_task(part.task if part else Task(name=name, source=""), error=why)
-    for name, task in request.tasks.items():
-        part = store.read_task(name) if name in stored else None
+    for name, why in config.unreadable.items():
+        log.add(f"{name}: bad_task: {why}")
+        # A task's stored work stays, even if its file can no longer be read.
+        stored_task = store.read_task(name) if name in stored else None
+        if stored_task is None or stored_task.error:
+            store.put_task(stored_task.task if stored_task else Task(name=name, source=""), error=why)
+    for name, task in config.tasks.items():
+        stored_task = store.read_task(name) if name in stored else None
         # A task that failed gets another try, since what it lacked may have been installed since.
-        if part is None or part.task.as_requested != task or part.error:
+        if stored_task is None or stored_task.task.as_requested != task or stored_task.error:
             store.put_task(task)
         store.set_stopped(name, None)
-        earlier = part.attempts if part else ()
+        earlier = stored_task.attempts if stored_task else ()
         known = {attempt.kernel.digest for attempt in earlier if attempt.origin == "seed" and attempt.kernel}
-        for seed in request.seeds[name]:
+        for seed in config.seeds[name]:
             if seed.kernel.digest not in known:
                 known.add(seed.kernel.digest)
                 store.add_attempt(name, "seed", idea=seed.name, kernel=seed.kernel)
-    for name, problem in request.problems.items():
+    for name, problem in config.problems.items():
         store.set_problem(name, problem)
-    for pattern in request.settings.hints:
+    for pattern in config.settings.hints:
         if not any(is_named(name, pattern) for name in store.task_names):
-            news.add(f"The hint for {pattern} matches no task.")
+            log.add(f"The hint for {pattern} matches no task.")

@@ -1,12 +1,11 @@
-"""Where each task stands while a command works: its best, its spend, what it waits for, and about how long is left."""
+"""Reports each task's state while a command works: its best speedup, its cost, what it waits for, and the time left."""
 
 import math
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kernelkiln.pipeline.budget import BudgetTracker, Charge
-from kernelkiln.pipeline.clock import Clock
+from kernelkiln.pipeline.budget import BudgetTracker, Charge, Clock
 from kernelkiln.pipeline.llm.request_threads import RequestThreads
 from kernelkiln.pipeline.scheduling.job_dispatcher import JobDispatcher
 from kernelkiln.pipeline.scheduling.job_planner import JobPlanner
@@ -17,7 +16,7 @@ from kernelkiln.runs import ranking
 
 # A report walks every attempt, so a busy run does not make one at each event.
 REPORT_SECONDS = 0.5
-STEP_WORDS = {
+STEP_NAMES = {
     "prepare": "its preparation",
     "evaluate": "a verdict",
     "tune": "tuning",
@@ -31,7 +30,7 @@ STEP_WORDS = {
 class TaskStatus(NamedTuple):
     name: str
     replies: int
-    """Those that have come, and are judged as far as this machine can."""
+    """How many replies have arrived and been judged as far as this machine can."""
     wanted: int
     speedup: float | None
     share_of_limit: float | None
@@ -39,10 +38,10 @@ class TaskStatus(NamedTuple):
     spent: Charge
     waits_for: str
     is_active: bool
-    """This command has work for it."""
+    """Whether this command still has work for the task."""
     seconds_left: float | None
     streamed_tokens: int = 0
-    """About how much has come of the replies that are still arriving."""
+    """About how many tokens have come of the replies that are still arriving."""
 
 
 class RunStatus(NamedTuple):
@@ -55,26 +54,26 @@ class RunStatus(NamedTuple):
     is_last: bool
 
 
-Watch = Callable[[RunStatus], None]
+StatusCallback = Callable[[RunStatus], None]
 
 
 class StatusTracker:
-    """Time left is the replies still wanted at this command's pace so far, or less if a limit comes first."""
+    """Builds a `RunStatus` for `watch`. The time left assumes this command's pace so far, up to any limit."""
 
     def __init__(
         self,
-        watch: Watch | None,
+        watch: StatusCallback | None,
         settings: Settings,
-        agenda: JobPlanner,
+        planner: JobPlanner,
         dispatcher: JobDispatcher,
-        asker: RequestScheduler,
-        courier: RequestThreads,
-        purse: BudgetTracker,
+        scheduler: RequestScheduler,
+        threads: RequestThreads,
+        budget: BudgetTracker,
         clock: Clock,
     ) -> None:
-        self._watch, self._settings, self._agenda, self._courier = watch, settings, agenda, courier
-        self._dispatcher, self._asker, self._purse, self._clock = dispatcher, asker, purse, clock
-        self._began, self._reported, self._spent_before = time.monotonic(), -math.inf, purse.spent
+        self._watch, self._settings, self._planner, self._threads = watch, settings, planner, threads
+        self._dispatcher, self._scheduler, self._budget, self._clock = dispatcher, scheduler, budget, clock
+        self._began, self._reported, self._spent_before = time.monotonic(), -math.inf, budget.spent
         self._replies_before: dict[Tree, int] = {}
         self._prepared_at: dict[Tree, float] = {}
 
@@ -85,26 +84,25 @@ class StatusTracker:
         if not self._watch or not (is_last or time.monotonic() - self._reported >= REPORT_SECONDS):
             return
         now = self._reported = time.monotonic()
-        limit = self._seconds_to_a_limit(now)
+        limit = self._seconds_to_limit(now)
         tasks = [self._status(tree, now, limit, is_last) for tree in self._replies_before]
         done = sum(task.replies for task in tasks) - sum(self._replies_before.values())
         left = sum(task.wanted - task.replies for task in tasks if task.is_active)
         searched = now - min(self._prepared_at.values(), default=now)
         paces = [seconds_left(left, done, searched, limit), *(task.seconds_left for task in tasks)]
         recorded, longest = self._settings.model == RECORDED_MODEL, max(filter(None, paces), default=None)
-        self._watch(
-            RunStatus(tasks, self._purse.spent, self._purse.is_estimated, recorded, now - self._began, longest, is_last)
-        )
+        spent, is_estimated = self._budget.spent, self._budget.is_estimated
+        self._watch(RunStatus(tasks, spent, is_estimated, recorded, now - self._began, longest, is_last))
 
     def _status(self, tree: Tree, now: float, limit: float, is_last: bool) -> TaskStatus:
         nodes = list(tree.nodes.values())
         best = ranking.confirmed_leader(nodes) or next(iter(ranking.rank(nodes)), None)
-        if not self._agenda.needs_preparing(tree):
+        if not self._planner.needs_preparing(tree):
             self._prepared_at.setdefault(tree, now)
-        busy = None if is_last else self._busy_with(tree)
+        busy = None if is_last else self._active_waits_for(tree)
         replies, wanted = self._replies(tree), max(tree.asked, self._settings.attempts)
         done, searched = replies - self._replies_before[tree], now - self._prepared_at.get(tree, now)
-        is_asking = busy and not self._asker.why_stopped(tree) and not self._settings.batch
+        is_asking = busy and not self._scheduler.why_stopped(tree) and not self._settings.batch
         return TaskStatus(
             name=tree.name,
             replies=replies,
@@ -112,33 +110,34 @@ class StatusTracker:
             speedup=best.speedup if best else None,
             share_of_limit=best.share_of_limit if best else None,
             is_confirmed=bool(best and best.confirmed_in),
-            spent=self._purse.spent_on[tree.name],
-            waits_for=busy or self._left_with(tree),
+            spent=self._budget.spent_on[tree.name],
+            waits_for=busy or self._idle_waits_for(tree),
             is_active=bool(busy),
             seconds_left=seconds_left(wanted - replies, done, searched, limit) if is_asking else None,
-            streamed_tokens=self._courier.streamed_tokens(tree.name),
+            streamed_tokens=self._threads.streamed_tokens(tree.name),
         )
 
     def _replies(self, tree: Tree) -> int:
         unfinished = ("needs_reply", "needs_build")
         return sum(node.origin == "model" and node.status not in unfinished for node in tree.nodes.values())
 
-    def _busy_with(self, tree: Tree) -> str | None:
+    def _active_waits_for(self, tree: Tree) -> str | None:
+        """Names what the task waits for within this command, or returns None if this command is done with it."""
         if not tree.is_usable or tree in self._dispatcher.given_up:
             return None
-        if self._dispatcher.is_resting(tree):
+        if self._dispatcher.awaits_retry(tree):
             return "the GPU, to try again"
         kinds = {step.kind for step in self._dispatcher.running(tree)}
-        awaited = [words for kind, words in STEP_WORDS.items() if kind in kinds]
+        awaited = [text for kind, text in STEP_NAMES.items() if kind in kinds]
         if not self._settings.batch and any(node.status == "needs_reply" for node in tree.nodes.values()):
             awaited.insert(0, "the model")
         if awaited:
             return " and ".join(awaited)
-        is_held = self._asker.why_stopped(tree) or self._clock.why_stopped
-        has_more = next(self._agenda.steps(tree), None) or (self._asker.wants_more(tree) and not is_held)
+        is_held = self._scheduler.why_stopped(tree) or self._clock.why_stopped
+        has_more = next(self._planner.steps(tree), None) or (self._scheduler.wants_more(tree) and not is_held)
         return "its turn" if has_more else None
 
-    def _left_with(self, tree: Tree) -> str:
+    def _idle_waits_for(self, tree: Tree) -> str:
         statuses = {node.status for node in tree.nodes.values()}
         if tree.error and not (tree.is_usable and "needs_reply" in statuses):
             return "nothing: it cannot be used"
@@ -150,19 +149,20 @@ class StatusTracker:
             return "a machine with a GPU"
         if ranking.awaits_confirming(list(tree.nodes.values())):
             return "the next command"
-        return f"nothing: {self._asker.why_stopped(tree) or self._clock.why_stopped or 'done'}"
+        stop = self._scheduler.why_stopped(tree) or self._clock.why_stopped
+        return f"nothing: {stop.text if stop else 'done'}"
 
-    def _seconds_to_a_limit(self, now: float) -> float:
+    def _seconds_to_limit(self, now: float) -> float:
         budget = self._settings.budget
         limits = (budget.attempts, budget.tokens, budget.money)
         ends = [
             (limit - spent) / (spent - before) * (now - self._began)
-            for limit, spent, before in zip(limits, self._purse.spent, self._spent_before, strict=True)
+            for limit, spent, before in zip(limits, self._budget.spent, self._spent_before, strict=True)
             if limit is not None and spent > before
         ]
         return max(0, min([self._clock.deadline - now, *ends]))
 
 
 def seconds_left(left: int, done: int, seconds: float, limit: float) -> float | None:
-    """None while there is no pace to go by, or no reply left."""
+    """Estimates the time left, or returns None if there is no pace to go by yet or no reply left."""
     return min(limit, left * seconds / done) if left > 0 and done > 0 and seconds > 0 else None

@@ -1,4 +1,4 @@
-"""The types that every part shares. They are stored in runs as JSON, so a new field needs a default."""
+"""Defines the types that every part shares. Runs store them as JSON, so a new field needs a default."""
 
 from kernelkiln.records.attempts import Attempt, BrokenTry, Example, Intent, Prompt, Reply
 from kernelkiln.records.base import Positive, Record

@@ -1,4 +1,4 @@
-"""A run's attempts."""
+"""Defines an attempt (one kernel tried for one task), and the prompt and reply that it came from."""
 
 from typing import Annotated, Literal
 
@@ -12,7 +12,7 @@ Intent = Literal["propose", "repair", "speed_up", "merge"]
 
 
 class BrokenTry(Record):
-    """What a request used before its reply broke off. Counts that the server did not give are estimated."""
+    """The usage of a request whose reply broke off. Counts that the server did not give are estimated."""
 
     prompt_tokens: int
     completion_tokens: int
@@ -23,11 +23,11 @@ class Prompt(Record):
     system: Annotated[str, Shared]
     user: str
     revision: int = 0
-    """How often its request was changed: made shorter, or given to another model."""
+    """How often the request was changed: made shorter, or given to another model."""
     language: Language = "cuda"
-    """The one that it asks for."""
+    """The language that the prompt asks for."""
     broken_tries: tuple[BrokenTry, ...] = ()
-    """They are kept with the request, so that budgets count them even if no reply ever comes."""
+    """Broken tries are kept with the request, so that budgets count them even if no reply ever comes."""
 
 
 class Reply(Record):
@@ -39,16 +39,16 @@ class Reply(Record):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None
-    """Among the prompt's."""
+    """The part of `prompt_tokens` that the server read from its cache."""
     cache_write_tokens: int | None = None
-    """Among the prompt's: those that the server wrote to its cache."""
+    """The part of `prompt_tokens` that the server wrote to its cache."""
     reasoning_tokens: int | None = None
-    """Among the completion's."""
+    """The part of `completion_tokens` that went into reasoning."""
     cost: float | None = None
-    """At the first prices that the run had for its model."""
+    """The cost at the first prices that the run had for this model."""
     temperature: float | None = None
     broken_tries: tuple[BrokenTry, ...] = ()
-    """Those of its request. Its own counts and cost leave them out."""
+    """The request's earlier tries that broke off. The counts and the cost above leave them out."""
 
     @property
     def label(self) -> str:
@@ -63,15 +63,17 @@ class Reply(Record):
 
 
 class Attempt(Record):
+    """One kernel tried for one task: a seed, a model's reply or a tuned copy, with the verdict that counts for it."""
+
     id: int
     task: str
     origin: Literal["seed", "model", "tuned"]
     parent: int | None = None
     other_parent: int | None = None
-    """The second of a merge."""
+    """The second parent of a merge."""
     intent: Intent | None = None
     model: str | None = None
-    """The one that was asked."""
+    """The model that was asked. `reply.model` is the one that answered."""
     idea: str = ""
     """A seed's name, or the reply's own line on what it tries."""
     prompt: Prompt | None = None
@@ -94,7 +96,7 @@ class Attempt(Record):
 
     @property
     def language(self) -> Language:
-        """Its kernel's, or else the one that was asked for."""
+        """The kernel's language, or else the one that the prompt asked for."""
         return self.kernel.language if self.kernel else self.prompt.language if self.prompt else "cuda"
 
     @property
@@ -119,7 +121,7 @@ class Attempt(Record):
 
     @property
     def judge(self) -> int | None:
-        """The version of the rules by which a GPU judged it."""
+        """The JUDGE_VERSION under which a GPU judged the kernel."""
         return self.verdict.environment.judge if self.verdict and self.verdict.environment else None
 
     @property
@@ -160,7 +162,7 @@ class Attempt(Record):
 
 
 class Example(Record):
-    """A task's best kernel, to show for similar tasks."""
+    """A task's best kernel, which the prompts for similar tasks show."""
 
     task: Task
     kernel: Kernel

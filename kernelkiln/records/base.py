@@ -1,3 +1,5 @@
+"""Defines the frozen base class of all records, and annotations for their fields."""
+
 import functools
 from collections.abc import Hashable
 from typing import Annotated
@@ -8,12 +10,12 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 @functools.lru_cache(maxsize=1024)
-def _first_like(value: Hashable) -> Hashable:
+def _interned(value: Hashable) -> Hashable:
     return value
 
 
-Shared = AfterValidator(_first_like)
-"""For a field that thousands of records have alike, so that they hold one copy."""
+Shared = AfterValidator(_interned)
+"""Interns a field that is equal in thousands of records, so that they hold one copy of it."""
 
 
 class Record(BaseModel):

@@ -1,4 +1,4 @@
-"""What is learnt about a kernel that passed, beside its times."""
+"""Defines what is learnt about a passing kernel beside its times: launch resources, tuning and profile."""
 
 from pydantic import Field
 
@@ -8,7 +8,7 @@ MAX_KERNEL_NAME = 120
 
 
 class LaunchFacts(Record):
-    """Of the launches of one kernel, with one grid and block, in one call."""
+    """The resources used by one call's launches of one kernel with one grid and block."""
 
     kernel: str = Field(max_length=MAX_KERNEL_NAME)
     count: int = Field(ge=1)
@@ -23,20 +23,19 @@ class LaunchFacts(Record):
 
 class Tuning(Record):
     tried: int
-    """Settings, summed over the shapes."""
+    """How many settings were timed, summed over the shapes."""
     chosen: dict[str, str] = {}
-    """For each shape where some setting beat the first values, the words for it."""
+    """The chosen setting as text, for each shape where one beat the first values."""
     failures: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        chosen = "; ".join(f"{words} at shape {shape}" for shape, words in self.chosen.items())
+        chosen = "; ".join(f"{setting} at shape {shape}" for shape, setting in self.chosen.items())
         outcome = f"and chose {chosen}" if chosen else "and none beat the first values"
         return " ".join([f"timed {self.tried} settings, {outcome}.", *(f"One failed: {why}" for why in self.failures)])
 
 
 class Profile(Record):
-    """What Nsight Compute's counters say."""
+    """What Nsight Compute's counters say about a kernel: `findings` by shape, or the `problem` that gave none."""
 
     findings: dict[str, tuple[str, ...]] = {}
-    """By shape."""
     problem: str | None = None

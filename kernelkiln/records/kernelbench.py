@@ -1,4 +1,4 @@
-"""A sample's score by KernelBench's own rules, and a task's place among its problems."""
+"""Defines a sample's score by KernelBench's own rules, and a task's place among KernelBench's problems."""
 
 import re
 from typing import NamedTuple, Self
@@ -19,19 +19,19 @@ class Problem(NamedTuple):
 
 
 class Score(Record):
-    """It takes no part in ranking, in the search or in an export."""
+    """A sample's result by KernelBench's rules. It takes no part in ranking, in the search or in an export."""
 
     compiled: bool
     correct: bool
     reason: str
     time_us: Positive | None = None
     eager_us: Positive | None = None
-    """The reference by the same timer, in a process that has run no sample."""
+    """The reference's time by the same timer, in a process that has run no sample."""
     in_other_mode: bool = False
     """The task has dropout or batch statistics, and the judge runs it in eval mode."""
 
     @model_validator(mode="after")
-    def _each_step_needs_the_last(self) -> Self:
+    def _check_consistent(self) -> Self:
         if (self.correct and not self.compiled) or (self.time_us and not self.correct):
             raise ValueError("only a sample that compiled can be correct, and only a correct one is timed")
         return self

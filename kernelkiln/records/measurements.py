@@ -1,4 +1,4 @@
-"""Machines, and the times measured on them."""
+"""Defines GPUs and environments, the times measured in them, and those times' confidence intervals."""
 
 import functools
 import math
@@ -12,22 +12,22 @@ from kernelkiln.records.base import Positive, Record, Shared
 from kernelkiln.records.findings import LaunchFacts
 from kernelkiln.records.tasks import ShapeFacts
 
-# Raised when a rule or the timing changes so that earlier verdicts cannot be ranked with new ones.
+# Raise this when a rule or the timing changes so that earlier verdicts cannot be ranked with new ones.
 JUDGE_VERSION = 3
 
-# The chance that the true median lies outside its interval, on each side.
+# The probability that the true median lies outside its interval, on each side.
 TAIL = 0.025
 # More samples do not remove what differs between two processes, such as where their memory lies.
 # An interval is at least this share of the median plus this time, each way: see benchmarks/repeatability.py.
 PROCESS_NOISE, PROCESS_NOISE_US = 0.006, 0.08
-# Wall time is one mean, on a host that does other things too.
+# Wall times within this share count as equal: each is a single mean, on a host that does other things too.
 WALL_NOISE = 0.05
 # About the shortest that a kernel takes with a cold cache, whatever its bytes: see the small shapes in docs/results.md.
 LAUNCH_US = 1.5
 
 
 def weighted_geomean(pairs: Iterable[tuple[float, float]]) -> float:
-    """Of (value, weight) pairs."""
+    """Returns the geometric mean of (value, weight) pairs."""
     values, weights = zip(*pairs, strict=True)
     return math.exp(statistics.fmean(map(math.log, values), weights))
 
@@ -37,12 +37,12 @@ class Interval(NamedTuple):
     high: float
 
     def beats(self, other: "Interval") -> bool:
-        """Intervals that overlap are a tie."""
+        """Whether this interval lies wholly below the other. Intervals that overlap are a tie."""
         return self.high < other.low
 
 
 def median_interval(samples_us: Sequence[float]) -> Interval:
-    """The 95% interval of the median, from order statistics, which assume no distribution."""
+    """Returns the 95% interval of the median, from order statistics, which assume no distribution."""
     ordered, outside = sorted(samples_us), _outside_each_end(len(samples_us))
     return Interval(ordered[outside], ordered[-1 - outside])
 
@@ -56,6 +56,7 @@ def _outside_each_end(count: int) -> int:
 
 
 def reported_interval(samples_us: Sequence[float]) -> Interval:
+    """Returns the median's interval, widened to at least the noise between processes."""
     found, median = median_interval(samples_us), statistics.median(samples_us)
     noise = min(PROCESS_NOISE * median + PROCESS_NOISE_US, median / 2)
     return Interval(min(found.low, median - noise), max(found.high, median + noise))
@@ -75,12 +76,12 @@ class Gpu(Record):
 
     @property
     def is_generic(self) -> bool:
-        """Whether only its compute capability is known, so that its count of SMs and its L2 are assumed."""
+        """Whether only the compute capability is known, so that the count of SMs and the L2 size are assumed."""
         return self.name == self.generic_name(self.capability)
 
 
 class Environment(Record):
-    """Times from environments that differ in any field are never compared."""
+    """The GPU, library versions and judge of a measurement. Times are compared only if all of these are equal."""
 
     gpu: Gpu
     torch: str
@@ -100,7 +101,7 @@ class Environment(Record):
 
 
 class Check(Record):
-    """One finding of `doctor`. What is absent limits the work here; what is broken fails it."""
+    """One finding of `doctor`. An absent component limits what this machine can do; a broken one fails `doctor`."""
 
     name: str
     state: Literal["ok", "absent", "broken"]
@@ -140,15 +141,17 @@ class ShapeBaselines(Record):
 
 
 class Baselines(Record):
+    """PyTorch's times for one task in one environment, and the measured rates that give its floors."""
+
     environment: Environment
     copy_gb_per_s: float
     tflop_per_s: dict[str, float] = {}
-    """Of a large matrix product, in each precision that the task has products in."""
+    """The rate of a large matmul, in each precision in which the task has matmuls."""
     shapes: dict[str, ShapeBaselines]
     notes: tuple[str, ...] = ()
 
     def has_soft_floor(self, facts: ShapeFacts) -> bool:
-        """Whether float32 products set it. cuBLAS does those without tensor cores, and a kernel need not."""
+        """Whether float32 matmuls set the floor. cuBLAS runs those without tensor cores, so a kernel may beat it."""
         rate = self.tflop_per_s.get("float32") if facts.precision == "float32" else None
         return rate is not None and facts.flops / rate / 1e3 > facts.bytes_moved / self.copy_gb_per_s
 
@@ -162,14 +165,14 @@ class ShapeResult(Record):
     fastest_baseline: Annotated[Timing | None, Shared] = None
     least_baseline_wall_us: float | None = None
     less_work: bool = False
-    """Twice it took well under the floor, so it does less than the reference, or has a cheaper way."""
+    """The kernel twice took well under the floor, so it skips work or has a cheaper algorithm than the reference."""
     launches: Annotated[tuple[LaunchFacts, ...], Shared] = ()
-    """Of the native form only."""
+    """Launches are recorded for the native form only."""
     diagnosis: tuple[str, ...] = ()
 
     @property
     def is_at_limit(self) -> bool:
-        """It ties with the floor plus one launch, and no baseline has shown that there is more to gain."""
+        """Whether the kernel ties with the floor plus one launch, and no baseline shows that there is more to gain."""
         return not self.less_work and self.speedup >= 1 and self.timing.interval_us.low <= self.floor_us + LAUNCH_US
 
     @property
@@ -178,9 +181,9 @@ class ShapeResult(Record):
 
     @property
     def loses_in_wall_time(self) -> bool:
-        """Though it wins in device time."""
-        rival, wall_us = self.fastest_baseline, self.least_baseline_wall_us
-        wins = rival is not None and self.timing.interval_us.beats(rival.interval_us)
+        """Whether the kernel beats the baselines in device time, yet loses to them in wall time."""
+        baseline, wall_us = self.fastest_baseline, self.least_baseline_wall_us
+        wins = baseline is not None and self.timing.interval_us.beats(baseline.interval_us)
         return wins and wall_us is not None and self.timing.wall_us > (1 + WALL_NOISE) * wall_us
 
     @property

@@ -1,4 +1,4 @@
-"""What a run remembers between commands. No key, endpoint's address or model's command is among it."""
+"""Defines the settings that a run keeps between commands. They hold no key, server address or model command."""
 
 from typing import Annotated, Literal, Self
 
@@ -20,9 +20,9 @@ DEFAULT_TIMEOUT = 60.0
 MAX_TIMEOUT = 86400
 RECORDED_MODEL = "recorded"
 DTYPE_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
-# Each is a thread, or a build and a timing.
+# Each concurrent request takes a thread, and each tuned setting a build and a timing.
 MAX_CONCURRENCY, MAX_TUNED_SETTINGS = 512, 1000
-# Either the run sets these, or it could not read the answer.
+# extra_body may not set these: the run sets them itself, or could not read the answer if they were set.
 OWN_BODY_KEYS = ("model", "messages", "stream", "n")
 # What OpenAI charges for writing to its prompt cache, as a multiple of the price of input.
 CACHE_WRITE_FACTOR = 1.25
@@ -35,17 +35,17 @@ _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Minutes = Annotated[float, Field(gt=0, le=MAX_WAIT_MINUTES)]
 
 
-class _Typed(Record):
+class _SettingsRecord(Record):
     @field_validator("*", mode="wrap")
     @classmethod
-    def _true_is_no_number(cls, given: object, convert: ValidatorFunctionWrapHandler) -> object:
+    def _refuse_bool_as_number(cls, given: object, convert: ValidatorFunctionWrapHandler) -> object:
         if isinstance(value := convert(given), int | float) and isinstance(given, bool) and value is not given:
             raise ValueError("it needs a number")
         return value
 
 
-class Prices(_Typed):
-    """For a million tokens, in the user's currency."""
+class Prices(_SettingsRecord):
+    """A model's prices for a million tokens, in the user's currency."""
 
     input: _Amount
     output: _Amount
@@ -53,7 +53,7 @@ class Prices(_Typed):
     cache_write: _Amount | None = None
 
     def of(self, prompt_tokens: int, completion_tokens: int, cached_tokens: int = 0, written_tokens: int = 0) -> float:
-        """The tokens that were read from the server's cache, and those written to it, are among the prompt's."""
+        """Returns a request's cost. Tokens read from or written to the server's cache are among `prompt_tokens`."""
         cached = min(cached_tokens, prompt_tokens)
         written = min(written_tokens, prompt_tokens - cached)
         prompt = (
@@ -70,8 +70,8 @@ class Prices(_Typed):
         return self.of(reply.prompt_tokens, reply.completion_tokens, cached, written)
 
 
-class Budget(_Typed):
-    """For the whole run, over all the commands that work on it."""
+class Budget(_SettingsRecord):
+    """Limits on the whole run, summed over all the commands that work on it."""
 
     attempts: int | None = Field(default=None, ge=0)
     tokens: int | None = Field(default=None, ge=0)
@@ -79,8 +79,8 @@ class Budget(_Typed):
     hours: Positive | None = None
 
 
-class ModelOptions(_Typed):
-    """At the top of a run.toml, these hold for each model that does not give its own."""
+class ModelOptions(_SettingsRecord):
+    """Options for requests to a model. At the top of a run.toml they hold for each model that gives none itself."""
 
     temperature: _Amount | None = None
     max_tokens: int | None = Field(default=None, ge=1)
@@ -98,12 +98,12 @@ class ModelOptions(_Typed):
 
     @field_validator("api", mode="before")
     @classmethod
-    def _in_any_case(cls, name: object) -> object:
+    def _normalize_api(cls, name: object) -> object:
         return name.strip().lower() if isinstance(name, str) else name
 
     @field_validator("extra_body")
     @classmethod
-    def _leaves_the_request_alone(cls, body: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    def _check_extra_body(cls, body: dict[str, JsonValue]) -> dict[str, JsonValue]:
         if taken := [key for key in OWN_BODY_KEYS if key in body]:
             raise ValueError(f"it cannot set {taken[0]}")
         return body
@@ -111,32 +111,34 @@ class ModelOptions(_Typed):
 
 class Model(ModelOptions):
     name: str | None
-    """None only for batch files."""
+    """The name may be None only where requests go into batch files."""
     share: Positive = 1
     intents: tuple[Intent, ...] = ()
-    """Empty for all."""
+    """The kinds of request that go to this model. Empty means all kinds."""
     key_variable: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
-    """A stored run's is never read from the environment. It shows that the run.toml is needed again."""
+    """A variable named by a stored run is never read. It only shows that the run.toml is needed again."""
     has_own_address: bool = False
-    """Or its own command. Until that is given again its requests wait, and do not go to the run's endpoint."""
+    """The model has its own server or command. Its requests wait until that is given again, and go nowhere else."""
 
     @model_serializer(mode="wrap")
-    def _only_its_own(self, serialize: SerializerFunctionWrapHandler) -> dict[str, object]:
-        """So that what it leaves to the run's options is still left to them when the run is resumed."""
+    def _dump_set_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, object]:
+        """Omits unset options, so that they still follow the run's options when the run is resumed."""
         return {key: value for key, value in serialize(self).items() if key in self.model_fields_set}
 
 
 class Destination(Record):
-    """Where a run has sent the requests of models without an address of their own. It can only forbid a server."""
+    """Where a run has sent the requests of models without their own address. It can forbid a server, not pick one."""
 
     kind: Literal["server", "command", "none", "unknown"]
-    """none: every model had its own. unknown: the run is from before this was kept."""
+    """With "none", every model had its own address. With "unknown", the run is older than this record."""
     salt: str = ""
     digest: str = ""
-    """Of a server's address."""
+    """The salted hash of the server's address."""
 
 
 class Settings(ModelOptions):
+    """A run's settings. Each field but `from_file` and `destination` is a key of run.toml."""
+
     model: str | None = None
     models: tuple[Model, ...] = ()
     batch: bool = False
@@ -151,11 +153,11 @@ class Settings(ModelOptions):
     profile: bool = True
     cold: bool = False
     hints: dict[str, str] = {}
-    """By a pattern of task names."""
+    """Extra text for prompts, by a pattern of task names."""
     templates: dict[str, str] = {}
-    """The user's own, by file name."""
+    """The user's own prompt templates, by file name."""
     gpu: str | None = Field(default=None, coerce_numbers_to_str=True)
-    """A name, or a compute capability such as 8.6."""
+    """The GPU to build for when there is none: a name, or a compute capability such as 8.6."""
     timeout: float = Field(default=DEFAULT_TIMEOUT, gt=0, le=MAX_TIMEOUT)
     dtype: DType | None = None
     scale: Scale | None = None
@@ -163,22 +165,20 @@ class Settings(ModelOptions):
     from_file: tuple[str, ...] = ()
     """The keys whose values a run.toml gave. One that is taken out of the file goes back to its default."""
     destination: Destination | None = None
-    """None until the run has had a model to send requests to."""
+    """This is None until the run has had a model to send requests to."""
 
     @field_validator("dtype", mode="before")
     @classmethod
-    def _by_any_name(cls, name: object) -> object:
-        return (
-            DTYPE_NAMES.get(name.removeprefix("torch."), name.removeprefix("torch.")) if isinstance(name, str) else name
-        )
+    def _normalize_dtype(cls, name: object) -> object:
+        return DTYPE_NAMES.get(short := name.removeprefix("torch."), short) if isinstance(name, str) else name
 
     @field_validator("policy", "language", "protocol", mode="before")
     @classmethod
-    def _by_any_spelling(cls, name: object) -> object:
+    def _normalize_choice(cls, name: object) -> object:
         return name.lower().replace("-", "_") if isinstance(name, str) else name
 
     @model_validator(mode="after")
-    def _models_can_be_told_apart(self) -> Self:
+    def _check_model_names(self) -> Self:
         names = [model.name for model in self.models]
         if self.model and names:
             raise ValueError("give either model or [[models]], not both")
@@ -190,13 +190,13 @@ class Settings(ModelOptions):
 
     @property
     def for_tasks(self) -> dict[str, object]:
-        """Those that replace a task's own."""
+        """The settings that replace a task's own."""
         chosen = {"dtype": self.dtype, "scale": None if self.scale == 1 else self.scale, "backward": self.backward}
         return {name: value for name, value in chosen.items() if value is not None}
 
     @property
     def roster(self) -> list[Model]:
-        """Each model with the run's options filled in. There is at least one."""
+        """The run's models, each with the run's options filled in. There is at least one."""
         shared = {option: getattr(self, option) for option in ModelOptions.model_fields}
         return [
             model.model_copy(update={key: value for key, value in shared.items() if key not in model.model_fields_set})

@@ -1,8 +1,7 @@
-"""What the judge says of one kernel."""
+"""Defines the verdict: what the judge found for one kernel."""
 
-import re
 from collections.abc import Iterable
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import model_validator
 
@@ -14,7 +13,7 @@ Refused = Literal["compile_error", "incorrect", "rejected", "crashed", "timeout"
 Status = Literal["passed", "needs_gpu", Refused]
 SanitizerTool = Literal["memcheck", "racecheck", "initcheck", "synccheck"]
 FaultCode = Literal["out_of_memory", "disk_full", "killed", "no_tile_compiler", "no_tile_driver", SanitizerTool]
-"""The cause of a refusal, where the code acts on it. Nothing is decided from the words of a reason."""
+"""The cause of a refusal, for the causes that code acts on. Nothing is decided from the text of a reason."""
 
 Weights = Literal["by_name", "by_value", "packed", "same_seed"]
 """How the task's weights reached the kernel's module, from the plainest way to the least tested."""
@@ -25,7 +24,7 @@ VECTOR_BYTES, ALLOCATOR_BYTES = 16, 512
 BARELY_ALIGNED = f"inputs aligned to only {VECTOR_BYTES} bytes"
 OTHER_STREAM = "a stream other than the default one"
 
-# A refusal for a finding starts so, in runs of every format.
+# How the reason starts when a sanitizer's finding refuses a kernel.
 SANITIZER_FINDING = "compute-sanitizer's {} found a fault"
 OLDER_JUDGE = "older judge"
 
@@ -36,21 +35,29 @@ class Probe(Record):
     name: str
     outcome: Literal["right", "declined", "wrong", "crashed", "not_tried"]
     detail: str = ""
+    layout: str | None = None
+    """The input layout that was tried, as evaluator/correctness/layouts.py names it."""
+    shape: str | None = None
+    """The name of the undeclared shape that was tried."""
 
 
 class Sanitized(Record):
-    """compute-sanitizer found nothing. It is incomplete if some tool got through no shape."""
+    """Records that compute-sanitizer found no fault. The state is "incomplete" if some tool finished no shape."""
 
     state: Literal["passed", "incomplete", "unavailable"]
     detail: str
 
 
 class Verdict(Record):
+    """The outcome of judging one kernel: a pass with its times, a refusal with its reason, or "needs_gpu"."""
+
     status: Status
     reason: str
     code: FaultCode | None = None
+    inherited_from: int | None = None
+    """The attempt in which the fault was found, if this attempt is refused for sharing its code."""
     environment: Annotated[Environment | None, Shared] = None
-    """None where no GPU took part."""
+    """The environment is None where no GPU took part."""
     results: tuple[ShapeResult, ...] = ()
     largest_error: float | None = None
     notes: tuple[str, ...] = ()
@@ -59,31 +66,31 @@ class Verdict(Record):
     renamed: Annotated[tuple[tuple[str, str], ...], Shared] = ()
     """Each weight that the kernel's module holds under another name, with that name."""
     lacks: Literal["forward", "backward"] | None = None
-    """The pass of the task that it leaves to PyTorch."""
+    """The pass of the task that the kernel leaves to PyTorch."""
     probes: Annotated[tuple[Probe, ...], Shared] = ()
     not_capturable: str | None = None
-    """Why it could not be captured in a CUDA graph, and so was not replayed."""
+    """Why the kernel could not be captured in a CUDA graph, and so was not replayed."""
     rechecked_by: int | None = None
-    """The version of a later judge whose checks it has also passed. Its times are still the earlier one's."""
+    """The version of a later judge whose checks the kernel has also passed. The times are still the earlier judge's."""
     shared_gpu: bool = False
     confirmed_in: int | None = None
     """The number of the interleaved measurement that these times come from."""
     sanitizer: Sanitized | None = None
     scale: float | None = None
-    """The task's, if it was shrunk."""
+    """The factor by which the task was shrunk, if it was."""
     emulated: bool = False
     """The kernel ran on the CPU. Whatever that showed, a GPU judges it again."""
     advice: tuple[str, ...] = ()
     """What emulation found that may be a fault, and may not."""
     built_for: tuple[int, int] | None = None
-    """Where no GPU took part, the compute capability that it was built for."""
+    """Where no GPU took part, the compute capability that the kernel was built for."""
     built_with: str | None = None
     """For a build that failed on a GPU's machine, the version of NVRTC."""
     tuning: Tuning | None = None
     profile: Profile | None = None
 
     @model_validator(mode="after")
-    def _only_a_pass_has_times(self) -> Self:
+    def _check_times(self) -> Self:
         if (self.status == "passed") != bool(self.results and self.environment):
             raise ValueError("a verdict holds times if, and only if, it passed on a GPU")
         return self
@@ -94,9 +101,8 @@ class Verdict(Record):
 
     @property
     def sanitizer_tool(self) -> str | None:
-        """The tool of compute-sanitizer whose finding refused it."""
-        found = re.match(SANITIZER_FINDING.format(r"(\w+)"), self.reason) if self.status == "rejected" else None
-        return found[1] if found else None
+        """The tool of compute-sanitizer whose finding refused the kernel, directly or by inheritance."""
+        return self.code if self.status == "rejected" and self.code in get_args(SanitizerTool) else None
 
     @property
     def is_sanitized(self) -> bool:
@@ -108,22 +114,22 @@ class Verdict(Record):
 
     @property
     def is_provisional(self) -> bool:
-        """A GPU may find otherwise. A launcher can fail on pretended tensors, and work on real ones."""
+        """Whether a GPU must judge the kernel again. A launcher can fail on fake CUDA tensors and work on real ones."""
         return self.environment is None and (self.emulated or self.status in ("needs_gpu", "crashed"))
 
     @property
     def time_us(self) -> float | None:
-        """Device time: the weighted geometric mean over the timed shapes."""
+        """The device time, as a weighted geometric mean over the timed shapes."""
         return self._mean(result.timing.median_us for result in self.results)
 
     @property
     def speedup(self) -> float | None:
-        """The same mean, of the speedup over each shape's fastest PyTorch baseline."""
+        """The weighted geometric mean of the speedups over each shape's fastest PyTorch baseline."""
         return self._mean(result.speedup for result in self.results)
 
     @property
     def share_of_limit(self) -> float | None:
-        """The same mean, of the floor over the time. None for a task that has no floor."""
+        """The weighted geometric mean of floor over time, or None for a task that has no floor."""
         shares = [result.share_of_limit for result in self.results]
         return self._mean(shares) if all(shares) else None
 
@@ -151,19 +157,19 @@ class Verdict(Record):
 
     @property
     def alignment_bytes(self) -> int:
-        """What its inputs may be trusted at."""
+        """The input alignment at which the kernel can be trusted."""
         failed = any(probe.name.startswith(BARELY_ALIGNED) and probe.outcome != "right" for probe in self.probes)
         return ALLOCATOR_BYTES if failed else VECTOR_BYTES
 
     @property
     def follows_the_stream(self) -> bool:
-        """The native form is not probed for it. A launch on the default stream also fails a capture."""
+        """Whether probes show that the kernel launches on the current stream. The native form is not probed for it."""
         outcomes = {probe.outcome for probe in self.probes if probe.name.startswith(OTHER_STREAM)}
-        return outcomes == {"right"} and self.not_capturable is None
+        return outcomes == {"right"} and self.not_capturable is None  # a launch on the default stream fails a capture
 
     @property
     def marks(self) -> list[str]:
-        """What a reader should know before believing the speedup."""
+        """The caveats that a reader should know before believing the speedup."""
         applies = {
             "ties PyTorch": self.against_pytorch == "same",
             "less work": any(result.less_work for result in self.results),

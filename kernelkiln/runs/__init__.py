@@ -1,1 +1,1 @@
-"""The run file, and views of it. Nothing here runs a run's code or needs torch."""
+"""Stores a run in one file, ranks its attempts and shows them. Nothing here runs a run's code or needs torch."""

@@ -1,4 +1,4 @@
-"""One attempt with all that explains it: its task, its rivals, its parents and how to judge it again."""
+"""Gathers what the views show of one attempt: its checks, its diffs and the command that judges it again."""
 
 import difflib
 import re
@@ -15,9 +15,7 @@ from kernelkiln.runs.leaderboard import TaskLeaderboard
 # Finding the shortest diff takes time that grows with the square of the lines, or worse.
 MAX_DIFF_LINES = 4000
 KERNEL_FUNCTION = re.compile(r"__global__(?>[^;{]{0,400}?\b(?!__)(\w+)\s*\()(?=[^;{]{0,2000}+\{)")
-# A refusal that came from another attempt starts by naming that one.
-SANITIZER_REASON = re.compile(r"(?:^|which was refused\. )compute-sanitizer")
-# No other stored text goes into a command.
+# A stored GPU name goes into a command only if it matches this. No other stored text goes into one.
 GPU_NAME = re.compile(r"\w[\w. ]{0,40}", re.ASCII)
 ATTRIBUTE = re.compile(r"__(?:launch_bounds|cluster_dims|maxnreg)__\s*\((?:[^()]|\([^()]{0,200}\)){0,200}\)")
 
@@ -30,6 +28,8 @@ class CheckResult(NamedTuple):
 
 @dataclass(frozen=True)
 class AttemptDetail:
+    """A whole attempt with its task, its task's leaderboard and its parents."""
+
     run: Path
     settings: Settings
     task: Task
@@ -43,7 +43,7 @@ class AttemptDetail:
 
     @property
     def kernel_names(self) -> list[str]:
-        """Those that it was seen to launch, or else those in its source."""
+        """The kernels that the attempt was seen to launch, or else those that its source defines."""
         verdict, kernel = self.attempt.verdict, self.attempt.kernel
         results = verdict.results if verdict else ()
         launched = [launch.kernel.partition("<")[0] for result in results for launch in result.launches]
@@ -52,45 +52,42 @@ class AttemptDetail:
 
     @property
     def command(self) -> str | None:
-        """Judges it again as the run did."""
+        """The command that judges the attempt again as the run did."""
         if not self.attempt.kernel:
             return None
         return shlex.join(["kernelkiln", "eval", str(self.run), str(self.attempt.id), *self.eval_options])
 
     @property
     def eval_options(self) -> list[str]:
-        """The run's settings that `eval` takes from neither the task nor the kernel."""
-        timeout = ["--timeout", f"{self.settings.timeout:g}"] * (self.settings.timeout != DEFAULT_TIMEOUT)
-        sanitized = self.attempt.sanitizer or SANITIZER_REASON.search(self.attempt.reason)
-        gpu = self.settings.gpu or ""
-        target = ["--gpu", gpu] if GPU_NAME.fullmatch(gpu) else []
-        return [*timeout, *target, *["--sanitize"] * bool(sanitized)]
+        """The options for those settings of the run that `eval` takes from neither the task nor the kernel."""
+        timeout, gpu, verdict = self.settings.timeout, self.settings.gpu or "", self.attempt.verdict
+        options = [] if timeout == DEFAULT_TIMEOUT else ["--timeout", f"{timeout:g}"]
+        options += ["--gpu", gpu] if GPU_NAME.fullmatch(gpu) else []
+        return [*options, "--sanitize"] if verdict and (verdict.sanitizer or verdict.sanitizer_tool) else options
 
     @property
     def tuned(self) -> AttemptSummary | None:
         """The attempt that holds the values which tuning chose for this one."""
-        children = (entry for entry in self.part.entries.values() if entry.parent == self.attempt.id)
-        return next((entry for entry in children if entry.origin == "tuned"), None)
+        children = (child for child in self.part.entries.values() if child.parent == self.attempt.id)
+        return next((child for child in children if child.origin == "tuned"), None)
 
     @cached_property
     def diffs(self) -> dict[int, str]:
-        """Unified, against each parent that has code. Empty where nothing changed."""
+        """A unified diff against each parent that has code, by the parent's id. It is empty if nothing changed."""
         return {
             parent.id: _diff(parent, self.attempt) for parent in self.parents if parent.kernel and self.attempt.kernel
         }
 
     @property
     def checks(self) -> list[CheckResult]:
-        """Only what the verdict itself records."""
+        """The checks that the verdict records. None is assumed to have been made."""
         if not (verdict := self.attempt.verdict):
             return []
-        advice = [CheckResult("doubt", "Emulation", words) for words in verdict.advice]
+        advice = [CheckResult("doubt", "Emulation", text) for text in verdict.advice]
         if verdict.refused:
-            where = " in emulation on the CPU" * verdict.emulated
-            return [
-                CheckResult("failed", verdict.status.replace("_", " ").capitalize() + where, verdict.reason),
-                *advice,
-            ]
+            where = " in emulation on the CPU" if verdict.emulated else ""
+            name = verdict.status.replace("_", " ").capitalize() + where
+            return [CheckResult("failed", name, verdict.reason), *advice]
         if not verdict.results:
             return [CheckResult("not done", "Not judged on a GPU", verdict.reason), *advice]
         return [
@@ -105,7 +102,8 @@ class AttemptDetail:
 def _probes(verdict: Verdict) -> list[CheckResult]:
     def named(outcome: str) -> str:
         found = (probe for probe in verdict.probes if probe.outcome == outcome)
-        return "; ".join(probe.name + f" ({probe.detail})" * (outcome in ("wrong", "crashed")) for probe in found)
+        failed = outcome in ("wrong", "crashed")
+        return "; ".join(f"{probe.name} ({probe.detail})" if failed else probe.name for probe in found)
 
     findings = [
         CheckResult("passed", "Right outside the task", named("right")),
@@ -119,7 +117,9 @@ def _probes(verdict: Verdict) -> list[CheckResult]:
 
 def _confirmation(verdict: Verdict) -> CheckResult:
     if verdict.confirmed_in:
-        return CheckResult("passed", "Confirmed", "Timed again in a new process, turn about with the fastest baseline.")
+        return CheckResult(
+            "passed", "Confirmed", "Timed again in a new process, interleaved with the fastest baseline."
+        )
     return CheckResult("not done", "Unconfirmed", "Timed once. Only a task's leaders are timed again.")
 
 

@@ -1,6 +1,10 @@
-"""An attempt as a line of a leaderboard. The run file keeps these, so a view need not read prompts and samples."""
+"""Summarizes an attempt without its prompt, code and timing samples, for the ranking, the search and the views."""
 
-from typing import Self
+import dataclasses
+from typing import Any, Self, TypeVar
+
+from pydantic import ConfigDict, TypeAdapter
+from pydantic.dataclasses import dataclass
 
 from kernelkiln.records import (
     JUDGE_VERSION,
@@ -8,6 +12,7 @@ from kernelkiln.records import (
     Intent,
     Interval,
     Language,
+    Positive,
     Record,
     Reply,
     Sanitized,
@@ -16,17 +21,17 @@ from kernelkiln.records import (
     weighted_geomean,
 )
 
-# Raise the number when what is stored for an attempt would come out otherwise: a new field, mark or rule for
-# intervals. A new judge does that too, since it makes the last one's verdicts those of an older judge.
-ENTRY_VERSION = 1 + JUDGE_VERSION
+# The run file caches each summary. Raise this when a summary would come out otherwise: for a new field, mark or rule
+# for intervals. A new judge raises it too, since the last one's verdicts then get the mark "older judge".
+SUMMARY_VERSION = 2 + JUDGE_VERSION
 
 
 class BaselineTimes(Record):
-    """Weighted geometric means over the timed shapes, as a kernel's time is."""
+    """The baselines' times and the floor, averaged over the timed shapes as a kernel's time is."""
 
     eager_us: float | None
     compile_us: float | None
-    """The faster of plain and tuned torch.compile at each shape."""
+    """This takes the faster of plain and tuned torch.compile at each shape."""
     floor_us: float | None
 
     @classmethod
@@ -44,8 +49,12 @@ class BaselineTimes(Record):
         )
 
 
-class AttemptSummary(Record):
-    """Its fields are those of `Attempt`."""
+@dataclass(frozen=True, slots=True, config=ConfigDict(extra="forbid"))
+class AttemptSummary:
+    """What is kept in memory of every attempt of a run. It has slots and no long texts, so that any run fits.
+
+    A field is copied from the attribute of that name on `Attempt`, unless `of` works it out.
+    """
 
     id: int
     task: str
@@ -61,35 +70,65 @@ class AttemptSummary(Record):
     idea: str = ""
     reason: str = ""
     reply: Reply | None = None
-    """Without its text."""
+    """The reply's counts and cost, without its text."""
     waiting: bool = False
     failed: bool = False
     recorded: bool = False
     emulated: bool = False
-    is_advised: bool = False
-    marks: tuple[str, ...] = ()
-    time_us: float | None = None
+    time_us: Positive | None = None
     interval_us: Interval | None = None
-    speedup: float | None = None
+    speedup: Positive | None = None
     shapes_us: tuple[float, ...] = ()
-    rivals: BaselineTimes | None = None
-    largest_error: float | None = None
     judge: int | None = None
     confirmed_in: int | None = None
     sanitizer: Sanitized | None = None
     kernelbench: Score | None = None
+    asked_in: Language | None = None
+    has_kernel: bool = False
+    # The rest come from the verdict.
+    marks: tuple[str, ...] = ()
+    rivals: BaselineTimes | None = None
+    largest_error: float | None = None
+    inherited_from: int | None = None
+    built_for: tuple[int, int] | None = None
+    built_with: str | None = None
+    ties_pytorch: bool = False
+    is_at_limit: bool = False
+    is_advised: bool = False
+    is_provisional: bool = False
+    is_profiled: bool = False
+
+    def __post_init__(self) -> None:
+        if len({bool(figure) for figure in (self.time_us, self.interval_us, self.speedup, self.shapes_us)}) > 1:
+            raise ValueError("a summary holds either all of its times or none")
 
     @classmethod
     def of(cls, attempt: Attempt) -> Self:
-        verdict, reply = attempt.verdict, attempt.reply
-        own = {
-            "reply": reply and reply.model_copy(update={"text": "", "reasoning": None}),
-            "is_advised": bool(attempt.advice),
-            "marks": verdict.marks if verdict else (),
-            "rivals": BaselineTimes.of(verdict) if verdict and verdict.results else None,
-            "largest_error": verdict and verdict.largest_error,
-        }
-        return cls.model_validate({name: getattr(attempt, name) for name in cls.model_fields.keys() - own} | own)
+        fields: dict[str, Any] = {name: getattr(attempt, name) for name in _COPIED_FIELDS}
+        fields["reply"] = attempt.reply.model_copy(update={"text": "", "reasoning": None}) if attempt.reply else None
+        fields["asked_in"] = attempt.prompt.language if attempt.prompt else None
+        if verdict := attempt.verdict:
+            fields |= {
+                "marks": verdict.marks,
+                "rivals": BaselineTimes.of(verdict) if verdict.results else None,
+                "largest_error": verdict.largest_error,
+                "inherited_from": verdict.inherited_from,
+                "built_for": verdict.built_for,
+                "built_with": verdict.built_with,
+                "ties_pytorch": verdict.against_pytorch == "same",
+                "is_at_limit": bool(verdict.results) and all(result.is_at_limit for result in verdict.results),
+                "is_advised": bool(verdict.advice),
+                "is_provisional": verdict.is_provisional,
+                "is_profiled": verdict.profile is not None,
+            }
+        return cls(**fields, has_kernel=attempt.kernel is not None)
+
+    def to_json(self) -> str:
+        return SUMMARY_JSON.dump_json(self, exclude_defaults=True).decode()
+
+    @property
+    def is_repairable(self) -> bool:
+        return self.failed and self.status not in ("no_code", "bad_task")
 
     @property
     def over_eager(self) -> float | None:
@@ -104,4 +143,11 @@ class AttemptSummary(Record):
         return self.over(self.rivals.floor_us if self.rivals else None)
 
     def over(self, other_us: float | None) -> float | None:
+        """Returns the attempt's speedup over another time."""
         return other_us / self.time_us if other_us and self.time_us else None
+
+
+SUMMARY_JSON = TypeAdapter(AttemptSummary)
+# `Run` holds whole attempts. They have the attributes that ranking and lineage read, so those functions take either.
+AttemptOrSummary = TypeVar("AttemptOrSummary", Attempt, AttemptSummary)
+_COPIED_FIELDS = {field.name for field in dataclasses.fields(AttemptSummary)} & {*Attempt.model_fields, *dir(Attempt)}

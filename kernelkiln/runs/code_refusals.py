@@ -1,4 +1,4 @@
-"""Carries a refusal from one attempt to the others that hold the same faulty code."""
+"""Extends a refusal from one attempt to the others that hold the same faulty code."""
 
 import re
 from collections.abc import Iterable
@@ -7,19 +7,19 @@ from typing import NamedTuple
 from kernelkiln.records import CUDA_FILE, Attempt, Verdict
 from kernelkiln.records.fingerprint import device_fingerprint, fingerprint
 
-# What these find lies in the device code. A launcher can cause what the others find, by a wrong size or no zeroing.
+# These tools find faults of the device code. What the others find, a launcher can cause by a wrong size or no zeroing.
 DEVICE_CODE_TOOLS = ("racecheck", "synccheck")
 INHERITED = re.compile(r"[^\n]{0,80}? attempt (\d{1,18}), which was refused\. ", re.ASCII)
 
 
 class StoredRefusal(NamedTuple):
     attempt: Attempt
-    """With its kernel, and no verdict."""
+    """The refused attempt, with its kernel and without a verdict."""
     verdict: Verdict
 
 
 def inherited_refusal(attempt: Attempt, refusals: Iterable[StoredRefusal]) -> Verdict | None:
-    """`refusals` are its task's: the sanitizer's findings in any environment, and the wrong results that count."""
+    """Returns the first of its task's `refusals` that also holds for the attempt's code, if any does."""
     if not attempt.kernel or (attempt.verdict and attempt.verdict.refused):
         return None
     for other, verdict in refusals:
@@ -27,7 +27,8 @@ def inherited_refusal(attempt: Attempt, refusals: Iterable[StoredRefusal]) -> Ve
             if verdict.sanitizer_tool:  # the judge would pass it again, on any GPU
                 return verdict
         elif shared := _shared_code(attempt, other, verdict.sanitizer_tool):
-            return verdict.model_copy(update={"reason": f"{shared}, which was refused. {verdict.reason}"})
+            reason = f"{shared}, which was refused. {verdict.reason}"
+            return verdict.model_copy(update={"reason": reason, "inherited_from": other.id})
     return None
 
 
@@ -37,6 +38,7 @@ def refused_for(reason: str) -> int | None:
 
 
 def _shared_code(attempt: Attempt, other: Attempt, tool: str | None) -> str | None:
+    """Says what the attempt shares with `other`, or returns None if the fault in `other` need not apply to it."""
     assert attempt.kernel and other.kernel
     if not tool:
         return f"It is tuned from attempt {other.id}" if _tuned_from(attempt) == other.id else None
@@ -49,5 +51,5 @@ def _shared_code(attempt: Attempt, other: Attempt, tool: str | None) -> str | No
 
 
 def _tuned_from(attempt: Attempt) -> int | None:
-    """An attempt that was not tuned gives itself."""
+    """Returns the id of the attempt that has this one's code before tuning, which may be this one."""
     return attempt.parent if attempt.origin == "tuned" else attempt.same_as or attempt.id

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from kernelkiln.runs.attempt_summary import AttemptSummary
 
 MAX_CAUSE = 110
-# Those that a view lists for each status.
+# A view lists this many causes for each status.
 MAX_CAUSES = 3
-# The words that matter come this early, and the patterns below are then quick on any text.
+# A cause is stated within this many characters, and the limit keeps the patterns below quick on any text.
 SEARCHED_CHARACTERS = 1500
-PLACE = re.compile(r"At shape [^:\n]*: ")
+SHAPE_PREFIX = re.compile(r"At shape [^:\n]*: ")
 COMPILER_ERROR = re.compile(r"\berror(?: #[\w-]+)?: (.+)")
 SENTENCE_END = re.compile(r"(?<=[a-z\d)\]])\.(?:\s|$)|\n|, from index|: got ")
-PARTICULARS = re.compile(r'"[^"\n]*"|‘[^’\n]*’|\[[^\[\]\n]*\]|\b0x[\da-f]+|(?<![\w.])-?\d+(?:[.,]\d+)*(?:e[-+]?\d+)?\b')  # noqa: RUF001
+SPECIFICS = re.compile(r'"[^"\n]*"|‘[^’\n]*’|\[[^\[\]\n]*\]|\b0x[\da-f]+|(?<![\w.])-?\d+(?:[.,]\d+)*(?:e[-+]?\d+)?\b')  # noqa: RUF001
 
 
 class Cause(NamedTuple):
@@ -27,31 +27,31 @@ class Cause(NamedTuple):
 class Failures(NamedTuple):
     status: str
     causes: list[Cause]
-    """The most common first."""
+    """The most common cause comes first."""
 
     @property
     def total(self) -> int:
         return sum(len(cause.attempts) for cause in self.causes)
 
 
-def cause_of(entry: AttemptSummary) -> str:
-    """The first sentence of its reason, or the compiler's first error, without the names and numbers that vary."""
-    reason = entry.reason[:SEARCHED_CHARACTERS].strip()
-    if entry.status == "compile_error" and (error := COMPILER_ERROR.search(reason)):
+def cause_of(attempt: AttemptSummary) -> str:
+    """Returns the reason's first sentence, or the compiler's first error, without the names and numbers that vary."""
+    reason = attempt.reason[:SEARCHED_CHARACTERS].strip()
+    if attempt.status == "compile_error" and (error := COMPILER_ERROR.search(reason)):
         reason = error[1]
-    elif place := PLACE.match(reason):
+    elif place := SHAPE_PREFIX.match(reason):
         reason = reason[place.end() :]
-    words = " ".join(PARTICULARS.sub("…", SENTENCE_END.split(reason, maxsplit=1)[0]).split()).rstrip(":")
-    short = textwrap.shorten(words, MAX_CAUSE, placeholder=" …") if len(words) > MAX_CAUSE else words
-    return (short or "No reason given") + " (emulated)" * entry.emulated
+    text = " ".join(SPECIFICS.sub("…", SENTENCE_END.split(reason, maxsplit=1)[0]).split()).rstrip(":")
+    short = textwrap.shorten(text, MAX_CAUSE, placeholder=" …") if len(text) > MAX_CAUSE else text
+    return (short or "No reason given") + (" (emulated)" if attempt.emulated else "")
 
 
-def failures(entries: Iterable[AttemptSummary]) -> list[Failures]:
-    """By status, the most common first."""
+def failures(attempts: Iterable[AttemptSummary]) -> list[Failures]:
+    """Groups the failed attempts by status and then by cause, the most common first."""
     found: dict[str, dict[str, list[AttemptSummary]]] = defaultdict(lambda: defaultdict(list))
-    for entry in entries:
-        if entry.failed:
-            found[entry.status][cause_of(entry)].append(entry)
+    for attempt in attempts:
+        if attempt.failed:
+            found[attempt.status][cause_of(attempt)].append(attempt)
     groups = (
         Failures(status, sorted(map(Cause._make, causes.items()), key=lambda cause: -len(cause.attempts)))
         for status, causes in found.items()

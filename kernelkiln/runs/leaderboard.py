@@ -1,4 +1,4 @@
-"""A run as its views need it: each task's entries, and where they stand."""
+"""Ranks a run's attempt summaries, task by task, for the views."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -14,12 +14,15 @@ from kernelkiln.runs.spending import Spending, total_spending
 
 @dataclass(frozen=True)
 class TaskLeaderboard:
+    """One task's attempts, with its winner, ties and challengers."""
+
     name: str
     error: str | None
     stopped: str | None
     entries: Mapping[int, AttemptSummary]
-    """By number, in order."""
+    """The summaries by attempt id, in order."""
     problem: Problem | None = None
+    out_of_budget: bool = False
 
     @cached_property
     def winner(self) -> AttemptSummary | None:
@@ -31,54 +34,54 @@ class TaskLeaderboard:
 
     @property
     def leader(self) -> AttemptSummary | None:
-        """The winner, or else the fastest."""
+        """The winner, or else the fastest attempt."""
         return next(iter(self.ranking), None)
 
     @cached_property
     def tied(self) -> dict[int, AttemptSummary]:
-        return {entry.id: entry for entry in ranking.tied_with_first(self.ranking)}
+        return {attempt.id: attempt for attempt in ranking.tied_with_first(self.ranking)}
 
     @cached_property
     def challengers(self) -> dict[int, AttemptSummary]:
-        """Clearly faster than the winner, which stands until one of them is confirmed and sanitized."""
-        winner_us = (self.winner and self.winner.time_us) or 0
-        faster = (entry for entry in self.ranking if entry.time_us and entry.time_us < winner_us)
-        return {entry.id: entry for entry in faster if entry.id not in self.tied}
+        """The attempts that are clearly faster than the winner, which stands until one is confirmed and sanitized."""
+        winner_us = (self.winner.time_us or 0) if self.winner else 0
+        faster = (attempt for attempt in self.ranking if attempt.time_us and attempt.time_us < winner_us)
+        return {attempt.id: attempt for attempt in faster if attempt.id not in self.tied}
 
     @property
     def doubt(self) -> str:
-        """Why the leader may not last."""
+        """Why the leader may yet be replaced, or "" if nothing suggests that."""
         return "has not won yet" if not self.winner else "challenged" if self.challengers else ""
 
     @cached_property
     def best_seed(self) -> AttemptSummary | None:
-        return next((entry for entry in self.ranking if entry.origin == "seed"), None)
+        return next((attempt for attempt in self.ranking if attempt.origin == "seed"), None)
 
     @cached_property
     def best_first(self) -> list[AttemptSummary]:
-        """By rank, then the rest in their order."""
-        rest = (entry for entry in self.entries.values() if entry.id not in self.ranks)
+        """The ranked attempts by rank, then the others by id."""
+        rest = (attempt for attempt in self.entries.values() if attempt.id not in self.ranks)
         return [*(self.entries[number] for number in self.ranks), *rest]
 
     @cached_property
     def ranks(self) -> dict[int, int]:
-        """The leader shares its rank with all that it ties with. Each later rank is shared with its fastest's ties."""
-        ranks = {entry.id: 1 for entry in (*self.ranking[:1], *self.tied.values())}
+        """The rank by attempt id. The leader shares 1 with its ties; a later rank is shared by its fastest's ties."""
+        ranks = {attempt.id: 1 for attempt in (*self.ranking[:1], *self.tied.values())}
         head = None
-        for entry in [entry for entry in self.ranking if entry.id not in ranks]:
-            if head and ranking.ties(entry, head):
-                ranks[entry.id] = ranks[head.id]
+        for attempt in [attempt for attempt in self.ranking if attempt.id not in ranks]:
+            if head and ranking.ties(attempt, head):
+                ranks[attempt.id] = ranks[head.id]
             else:
-                head, ranks[entry.id] = entry, len(ranks) + 1
+                head, ranks[attempt.id] = attempt, len(ranks) + 1
         return ranks
 
     @cached_property
-    def _holders(self) -> Counter[int]:
+    def _rank_counts(self) -> Counter[int]:
         return Counter(self.ranks.values())
 
     @cached_property
     def statuses(self) -> Counter[str]:
-        return Counter(entry.status for entry in self.entries.values())
+        return Counter(attempt.status for attempt in self.entries.values())
 
     @cached_property
     def spending(self) -> Spending:
@@ -86,37 +89,38 @@ class TaskLeaderboard:
 
     @cached_property
     def sample_numbers(self) -> dict[int, int]:
-        """For each request to a model, its place among them, from 0."""
+        """Each model request's position among the task's requests, from 0, by attempt id."""
         return {number: place for place, number in enumerate(n for n, e in self.entries.items() if e.origin == "model")}
 
-    def rank_of(self, entry: AttemptSummary) -> str:
-        """With "=" if it is shared."""
-        return f"{'=' * (self._holders[rank] > 1)}{rank}" if (rank := self.ranks.get(entry.id)) else ""
+    def rank_of(self, attempt: AttemptSummary) -> str:
+        """Returns the rank as text, with "=" in front if it is shared."""
+        rank = self.ranks.get(attempt.id, 0)
+        return f"={rank}" if self._rank_counts[rank] > 1 else str(rank or "")
 
-    def place_of(self, entry: AttemptSummary) -> str:
-        if entry.same_as:
-            return f"copy of {entry.same_as}"
-        if self.winner and entry.id == self.winner.id:
+    def place_of(self, attempt: AttemptSummary) -> str:
+        if attempt.same_as:
+            return f"copy of {attempt.same_as}"
+        if self.winner and attempt.id == self.winner.id:
             return "winner"
-        return "tie" if entry.id in self.tied else "challenger" if entry.id in self.challengers else ""
+        return "tie" if attempt.id in self.tied else "challenger" if attempt.id in self.challengers else ""
 
-    def over_seed(self, entry: AttemptSummary) -> float | None:
-        return entry.over(self.best_seed.time_us if self.best_seed else None)
+    def over_seed(self, attempt: AttemptSummary) -> float | None:
+        return attempt.over(self.best_seed.time_us if self.best_seed else None)
 
-    def source_of(self, entry: AttemptSummary) -> AttemptSummary:
-        return lineage.source_of(entry, self.entries)
+    def source_of(self, attempt: AttemptSummary) -> AttemptSummary:
+        return lineage.source_of(attempt, self.entries)
 
-    def provenance(self, entry: AttemptSummary) -> str:
-        return lineage.provenance(entry, self.entries)
+    def provenance(self, attempt: AttemptSummary) -> str:
+        return lineage.provenance(attempt, self.entries)
 
-    def cautions(self, entry: AttemptSummary) -> list[str]:
-        """All that a reader should know before believing it. Every view shows these wherever it shows a figure."""
+    def cautions(self, attempt: AttemptSummary) -> list[str]:
+        """Returns the caveats that every view must show beside the attempt's figures."""
         own = {
-            "Tile": entry.language == "tile",
-            "recorded": self.source_of(entry).recorded,
-            "unconfirmed": entry.time_us and not entry.confirmed_in,
+            "Tile": attempt.language == "tile",
+            "recorded": self.source_of(attempt).recorded,
+            "unconfirmed": attempt.time_us and not attempt.confirmed_in,
         }
-        return [*(word for word, holds in own.items() if holds), *entry.marks]
+        return [*(word for word, holds in own.items() if holds), *attempt.marks]
 
 
 @dataclass(frozen=True)
@@ -126,13 +130,13 @@ class Leaderboard:
     environment: Environment | None
     tasks: Mapping[str, TaskLeaderboard]
     shapes_json: Mapping[int, str] = field(default_factory=dict)
-    """Each attempt's figures by shape, if they were asked for."""
+    """Each attempt's figures by shape as JSON text, if the reader was asked for them."""
     has_moved: bool = False
     """Some attempts wait because their verdicts are of another environment."""
 
     @cached_property
     def entries(self) -> list[AttemptSummary]:
-        return sorted((entry for part in self.tasks.values() for entry in part.entries.values()), key=lambda e: e.id)
+        return sorted((found for task in self.tasks.values() for found in task.entries.values()), key=lambda a: a.id)
 
     @cached_property
     def spending(self) -> Spending:

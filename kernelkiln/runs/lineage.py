@@ -1,28 +1,25 @@
-"""A task's attempts as a tree. A merge hangs from its first parent."""
+"""Walks a task's attempts as a tree. A merge is a child of its first parent."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from kernelkiln.records import Attempt
-from kernelkiln.runs.attempt_summary import AttemptSummary
-
-Member = TypeVar("Member", Attempt, AttemptSummary)
+from kernelkiln.runs.attempt_summary import AttemptOrSummary, AttemptSummary
 
 
 class Branch(NamedTuple):
     entry: AttemptSummary
     depth: int
     is_last: bool
-    """Of its parent's children."""
+    """Whether the attempt is its parent's last child."""
 
 
-def walk(entries: Iterable[AttemptSummary]) -> Iterator[Branch]:
-    """Each before its children, and without recursion, since a chain is as deep as it is long."""
-    known = {entry.id: entry for entry in entries}
+def walk(attempts: Iterable[AttemptSummary]) -> Iterator[Branch]:
+    """Yields each attempt before its children. It does not recurse, since a chain can be thousands deep."""
+    known = {attempt.id: attempt for attempt in attempts}
     children: dict[int | None, list[AttemptSummary]] = defaultdict(list)
-    for entry in known.values():
-        children[entry.parent if entry.parent in known else None].append(entry)
+    for attempt in known.values():
+        children[attempt.parent if attempt.parent in known else None].append(attempt)
 
     def below(number: int | None, depth: int) -> list[Branch]:
         return [Branch(child, depth, child is children[number][-1]) for child in reversed(children[number])]
@@ -33,21 +30,21 @@ def walk(entries: Iterable[AttemptSummary]) -> Iterator[Branch]:
         waiting += below(branch.entry.id, branch.depth + 1)
 
 
-def source_of(member: Member, known: Mapping[int, Member]) -> Member:
-    """The attempt that wrote its code, which for a tuned kernel is its parent."""
-    return known.get(member.parent or 0, member) if member.origin == "tuned" else member
+def source_of(attempt: AttemptOrSummary, known: Mapping[int, AttemptOrSummary]) -> AttemptOrSummary:
+    """Returns the attempt that wrote this one's code: the parent of a tuned kernel, and otherwise itself."""
+    return known.get(attempt.parent or 0, attempt) if attempt.origin == "tuned" else attempt
 
 
-def provenance(member: Member, known: Mapping[int, Member]) -> str:
-    source = source_of(member, known)
-    return member.label if source is member else f"{member.label}: {source.label}"
+def provenance(attempt: AttemptOrSummary, known: Mapping[int, AttemptOrSummary]) -> str:
+    source = source_of(attempt, known)
+    return attempt.label if source is attempt else f"{attempt.label}: {source.label}"
 
 
-def ancestry(entry: AttemptSummary, entries: Mapping[int, AttemptSummary]) -> set[int]:
-    """Itself, and all that it came from by either parent."""
-    found, waiting = set(), [entry.id]
+def ancestry(attempt: AttemptSummary, attempts: Mapping[int, AttemptSummary]) -> set[int]:
+    """Returns the ids of the attempt and of all its ancestors, through either parent."""
+    found, waiting = set(), [attempt.id]
     while waiting:
-        if (number := waiting.pop()) not in found and number in entries:
+        if (number := waiting.pop()) not in found and number in attempts:
             found.add(number)
-            waiting += filter(None, (entries[number].parent, entries[number].other_parent))
+            waiting += filter(None, (attempts[number].parent, attempts[number].other_parent))
     return found

@@ -1,4 +1,4 @@
-"""A run as it stood when it was read."""
+"""Defines `Run`, the snapshot of a whole run that `open_run` returns."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,13 +19,15 @@ class TaskRun(Record):
     baselines: Baselines | None
     attempts: tuple[Attempt, ...]
     stopped: str | None = None
-    """Why the search ended, if not for its count of attempts."""
+    """Why the search ended, unless it used all its attempts."""
+    out_of_budget: bool = False
+    """A budget is what ended the search."""
     problem: Problem | None = None
-    """Its place in KernelBench."""
+    """The task's level and number in KernelBench."""
 
     @property
     def ranking(self) -> list[Attempt]:
-        """Those that passed on a GPU, repeated code aside: the winner, then the fastest first."""
+        """The attempts that passed on a GPU, without copies: the winner, then the others from the fastest."""
         return ranking.ranking(self.attempts, self.winner)
 
     @property
@@ -34,11 +36,11 @@ class TaskRun(Record):
 
     @property
     def tied(self) -> list[Attempt]:
-        """Those that cannot be told apart from the first of the ranking."""
+        """The attempts whose times cannot be told apart from that of the first in the ranking."""
         return ranking.tied_with_first(self.ranking)
 
     def provenance(self, attempt: Attempt) -> str:
-        """Its label, and for a tuned kernel that of the code."""
+        """Returns the attempt's label, and for a tuned kernel also that of the attempt that wrote the code."""
         return lineage.provenance(attempt, {found.id: found for found in self.attempts})
 
     @property
@@ -47,6 +49,8 @@ class TaskRun(Record):
 
 
 class Run(Record):
+    """A run with all its attempts, as it stood when it was read."""
+
     folder: Path
     settings: Settings
     environment: Environment | None
@@ -54,7 +58,7 @@ class Run(Record):
 
     @property
     def attempts(self) -> list[Attempt]:
-        return sorted((attempt for part in self.tasks.values() for attempt in part.attempts), key=lambda a: a.id)
+        return sorted((attempt for task in self.tasks.values() for attempt in task.attempts), key=lambda a: a.id)
 
     @property
     def spending(self) -> Spending:

@@ -1,4 +1,4 @@
-"""What a run's replies cost. A count that the server left out, or a price that the user did, stays unknown."""
+"""Sums what a run's replies cost. A count that the server left out, or a price that the user did, stays unknown."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from kernelkiln.runs.views.tables import counted
 
 
 class Spending(Record):
-    """The sums are over the replies for which they are known. Recorded replies cost nothing, and are left out."""
+    """Each sum covers the replies for which it is known. Recorded replies cost nothing, and are left out."""
 
     replies: int
     prompt_tokens: int | None
@@ -19,7 +19,7 @@ class Spending(Record):
     without_counts: int
     without_cost: int
     broken_tries: int = 0
-    """Tries of these replies' requests that broke off. `money` includes them, and the counts above do not."""
+    """How many tries of these replies' requests broke off. `money` includes them, and the counts above do not."""
     broken_tokens: int = 0
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""A run's winners and specialists, to be judged again, and how their new verdicts stand beside the stored ones."""
+"""Reads a run's winners and specialists for `eval`, and sets their new verdicts beside the stored ones."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Holder(NamedTuple):
     task: Task
     attempt: Attempt
     specialist_at: tuple[str, ...]
-    """Empty for the winner."""
+    """The shapes at which the attempt ships in place of the winner. The winner itself has none."""
 
     @property
     def role(self) -> str:
@@ -30,24 +30,25 @@ class Winners(NamedTuple):
 
 
 def read_winners(reader: Reader, name: str | None = None) -> Winners:
-    """Of one task, or of all. Raises InputError if there is none."""
-    holders, board = [], reader.board(name)
-    for part in board.tasks.values():
-        if part.winner:
-            task = reader.task(part.name)
-            shapes = ranking.shapes_held(part.winner, part.ranking, task.timed_shapes)
-            shapes[part.winner.id] = []  # a winner is no specialist
+    """Reads the named task's winner and specialists, or every task's. Raises InputError if there is no winner."""
+    holders, leaderboard = [], reader.board(name)
+    for ranked in leaderboard.tasks.values():
+        if ranked.winner:
+            task = reader.task(ranked.name)
+            shapes = ranking.shapes_held(ranked.winner, ranked.ranking, task.timed_shapes)
+            shapes[ranked.winner.id] = []  # a winner is no specialist
             holders += [Holder(task, reader.attempt(number), tuple(own)) for number, own in shapes.items()]
     if not holders:
         raise InputError(
             f"{reader.path} has no winner{f' for {name}' if name else ''} yet. "
             "Resume it on a GPU, or give an attempt's number."
         )
-    return Winners(holders, [part.name for part in board.tasks.values() if not part.winner], board.environment)
+    without_winner = [ranked.name for ranked in leaderboard.tasks.values() if not ranked.winner]
+    return Winners(holders, without_winner, leaderboard.environment)
 
 
 def summary(winners: Winners, verdicts: Sequence[Verdict]) -> str:
-    """Only speedups stand side by side, each over its own machine's baselines."""
+    """Tabulates the stored and the new tasks, each over its own machine's baselines. Times are not compared."""
     pairs = list(zip(winners.holders, verdicts, strict=True))
     rows = [
         {
@@ -61,17 +62,18 @@ def summary(winners: Winners, verdicts: Sequence[Verdict]) -> str:
         for holder, verdict in pairs
     ]
     rows += [{"task": name, "role": "no winner"} for name in winners.without_winner]
-    first = [(holder.attempt.speedup, verdict.speedup) for holder, verdict in pairs if not holder.specialist_at]
-    first += [(None, None)] * len(winners.without_winner)
-    stored, fresh = map(mean_speedup, zip(*first, strict=True))
+    tasks = [(holder.attempt.speedup, verdict.speedup) for holder, verdict in pairs if not holder.specialist_at]
+    tasks += [(None, None)] * len(winners.without_winner)
+    stored, fresh = map(mean_speedup, zip(*tasks, strict=True))
     lines = [
         "Speedups over the fastest PyTorch baseline",
         table(filled(rows)),
-        f"In the run: a geometric mean of {stored:.2f}x over {counted(len(first), 'task')}, on {winners.environment}.",
+        f"In the run: a geometric mean of {stored:.2f}x over {counted(len(tasks), 'task')}, on {winners.environment}.",
     ]
     if here := next((verdict.environment for verdict in verdicts if verdict.environment), None):
         lines.append(f"Here: {fresh:.2f}x, on {here}.")
-        lines += ["A task whose winner is missing or refused counts as 1x."] * any(not new for _, new in first)
+        if any(not new for _, new in tasks):
+            lines.append("A task whose winner is missing or refused counts as 1x.")
     else:
         lines.append("Nothing was timed here.")
     return "\n".join(lines)

@@ -37,13 +37,13 @@ def run_until(statement):
         if counts and next(count) == statement:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def doomed(*arguments, **options):
+    def connect_with_trace(*arguments, **options):
         database = connect(*arguments, **options)
         database.execute("PRAGMA cache_size = 1")  # so that a transaction reaches the file before its commit
         database.set_trace_callback(trace)
         return database
 
-    sqlite3.connect = doomed
+    sqlite3.connect = connect_with_trace
     advance(FOLDER / "tasks", FOLDER / "run", OPTIONS, progress=lambda line: log("told", line), open_pool=LoggingPool)
     os._exit(0)
 

@@ -29,7 +29,7 @@ def test_a_budget_counts_requests_in_flight_is_shared_evenly_and_can_be_raised(s
         )
         assert len(endpoint.requests) == count
         assert [len(part.attempts) for part in run.tasks.values()] == [count / 4] * 4
-    assert all(part.winner and "budget" in part.stopped for part in run.tasks.values())
+    assert all(part.winner and part.out_of_budget and "budget" in part.stopped for part in run.tasks.values())
     assert "raise the [budget]" in next_steps(open_board(run.folder))[0]
     assert "Spent: 8 replies; 16,000 tokens in and 8,000 out; cost 9.60." in findings(open_board(run.folder))
 
@@ -82,7 +82,8 @@ def test_hours_count_over_all_commands(search, endpoint, tasks, tmp_path, used):
         store.set_seconds(used)
     run = search(tasks, attempts=1, budget={"hours": 1})
     assert not endpoint.requests and run.task("exp").stopped == "the budget of 1 hours is used"
-    assert len(search(tasks, budget={}).attempts) == 4
+    assert run.task("exp").out_of_budget
+    assert len((run := search(tasks, budget={})).attempts) == 4 and not run.task("exp").out_of_budget
 
 
 def test_models_are_mixed_by_share_and_each_key_goes_only_to_its_own(search, endpoint, tasks, tmp_path, monkeypatch):

@@ -65,7 +65,7 @@ def test_the_figures_and_each_difference(sampled, tmp_path):
     ]
 
 
-def test_every_view_has_them(sampled, command, tmp_path):
+def test_every_view_has_the_figures(sampled, command, tmp_path):
     text = command("show", "run").out
     assert all(words in text for words in ("pass@2", "fast_1.5", "3_Relu, sample 0", "incorrect: As it says."))
     data = json.loads(command("show", "run", "--json").out)
@@ -115,7 +115,7 @@ def test_samples_that_saw_each_other_get_no_pass_at_k(search, endpoint, tmp_path
     ("options", "words"),
     [({"tune": 8}, "no --tune"), ({"seeds": [outcome(5)]}, "no --seed"), ({"scale": 0.5}, "cannot be scaled")],
 )
-def test_what_would_bend_the_figures_is_refused(search, options, words):
+def test_what_would_distort_the_figures_is_refused(search, options, words):
     with pytest.raises(InputError, match=words):
         search(**ONE_BY_ONE, **options)
 

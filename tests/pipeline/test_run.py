@@ -192,7 +192,7 @@ def test_max_minutes_stops_a_kernel_without_blaming_it(leaky_file, tmp_path):
     assert result.attempt(1).status == "needs_build"
 
 
-def test_a_bad_task_costs_no_request_and_can_be_mended(run, endpoint, leaky_file):
+def test_a_bad_task_costs_no_request_and_can_be_fixed(run, endpoint, leaky_file):
     leaky_file.write_text(LEAKY_SOURCE.replace("0.1", "slope"))
     assert "NameError" in run(attempts=1).tasks["leaky"].error
     assert not endpoint.requests
@@ -272,7 +272,7 @@ def test_seeds_survive_a_stop_before_any_work(run, monkeypatch):
     assert [(attempt.origin, attempt.status) for attempt in run("softmax").attempts] == [("seed", "needs_gpu")]
 
 
-def test_a_run_that_has_met_a_gpu_builds_for_that_one(run, without_gpu, monkeypatch, tmp_path):
+def test_a_run_that_has_used_a_gpu_builds_for_that_one(run, without_gpu, monkeypatch, tmp_path):
     targets = []
 
     def evaluator(target, *_, **__):

@@ -6,7 +6,7 @@ from samples import kernel, reply_with
 from scripted_pool import FLOOR_US, RemotePool, outcome, replies, write_tasks
 
 from kernelkiln import InputError, SetupError
-from kernelkiln.pipeline.search.similar import likeness
+from kernelkiln.pipeline.search.similar import similarity
 from kernelkiln.prompts.render import count_tokens
 from kernelkiln.records import Kernel, TaskFacts
 from kernelkiln.records.fingerprint import fingerprint
@@ -25,7 +25,7 @@ def size(request):
     return count_tokens(*(message["content"] for message in request["messages"]))
 
 
-def test_the_model_starts_with_its_own_designs_and_twins_differ(search, endpoint):
+def test_the_model_starts_with_its_own_designs_and_parallel_prompts_differ(search, endpoint):
     endpoint.script(*replies(60, 70))
     assert moves(search(seeds=[outcome(50)], attempts=2, width=2)) == [PROPOSE] * 2
     assert endpoint.user_message(0) != endpoint.user_message(1)
@@ -37,12 +37,12 @@ def test_a_design_gets_two_repairs_and_a_failed_seed_or_empty_reply_none(search,
     assert moves(run) == [PROPOSE, PROPOSE, ("repair", 3), ("repair", 4), PROPOSE]
 
 
-def test_speed_ups_go_on_while_they_pay(search, endpoint):
+def test_speed_ups_go_on_while_they_succeed(search, endpoint):
     endpoint.script(*replies(200, 90, 80, 70, 60, 50))
     assert moves(search(seeds=[outcome(100)])) == [PROPOSE, *(("speed_up", parent) for parent in (1, 3, 4, 5, 6))]
 
 
-def test_fresh_ideas_go_on_while_they_pay(search, endpoint):
+def test_fresh_ideas_go_on_while_they_succeed(search, endpoint):
     endpoint.script(*replies(90, 70, 50, 30))
     assert moves(search(attempts=4)) == [PROPOSE] * 4
 
@@ -154,7 +154,7 @@ def test_tasks_that_stop_early_give_their_attempts_to_one_with_room(search, endp
 
 @pytest.mark.parametrize(("precision", "asked"), [("float32", 3), ("tf32", 1)])
 def test_cublas_without_tensor_cores_is_not_the_hardwares_limit(search, endpoint, precision, asked):
-    class WithProducts(RemotePool):
+    class WithMatmuls(RemotePool):
         def prepare(self, job):
             found = super().prepare(job)
             facts = found.facts.shapes["default"].model_copy(update={"flops": 10**11, "precision": precision})
@@ -162,7 +162,7 @@ def test_cublas_without_tensor_cores_is_not_the_hardwares_limit(search, endpoint
             return found.model_copy(update={"facts": TaskFacts(shapes={"default": facts}), "baselines": baselines})
 
     endpoint.script(*replies(*[FLOOR_US] * 3))
-    assert len(search(attempts=3, pool=WithProducts()).attempts) == asked
+    assert len(search(attempts=3, pool=WithMatmuls()).attempts) == asked
 
 
 def test_patience_0_never_stops_early(search, endpoint):
@@ -185,15 +185,15 @@ def test_similar_tasks_are_shown_their_best_kernels_unless_the_run_is_cold(searc
     assert not shown("b.py", out="cold")
 
 
-def test_likeness_goes_by_operations_not_by_names():
+def test_similarity_goes_by_operations_not_by_names():
     def task(layer, body):
         return (
             f"class Model:\n def __init__(s):\n  super().__init__()\n  s.{layer}\n def forward(s, x):\n  return {body}"
         )
 
-    assert likeness(task("conv1 = nn.Conv2d(1)", "s.conv1(x).relu()"), task("p = 1", "F.relu(F.conv3d(x))")) == 1
-    assert likeness(task("p = 1", "x @ x"), task("p = 1", "torch.bmm(x, x)")) == 1
-    assert likeness(task("p = 1", "x.view(1).exp()"), task("p = 1", "x.view(1).sin()")) == 0
+    assert similarity(task("conv1 = nn.Conv2d(1)", "s.conv1(x).relu()"), task("p = 1", "F.relu(F.conv3d(x))")) == 1
+    assert similarity(task("p = 1", "x @ x"), task("p = 1", "torch.bmm(x, x)")) == 1
+    assert similarity(task("p = 1", "x.view(1).exp()"), task("p = 1", "x.view(1).sin()")) == 0
 
 
 def test_a_cold_run_judges_its_seeds_and_shows_none(search, endpoint):

@@ -27,7 +27,7 @@ from kernelkiln.runtime import tune
 y = torch.empty_like(x)
 kernels.launch(f"leaky<{tune('fault', 0, 1, 2)}>", x, y, x.numel(), grid=tune("blocks", 16, 4096), block=256)
 return y"""
-HOARDER = """
+MEMORY_HOLDER = """
 import sys, torch
 held = torch.empty(torch.cuda.mem_get_info()[0] - 3 * 2**30, dtype=torch.uint8, device="cuda")
 print(flush=True)
@@ -73,9 +73,11 @@ profile.export_chrome_trace("trace.json")
 
 
 @contextlib.contextmanager
-def hoarding():
-    with subprocess.Popen([sys.executable, "-c", HOARDER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as hoarder:
-        assert hoarder.stdout.readline()
+def memory_held():
+    with subprocess.Popen(
+        [sys.executable, "-c", MEMORY_HOLDER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
+        assert holder.stdout.readline()
         yield
 
 
@@ -86,7 +88,7 @@ def test_a_full_gpu_leaves_the_attempt_waiting(large, tmp_path, monkeypatch):
     hungry = BODY.replace("y = ", "torch.empty(2**32, dtype=torch.uint8, device=x.device)\ny = ")
     options = {"attempts": 0, "tune": 0, "profile": False}
     kernelkiln.run(large, tmp_path / "run", **options)
-    with hoarding():
+    with memory_held():
         seed = write_kernel(tmp_path / "seed", kernel(hungry, CUDA))
         part = kernelkiln.run(large, tmp_path / "run", seeds=seed).task("leaky")
     assert part.attempts[0].status == "needs_build" and "Another process holds" in part.stopped

@@ -50,7 +50,7 @@ FORMS = {
 
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("form", FORMS)
-def test_live(search, endpoint, form, stream):
+def test_in_an_endpoints_answer(search, endpoint, form, stream):
     status, body, words = FORMS[form]
     endpoint.script(Answer(body, status), *replies(50))
     first, second = search(attempts=2, stream=stream, api="responses" if "response" in form else "chat").attempts

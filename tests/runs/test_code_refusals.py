@@ -8,8 +8,9 @@ from exported import won
 from samples import CHECKOUT, ENVIRONMENT, LEAKY, LEAKY_CUDA, kernel
 
 from kernelkiln import Verdict, open_run
+from kernelkiln.runs.storage.queries import INHERITABLE
 from kernelkiln.runs.storage.reader import open_board
-from kernelkiln.runs.storage.store import INHERITABLE, write_run
+from kernelkiln.runs.storage.store import write_run
 from kernelkiln.runs.views.run_summary import footnotes
 
 HERE = won(LEAKY).environment
@@ -24,7 +25,7 @@ RELATIVES = [
 
 
 def finding(tool):
-    return Verdict(status="rejected", reason=f"compute-sanitizer's {tool} found a fault:\nHere.", environment=HERE)
+    return Verdict(status="rejected", reason="In any words.", code=tool, environment=HERE)
 
 
 def run_with(folder, number, refusal):
@@ -55,8 +56,13 @@ def refused(folder):
         (1, Verdict(status="timeout", reason="", environment=HERE), [1]),
     ],
 )
-def test_whom_a_refusal_reaches(tmp_path, number, refusal, expected):
+def test_which_attempts_inherit_a_refusal(tmp_path, number, refusal, expected):
     assert refused(run_with(tmp_path, number, refusal)) == expected
+
+
+def test_only_the_code_makes_a_refusal_a_finding(tmp_path):
+    worded = Verdict(status="rejected", reason="compute-sanitizer's racecheck found a fault", environment=HERE)
+    assert refused(run_with(tmp_path, 1, worded)) == [1]
 
 
 def test_a_finding_holds_on_another_gpu(tmp_path):
@@ -76,6 +82,7 @@ def test_the_committed_run_shows_it():
     for number, other in ((104, 85), (87, 102)):
         assert (entries[number].status, entries[number].speedup) == ("rejected", None)
         assert entries[number].reason.startswith(f"Its kernel.cu is that of attempt {other}, which was refused.")
+        assert entries[number].inherited_from == other
 
 
 def test_an_older_judges_verdicts_are_marked(tmp_path):

@@ -17,7 +17,7 @@ from staged_runs import mixed_run, staged, timed
 from kernelkiln import InputError, open_run
 from kernelkiln.cli import show
 from kernelkiln.records import Settings
-from kernelkiln.runs.storage import store
+from kernelkiln.runs.storage import queries
 from kernelkiln.runs.storage.file_checks import JOURNAL_MAGIC
 from kernelkiln.runs.storage.reader import open_board
 from kernelkiln.runs.storage.store import Store, holds_a_run, write_run
@@ -27,7 +27,7 @@ from kernelkiln.runs.views.web import views
 MARKUP = "\x1b]0;x\x07\x9b\u202e\"'><blink onfocus=x>{{ 6 * 7777 }}"
 # Strings that must be one of a few words, or a file's name, for the record to be read at all.
 FIXED = {"status", "state", "outcome", "source", "form", "language", "intent", "timer", "weights", "lacks", "dtype"}
-FIXED |= {"policy", "protocol", "domains", "origin"}
+FIXED |= {"api", "code", "kind", "policy", "protocol", "domains", "origin"}
 
 
 def edit(folder, script):
@@ -45,7 +45,7 @@ def open_to_write(folder):
         pass
 
 
-@pytest.mark.parametrize("number", [1, 6])
+@pytest.mark.parametrize("number", [1, 6, 8])
 @pytest.mark.parametrize(
     "script",
     [
@@ -129,7 +129,7 @@ def with_markup(value):
     return value[:60] + MARKUP if isinstance(value, str) else value
 
 
-@pytest.mark.parametrize("source", ["tests/data/format-5.sqlite", "tests/data/format-6.sqlite", "runs/tile/run.sqlite"])
+@pytest.mark.parametrize("source", [*(f"tests/data/format-{n}.sqlite" for n in (5, 6, 8)), "runs/tile/run.sqlite"])
 def test_markup_and_escapes_in_every_stored_text_stay_text(tmp_path, capsys, source):
     file = shutil.copyfile(CHECKOUT / source, tmp_path / "run.sqlite")
     records = {"run": "settings environment", "tasks": "spec facts", "attempts": "prompt reply kernel"}
@@ -187,7 +187,7 @@ def test_stored_figures_cannot_break_out_of_the_json(tmp_path, capsys, stored):
 
 
 def test_cubins_are_unpacked_only_up_to_a_bound_for_all_together(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "MAX_CUBIN_BYTES", 2500)
+    monkeypatch.setattr(queries, "MAX_CUBIN_BYTES", 2500)
     file = shutil.copyfile(TILE_RUN / "run.sqlite", tmp_path / "run.sqlite")
     with contextlib.closing(sqlite3.connect(file)) as database, database:
         assert database.execute("UPDATE cubins SET content = ?", [zlib.compress(bytes(1000))]).rowcount > 2

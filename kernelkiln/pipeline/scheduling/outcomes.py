@@ -10,25 +10,27 @@ from kernelkiln.runs import ranking
 from kernelkiln.runs.storage.store import Store
 
 
-def read_replies(tree: Tree, news: ProgressLog) -> None:
+def read_replies(tree: Tree, log: ProgressLog) -> None:
+    """Parses a kernel out of each reply that has not been parsed yet."""
     for node in [node for node in tree.nodes.values() if node.status == "needs_build" and not node.has_kernel]:
         reply = tree.attempt(node.id).reply
         assert reply
-        # A reply may leave out a file that it does not change, but only a native kernel's files can stay.
-        parent = tree.attempt(node.parent).kernel if node.parent and tree.nodes[node.parent].is_native else None
+        # A reply may leave out a file that it does not change, but only a native kernel's files carry over.
+        parent = tree.attempt(node.parent).kernel if node.parent else None
+        parent = parent if parent and parent.form == "native" else None
         idea = read_idea(reply.text)
         try:
-            attempt = tree.give_kernel(node.id, read_kernel_from(reply, parent, node.language), idea)
+            attempt = tree.set_kernel(node.id, read_kernel_from(reply, parent, node.language), idea)
         except NoCode as why:
-            news.of_attempt(tree.update(node.id, idea=idea, no_code=str(why)), f"no_code: {why}")
+            log.add_for_attempt(tree.update(node.id, idea=idea, no_code=str(why)), f"no_code: {why}")
             continue
         if attempt.same_as:
-            news.of_attempt(attempt, f"the same code as attempt {attempt.same_as}, so it is not judged again")
+            log.add_for_attempt(attempt, f"the same code as attempt {attempt.same_as}, so it is not judged again")
         elif attempt.verdict:
-            news.of_verdict(attempt, None)
+            log.add_verdict(attempt)
 
 
-def record(store: Store, tree: Tree, step: Step, result: jobs.JobResult, news: ProgressLog) -> None:
+def record(store: Store, tree: Tree, step: Step, result: jobs.JobResult, log: ProgressLog) -> None:
     match result:
         case jobs.Prepared():
             tree.task, tree.facts = result.task, result.facts
@@ -36,44 +38,43 @@ def record(store: Store, tree: Tree, step: Step, result: jobs.JobResult, news: P
             if result.baselines:
                 tree.baselines = result.baselines
                 store.add_baselines(tree.name, result.baselines)
-            news.add(*(f"{tree.name}: {note}" for note in result.notes))
+            log.add(*(f"{tree.name}: {note}" for note in result.notes))
         case jobs.Judged():
             for cubins in result.cubins:
                 store.add_cubins(cubins)
-            _record_verdicts(tree, step, result, news)
+            _record_verdicts(tree, step, result, log)
         case jobs.TuneResult():
             attempt = _amend(tree, step, tuning=result.tuning)
-            news.of_attempt(attempt, f"tuning {result.tuning}")
+            log.add_for_attempt(attempt, f"tuning {result.tuning}")
             if result.kernel and not tree.original_of(result.kernel):
-                chosen = "; ".join(f"{words} at {shape}" for shape, words in result.tuning.chosen.items())
-                tree.give_kernel(tree.add("tuned", parent=attempt.id).id, result.kernel, f"tuning chose {chosen}")
+                chosen = "; ".join(f"{text} at {shape}" for shape, text in result.tuning.chosen.items())
+                tree.set_kernel(tree.add("tuned", parent=attempt.id).id, result.kernel, f"tuning chose {chosen}")
         case jobs.Diagnosed():
             attempt = _amend(tree, step, profile=result.profile)
             problem = result.profile.problem
-            news.of_attempt(attempt, f"Nsight Compute gave nothing. {problem}" if problem else "profiled")
+            log.add_for_attempt(attempt, f"Nsight Compute gave nothing. {problem}" if problem else "profiled")
         case jobs.Scored():
-            news.of_attempt(
-                tree.add_score(step.attempts[0], result.score), shortened(f"by KernelBench's rules, {result.score}")
-            )
+            attempt = tree.add_score(step.attempts[0], result.score)
+            log.add_for_attempt(attempt, shortened(f"by KernelBench's rules, {result.score}"))
         case jobs.JobFailed(cause="bad_task"):
             tree.error = result.reason
             tree.facts = tree.facts or (None if tree.task.scale else result.facts)
             store.put_task(tree.task, tree.facts, result.reason)
-            news.add(f"{tree.name}: bad_task: {result.reason}")
+            log.add(f"{tree.name}: bad_task: {result.reason}")
 
 
-def _record_verdicts(tree: Tree, step: Step, result: jobs.Judged, news: ProgressLog) -> None:
+def _record_verdicts(tree: Tree, step: Step, result: jobs.Judged, log: ProgressLog) -> None:
     number = ranking.last_confirmation(tree.nodes.values()) + 1
     for place, verdict in result.verdicts.items():
-        good_news = None
+        success_text = None
         if step.kind == "confirm" and not verdict.refused:
             verdict = verdict.model_copy(update={"confirmed_in": number})
-            good_news = f"measured again, {verdict.speedup:.2f}x"
+            success_text = f"measured again, {verdict.speedup:.2f}x"
         elif step.kind == "sanitize" and verdict.sanitizer:
             leader = ranking.confirmed_leader(list(tree.nodes.values()))
             wins = "wins" if leader and leader.id == step.attempts[place] else "is the fastest at some shape"
-            good_news = f"{wins}. {verdict.sanitizer.detail}"
-        news.of_verdict(tree.add_verdict(step.attempts[place], verdict), good_news)
+            success_text = f"{wins}. {verdict.sanitizer.detail}"
+        log.add_verdict(tree.add_verdict(step.attempts[place], verdict), success_text)
 
 
 def _amend(tree: Tree, step: Step, **findings: object) -> Attempt:

@@ -1,1 +1,1 @@
-"""Decides what to ask for next, and when to stop."""
+"""Decides what to ask a model for next, and writes the prompt."""

@@ -1,4 +1,4 @@
-"""Finds the best kernels of tasks that do like things, by the operations that their sources name."""
+"""Finds the best kernels of similar tasks, judging similarity by the operations that their sources name."""
 
 import ast
 import functools
@@ -9,48 +9,48 @@ from kernelkiln.pipeline.search.tree import Tree
 from kernelkiln.records import Example
 from kernelkiln.runs.run import Run
 
-# Of the operations that either names, the share that both do.
-MIN_LIKENESS = 0.3
-# Every module has these, or they do no work.
-PLUMBING = {
+# Tasks are similar from this Jaccard index of their operations.
+MIN_SIMILARITY = 0.3
+# Every module has these calls, or they do no work.
+IGNORED_CALLS = {
     *("super", "init", "parameter", "registerbuffer", "sequential", "modulelist", "append", "range", "len", "int"),
     *("float", "size", "to", "view", "reshape", "contiguous", "squeeze", "unsqueeze", "forward", "forwardfn", "fn"),
     *("tensor", "zeros", "ones", "empty", "rand", "randn", "isinstance", "tuple", "list"),
 }
 SYNONYMS = {"mm": "matmul", "bmm": "matmul", "linear": "matmul", "addmm": "matmul", "swish": "silu", "amax": "max"}
-NOT_THE_OPERATION = ("get_inputs", "get_init_inputs")
+INPUT_FUNCTIONS = ("get_inputs", "get_init_inputs")
 
 
 @functools.cache
 def operations(source: str) -> frozenset[str]:
-    """nn.Conv2d, F.conv2d and self.conv1 are all `conv`."""
+    """Returns the normalized names of the calls in a task's source: nn.Conv2d, F.conv2d and self.conv1 are `conv`."""
     try:
         body = ast.parse(source).body
     except (SyntaxError, ValueError, RecursionError):
         return frozenset()
     names = set()
     for top in body:
-        if isinstance(top, ast.ClassDef | ast.FunctionDef) and top.name not in NOT_THE_OPERATION:
+        if isinstance(top, ast.ClassDef | ast.FunctionDef) and top.name not in INPUT_FUNCTIONS:
             for node in ast.walk(top):
                 if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute | ast.Name):
                     name = node.func.attr if isinstance(node.func, ast.Attribute) else node.func.id
                     names.add(re.sub(r"_|\d+d?", "", name.lower()))
                 elif isinstance(node, ast.MatMult):
                     names.add("matmul")
-    return frozenset(SYNONYMS.get(name, name) for name in names) - PLUMBING
+    return frozenset(SYNONYMS.get(name, name) for name in names) - IGNORED_CALLS
 
 
-def likeness(first: str, second: str) -> float:
+def similarity(first: str, second: str) -> float:
     one, other = operations(first), operations(second)
     return 1 if first == second else len(one & other) / (len(one | other) or 1)
 
 
 def examples_in(run: Run) -> Iterator[Example]:
-    for part in run.tasks.values():
-        winner = part.winner
+    for task in run.tasks.values():
+        winner = task.winner
         if winner and winner.kernel and winner.kernel.form != "pybind" and winner.speedup and winner.speedup >= 1:
             gpu = run.environment.gpu.name if run.environment else "a GPU"
-            yield Example(task=part.task, kernel=winner.kernel, speedup=winner.speedup, gpu=gpu)
+            yield Example(task=task.task, kernel=winner.kernel, speedup=winner.speedup, gpu=gpu)
 
 
 class SimilarKernels:
@@ -65,9 +65,9 @@ class SimilarKernels:
             others: list[Tree | Example] = [found for found in self._trees.values() if found is not tree]
             stored = (example for example in self._stored if example.kernel.language == tree.language)
             others += sorted(stored, key=lambda example: -example.speedup)
-            scored = [(likeness(tree.task.source, other.task.source), other) for other in others]
+            scored = [(similarity(tree.task.source, other.task.source), other) for other in others]
             scored.sort(key=lambda pair: -pair[0])
-            self._nearest[tree.name] = [other for score, other in scored if score >= MIN_LIKENESS]
+            self._nearest[tree.name] = [other for score, other in scored if score >= MIN_SIMILARITY]
         chosen: dict[str, Example] = {}
         for other in self._nearest[tree.name]:
             if len(chosen) >= most:

@@ -1,62 +1,84 @@
-"""One task's attempts while a run works on them. Every change goes to the store first."""
+"""Holds one task's attempts while a run works on them. Every change goes to the store first."""
 
 from collections.abc import Iterable
 
-from kernelkiln.pipeline.search.nodes import Node, champion
+from kernelkiln.evaluator.tuning.launcher import is_tunable
+from kernelkiln.prompts.feedback import ledger_line
 from kernelkiln.records import Attempt, Cubins, Kernel, Prompt, Score, Settings, Verdict
 from kernelkiln.records.fingerprint import fingerprint
+from kernelkiln.runs.attempt_summary import AttemptSummary
 from kernelkiln.runs.run import TaskRun
 from kernelkiln.runs.storage.store import Store
 
-# Whole attempts that are kept at hand: the one under way, its parent and the best.
+# This many whole attempts are cached: the one under way, its parent and the best.
 RECENT = 3
+# Verdicts of one kernel differ by up to this share, so a smaller gain is none.
+MIN_GAIN = 0.01
 
 
 class Tree:
-    """The search sees only what serves the run's language, and in a cold run no seeds, nor what came of them."""
+    """A task's state in the search. `nodes` has a summary of every attempt, and `attempt` reads a whole one.
 
-    def __init__(self, store: Store, part: TaskRun, settings: Settings) -> None:
+    `visible` is what the search sees: attempts that suit the run's language, and in a cold run none from a seed.
+    """
+
+    def __init__(self, store: Store, stored: TaskRun, settings: Settings) -> None:
         self._store, self._cold, self.language = store, settings.cold, settings.language
         self._follows_protocol = settings.protocol is not None
-        self.name, self.task, self.facts = part.task.name, part.task, part.facts
-        self.baselines, self.error = part.baselines, part.error
-        self.nodes = {attempt.id: Node.of(attempt) for attempt in part.attempts}
-        self.asked = sum(attempt.origin == "model" for attempt in part.attempts)
+        self.name, self.task, self.facts = stored.task.name, stored.task, stored.facts
+        self.baselines, self.error = stored.baselines, stored.error
+        self.nodes: dict[int, AttemptSummary] = {}
+        self.ledger_lines: dict[int, str] = {}
+        self.tunable: set[int] = set()
+        for attempt in stored.attempts:
+            self._summarize(attempt)
+        self.asked = sum(attempt.origin == "model" for attempt in stored.attempts)
         self._recent: dict[int, Attempt] = {}
         self._originals: dict[str, int] | None = None
-        self._changed()
+        self._update_visible()
 
-    def _changed(self) -> None:
+    def _summarize(self, attempt: Attempt) -> None:
+        self.nodes[attempt.id], self.ledger_lines[attempt.id] = AttemptSummary.of(attempt), ledger_line(attempt)
+        self.tunable.discard(attempt.id)
+        is_untuned = attempt.verdict and attempt.verdict.results and not attempt.verdict.tuning
+        if is_untuned and attempt.origin != "tuned" and attempt.kernel and is_tunable(attempt.kernel):
+            self.tunable.add(attempt.id)
+
+    def _update_visible(self) -> None:
         hidden: set[int | None] = set()
         for node in self.nodes.values() if self._cold else ():
             if node.origin == "seed" or node.parent in hidden:
                 hidden.add(node.id)
-        self.visible = [node for node in self.nodes.values() if node.id not in hidden and node.serves(self.language)]
+        self.visible = [node for node in self.nodes.values() if node.id not in hidden and self.can_use(node)]
         self.champion = champion(self.visible)
+
+    def can_use(self, node: AttemptSummary) -> bool:
+        """Whether the code suits the run's language. CUDA and Triton port to each other; Tile code differs too much."""
+        return (node.language == "tile") == (self.language == "tile")
 
     @property
     def is_usable(self) -> bool:
-        """KernelBench can score samples for some tasks that the judge cannot use."""
+        """Whether the task can take requests. KernelBench scores samples for some tasks that the judge cannot use."""
         return not self.error or (self._follows_protocol and self.facts is not None)
 
     def attempt(self, number: int) -> Attempt:
-        return self._keep(self._recent.get(number) or self._store.attempt(number))
+        return self._cache(self._recent.get(number) or self._store.attempt(number))
 
     def cubins(self, kernels: Iterable[Kernel | None]) -> tuple[Cubins, ...]:
         return self._store.cubins(kernels)
 
     def add(self, origin: str, **columns: object) -> Attempt:
         self.asked += origin == "model"
-        return self._read_again(self._store.add_attempt(self.name, origin, **columns))
+        return self._reload(self._store.add_attempt(self.name, origin, **columns))
 
     def update(self, number: int, **columns: object) -> Attempt:
         self._store.update_attempt(number, **columns)
         if columns.get("kernel"):
-            return self._read_again(number)  # for the verdict that it may share with another
-        return self._note(self.attempt(number).model_copy(update=columns))
+            return self._reload(number)  # for the verdict that it may share with another
+        return self._refresh(self.attempt(number).model_copy(update=columns))
 
     def revise(self, request: Attempt, **columns: object) -> Attempt:
-        """Changes an open request. Its new revision tells its answer from one to the request as it was."""
+        """Changes an open request, and raises its revision so that an answer to the old prompt can be told apart."""
         prompt = columns.get("prompt", request.prompt)
         assert isinstance(prompt, Prompt) and request.prompt
         kept = {"revision": request.prompt.revision + 1, "broken_tries": request.prompt.broken_tries}
@@ -66,31 +88,31 @@ class Tree:
     def add_verdict(self, number: int, verdict: Verdict) -> Attempt:
         for other in self._store.add_verdict(number, verdict):
             if other != number:
-                self.nodes[other] = Node.of(self._store.attempt(other))
+                self._summarize(self._store.attempt(other))
                 self._recent.pop(other, None)
-        return self._read_again(number)
+        return self._reload(number)
 
     def add_score(self, number: int, score: Score) -> Attempt:
         self._store.add_score(number, score)
-        return self._read_again(number)
+        return self._reload(number)
 
     def original_of(self, kernel: Kernel) -> int | None:
-        """The first attempt with this code."""
+        """Returns the first attempt with this code, if there is one."""
         return self._fingerprints().get(fingerprint(kernel))
 
-    def give_kernel(self, number: int, kernel: Kernel, idea: str) -> Attempt:
+    def set_kernel(self, number: int, kernel: Kernel, idea: str) -> Attempt:
         original = number if self._follows_protocol else self._fingerprints().setdefault(fingerprint(kernel), number)
         return self.update(number, kernel=kernel, idea=idea, same_as=None if original == number else original)
 
-    def _read_again(self, number: int) -> Attempt:
-        return self._note(self._store.attempt(number))
+    def _reload(self, number: int) -> Attempt:
+        return self._refresh(self._store.attempt(number))
 
-    def _note(self, attempt: Attempt) -> Attempt:
-        self.nodes[attempt.id] = Node.of(attempt)
-        self._changed()
-        return self._keep(attempt)
+    def _refresh(self, attempt: Attempt) -> Attempt:
+        self._summarize(attempt)
+        self._update_visible()
+        return self._cache(attempt)
 
-    def _keep(self, attempt: Attempt) -> Attempt:
+    def _cache(self, attempt: Attempt) -> Attempt:
         self._recent.pop(attempt.id, None)
         self._recent[attempt.id] = attempt
         if len(self._recent) > RECENT:
@@ -104,3 +126,18 @@ class Tree:
                 if node.has_kernel and not node.same_as and (kernel := self.attempt(node.id).kernel):
                     self._originals.setdefault(fingerprint(kernel), node.id)
         return self._originals
+
+
+def improves_on(attempt: AttemptSummary, other: AttemptSummary | None) -> bool:
+    if not attempt.time_us:
+        return False
+    return not (other and other.time_us) or attempt.time_us < (1 - MIN_GAIN) * other.time_us
+
+
+def champion(attempts: Iterable[AttemptSummary]) -> AttemptSummary | None:
+    """Returns the last attempt that improved on the best before it. Unlike the fastest, it ignores noise."""
+    best = None
+    for attempt in attempts:
+        if improves_on(attempt, best):
+            best = attempt
+    return best

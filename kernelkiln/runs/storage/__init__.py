@@ -1,1 +1,1 @@
-"""The run's SQLite file: its schema, migrations, lock, reads and writes."""
+"""Keeps a run in one SQLite file: its schema, migrations, lock, reads and writes."""

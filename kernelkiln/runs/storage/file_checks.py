@@ -14,15 +14,16 @@ SIDE_FILES = ("-journal", "-wal", "-shm")
 # A rollback journal that ends with these bytes names a "super-journal", which SQLite deletes after rolling back.
 JOURNAL_MAGIC = bytes.fromhex("d9d505f920a163d7")
 SQL_TOKEN = re.compile(r"--[^\n]*|'[^']*'|\w+|\S", re.ASCII)
-# What SQLite's own ANALYZE adds.
-STATISTICS = "CREATE TABLE sqlite_stat1(tbl,idx,stat); CREATE TABLE sqlite_stat4(tbl,idx,neq,nlt,ndlt,sample)"
+# Definitions that a run may hold beside those of schema.sql. These are from SQLite's own ANALYZE. When a migration
+# drops or changes a definition, add the old one here, or runs from before that migration will be refused.
+ALSO_ALLOWED = "CREATE TABLE sqlite_stat1(tbl,idx,stat); CREATE TABLE sqlite_stat4(tbl,idx,neq,nlt,ndlt,sample)"
 MAX_NAME_SHOWN = 80
 
 Tokens = tuple[str, ...]
 
 
 def check_side_files(file: Path) -> None:
-    """SQLite acts on the files beside a database as soon as it reads from it, so this comes first."""
+    """Refuses foreign journals. SQLite acts on the files beside a database at its first read, so call this first."""
     for side in (Path(os.path.realpath(file) + suffix) for suffix in SIDE_FILES):
         try:
             is_foreign = not stat.S_ISREG(side.lstat().st_mode) or _names_a_super_journal(side)
@@ -35,13 +36,13 @@ def check_side_files(file: Path) -> None:
 
 
 def check_schema(database: sqlite3.Connection, file: Path) -> None:
-    """Triggers, views, virtual tables, and expressions in a column or an index are code that SQLite would run.
+    """Refuses unknown definitions. Triggers, views, virtual tables and expressions are code that SQLite would run.
 
     `PRAGMA trusted_schema = OFF` is no substitute: it still runs triggers and views, and SQLite 3.40 then
     refuses this format's own index over json_extract.
     """
     for kind, name, sql in database.execute("SELECT type, name, CAST(sql AS TEXT) FROM sqlite_master").fetchall():
-        if not _own_definitions().issuperset(_definitions(sql or "")):
+        if not _allowed_definitions().issuperset(_definitions(sql or "")):
             raise InputError(
                 f"{file} is not opened: its {str(kind)[:MAX_NAME_SHOWN]!a} named {str(name)[:MAX_NAME_SHOWN]!a} is "
                 "not as kernelkiln writes it, and SQLite might run it as code. If you added it, drop it again."
@@ -49,7 +50,7 @@ def check_schema(database: sqlite3.Connection, file: Path) -> None:
 
 
 def find_damage(database: sqlite3.Connection) -> str | None:
-    """Words for what is wrong with the stored rows, if anything is. It reads the whole file."""
+    """Says what is wrong with the stored rows, or returns None if nothing is. This reads the whole file."""
     if database.execute("PRAGMA integrity_check(1)").fetchone()[0] != "ok":
         return "it fails SQLite's integrity check"
     if database.execute("PRAGMA foreign_key_check").fetchone():
@@ -69,13 +70,12 @@ def _names_a_super_journal(side: Path) -> bool:
 
 
 @functools.cache
-def _own_definitions() -> frozenset[tuple[Tokens, Tokens]]:
-    """Each format has only added to the last, so the newest schema holds those of every format."""
-    return frozenset(_definitions(Path(__file__).with_name("schema.sql").read_text(encoding="utf-8") + STATISTICS))
+def _allowed_definitions() -> frozenset[tuple[Tokens, Tokens]]:
+    return frozenset(_definitions(Path(__file__).with_name("schema.sql").read_text(encoding="utf-8") + ALSO_ALLOWED))
 
 
 def _definitions(sql: str) -> Iterator[tuple[Tokens, Tokens]]:
-    """Each column or constraint of a table, with the statement's start; and any other statement whole."""
+    """Yields each column or constraint of a table with the start of its statement, and any other statement whole."""
     tokens = tuple(token for token in SQL_TOKEN.findall(sql) if not token.startswith("--"))
     for statement in filter(None, _split(tokens, ";")):
         if statement[:2] == ("CREATE", "TABLE") and statement[3:4] == ("(",) and statement[-1] == ")":
@@ -85,7 +85,7 @@ def _definitions(sql: str) -> Iterator[tuple[Tokens, Tokens]]:
 
 
 def _split(tokens: Tokens, separator: str) -> Iterator[Tokens]:
-    """At each separator outside parentheses."""
+    """Splits the tokens at each separator outside parentheses."""
     start = depth = 0
     for place, token in enumerate(tokens):
         depth += (token == "(") - (token == ")")

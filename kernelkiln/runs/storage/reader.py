@@ -1,20 +1,28 @@
-"""Reads no more of a run than a view needs, and changes nothing."""
+"""Reads no more of a run than a view needs, and never changes the run's file."""
 
 import json
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
+from kernelkiln.errors import InputError
 from kernelkiln.records import Environment, Task, Verdict
 from kernelkiln.runs.attempt_detail import AttemptDetail
-from kernelkiln.runs.attempt_summary import ENTRY_VERSION, AttemptSummary
+from kernelkiln.runs.attempt_summary import SUMMARY_JSON, SUMMARY_VERSION, AttemptSummary
 from kernelkiln.runs.leaderboard import Leaderboard, TaskLeaderboard
 from kernelkiln.runs.run import no_attempt, no_task
-from kernelkiln.runs.storage.store import FIRST_WITH_SCORES, RUN_FILE, Store, problem_in, run_file
+from kernelkiln.runs.storage.queries import problem_in
+from kernelkiln.runs.storage.store import RUN_FILE, Store, run_file
 from kernelkiln.runs.views.shapes import shapes_data
 
-FIRST_WITH_ENTRIES = 3
-# SQLite's integers have one more.
+# A number with more digits may not fit SQLite's integers.
 MAX_DIGITS = 18
+# Every attempt, with its summary if one is cached. The rows of `attempts` are large, so only their index is read.
+SUMMARIES = """
+SELECT id, task, record, CASE WHEN NOT ? THEN NULL WHEN json_valid(shapes) THEN shapes END AS shapes
+FROM attempts LEFT JOIN entries ON attempt = id AND version = ?
+"""
+WRONG_SUMMARY = "its summary of attempt {} does not match the attempt. Empty the table `entries` to have it made again"
 
 
 def open_board(path: Path) -> Leaderboard:
@@ -22,101 +30,114 @@ def open_board(path: Path) -> Leaderboard:
         return reader.board()
 
 
-def attempt_number(word: str) -> str | None:
-    """Its digits, if it is one. A number may start with "#", as the page writes it."""
-    return number if (number := word.removeprefix("#")).isdecimal() else None
+def attempt_number(text: str) -> str | None:
+    """Returns the digits of an attempt's number, or None for other text. The page writes a "#" in front."""
+    return number if (number := text.removeprefix("#")).isdecimal() else None
 
 
 class Reader(Store):
+    """A run opened for the views. Its `path`, a folder or a file, is what names the run in a command."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(run_file(path))
         self.path = self.folder if path.is_dir() else path
-        """What names the run in a command."""
 
     @property
     def name(self) -> str:
-        """Its folder's, unless its file has a name of its own."""
+        """The name of the run's folder, or of its file if that has been renamed."""
         return (self.folder if self.path.name == RUN_FILE else self.path).resolve().name
 
-    def locate(self, word: str) -> tuple[str, int | None]:
-        """The task that a user's word names, and the attempt if it is a number. A task's name comes first."""
-        if word in (names := self.task_names):
-            return word, None
-        if not (number := attempt_number(word)):
-            raise no_task(self.path, word, names)
+    def locate(self, text: str) -> tuple[str, int | None]:
+        """Returns the task that the user named, or the attempt's task and number. A task's name is tried first."""
+        if text in (names := self.task_names):
+            return text, None
+        if not (number := attempt_number(text)):
+            raise no_task(self.path, text, names)
         return self.task_of(number), int(number)
 
     def task_of(self, number: str) -> str:
         fits = number.isdecimal() and len(number) <= MAX_DIGITS
-        for row in self._rows("SELECT task FROM attempts WHERE id = ?", int(number)) if fits else ():
-            return str(row["task"])
+        if fits and (rows := self._rows("SELECT task FROM attempts WHERE id = ?", int(number))):
+            return str(rows[0]["task"])
         raise no_attempt(self.path, number, self._rows("SELECT count(*) AS count FROM attempts")[0]["count"])
 
     def task(self, name: str) -> Task:
         with self._translated_errors():
             return Task.model_validate_json(self._rows("SELECT spec FROM tasks WHERE name = ?", name)[0]["spec"])
 
-    def leading_verdict(self, part: TaskLeaderboard) -> Verdict | None:
-        return self.attempt(part.leader.id).verdict if part.leader else None
+    def leading_verdict(self, leaderboard: TaskLeaderboard) -> Verdict | None:
+        return self.attempt(leaderboard.leader.id).verdict if leaderboard.leader else None
 
     def board(self, task: str | None = None, shapes: bool = False) -> Leaderboard:
-        """Of one task, or of all. A writer waits only while the rows are fetched."""
+        """Reads the leaderboard of one task, or of all. A writer waits only while the rows are fetched."""
         if task is not None and task not in (names := self.task_names):
             raise no_task(self.path, task, names)
+        if self._is_copy:
+            self._add_missing_summaries(task)  # for the next reader of this copy
         with self.transaction():
             settings, environment = self.settings, self.environment
-            later = ", stopped" * (self.format > 1) + ", level, problem" * (self.format >= FIRST_WITH_SCORES)
-            tasks = self._rows(f"SELECT name, error{later} FROM tasks WHERE coalesce(name = ?, 1) ORDER BY rowid", task)
-            rows = self._entry_rows(task, shapes)
-        entries: dict[str, dict[int, AttemptSummary]] = defaultdict(dict)
-        figures = {}
+            columns = "name, error, stopped, out_of_budget, level, problem"
+            task_rows = self._rows(f"SELECT {columns} FROM tasks WHERE coalesce(name = ?, 1) ORDER BY rowid", task)
+            rows = self._summary_rows(task, shapes)
+        summaries: dict[str, dict[int, AttemptSummary]] = defaultdict(dict)
+        shapes_json = {}
         with self._translated_errors():
-            for number, record, stored in rows:
-                if record and (not shapes or _is_plain_line(stored)):
-                    entry = AttemptSummary.model_validate_json(record)
+            for row in rows:
+                number, stored = row["id"], row["shapes"]
+                if row["record"] and (not shapes or _is_plain_line(stored)):
+                    summary = SUMMARY_JSON.validate_json(row["record"])
                 else:
-                    entry = AttemptSummary.of(attempt := self.attempt(number))
+                    summary = AttemptSummary.of(attempt := self.attempt(number))
                     stored = json.dumps(shapes_data(attempt.verdict)) if shapes else None
-                entries[entry.task][number] = entry
+                if (summary.id, summary.task) != (number, row["task"]):
+                    raise InputError(f"{self._file} is damaged: {WRONG_SUMMARY.format(number)}.")
+                summaries[summary.task][number] = summary
                 if stored:
-                    figures[number] = stored
-        parts = {
-            row["name"]: TaskLeaderboard(
-                row["name"], row["error"], row.get("stopped"), entries[row["name"]], problem_in(row)
-            )
-            for row in tasks
-        }
-        waiting = (entry.id for part in entries.values() for entry in part.values() if entry.waiting)
-        has_moved = bool(environment) and any(self._met(number) - {None, environment} for number in waiting)
-        return Leaderboard(self.path, settings, environment, parts, figures, has_moved)
+                    shapes_json[number] = stored
+        tasks = {row["name"]: _task_leaderboard(row, summaries[row["name"]]) for row in task_rows}
+        waiting = (summary.id for own in summaries.values() for summary in own.values() if summary.waiting)
+        has_moved = bool(environment) and any(self._judged_in(number) - {None, environment} for number in waiting)
+        return Leaderboard(self.path, settings, environment, tasks, shapes_json, has_moved)
 
-    def dossier(self, number: int, part: TaskLeaderboard | None = None) -> AttemptDetail:
-        """`part` is its task's board, if that has been read."""
+    def dossier(self, number: int, leaderboard: TaskLeaderboard | None = None) -> AttemptDetail:
+        """Reads one attempt in detail. Pass its task's leaderboard if that has been read already."""
         with self.transaction():
             name = self.task_of(str(number))
             attempt = self.attempt(number)
             parents = tuple(self.attempt(parent) for parent in (attempt.parent, attempt.other_parent) if parent)
             task, settings = self.task(name), self.settings
-        return AttemptDetail(self.path, settings, task, part or self.board(name).tasks[name], attempt, parents)
+        return AttemptDetail(self.path, settings, task, leaderboard or self.board(name).tasks[name], attempt, parents)
 
-    def _met(self, number: int) -> set[Environment | None]:
+    def _judged_in(self, number: int) -> set[Environment | None]:
         rows = self._rows("SELECT record FROM verdicts WHERE attempt = ?", number)
         with self._translated_errors():
             return {Verdict.model_validate_json(row["record"]).environment for row in rows}
 
-    def _entry_rows(self, task: str | None, shapes: bool) -> list[tuple[int, str | None, str | None]]:
-        """Every attempt, with its entry if that is stored. Attempts are large, so only their index is read."""
+    def _summary_rows(self, task: str | None, shapes: bool) -> list[dict[str, Any]]:
         where, values = ("", ()) if task is None else ("WHERE task = ?", (task,))
-        numbers = sorted(number for (number,) in self._db.execute(f"SELECT id FROM attempts {where}", values))
-        stored = {}
-        if self.format >= FIRST_WITH_ENTRIES:
-            among = where and f"AND attempt IN (SELECT id FROM attempts {where})"
-            figures = "CASE WHEN json_valid(shapes) THEN shapes END" if shapes else "NULL"
-            query = f"SELECT attempt, record, {figures} FROM entries WHERE version = ? {among}"
-            stored = {row[0]: row for row in self._db.execute(query, (ENTRY_VERSION, *values))}
-        return [stored.get(number) or (number, None, None) for number in numbers]
+        return sorted(self._rows(SUMMARIES + where, shapes, SUMMARY_VERSION, *values), key=lambda row: row["id"])
+
+    def _find_damage(self) -> str | None:
+        """Also compares each cached summary with its attempt, since the views trust the summaries."""
+        if damage := super()._find_damage():
+            return damage
+        for row in self._summary_rows(None, shapes=False):
+            expected = AttemptSummary.of(self.attempt(row["id"])).to_json()
+            if row["record"] and _rounded(row["record"]) != _rounded(expected):
+                return WRONG_SUMMARY.format(row["id"])
+        return None
+
+
+def _task_leaderboard(row: dict[str, Any], summaries: dict[int, AttemptSummary]) -> TaskLeaderboard:
+    out_of_budget = bool(row["out_of_budget"])
+    return TaskLeaderboard(row["name"], row["error"], row["stopped"], summaries, problem_in(row), out_of_budget)
+
+
+def _rounded(record: str) -> object:
+    """Parses JSON to nine digits, since the last digits of a mean differ between machines."""
+    return json.loads(record, parse_float=lambda digits: f"{float(digits):.9g}")
 
 
 def _is_plain_line(stored: object) -> bool:
-    """Stored JSON is printed without being parsed, so it must hold nothing that a terminal would obey."""
+    """Whether stored JSON is safe to print unparsed: it must hold nothing that a terminal would obey."""
     return isinstance(stored, str) and stored.isascii() and stored.isprintable()

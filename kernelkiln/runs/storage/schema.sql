@@ -1,10 +1,10 @@
--- Format 6. Columns marked JSON hold a type of kernelkiln.records.
+-- The tables of a new run. A change here needs a script in migrations/. Columns marked JSON hold a record.
 
 CREATE TABLE run (
     id          TEXT NOT NULL,  -- random; ties batch results to this run
     settings    TEXT NOT NULL,  -- JSON: Settings
     environment TEXT,           -- JSON: the Environment of the last GPU that worked on the run
-    seconds     REAL NOT NULL DEFAULT 0  -- that commands have worked on it
+    seconds     REAL NOT NULL DEFAULT 0  -- how long commands have worked on the run
 );
 
 CREATE TABLE tasks (
@@ -14,7 +14,8 @@ CREATE TABLE tasks (
     error   TEXT,
     stopped TEXT,           -- why the last command asked for no more, if not for the count of attempts
     level   INTEGER,        -- with problem, its place in KernelBench, if its path gave one
-    problem INTEGER
+    problem INTEGER,
+    out_of_budget INTEGER NOT NULL DEFAULT 0  -- 1 if a budget is why it stopped
 );
 
 CREATE TABLE baselines (
@@ -37,12 +38,12 @@ CREATE TABLE attempts (
     no_code TEXT,
     other_parent INTEGER REFERENCES attempts,
     model   TEXT,
-    same_as INTEGER REFERENCES attempts  -- whose verdicts stand for its own
+    same_as INTEGER REFERENCES attempts  -- an earlier attempt with the same code, whose verdicts it shares
 );
 CREATE INDEX attempts_by_task ON attempts (task);
 CREATE INDEX attempts_by_original ON attempts (same_as) WHERE same_as NOT NULL;
 
--- Only ever added to: an attempt's latest verdict in each environment is the one that counts, unless a later
+-- Rows are only added. An attempt's latest verdict in each environment is the one that counts, unless a later
 -- judge refused it, or it shares code with an attempt that was refused.
 CREATE TABLE verdicts (
     id      INTEGER PRIMARY KEY,
@@ -53,7 +54,7 @@ CREATE INDEX verdicts_by_attempt ON verdicts (attempt);
 CREATE INDEX refusals ON verdicts (attempt)
     WHERE CASE WHEN json_valid(record) THEN json_extract(record, '$.status') END IN ('incorrect', 'rejected');
 
--- By KernelBench's rules. Only ever added to, as verdicts are.
+-- Scores by KernelBench's rules. Rows are only added.
 CREATE TABLE scores (
     id          INTEGER PRIMARY KEY,
     attempt     INTEGER NOT NULL REFERENCES attempts,
@@ -62,12 +63,12 @@ CREATE TABLE scores (
 );
 CREATE INDEX scores_by_attempt ON scores (attempt);
 
--- What views need of each attempt. It follows from the tables above, and is written in the same transaction.
+-- Each attempt's summary, for the views. It follows from the tables above, and is written in the same transaction.
 CREATE TABLE entries (
     attempt INTEGER PRIMARY KEY REFERENCES attempts,
-    version INTEGER NOT NULL,  -- rows of another ENTRY_VERSION count as missing
-    record  TEXT NOT NULL,     -- JSON: kernelkiln.runs.entries.Entry
-    shapes  TEXT NOT NULL      -- JSON: its "shapes" in show --json
+    version INTEGER NOT NULL,  -- rows of another SUMMARY_VERSION count as missing
+    record  TEXT NOT NULL,     -- JSON: AttemptSummary
+    shapes  TEXT NOT NULL      -- JSON: the attempt's "shapes" in show --json
 );
 
 -- Tile kernels as compiled, so that a machine without their compiler can judge and export them.

@@ -1,4 +1,4 @@
-"""The lock that gives a run one writer at a time, and tells a reader whether it has one."""
+"""Gives a run one writer at a time, and tells a reader whether it has one."""
 
 import contextlib
 import errno
@@ -17,7 +17,7 @@ TRIES, PAUSE_SECONDS = 10, 0.05
 
 @contextlib.contextmanager
 def writer_lock(folder: Path) -> Iterator[None]:
-    """Creates the folder if need be. Raises InputError if another process holds the lock."""
+    """Holds the run's lock, creating the folder if need be. Raises InputError if another process holds the lock."""
     import fcntl
 
     if (file := folder / LOCK_FILE).is_symlink():
@@ -31,7 +31,7 @@ def writer_lock(folder: Path) -> Iterator[None]:
     try:
         for _ in range(TRIES):
             # Some cluster file systems lack this kind of lock, and have the kind that SQLite takes.
-            if _take(lock, fcntl.LOCK_EX) is not False:
+            if _try_lock(lock, fcntl.LOCK_EX) is not False:
                 break
             time.sleep(PAUSE_SECONDS)
         else:
@@ -52,13 +52,13 @@ def is_idle(folder: Path) -> bool:
     except OSError as error:
         return isinstance(error, FileNotFoundError)
     try:
-        return bool(_take(lock, fcntl.LOCK_SH))
+        return bool(_try_lock(lock, fcntl.LOCK_SH))
     finally:
         os.close(lock)
 
 
-def _take(lock: int, kind: int) -> bool | None:
-    """False if another process holds it, and None if the file system has no such locks."""
+def _try_lock(lock: int, kind: int) -> bool | None:
+    """Returns True if the lock was taken, False if another process holds it, and None if the file system has none."""
     import fcntl
 
     try:

@@ -1,4 +1,4 @@
--- From format 1 to 2. Only a writer applies it; a reader takes what is missing as empty.
+-- From format 1 to 2.
 
 ALTER TABLE run ADD COLUMN seconds REAL NOT NULL DEFAULT 0;
 ALTER TABLE tasks ADD COLUMN stopped TEXT;

@@ -23,12 +23,12 @@ from kernelkiln.runs.views.shapes import shapes_data
 ELSEWHERE = ENVIRONMENT.model_copy(update={"torch": "3"})
 
 
-def entry(number, verdict=None, **fields):
+def summary(number, verdict=None, **fields):
     return AttemptSummary.of(Attempt(id=number, task="t", origin="model", verdict=verdict, **fields))
 
 
-def board_of(*verdicts):
-    return TaskLeaderboard("t", None, None, {n: entry(n, verdict) for n, verdict in enumerate(verdicts, start=1)})
+def leaderboard_of(*verdicts):
+    return TaskLeaderboard("t", None, None, {n: summary(n, verdict) for n, verdict in enumerate(verdicts, start=1)})
 
 
 def change(stage, kind, pick):
@@ -54,41 +54,63 @@ def change(stage, kind, pick):
 
 
 @given(st.lists(st.tuples(st.sampled_from(["add", "copy", "judge", "edit", "move", "fail"]), st.integers(0, 20))))
-def test_entries_agree_with_the_whole_records_after_any_writes(changes):
+def test_summaries_agree_with_the_whole_records_after_any_writes(changes):
     with tempfile.TemporaryDirectory() as name:
         with staged(folder := Path(name)) as stage:
-            stage.store._db.execute("PRAGMA synchronous = OFF")
+            stage.store._connection.db.execute("PRAGMA synchronous = OFF")
             for kind, pick in changes:
                 change(stage, kind, pick)
         attempts = open_run(folder).attempts
         with Reader(folder) as reader:
-            reader.attempt = None  # so that no entry can be worked out in place of a stored one
+            reader.attempt = None  # so that no summary can be worked out in place of a stored one
             board = reader.board(shapes=True)
     assert board.entries == list(map(AttemptSummary.of, attempts))
     assert board.shapes_json == {found.id: json.dumps(shapes_data(found.verdict)) for found in attempts}
 
 
-def test_entries_of_another_version_are_ignored_and_a_writer_replaces_them(tmp_path, monkeypatch):
+def test_summaries_of_another_version_are_ignored_and_a_writer_replaces_them(tmp_path, monkeypatch):
     before = open_board(mixed_run(tmp_path))
     with contextlib.closing(sqlite3.connect(tmp_path / "run.sqlite", isolation_level=None)) as database:
         database.execute("UPDATE entries SET version = 0, record = '{}' WHERE attempt % 2")
     assert open_board(tmp_path) == before
     with write_run(tmp_path):
         pass
-    monkeypatch.delattr(Store, "attempt")
+    monkeypatch.setattr(Store, "attempt", None)
     assert open_board(tmp_path) == before
 
 
-def test_a_damaged_entry_says_so(tmp_path):
+def test_a_damaged_summary_says_so(tmp_path):
     with contextlib.closing(sqlite3.connect(mixed_run(tmp_path) / "run.sqlite", isolation_level=None)) as database:
         database.execute("UPDATE entries SET record = '{'")
     with pytest.raises(InputError, match="damaged"):
         open_board(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "forged",
+    [
+        "json_set(record, '$.task', 'other')",
+        "json_set(record, '$.id', 99)",
+        "json_remove(record, '$.interval_us')",
+        "json_set(record, '$.speedup', -1)",
+        "json_set(record, '$.parent', 3)",
+        "json_set(record, '$.shapes_us', json('[1, 2]'))",
+    ],
+)
+def test_a_forged_summary_gives_a_message_and_no_traceback(tmp_path, forged):
+    with contextlib.closing(sqlite3.connect(mixed_run(tmp_path) / "run.sqlite", isolation_level=None)) as database:
+        database.execute(f"UPDATE entries SET record = {forged} WHERE attempt = 3")
+    with pytest.raises(InputError, match="is damaged"), Reader(tmp_path) as reader:
+        leaderboard = reader.board().tasks["fast"]
+        ranking.by_shape(leaderboard.winner, leaderboard.ranking)
+        assert 3 in [branch.entry.id for branch in lineage.walk(leaderboard.entries.values())]
+
+
 def test_a_rank_is_shared_only_where_intervals_overlap():
-    part = board_of(timed(100), won(101), timed(102), timed(110), timed(111), timed(130), refused())
-    assert [(found.id, part.rank_of(found), part.place_of(found)) for found in part.best_first] == [
+    leaderboard = leaderboard_of(timed(100), won(101), timed(102), timed(110), timed(111), timed(130), refused())
+    assert [
+        (found.id, leaderboard.rank_of(found), leaderboard.place_of(found)) for found in leaderboard.best_first
+    ] == [
         (2, "=1", "winner"),
         (1, "=1", "tie"),
         (3, "=1", "tie"),
@@ -101,10 +123,10 @@ def test_a_rank_is_shared_only_where_intervals_overlap():
 
 @given(st.lists(st.floats(90, 110), min_size=1, max_size=20))
 def test_each_kernel_ties_with_the_first_of_its_rank_and_not_with_the_one_before(times_us):
-    part = board_of(*map(timed, times_us))
+    leaderboard = leaderboard_of(*map(timed, times_us))
     heads = {}
-    for place, found in enumerate(part.best_first, start=1):
-        if (rank := part.ranks[found.id]) not in heads:
+    for place, found in enumerate(leaderboard.best_first, start=1):
+        if (rank := leaderboard.ranks[found.id]) not in heads:
             assert rank == place and not (heads and ranking.ties(found, heads[max(heads)]))
         assert ranking.ties(found, heads.setdefault(rank, found))
 
@@ -134,8 +156,11 @@ def test_without_a_gpu_there_is_no_rate_to_give(tmp_path):
 def test_what_was_tuned_from_a_recorded_reply_is_marked_recorded(tmp_path):
     with staged(tmp_path) as stage:
         stage.attempt("t", won(4), "tuned", parent=stage.attempt("t", timed(5), source="recorded"))
-    part = open_board(tmp_path).tasks["t"]
-    assert [part.cautions(found) for found in part.best_first] == [["recorded"], ["recorded", "unconfirmed"]]
+    leaderboard = open_board(tmp_path).tasks["t"]
+    assert [leaderboard.cautions(found) for found in leaderboard.best_first] == [
+        ["recorded"],
+        ["recorded", "unconfirmed"],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -163,12 +188,12 @@ def test_what_was_tuned_from_a_recorded_reply_is_marked_recorded(tmp_path):
     ],
 )
 def test_a_cause_drops_what_varies(status, reason, cause):
-    assert cause_of(entry(1, refused(status, reason))) == cause
+    assert cause_of(summary(1, refused(status, reason))) == cause
 
 
 @given(st.lists(st.text(max_size=300), max_size=6))
 def test_every_failure_has_one_short_cause(reasons):
-    groups = failures([*(entry(n, refused(reason=why)) for n, why in enumerate(reasons)), entry(99, timed(1))])
+    groups = failures([*(summary(n, refused(reason=why)) for n, why in enumerate(reasons)), summary(99, timed(1))])
     causes = [cause for group in groups for cause in group.causes]
     assert sorted(found.id for cause in causes for found in cause.attempts) == list(range(len(reasons)))
     assert all(0 < len(cause.words) <= MAX_CAUSE and "\n" not in cause.words for cause in causes)

@@ -1,4 +1,4 @@
--- From format 2 to 3. The writer then fills the new table; a reader works out the rows that it lacks.
+-- From format 2 to 3. The store fills the new table with summaries.
 
 CREATE INDEX attempts_by_original ON attempts (same_as) WHERE same_as NOT NULL;
 CREATE TABLE entries (

@@ -1,0 +1,217 @@
+"""Reads whole records from a run's file, and decides which of an attempt's verdicts counts."""
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, get_args
+
+from kernelkiln.records import (
+    Attempt,
+    Baselines,
+    Cubins,
+    Environment,
+    Example,
+    Kernel,
+    Problem,
+    Prompt,
+    Record,
+    Reply,
+    SanitizerTool,
+    Score,
+    Settings,
+    Task,
+    TaskFacts,
+    Verdict,
+)
+from kernelkiln.runs.code_refusals import StoredRefusal, inherited_refusal
+from kernelkiln.runs.run import Run, TaskRun
+from kernelkiln.runs.storage.database import Database
+
+# This bounds all the cubins of one read. A cubin has tens of kilobytes, but a forged one can unpack to any size.
+MAX_CUBIN_BYTES = 2**28
+# An attempt's JSON columns, each with its type and the fields to empty when the texts are not wanted.
+RECORDS: dict[str, tuple[type[Record], dict[str, object]]] = {
+    "prompt": (Prompt, {"system": "", "user": ""}),
+    "reply": (Reply, {"text": "", "reasoning": None}),
+    "kernel": (Kernel, {"files": {}}),
+}
+# The refusals that other attempts may inherit: the sanitizer's findings, and the wrong results of attempts that have
+# tuned children. The first condition repeats that of the index `refusals`, so that SQLite uses the index.
+INHERITABLE = f"""
+SELECT attempt, record FROM verdicts
+WHERE CASE WHEN json_valid(record) THEN json_extract(record, '$.status') END IN ('incorrect', 'rejected')
+AND attempt IN (SELECT id FROM attempts WHERE task = ?)
+AND CASE json_extract(record, '$.status')
+    WHEN 'rejected' THEN json_extract(record, '$.code') IN {get_args(SanitizerTool)}
+        AND json_extract(record, '$.inherited_from') IS NULL
+    ELSE attempt IN (SELECT parent FROM attempts WHERE task = ? AND origin = 'tuned') END
+ORDER BY id
+"""
+
+
+class RunQueries(Database):
+    def __init__(self, file: Path, writer: bool = False) -> None:
+        super().__init__(file, writer)
+        self._refusals: dict[str, tuple[object, list[StoredRefusal]]] = {}
+
+    @property
+    def run_id(self) -> str:
+        return str(self._run["id"])
+
+    @property
+    def settings(self) -> Settings:
+        with self._translated_errors():
+            return Settings.model_validate_json(self._run["settings"])
+
+    @property
+    def environment(self) -> Environment | None:
+        with self._translated_errors():
+            return _environment(stored) if (stored := self._run["environment"]) else None
+
+    @property
+    def seconds(self) -> float:
+        """How long commands have worked on the run."""
+        return float(self._run["seconds"])
+
+    @property
+    def task_names(self) -> list[str]:
+        return [row["name"] for row in self._rows("SELECT name FROM tasks ORDER BY rowid")]
+
+    @property
+    def examples(self) -> list[Example]:
+        with self._translated_errors():
+            return [Example.model_validate_json(row["record"]) for row in self._rows("SELECT record FROM examples")]
+
+    def read(self, texts: bool = True) -> Run:
+        """Reads the run with a transaction for each task, so that a writer need not wait for all of it."""
+        while True:
+            environment = self.environment
+            tasks = {name: self.read_task(name, texts) for name in self.task_names}
+            if self.environment == environment:
+                return Run(folder=self.folder, settings=self.settings, environment=environment, tasks=tasks)
+
+    def read_task(self, name: str, texts: bool = True) -> TaskRun:
+        """Reads one task. Without `texts`, prompts, replies and kernels hold no text, which saves most memory."""
+        with self.transaction():
+            environment = self.environment
+            (row,) = self._rows("SELECT * FROM tasks WHERE name = ?", name)
+            measured = self._rows("SELECT record FROM baselines WHERE task = ?", name)
+            attempts = self._rows("SELECT * FROM attempts WHERE task = ? ORDER BY id", name)
+            verdicts = self._rows(
+                "SELECT attempt, record FROM verdicts JOIN attempts ON attempt = attempts.id "
+                "WHERE task = ? ORDER BY verdicts.id",
+                name,
+            )
+            scores = self._scores("attempt IN (SELECT id FROM attempts WHERE task = ?)", name)
+            refusals = self._refusals_in(name)
+        with self._translated_errors():
+            baselines = (Baselines.model_validate_json(found["record"]) for found in measured)
+            latest = _latest(verdicts, environment)
+            return TaskRun(
+                task=Task.model_validate_json(row["spec"]),
+                facts=TaskFacts.model_validate_json(row["facts"]) if row["facts"] else None,
+                error=row["error"],
+                stopped=row["stopped"],
+                out_of_budget=bool(row["out_of_budget"]),
+                problem=problem_in(row),
+                baselines=next((found for found in baselines if found.environment == environment), None),
+                attempts=tuple(_attempt(found, latest, refusals, scores, texts) for found in attempts),
+            )
+
+    def attempt(self, number: int) -> Attempt:
+        with self.transaction():
+            (row,) = self._rows("SELECT * FROM attempts WHERE id = ?", number)
+            query = "SELECT attempt, record FROM verdicts WHERE attempt = ? ORDER BY id"
+            verdicts = _latest(self._rows(query, row["same_as"] or number), self.environment)
+            return _attempt(row, verdicts, self._refusals_in(row["task"]), self._scores("attempt = ?", number), True)
+
+    def cubins(self, kernels: Iterable[Kernel | None]) -> tuple[Cubins, ...]:
+        """Reads the cubins of Tile kernels. A damaged or oversized one is left out, and compiled again if needed."""
+        sources = dict.fromkeys(kernel.cuda_digest for kernel in kernels if kernel and kernel.language == "tile")
+        found, room = [], MAX_CUBIN_BYTES
+        for source in sources:
+            files = {}
+            for row in self._rows("SELECT path, content FROM cubins WHERE source = ?", source):
+                with contextlib.suppress(zlib.error, TypeError):
+                    content = (stream := zlib.decompressobj()).decompress(row["content"], max(room, 1))
+                    if (room := room - len(content)) >= 0 and stream.eof:
+                        files[row["path"]] = content
+            with self._translated_errors():
+                found.append(Cubins(source=source, files=files))
+        return tuple(found)
+
+    def open_requests(self) -> list[int]:
+        query = "SELECT id FROM attempts WHERE prompt NOT NULL AND reply IS NULL ORDER BY id"
+        return [row["id"] for row in self._rows(query)]
+
+    def requests(self) -> set[int]:
+        return {row["id"] for row in self._rows("SELECT id FROM attempts WHERE origin = 'model'")}
+
+    def _scores(self, where: str, value: object) -> dict[int, Score]:
+        """Returns each attempt's last score in the run's environment."""
+        rows = self._rows(f"SELECT * FROM scores WHERE {where} ORDER BY id", value)
+        with self._translated_errors():
+            current = (row for row in rows if _environment(row["environment"]) == self.environment)
+            return {row["attempt"]: Score.model_validate_json(row["record"]) for row in current}
+
+    def _refusals_in(self, task: str) -> list[StoredRefusal]:
+        """Returns the task's inheritable refusals, cached until a verdict is added or the environment changes."""
+        state = (self._rows("SELECT max(id) AS last FROM verdicts"), environment := self.environment)
+        if task not in self._refusals or self._refusals[task][0] != state:
+            rows = self._rows(INHERITABLE, task, task)
+            with self._translated_errors():
+                verdicts = [(row["attempt"], Verdict.model_validate_json(row["record"])) for row in rows]
+                found = [
+                    StoredRefusal(self._without_verdict(number), own)
+                    for number, own in verdicts
+                    if own.sanitizer_tool or (own.environment and _counts(own, environment))
+                ]
+            self._refusals[task] = state, found
+        return self._refusals[task][1]
+
+    def _without_verdict(self, number: int) -> Attempt:
+        return _attempt(self._rows("SELECT * FROM attempts WHERE id = ?", number)[0], {}, [], {}, True)
+
+    @property
+    def _run(self) -> dict[str, Any]:
+        return self._rows("SELECT * FROM run")[0]
+
+
+def problem_in(task_row: dict[str, Any]) -> Problem | None:
+    return None if task_row["level"] is None else Problem(task_row["level"], task_row["problem"])
+
+
+@functools.lru_cache
+def _environment(stored: str) -> Environment:
+    return Environment.model_validate_json(stored)
+
+
+def _counts(verdict: Verdict, environment: Environment | None) -> bool:
+    """Whether a verdict counts: in its own environment, and a refusal also where an older judge's verdicts stand."""
+    own = verdict.environment
+    return own == environment or bool(verdict.refused and own and environment and own.judge > environment.judge)
+
+
+def _latest(rows: list[dict[str, Any]], environment: Environment | None) -> dict[int, Verdict]:
+    """Returns each attempt's last verdict that counts in this environment, or else its last without a GPU."""
+    verdicts = [(row["attempt"], Verdict.model_validate_json(row["record"])) for row in rows]
+    without_gpu = {number: found for number, found in verdicts if found.environment is None}
+    return without_gpu | {number: found for number, found in verdicts if _counts(found, environment)}
+
+
+def _attempt(
+    row: dict[str, Any],
+    verdicts: dict[int, Verdict],
+    refusals: list[StoredRefusal],
+    scores: dict[int, Score],
+    texts: bool,
+) -> Attempt:
+    records = {name: row[name] and kind.model_validate_json(row[name]) for name, (kind, _) in RECORDS.items()}
+    judged = {"verdict": verdicts.get(row["same_as"] or row["id"]), "kernelbench": scores.get(row["id"])}
+    attempt = Attempt.model_validate(row | records | judged)
+    changes: dict[str, object] = {"verdict": refusal} if (refusal := inherited_refusal(attempt, refusals)) else {}
+    if not texts:
+        changes |= {name: own.model_copy(update=RECORDS[name][1]) for name, own in records.items() if own}
+    return attempt.model_copy(update=changes) if changes else attempt
