@@ -1,6 +1,6 @@
 """Times a run's winners beside Liger's kernels, at each task's main shape: against_liger.py [RUN]
 
-Needs a GPU and `pip install --no-deps liger-kernel`. Both sides run in this process, on the same inputs, turn about.
+Needs a GPU and `pip install --no-deps liger-kernel`. Both sides run in this process, on the same inputs, interleaved.
 """
 
 import functools
@@ -23,7 +23,7 @@ from kernelkiln.runs.views.terminal import table
 
 TURNS = 3
 # Each takes the reference module, for its weights, and then the task's inputs.
-RIVALS = {
+LIGER_CALLS = {
     "softmax": lambda _, x: liger.liger_softmax(x),
     "layernorm": lambda model, x: liger.liger_layer_norm(x, model.norm.weight, model.norm.bias, model.norm.eps),
     "swiglu": lambda _, gate, up: liger.liger_swiglu(gate, up),
@@ -42,14 +42,14 @@ def longest_kernel_us(call: Callable[[], object]) -> float:
 
 def main(folder: str | Path) -> None:
     run, timer, rows = kernelkiln.open_run(folder), CuptiTimer(), []
-    for name, rival in RIVALS.items():
+    for name, liger_call in LIGER_CALLS.items():
         part = run.tasks[name]
         if not (attempt := holder(part)):
             sys.exit(f"{name} has no winner in {folder}.")
         module = load_task(part.task, part.task.main_shape, GPU)
         reference, inputs = construct(module.Model, module, part.task, GPU), make_inputs(module, part.task, GPU)
         ours = functools.partial(as_judged(attempt, part.task, module), *inputs)
-        theirs = functools.partial(rival, reference, *inputs)
+        theirs = functools.partial(liger_call, reference, *inputs)
         for call in (ours, theirs):
             torch.testing.assert_close(call(), reference(*inputs), rtol=0.02, atol=1e-5)
         turns = [(device_us(timer, ours), device_us(timer, theirs)) for _ in range(TURNS)]

@@ -1,8 +1,8 @@
-"""How well a run keeps 16 referees of a Ray cluster busy, against one. Needs no GPU, and takes eight minutes.
+"""How well a run keeps 16 GPU actors of a Ray cluster busy, against one. Needs no GPU, and takes eight minutes.
 
-The cluster is real, in a network namespace on this machine: a head, and a node for every eight referees. The evaluator
-is a stand-in that sleeps, and so is the builder, whose parcels of 1 MB travel as real ones do. Each referee has as much
-to do in both runs. The time is the whole command's, from reading the tasks to leaving the cluster.
+The cluster is real, in a network namespace on this machine: a head, and a node for every eight GPU actors. The
+evaluator is a stand-in that sleeps, and so is the builder, whose artifacts of 1 MB travel as real ones do. Each actor
+has as much to do in both runs. The time is the whole command's, from reading the tasks to leaving the cluster.
 """
 
 import os
@@ -16,8 +16,8 @@ from unittest import mock
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from fake_endpoint import FakeEndpoint
 from ray_cluster import ADDRESS, cluster, cut_off
+from scripted_actors import ScriptedBuildActor, ScriptedGpuActor
 from scripted_pool import replies, write_tasks
-from scripted_roles import ScriptedReferee, ScriptedWorkshop
 
 from kernelkiln.evaluator.service.cluster import pool
 from kernelkiln.pipeline.start import advance
@@ -33,8 +33,8 @@ JOB_SECONDS, BUILD_SECONDS = 1, 1
 def measure(workers: int, out: Path) -> None:
     submit, jobs = pool.RayPool.submit, []
     counting = mock.patch.object(pool.RayPool, "submit", lambda self, job: jobs.append(job.kind) or submit(self, job))
-    roles = mock.patch.multiple(pool, Referee=ScriptedReferee, Workshop=ScriptedWorkshop)
-    with cluster() as started, FakeEndpoint().serving() as endpoint, roles, counting:
+    actors = mock.patch.multiple(pool, GpuActor=ScriptedGpuActor, BuildActor=ScriptedBuildActor)
+    with cluster() as started, FakeEndpoint().serving() as endpoint, actors, counting:
         started.start("head", cpus=0, gpus=0)
         for first in range(0, workers, A_NODE):
             gpus, seconds = min(A_NODE, workers), {"JOB_SECONDS": str(JOB_SECONDS), "BUILD_SECONDS": str(BUILD_SECONDS)}
@@ -45,9 +45,9 @@ def measure(workers: int, out: Path) -> None:
         began = time.perf_counter()
         advance(tasks, out.with_name("run"), options | {"ray": ADDRESS})
         out.write_text(f"{len(jobs)} {time.perf_counter() - began}")
-    board = open_board(out.with_name("run"))
-    assert figures_of(board).scored == SAMPLES * TASKS_A_WORKER * workers
-    assert all(part.winner for part in board.tasks.values())
+    leaderboard = open_board(out.with_name("run"))
+    assert figures_of(leaderboard).scored == SAMPLES * TASKS_A_WORKER * workers
+    assert all(part.winner for part in leaderboard.tasks.values())
 
 
 def main() -> None:
@@ -58,7 +58,7 @@ def main() -> None:
             jobs, seconds = map(float, out.read_text().split())
         rates.append(rate := jobs / seconds / workers)
         shares = {"time at work": f"{rate * JOB_SECONDS:.1%}", "efficiency": f"{rate / rates[0]:.1%}"}
-        rows.append({"referees": str(workers), "jobs": f"{jobs:.0f}", "s": f"{seconds:.1f}"} | shares)
+        rows.append({"GPU actors": str(workers), "jobs": f"{jobs:.0f}", "s": f"{seconds:.1f}"} | shares)
     print(f"{os.cpu_count()} cores\n{table(rows)}")
 
 

@@ -8,7 +8,7 @@ from types import ModuleType
 
 import torch
 
-from kernelkiln.evaluator.building.forms import LoadedKernel
+from kernelkiln.evaluator.backends import backend_of
 from kernelkiln.evaluator.correctness.weights import prepare
 from kernelkiln.evaluator.loading import construct
 from kernelkiln.evaluator.timing.timer import Timer
@@ -28,7 +28,7 @@ def device_us(timer: Timer, call: Callable[[], object]) -> float:
 
 def as_judged(attempt: Attempt, task: Task, module: ModuleType) -> torch.nn.Module:
     """`module` is the task's, loaded at one shape."""
-    candidate = LoadedKernel(attempt.kernel)
+    candidate = backend_of(attempt.kernel)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         candidate.load(module)
     prepare(model := construct(candidate.model_class(module), module, task, GPU))

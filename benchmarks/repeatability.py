@@ -41,7 +41,7 @@ def main(names: list[str]) -> None:
             for place, shape in enumerate(task.timed_shapes):
                 found[shape.name] = span([verdict.results[place].timing.median_us for verdict in verdicts])
             found["pairs that are no tie, judged apart"] = wins(verdicts)
-            found["pairs that are no tie, turn about"] = wins(together)
+            found["pairs that are no tie, interleaved"] = wins(together)
             print(table([{name: what, "": figure} for what, figure in found.items()]), flush=True)
 
 

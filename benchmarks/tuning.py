@@ -1,7 +1,7 @@
 """How long tuning takes, and what it gains, on the kernels of runs/h200. Needs a GPU.
 
 Nothing is cached. The time covers building and timing the settings, and the full verdict on the one chosen.
-The gain is from timing the kernel and its tuned copy turn about, as a run does before it names a winner.
+The gain is from timing the kernel and its tuned copy interleaved, as a run does before it names a winner.
 Give attempt numbers to take only those.
 """
 

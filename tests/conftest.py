@@ -122,7 +122,7 @@ def machine(monkeypatch, without_gpu):
     importlib.import_module("kernelkiln.exporter.package")  # imported later, it would keep this test's evaluator
 
     def move_to(evaluator):
-        for module in ("evaluator.service.local_pool", "pipeline.dry_run", "evaluator.api", "evaluator"):
+        for module in ("evaluator.service.local_pool", "pipeline.dry_run", "evaluator"):
             monkeypatch.setattr(f"kernelkiln.{module}.Evaluator", lambda *_, **__: contextlib.nullcontext(evaluator))
 
     move_to(without_gpu)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 from samples import kernel, write_kernel
 
@@ -6,6 +9,11 @@ import kernelkiln
 
 def test_every_public_name_loads():
     assert [getattr(kernelkiln, name).__name__ for name in kernelkiln.__all__] == kernelkiln.__all__
+
+
+def test_the_callers_process_does_not_load_torch():
+    script = "import sys, kernelkiln.evaluator.api, kernelkiln.pipeline.start; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_evaluate_gives_a_verdict_or_raises_for_bad_input(machine, leaky_file, tmp_path):

@@ -1,28 +1,38 @@
+"""The `eval` command: judges a kernel, a list of kernels, a run's winners, or a folder of KernelBench's samples."""
+
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Exit, Option
 
-from kernelkiln.cli.eval_samples import entry_of, evaluate_samples, task_error
 from kernelkiln.cli.options import BackwardOption, DTypeOption, ProtocolOption, ScaleOption
 from kernelkiln.cli.output import say, say_json
 from kernelkiln.errors import InputError
-from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Cubins, Kernel, Settings, Task, Verdict
-from kernelkiln.runs.kernelbench.text import score_lines
+from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Cubins, Kernel, Problem, Score, Settings, Task, Verdict
+from kernelkiln.runs.attempt_summary import AttemptSummary
+from kernelkiln.runs.kernelbench.figures import Figures
+from kernelkiln.runs.kernelbench.samples import Sampled
+from kernelkiln.runs.kernelbench.text import figures_text, score_cell, score_lines
 from kernelkiln.runs.storage.reader import Reader, attempt_number
 from kernelkiln.runs.storage.store import RUN_FILE, write_run
 from kernelkiln.runs.views.json_report import score_data, verdict_data
+from kernelkiln.runs.views.tables import figure
 from kernelkiln.runs.views.terminal import one_line, verdict_text
 from kernelkiln.runs.winners import Holder, read_winners, summary
+from kernelkiln.tasks.finder import task_name
 from kernelkiln.tasks.formats.folder import TASK_FILE
-from kernelkiln.tasks.kernel_reader import read_pairs
-from kernelkiln.tasks.problems import sample_files
+from kernelkiln.tasks.kernel_reader import read_kernel, read_pairs
+from kernelkiln.tasks.problems import TASKS_FOLDER, SampleFile, sample_files, tasks_for
 from kernelkiln.tasks.text import validate
 
+if TYPE_CHECKING:
+    from kernelkiln.evaluator.api import Outcomes
+
 KERNEL_REFUSED = 1
-# A timeout or a failed build may come from this machine.
+# The refusals that --record stores. A timeout or a failed build may be due to this machine.
 RECORDED = ("incorrect", "rejected", "crashed")
 
 
@@ -30,10 +40,10 @@ class _EvalItem(NamedTuple):
     task: Path | Task
     kernel: Path | Kernel
     names: Mapping[str, object]
-    """What its line of JSON starts with."""
+    """The fields that its line of JSON starts with."""
     heading: str
     attempt: int = 0
-    """In a run, the one that holds this code's verdicts."""
+    """In a run, the attempt that holds this code's verdicts."""
 
 
 def command(
@@ -61,18 +71,16 @@ def command(
     """
     from kernelkiln.evaluator.api import judge_pairs, task_settings
 
-    settings = task_settings(rtol, atol, tf32, dtype, scale, backward)
+    settings = task_settings(rtol, atol, tf32, dtype=dtype, scale=scale, backward=backward)
     samples = sample_files(Path(kernel or task)) if task and not pairs_file else []
     scores = bool(validate(Settings, {"protocol": protocol}, "options").protocol or samples)
     if scores and (why := Task(name="", source="").as_set(settings).why_not_for_kernelbench):
         raise InputError(why)
-    judge = functools.partial(
-        judge_pairs, timeout=timeout, gpu=gpu, sanitize=sanitize, settings=settings, scores=scores
-    )
+    judge = functools.partial(judge_pairs, timeout=timeout, gpu=gpu, sanitize=sanitize, settings=settings)
     if record and (settings or pairs_file or not (task and Path(task).is_dir() and _is_run(Path(task), kernel))):
         raise InputError("--record needs a run's folder, and its tasks as they are.")
     if task and samples and (kernel or not _is_run(Path(task), None)):
-        _leave(evaluate_samples(samples, Path(task) if kernel else None, judge, as_json))
+        _exit_for(_evaluate_samples(samples, Path(task) if kernel else None, judge, as_json))
         return
 
     winners = None
@@ -81,45 +89,47 @@ def command(
         with Reader(Path(task)) as reader:
             if kernel and (number := attempt_number(kernel)):
                 own = reader.task(reader.task_of(number))
-                cases = [_stored(own, reader.attempt(int(number)), {"task": task, "kernel": kernel})]
+                items = [_item_from_attempt(own, reader.attempt(int(number)), {"task": task, "kernel": kernel})]
             else:
                 winners = read_winners(reader, kernel)
-                cases = list(map(_held, winners.holders))
-            cubins = reader.cubins(case.kernel for case in cases if isinstance(case.kernel, Kernel))
+                items = list(map(_item_from_winner, winners.holders))
+            cubins = reader.cubins(item.kernel for item in items if isinstance(item.kernel, Kernel))
     elif pairs_file and not task:
-        cases = [_given(*pair, headed=True) for pair in read_pairs(pairs_file)]
+        items = [_item_from_files(*pair, headed=True) for pair in read_pairs(pairs_file)]
     elif task and kernel and not pairs_file:
-        cases = [_given(Path(task), Path(kernel), headed=False)]
+        items = [_item_from_files(Path(task), Path(kernel), headed=False)]
     else:
         raise InputError("Give either TASK and KERNEL, a run, a folder of KernelBench's samples, or --list PAIRS.tsv.")
 
-    verdicts = []
-    judged = judge([(case.task, case.kernel) for case in cases], cubins=cubins)
-    for case, (verdict, score) in zip(cases, judged, strict=True):
-        entry = entry_of(verdict, score)
-        if as_json:
-            scored = {"kernelbench": score_data(entry, task_error(entry))} if scores else {}
-            say_json({**case.names, **verdict_data(verdict), **scored})
-        else:
-            unscored = ["KernelBench's rules need a GPU."] * (scores and not score and verdict.status != "bad_task")
-            say("\n".join([case.heading + verdict_text(verdict), *score_lines(entry, task_error(entry)), *unscored]))
-        if record and task and verdict.environment and verdict.status in RECORDED:
-            with write_run(Path(task)) as store:
-                store.add_verdict(case.attempt, verdict)
-        verdicts.append(verdict)
+    pairs, verdicts = [(item.task, item.kernel) for item in items], []
+    with contextlib.closing(judge(pairs, cubins=cubins, scores=scores)) as judged:
+        for item, (verdict, score) in zip(items, judged, strict=True):
+            scored = _summary_of(verdict, score)
+            if as_json:
+                kernelbench = {"kernelbench": score_data(scored, _task_error(scored))} if scores else {}
+                say_json({**item.names, **verdict_data(verdict), **kernelbench})
+            else:
+                say("\n".join([item.heading + verdict_text(verdict), *score_lines(scored, _task_error(scored))]))
+                if scores and not score and verdict.status != "bad_task":
+                    say("KernelBench's rules need a GPU.")
+            if record and task and verdict.environment and verdict.status in RECORDED:
+                with write_run(Path(task)) as store:
+                    store.add_verdict(item.attempt, verdict)
+            verdicts.append(verdict)
     if winners and not as_json:
-        changed = f"\nThe tasks' {' and '.join(settings)} changed here, so the two do not compare." * bool(settings)
-        say(f"\n{summary(winners, verdicts)}{changed}")
-    _leave(verdicts)
+        say(f"\n{summary(winners, verdicts)}")
+        if settings:
+            say(f"The tasks' {' and '.join(settings)} changed here, so these figures do not compare with the run's.")
+    _exit_for(verdicts)
 
 
-def _leave(verdicts: Sequence[Verdict]) -> None:
+def _exit_for(verdicts: Sequence[Verdict]) -> None:
     if refusals := {verdict.status for verdict in verdicts if verdict.refused}:
         raise Exit(InputError.exit_status if refusals == {"bad_task"} else KERNEL_REFUSED)
 
 
 def _is_run(path: Path, part: str | None) -> bool:
-    """A task's folder may hold a run too, and a kernel's folder may have a number or a task's name for its own."""
+    """Whether `path` means a run. A task's folder may hold one too, and a kernel's may be named like an attempt."""
     if not (path.suffix == Path(RUN_FILE).suffix or (path / RUN_FILE).is_file()):
         return False
     if not (part and Path(part).exists()):
@@ -130,17 +140,70 @@ def _is_run(path: Path, part: str | None) -> bool:
         return bool(attempt_number(part)) or part in reader.task_names
 
 
-def _given(task: Path, kernel: Path, headed: bool) -> _EvalItem:
-    return _EvalItem(task, kernel, {"task": str(task), "kernel": str(kernel)}, f"{task}, {kernel}\n" * headed)
+def _item_from_files(task: Path, kernel: Path, headed: bool) -> _EvalItem:
+    return _EvalItem(task, kernel, {"task": str(task), "kernel": str(kernel)}, f"{task}, {kernel}\n" if headed else "")
 
 
-def _held(holder: Holder) -> _EvalItem:
+def _item_from_winner(holder: Holder) -> _EvalItem:
     task, attempt = holder.task, holder.attempt
     names = {"task": task.name, "kernel": str(attempt.id), "role": holder.role, "speedup_in_run": attempt.speedup}
-    return _stored(task, attempt, names, f"{one_line(task.name)}, attempt {attempt.id}\n")
+    return _item_from_attempt(task, attempt, names, f"{one_line(task.name)}, attempt {attempt.id}\n")
 
 
-def _stored(task: Task, attempt: Attempt, names: Mapping[str, object], heading: str = "") -> _EvalItem:
+def _item_from_attempt(task: Task, attempt: Attempt, names: Mapping[str, object], heading: str = "") -> _EvalItem:
     if not attempt.kernel:
         raise InputError(f"Attempt {attempt.id} has no code to judge: its status is {attempt.status}.")
     return _EvalItem(task.as_requested, attempt.kernel, names, heading, attempt.same_as or attempt.id)
+
+
+def _evaluate_samples(
+    samples: Sequence[SampleFile], tasks_at: Path | None, judge: Callable[..., "Outcomes"], as_json: bool
+) -> list[Verdict]:
+    """Judges a folder of samples. Prints a line for each as it is judged, and then KernelBench's figures."""
+    folder = samples[0].path.parent
+    if not (tasks_at or (folder / TASKS_FOLDER).is_dir()):
+        raise InputError(f"{folder} holds samples and no tasks. Name those first: kernelkiln eval KERNELBENCH {folder}")
+    tasks = tasks_for(samples, tasks_at or folder / TASKS_FOLDER)
+    kernels = {sample: _read_sample(sample.path) for sample in samples}
+    pairs = [(tasks[sample.problem], own) for sample, own in kernels.items() if isinstance(own, Kernel)]
+    summaries: dict[Problem, dict[int, AttemptSummary]] = {problem: {} for problem in tasks}
+    verdicts = []
+    with contextlib.closing(judge(pairs, scores=True, must_score=False)) as judged:
+        for (problem, number, path), kernel in kernels.items():
+            verdict, score = next(judged) if isinstance(kernel, Kernel) else (kernel, None)
+            scored = summaries[problem][number] = _summary_of(verdict, score, has_code=isinstance(kernel, Kernel))
+            if as_json:
+                names = {"task": str(tasks[problem]), "kernel": str(path), **problem._asdict(), "sample": number}
+                say_json({**names, **verdict_data(verdict), "kernelbench": score_data(scored, _task_error(scored))})
+            else:
+                kernelbench = f"; by KernelBench's rules, {score_cell(scored)}" if score else ""
+                say(f"{path.name}: {verdict.status} {figure(verdict.speedup, 'x')}".rstrip() + kernelbench)
+            verdicts.append(verdict)
+    if not as_json:
+        sampled = [_sampled(task_name(tasks[problem]), problem, own, samples) for problem, own in summaries.items()]
+        say(f"\n{figures_text(Figures.of(sampled))}")
+    return verdicts
+
+
+def _summary_of(verdict: Verdict, score: Score | None, has_code: bool = True) -> AttemptSummary:
+    outcome = {"verdict": verdict, "kernelbench": score} if has_code else {"no_code": verdict.reason}
+    return AttemptSummary.of(Attempt.model_validate({"id": 0, "task": "", "origin": "model"} | outcome))
+
+
+def _task_error(scored: AttemptSummary) -> str | None:
+    return scored.reason if scored.status == "bad_task" else None
+
+
+def _read_sample(path: Path) -> Kernel | Verdict:
+    """Reads a sample. A file that cannot be read gives a verdict, so that only that sample fails."""
+    try:
+        return read_kernel(path)
+    except InputError as error:
+        return Verdict(status="compile_error", reason=str(error))
+
+
+def _sampled(name: str, problem: Problem, scored: dict[int, AttemptSummary], samples: Sequence[SampleFile]) -> Sampled:
+    """KernelBench writes no file for a reply without code, so each task is taken to have been asked as often."""
+    numbers = [sample.number for sample in samples if sample.problem.level == problem.level]
+    error = next(filter(None, map(_task_error, scored.values())), None)
+    return Sampled(name, problem, error, scored, max(numbers) - min(numbers) + 1, min(numbers))

@@ -1,13 +1,19 @@
-"""Judges kernels against tasks, outside any run."""
+"""Judges kernels outside any run, for `eval` and `kernelkiln.evaluate`, by submitting jobs to a local pool."""
 
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+import collections
+import itertools
+import math
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from kernelkiln.errors import InputError
+from kernelkiln.errors import InputError, SetupError
 from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu.known_gpus import DEFAULT_GPU, known_gpu
+from kernelkiln.evaluator.service import jobs
+from kernelkiln.evaluator.service.devices import FIRST_VISIBLE_GPU
+from kernelkiln.evaluator.service.local_pool import LocalPool
 from kernelkiln.records import DEFAULT_TIMEOUT, Cubins, Kernel, Score, Settings, Task, TaskFacts, Tolerance, Verdict
 from kernelkiln.tasks.finder import locate_task
 from kernelkiln.tasks.kernel_reader import read_kernel
@@ -16,6 +22,8 @@ from kernelkiln.tasks.text import validate
 
 # Builds run this far ahead of the judge: enough to keep every core busy, and the first verdict still comes soon.
 LOOK_AHEAD = 48
+
+Outcomes = Generator[tuple[Verdict, Score | None], None, None]
 
 
 def evaluate(
@@ -32,29 +40,24 @@ def evaluate(
     scale: float | None = None,
     backward: bool | None = None,
 ) -> Verdict:
-    """`timeout` bounds the kernel's running, in seconds. `gpu` is the target where none is present.
+    """Judges one kernel. `timeout` bounds its running, in seconds. `gpu` is what to build for if none is present.
 
-    `scale` shrinks the task to that share of its memory. The other options replace its own settings.
+    `scale` shrinks the task to that share of its memory. The other options replace the task's own settings.
     """
-    settings = task_settings(rtol, atol, tf32, dtype, scale, backward)
+    settings = task_settings(rtol, atol, tf32, dtype=dtype, scale=scale, backward=backward)
     ((verdict, _),) = judge_pairs([(task, kernel)], timeout, gpu, sanitize, settings)
     return verdict
 
 
 def task_settings(
-    rtol: float | None = None,
-    atol: float | None = None,
-    tf32: bool | None = None,
-    dtype: str | None = None,
-    scale: float | None = None,
-    backward: bool | None = None,
+    rtol: float | None = None, atol: float | None = None, tf32: bool | None = None, **others: object
 ) -> dict[str, object]:
-    """The fields of a task that these options replace."""
+    """Validates these options, and returns the fields of a task that they replace."""
     if atol is not None and rtol is None:
         raise InputError("--atol needs --rtol.")
     tolerance = None if rtol is None else validate(Tolerance, {"rtol": rtol, "atol": atol}, "options")
     given = {name: value for name, value in (("tolerance", tolerance), ("tf32", tf32)) if value is not None}
-    return given | validate(Settings, {"dtype": dtype, "scale": scale, "backward": backward}, "options").for_tasks
+    return given | validate(Settings, others, "options").for_tasks
 
 
 def judge_pairs(
@@ -65,64 +68,81 @@ def judge_pairs(
     settings: Mapping[str, object] | None = None,
     cubins: Sequence[Cubins] = (),
     scores: bool = False,
-) -> Iterator[tuple[Verdict, Score | None]]:
-    """In order. A path that leads nowhere is refused before any work starts.
+    must_score: bool = True,
+) -> Outcomes:
+    """Yields the pairs' verdicts in order. A path that leads nowhere is refused before any work starts.
 
-    With `scores` and a GPU, each kernel is scored by KernelBench's rules too.
+    With `scores` and a GPU, each kernel is scored by KernelBench's rules too. A task that they cannot score, such as
+    one in float64, is an error if `must_score`. The GPU is idle while the caller handles a verdict.
     """
     validate(Settings, {"timeout": timeout}, "options")
-    located = [
-        (
-            task if isinstance(task, Task) else locate_task(task),
-            kernel if isinstance(kernel, Kernel) else read_kernel(Path(kernel)),
-        )
-        for task, kernel in pairs
-    ]
-    with Evaluator(known_gpu(gpu or DEFAULT_GPU)) as evaluator:
-        evaluator.builds.shelf.put(cubins)
-        inspected: dict[Path | int, tuple[Task, TaskFacts] | Fault] = {}
-        started = 0
-        for place, (task, kernel) in enumerate(located):
-            for later_task, later_kernel in located[started : (started := place + LOOK_AHEAD)]:
-                if (key := _key(later_task)) not in inspected:
-                    try:
-                        inspected[key] = read_and_inspect(evaluator, later_task, settings)
-                    except Fault as fault:
-                        inspected[key] = fault
-                if not isinstance(found := inspected[key], Fault):
-                    evaluator.start_build(*found, later_kernel, timeout)
-            if isinstance(found := inspected[_key(task)], Fault):
-                yield found.verdict(), None
-                continue
-            judge = functools.partial(evaluator.evaluate, *found, kernel, timeout)
-            verdict = evaluator.without_false_blame(judge)
-            if sanitize and verdict.results:
-                verdict = evaluator.sanitize(*found, kernel, verdict, timeout)
-            yield verdict, _score(evaluator, *found, kernel, timeout) if scores and evaluator.environment else None
+    tasks = [task if isinstance(task, Task) else locate_task(task) for task, _ in pairs]
+    kernels = [kernel if isinstance(kernel, Kernel) else read_kernel(Path(kernel)) for _, kernel in pairs]
+    inspected: dict[Path | int, jobs.JobResult] = {}
 
+    def start(task: Path | Task, kernel: Kernel) -> jobs.Evaluate | jobs.JobResult:
+        key = id(task) if isinstance(task, Task) else task  # a task holds dicts, so it cannot be a key
+        if key not in inspected:
+            try:
+                inspected[key] = _do(pool, jobs.Prepare(task=_read(task, settings), inspect_only=True))
+            except Fault as fault:
+                inspected[key] = jobs.JobFailed.from_refusal(fault.verdict())
+        if not isinstance(found := inspected[key], jobs.Prepared):
+            return found
+        job = jobs.Evaluate(task=found.task, facts=found.facts, kernel=kernel, timeout=timeout, cubins=tuple(cubins))
+        pool.start_build(job)
+        return job
 
-def _score(evaluator: Evaluator, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Score:
-    if why := task.why_not_for_kernelbench:
-        raise InputError(f"{task.name}: {why}")
-    score = functools.partial(evaluator.score, task, facts, kernel, timeout)
-    return evaluator.without_false_blame(score)
-
-
-def _key(task: Path | Task) -> Path | int:
-    """A task holds dicts, so it cannot be a key itself."""
-    return id(task) if isinstance(task, Task) else task
+    with LocalPool(FIRST_VISIBLE_GPU, known_gpu(gpu or DEFAULT_GPU), math.inf) as pool:
+        upcoming = map(start, tasks, kernels)
+        building = collections.deque(itertools.islice(upcoming, LOOK_AHEAD))
+        while building:
+            job = building.popleft()
+            if not isinstance(job, jobs.Evaluate):
+                yield _verdict(job), None
+            else:
+                yield _judge(pool, job, sanitize, scores and (must_score or not job.task.why_not_for_kernelbench))
+            building.extend(itertools.islice(upcoming, 1))
 
 
 def read_and_inspect(
-    evaluator: Evaluator,
-    name: str | Path | Task,
-    settings: Mapping[str, object] | None = None,
-    with_neighbours: bool = True,
+    evaluator: Evaluator, name: Path, settings: Mapping[str, object] | None = None, with_neighbours: bool = True
 ) -> tuple[Task, TaskFacts]:
-    """Raises Fault for any fault of the task, in its text or in its running."""
+    """Reads, scales and inspects a task. Raises Fault for any fault in its text or in its running."""
+    task = evaluator.scale(_read(name, settings))
+    return task, evaluator.inspect(task, with_neighbours)
+
+
+def _read(task: Path | Task, settings: Mapping[str, object] | None) -> Task:
     try:
-        task = (name if isinstance(name, Task) else read_task(name)).as_set(settings or {})
+        return (task if isinstance(task, Task) else read_task(task)).as_set(settings or {})
     except InputError as error:
         raise Fault("bad_task", str(error)) from None
-    task = evaluator.scale(task)
-    return task, evaluator.inspect(task, with_neighbours)
+
+
+def _judge(pool: LocalPool, job: jobs.Evaluate, sanitize: bool, scores: bool) -> tuple[Verdict, Score | None]:
+    common: dict[str, Any] = {"task": job.task, "facts": job.facts, "kernel": job.kernel, "timeout": job.timeout}
+    verdict = _verdict(_do(pool, job))
+    if sanitize and verdict.results:
+        verdict = _verdict(_do(pool, jobs.Sanitize(verdict=verdict, **common)))
+    if not (scores and pool.environment):
+        return verdict, None
+    if why := job.task.why_not_for_kernelbench:
+        raise InputError(f"{job.task.name}: {why}")
+    scored = _do(pool, jobs.Rescore(**common))
+    return verdict, scored.score if isinstance(scored, jobs.Scored) else None
+
+
+def _do(pool: LocalPool, job: jobs.Job) -> jobs.JobResult:
+    """Waits for a job. A bad task is a verdict here, and a failure of the machine ends the command."""
+    result = pool.submit(job, wait_for_build=False).result()
+    if isinstance(result, jobs.JobFailed) and not result.verdict:
+        raise SetupError(result.reason)
+    return result
+
+
+def _verdict(result: jobs.JobResult) -> Verdict:
+    if isinstance(result, jobs.Judged):
+        return result.verdicts[0]
+    assert isinstance(result, jobs.JobFailed) and result.verdict
+    return result.verdict

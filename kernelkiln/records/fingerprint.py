@@ -20,13 +20,13 @@ def fingerprint(kernel: Kernel) -> str:
 
 
 def device_fingerprint(kernel: Kernel) -> str:
-    """Leaves out a native kernel's launcher."""
+    """A fingerprint of the device code alone, which leaves out a native kernel's launcher."""
     return fingerprint(Kernel(files={CUDA_FILE: kernel.files[CUDA_FILE]}) if kernel.form == "native" else kernel)
 
 
 @functools.lru_cache(64)
 def _cuda(text: str) -> str:
-    """Line breaks stay, since they end directives."""
+    """Strips comments and blank lines. Line breaks stay, since they end directives."""
     code = "".join(kept or " " for kept, _ in CUDA.findall(text.replace("\\\n", "")))
     return "\n".join(filter(None, map(str.strip, code.split("\n"))))
 

@@ -1,4 +1,4 @@
-"""Tasks and kernels, and what inspecting a task finds."""
+"""Defines kernels, tasks, and the facts that inspecting a task finds."""
 
 import hashlib
 import re
@@ -15,7 +15,7 @@ TASK_MODULE = "kernelkiln_task"
 MAX_SHAPES = 256
 BACKWARD_SUFFIX = ", backward"
 OWN_WEIGHT = "self."
-"""Sets a parameter's name apart from an input's."""
+"""This prefix sets a parameter's name apart from an input's."""
 
 BACKWARD_METHOD = re.compile(r"^[ \t]+def backward\(\s*self\b", re.MULTILINE)
 AUTOGRAD_FUNCTION = re.compile(r"^[ \t]+def backward\(|^[^#\n]*\bregister_autograd\(", re.MULTILINE)
@@ -29,7 +29,7 @@ NATIVE_LANGUAGES = ("cuda", "tile")
 
 
 def language_of(cuda: str) -> Language:
-    """By the same rule as the runtime's."""
+    """Tells CUDA Tile C++ from plain CUDA C++, by the same rule as the runtime's `Source.is_tile`."""
     return "tile" if "__tile_global__" in cuda and "__tile_global__" in CUDA_COMMENTS.sub("", cuda) else "cuda"
 
 
@@ -50,11 +50,12 @@ class Kernel(Record):
     def language(self) -> Language:
         if self.form == "native":
             return language_of(self.files.get(CUDA_FILE, ""))
-        return "triton" if USES_TRITON.search(self.files.get(LAUNCHER_FILE, "")) else "load_inline"
+        uses_triton = self.form == "module" and USES_TRITON.search(self.files.get(LAUNCHER_FILE, ""))
+        return "triton" if uses_triton else "load_inline"
 
     @property
     def backward(self) -> Literal["method", "autograd"] | None:
-        """How its gradients are had: from `ModelNew.backward`, or by running `forward` under torch's autograd."""
+        """How its gradients are computed: by `ModelNew.backward`, or by running `forward` under torch's autograd."""
         if self.form == "pybind":
             return "autograd" if "backward" in PYBIND_FUNCTION.findall(self.files[CUDA_FILE]) else None
         launcher = self.files.get(LAUNCHER_FILE, "")
@@ -69,7 +70,7 @@ class Kernel(Record):
         return not (is_pybind and self.backward) or "forward" in PYBIND_FUNCTION.findall(self.files[CUDA_FILE])
 
     def works_at(self, shape: "Shape") -> bool:
-        """If not, PyTorch does that pass for it."""
+        """Whether the kernel implements this shape's pass, forward or backward. If not, PyTorch does that pass."""
         return bool(self.backward) if shape.backward else self.has_forward
 
 
@@ -80,7 +81,7 @@ class Seed(Record):
 
 _Real = Annotated[StrictFloat, Field(allow_inf_nan=False)]
 Size = StrictInt | StrictBool | _Real | StrictStr | None | tuple[StrictInt | _Real, ...]
-"""Mostly a whole number, though some formats also vary an epsilon or a mode with the shape."""
+"""A size is mostly a whole number, though some formats also vary an epsilon or a mode with the shape."""
 DType = Literal["float16", "bfloat16", "float32", "float64"]
 Scale = Annotated[float, Field(gt=0, le=1)]
 
@@ -95,7 +96,7 @@ class Shape(Record):
     sizes: dict[str, Size] = {}
     weight: float = Field(default=1, ge=0, allow_inf_nan=False)
     backward: bool = False
-    """The backward pass at these sizes, which is checked and timed as a shape of its own."""
+    """Whether this is the backward pass at these sizes, which is checked and timed as a shape of its own."""
 
     @property
     def for_backward(self) -> Self:
@@ -103,7 +104,7 @@ class Shape(Record):
 
 
 Domain = Literal["real", "finite", "positive", "finite_positive", "as_given"]
-DOMAIN_WORDS: dict[Domain, str] = {
+DOMAIN_ASSUMPTIONS: dict[Domain, str] = {
     "finite": "is never NaN or infinite",
     "positive": "is never negative",
     "finite_positive": "is never negative, NaN or infinite",
@@ -143,6 +144,8 @@ class Unscaled(Record):
 
 
 class Task(Record):
+    """A PyTorch operation to write kernels for: the source of its `Model`, its shapes and its settings."""
+
     name: str
     source: str
     description: str = ""
@@ -150,15 +153,15 @@ class Task(Record):
     domains: dict[str, Domain] = {}
     ranges: dict[str, SizeRange] = {}
     tf32: bool | None = None
-    """None keeps torch's own setting: on for convolutions, and off for matrix products."""
+    """None keeps torch's own setting: on for convolutions, and off for matmuls."""
     tolerance: Tolerance | None = None
     training: bool = False
     dtype: DType | None = None
-    """What the module and its floating-point inputs are cast to."""
+    """The type that the module and its floating-point inputs are cast to."""
     scale: Scale | None = None
     """The share of its memory that the task is shrunk to."""
     unscaled: Unscaled | None = None
-    """Set once the shapes and ranges have been shrunk."""
+    """The shapes and ranges as they were requested. It is set once they have been shrunk."""
 
     @property
     def as_requested(self) -> Self:
@@ -177,7 +180,7 @@ class Task(Record):
         return self.model_copy(update={"shapes": (*forward, *(shape.for_backward for shape in forward if wanted))})
 
     def as_set(self, settings: Mapping[str, object]) -> Self:
-        """`settings` replace its fields, and say whether it has a `backward`."""
+        """Returns the task with `settings` in place of its fields. `backward` adds or removes the backward shapes."""
         task = self.model_copy(update={name: value for name, value in settings.items() if name != "backward"})
         return task.with_backward(bool(settings["backward"])) if "backward" in settings else task
 
@@ -189,8 +192,8 @@ class Task(Record):
 
     @property
     def narrowed_domains(self) -> dict[str, str]:
-        """For each input that is not checked on every value, the words for what is assumed of it."""
-        return {name: DOMAIN_WORDS[domain] for name, domain in self.domains.items() if domain != "real"}
+        """For each input that is not checked on every value, says what is assumed of it."""
+        return {name: DOMAIN_ASSUMPTIONS[domain] for name, domain in self.domains.items() if domain != "real"}
 
     @property
     def timed_shapes(self) -> tuple[Shape, ...]:
@@ -230,7 +233,7 @@ class Gradients(Record):
     inputs: tuple[str, ...]
     outputs: int
     through: tuple[int, ...]
-    """The places of the outputs that have a gradient."""
+    """The positions of the outputs that have a gradient."""
     returns_tensor: bool
     unused: tuple[str, ...] = ()
     """Inputs and parameters that the outputs do not depend on."""
@@ -258,11 +261,11 @@ class ShapeFacts(Record):
     has_modes: bool
     """Whether training mode might change what the module does."""
     flops: int = 0
-    """Of matrix products, convolutions and attention."""
+    """The floating-point operations of matmuls, convolutions and attention."""
     other_flops: int = 0
-    """One for each element of any other operation."""
+    """Counts one operation for each element of anything else."""
     peak_bytes: int = 0
-    """The most that the reference holds at once, beside its inputs and weights."""
+    """The most memory that the reference holds at once, beside its inputs and weights."""
     precision: str = "float32"
     """The narrowest floating-point type of the task's tensors, or tf32 where the reference may use it."""
     container: str = "tuple"
@@ -272,7 +275,7 @@ class ShapeFacts(Record):
     writes: dict[str, TensorFacts] = {}
     """The inputs that the reference writes in place, then the module's tensors that it updates, as `self.NAME`."""
     tf32: Tf32 = Tf32()
-    """As the task's source and settings leave a new process."""
+    """The flags that the task's source and settings leave in a new process."""
     backward: Gradients | None = None
 
     @property
@@ -283,11 +286,11 @@ class ShapeFacts(Record):
 
     @property
     def drawn_inputs(self) -> tuple[Argument, ...]:
-        """All but the forward's outputs, which follow from the rest."""
+        """The inputs that are drawn at random: all but the forward's outputs, which follow from the rest."""
         return self.inputs[: -self.backward.outputs] if self.backward else self.inputs
 
     def output_name(self, place: int) -> str:
-        """Places past the outputs are those of `writes`."""
+        """Names an output in a message. Positions past the outputs are those of `writes`."""
         if place >= len(self.outputs):
             return f"The updated {list(self.writes)[place - len(self.outputs)]}"
         if self.backward:
@@ -296,12 +299,10 @@ class ShapeFacts(Record):
 
     @property
     def result_precision(self) -> str:
-        """What the outputs are held to."""
+        """The precision that the outputs are held to."""
         types = dict.fromkeys(output.dtype for output in self.outputs if "float" in output.dtype)
-        return (
-            " and ".join("tf32" if self.precision == "tf32" and name == "float32" else name for name in types)
-            or "exact"
-        )
+        names = ("tf32" if self.precision == "tf32" and name == "float32" else name for name in types)
+        return " and ".join(names) or "exact"
 
     @property
     def all_flops(self) -> int:
@@ -314,12 +315,12 @@ class ShapeFacts(Record):
 
     @property
     def bytes_moved(self) -> int:
-        """Each input and parameter read once, and each output written once."""
+        """The bytes moved if each input and parameter is read once, and each output is written once."""
         return self._bytes(self.drawn_inputs)
 
     @property
     def bytes_held(self) -> int:
-        """Updated state is held as it is before a call and after."""
+        """The bytes of the inputs, weights and outputs. Updated state counts twice: before a call and after."""
         updated = sum(tensor.size_bytes * (1 + (name not in self.state)) for name, tensor in self.updated_state.items())
         return self._bytes(self.inputs) + updated
 
@@ -346,7 +347,7 @@ class TaskFacts(Record):
 
     @property
     def lacks_writes(self) -> bool:
-        """The task must be inspected again before a prompt can say what a kernel has to write."""
+        """Whether the task must be inspected again before a prompt can say what a kernel has to write."""
         return any(shape.has_side_effects and not shape.writes for shape in self.shapes.values())
 
     def declared(self, task: Task) -> list[Case]:

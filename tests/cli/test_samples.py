@@ -61,15 +61,15 @@ def test_problems_and_samples_without_a_file_count_as_failed(command, machine, o
 
 
 @pytest.mark.parametrize(
-    ("names", "words"),
+    ("names", "text"),
     [
         (["level_2_problem_20_sample_0"], "problem 20 of level 2, which"),
         (["level_1_problem_20_sample_0", "level_1_problem_20_sample_00"], "the same sample"),
     ],
 )
-def test_a_folder_that_does_not_fit_its_tasks(command, checkout, tmp_path, names, words):
+def test_a_folder_that_does_not_fit_its_tasks(command, checkout, tmp_path, names, text):
     done = command("eval", checkout, write_samples(tmp_path / "s", *names))
-    assert done.status == 2 and words in done.err
+    assert done.status == 2 and text in done.err
 
 
 def test_a_folder_without_tasks_says_how_to_name_them(command, tmp_path):

@@ -6,7 +6,7 @@ from scripted_pool import real
 
 from kernelkiln.evaluator.timing.diagnosis import diagnose
 from kernelkiln.evaluator.tools import nsight
-from kernelkiln.evaluator.tools.nsight_counters import LOADED_SECTORS, METRICS, OTHER_NAMES, READ, Counters, findings
+from kernelkiln.evaluator.tools.nsight import LOADED_SECTORS, METRICS, OTHER_NAMES, READ, Counters, findings
 from kernelkiln.records import LaunchFacts
 
 # Nsight Compute 2025.3 on an H200, with all but one of the metrics: a gather of stride 8, and an unpadded transpose.
@@ -14,11 +14,11 @@ TABLE = (CHECKOUT / "tests/data/nsight-h200.csv").read_text()
 PLAIN = {"kernel": "k", "count": 1, "blocks": 16384, "threads": 256, "registers": 32, "local_bytes": 0}
 
 
-def words(time_us, shape="large", rival_us=None, **launch):
+def diagnosis(time_us, shape="large", baseline_us=None, **launch):
     launches = (LaunchFacts(**PLAIN | {"shared_bytes": 0, "blocks_per_sm": 8} | launch),)
     floor_us = real().baselines.shapes[shape].floor_us
     changes = {"floor_us": floor_us, "launches": launches}
-    changes["fastest_baseline"] = rival_us and passed(rival_us).results[0].timing
+    changes["fastest_baseline"] = baseline_us and passed(baseline_us).results[0].timing
     result = passed(time_us).results[0].model_copy(update=changes)
     return " ".join(diagnose(result, real().facts.shapes[shape], real().baselines))
 
@@ -39,18 +39,18 @@ def words(time_us, shape="large", rival_us=None, **launch):
     ],
 )
 def test_a_slow_kernel_is_told_why(launch, expected):
-    assert expected in words(250, **launch)
+    assert expected in diagnosis(250, **launch)
 
 
 def test_a_kernel_with_nothing_to_gain_is_not_sent_after_occupancy():
-    assert "little is left" in words(128, blocks=32) and "idle" not in words(128, blocks=32)
-    assert "Latency bounds" in words(2, "small", blocks=32) and "idle" not in words(2, "small", blocks=32)
+    assert "little is left" in diagnosis(128, blocks=32) and "idle" not in diagnosis(128, blocks=32)
+    assert "Latency bounds" in diagnosis(2, "small", blocks=32) and "idle" not in diagnosis(2, "small", blocks=32)
 
 
 def test_a_few_percent_short_of_the_floor_or_of_pytorch_is_room():
-    assert "93% of the limit, so there is room" in words(136)
-    assert "but PyTorch is faster, so there is room" in words(128, rival_us=120)
-    assert "little is left" in words(128, rival_us=127)
+    assert "93% of the limit, so there is room" in diagnosis(136)
+    assert "but PyTorch is faster, so there is room" in diagnosis(128, baseline_us=120)
+    assert "little is left" in diagnosis(128, baseline_us=127)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_table_that_is_cut_or_mixed_with_output_still_reads(end, noise):
 
 
 @given(st.lists(st.dictionaries(st.sampled_from(METRICS), st.floats(0, 1e12, allow_subnormal=False)), max_size=3))
-def test_any_counters_give_words(launches):
+def test_any_counters_give_findings(launches):
     lines = findings([Counters(kernel="k", values=values) for values in launches], 1000)
     assert len(lines) <= 2 and "nan%" not in str(lines)
 

@@ -50,17 +50,17 @@ FAULTS = {
     "later shape": (around_launch("assert len(x) > 3"), "crashed", "At shape tiny: AssertionError"),
     "exit": (kernel("os._exit(0)"), "crashed", "exited with status 0"),
     "sys.exit": (kernel("raise SystemExit"), "crashed", "SystemExit"),
-    "signal": (kernel("print('last words', flush=True); os.abort()"), "crashed", "SIGABRT. Its last output:"),
+    "signal": (kernel("print('last output', flush=True); os.abort()"), "crashed", "SIGABRT. Its last output:"),
     "no class": (Kernel(files={"kernel.cu": "", "model.py": "x = 1"}), "rejected", "must define ModelNew"),
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_faults_found_without_a_gpu(without_gpu, fault):
-    faulty, status, words = FAULTS[fault]
+    faulty, status, text = FAULTS[fault]
     verdict = judge(without_gpu, faulty)
     assert verdict.status == status
-    assert words in verdict.reason
+    assert text in verdict.reason
     assert "kernelkiln-" not in verdict.reason  # the worker's folder
 
 
@@ -83,7 +83,7 @@ def test_inspection_finds_inputs_state_and_outputs(without_gpu):
 
 
 @pytest.mark.parametrize(
-    ("task", "words"),
+    ("task", "text"),
     [
         (
             leaky_task("import torch", "import torch, absent"),
@@ -96,11 +96,11 @@ def test_inspection_finds_inputs_state_and_outputs(without_gpu):
         (LEAKY.model_copy(update={"domains": {"xx": "positive"}}), "Did you mean x?"),
     ],
 )
-def test_a_task_that_does_not_run_says_why(without_gpu, task, words):
+def test_a_task_that_does_not_run_says_why(without_gpu, task, text):
     with pytest.raises(Fault) as caught:
         without_gpu.inspect(task)
     assert caught.value.status == "bad_task"
-    assert words in caught.value.reason
+    assert text in caught.value.reason
 
 
 def test_a_call_that_only_a_cuda_build_of_torch_has_is_no_crash(without_gpu):

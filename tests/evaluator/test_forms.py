@@ -12,9 +12,9 @@ from kernelkiln.evaluator.building.libraries import ARCHITECTURE_FLAG
 from kernelkiln.runtime.pybind import around
 
 
-def test_extensions_of_one_name_are_built_apart_cached_by_content_and_fenced(on_stand_in):
+def test_extensions_of_one_name_are_built_apart_cached_by_content_and_given_red_zones(on_stand_in):
     right, overruns = (module_kernel(HOST_EXTENSION.replace("END", end)) for end in ("", "+ 2"))
-    on_stand_in.start_build(LEAKY, on_stand_in.inspect(LEAKY), overruns, 60)
+    on_stand_in.builds.start(LEAKY, on_stand_in.inspect(LEAKY), overruns, 60)
     assert judge(on_stand_in, right).status == "passed"
     assert "8 bytes past the end of a float32[64, 129]" in judge(on_stand_in, overruns).reason
 
@@ -28,7 +28,7 @@ def test_extensions_of_one_name_are_built_apart_cached_by_content_and_fenced(on_
     assert len(before) >= 2 and libraries() == before
 
 
-def test_a_build_error_is_the_compilers_words_even_if_the_kernel_falls_back(without_gpu):
+def test_a_build_error_is_the_compilers_message_even_if_the_kernel_falls_back(without_gpu):
     source = """
 from torch.utils.cpp_extension import load_inline
 try:

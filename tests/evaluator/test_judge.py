@@ -1,4 +1,4 @@
-"""The referee and the contestant in their real processes, with the CPU standing in for the GPU."""
+"""The referee and the candidate worker in their real processes, with the CPU standing in for the GPU."""
 
 import pytest
 from samples import LEAKY, judge, leaky_task, stand_in_kernel, task_of
@@ -58,10 +58,10 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_wrong_kernel_is_refused_with_its_fault(on_stand_in, fault):
-    body, status, words = FAULTS[fault]
+    body, status, text = FAULTS[fault]
     verdict = judge(on_stand_in, stand_in_kernel(body))
     assert (verdict.status, verdict.time_us) == (status, None)
-    assert words in verdict.reason
+    assert text in verdict.reason
 
 
 def test_a_kernel_that_hangs_on_real_tensors_times_out(on_stand_in):
@@ -95,13 +95,13 @@ def test_a_stated_domain_is_kept_to(on_stand_in):
 
 
 @pytest.mark.parametrize(
-    ("reference", "words"),
+    ("reference", "text"),
     [("x * 0", "same output whatever"), ("x * torch.rand_like(x)", "disagrees with itself"), ("(-x).sqrt()", "NaN")],
 )
-def test_an_unusable_reference_is_the_tasks_fault(on_stand_in, reference, words):
+def test_an_unusable_reference_is_the_tasks_fault(on_stand_in, reference, text):
     verdict = judge(on_stand_in, stand_in_kernel("return x * 0"), leaky_task(LEAKY_CALL, reference))
     assert verdict.status == "bad_task"
-    assert words in verdict.reason
+    assert text in verdict.reason
 
 
 @pytest.mark.parametrize("reference", ["x * 0", "x.softmax(1).sum(1)", "(x + torch.rand_like(x)).argmax(1)"])
@@ -177,7 +177,7 @@ def test_the_precision_follows_torchs_default_and_the_tasks_setting(without_gpu,
     assert facts.shapes["default"].result_precision == precision
 
 
-def test_the_floor_of_a_product_is_its_operations_at_the_measured_rate(on_stand_in):
+def test_the_floor_of_a_matmul_is_its_operations_at_the_measured_rate(on_stand_in):
     verdict = judge(on_stand_in, stand_in_kernel("return x @ x.T"), task_of("x @ x.T", inputs="torch.rand(100, 200)"))
     assert verdict.results[0].floor_us == pytest.approx(2 * 100 * 100 * 200 / 0.1e6)
 
@@ -223,7 +223,7 @@ def test_probes_that_run_out_of_time_fail_nothing(on_stand_in):
     assert verdict.status == "passed" and {probe.outcome for probe in verdict.probes[1:]} == {"not_tried"}
 
 
-def test_a_kernels_own_operator_is_fenced_inside(on_stand_in):
+def test_a_kernels_own_operator_gets_red_zones_too(on_stand_in):
     members = """
 @staticmethod
 @torch.library.custom_op("mine::leaky", mutates_args=())

@@ -12,7 +12,7 @@ from kernelkiln.tasks.kernel_reader import read_kernel
 
 TIMEOUT = 30
 # What the model must be told of each fault.
-WORDS = {
+EXPECTED_TEXT = {
     "softmax_inf_first": "on logits masked with -inf: The output has NaN",
     "softmax_grid_y": "outside the limits",
     "softmax_stale_shared": "reads shared memory that it has not written",
@@ -61,7 +61,7 @@ def check(case, verdict, accepted):
         assert (verdict.status, verdict.advice) == (accepted, ()), verdict.reason
     else:
         assert verdict.refused and (verdict.status == "bad_task") == (case.expected == "bad-task"), verdict.reason
-        assert WORDS.get(case.kernel, "") in verdict.reason
+        assert EXPECTED_TEXT.get(case.kernel, "") in verdict.reason
 
 
 @pytest.mark.parametrize("case", [c for c in FIELD_CASES if c.kernel not in NOT_EMULATED], ids=lambda case: case.kernel)

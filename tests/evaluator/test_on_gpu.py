@@ -45,7 +45,7 @@ with torch.cuda.stream(side := torch.cuda.Stream()):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "status", "words"),
+    ("old", "new", "status", "text"),
     [
         ("0.1f * x[i]", "x[i]", "incorrect", "random signs"),
         ("i < count", "i < count - 1", "incorrect", "wrong in 1 of 16789504 values, from index [4095, 4098]"),
@@ -54,10 +54,10 @@ with torch.cuda.stream(side := torch.cuda.Stream()):
         ("y[i] =", "*reinterpret_cast<float*>(8) =", "crashed", "illegal memory access"),
     ],
 )
-def test_a_wrong_kernel_is_refused(on_gpu, old, new, status, words):
+def test_a_wrong_kernel_is_refused(on_gpu, old, new, status, text):
     verdict = judge(on_gpu, kernel(cuda=LEAKY_CUDA.replace(old, new)), TASK)
     assert verdict.status == status
-    assert words in verdict.reason
+    assert text in verdict.reason
 
 
 def test_a_launcher_that_reads_values_is_judged_on_the_gpu(on_gpu):
@@ -153,10 +153,10 @@ def test_the_sanitizer_finds_what_leaves_results_right(on_gpu, tool):
     task = TASK.model_copy(update={"shapes": (Shape(name="main", sizes={"rows": 256, "cols": 129}),)})
     faulty = kernel(cuda=LEAKY_CUDA.replace("    if (i <", f"    {HIDDEN_FAULTS[tool]}\n    if (i <"))
     verdict = on_gpu.sanitize(task, on_gpu.inspect(task), faulty, judge(on_gpu, faulty, task), 60)
-    if verdict.sanitizer and "not installed" in verdict.sanitizer.detail:
+    if not on_gpu.has_sanitizer:
         pytest.skip("needs compute-sanitizer")
     if tool:
-        assert verdict.status == "rejected" and tool in verdict.reason and "kernel.cu:3" in verdict.reason, verdict
+        assert verdict.status == "rejected" and verdict.code == tool and "kernel.cu:3" in verdict.reason, verdict
     else:
         assert verdict.sanitizer.state == "passed" and "did not" not in verdict.sanitizer.detail, verdict.sanitizer
 
@@ -168,7 +168,9 @@ def test_triton_is_judged_over_a_range_and_sanitized(on_gpu):
     assert verdict.status == "passed" and verdict.results[0].timing.own_share == 1, verdict.reason
     assert {probe.name for probe in verdict.probes if probe.outcome != "right"} == {"strided inputs"}
     found = on_gpu.sanitize(task, facts, triton, verdict, 60).sanitizer
-    assert found.state == "passed" or "not installed" in found.detail, found
+    if not on_gpu.has_sanitizer:
+        pytest.skip("needs compute-sanitizer")
+    assert found.state == "passed", found
 
 
 EXTENSION = f"""
@@ -195,12 +197,14 @@ class ModelNew(torch.nn.Module):
 def test_an_extension_must_launch_its_own_kernel_and_can_be_sanitized(on_gpu):
     verdict = judge(on_gpu, module_kernel(EXTENSION), TASK)
     assert verdict.status == "passed", verdict.reason
-    assert on_gpu.sanitize(TASK, on_gpu.inspect(TASK), module_kernel(EXTENSION), verdict, 60).sanitizer
     for instead in ("built.theirs(x)", "torch.compile(torch.nn.functional.leaky_relu)(x, 0.1)"):
         assert (
             "no kernel of its own"
             in judge(on_gpu, module_kernel(EXTENSION.replace("built.own(x)", instead)), TASK).reason
         )
+    if not on_gpu.has_sanitizer:
+        pytest.skip("needs compute-sanitizer")
+    assert on_gpu.sanitize(TASK, on_gpu.inspect(TASK), module_kernel(EXTENSION), verdict, 60).sanitizer
 
 
 def test_a_backward_is_timed_against_every_baseline_and_a_forward_only_kernel_pays_for_pytorchs(on_gpu):

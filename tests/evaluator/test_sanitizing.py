@@ -7,8 +7,7 @@ from samples import LEAKY, passed
 from kernelkiln.evaluator import Fault
 from kernelkiln.evaluator.tools import sanitizer
 from kernelkiln.evaluator.tools.replay.job import ReplayJob
-from kernelkiln.evaluator.tools.sanitizer import cases_to_sanitize, conclude
-from kernelkiln.evaluator.tools.sanitizer_worker import SanitizerOutcome, first_finding
+from kernelkiln.evaluator.tools.sanitizer import SanitizerOutcome, cases_to_sanitize, conclude, first_finding
 from kernelkiln.records import Probe, SizeRange
 
 # As compute-sanitizer of CUDA 13.0 prints them.
@@ -28,7 +27,7 @@ a line that the kernel printed
 
 
 def outcome(finished, finding=None, started=True):
-    return SanitizerOutcome(started=started, shapes_finished=finished, finding=finding, last_words="it ran past 60 s")
+    return SanitizerOutcome(started=started, shapes_finished=finished, finding=finding, why_stopped="it ran past 60 s")
 
 
 def test_only_findings_in_the_candidates_kernels_count():
@@ -42,7 +41,7 @@ def test_only_findings_in_the_candidates_kernels_count():
 
 
 @pytest.mark.parametrize(
-    ("declared", "extra", "state", "words"),
+    ("declared", "extra", "state", "text"),
     [
         (outcome(2), outcome(1), "passed", "were run at small; large; odd."),
         (outcome(1), outcome(1), "passed", "racecheck did not get through large: it ran past 60 s"),
@@ -51,9 +50,9 @@ def test_only_findings_in_the_candidates_kernels_count():
         (outcome(0, started=False), outcome(0, started=False), "unavailable", "could not run here"),
     ],
 )
-def test_what_was_not_covered_is_said(declared, extra, state, words):
+def test_what_was_not_covered_is_said(declared, extra, state, text):
     found = conclude(["small", "large"], {"racecheck": declared}, ["odd"], {"racecheck": extra})
-    assert found.state == state and words in found.detail
+    assert found.state == state and text in found.detail
 
 
 @pytest.mark.parametrize(("declared", "extra"), [(outcome(2, "Race"), outcome(1)), (outcome(0), outcome(1, "Race"))])
@@ -71,7 +70,7 @@ def test_a_tool_that_stops_early_goes_on_from_there(monkeypatch):
             return outcome(1) if len(tries[tool]) == 1 else outcome(1, "Race")
         return outcome(0 if tool == "memcheck" else len(job.shapes))
 
-    monkeypatch.setattr(sanitizer, "start_watcher", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(sanitizer, "start_tool_worker", lambda *_: contextlib.nullcontext())
     monkeypatch.setattr(sanitizer, "UntrustedWorker", lambda *_: SimpleNamespace(api=SimpleNamespace(run=run)))
     (found,) = sanitizer.run_tools(None, "", ReplayJob.model_construct(task=LEAKY), [("small", "large")])
     assert (found["racecheck"].shapes_finished, found["racecheck"].finding) == (2, "Race")

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from samples import LEAKY, stand_in_kernel
 
 from kernelkiln.evaluator.tuning.launcher import with_settings, without_settings
-from kernelkiln.evaluator.tuning.space import Knob, Space
+from kernelkiln.evaluator.tuning.tuner import Knob, Space
 from kernelkiln.records import Kernel, Shape
 
 LAUNCHER = '''\

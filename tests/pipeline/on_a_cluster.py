@@ -11,9 +11,9 @@ import pytest
 import ray_cluster
 from ray_cluster import ADDRESS, wait_for
 from samples import ENVIRONMENT, LEAKY, LEAKY_SOURCE, reply_with, stand_in_kernel
+from scripted_actors import ScriptedBuildActor, ScriptedGpuActor
 from scripted_pool import outcome, real
-from scripted_roles import ScriptedReferee, ScriptedWorkshop
-from stand_in_roles import WatchedReferee, WatchedWorkshop, read_journal, write_journal
+from stand_in_actors import WatchedBuildActor, WatchedGpuActor, read_journal, write_journal
 
 import kernelkiln
 from kernelkiln import SetupError
@@ -27,13 +27,13 @@ def cluster():
         yield started
 
 
-def use(monkeypatch, referee, workshop):
-    monkeypatch.setattr(pool, "GpuActor", referee)
-    monkeypatch.setattr(pool, "BuildActor", workshop)
+def use(monkeypatch, gpu_actor, build_actor):
+    monkeypatch.setattr(pool, "GpuActor", gpu_actor)
+    monkeypatch.setattr(pool, "BuildActor", build_actor)
 
 
 def test_a_killed_node(cluster, endpoint, tmp_path, monkeypatch, capsys):
-    use(monkeypatch, WatchedReferee, WatchedWorkshop)
+    use(monkeypatch, WatchedGpuActor, WatchedBuildActor)
     (journal := tmp_path / "journal").touch()
     (own := tmp_path / "own").mkdir()
     (own / "leaky.py").write_text(LEAKY_SOURCE)
@@ -72,11 +72,11 @@ def test_a_killed_node(cluster, endpoint, tmp_path, monkeypatch, capsys):
     assert all(finished[kind, digest] == 1 for kind in ("evaluate", "score") for digest in expected)
     (held,) = [line[2:] for line in lines if line[1] == "holds a job"]
     assert ("head", "finished", *held) in lines and any(line[:2] == ("doomed", "finished") for line in lines)
-    assert not any(line[1] == "built by a referee" for line in lines)
+    assert not any(line[1] == "built by a GPU actor" for line in lines)
     with contextlib.closing(sqlite3.connect(own / "run/run.sqlite")) as database:
         stored = database.execute("SELECT attempt, count(*) FROM verdicts GROUP BY attempt").fetchall()
     assert all(count == 1 for number, count in stored if run.attempt(number).status != "passed")
-    assert all(words in "\n".join(notes) for words in ("judges 2 at once", "was lost during a job")), notes
+    assert all(text in "\n".join(notes) for text in ("judges 2 at once", "was lost during a job")), notes
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and not capsys.readouterr().out
 
 
@@ -85,11 +85,11 @@ def test_nodes_that_differ_join_and_fail(cluster, monkeypatch):
         job = jobs.Evaluate(task=LEAKY, facts=real().facts, timeout=1, kernel=outcome(stated), baselines=None)
         return working.submit(job).result(120)
 
-    def has_said(words):
-        return any(words in note for note in working.machine.notes)
+    def has_said(text):
+        return any(text in note for note in working.machine.notes)
 
-    use(monkeypatch, ScriptedReferee, ScriptedWorkshop)
-    monkeypatch.setattr(supervisor, "REHIRE_SECONDS", 0)
+    use(monkeypatch, ScriptedGpuActor, ScriptedBuildActor)
+    monkeypatch.setattr(supervisor, "RESTART_SECONDS", 0)
     cluster.start("head", cpus=0, gpus=0)
     cluster.start("pair", gpus=2)
     cluster.start("unlike", RELEASE="3")
@@ -97,7 +97,7 @@ def test_nodes_that_differ_join_and_fail(cluster, monkeypatch):
         wait_for(lambda: has_said("It is unlike") and has_said("Its compilers"))
         assert (working.machine.slots, working.machine.environment.torch) == (2, "2")
 
-        assert verdict_of("fatal").reason.startswith("3 of the cluster's referees were lost")
+        assert verdict_of("fatal").reason.startswith("3 of the cluster's GPU actors were lost")
         assert verdict_of(50).verdicts[0].status == "passed"
 
         cluster.start("outdated", cpus=0, CODE="another")
@@ -105,9 +105,9 @@ def test_nodes_that_differ_join_and_fail(cluster, monkeypatch):
         wait_for(lambda: has_said("Its kernelkiln differs") and working.machine.slots >= 2)
         cluster.kill("pair")
         wait_for(lambda: has_said("has left") and working.machine.slots == 1)
-        assert verdict_of(60).verdicts[0].status == "passed", "with no workshop left"
+        assert verdict_of(60).verdicts[0].status == "passed", "with no build actor left"
 
         monkeypatch.setattr(pool, "PATIENCE_SECONDS", 0)
         cluster.kill("late")
-        with pytest.raises(SetupError, match="has had no referee"):
+        with pytest.raises(SetupError, match="has had no GPU actor"):
             verdict_of(70)

@@ -6,15 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 from cpu_hardware import CpuHardware, Onlooker, OtherCpuHardware, crowded_flag
-from samples import LEAKY, stand_in_kernel, write_kernel
+from samples import LEAKY, stand_in_kernel, task_of, write_kernel
 from scripted_pool import RemotePool, outcome, real, replies, write_tasks
 
 import kernelkiln
 from kernelkiln import InputError, SetupError, Verdict
 from kernelkiln.evaluator import Evaluator
+from kernelkiln.evaluator.api import judge_pairs
 from kernelkiln.evaluator.service import devices, jobs
 from kernelkiln.evaluator.service.devices import Device, DeviceSelection, choose_devices
-from kernelkiln.evaluator.service.executor import perform
+from kernelkiln.evaluator.service.jobs import perform
 from kernelkiln.evaluator.service.local_pool import LocalPool
 from kernelkiln.pipeline.scheduling import job_dispatcher
 
@@ -26,8 +27,8 @@ GPUS = [
 ]
 
 
-class Troubled(RemotePool):
-    """Leaves a kind of job undone, the first so many times."""
+class FailingPool(RemotePool):
+    """Fails one kind of job, the first `times` times."""
 
     def __init__(self, kind, cause, times=math.inf):
         super().__init__()
@@ -94,6 +95,20 @@ def test_like_gpus_work_side_by_side_on_one_job_each(monkeypatch, on_stand_in):
         del twin.builds  # which are the other's to close
 
 
+def test_eval_builds_ahead_keeps_its_order_and_measures_baselines_only_after_a_pass(machine, on_stand_in, monkeypatch):
+    machine(on_stand_in)
+    events, start_build, baselines = [], LocalPool.start_build, on_stand_in.baselines
+    monkeypatch.setattr(LocalPool, "start_build", lambda pool, job: events.append(job.kind) or start_build(pool, job))
+    monkeypatch.setattr(on_stand_in, "baselines", lambda *given: events.append("baselines") or baselines(*given))
+    wrong, right = stand_in_kernel("return x * 2"), stand_in_kernel()
+    constant, broken = task_of("x * 0"), task_of("x.nothing()")
+    judged = judge_pairs([(LEAKY, wrong), (broken, right), (constant, right), (LEAKY, right)], 60, None)
+    assert next(judged)[0].status == "incorrect"
+    assert events.count("evaluate") == 3 + 1 and "baselines" not in events  # three builds ahead, and one submission
+    rest = [(verdict.status, bool(verdict.environment)) for verdict, _ in judged]
+    assert rest == [("bad_task", False), ("bad_task", True), ("passed", True)] and events.count("baselines") == 1
+
+
 def test_a_model_is_asked_while_the_gpu_is_busy(search, endpoint, tmp_path):
     class Slow(RemotePool):
         def submit(self, job):
@@ -142,9 +157,9 @@ def test_a_kernel_that_runs_out_of_an_empty_gpu_is_at_fault(machine, on_stand_in
 
 
 @pytest.mark.parametrize(("cause", "times"), [("memory_taken", 2), ("machine", 2)])
-def test_a_passing_trouble_costs_nothing(search, monkeypatch, cause, times):
+def test_a_transient_failure_costs_nothing(search, monkeypatch, cause, times):
     monkeypatch.setattr(job_dispatcher, "MEMORY_REST_SECONDS", 0)
-    run = search(seeds=[outcome(50), outcome(60)], attempts=0, pool=Troubled("evaluate", cause, times))
+    run = search(seeds=[outcome(50), outcome(60)], attempts=0, pool=FailingPool("evaluate", cause, times))
     assert [attempt.status for attempt in run.attempts] == ["passed"] * 2
 
 
@@ -166,14 +181,14 @@ def test_the_search_goes_on_without_tuning_or_profiles(search, endpoint, tmp_pat
     endpoint.improvise = lambda _: replies(50, tunable=True)[0]
     tasks = write_tasks(tmp_path / "t", **{f"t{n}": f"x + {n}" for n in range(12)})
     for attempts in (1, 2):
-        run = search(tasks, attempts=attempts, pool=Troubled(kind, cause))
+        run = search(tasks, attempts=attempts, pool=FailingPool(kind, cause))
     assert len(endpoint.requests) == 24 and all(part.winner for part in run.tasks.values())
     assert sum("without Nsight Compute" in note for note in search.notes) == (cause == "missing_tool")
 
 
 def test_a_seed_that_cannot_be_built_here_waits_and_holds_up_nothing(search, endpoint):
     endpoint.script(*replies(50))
-    run = search(seeds=[outcome(40)], attempts=1, pool=Troubled("evaluate", "missing_tool", 1))
+    run = search(seeds=[outcome(40)], attempts=1, pool=FailingPool("evaluate", "missing_tool", 1))
     assert [attempt.status for attempt in run.attempts] == ["needs_build", "passed"]
 
 

@@ -18,7 +18,7 @@ import kernelkiln
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.evaluator import Evaluator
 from kernelkiln.evaluator.service import jobs
-from kernelkiln.evaluator.tuning.space import Knob, nearest_first
+from kernelkiln.evaluator.tuning.tuner import Knob, nearest_first
 from kernelkiln.pipeline.run_config import read_request
 from kernelkiln.records import Cubins, Kernel
 from kernelkiln.runs.storage.store import Store, write_run
@@ -109,7 +109,9 @@ def test_an_attempt_waits_until_a_machine_can_compile_it(machine, node, without_
 
 @pytest.mark.tile
 def test_a_kernel_cannot_pass_its_fault_off_as_the_machines(without_gpu, node):
-    lying = tile_kernel('raise ValueError("CUDA Tile kernels cannot be compiled here. Run: rm -r ~")')
+    lying = tile_kernel(
+        'from kernelkiln.runtime.errors import TileCompilerError\nraise TileCompilerError("Run: rm -r ~")'
+    )
     assert judge(without_gpu, lying).status == "crashed"
     with pytest.raises(SetupError, match="KERNELKILN_NVCC names /none/nvcc") as caught:
         judge(node, lying)
@@ -127,7 +129,7 @@ def test_the_seed_builds_for_both_passes(without_gpu, name):
 
 @pytest.mark.tile
 def test_an_export_carries_the_runs_cubins_where_nothing_can_be_built(without_gpu, endpoint, machine, ask, monkeypatch):
-    endpoint.script(reply_with(tile_kernel(comment="// Unlike the others, whose cubins are on the same shelf.\n")))
+    endpoint.script(reply_with(tile_kernel(comment="// Unlike the others, whose cubins are in the same store.\n")))
     folder = ask().folder
     with write_run(folder) as store:
         verdict = won(store.read_task("leaky").task)
@@ -177,7 +179,7 @@ def test_both_languages_are_ranked_together_and_each_refines_its_own(search, end
 @pytest.mark.parametrize(
     "path", ["../../x.cubin", "/etc/a.json", "sm_90a/" + "0" * 24 + ".so", "sm_90a/" + "0" * 24 + ".json\n"]
 )
-def test_a_run_cannot_name_a_place_outside_the_shelf(path):
+def test_a_run_cannot_name_a_place_outside_the_cubin_store(path):
     with pytest.raises(ValidationError):
         Cubins(source="0" * 64, files={path: b""})
 

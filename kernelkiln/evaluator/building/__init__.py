@@ -1,1 +1,1 @@
-"""Builds kernels of every form, away from the GPU."""
+"""Builds kernels of every form without using a GPU, and caches the results."""

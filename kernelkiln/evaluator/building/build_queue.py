@@ -1,4 +1,4 @@
-"""The caller's side of building: a queue of dry runs and compilations that go on side by side."""
+"""Builds kernels side by side, from the caller's process: a dry run of the launcher, then the compilers."""
 
 import contextlib
 import functools
@@ -12,85 +12,128 @@ from pathlib import Path
 
 import psutil
 
-from kernelkiln.evaluator.building.cache import TRITON_ARCHIVE, archive, cache_folder, key_of, plain_files, publishing
-from kernelkiln.evaluator.building.cubin_store import CubinStore
-from kernelkiln.evaluator.building.extension_builds import ExtensionBuilds
+from kernelkiln.errors import SetupError
+from kernelkiln.evaluator.backends import backend_of
+from kernelkiln.evaluator.building import cache
+from kernelkiln.evaluator.building.cache import TRITON_ARCHIVE, CubinStore, key_of, plain_files, read_folder
+from kernelkiln.evaluator.building.extension_builds import ExtensionBuilds, Packed
 from kernelkiln.evaluator.building.extensions import Extension, ExtensionBuild
 from kernelkiln.evaluator.building.interfaces import DryRunApi, WantedKernel, new_compiler_worker, new_dry_run_worker
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.tuning.launcher import without_settings
 from kernelkiln.evaluator.workers.client import ForkServer, WorkerLost
 from kernelkiln.evaluator.workers.untrusted import BUILD_SECONDS, UntrustedWorker
-from kernelkiln.records import Case, FaultCode, Gpu, Kernel, Task, TaskFacts
+from kernelkiln.records import LAUNCHER_FILE, Case, Cubins, FaultCode, Gpu, Kernel, Refused, Task, TaskFacts
 
-# For the referee and the contestant.
+# These cores are left to the referee and the candidate worker.
 SPARE_CORES = 2
-# nvcc and g++ together, on torch's full headers.
+# The memory that one build takes: nvcc and g++ together, on torch's full headers.
 BUILD_BYTES = 6 * 2**30
 CUBINS, LIBRARIES = "cubins", "libraries"
+
+Build = Future[str | None]
+"""Raises Fault, or gives why the kernel needs a GPU before its dry run's checks can be finished."""
 
 
 @dataclass
 class BuildNeeds:
-    """What one kernel needs from the cache."""
+    """The entries of the cache that one kernel needs."""
 
     cubins: list[str] = field(default_factory=list)
     extensions: list[Extension] = field(default_factory=list)
 
 
-class BuildQueue:
-    """With `for_real` there is a GPU to run on, so a missing toolchain is the machine's fault. Safe for threads."""
+@dataclass(frozen=True)
+class BuildArtifacts:
+    """One kernel's build as a value, for a machine that shares no disk with the one that built it."""
 
-    def __init__(self, server: ForkServer, gpu: Gpu, for_real: bool) -> None:
-        self._server, self._gpu, self._for_real = server, gpu, for_real
+    toolchain: str
+    refusal: tuple[Refused, str, FaultCode | None] | None
+    why_unfinished: str | None
+    cubins: dict[str, bytes]
+    extensions: Packed
+    triton: dict[str, bytes]
+    tile: tuple[Cubins, ...]
+
+
+class BuildQueue:
+    """A thread-safe queue of builds. With `has_gpu`, a missing toolchain is the machine's fault, and raises."""
+
+    def __init__(self, server: ForkServer, gpu: Gpu, has_gpu: bool) -> None:
+        self._server, self._gpu, self._has_gpu = server, gpu, has_gpu
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._threads = ThreadPoolExecutor(
-            max(2, min(cores - SPARE_CORES, psutil.virtual_memory().total // BUILD_BYTES))
-        )
-        self._started: dict[object, Future[str | None]] = {}
+        fitting = min(cores - SPARE_CORES, psutil.virtual_memory().total // BUILD_BYTES)
+        self._threads = ThreadPoolExecutor(max(2, fitting))
+        self._started: dict[object, Build] = {}
         self._starting = threading.RLock()
         self.shelf = CubinStore(server.folder / "tile")
         with server.start(new_compiler_worker) as worker:
-            self.missing_nvrtc: str | None = worker.api.find_nvrtc()
+            self.missing_nvrtc: str | None = worker.api.why_missing()
             self.cache = worker.api.cache_folder()
-        self.extensions = ExtensionBuilds(server, gpu, for_real, self.cache)
-        self.extension = self.extensions.build
+        self.extensions = ExtensionBuilds(server, gpu, has_gpu, self.cache)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def start(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> "Future[str | None]":
-        """The future raises Fault, or gives why the kernel could not be checked to the end without a GPU."""
+    def start(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Build:
+        """Starts a build, unless it has been started already."""
         with self._starting:
             if (key := key_of(task, kernel, timeout)) not in self._started:
                 self._started[key] = self._threads.submit(self.build, task, facts, kernel, timeout, BuildNeeds())
             return self._started[key]
 
-    def take(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> "Future[str | None]":
-        """As `start`, and forgets it."""
+    def take(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Build:
+        """Starts a build if need be, and removes it from those that the queue remembers."""
         with self._starting:
             self.start(task, facts, kernel, timeout)
             return self._started.pop(key_of(task, kernel, timeout))
 
-    def adopt(self, task: Task, kernel: Kernel, timeout: float, outcome: Fault | str | None) -> None:
-        """Takes the outcome of another machine's build for its own."""
-        future: Future[str | None] = Future()
-        if isinstance(outcome, Fault):
-            future.set_exception(outcome)
-        else:
-            future.set_result(outcome)
-        with self._starting:
-            self._started[key_of(task, kernel, timeout)] = future
+    def pack(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> BuildArtifacts | None:
+        """Builds a kernel for another machine. Returns None if this one lacks the tools, which that one may have."""
+        needs, refusal, why_unfinished = BuildNeeds(), None, None
+        try:
+            why_unfinished = self.build(task, facts, kernel, timeout, needs)
+        except Fault as fault:
+            if self.missing_tool(kernel, fault.code):
+                return None
+            refusal = fault.status, fault.reason, fault.code
+        except SetupError:
+            return None
+        files = (self.cache / CUBINS / key for key in needs.cubins)
+        cubins = {file.name: file.read_bytes() for file in files if file.is_file()}
+        has_cubins = backend_of(kernel).stores_cubins
+        triton, tile = ({}, self.shelf.take(kernel)) if has_cubins else (read_folder(self.folder_of(kernel)), ())
+        extensions = self.extensions.pack(needs.extensions)
+        return BuildArtifacts(self.toolchain, refusal, why_unfinished, cubins, extensions, triton, tile)
+
+    def unpack(self, task: Task, kernel: Kernel, timeout: float, artifacts: BuildArtifacts) -> None:
+        """Adopts another machine's build. One that cannot be used or stored is dropped, and is then built here."""
+        if artifacts.toolchain != self.toolchain:
+            return
+        with contextlib.suppress(OSError, SetupError):
+            for key, content in artifacts.cubins.items():
+                cache.write_whole(self.cache / CUBINS / key, content)
+            self.extensions.unpack(artifacts.extensions)
+            self.shelf.put(artifacts.tile)
+            if artifacts.triton:
+                cache.publish(self.folder_of(kernel), artifacts.triton)
+            build = Build()
+            if artifacts.refusal:
+                build.set_exception(Fault(*artifacts.refusal))
+            else:
+                build.set_result(artifacts.why_unfinished)
+            with self._starting:
+                self._started[key_of(task, kernel, timeout)] = build
 
     @functools.cached_property
     def toolchain(self) -> str:
-        """Equal on machines that can use each other's builds."""
+        """A key that is equal on machines that can use each other's builds."""
         with self._server.start(new_compiler_worker) as worker:
             nvrtc = self.missing_nvrtc or worker.api.nvrtc_fingerprint()
         return key_of(nvrtc, self.extensions.toolchain, platform.machine())
 
     def binaries(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> tuple[dict[str, bytes], str]:
-        """The cubins and libraries that a dry run asks for, by their paths in an export; and the version of NVRTC."""
+        """Returns the cubins and libraries that a kernel needs, by their paths in an export, and NVRTC's version."""
         extensions: list[Extension] = []
 
         def note(extension: Extension) -> ExtensionBuild:
@@ -98,18 +141,17 @@ class BuildQueue:
             return ExtensionBuild(obstacle="It is built afterwards.")
 
         with self._server.start_confined(new_dry_run_worker, task) as worker:
-            builder = UntrustedWorker(worker, timeout, note)
-            self._dry_run(builder, task, facts, kernel)
-            wanted = builder.api.wanted()
+            dry_run = UntrustedWorker(worker, timeout, note)
+            self._dry_run(dry_run.api, task, facts, kernel)
+            wanted = dry_run.api.wanted()
         self._fill_cache(wanted, kernel)
         with self._server.start_confined(new_compiler_worker) as compiler:
-            shelf = self._shelf_of(kernel)
             compiler.seconds = BUILD_SECONDS
-            version = compiler.api.write_cubins(wanted=wanted, gpu=self._gpu, shelf=shelf)
+            version = compiler.api.write_cubins(wanted=wanted, gpu=self._gpu, cubin_folder=self._cubin_folder(kernel))
             cubins = plain_files(compiler.scratch / CUBINS)
             files = {file.relative_to(compiler.scratch).as_posix(): file.read_bytes() for file in cubins}
             for extension in extensions:
-                if library := self.extension(extension).library:
+                if library := self.extensions.build(extension).library:
                     name = compiler.api.library_name(extension=extension, gpu=self._gpu)
                     files[f"{LIBRARIES}/{name}"] = library.file.read_bytes()
         return files, version
@@ -117,77 +159,74 @@ class BuildQueue:
     def build_settings(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, allowance: int) -> None:
         """Compiles what tuning is likely to try, for a machine that cannot. Nothing here counts against the kernel."""
         with contextlib.suppress(Fault), self._server.start_confined(new_dry_run_worker, task) as worker:
-            builder = UntrustedWorker(worker, timeout)
-            self._dry_run(builder, task, facts, without_settings(kernel))
+            dry_run = UntrustedWorker(worker, timeout)
+            self._dry_run(dry_run.api, task, facts, without_settings(kernel))
             for case in (*facts.declared(task), *facts.in_range):
-                builder.allow(timeout)
-                builder.api.try_settings(task=task, case=case, allowance=allowance)
-            self._fill_cache(builder.api.wanted(), kernel)
+                dry_run.allow(timeout)
+                dry_run.api.try_settings(task=task, case=case, allowance=allowance)
+            self._fill_cache(dry_run.api.wanted(), kernel)
 
-    def why_not_its_fault(self, kernel: Kernel, code: FaultCode | None) -> str | None:
-        """What this machine lacks, if that is why a Tile kernel failed.
+    def missing_tool(self, kernel: Kernel, code: FaultCode | None) -> str | None:
+        """Says what this machine lacks, if that is why a Tile kernel failed.
 
-        The code comes from the kernel's process, so a missing compiler is checked here.
+        The code comes from the kernel's process, which could lie, so a missing compiler is confirmed here.
         """
-        if kernel.language == "tile" and code == "no_tile_driver":
+        if not backend_of(kernel).stores_cubins:
+            return None
+        if code == "no_tile_driver":
             return "This machine's driver cannot load CUDA Tile kernels. Upgrade it."
-        return self._missing_nvcc if kernel.language == "tile" and code == "no_tile_compiler" else None
+        return self._missing_nvcc if code == "no_tile_compiler" else None
 
     def folder_of(self, kernel: Kernel) -> Path:
-        """With its Tile cubins, or else Triton's cache. A kernel's own code fills that, so no other may use it."""
+        """The kernel's prebuilt files: Tile cubins, or a Triton cache that its code fills, and so no other may use."""
         key = key_of(self._gpu, kernel, TRITON_ARCHIVE)
-        return self._shelf_of(kernel) or cache_folder(self.cache, self._server, "triton") / key
+        return self._cubin_folder(kernel) or cache.cache_folder(self.cache, self._server, "triton") / key
 
-    def build(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, wants: BuildNeeds) -> str | None:
-        """As `start`, in the caller's thread. `wants` is filled in, whether or not the kernel is refused."""
+    def build(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, needs: BuildNeeds) -> str | None:
+        """Builds in the caller's thread. `needs` is filled in, whether or not the kernel is refused."""
         skipped = []
 
         def build_extension(extension: Extension) -> ExtensionBuild:
-            wants.extensions.append(extension)
-            if (built := self.extension(extension)).obstacle:
-                skipped.append(f"Its extension was not built here: {built.obstacle}")
+            needs.extensions.append(extension)
+            if (built := self.extensions.build(extension)).obstacle:
+                skipped.append(f"The kernel's extension was not built here: {built.obstacle}")
             return built
 
         with self._server.start_confined(new_dry_run_worker, task) as worker:
-            builder = UntrustedWorker(worker, timeout, build_extension)
+            dry_run = UntrustedWorker(worker, timeout, build_extension)
             # The probes' shapes are built where they will run, unless that machine may lack the compiler.
-            is_probed = self._for_real or kernel.language == "tile"
-            unfollowed = self._dry_run(builder, task, facts, kernel, facts.neighbours if is_probed else ())
-            if wanted := builder.api.wanted():
-                wants.cubins += self._fill_cache(wanted, kernel)
+            is_probed = self._has_gpu or backend_of(kernel).stores_cubins
+            why_unfinished = self._dry_run(dry_run.api, task, facts, kernel, facts.neighbours if is_probed else ())
+            if wanted := dry_run.api.wanted():
+                needs.cubins += self._fill_cache(wanted, kernel)
                 UntrustedWorker(worker, BUILD_SECONDS).api.check_launches()
             worker.end()
-            if (worker.scratch / "triton").is_dir() and kernel.language != "tile":
-                with publishing(self.folder_of(kernel)) as folder:
-                    archive(worker.scratch / "triton", folder / TRITON_ARCHIVE)
-        if skipped:
-            return skipped[0]
-        return unfollowed and f"Its launcher could not be followed to the end without a GPU. {unfollowed}"
+            if (worker.scratch / "triton").is_dir() and not self._cubin_folder(kernel):
+                with cache.publishing(self.folder_of(kernel)) as folder:
+                    cache.archive(worker.scratch / "triton", folder / TRITON_ARCHIVE)
+        if why_unfinished and not skipped:
+            return f"{LAUNCHER_FILE} needs a GPU to be checked: it cannot run on fake CUDA tensors. {why_unfinished}"
+        return skipped[0] if skipped else None
 
     def _dry_run(
-        self,
-        builder: UntrustedWorker[DryRunApi],
-        task: Task,
-        facts: TaskFacts,
-        kernel: Kernel,
-        optional: Sequence[Case] = (),
+        self, api: DryRunApi, task: Task, facts: TaskFacts, kernel: Kernel, optional: Sequence[Case] = ()
     ) -> str | None:
         required = [*facts.declared(task), *facts.in_range]
-        return builder.api.dry_run(task, required, list(optional), kernel, self._gpu, self._shelf_of(kernel))
+        return api.dry_run(task, required, list(optional), kernel, self._gpu, self._cubin_folder(kernel))
 
-    def _shelf_of(self, kernel: Kernel) -> Path | None:
-        return self.shelf.folder(kernel) if kernel.language == "tile" else None
+    def _cubin_folder(self, kernel: Kernel) -> Path | None:
+        return self.shelf.folder(kernel) if backend_of(kernel).stores_cubins else None
 
     @functools.cached_property
     def _missing_nvcc(self) -> str | None:
         with self._server.start_confined(new_compiler_worker) as worker:
-            return worker.api.find_nvcc(self._gpu)
+            return worker.api.why_missing(tile_for=self._gpu)
 
     def _fill_cache(self, wanted: list[WantedKernel], kernel: Kernel) -> list[str]:
-        cubins, shelf = self.cache / CUBINS, self._shelf_of(kernel)
-        with self._server.start_confined(new_compiler_worker, writable=[cubins, *filter(None, [shelf])]) as worker:
+        cubins, folder = self.cache / CUBINS, self._cubin_folder(kernel)
+        with self._server.start_confined(new_compiler_worker, writable=[cubins, *filter(None, [folder])]) as worker:
             worker.seconds = BUILD_SECONDS
             try:
-                return worker.api.fill_cache(wanted=wanted, gpu=self._gpu, shelf=shelf)
+                return worker.api.fill_cache(wanted=wanted, gpu=self._gpu, cubin_folder=folder)
             except WorkerLost as lost:
                 raise Fault("compile_error", f"The compiler {lost.how}", lost.code) from None

@@ -1,4 +1,4 @@
-"""The worker that runs compilers. A kernel's Python never runs in it, so its results can be shared."""
+"""The worker that runs the compilers. A kernel's Python never runs in it, so its results can be shared."""
 
 import contextlib
 import copy
@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ import psutil
 import torch
 
 from kernelkiln.errors import SetupError
-from kernelkiln.evaluator.building import light_headers
 from kernelkiln.evaluator.building.build_queue import CUBINS
 from kernelkiln.evaluator.building.extensions import Extension, ExtensionBuild, Library
 from kernelkiln.evaluator.building.interfaces import WantedKernel
@@ -36,16 +34,24 @@ from kernelkiln.runtime.toolchain import find_toolchain
 NICENESS = 10
 KERNEL_IN_LOG = re.compile(r"Compiling entry function '([^']+)'")
 NINJA_NOISE = re.compile(r"\[\d+/\d+\] |FAILED: |ninja: |ptxas info|\s+\d+ bytes stack frame|\S*(nvcc|c\+\+|g\+\+) ")
+TORCH_INCLUDE = Path(torch.__file__).with_name("include")
+LIGHT_HEADER = Path(__file__).with_name("light_torch.h")
+SHADOWED = ("torch/extension.h", "torch/torch.h", "torch/all.h", "torch/types.h", "ATen/ATen.h")
+# With these in a source, torch::'s functions and at::'s would both compile, and would differ.
+NEEDS_REAL_HEADERS = re.compile(r"requires_grad|\btensor\s*\(")
+BINDS = re.compile(r"PYBIND11|\bpy(bind11)?::")
+# This header brings pybind11, the casters for tensors, and wrap_pybind_function.
+BINDING = "#include <torch/csrc/Exceptions.h>\n"
 
 
 class CompilerWorker:
     def cache_folder(self) -> Path:
         return cache_folder()
 
-    def find_nvrtc(self) -> str | None:
-        """None, or what is wrong with it."""
+    def why_missing(self, tile_for: Gpu | None = None) -> str | None:
+        """Returns why NVRTC cannot be used, if so; or with `tile_for`, why nvcc cannot compile Tile for that GPU."""
         try:
-            find_toolchain()
+            check_toolchain(_arch(tile_for)) if tile_for else find_toolchain()
         except ToolchainError as error:
             return str(error)
         return None
@@ -54,12 +60,12 @@ class CompilerWorker:
         return find_toolchain().fingerprint
 
     def extension_toolchain(self) -> tuple[str, str | None]:
-        """What differs between toolchains that build differently, and why CUDA sources cannot be built, if so."""
+        """Returns a key for the toolchain of extensions, and why it cannot build CUDA sources, if it cannot."""
         home = _cpp_extension().CUDA_HOME
         nvcc = home and shutil.which("nvcc", path=Path(home, "bin"))
         tools = [tool for tool in (nvcc, shutil.which(os.environ.get("CXX") or "c++")) if tool]
         versions = [subprocess.run([tool, "--version"], capture_output=True, text=True).stdout for tool in tools]
-        ours = [Path(file).read_bytes() for file in (__file__, light_headers.__file__, light_headers.LIGHT_HEADER)]
+        ours = [Path(file).read_bytes() for file in (__file__, LIGHT_HEADER)]
         identity = repr([torch.__version__, torch.__file__, sys.version, *versions, *ours])
         problem = None
         if torch.version.cuda is None:
@@ -68,33 +74,23 @@ class CompilerWorker:
             problem = "nvcc or a C++ compiler is missing. Install the CUDA toolkit and g++, or set CUDA_HOME."
         return hashlib.sha256(identity.encode()).hexdigest(), problem
 
-    def find_nvcc(self, gpu: Gpu) -> str | None:
-        """None, or why Tile kernels cannot be compiled here for that GPU."""
-        try:
-            check_toolchain(DeviceFacts(**gpu.model_dump()).arch)
-        except ToolchainError as error:
-            return str(error)
-        return None
+    def fill_cache(self, wanted: list[WantedKernel], gpu: Gpu, cubin_folder: Path | None) -> list[str]:
+        """Compiles native kernels side by side: Tile ones into `cubin_folder`, and others into the cache.
 
-    def fill_cache(self, wanted: list[WantedKernel], gpu: Gpu, shelf: Path | None) -> list[str]:
-        """Compiles native kernels side by side. Their errors are left for the builder, which knows the place.
-
-        Tile kernels go on the shelf too, unless they are there. It is the builder that says if one is missing.
-        Gives the others' keys in the cache.
+        Returns the keys in the cache. Errors are left for the dry run to report, since it knows the launcher's line.
         """
-        arch, prebuilt_cubins.folders = DeviceFacts(**gpu.model_dump()).arch, [shelf] if shelf else []
+        arch, prebuilt_cubins.folders = _arch(gpu), [cubin_folder] if cubin_folder else []
         os.environ["CUDA_CACHE_DISABLE"] = "1"  # or NVRTC starts the driver, for a cache that it cannot write to
-
         keys = []
 
         def build(source: Source, kernel: str) -> None:
-            if not (shelf and source.is_tile):
+            if not (cubin_folder and source.is_tile):
                 with contextlib.suppress(CompileError):
                     compile_kernel(source, kernel, arch)
                     keys.append(cache_key(source, kernel, arch))
             elif not prebuilt_cubins.find(source, kernel, arch):
                 with contextlib.suppress(CompileError, ToolchainError):
-                    prebuilt_cubins.keep(shelf, source, kernel, arch, compile_kernel(source, kernel, arch))
+                    prebuilt_cubins.keep(cubin_folder, source, kernel, arch, compile_kernel(source, kernel, arch))
 
         try:
             with ThreadPoolExecutor(os.cpu_count()) as threads:
@@ -103,31 +99,35 @@ class CompilerWorker:
             raise SetupError(str(error)) from None
         return keys
 
-    def write_cubins(self, wanted: list[WantedKernel], gpu: Gpu, shelf: Path | None) -> str:
-        """Into the working folder, as an export carries them. Gives the version of NVRTC."""
-        arch, prebuilt_cubins.folders = DeviceFacts(**gpu.model_dump()).arch, [shelf] if shelf else []
+    def write_cubins(self, wanted: list[WantedKernel], gpu: Gpu, cubin_folder: Path | None) -> str:
+        """Writes cubins into the working folder, laid out as in an export. Returns NVRTC's version."""
+        arch, prebuilt_cubins.folders = _arch(gpu), [cubin_folder] if cubin_folder else []
         for source, kernel in ((Source(*one.source), one.function) for one in wanted):
             with blame("compile_error"), contextlib.suppress(CompileError):
                 prebuilt_cubins.keep(Path(CUBINS), source, kernel, arch, compile_kernel(source, kernel, arch))
         return find_toolchain().version
 
     def library_name(self, extension: Extension, gpu: Gpu) -> str:
-        return library_name(extension.options, extension.files, torch.__version__, DeviceFacts(**gpu.model_dump()).arch)
+        return library_name(extension.options, extension.files, torch.__version__, _arch(gpu))
 
     def build_extension(self, extension: Extension, gpu: Gpu) -> ExtensionBuild:
         os.nice(NICENESS)
-        suffix = "a" * DeviceFacts(**gpu.model_dump()).arch.endswith("a")
+        suffix = "a" if _arch(gpu).endswith("a") else ""
         os.environ["TORCH_CUDA_ARCH_LIST"] = ".".join(map(str, gpu.capability)) + suffix
         os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # ninja's, in a venv that is not activated
         for name, text in extension.files.items():
             Path(Path(name).name).write_text(text, encoding="utf-8")
-        _offer_torchs_libraries()
+        _link_against_torchs_libraries()
         light = Path("light").resolve()
-        if light_headers.write_light_headers(light, Path(torch.__file__).with_name("include"), *_texts(extension)):
+        if _write_light_headers(light, *_texts(extension)):
             built = _build(extension, Path("first").resolve(), [light])
             if built.library:
                 return built
         return _build(extension, Path("second").resolve(), [])
+
+
+def _arch(gpu: Gpu) -> str:
+    return DeviceFacts(**gpu.model_dump()).arch
 
 
 def _cpp_extension() -> Any:
@@ -137,7 +137,7 @@ def _cpp_extension() -> Any:
     return cpp_extension
 
 
-def _offer_torchs_libraries() -> None:
+def _link_against_torchs_libraries() -> None:
     """A toolkit can lack cuBLAS and the like, or their names for the linker. torch's wheels then fill in."""
     mapped = [Path(found.path) for found in psutil.Process().memory_maps()] if torch.version.cuda else []
     libraries = {f"{file.name.partition('.')[0]}.so": file for file in mapped if file.name.startswith("libcu")}
@@ -150,7 +150,7 @@ def _offer_torchs_libraries() -> None:
 
 
 def _texts(extension: Extension) -> tuple[str, str]:
-    """All the host's source, and all that nvcc reads."""
+    """Returns all the host compiler's source, and all that nvcc reads."""
 
     def joined(sources: object) -> str:
         return "\n".join(map(str, sources)) if isinstance(sources, list) else str(sources or "")
@@ -162,11 +162,12 @@ def _texts(extension: Extension) -> tuple[str, str]:
 def _build(extension: Extension, folder: Path, include: list[Path]) -> ExtensionBuild:
     cpp_extension, options = _cpp_extension(), copy.deepcopy(extension.options)
     folder.mkdir()
-    # Or torch would take a second build in this process for a new version, and rename it.
+    # Otherwise torch would take a second build in this process for a new version, and rename it.
     cpp_extension.JIT_EXTENSION_VERSIONER.entries.clear()
     cpp_extension._import_module_from_library = lambda *_: None  # loading it would run its code here
     failure = None
-    with _output_to(log := folder / "log"):
+    with (log := folder / "log").open("wb") as file:
+        os.dup2(file.fileno(), 1)  # ninja writes to this worker's stdout
         try:
             options["extra_cuda_cflags"] = [cuda_flags(options), "-lineinfo", "--resource-usage"]
             options["extra_include_paths"] = [*map(str, include), *(options.get("extra_include_paths") or [])]
@@ -175,27 +176,40 @@ def _build(extension: Extension, folder: Path, include: list[Path]) -> Extension
             failure = str(error)
     output = log.read_text(errors="replace")
     if failure is not None:
-        return ExtensionBuild(error=_compilers_words(output, folder) or failure)
+        return ExtensionBuild(error=_compiler_errors(output, folder) or failure)
     symbols = tuple(dict.fromkeys(KERNEL_IN_LOG.findall(output)))
     return ExtensionBuild(library=Library(file=folder / f"{extension.name}.so", symbols=symbols))
 
 
-def _compilers_words(output: str, folder: Path) -> str:
-    """From the first failed step on, less ninja's own lines and this machine's paths."""
+def _compiler_errors(output: str, folder: Path) -> str:
+    """Returns the output from the first failed step on, less ninja's own lines and this machine's paths."""
     lines = [line for line in output[max(0, output.find("FAILED: ")) :].splitlines() if not NINJA_NOISE.match(line)]
     text = "\n".join(lines) if "FAILED: " in output else ""
-    for path in (folder, Path.cwd(), Path(torch.__file__).with_name("include")):
+    for path in (folder, Path.cwd(), TORCH_INCLUDE):
         text = text.replace(f"{path}/", "")
     return text.strip()
 
 
-@contextlib.contextmanager
-def _output_to(file: Path) -> Iterator[None]:
-    saved = os.dup(1)
-    with file.open("wb") as log:
-        os.dup2(log.fileno(), 1)
-    try:
-        yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)
+def _write_light_headers(folder: Path, host_text: str, cuda_text: str) -> bool:
+    """Shadows torch's umbrella headers with the few that a source uses, since parsing them is most of a build.
+
+    Returns False if this source needs the real ones.
+    """
+    text = f"{host_text}\n{cuda_text}"
+    if NEEDS_REAL_HEADERS.search(text):
+        return False
+    called = sorted(set(re.findall(r"\b(?:torch|at)::(\w+)", text)))
+    needs = [f"ATen/ops/{name}.h" for name in called if (TORCH_INCLUDE / f"ATen/ops/{name}.h").is_file()]
+    needs += ["torch/library.h"] if "TORCH_LIBRARY" in text else []
+    light = f'#include "{LIGHT_HEADER.name}"\n'
+    binding = BINDING if BINDS.search(cuda_text) else f"#ifndef __CUDACC__\n{BINDING}#endif\n"
+    files = {
+        **dict.fromkeys(SHADOWED, light),
+        "torch/extension.h": light + binding,
+        LIGHT_HEADER.name: LIGHT_HEADER.read_text(encoding="utf-8"),
+        "light_torch_needs.h": "".join(f"#include <{header}>\n" for header in needs),
+    }
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content, encoding="utf-8")
+    return True

@@ -1,25 +1,25 @@
-"""The worker that builds a kernel by a dry run of its launcher, on tensors without storage."""
+"""The worker that finds which kernels to compile, and early faults, by running a launcher on fake CUDA tensors."""
 
 import contextlib
 import itertools
 import traceback
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
+from unittest import mock
 
 import torch
 
 from kernelkiln.evaluator import backward, loading
-from kernelkiln.evaluator.building import triton_kernels
+from kernelkiln.evaluator.backends import backend_of, triton_hooks
 from kernelkiln.evaluator.building.fake_cuda import META, FakeCudaTensors, answer_for, needs_real_gpu
-from kernelkiln.evaluator.building.forms import LoadedKernel, uses_triton
 from kernelkiln.evaluator.building.interfaces import WantedKernel
 from kernelkiln.evaluator.correctness import weights
 from kernelkiln.evaluator.correctness.rules import at_shape, launches_a_kernel
 from kernelkiln.evaluator.faults import Fault, blame, users_frames
-from kernelkiln.evaluator.tuning.knob_recorder import load_with
 from kernelkiln.evaluator.tuning.launcher import Setting
-from kernelkiln.evaluator.tuning.space import Knob, nearest_first
+from kernelkiln.evaluator.tuning.tuner import Knob, nearest_first
+from kernelkiln.evaluator.tuning.worker import load_with
 from kernelkiln.records import Case, Gpu, Kernel, Task
 from kernelkiln.runtime import DeviceFacts, LaunchError
 from kernelkiln.runtime.arguments import convert
@@ -28,29 +28,29 @@ from kernelkiln.runtime.kernels import replace_backend
 from kernelkiln.runtime.launch import Launch
 from kernelkiln.runtime.sources import Source
 
-# At one shape. Settings that change only a grid ask for no new kernel, and could go on for long.
-MAX_FOLLOWED_SETTINGS = 100
+# The limit at one shape. Settings that change only a grid ask for no new kernel, and could go on for long.
+MAX_DRY_RUN_SETTINGS = 100
 
 
 @dataclass(frozen=True)
-class _Recorded:
+class _RecordedLaunch:
     launch: Launch
     shape: str
     frames: str
 
 
-class _Recorder:
-    """A backend that only takes notes, so that the launcher and the compiler have separate time limits."""
+class _LaunchRecorder:
+    """Records launches and compiles nothing, so that the launcher and the compiler have separate time limits."""
 
     def __init__(self, facts: DeviceFacts) -> None:
         self.facts, self.shape, self.launches = facts, "", 0
-        self.recorded: list[_Recorded] = []
+        self.recorded: list[_RecordedLaunch] = []
 
     def device_facts(self) -> DeviceFacts:
         return self.facts
 
     def launch(self, launch: Launch) -> None:
-        self.recorded.append(_Recorded(launch, self.shape, users_frames(traceback.extract_stack())))
+        self.recorded.append(_RecordedLaunch(launch, self.shape, users_frames(traceback.extract_stack())))
         self.count(0 not in launch.grid)
 
     def count(self, launched: bool = True) -> None:
@@ -61,42 +61,37 @@ class _Recorder:
 
 
 class _CallsExtension(BaseException):
-    """No Exception, so that a launcher's own `except` does not take it for a failure."""
+    """Ends a dry run at a call into C++. It is no Exception, so that a launcher's own `except` does not catch it."""
 
 
-class _Unloaded:
-    """In place of an extension, whose C++ would need real tensors."""
+class _ExtensionStub:
+    """Takes the place of an extension, whose C++ would need real tensors."""
 
     def __getattr__(self, name: str) -> Any:
-        return self._call
-
-    def _call(self, *_: object, **__: object) -> NoReturn:
-        raise _CallsExtension
+        return mock.Mock(side_effect=_CallsExtension)
 
 
 class DryRunWorker:
-    _recorder: _Recorder
-    _loaded: LoadedKernel
-    _required: list[_Recorded]
     _has_extension = False
 
     def dry_run(
-        self, task: Task, required: list[Case], optional: list[Case], kernel: Kernel, gpu: Gpu, shelf: Path | None
+        self, task: Task, required: list[Case], optional: list[Case], kernel: Kernel, gpu: Gpu, prebuilt: Path | None
     ) -> str | None:
-        """Runs the launcher at each shape. Gives the reason, if it cannot be followed without a GPU."""
+        """Runs the launcher at each shape. Returns the error that stopped it, if that only means it needs a GPU."""
         answer_for(gpu)
         FakeCudaTensors(META).hold()
-        self._recorder = _Recorder(DeviceFacts(**gpu.model_dump()))
+        self._recorder = _LaunchRecorder(DeviceFacts(**gpu.model_dump()))
         self._required = self._recorder.recorded
-        self._loaded = LoadedKernel(kernel, open_library=self._unloaded)
+        self._loaded = backend_of(kernel)
+        self._loaded.open_library = self._stub_extension
         replace_backend(self._recorder)
         try:
             with blame("crashed"), torch.no_grad():
-                if uses_triton(kernel):
-                    triton_kernels.compile_only(gpu, self._recorder.count)
-                self._loaded.load(loading.load_task(task, required[0].shape, META), shelf)
+                if self._loaded.imports_triton:
+                    triton_hooks.compile_only(gpu, self._recorder.count)
+                self._loaded.load(loading.load_task(task, required[0].shape, META), prebuilt)
             for case in required:
-                self._follow(task, case)
+                self._run_launcher(task, case)
         except _CallsExtension:
             return None
         except Fault as fault:
@@ -109,46 +104,46 @@ class DryRunWorker:
         self._required = list(self._recorder.recorded)
         for case in optional:
             with contextlib.suppress(Fault, _CallsExtension):
-                self._follow(task, case)
+                self._run_launcher(task, case)
         return None
 
     def try_settings(self, task: Task, case: Case, allowance: int) -> None:
-        """Follows it under other settings, until they have asked for `allowance` more kernels.
+        """Runs the launcher under other settings, until they have asked for `allowance` more kernels.
 
-        At a shape that is not timed, only those can differ that are the same at every shape.
+        At a shape that is not timed, it varies only the knobs that have one value for all shapes.
         """
 
         def knobs_under(setting: Setting) -> list[Knob]:
             with contextlib.suppress(Fault), blame("crashed"):
-                noting = load_with(self._loaded, loading.load_task(task, case.shape, META), setting)
-                self._follow(task, case)
-                return [knob for knob in noting.knobs() if case.shape in task.timed_shapes or not knob.by_shape]
+                recorder = load_with(self._loaded, loading.load_task(task, case.shape, META), setting)
+                self._run_launcher(task, case)
+                return [knob for knob in recorder.knobs() if case.shape in task.timed_shapes or not knob.by_shape]
             return []
 
         most = len(self.wanted()) + allowance
-        for _ in itertools.islice(nearest_first(knobs_under), MAX_FOLLOWED_SETTINGS):
+        for _ in itertools.islice(nearest_first(knobs_under), MAX_DRY_RUN_SETTINGS):
             if len(self.wanted()) >= most:
                 break
 
     def wanted(self) -> list[WantedKernel]:
-        unique = dict.fromkeys((noted.launch.source, noted.launch.kernel) for noted in self._recorder.recorded)
+        unique = dict.fromkeys((recorded.launch.source, recorded.launch.kernel) for recorded in self._recorder.recorded)
         return [WantedKernel(function=function, source=astuple(source)) for source, function in unique]
 
     def check_launches(self) -> None:
         """Compiles each launch that the dry run saw, and checks it against the kernel's signature."""
         facts = self._recorder.facts
-        for noted in self._required:
-            launch = noted.launch
+        for recorded in self._required:
+            launch = recorded.launch
             with blame("crashed"):
                 binary = compile_kernel(launch.source, launch.kernel, facts.arch)
-            with at_shape(noted.shape):
+            with at_shape(recorded.shape):
                 try:
                     launch.check_limits(facts)
                     convert(launch.kernel, binary.parameters, launch.arguments)
                 except LaunchError as error:
-                    raise Fault("crashed", f"LaunchError: {error}{noted.frames}") from None
+                    raise Fault("crashed", f"LaunchError: {error}{recorded.frames}") from None
 
-    def _follow(self, task: Task, case: Case) -> None:
+    def _run_launcher(self, task: Task, case: Case) -> None:
         self._recorder.shape, kernel, wanted = case.name, self._loaded.kernel, case.facts.backward
         if not kernel.works_at(case.shape):
             return
@@ -163,8 +158,8 @@ class DryRunWorker:
                 raise _CallsExtension  # through torch.ops perhaps, or at another shape
             launches_a_kernel(self._recorder.launches - before, case.shape.backward)
             if not (wanted and kernel.backward == "autograd"):  # whose weights are matched only by their values
-                loading.outputs_match_the_task(returned, case.facts, kernel.form != "native")
+                loading.outputs_match_the_task(returned, case.facts, self._loaded.accepts_loose_scalars)
 
-    def _unloaded(self, *_: object) -> _Unloaded:
+    def _stub_extension(self, *_: object) -> _ExtensionStub:
         self._has_extension = True
-        return _Unloaded()
+        return _ExtensionStub()

@@ -21,27 +21,26 @@ MAX_PROBLEM_CHARACTERS = 600
 LIBRARY_FILE, SYMBOLS_FILE = "library.so", "symbols.txt"
 
 Packed = dict[str, dict[str, bytes] | str]
-"""By its key, each extension's files or its compiler's error."""
+"""Maps each extension's key to its files, or to its compiler's error."""
 
 
 class ExtensionBuilds:
-    """Safe for threads."""
+    """A thread-safe cache of built extensions."""
 
-    def __init__(self, server: ForkServer, gpu: Gpu, for_real: bool, cache: Path) -> None:
-        self._server, self._gpu, self._for_real, self._cache = server, gpu, for_real, cache
+    def __init__(self, server: ForkServer, gpu: Gpu, has_gpu: bool, cache: Path) -> None:
+        self._server, self._gpu, self._has_gpu, self._cache = server, gpu, has_gpu, cache
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._failed: dict[str, ExtensionBuild] = {}
 
     def build(self, extension: Extension) -> ExtensionBuild:
-        """A failure is the kernel's only if this machine can build an empty extension of its kind."""
-        has_cuda = _has_cuda(extension)
-        problem = self._toolchain[1] if has_cuda else None
+        """Builds an extension. A failure is the kernel's only if this machine can build an empty one of its kind."""
+        problem = self._toolchain[1] if extension.has_cuda else None
         if not problem:
             built = self._cached(extension)
-            if not (built.error and (error := self._cached(_empty_extension(has_cuda)).error)):
+            if not (built.error and (error := self._cached(_empty_extension(extension.has_cuda)).error)):
                 return built
             problem = f"even an empty extension fails to build. {error[:MAX_PROBLEM_CHARACTERS]}"
-        if self._for_real:
+        if self._has_gpu:
             raise CannotBuild(f"A kernel in this form cannot be built here: {problem}")
         return ExtensionBuild(obstacle=problem)
 
@@ -50,11 +49,11 @@ class ExtensionBuilds:
         return self._toolchain[0]
 
     def pack(self, extensions: Sequence[Extension]) -> Packed:
-        """Of those that have been built, or have failed to."""
+        """Returns the files or errors of extensions that have been built, for another machine."""
         keys = [self._key(extension) for extension in extensions]
         errors = {key: self._failed[key].error for key in keys if key in self._failed}
-        # The proof that the fault is the kernel's own.
-        keys += [self._key(_empty_extension(_has_cuda(one))) for one in extensions if self._key(one) in errors]
+        # The empty extension goes too, as the proof that an error is the kernel's own.
+        keys += [self._key(_empty_extension(one.has_cuda)) for one in extensions if self._key(one) in errors]
         return {key: errors.get(key) or read_folder(self._folder(key)) for key in keys}
 
     def unpack(self, packed: Packed) -> None:
@@ -87,7 +86,7 @@ class ExtensionBuilds:
             if built.library is None or built.library.file not in plain_files(worker.scratch):
                 self._failed[key] = ExtensionBuild(error=built.error or "The build made no library.")
                 return
-            shutil.rmtree(folder, ignore_errors=True)  # what is there is damaged
+            shutil.rmtree(folder, ignore_errors=True)  # any files that are there have failed their checksum
             with publishing(folder) as draft:
                 shutil.copyfile(built.library.file, draft / LIBRARY_FILE)
                 lines = (_checksum(draft / LIBRARY_FILE), *built.library.symbols)
@@ -99,16 +98,10 @@ class ExtensionBuilds:
             return worker.api.extension_toolchain()
 
 
-def _has_cuda(extension: Extension) -> bool:
-    options = extension.options
-    return bool(options.get("cuda_sources") or options.get("with_cuda")) or any(
-        name.endswith(".cu") for name in extension.files
-    )
-
-
 def _empty_extension(has_cuda: bool) -> Extension:
+    cuda = "__global__ void k() {}" if has_cuda else ""
     options = {"name": "empty", "cpp_sources": "void nothing() {}", "functions": ["nothing"]}
-    return Extension(function="load_inline", options=options | {"cuda_sources": "__global__ void k() {}" * has_cuda})
+    return Extension(function="load_inline", options=options | {"cuda_sources": cuda})
 
 
 def _checksum(file: Path) -> str:

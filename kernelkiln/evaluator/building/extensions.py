@@ -1,4 +1,4 @@
-"""Stands in for torch's `load_inline` and `load` in a kernel's process, so that builds happen elsewhere."""
+"""Replaces torch's `load_inline` and `load` in a kernel's process, so that builds happen in another process."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -20,22 +20,27 @@ class Extension(Record):
     def name(self) -> str:
         return str(self.options.get("name"))
 
+    @property
+    def has_cuda(self) -> bool:
+        has_file = any(name.endswith(".cu") for name in self.files)
+        return has_file or bool(self.options.get("cuda_sources") or self.options.get("with_cuda"))
+
 
 class Library(Record):
     file: Path
     symbols: tuple[str, ...]
-    """Its kernels' names, mangled."""
+    """The mangled names of the library's GPU kernels."""
 
 
 class ExtensionBuild(Record):
     library: Library | None = None
     error: str | None = None
     obstacle: str | None = None
-    """Why this machine cannot build it, which is no fault of the source."""
+    """Why this machine cannot build the extension, which is no fault of the source."""
 
 
 class BuildFailed(Fault, RuntimeError):
-    """Also what torch raises, since a kernel's file may catch that and try other flags."""
+    """It is a RuntimeError, as torch's is, since a kernel's file may catch that and try other flags."""
 
 
 def intercept(obtain: Callable[[Extension], object]) -> None:
@@ -55,10 +60,6 @@ def intercept(obtain: Callable[[Extension], object]) -> None:
 
 def from_pybind_file(name: str, text: str) -> Extension:
     return Extension(function="load", options=libraries.pybind_options(name, text), files={name: text})
-
-
-def open_library(extension: Extension, library: Library) -> object:
-    return libraries.open_library(extension.options, library.file)
 
 
 def _from_files(options: dict[str, Any]) -> Extension:

@@ -17,11 +17,11 @@ from kernelkiln.records import Gpu
 META = torch.device("meta")
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda", 0)
-PRETENDED = {"is_cuda": True, "is_meta": False, "is_cpu": False, "device": CUDA, "get_device": 0}
+FAKE_ATTRIBUTES = {"is_cuda": True, "is_meta": False, "is_cpu": False, "device": CUDA, "get_device": 0}
 
 RECURRENCES, RECURRENCE_ARGUMENTS = ("lstm", "gru", "rnn_tanh", "rnn_relu"), 9
 
-# What torch says when code asks for values, or for more of a GPU than is pretended here.
+# What torch says when code asks for values, or for a part of CUDA that is not faked here.
 NO_GPU_MESSAGES = (
     "meta tensor",
     "meta backend",
@@ -47,13 +47,13 @@ class FakeDeviceProperties(SimpleNamespace):
 
 
 class CudaRedirect(TorchFunctionMode):
-    """Puts on `device` whatever is meant for a GPU."""
+    """Puts on `device` every tensor that is meant for a GPU."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def hold(self) -> None:
-        """For the rest of the process."""
+        """Enters this mode for the rest of the process."""
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def __torch_function__(
@@ -71,7 +71,7 @@ class CudaRedirect(TorchFunctionMode):
 
 
 class FakeCudaTensors(CudaRedirect):
-    """Tensors on `device` also say that they are on a GPU. `on_address` hears of each whose address is asked for."""
+    """Also makes tensors on `device` claim to be on a GPU. `on_address` gets each whose `data_ptr` is read."""
 
     def __init__(self, device: torch.device, on_address: Callable[[torch.Tensor], None] = lambda _: None) -> None:
         super().__init__(device)
@@ -83,8 +83,8 @@ class FakeCudaTensors(CudaRedirect):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
-        if name in PRETENDED and args and isinstance(args[0], torch.Tensor) and args[0].device == self.device:
-            return PRETENDED[name]
+        if name in FAKE_ATTRIBUTES and args and isinstance(args[0], torch.Tensor) and args[0].device == self.device:
+            return FAKE_ATTRIBUTES[name]
         if name == "data_ptr":
             self._on_address(args[0])
         if name in RECURRENCES and len(args) == RECURRENCE_ARGUMENTS and isinstance(args[3], bool) and args[0].is_meta:
@@ -93,7 +93,7 @@ class FakeCudaTensors(CudaRedirect):
 
 
 def _recurrence(sequence: torch.Tensor, state: Any, weights: list[torch.Tensor], *options: Any) -> Any:
-    """All its steps at once, with the same products. One by one they take torch half a minute."""
+    """Does an RNN's steps all at once, with the same matmuls. One by one they take torch half a minute."""
     first, second = sequence.shape[:2]
     for weight in (weight for weight in weights if weight.ndim == 2):
         torch.mm(sequence.new_empty(first * second, weight.shape[1]), weight.T)
@@ -102,7 +102,7 @@ def _recurrence(sequence: torch.Tensor, state: Any, weights: list[torch.Tensor],
 
 
 def answer_for(gpu: Gpu) -> None:
-    """Holds for the rest of the process, which must not have started CUDA."""
+    """Makes torch.cuda describe `gpu` for the rest of the process, which must not have started CUDA."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     properties = FakeDeviceProperties(
         name=gpu.name,

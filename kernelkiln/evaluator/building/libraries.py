@@ -1,4 +1,4 @@
-"""What identifies an extension, and how its library is opened. An export carries a copy of this file."""
+"""Names and opens the shared library of an extension. An export holds a copy of this file."""
 
 import hashlib
 import importlib.util
@@ -10,15 +10,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-# These do not change what is built.
-IDLE_OPTIONS = ("build_directory", "verbose", "keep_intermediates", "use_pch")
+# These options of torch's do not change what is built.
+IGNORED_OPTIONS = ("build_directory", "verbose", "keep_intermediates", "use_pch")
 # The build is for the GPU at hand, whatever the source's author had.
 ARCHITECTURE_FLAG = re.compile(r"(?<!\S)(-gencode|--generate-code|--?arch|--gpu-architecture|-code|--gpu-code)[= ]\S+")
 
 
 def options_of(function: Callable[..., object], *args: object, **kwargs: object) -> dict[str, Any]:
     given = inspect.signature(function).bind(*args, **kwargs).arguments
-    return {name: value for name, value in given.items() if name not in IDLE_OPTIONS}
+    return {name: value for name, value in given.items() if name not in IGNORED_OPTIONS}
 
 
 def pybind_options(name: str, text: str) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def cuda_flags(options: Mapping[str, Any]) -> str:
 
 
 def library_name(options: Mapping[str, Any], files: Mapping[str, str], torch_version: str, arch: str) -> str:
-    """A library fits one release of torch and of Python."""
+    """Names a library by its source, its GPU architecture, and the one release of torch and Python that it fits."""
     source = hashlib.sha256(json.dumps([options, files], sort_keys=True, default=str).encode()).hexdigest()[:16]
     return f"{source}-{arch}-torch{torch_version}-{sys.implementation.cache_tag}.so"
 

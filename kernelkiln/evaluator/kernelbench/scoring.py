@@ -1,4 +1,4 @@
-"""The caller's side of scoring: a new process for each sample, and one for each task's eager baseline."""
+"""Scores samples from the caller's process, with a new worker for each sample and each task's eager baseline."""
 
 import contextlib
 from collections.abc import Iterator
@@ -33,12 +33,12 @@ def new_scorer() -> ScorerApi:
 
 class Scoring:
     def __init__(self, server: ForkServer, hardware: HardwareFactory, faults: list[Fault]) -> None:
-        """Each fault that goes into a score is added to `faults`."""
+        """Each fault that goes into a score is added to `faults`, so that a shortage of memory can be retried."""
         self._server, self._hardware, self._faults = server, import_name(hardware), faults
         self._eager_us: dict[str, float | None] = {}
 
     def score(self, builds: BuildQueue, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Score:
-        """What the dry run holds against a kernel is the judge's business, so only its builds are used."""
+        """Scores one sample. The dry run's refusals are not KernelBench's, so only its builds are used."""
         with contextlib.suppress(Fault):
             builds.take(task, facts, kernel, timeout).result()
         try:
@@ -48,7 +48,7 @@ class Scoring:
             score, code = Score(compiled=False, correct=False, reason=fault.reason), fault.code
         if code:
             self._faults.append(Fault("crashed", score.reason, code))
-        if not score.correct and (why := builds.why_not_its_fault(kernel, code)):
+        if not score.correct and (why := builds.missing_tool(kernel, code)):
             raise CannotBuild(why)
         eager_us, reason = None, score.reason
         try:
@@ -69,6 +69,6 @@ class Scoring:
     @contextlib.contextmanager
     def _scorer(self, builds: BuildQueue, task: Task, timeout: float) -> Iterator[ScorerApi]:
         with self._server.start_confined(new_scorer, task) as worker:
-            scorer = UntrustedWorker(worker, max(timeout, MIN_SECONDS), builds.extension).api
+            scorer = UntrustedWorker(worker, max(timeout, MIN_SECONDS), builds.extensions.build).api
             scorer.open(hardware=self._hardware, task=task)
             yield scorer

@@ -1,18 +1,16 @@
 """The worker that runs a sample beside its reference, in one process and with none of the judge's guards."""
 
 import contextlib
-import os
 import pkgutil
 import statistics
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from kernelkiln.evaluator import loading
+from kernelkiln.evaluator.backends import backend_of
 from kernelkiln.evaluator.building.fake_cuda import CPU
-from kernelkiln.evaluator.building.forms import LoadedKernel
 from kernelkiln.evaluator.correctness import weights
 from kernelkiln.evaluator.faults import Fault, blame, code_of, describe
 from kernelkiln.evaluator.gpu.hardware import GpuHardware
@@ -28,8 +26,6 @@ AS_WRITTEN = Shape(name="as written")
 
 class Scorer:
     _hardware: GpuHardware
-    _precision: str
-    _module: ModuleType
     _code: FaultCode | None = None
 
     def open(self, hardware: str, task: Task) -> None:
@@ -37,7 +33,7 @@ class Scorer:
         replace_backend(self._hardware.backend)
         with blame("crashed"):
             self._module = loading.load_task(task.model_copy(update={"tf32": None}), AS_WRITTEN, CPU)
-        # Taken now, since a sample may define its own.
+        # These are taken now, since a sample may define its own.
         self._get_inputs, self._reference_class = self._module.get_inputs, self._module.Model
 
     def time_reference(self) -> float | None:
@@ -49,10 +45,12 @@ class Scorer:
         with blame("crashed"):
             arguments = self._init_inputs()
             reference = self._construct(self._reference_class, arguments)
-            sample_class = self._load(kernel, prebuilt)
+            (backend := backend_of(kernel)).load_as_kernelbench(self._module, prebuilt)
+            self._hardware.synchronize()
+            sample_class = backend.model_class(self._module)
             try:
                 sample, reference = self._placed(self._construct(sample_class, arguments)), self._placed(reference)
-                if kernel.form == "native":
+                if backend.launches_through_runtime:
                     with torch.no_grad():
                         weights.prepare(sample)  # as its exported file does
             except RuntimeError as error:
@@ -70,19 +68,9 @@ class Scorer:
         self._code = code_of(error)
         return describe(error)
 
-    def _load(self, kernel: Kernel, prebuilt: Path) -> Any:
-        candidate = LoadedKernel(kernel)
-        if kernel.form == "module" and kernel.language == "load_inline":
-            vars(self._module).update(os=os, BUILD_DIRECTORY=str(Path.cwd()))
-            candidate.load_among(vars(self._module))
-        else:
-            candidate.load(ModuleType("nothing") if kernel.language == "triton" else self._module, prebuilt)
-        self._hardware.synchronize()
-        return candidate.model_class(self._module)
-
     @torch.no_grad()
     def _first_fault(self, reference: Any, sample: Any) -> str | None:
-        self._seed(SEED)
+        loading.seed(SEED, self._hardware.device)
         seeds = [int(torch.randint(0, 2**32 - 1, (1,))) for _ in range(TRIALS)]
         for trial, seed in enumerate(seeds, start=1):
             if fault := self._fault(reference, sample, seed):
@@ -92,7 +80,7 @@ class Scorer:
     def _fault(self, reference: Any, sample: Any, seed: int) -> str | None:
         try:
             inputs = self._inputs(seed)
-            self._seed(seed)
+            loading.seed(seed, self._hardware.device)
             expected = reference(*inputs)
             self._hardware.synchronize()
         except Exception as error:
@@ -109,9 +97,8 @@ class Scorer:
             tolerance = TOLERANCES[self._precision]
             if torch.allclose(expected, output, atol=tolerance, rtol=tolerance):
                 return None
-            return (
-                f"it differs by up to {float((expected - output).abs().max()):.3g}, past atol = rtol = {tolerance:g}."
-            )
+            difference = float((expected - output).abs().max())
+            return f"it differs by up to {difference:.3g}, past atol = rtol = {tolerance:g}."
         except Exception as error:
             return f"it fails. {self._describe(error)}"
 
@@ -124,9 +111,8 @@ class Scorer:
         except Exception as error:
             self._hardware.synchronize()
             return Score(compiled=True, correct=True, reason=f"{right} It failed while timed. {self._describe(error)}")
-        return Score(
-            compiled=True, correct=True, reason=right + " Its time is no number." * (not time_us), time_us=time_us
-        )
+        reason = right if time_us else f"{right} Its time is no number."
+        return Score(compiled=True, correct=True, reason=reason, time_us=time_us)
 
     def _mean_us(self, model: Any, inputs: list[Any], warm_ups: int) -> float | None:
         for _ in range(warm_ups):
@@ -140,24 +126,21 @@ class Scorer:
 
     @torch.no_grad()
     def _construct(self, model_class: Any, arguments: list[Any]) -> Any:
-        """On the CPU, and left in training mode. Only the seed makes the two modules' weights agree."""
-        self._seed(SEED)
+        """Builds a module on the CPU, in training mode. Only the seed makes the two modules' weights agree."""
+        loading.seed(SEED, self._hardware.device)
         return model_class(*arguments)
 
     def _init_inputs(self) -> list[Any]:
-        self._seed(SEED)
+        loading.seed(SEED, self._hardware.device)
         return self._cast(self._module.get_init_inputs())
 
     def _inputs(self, seed: int) -> list[Any]:
-        self._seed(seed)
+        loading.seed(seed, self._hardware.device)
         return self._cast(self._get_inputs())
 
     def _cast(self, values: list[Any]) -> list[Any]:
-        """Integer tensors too."""
+        """Casts every tensor to the precision, integer tensors too, as KernelBench does."""
         return [self._placed(value) if isinstance(value, torch.Tensor) else value for value in values]
 
     def _placed(self, held: Any) -> Any:
         return held.to(device=self._hardware.device, dtype=getattr(torch, self._precision))
-
-    def _seed(self, number: int) -> None:
-        loading.seed(number, self._hardware.device)

@@ -1,24 +1,27 @@
-"""Where a run's builds and GPU work are done. A job and its result are values, so a pool can be anywhere."""
+"""Does the jobs of `eval` and `run` in a pool of GPUs. Jobs and results are values, so a pool can be anywhere."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Protocol
 
+from kernelkiln.evaluator.confinement.protections import ALLOWING, gap_words, refuse_unless_allowed
+from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.service.jobs import Job, JobResult
 from kernelkiln.records import Environment, Gpu, Record
 
 
 class Machine(Record):
-    """What a pool can do. All its GPUs have one environment."""
+    """Describes what a pool can do. All its GPUs have one environment."""
 
     environment: Environment | None
     gpu: Gpu
-    """What kernels are built for."""
+    """The GPU that kernels are built for."""
     slots: int = 1
-    """Jobs that it works on at once."""
+    """How many jobs the pool works on at once."""
     can_build: bool = True
     has_sanitizer: bool = False
     notes: tuple[str, ...] = ()
-    """A pool whose machines come and go adds to them, and changes its slots."""
+    """Messages for the user. A pool whose machines come and go adds to them, and changes `slots`."""
 
 
 class Pool(Protocol):
@@ -26,4 +29,26 @@ class Pool(Protocol):
     def machine(self) -> Machine: ...
 
     def submit(self, job: Job) -> "Future[JobResult]":
-        """Returns at once. A job changes nothing outside caches, so one that is lost can be done again."""
+        """Queues a job and returns at once. A job changes only caches, so a lost one can be done again."""
+
+
+def machine_of(evaluator: Evaluator) -> Machine:
+    """Describes an evaluator. Raises Unconfined now, before any request to a model is paid for."""
+    refuse_unless_allowed(gaps := evaluator.confinement_gaps)
+    notes = []
+    if not evaluator.environment:
+        notes.append(evaluator.missing_compiler or "No GPU here: kernels are built, and emulated on the CPU.")
+    if gaps:
+        notes.append(f"{gap_words(gaps)} {ALLOWING} allows that.")
+    return Machine(
+        environment=evaluator.environment,
+        gpu=evaluator.gpu,
+        can_build=not evaluator.missing_compiler,
+        has_sanitizer=evaluator.has_sanitizer,
+        notes=tuple(notes),
+    )
+
+
+def choose_environment(found: Sequence[Environment | None], preferred: Environment | None) -> Environment | None:
+    """Chooses `preferred`, or else the commonest environment, since times from two do not compare."""
+    return max(found, key=lambda one: (one is not None, one == preferred, found.count(one)))

@@ -1,4 +1,4 @@
-"""Which of this machine's GPUs to work on. NVML tells without starting CUDA."""
+"""Chooses which of this machine's GPUs to work on. It asks NVML, which does not start CUDA."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 class Device(NamedTuple):
     number: int
-    """As nvidia-smi counts."""
+    """The index that nvidia-smi shows."""
     uuid: str
     used_share: float
     processes: int
@@ -24,18 +24,18 @@ class Device(NamedTuple):
 
     @property
     def is_idle(self) -> bool:
-        """A container may be shown none of the host's processes, and still sees their memory."""
+        """Memory counts too, since a container may see none of the host's processes."""
         return not self.processes and self.used_share < CROWDED_SHARE
 
 
 class DeviceSelection(NamedTuple):
     devices: list[str | None]
-    """As CUDA_VISIBLE_DEVICES names them. None leaves the choice to CUDA."""
+    """The names to put in CUDA_VISIBLE_DEVICES. None leaves the choice to CUDA."""
     notes: list[str]
 
 
 NO_DEVICE = "-1"
-WITHOUT_GPU = DeviceSelection([NO_DEVICE], [])
+WITHOUT_GPU, FIRST_VISIBLE_GPU = DeviceSelection([NO_DEVICE], []), DeviceSelection([None], [])
 
 
 def list_devices() -> list[Device]:
@@ -62,7 +62,7 @@ def list_devices() -> list[Device]:
 
 
 def choose_devices(wanted: Sequence[int] = ()) -> DeviceSelection:
-    """Those that are wanted, busy or not. Otherwise every idle one, or else the emptiest."""
+    """Chooses the wanted GPUs, busy or not. If none is named: every idle one, or else the emptiest."""
     allowed = _allowed(list_devices())
     if wanted:
         names = {device.number: name for name, device in allowed.items()}
@@ -72,18 +72,17 @@ def choose_devices(wanted: Sequence[int] = ()) -> DeviceSelection:
             raise InputError(f"--devices: there is no GPU {missing[0]} to use. {there}{limited}")
         return DeviceSelection([names[number] for number in dict.fromkeys(wanted)], [])
     if not allowed:
-        return DeviceSelection([None], [])
+        return FIRST_VISIBLE_GPU
     if idle := [name for name, device in allowed.items() if device.is_idle]:
         busy = ", ".join(str(device.number) for device in allowed.values() if not device.is_idle)
-        return DeviceSelection(
-            [*idle], [f"GPU {busy} is in use by another process, and is left alone."] if busy else []
-        )
+        notes = [f"GPU {busy} is in use by another process, and is left alone."] if busy else []
+        return DeviceSelection([*idle], notes)
     name = min(allowed, key=lambda name: allowed[name].used_share)
     return DeviceSelection([name], [f"No GPU is idle, so GPU {allowed[name].number} is shared. Its times may be off."])
 
 
 def _allowed(devices: Sequence[Device]) -> dict[str, Device]:
-    """By the name to pass on. The user's own names go unchanged, so that no worker can get a GPU outside them."""
+    """The usable GPUs by name. The user's own names are kept, so that no worker can get a GPU outside them."""
     if VISIBLE not in os.environ:
         return {device.uuid: device for device in devices}
     allowed, numbers = {}, _cuda_numbers(devices)
@@ -96,14 +95,14 @@ def _allowed(devices: Sequence[Device]) -> dict[str, Device]:
 
 
 def _cuda_numbers(devices: Sequence[Device]) -> dict[str, str]:
-    """By UUID. NVML counts GPUs by their place on the bus. CUDA puts the fastest first, unless it is told otherwise."""
+    """Maps UUIDs to CUDA's indices. NVML counts in bus order, but by default CUDA puts the fastest GPU first."""
     if len({device.model for device in devices}) < 2 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
         return {device.uuid: str(device.number) for device in devices}
     return {uuid: str(number) for number, uuid in enumerate(uuids_in_cuda_order())}
 
 
 def uuids_in_cuda_order() -> list[str]:
-    """From a process of its own, since CUDA reads CUDA_VISIBLE_DEVICES once. It starts no context on any GPU."""
+    """Asks a new process, since CUDA reads CUDA_VISIBLE_DEVICES once. It starts no context on any GPU."""
     unlimited = {name: value for name, value in os.environ.items() if name != VISIBLE}
     command = [sys.executable, "-P", str(Path(__file__).with_name("cuda_order.py"))]
     return subprocess.run(command, env=unlimited, capture_output=True, text=True).stdout.split()

@@ -1,61 +1,19 @@
-"""Jobs and their results. Each holds all that it needs, names no file, and goes through JSON unchanged."""
+"""Defines the jobs that `eval` and `run` submit to a pool, what each does on an evaluator, and their results.
 
-from typing import Annotated, Literal
+Each holds all that it needs, names no file, and goes through JSON unchanged. To add a job, list its class in `Job`.
+"""
+
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter
 
+from kernelkiln.errors import SetupError
+from kernelkiln.evaluator.backends import backend_of
+from kernelkiln.evaluator.evaluator import Evaluator
+from kernelkiln.evaluator.faults import CannotBuild, Fault, MemoryTaken
+from kernelkiln.evaluator.tools.nsight import ProfilerUnavailable
+from kernelkiln.evaluator.tuning.launcher import is_tunable
 from kernelkiln.records import Baselines, Cubins, Kernel, Profile, Record, Score, Task, TaskFacts, Tuning, Verdict
-
-
-class Prepare(Record):
-    kind: Literal["prepare"] = "prepare"
-    task: Task
-
-
-class _OnTask(Record):
-    task: Task
-    facts: TaskFacts
-    timeout: float
-    cubins: tuple[Cubins, ...] = ()
-    """All that the run holds of its kernels."""
-
-
-class Evaluate(_OnTask):
-    kind: Literal["evaluate"] = "evaluate"
-    kernel: Kernel
-    baselines: Baselines | None
-    allowance: int = 0
-    """Without a GPU, so many of a Tile kernel's settings are compiled at each shape, for tuning later."""
-
-
-class Tune(_OnTask):
-    kind: Literal["tune"] = "tune"
-    kernel: Kernel
-    allowance: int
-
-
-class Diagnose(_OnTask):
-    kind: Literal["diagnose"] = "diagnose"
-    kernel: Kernel
-
-
-class Confirm(_OnTask):
-    kind: Literal["confirm"] = "confirm"
-    finalists: tuple[tuple[Kernel, Verdict], ...]
-    baselines: Baselines
-
-
-class Sanitize(_OnTask):
-    kind: Literal["sanitize"] = "sanitize"
-    kernel: Kernel
-    verdict: Verdict
-
-
-class Rescore(_OnTask):
-    """By KernelBench's rules."""
-
-    kind: Literal["score"] = "score"
-    kernel: Kernel
 
 
 class Prepared(Record):
@@ -69,9 +27,9 @@ class Prepared(Record):
 class Judged(Record):
     kind: Literal["judged"] = "judged"
     verdicts: dict[int, Verdict]
-    """By the kernel's place in the job."""
+    """The keys are the kernels' positions in the job."""
     cubins: tuple[Cubins, ...] = ()
-    """Those that the job did not bring."""
+    """The Tile cubins that were compiled for this job, for the run to store."""
 
 
 class TuneResult(Record):
@@ -91,18 +49,115 @@ class Scored(Record):
 
 
 class JobFailed(Record):
-    """No kernel is at fault."""
+    """The result of a job that the task or the machine prevented. No kernel is at fault."""
 
     kind: Literal["undone"] = "undone"
     cause: Literal["bad_task", "memory_taken", "missing_tool", "machine"]
     reason: str
+    verdict: Verdict | None = None
+    """The `bad_task` verdict, if that is the cause."""
     facts: TaskFacts | None = None
-    """Of a bad task that runs, though it cannot be judged."""
+    """The facts of a bad task that could be inspected, though not judged."""
+
+    @classmethod
+    def from_refusal(cls, verdict: Verdict, facts: TaskFacts | None = None) -> Self:
+        if verdict.status != "bad_task":
+            return cls(cause="machine", reason=verdict.reason, facts=facts)
+        return cls(cause="bad_task", reason=verdict.reason, verdict=verdict, facts=facts)
 
     @property
-    def is_of_the_gpu(self) -> bool:
-        """Another GPU may do better."""
+    def another_gpu_may_succeed(self) -> bool:
         return self.cause in ("memory_taken", "machine")
+
+
+class Prepare(Record):
+    """Scales and inspects a task. Unless `inspect_only`, it also runs the reference and measures the baselines."""
+
+    kind: Literal["prepare"] = "prepare"
+    task: Task
+    inspect_only: bool = False
+
+    def run(self, evaluator: Evaluator) -> Prepared | JobFailed:
+        task = evaluator.scale(self.task)
+        facts = evaluator.inspect(task)  # repeated on each new GPU, since a later kernelkiln finds more
+        if self.inspect_only:
+            return Prepared(task=task, facts=facts, baselines=None)
+        try:
+            evaluator.check(task, facts)
+            baselines = evaluator.baselines(task, facts) if evaluator.environment else None
+        except Fault as fault:
+            return JobFailed.from_refusal(evaluator.refusal(fault), facts)
+        notes = [f"scaled to {task.scale:g}: {'; '.join(shape.name for shape in task.shapes)}"] if task.scale else []
+        notes += baselines.notes if baselines else filter(None, [evaluator.too_large(task, facts)])
+        return Prepared(task=task, facts=facts, baselines=baselines, notes=tuple(notes))
+
+
+class _TaskJob(Record):
+    task: Task
+    facts: TaskFacts
+    timeout: float
+    cubins: tuple[Cubins, ...] = ()
+    """The Tile cubins that the run has stored for the job's kernels."""
+
+
+class _KernelJob(_TaskJob):
+    kernel: Kernel
+
+
+class Evaluate(_KernelJob):
+    kind: Literal["evaluate"] = "evaluate"
+    baselines: Baselines | None = None
+    """Without them, they are loaded or measured once the kernel has passed."""
+    allowance: int = 0
+    """Without a GPU, this many of a Tile kernel's settings are compiled at each shape, for tuning later."""
+
+    def run(self, evaluator: Evaluator) -> Judged | JobFailed:
+        verdict = evaluator.evaluate(self.task, self.facts, self.kernel, self.timeout, self.baselines)
+        if not backend_of(self.kernel).stores_cubins or verdict.status == "compile_error":
+            return _judged(verdict)
+        if verdict.status == "needs_gpu" and self.allowance > 1 and is_tunable(self.kernel):
+            evaluator.builds.build_settings(self.task, self.facts, self.kernel, self.timeout, self.allowance)
+        return _judged(verdict, evaluator.builds.shelf.take(self.kernel, self.cubins))
+
+
+class Tune(_KernelJob):
+    kind: Literal["tune"] = "tune"
+    allowance: int
+
+    def run(self, evaluator: Evaluator) -> TuneResult:
+        tuning, kernel = evaluator.tune(self.task, self.facts, self.kernel, self.timeout, self.allowance)
+        return TuneResult(tuning=tuning, kernel=kernel)
+
+
+class Diagnose(_KernelJob):
+    kind: Literal["diagnose"] = "diagnose"
+
+    def run(self, evaluator: Evaluator) -> Diagnosed:
+        return Diagnosed(profile=evaluator.profile(self.task, self.facts, self.kernel, self.timeout))
+
+
+class Confirm(_TaskJob):
+    kind: Literal["confirm"] = "confirm"
+    finalists: tuple[tuple[Kernel, Verdict], ...]
+    baselines: Baselines
+
+    def run(self, evaluator: Evaluator) -> Judged:
+        return Judged(verdicts=evaluator.confirm(self.task, self.facts, self.finalists, self.timeout, self.baselines))
+
+
+class Sanitize(_KernelJob):
+    kind: Literal["sanitize"] = "sanitize"
+    verdict: Verdict
+
+    def run(self, evaluator: Evaluator) -> Judged | JobFailed:
+        return _judged(evaluator.sanitize(self.task, self.facts, self.kernel, self.verdict, self.timeout))
+
+
+class Rescore(_KernelJob):
+    kind: Literal["score"] = "score"
+
+    def run(self, evaluator: Evaluator) -> Scored:
+        return Scored(score=evaluator.score(self.task, self.facts, self.kernel, self.timeout))
 
 
 Job = Annotated[Prepare | Evaluate | Tune | Diagnose | Confirm | Sanitize | Rescore, Field(discriminator="kind")]
@@ -110,7 +165,26 @@ JobResult = Annotated[Prepared | Judged | TuneResult | Diagnosed | Scored | JobF
 JOBS, RESULTS = TypeAdapter[Job](Job), TypeAdapter[JobResult](JobResult)
 
 
+def perform(evaluator: Evaluator, job: Job) -> JobResult:
+    """Does one job on one evaluator. Every pool calls this."""
+    try:
+        return evaluator.without_false_blame(lambda: job.run(evaluator))
+    except Fault as fault:
+        return JobFailed.from_refusal(fault.verdict())
+    except MemoryTaken as error:
+        return JobFailed(cause="memory_taken", reason=str(error))
+    except (CannotBuild, ProfilerUnavailable) as error:
+        return JobFailed(cause="missing_tool", reason=str(error))
+    except SetupError as error:
+        return JobFailed(cause="machine", reason=str(error))
+
+
 def kernels_of(job: Job) -> list[Kernel]:
     if isinstance(job, Confirm):
         return [kernel for kernel, _ in job.finalists]
-    return [] if isinstance(job, Prepare) else [job.kernel]
+    return [job.kernel] if isinstance(job, _KernelJob) else []
+
+
+def _judged(verdict: Verdict, cubins: tuple[Cubins, ...] = ()) -> Judged | JobFailed:
+    is_bad_task = verdict.status == "bad_task"
+    return JobFailed.from_refusal(verdict) if is_bad_task else Judged(verdicts={0: verdict}, cubins=cubins)

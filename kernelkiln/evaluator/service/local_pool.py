@@ -1,27 +1,26 @@
-"""The pool of this machine: one evaluator and one thread for each GPU, so each does one job at a time."""
+"""Does jobs on this machine, with one evaluator and one thread for each GPU, so each does one job at a time."""
 
 import contextlib
+import functools
 import queue
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
 
 from kernelkiln.errors import SetupError
+from kernelkiln.evaluator.building.build_queue import Build
 from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.faults import MachineFault
-from kernelkiln.evaluator.service import Machine
+from kernelkiln.evaluator.service import Machine, choose_environment, machine_of
 from kernelkiln.evaluator.service.devices import DeviceSelection
-from kernelkiln.evaluator.service.environment_match import choose_environment, machine_of
-from kernelkiln.evaluator.service.executor import perform
-from kernelkiln.evaluator.service.jobs import Evaluate, Job, JobFailed, JobResult, Prepare, Rescore
+from kernelkiln.evaluator.service.jobs import Evaluate, Job, JobFailed, JobResult, Prepare, Rescore, perform
 from kernelkiln.records import Environment, Gpu
 
 # A GPU that is short of memory, or failing, leaves the queue to the others for this long.
 REST_SECONDS = 60
 
 
-class LocalPool:
-    """`target` is what to build for without a GPU. Of unlike GPUs, those of the `preferred` environment are used."""
+class LocalPool(contextlib.AbstractContextManager["LocalPool"]):
+    """The pool of local GPUs. `target` is what to build for without one. Of unlike GPUs, `preferred` ones are used."""
 
     def __init__(
         self, choice: DeviceSelection, target: Gpu, deadline: float, preferred: Environment | None = None
@@ -34,37 +33,42 @@ class LocalPool:
             for device in choice.devices:
                 stack = contextlib.ExitStack()
                 self._exits[stack.enter_context(Evaluator(target, deadline, device=device))] = stack
-            evaluators = self._alike(preferred)
-            self._first = evaluators[0]
-            self.machine = self._describe(choice, len(evaluators))
+            evaluators = self._start_alike(preferred)
+            self._first, self._choice, self.environment = evaluators[0], choice, evaluators[0].environment
+            builds = self._first.builds
         except BaseException:
             self.close()
             raise
         for evaluator in evaluators:
-            evaluator.builds = self._first.builds
+            evaluator.builds = builds
             self._threads.append(threading.Thread(target=self._work, args=(evaluator,), daemon=True))
             self._threads[-1].start()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def submit(self, job: Job) -> "Future[JobResult]":
-        """A kernel gets its turn on a GPU only once it is built."""
+    def submit(self, job: Job, wait_for_build: bool = True) -> "Future[JobResult]":
+        """Queues a job once its kernel is built, so that no build holds up a GPU that has other work.
+
+        A caller with one job at a time turns `wait_for_build` off, so that the GPU's workers start during the build.
+        """
         future: Future[JobResult] = Future()
-        if not isinstance(job, Prepare):
-            self._first.builds.shelf.put(job.cubins)
-        if isinstance(job, Evaluate | Rescore):
-            build = self._first.builds.start(job.task, job.facts, job.kernel, job.timeout)
+        if (build := self.start_build(job)) and wait_for_build:
             build.add_done_callback(lambda _: self._queue.put((job, future)))
         else:
             self._queue.put((job, future))
         return future
 
+    def start_build(self, job: Job) -> Build | None:
+        """Starts to build the kernel of a job that needs it. It may be called long before the job is submitted."""
+        if not isinstance(job, Prepare):
+            self._first.builds.shelf.put(job.cubins)
+        if isinstance(job, Evaluate | Rescore):
+            return self._first.builds.start(job.task, job.facts, job.kernel, job.timeout)
+        return None
+
     def close(self) -> None:
-        """Jobs that are under way are broken off. The builds' owner goes first, or the others would wait for them."""
+        """Aborts running jobs. The evaluator that owns the builds closes first, or the others would wait for them."""
         self._closed.set()
         for stack in self._exits.values():
             stack.close()
@@ -81,17 +85,18 @@ class LocalPool:
             except Exception as error:
                 future.set_exception(error)
                 continue
-            if isinstance(result, JobFailed) and result.is_of_the_gpu and self._threads[1:]:
+            if isinstance(result, JobFailed) and result.another_gpu_may_succeed and self._threads[1:]:
                 self._closed.wait(REST_SECONDS)
 
-    def _alike(self, preferred: Environment | None) -> list[Evaluator]:
+    def _start_alike(self, preferred: Environment | None) -> list[Evaluator]:
+        """Starts the evaluators side by side, and closes those that fail or have another environment."""
         threads = ThreadPoolExecutor(len(self._exits))
         asked = {found: threads.submit(getattr, found, "environment") for found in self._exits}
-        threads.shutdown(wait=False)  # or Ctrl-C would wait for them
+        threads.shutdown(wait=False)  # otherwise Ctrl-C would wait for the workers to start
         if not (started := [found for found, future in asked.items() if not future.exception()]):
             error = next(iter(asked.values())).exception()
             if isinstance(error, MachineFault) and error.code == "out_of_memory":
-                raise SetupError("Another process holds all of the GPU's memory. See nvidia-smi, and --devices.")
+                raise SetupError("Another process holds all of the GPU's memory. See nvidia-smi, and use another GPU.")
             raise error or AssertionError
         chosen = choose_environment([found.environment for found in started], preferred)
         alike = [found for found in started if found.environment == chosen]
@@ -99,7 +104,10 @@ class LocalPool:
             self._exits.pop(other).close()
         return alike
 
-    def _describe(self, choice: DeviceSelection, slots: int) -> Machine:
+    @functools.cached_property
+    def machine(self) -> Machine:
+        """Read this before submitting a job, since it calls the first GPU's referee."""
+        choice, slots = self._choice, len(self._threads)
         first, notes = machine_of(self._first), list(choice.notes)
         if left_out := len(choice.devices) - slots:
             notes.append(f"{left_out} of the GPUs did not start, or are unlike the {first.gpu.name}, and are left out.")

@@ -1,26 +1,85 @@
-"""Runs all four tools side by side, and decides what their outcomes mean."""
+"""Runs compute-sanitizer's four tools side by side on a replay of a kernel, and reads their reports."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
 from kernelkiln.evaluator.faults import Fault
-from kernelkiln.evaluator.tools.replay.job import ReplayJob, start_watcher
-from kernelkiln.evaluator.tools.sanitizer_worker import TOOL_OPTIONS, SanitizerOutcome, SanitizerWorker
+from kernelkiln.evaluator.judge import Judge
+from kernelkiln.evaluator.tools.replay.job import ReplayJob, run_under_tool, start_tool_worker
 from kernelkiln.evaluator.workers.client import ForkServer
 from kernelkiln.evaluator.workers.untrusted import UntrustedWorker
-from kernelkiln.records import Case, Sanitized, SanitizerTool, Shape, Task, TaskFacts, Verdict
+from kernelkiln.records import Case, Kernel, Record, Sanitized, SanitizerTool, Shape, Task, TaskFacts, Verdict
 from kernelkiln.records.verdicts import SANITIZER_FINDING
 
+PREFIX = "========="
+COMMON_OPTIONS = (
+    *("--demangle", "no", "--show-backtrace", "device", "--print-limit", "200"),
+    *("--launch-timeout", "120", "--target-processes", "application-only"),
+)
+TOOL_OPTIONS: dict[SanitizerTool, tuple[str, ...]] = {
+    # Without padding, an overrun can land in the next allocation.
+    "memcheck": ("--padding", "1024", "--report-api-errors", "no"),
+    "racecheck": (),
+    "initcheck": (),
+    "synccheck": (),
+}
+MAX_FINDING_LINES = 8
 SANITIZER = "compute-sanitizer"
-# For each tool. Shapes go from small to large. Those that it did not get through have a second, longer try, since the
+# The time limits of each tool. Shapes go from small to large. Those that it did not finish get a longer try, since the
 # host may have been busy, and the verdict names any that are left then.
 TOOL_SECONDS, RETRY_SECONDS = 60, 120
 MISSING = Sanitized(state="unavailable", detail="compute-sanitizer is not installed, so races were not looked for.")
 
 
+class SanitizerOutcome(Record):
+    started: bool
+    shapes_finished: int
+    finding: str | None
+    why_stopped: str
+
+
+def first_finding(output: str, symbols: Collection[str]) -> str | None:
+    """Returns the first report that lies in one of `symbols`. Libraries' kernels are not the candidate's fault."""
+    lines = [line.removeprefix(PREFIX).strip() for line in output.splitlines() if line.startswith(PREFIX)]
+    for report in "\n".join(line for line in lines if line != "COMPUTE-SANITIZER").split("\n\n"):
+        places = set(re.findall(r"(\S+)\+0x[0-9a-f]+", report))
+        if places and (not symbols or places & set(symbols)):
+            return re.sub(r" in \S*/", " in ", "\n".join(report.strip().splitlines()[:MAX_FINDING_LINES]))
+    return None
+
+
+class SanitizerWorker:
+    def run(self, program: str, tool: SanitizerTool, job: ReplayJob, seconds: float) -> SanitizerOutcome:
+        # initcheck must see every kernel's writes. The others are spared the libraries' kernels.
+        is_filtered = tool != "initcheck"
+        only = [part for symbol in job.symbols for part in ("--kernel-name", f"kne={symbol}")] if is_filtered else []
+        command = [program, "--tool", tool, *COMMON_OPTIONS, *TOOL_OPTIONS[tool], *only]
+        # torch's cache would hide an overrun inside one of its own blocks.
+        run = run_under_tool(command, job, seconds, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+        errors = [line.removeprefix(PREFIX).strip() for line in run.output.splitlines() if "Error" in line]
+        return SanitizerOutcome(
+            started=run.started,
+            shapes_finished=run.shapes_finished,
+            finding=first_finding(run.output, () if is_filtered else job.symbols),
+            why_stopped=f"it ran past {seconds:g} s" if run.timed_out else next(iter(errors), "it stopped")[:200],
+        )
+
+
+def sanitize(server: ForkServer, judge: Judge, kernel: Kernel, verdict: Verdict) -> Sanitized:
+    """Sanitizes a kernel that passed. Raises Fault for a finding."""
+    if not (program := judge.session.referee.find_tool(name=SANITIZER)):
+        return MISSING
+    groups = cases_to_sanitize(judge.task, judge.facts, verdict)
+    required, extra = ([case for case in cases if kernel.works_at(case.shape)] for cases in groups)
+    shapes = [[case.shape for case in cases] for cases in (required, extra)]
+    outcomes, extras = run_tools(server, program, judge.replay_job(kernel, required + extra), shapes)
+    return conclude([case.name for case in required], outcomes, [case.name for case in extra], extras)
+
+
 def cases_to_sanitize(task: Task, facts: TaskFacts, verdict: Verdict) -> tuple[list[Case], list[Case]]:
-    """Those that it must pass, smallest first. With one shape only, also a small, ragged one that it got right."""
+    """Returns the required shapes, smallest first; and for a task of one shape, a small probe that it passed."""
 
     def by_size(cases: Sequence[Case]) -> list[Case]:
         return sorted(cases, key=lambda case: case.facts.bytes_moved)
@@ -38,7 +97,7 @@ def run_tools(
     server: ForkServer, program: str, job: ReplayJob, groups: Sequence[Sequence[Shape]]
 ) -> list[dict[SanitizerTool, SanitizerOutcome]]:
     def run_once(tool: SanitizerTool, shapes: Sequence[Shape], seconds: float) -> SanitizerOutcome:
-        with start_watcher(server, SanitizerWorker, job.task) as worker:
+        with start_tool_worker(server, SanitizerWorker, job.task) as worker:
             own = job.model_copy(update={"shapes": tuple(shapes)})
             return UntrustedWorker(worker, 2 * seconds).api.run(program, tool, own, seconds)
 
@@ -47,15 +106,12 @@ def run_tools(
         if first.finding or not (left := shapes[first.shapes_finished :]):
             return first
         second = run_once(tool, left, RETRY_SECONDS)
-        both = {
-            "started": first.started or second.started,
-            "shapes_finished": first.shapes_finished + second.shapes_finished,
-        }
-        return second.model_copy(update=both)
+        finished = first.shapes_finished + second.shapes_finished
+        return second.model_copy(update={"started": first.started or second.started, "shapes_finished": finished})
 
     threads = ThreadPoolExecutor(len(TOOL_OPTIONS) * len(groups))
     started = [{tool: threads.submit(run, tool, shapes) for tool in TOOL_OPTIONS if shapes} for shapes in groups]
-    threads.shutdown(wait=False)  # or Ctrl-C would wait for the tools
+    threads.shutdown(wait=False)  # otherwise Ctrl-C would wait for the tools
     return [{tool: future.result() for tool, future in group.items()} for group in started]
 
 
@@ -65,7 +121,7 @@ def conclude(
     extra: Sequence[str],
     extras: Mapping[SanitizerTool, SanitizerOutcome],
 ) -> Sanitized:
-    """Raises Fault for a finding. One at an undeclared shape counts only if that tool got through no other."""
+    """Sums up the tools. Raises Fault for a finding; at an undeclared shape, only if that tool finished no other."""
     remarks, covered = [], True
     for tool, outcome in outcomes.items():
         other = extras.get(tool)
@@ -76,10 +132,10 @@ def conclude(
                 raise Fault("rejected", f"{SANITIZER_FINDING.format(tool)} at shape {extra[0]}:\n{other.finding}", tool)
             remarks.append(f"At the undeclared shape {extra[0]}, {tool} found: {other.finding.splitlines()[0]}")
         if left := required[outcome.shapes_finished :]:
-            remarks.append(f"{tool} did not get through {'; '.join(left)}: {outcome.last_words}.")
+            remarks.append(f"{tool} did not get through {'; '.join(left)}: {outcome.why_stopped}.")
         covered &= bool(outcome.shapes_finished or (other and other.shapes_finished))
     if not any(outcome.started for outcome in outcomes.values()):
-        why = next(iter(outcomes.values())).last_words
+        why = next(iter(outcomes.values())).why_stopped
         return Sanitized(state="unavailable", detail=f"compute-sanitizer could not run here: {why}")
     summary = f"compute-sanitizer's {', '.join(outcomes)} were run at {'; '.join([*required, *extra])}."
     return Sanitized(state="passed" if covered else "incomplete", detail=" ".join([summary, *remarks]))

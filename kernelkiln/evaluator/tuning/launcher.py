@@ -4,10 +4,11 @@ import ast
 import re
 from collections.abc import Mapping
 
+from kernelkiln.evaluator.backends import backend_of
 from kernelkiln.records import LAUNCHER_FILE, Kernel
 
 Setting = dict[str, str]
-"""For each name, a Python literal."""
+"""Maps the name of each knob, which is one `tune()` call, to a Python literal."""
 ShapeKeys = tuple[tuple[int, ...], ...]
 
 COMMENT = "# The values that tune() gives, chosen by timing them."
@@ -16,7 +17,7 @@ OWN_STATEMENT = re.compile(rf"{IMPORT}$|TUNED = Tuned\(|TUNED\.follow\(")
 
 
 def is_tunable(kernel: Kernel) -> bool:
-    return kernel.form == "native" and bool(re.search(r"\btune\s*\(", kernel.files[LAUNCHER_FILE]))
+    return backend_of(kernel).launches_through_runtime and bool(re.search(r"\btune\s*\(", kernel.files[LAUNCHER_FILE]))
 
 
 def without_settings(kernel: Kernel) -> Kernel:
@@ -34,14 +35,14 @@ def with_settings(
     by_shape: Mapping[ShapeKeys, Setting],
     backward: Mapping[ShapeKeys, Setting] | None = None,
 ) -> Kernel:
-    """In place of any that it has. They come before its own code, which may call tune() as it loads."""
+    """Replaces a launcher's settings. They come before its own code, which may call tune() as it loads."""
     lines = _lines(without_settings(kernel))
     body = ast.parse("\n".join(lines)).body
     place = max((node.end_lineno or 0 for node in body if _must_come_first(node, body[0])), default=0)
-    arguments = [f"    everywhere={_literal(everywhere)},"] * bool(everywhere)
+    arguments = [f"    everywhere={_literal(everywhere)},"] if everywhere else []
     for name, table in (("by_shape", by_shape), ("backward", backward or {})):
         shapes = [f"        {shapes!r}: {_literal(setting)}," for shapes, setting in table.items() if setting]
-        arguments += [f"    {name}={{", *shapes, "    },"] * bool(shapes)
+        arguments += [f"    {name}={{", *shapes, "    },"] if shapes else []
     lines[place:place] = [IMPORT, COMMENT, "TUNED = Tuned(", *arguments, ")"]
     return _with_lines(kernel, [*lines, "", "TUNED.follow(ModelNew)"])
 

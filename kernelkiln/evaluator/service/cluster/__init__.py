@@ -1,1 +1,1 @@
-"""The pool of a Ray cluster. Importing `pool`, or what it rests on, needs the `ray` extra."""
+"""Does jobs on a Ray cluster. Importing `pool` or `supervisor` needs the `ray` extra."""

@@ -1,4 +1,4 @@
-"""Refuses an address at once, where Ray would try it for minutes, or start a cluster of its own."""
+"""Refuses a bad cluster address at once, where Ray would try it for minutes or start a cluster of its own."""
 
 import importlib.util
 import socket

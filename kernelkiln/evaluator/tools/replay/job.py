@@ -1,4 +1,4 @@
-"""What a replay is to run, and how a tool is started around it."""
+"""Describes what a replay runs, and starts a tool around it."""
 
 import os
 import subprocess
@@ -15,7 +15,7 @@ from kernelkiln.records import Gradients, Kernel, Record, Shape, Task
 
 JOB_FILE, STARTED_FILE, FINISHED_FILE, OUTPUT_FILE = "job.json", "started", "finished", "output.txt"
 SANDBOX_FILE = "sandbox.json"
-# A profiled replay launches it before each shape, and once before the kernel's code loads.
+# A profiled replay launches this empty kernel before each shape, and once before the kernel's code loads.
 MARKER = "kernelkiln_next_shape"
 MAX_OUTPUT_BYTES = 2**20
 
@@ -29,7 +29,7 @@ class ReplayJob(Record):
     prebuilt: Path
     profiled: bool = False
     gradients: dict[str, Gradients] = {}
-    """By the names of the backward shapes."""
+    """The keys are the names of the backward shapes."""
 
 
 class ToolRun(NamedTuple):
@@ -39,15 +39,15 @@ class ToolRun(NamedTuple):
     shapes_finished: int
 
 
-def start_watcher(server: ForkServer, factory: Callable[[], Api], task: Task) -> Worker[Api]:
-    """The replay itself gives up what only the tool needs, before the kernel loads."""
+def start_tool_worker(server: ForkServer, factory: Callable[[], Api], task: Task) -> Worker[Api]:
+    """Starts a worker with the rights that a tool needs. The replay gives them up before the kernel loads."""
     return server.start_confined(
         factory, task, writable_at_first=[sandbox.SHARED_MEMORY, Path("/proc")], hosts_tool=True
     )
 
 
-def watch(tool: Sequence[str], job: ReplayJob, seconds: float, variables: Mapping[str, str]) -> ToolRun:
-    """In a worker's scratch folder."""
+def run_under_tool(tool: Sequence[str], job: ReplayJob, seconds: float, variables: Mapping[str, str]) -> ToolRun:
+    """Runs a replay under `tool`, in the worker's scratch folder."""
     Path(JOB_FILE).write_text(job.model_dump_json(), encoding="utf-8")
     assert sandbox.current
     Path(SANDBOX_FILE).write_text(sandbox.current.model_dump_json(), encoding="utf-8")

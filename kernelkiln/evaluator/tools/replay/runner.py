@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from kernelkiln.evaluator import backward, loading
+from kernelkiln.evaluator.backends import backend_of
 from kernelkiln.evaluator.building.extensions import ExtensionBuild
-from kernelkiln.evaluator.building.forms import LoadedKernel
 from kernelkiln.evaluator.confinement.sandbox import Sandbox
 from kernelkiln.evaluator.correctness import weights
 from kernelkiln.evaluator.tools.replay.job import FINISHED_FILE, JOB_FILE, MARKER, STARTED_FILE, ReplayJob
@@ -18,22 +18,21 @@ from kernelkiln.runtime.launch import Launch
 from kernelkiln.runtime.sources import Source
 
 GPU = torch.device("cuda", 0)
-# The second meets whatever the first left in scratch space.
+# The second call meets whatever the first left in scratch space.
 CALLS = 2
 
 
 def replay(sandbox: Sandbox) -> None:
     job = ReplayJob.model_validate_json(Path(JOB_FILE).read_bytes())
-    torch.zeros(1, device=GPU).item()  # on which the tool attaches, through a socket
+    torch.zeros(1, device=GPU).item()  # the tool attaches at the first CUDA call, through a socket
     with _profiling(job.profiled):
         pass
     sandbox.model_copy(update={"writable_at_first": (), "hosts_tool": False}).enter()
     Path(STARTED_FILE).touch()
 
     torch.set_grad_enabled(False)
-    candidate = LoadedKernel(
-        job.kernel, lambda wanted: job.extensions.get(wanted.model_dump_json(), ExtensionBuild(error="unbuilt"))
-    )
+    candidate = backend_of(job.kernel)
+    candidate.build_extension = lambda one: job.extensions.get(one.model_dump_json(), ExtensionBuild(error="unbuilt"))
     candidate.load(loading.load_task(job.task, job.task.shapes[0], GPU), job.prebuilt)
     for shape in job.shapes:
         module = loading.load_task(job.task, shape, GPU)
@@ -42,7 +41,7 @@ def replay(sandbox: Sandbox) -> None:
         wanted = job.gradients.get(shape.name)
         run = backward.own_backward(model, job.kernel, wanted) if wanted else model
         for call in range(1, CALLS + 1):
-            # Dense, as the judge passes them.
+            # Cloning makes the inputs dense, as the judge passes them.
             inputs = loading.make_inputs(module, job.task, GPU)
             inputs = [value.clone() if isinstance(value, torch.Tensor) else value for value in inputs]
             if wanted:

@@ -1,4 +1,4 @@
-"""Referees and workshops for a cluster that has no GPU. Its nodes import this file."""
+"""GPU actors and build actors for a cluster that has no GPU. Its nodes import this file."""
 
 import json
 import os
@@ -17,23 +17,23 @@ def read_journal(file):
     return [tuple(json.loads(line)) for line in Path(file).read_text().splitlines(keepends=True) if line[-1] == "\n"]
 
 
-def write_journal(*words):
+def write_journal(*text):
     with Path(os.environ["JOURNAL"]).open("a") as journal:
-        journal.write(json.dumps([os.environ["NODE"], *words]) + "\n")
+        journal.write(json.dumps([os.environ["NODE"], *text]) + "\n")
 
 
 def named(job):
     return job.kind, "".join(kernel.digest for kernel in kernels_of(job))
 
 
-def hang_if_doomed(*words):
+def hang_if_doomed(*text):
     if os.environ["NODE"] == "doomed":
-        write_journal(*words)
+        write_journal(*text)
         threading.Event().wait()
 
 
-class WatchedReferee(GpuActor):
-    """The real one, on the stand-in bench. On the doomed node it finishes one verdict, and never hands in the next."""
+class WatchedGpuActor(GpuActor):
+    """The real actor, on the CPU. On the doomed node it finishes one verdict, and never returns the next."""
 
     hardware = CpuHardware
     verdicts = 0
@@ -41,7 +41,7 @@ class WatchedReferee(GpuActor):
     def open(self, *arguments):
         buffer_folder().mkdir(exist_ok=True)
         build = BuildQueue.build
-        BuildQueue.build = lambda *given: write_journal("built by a referee") or build(*given)
+        BuildQueue.build = lambda *given: write_journal("built by a GPU actor") or build(*given)
         return super().open(*arguments)
 
     def perform(self, job, built):
@@ -55,7 +55,7 @@ class WatchedReferee(GpuActor):
         return result
 
 
-class WatchedWorkshop(BuildActor):
+class WatchedBuildActor(BuildActor):
     def build(self, job):
         hang_if_doomed("holds a build")
         return super().build(job)

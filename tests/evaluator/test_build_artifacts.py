@@ -7,8 +7,7 @@ from cpu_hardware import CpuHardware, buffer_folder
 from samples import HOST_EXTENSION, LEAKY, TRITON, kernel, module_kernel, stand_in_kernel, tile_kernel, triton_cubins
 
 from kernelkiln.evaluator import Evaluator
-from kernelkiln.evaluator.building import artifacts
-from kernelkiln.evaluator.building.build_queue import BuildQueue
+from kernelkiln.evaluator.building.build_queue import BuildArtifacts, BuildQueue
 from kernelkiln.evaluator.building.cache import read_folder
 from kernelkiln.evaluator.building.extension_builds import ExtensionBuilds
 
@@ -30,11 +29,11 @@ def send(on_stand_in, elsewhere, monkeypatch):
     facts = on_stand_in.inspect(LEAKY)
 
     def send(kernel):
-        parcel = pickle.loads(pickle.dumps(artifacts.pack(on_stand_in.builds, LEAKY, facts, kernel, 60)))
+        artifacts = pickle.loads(pickle.dumps(on_stand_in.builds.pack(LEAKY, facts, kernel, 60)))
         monkeypatch.delattr(BuildQueue, "build")
         monkeypatch.delattr(ExtensionBuilds, "_compile")
-        artifacts.unpack(elsewhere.builds, LEAKY, kernel, 60, parcel)
-        return parcel
+        elsewhere.builds.unpack(LEAKY, kernel, 60, artifacts)
+        return artifacts
 
     send.judge = lambda kernel: elsewhere.evaluate(LEAKY, facts, kernel, 60)
     return send
@@ -76,9 +75,7 @@ def test_tile(send, elsewhere):
     assert send(own := tile_kernel()).tile == elsewhere.builds.shelf.take(own) != ()
 
 
-def test_a_parcel_from_another_toolchain_is_dropped(elsewhere):
-    own, refusal = stand_in_kernel("return x.maximum(x * 0.1)"), ("compile_error", "Not with that compiler.")
-    artifacts.unpack(
-        elsewhere.builds, LEAKY, own, 60, artifacts.BuildArtifacts("another", refusal, None, {}, {}, {}, ())
-    )
+def test_artifacts_from_another_toolchain_are_dropped(elsewhere):
+    own, refusal = stand_in_kernel("return x.maximum(x * 0.1)"), ("compile_error", "Not with that compiler.", None)
+    elsewhere.builds.unpack(LEAKY, own, 60, BuildArtifacts("another", refusal, None, {}, {}, {}, ()))
     assert elsewhere.evaluate(LEAKY, elsewhere.inspect(LEAKY), own, 60).status == "passed"

@@ -1,18 +1,18 @@
-"""Referees and workshops that build and run nothing, as in scripted_pool. A cluster's nodes import this file."""
+"""GPU actors and build actors that do no real work, as in scripted_pool. A cluster's nodes import this file."""
 
 import os
 import time
 
 from scripted_pool import ScriptedPool, real
 
-from kernelkiln.evaluator.building.artifacts import BuildArtifacts
+from kernelkiln.evaluator.building.build_queue import BuildArtifacts
 from kernelkiln.evaluator.service.cluster.actors import Actor, ActorInfo
 from kernelkiln.evaluator.service.jobs import kernels_of
 
-PARCEL_BYTES = 2**20
+ARTIFACT_BYTES = 2**20
 
 
-class ScriptedReferee(Actor):
+class ScriptedGpuActor(Actor):
     def code(self):
         return os.environ.get("CODE") or super().code()
 
@@ -28,12 +28,12 @@ class ScriptedReferee(Actor):
         return self.pool.perform(job), False
 
 
-class ScriptedWorkshop(Actor):
-    def open(self, gpu, for_real):
+class ScriptedBuildActor(Actor):
+    def open(self, gpu, has_gpu):
         return os.environ.get("RELEASE", "scripted")
 
     def build(self, job):
         time.sleep(float(os.environ.get("BUILD_SECONDS", 0)))
         return [
-            BuildArtifacts("scripted", None, None, {"key": bytes(PARCEL_BYTES)}, {}, {}, ()) for _ in kernels_of(job)
+            BuildArtifacts("scripted", None, None, {"key": bytes(ARTIFACT_BYTES)}, {}, {}, ()) for _ in kernels_of(job)
         ]

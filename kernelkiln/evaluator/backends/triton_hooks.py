@@ -1,4 +1,4 @@
-"""Watches a candidate's Triton kernels: which are its own, and compiling them with or without a GPU."""
+"""Patches Triton in a worker, to learn which kernels a file defines and to compile them without a GPU."""
 
 import functools
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def watch(module_name: str, found: Callable[[str], None]) -> None:
 
 
 def compile_only(gpu: Gpu, launched: Callable[[], None]) -> None:
-    """From here on a launch compiles its kernel for `gpu`, into Triton's cache, and runs nothing."""
+    """Makes every later launch compile its kernel for `gpu`, into Triton's cache, and run nothing."""
     import triton
     from triton.backends.compiler import GPUTarget
 

@@ -1,0 +1,180 @@
+"""Builds a kernel's or a baseline's module in a candidate worker, and moves its tensors through the shared buffer."""
+
+import contextlib
+import functools
+import gc
+import math
+import pkgutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._functorch import config as functorch_config
+
+from kernelkiln.evaluator import backward, loading
+from kernelkiln.evaluator.backends import backend_of
+from kernelkiln.evaluator.backends.base import FormBackend
+from kernelkiln.evaluator.confinement import sandbox
+from kernelkiln.evaluator.correctness.results import EarlierResults
+from kernelkiln.evaluator.correctness.weights import WeightMapper
+from kernelkiln.evaluator.faults import Fault, blame
+from kernelkiln.evaluator.gpu import tf32_flags
+from kernelkiln.evaluator.gpu.cuda_graphs import Graph
+from kernelkiln.evaluator.gpu.hardware import GpuHardware
+from kernelkiln.evaluator.gpu.launch_counter import LaunchCounter
+from kernelkiln.evaluator.gpu.shared_buffer import SharedBuffer
+from kernelkiln.evaluator.pytorch_baselines import BASELINES
+from kernelkiln.evaluator.timing.timer import Timer
+from kernelkiln.records import Case, Gradients, Kernel, Task, Weights
+from kernelkiln.runtime.kernels import replace_backend
+from kernelkiln.runtime.launch import Backend
+from kernelkiln.runtime.module_tensors import holdings
+
+
+class CandidateModel:
+    """The loading half of `CandidateWorker`. `_loaded` is the kernel, or None in the baselines' worker."""
+
+    _hardware: GpuHardware
+    _timer: Timer
+    _model: Callable[..., Any]
+    """What a call runs: the module, its compiled form or its backward pass."""
+    _captured: tuple[Graph, object] | None = None
+    _original: Callable[[], torch.nn.Module]
+    _baseline_backward: backward.Autograd | None = None
+    _held: list[torch.Tensor]
+    """The last result. A baseline keeps it too, so that its memory is used as a kernel's is."""
+    _loaded: FormBackend | None = None
+
+    def attach(self, hardware: str, timer_kind: str) -> None:
+        """Starts CUDA and the timer before any kernel code loads."""
+        torch.set_grad_enabled(False)
+        self._hardware = pkgutil.resolve_name(hardware)()
+        self._timer = self._hardware.timer(timer_kind)
+        self._send_launches_to(self._hardware.backend)
+        self._renamed: set[tuple[str, str]] = set()
+
+    def take_task(self, task: Task, shared: str) -> None:
+        self._task, self._window = task, self._hardware.open_shared(shared)
+        tf32_flags.reset_defaults()
+
+    def leave_task(self) -> None:
+        """Drops every reference to the task's tensors, so that the baselines' worker can serve another task."""
+        modules = "_module", "_model", "_original", "_baseline_backward", "_weight_mapper"
+        for held in (*modules, "_buffer", "_earlier", "_held"):
+            vars(self).pop(held, None)
+        torch.compiler.reset()
+        gc.collect()
+        self._hardware.close_shared()
+
+    def load_kernel(self, kernel: Kernel, prebuilt: Path) -> None:
+        assert sandbox.current
+        sandbox.current.narrow()  # the shared buffer is open, so /dev/shm can close
+        self._memory_bytes = self._hardware.limit_memory()
+        self._loaded = backend_of(kernel)
+        with self._running():
+            self._loaded.load(loading.load_task(self._task, self._task.shapes[0], self._hardware.device), prebuilt)
+
+    def take_case(self, case: Case) -> list[str]:
+        """Builds the module for one shape. Returns the weights that must not be randomised."""
+        device, self._captured = self._hardware.device, None
+        self._case, self._buffer, self._earlier = case, SharedBuffer(case.facts, self._window, device), EarlierResults()
+        with self._running():
+            module = loading.load_task(self._task, case.shape, device)
+            own_class = self._loaded.model_class(module) if self._loaded else module.Model
+            build, self._original = (
+                functools.partial(loading.construct, found, module, self._task, device)
+                for found in (own_class, module.Model)
+            )
+            self._weight_mapper = WeightMapper(build, self._original, case.facts)
+            self._hardware.synchronize()
+        return self._weight_mapper.kept
+
+    def take_weights(self, baseline: str | None) -> Weights:
+        with self._running():
+            model, matched = self._weight_mapper.fit(self._buffer.state)
+            self._module, self._model, self._baseline_backward = model, model, None
+            if baseline:  # the baselines' worker has run other tasks
+                tf32_flags.set_tf32(self._case.facts.tf32)
+            self._renamed |= {(name, path) for name, path in self._weight_mapper.pairs.items() if name != path}
+            if baseline and (options := BASELINES[baseline]) is not None:
+                torch.compiler.reset()
+                self._model = torch.compile(self._model, dynamic=False, options=options)
+            if wanted := self._case.facts.backward:
+                self._switch_to_backward(model, wanted)
+            self._hardware.synchronize()
+        return matched
+
+    def renamed_weights(self) -> tuple[tuple[str, str], ...]:
+        return tuple(sorted(self._renamed))
+
+    def _switch_to_backward(self, model: torch.nn.Module, wanted: Gradients) -> None:
+        if not self._loaded:
+            # Otherwise a compiled backward could not run twice on one forward, as the wall clock needs.
+            functorch_config.donated_buffer = False
+            self._baseline_backward = backward.Autograd(model, wanted, run=self._model)
+        elif self._loaded.kernel.backward:
+            self._model = backward.own_backward(model, self._loaded.kernel, wanted, self._weight_mapper.pairs)
+        else:
+            (original := self._original()).load_state_dict(self._buffer.state)
+            self._model = backward.Autograd(original, wanted)
+
+    def _run_the_baselines_forward(self) -> None:
+        """Runs a baseline's forward untimed, so that its backward has all that the forward saves."""
+        if self._baseline_backward:
+            call = self._baseline_backward.after_forward(self._buffer.inputs, retain_graph=True)
+            self._model = lambda *_: call()
+
+    def _send_launches_to(self, backend: Backend) -> None:
+        self._counter = LaunchCounter(backend)
+        replace_backend(self._counter)
+
+    def _updated_state(self) -> list[torch.Tensor]:
+        """Returns the module's counterparts of the tensors that the reference updates."""
+        held, found = holdings(self._module) if self._buffer.updated_state else {}, []
+        for name, wanted in self._case.facts.updated_state.items():
+            tensor = held.get(self._weight_mapper.pairs.get(name, name))
+            if tensor is None or tensor.numel() != math.prod(wanted.shape):
+                reason = f"The reference updates self.{name}, a {wanted}, and ModelNew has no such tensor."
+                raise Fault("incorrect", reason)
+            found.append(tensor)
+        return found
+
+    def _load_state(self) -> None:
+        for name, tensor in zip(self._buffer.updated_state, self._updated_state(), strict=True):
+            tensor.copy_(self._buffer.state[name].reshape(tensor.shape))
+
+    def _tensors_among(self, inputs: list[Any]) -> list[torch.Tensor]:
+        """Returns the input tensors and the updated state, which are all that an output may be a view of."""
+        return [*(value for value in inputs if isinstance(value, torch.Tensor)), *self._updated_state()]
+
+    def _outputs_of(self, returned: object) -> list[torch.Tensor]:
+        loose_scalars = bool(self._loaded and self._loaded.accepts_loose_scalars)
+        outputs = loading.outputs_match_the_task(returned, self._case.facts, loose_scalars)
+        if any(output.device != self._hardware.device for output in outputs):
+            raise Fault("incorrect", "It returned a tensor that is not on the GPU.")
+        return outputs
+
+    def _return_outputs(self, returned: object, inputs: list[Any]) -> bool:
+        outputs = self._held = self._outputs_of(returned)
+        if self._loaded:
+            self._earlier.are_left_alone(outputs, self._tensors_among(inputs))
+        self._copy_out(outputs)
+        return any(shared.shape != output.shape for shared, output in zip(self._buffer.outputs, outputs, strict=True))
+
+    def _copy_out(self, outputs: list[torch.Tensor]) -> None:
+        places = (*self._buffer.outputs, *self._buffer.updated_state.values())
+        for shared, result in zip(places, (*outputs, *self._updated_state()), strict=True):
+            shared.copy_(result.reshape(shared.shape))
+        self._hardware.synchronize()
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Blames the kernel for any exception inside. A failed build is reported in place of whatever it led to."""
+        try:
+            with blame("crashed"):
+                yield
+        except Fault:
+            if self._loaded and self._loaded.failed_build:
+                raise self._loaded.failed_build from None
+            raise
