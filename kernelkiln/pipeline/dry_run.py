@@ -1,6 +1,7 @@
 """Previews a run's first prompt and estimates its cost. No model is called, and no run is written."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from kernelkiln.errors import InputError
 from kernelkiln.evaluator import Evaluator, Fault
@@ -34,8 +35,8 @@ def preview(config: RunConfig) -> str:
 
 
 def _first_prompt(config: RunConfig, unusable: dict[str, str]) -> tuple[str, Prompt]:
-    settings = config.settings
-    with Evaluator(config.target, own_tasks=not config.earlier) as evaluator, Store.in_memory() as store:
+    settings, store = config.settings, Store(Path(":memory:"), writer=True)
+    with Evaluator(config.target, own_tasks=not config.earlier) as evaluator, store:
         for name, task in config.tasks.items():
             try:
                 task = evaluator.scale(task)
@@ -50,13 +51,6 @@ def _first_prompt(config: RunConfig, unusable: dict[str, str]) -> tuple[str, Pro
                 raise InputError(f"No prompt for {name} fits in {settings.roster[0].context_tokens} tokens of context.")
             return name, prompt
     raise InputError("\n".join(f"{name}: {why}" for name, why in unusable.items()))
-
-
-def _shortfall(config: RunConfig, first: Prompt) -> str | None:
-    budget = BudgetTracker(config.settings)
-    for attempt in config.earlier.attempts if config.earlier else ():
-        budget.count_earlier(attempt)
-    return None if budget.has_room(budget.expected(first, config.settings.roster[0])) else budget.shortfall
 
 
 def _estimate(config: RunConfig, first: Prompt, common_tokens: int, unusable: set[str]) -> Iterator[str]:
@@ -86,8 +80,11 @@ def _estimate(config: RunConfig, first: Prompt, common_tokens: int, unusable: se
         yield f"Cost: about {amount(money)}, with nothing cached."
     else:
         yield f"Cost: unknown, with no prices for {', '.join(m.name or 'the model' for m in roster if not m.prices)}."
-    if requests and (shortfall := _shortfall(config, first)):
-        yield f"No request would go out: {shortfall}."
+    budget = BudgetTracker(settings)
+    for attempt in earlier.attempts if earlier else ():
+        budget.count_earlier(attempt)
+    if requests and not budget.has_room(budget.expected(first, roster[0])):
+        yield f"No request would go out: {budget.shortfall}."
         return
     needs = {
         "attempts": (requests, spending.replies),

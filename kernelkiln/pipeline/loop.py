@@ -23,7 +23,7 @@ from kernelkiln.pipeline.search.prompt_builder import PromptBuilder, RequestComp
 from kernelkiln.pipeline.search.similar import SimilarKernels
 from kernelkiln.pipeline.search.tree import Tree
 from kernelkiln.pipeline.signals import StopRequest, signals_posted_to
-from kernelkiln.pipeline.status import StatusCallback, StatusTracker
+from kernelkiln.pipeline.status import OnStatus, StatusTracker
 from kernelkiln.records import Reply
 from kernelkiln.runs.storage.store import Store
 
@@ -36,16 +36,10 @@ class RunLoop:
     """Connects the schedulers. Each round stores what has arrived, then opens new requests and submits new jobs."""
 
     def __init__(
-        self,
-        store: Store,
-        pool: Pool,
-        machine: Machine,
-        chosen: ChosenSettings,
-        clock: Clock,
-        log: ProgressLog,
-        watch: StatusCallback | None,
+        self, store: Store, pool: Pool, chosen: ChosenSettings, clock: Clock, log: ProgressLog, watch: OnStatus | None
     ) -> None:
         self._store, self._clock, self._log = store, clock, log
+        _adopt_environment(store, machine := pool.machine, chosen.judges, log)
         settings, environment = store.settings, store.environment
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._trees: dict[str, Tree] = {}
@@ -143,6 +137,26 @@ class RunLoop:
         self._dispatcher.log_pool_notes()
         self._log.publish()
         self._status.report()
+
+
+def _adopt_environment(store: Store, machine: Machine, judges: bool, log: ProgressLog) -> None:
+    """Makes this machine's environment the run's, and tells the user what differs from the last one."""
+    here, before = machine.environment, store.environment
+    unjudged = f"No GPU is used, and replies are not judged. Prompts describe the {machine.gpu.name}."
+    log.add(*machine.notes if judges else [unjudged if before else f"{unjudged} --gpu names another."])
+    if here and here != before:
+        store.set_environment(here)
+        if before:
+            differences = (
+                f"{name} from {getattr(was, 'name', was)} to {getattr(now, 'name', now)}"
+                for name, was in before
+                if was != (now := getattr(here, name))
+            )
+            log.add(
+                f"Changed since the run was measured: {', '.join(differences)}. "
+                "Its kernels are judged afresh, and the earlier times are kept apart."
+            )
+    log.publish()
 
 
 def _is_not_a_reply(event: Event) -> bool:

@@ -29,7 +29,8 @@ class ProgressLog:
     def add_verdict(self, attempt: Attempt, success_text: str | None = None) -> None:
         if attempt.speedup:
             self.add_for_attempt(attempt, success_text or f"passed, {attempt.speedup:.2f}x, unconfirmed")
-        else:
+        # A kernel that only waits for a GPU gets no line, since the closing summary counts those.
+        elif attempt.status != "needs_gpu" or attempt.advice or (attempt.verdict and attempt.verdict.code):
             reason = f"Advice: {attempt.advice[0]}" if attempt.advice and attempt.waiting else attempt.reason
             self.add_for_attempt(attempt, f"{attempt.status}: {shortened(reason)}")
 

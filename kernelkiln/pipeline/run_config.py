@@ -13,7 +13,7 @@ from kernelkiln.pipeline.search.similar import examples_in
 from kernelkiln.prompts.render import is_named
 from kernelkiln.records import RECORDED_MODEL, Example, Gpu, Problem, Seed, Settings, Task
 from kernelkiln.runs.run import Run, TaskRun
-from kernelkiln.runs.storage.store import holds_a_run, open_outline, open_run
+from kernelkiln.runs.storage.store import RUN_FILE, Store, holds_a_run, open_run
 from kernelkiln.tasks.finder import builtin_names, is_pattern, matching_tasks, named_tasks, task_name
 from kernelkiln.tasks.formats.folder import SETTINGS_FILE
 from kernelkiln.tasks.kernel_reader import read_seed
@@ -44,7 +44,10 @@ class RunConfig:
 def read_request(
     names: Sequence[str | Path], seed_paths: Sequence[str | Path], options: Mapping[str, Any], folder: Path | None
 ) -> RunConfig:
-    earlier = open_outline(folder) if folder and holds_a_run(folder) else None
+    earlier = None
+    if folder and holds_a_run(folder):
+        with Store(folder / RUN_FILE) as store:
+            earlier = store.read(texts=False)
     file = Path(names[0]) if any(map(_is_run_toml, names)) else None
     if file and len(names) > 1:
         raise InputError("Give either tasks or one run.toml, not both.")

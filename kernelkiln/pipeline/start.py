@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelkiln.errors import InputError, KilnError, OutOfTime
-from kernelkiln.evaluator.service import Machine, Pool
+from kernelkiln.evaluator.service import Pool
 from kernelkiln.evaluator.service.cluster.address import check_reachable
 from kernelkiln.evaluator.service.devices import WITHOUT_GPU, choose_devices
 from kernelkiln.evaluator.service.local_pool import LocalPool
@@ -19,7 +19,7 @@ from kernelkiln.pipeline.loop import RunLoop
 from kernelkiln.pipeline.progress_log import ProgressCallback, ProgressLog
 from kernelkiln.pipeline.run_config import RunConfig, check_reply_source, read_request
 from kernelkiln.pipeline.run_toml import describe_changes
-from kernelkiln.pipeline.status import StatusCallback
+from kernelkiln.pipeline.status import OnStatus
 from kernelkiln.prompts.render import is_named
 from kernelkiln.records import Task
 from kernelkiln.runs.run import Run
@@ -42,39 +42,15 @@ def run(
     batch: bool = False,
     replies: Paths = (),
     max_minutes: float | None = None,
-    width: int | None = None,
-    gpu: str | None = None,
-    timeout: float | None = None,
-    temperature: float | None = None,
-    max_tokens: int | None = None,
-    reasoning_effort: str | None = None,
-    dtype: str | None = None,
-    scale: float | None = None,
-    backward: bool | None = None,
     progress: ProgressCallback = lambda _: None,
     **settings: Any,
 ) -> Run:
     """Does all that this machine can for the run in the folder `out`, and returns it as it then stands.
 
-    `settings` are any other keys of a run.toml. One that is left unset keeps the run's own value, and no tasks
-    means all of the run's.
+    `settings` are any other keys of a run.toml, such as `width`, `gpu`, `temperature` or `dtype`. One that is left
+    unset keeps the run's own value, and no tasks means all of the run's.
     """
-    options = {
-        "model": model,
-        "base_url": base_url,
-        "command": command,
-        "attempts": attempts,
-        "batch": batch or None,
-        "width": width,
-        "gpu": gpu,
-        "timeout": timeout,
-        "temperature": temperature,
-        "max_tokens": max_tokens,
-        "reasoning_effort": reasoning_effort,
-        "dtype": dtype,
-        "scale": scale,
-        "backward": backward,
-    }
+    options = {"model": model, "base_url": base_url, "command": command, "attempts": attempts, "batch": batch or None}
     advance(tasks, Path(out), options | settings, seeds, replies, max_minutes, progress)
     return open_run(out)
 
@@ -88,7 +64,7 @@ def advance(
     max_minutes: float | None = None,
     progress: ProgressCallback = lambda _: None,
     open_pool: OpenPool | None = None,
-    watch: StatusCallback | None = None,
+    watch: OnStatus | None = None,
 ) -> None:
     """Works as `run` does, without reading the whole run back at the end."""
     began, log = time.monotonic(), ProgressLog(progress)
@@ -118,8 +94,7 @@ def advance(
         try:
             clock.check()
             with open_pool(devices, config.target, clock.deadline, store.environment) as pool:
-                _adopt_environment(store, machine := pool.machine, chosen.judges, log)
-                RunLoop(store, pool, machine, chosen, clock, log, watch).work(config.tasks, too_long)
+                RunLoop(store, pool, chosen, clock, log, watch).work(config.tasks, too_long)
         except OutOfTime:
             with store.transaction():
                 clock.save(store)
@@ -143,26 +118,6 @@ def _cluster_at(address: str) -> OpenPool:
 
 def _listed(paths: Paths) -> Sequence[str | Path]:
     return [paths] if isinstance(paths, str | Path) else paths
-
-
-def _adopt_environment(store: Store, machine: Machine, judges: bool, log: ProgressLog) -> None:
-    """Makes this machine's environment the run's, and tells the user what differs from the last one."""
-    here, before = machine.environment, store.environment
-    unjudged = f"No GPU is used, and replies are not judged. Prompts describe the {machine.gpu.name}."
-    log.add(*machine.notes if judges else [unjudged if before else f"{unjudged} --gpu names another."])
-    if here and here != before:
-        store.set_environment(here)
-        if before:
-            differences = (
-                f"{name} from {getattr(was, 'name', was)} to {getattr(now, 'name', now)}"
-                for name, was in before
-                if was != (now := getattr(here, name))
-            )
-            log.add(
-                f"Changed since the run was measured: {', '.join(differences)}. "
-                "Its kernels are judged afresh, and the earlier times are kept apart."
-            )
-    log.publish()
 
 
 def _price_earlier_replies(store: Store, config: RunConfig) -> None:

@@ -25,6 +25,7 @@ STEP_NAMES = {
     "confirm": "confirmation",
     "sanitize": "the sanitizer",
 }
+QUEUED = "its turn"
 
 
 class TaskStatus(NamedTuple):
@@ -42,6 +43,7 @@ class TaskStatus(NamedTuple):
     seconds_left: float | None
     streamed_tokens: int = 0
     """About how many tokens have come of the replies that are still arriving."""
+    is_queued: bool = False
 
 
 class RunStatus(NamedTuple):
@@ -54,7 +56,7 @@ class RunStatus(NamedTuple):
     is_last: bool
 
 
-StatusCallback = Callable[[RunStatus], None]
+OnStatus = Callable[[RunStatus], None]
 
 
 class StatusTracker:
@@ -62,7 +64,7 @@ class StatusTracker:
 
     def __init__(
         self,
-        watch: StatusCallback | None,
+        watch: OnStatus | None,
         settings: Settings,
         planner: JobPlanner,
         dispatcher: JobDispatcher,
@@ -115,6 +117,7 @@ class StatusTracker:
             is_active=bool(busy),
             seconds_left=seconds_left(wanted - replies, done, searched, limit) if is_asking else None,
             streamed_tokens=self._threads.streamed_tokens(tree.name),
+            is_queued=busy == QUEUED,
         )
 
     def _replies(self, tree: Tree) -> int:
@@ -135,7 +138,7 @@ class StatusTracker:
             return " and ".join(awaited)
         is_held = self._scheduler.why_stopped(tree) or self._clock.why_stopped
         has_more = next(self._planner.steps(tree), None) or (self._scheduler.wants_more(tree) and not is_held)
-        return "its turn" if has_more else None
+        return QUEUED if has_more else None
 
     def _idle_waits_for(self, tree: Tree) -> str:
         statuses = {node.status for node in tree.nodes.values()}

@@ -12,8 +12,10 @@ from kernelkiln.records.measurements import JUDGE_VERSION, Environment, Interval
 Refused = Literal["compile_error", "incorrect", "rejected", "crashed", "timeout", "bad_task"]
 Status = Literal["passed", "needs_gpu", Refused]
 SanitizerTool = Literal["memcheck", "racecheck", "initcheck", "synccheck"]
-FaultCode = Literal["out_of_memory", "disk_full", "killed", "no_tile_compiler", "no_tile_driver", SanitizerTool]
-"""The cause of a refusal, for the causes that code acts on. Nothing is decided from the text of a reason."""
+FaultCode = Literal[
+    "out_of_memory", "disk_full", "killed", "no_tile_compiler", "no_tile_driver", "incomplete_build", SanitizerTool
+]
+"""The cause of a refusal or a wait, for the causes that code acts on. Nothing is decided from the text of a reason."""
 
 Weights = Literal["by_name", "by_value", "packed", "same_seed"]
 """How the task's weights reached the kernel's module, from the plainest way to the least tested."""

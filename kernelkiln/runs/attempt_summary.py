@@ -104,21 +104,16 @@ class AttemptSummary:
 
     @classmethod
     def of(cls, attempt: Attempt) -> Self:
-        fields: dict[str, Any] = {name: getattr(attempt, name) for name in _COPIED_FIELDS}
+        fields: dict[str, Any] = {name: getattr(attempt, name) for name in _ATTEMPT_FIELDS}
         fields["reply"] = attempt.reply.model_copy(update={"text": "", "reasoning": None}) if attempt.reply else None
         fields["asked_in"] = attempt.prompt.language if attempt.prompt else None
         if verdict := attempt.verdict:
+            fields |= {name: getattr(verdict, name) for name in _VERDICT_FIELDS}
             fields |= {
-                "marks": verdict.marks,
                 "rivals": BaselineTimes.of(verdict) if verdict.results else None,
-                "largest_error": verdict.largest_error,
-                "inherited_from": verdict.inherited_from,
-                "built_for": verdict.built_for,
-                "built_with": verdict.built_with,
                 "ties_pytorch": verdict.against_pytorch == "same",
                 "is_at_limit": bool(verdict.results) and all(result.is_at_limit for result in verdict.results),
                 "is_advised": bool(verdict.advice),
-                "is_provisional": verdict.is_provisional,
                 "is_profiled": verdict.profile is not None,
             }
         return cls(**fields, has_kernel=attempt.kernel is not None)
@@ -150,4 +145,5 @@ class AttemptSummary:
 SUMMARY_JSON = TypeAdapter(AttemptSummary)
 # `Run` holds whole attempts. They have the attributes that ranking and lineage read, so those functions take either.
 AttemptOrSummary = TypeVar("AttemptOrSummary", Attempt, AttemptSummary)
-_COPIED_FIELDS = {field.name for field in dataclasses.fields(AttemptSummary)} & {*Attempt.model_fields, *dir(Attempt)}
+_ATTEMPT_FIELDS = {field.name for field in dataclasses.fields(AttemptSummary)} & {*Attempt.model_fields, *dir(Attempt)}
+_VERDICT_FIELDS = ("marks", "largest_error", "inherited_from", "built_for", "built_with", "is_provisional")

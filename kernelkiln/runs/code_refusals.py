@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from kernelkiln.records import CUDA_FILE, Attempt, Verdict
 from kernelkiln.records.fingerprint import device_fingerprint, fingerprint
@@ -12,17 +11,11 @@ DEVICE_CODE_TOOLS = ("racecheck", "synccheck")
 INHERITED = re.compile(r"[^\n]{0,80}? attempt (\d{1,18}), which was refused\. ", re.ASCII)
 
 
-class StoredRefusal(NamedTuple):
-    attempt: Attempt
-    """The refused attempt, with its kernel and without a verdict."""
-    verdict: Verdict
-
-
-def inherited_refusal(attempt: Attempt, refusals: Iterable[StoredRefusal]) -> Verdict | None:
-    """Returns the first of its task's `refusals` that also holds for the attempt's code, if any does."""
+def inherited_refusal(attempt: Attempt, refused: Iterable[Attempt]) -> Verdict | None:
+    """Returns the first verdict among its task's `refused` attempts that also holds for this attempt's code."""
     if not attempt.kernel or (attempt.verdict and attempt.verdict.refused):
         return None
-    for other, verdict in refusals:
+    for other, verdict in ((other, other.verdict) for other in refused if other.verdict):
         if other.id in (attempt.id, attempt.same_as):
             if verdict.sanitizer_tool:  # the judge would pass it again, on any GPU
                 return verdict

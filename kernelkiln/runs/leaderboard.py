@@ -39,7 +39,7 @@ class TaskLeaderboard:
 
     @cached_property
     def tied(self) -> dict[int, AttemptSummary]:
-        return {attempt.id: attempt for attempt in ranking.tied_with_first(self.ranking)}
+        return {attempt.id: attempt for attempt in self.ranking[1:] if ranking.ties(attempt, self.ranking[0])}
 
     @cached_property
     def challengers(self) -> dict[int, AttemptSummary]:

@@ -50,10 +50,6 @@ def ranking(attempts: Iterable[AttemptOrSummary], first: AttemptOrSummary | None
     return sorted(rank(attempts), key=lambda attempt: attempt is not first)
 
 
-def tied_with_first(ranked: Sequence[AttemptOrSummary]) -> list[AttemptOrSummary]:
-    return [attempt for attempt in ranked[1:] if ties(attempt, ranked[0])]
-
-
 def finalists(attempts: Sequence[AttemptSummary]) -> list[AttemptSummary]:
     """Returns the attempts to measure together next. Each challenges once, unless it lost to one later refused."""
     leader, last = confirmed_leader(attempts), last_confirmation(attempts)

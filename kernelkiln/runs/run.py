@@ -34,18 +34,9 @@ class TaskRun(Record):
     def winner(self) -> Attempt | None:
         return ranking.winner(self.attempts)
 
-    @property
-    def tied(self) -> list[Attempt]:
-        """The attempts whose times cannot be told apart from that of the first in the ranking."""
-        return ranking.tied_with_first(self.ranking)
-
     def provenance(self, attempt: Attempt) -> str:
         """Returns the attempt's label, and for a tuned kernel also that of the attempt that wrote the code."""
         return lineage.provenance(attempt, {found.id: found for found in self.attempts})
-
-    @property
-    def best_seed(self) -> Attempt | None:
-        return next((attempt for attempt in self.ranking if attempt.origin == "seed"), None)
 
 
 class Run(Record):

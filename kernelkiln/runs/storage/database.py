@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import ValidationError
 
@@ -27,6 +27,7 @@ LOCK_FAILURES = (
     sqlite3.SQLITE_IOERR_CHECKRESERVEDLOCK,
 )
 NEEDS_LOCKS = "Keep the run on a local disk, or mount this file system with locks (Lustre: flock; NFS: run lockd)."
+AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 
 class _Connection:
@@ -142,6 +143,10 @@ class Database:
     def _rows(self, query: str, *values: object) -> list[dict[str, Any]]:
         with self._translated_errors(), self._connection.lock:
             return [dict(row) for row in self._connection.db.execute(query, values)]
+
+    def _parse(self, kind: type[AnyRecord], stored: str) -> AnyRecord:
+        with self._translated_errors():
+            return kind.model_validate_json(stored)
 
     def _write(self, query: str, *values: object) -> int:
         plain = [value.model_dump_json() if isinstance(value, Record) else value for value in values]

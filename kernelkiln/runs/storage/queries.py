@@ -25,18 +25,15 @@ from kernelkiln.records import (
     TaskFacts,
     Verdict,
 )
-from kernelkiln.runs.code_refusals import StoredRefusal, inherited_refusal
+from kernelkiln.runs.code_refusals import inherited_refusal
 from kernelkiln.runs.run import Run, TaskRun
 from kernelkiln.runs.storage.database import Database
 
 # This bounds all the cubins of one read. A cubin has tens of kilobytes, but a forged one can unpack to any size.
 MAX_CUBIN_BYTES = 2**28
-# An attempt's JSON columns, each with its type and the fields to empty when the texts are not wanted.
-RECORDS: dict[str, tuple[type[Record], dict[str, object]]] = {
-    "prompt": (Prompt, {"system": "", "user": ""}),
-    "reply": (Reply, {"text": "", "reasoning": None}),
-    "kernel": (Kernel, {"files": {}}),
-}
+JSON_COLUMNS: dict[str, type[Record]] = {"prompt": Prompt, "reply": Reply, "kernel": Kernel}
+# The fields of those columns that are emptied when the texts are not wanted.
+TEXTS = {"prompt": {"system": "", "user": ""}, "reply": {"text": "", "reasoning": None}, "kernel": {"files": {}}}
 # The refusals that other attempts may inherit: the sanitizer's findings, and the wrong results of attempts that have
 # tuned children. The first condition repeats that of the index `refusals`, so that SQLite uses the index.
 INHERITABLE = f"""
@@ -54,7 +51,7 @@ ORDER BY id
 class RunQueries(Database):
     def __init__(self, file: Path, writer: bool = False) -> None:
         super().__init__(file, writer)
-        self._refusals: dict[str, tuple[object, list[StoredRefusal]]] = {}
+        self._refusals: dict[str, tuple[object, list[Attempt]]] = {}
 
     @property
     def run_id(self) -> str:
@@ -62,8 +59,7 @@ class RunQueries(Database):
 
     @property
     def settings(self) -> Settings:
-        with self._translated_errors():
-            return Settings.model_validate_json(self._run["settings"])
+        return self._parse(Settings, self._run["settings"])
 
     @property
     def environment(self) -> Environment | None:
@@ -81,8 +77,7 @@ class RunQueries(Database):
 
     @property
     def examples(self) -> list[Example]:
-        with self._translated_errors():
-            return [Example.model_validate_json(row["record"]) for row in self._rows("SELECT record FROM examples")]
+        return [self._parse(Example, row["record"]) for row in self._rows("SELECT record FROM examples")]
 
     def read(self, texts: bool = True) -> Run:
         """Reads the run with a transaction for each task, so that a writer need not wait for all of it."""
@@ -105,10 +100,11 @@ class RunQueries(Database):
                 name,
             )
             scores = self._scores("attempt IN (SELECT id FROM attempts WHERE task = ?)", name)
-            refusals = self._refusals_in(name)
+            refused = self._refusals_in(name)
         with self._translated_errors():
             baselines = (Baselines.model_validate_json(found["record"]) for found in measured)
             latest = _latest(verdicts, environment)
+            read = (_attempt(found, latest, scores, refused) for found in attempts)
             return TaskRun(
                 task=Task.model_validate_json(row["spec"]),
                 facts=TaskFacts.model_validate_json(row["facts"]) if row["facts"] else None,
@@ -117,7 +113,7 @@ class RunQueries(Database):
                 out_of_budget=bool(row["out_of_budget"]),
                 problem=problem_in(row),
                 baselines=next((found for found in baselines if found.environment == environment), None),
-                attempts=tuple(_attempt(found, latest, refusals, scores, texts) for found in attempts),
+                attempts=tuple(read if texts else map(_without_texts, read)),
             )
 
     def attempt(self, number: int) -> Attempt:
@@ -125,7 +121,7 @@ class RunQueries(Database):
             (row,) = self._rows("SELECT * FROM attempts WHERE id = ?", number)
             query = "SELECT attempt, record FROM verdicts WHERE attempt = ? ORDER BY id"
             verdicts = _latest(self._rows(query, row["same_as"] or number), self.environment)
-            return _attempt(row, verdicts, self._refusals_in(row["task"]), self._scores("attempt = ?", number), True)
+            return _attempt(row, verdicts, self._scores("attempt = ?", number), self._refusals_in(row["task"]))
 
     def cubins(self, kernels: Iterable[Kernel | None]) -> tuple[Cubins, ...]:
         """Reads the cubins of Tile kernels. A damaged or oversized one is left out, and compiled again if needed."""
@@ -152,27 +148,21 @@ class RunQueries(Database):
     def _scores(self, where: str, value: object) -> dict[int, Score]:
         """Returns each attempt's last score in the run's environment."""
         rows = self._rows(f"SELECT * FROM scores WHERE {where} ORDER BY id", value)
-        with self._translated_errors():
-            current = (row for row in rows if _environment(row["environment"]) == self.environment)
-            return {row["attempt"]: Score.model_validate_json(row["record"]) for row in current}
+        current = (row for row in rows if _environment(row["environment"]) == self.environment)
+        return {row["attempt"]: Score.model_validate_json(row["record"]) for row in current}
 
-    def _refusals_in(self, task: str) -> list[StoredRefusal]:
-        """Returns the task's inheritable refusals, cached until a verdict is added or the environment changes."""
+    def _refusals_in(self, task: str) -> list[Attempt]:
+        """Returns the attempts with inheritable refusals, cached until the verdicts or the environment change."""
         state = (self._rows("SELECT max(id) AS last FROM verdicts"), environment := self.environment)
         if task not in self._refusals or self._refusals[task][0] != state:
-            rows = self._rows(INHERITABLE, task, task)
-            with self._translated_errors():
-                verdicts = [(row["attempt"], Verdict.model_validate_json(row["record"])) for row in rows]
-                found = [
-                    StoredRefusal(self._without_verdict(number), own)
-                    for number, own in verdicts
-                    if own.sanitizer_tool or (own.environment and _counts(own, environment))
-                ]
-            self._refusals[task] = state, found
+            refused = []
+            for row in self._rows(INHERITABLE, task, task):
+                verdict = self._parse(Verdict, row["record"])
+                if verdict.sanitizer_tool or (verdict.environment and _counts(verdict, environment)):
+                    (columns,) = self._rows("SELECT * FROM attempts WHERE id = ?", row["attempt"])
+                    refused.append(_attempt(columns, {columns["same_as"] or columns["id"]: verdict}, {}, []))
+            self._refusals[task] = state, refused
         return self._refusals[task][1]
-
-    def _without_verdict(self, number: int) -> Attempt:
-        return _attempt(self._rows("SELECT * FROM attempts WHERE id = ?", number)[0], {}, [], {}, True)
 
     @property
     def _run(self) -> dict[str, Any]:
@@ -202,16 +192,15 @@ def _latest(rows: list[dict[str, Any]], environment: Environment | None) -> dict
 
 
 def _attempt(
-    row: dict[str, Any],
-    verdicts: dict[int, Verdict],
-    refusals: list[StoredRefusal],
-    scores: dict[int, Score],
-    texts: bool,
+    row: dict[str, Any], verdicts: dict[int, Verdict], scores: dict[int, Score], refused: list[Attempt]
 ) -> Attempt:
-    records = {name: row[name] and kind.model_validate_json(row[name]) for name, (kind, _) in RECORDS.items()}
+    records = {name: kind.model_validate_json(row[name]) for name, kind in JSON_COLUMNS.items() if row[name]}
     judged = {"verdict": verdicts.get(row["same_as"] or row["id"]), "kernelbench": scores.get(row["id"])}
     attempt = Attempt.model_validate(row | records | judged)
-    changes: dict[str, object] = {"verdict": refusal} if (refusal := inherited_refusal(attempt, refusals)) else {}
-    if not texts:
-        changes |= {name: own.model_copy(update=RECORDS[name][1]) for name, own in records.items() if own}
-    return attempt.model_copy(update=changes) if changes else attempt
+    refusal = inherited_refusal(attempt, refused)
+    return attempt.model_copy(update={"verdict": refusal}) if refusal else attempt
+
+
+def _without_texts(attempt: Attempt) -> Attempt:
+    emptied = {name: own.model_copy(update=texts) for name, texts in TEXTS.items() if (own := getattr(attempt, name))}
+    return attempt.model_copy(update=emptied)

@@ -62,8 +62,7 @@ class Reader(Store):
         raise no_attempt(self.path, number, self._rows("SELECT count(*) AS count FROM attempts")[0]["count"])
 
     def task(self, name: str) -> Task:
-        with self._translated_errors():
-            return Task.model_validate_json(self._rows("SELECT spec FROM tasks WHERE name = ?", name)[0]["spec"])
+        return self._parse(Task, self._rows("SELECT spec FROM tasks WHERE name = ?", name)[0]["spec"])
 
     def leading_verdict(self, leaderboard: TaskLeaderboard) -> Verdict | None:
         return self.attempt(leaderboard.leader.id).verdict if leaderboard.leader else None
@@ -110,8 +109,7 @@ class Reader(Store):
 
     def _judged_in(self, number: int) -> set[Environment | None]:
         rows = self._rows("SELECT record FROM verdicts WHERE attempt = ?", number)
-        with self._translated_errors():
-            return {Verdict.model_validate_json(row["record"]).environment for row in rows}
+        return {self._parse(Verdict, row["record"]).environment for row in rows}
 
     def _summary_rows(self, task: str | None, shapes: bool) -> list[dict[str, Any]]:
         where, values = ("", ()) if task is None else ("WHERE task = ?", (task,))

@@ -6,7 +6,6 @@ import sqlite3
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
 
 from kernelkiln.errors import InputError
 from kernelkiln.records import (
@@ -29,18 +28,13 @@ from kernelkiln.runs.storage.writer_lock import writer_lock
 from kernelkiln.runs.views.shapes import shapes_data
 
 RUN_FILE = "run.sqlite"
+UNSUMMARIZED = "SELECT id FROM attempts WHERE coalesce(task = ?, 1) EXCEPT SELECT attempt FROM entries WHERE version=?"
 
 
 def open_run(folder: str | Path) -> Run:
     """Reads a run from its folder or its file. This is safe while another process works on the run."""
     with Store(run_file(Path(folder))) as store:
         return store.read()
-
-
-def open_outline(folder: Path) -> Run:
-    """Reads a run as `open_run` does, with the texts of prompts, replies and kernels left empty."""
-    with Store(run_file(folder)) as store:
-        return store.read(texts=False)
 
 
 def holds_a_run(folder: Path) -> bool:
@@ -75,10 +69,6 @@ class Store(RunQueries):
         self._changed: set[int] = set()
         if writer:
             self._add_missing_summaries()
-
-    @classmethod
-    def in_memory(cls) -> Self:
-        return cls(Path(":memory:"), writer=True)
 
     def set_settings(self, settings: Settings) -> None:
         self._write("UPDATE run SET settings = ?", settings)
@@ -149,11 +139,8 @@ class Store(RunQueries):
             self._changed.add(attempt)
 
     def _add_missing_summaries(self, task: str | None = None) -> None:
-        present = "SELECT attempt FROM entries WHERE version = ?"
         with self.transaction():
-            self._mark_changed(
-                f"SELECT id FROM attempts WHERE coalesce(task = ?, 1) EXCEPT {present}", task, SUMMARY_VERSION
-            )
+            self._mark_changed(UNSUMMARIZED, task, SUMMARY_VERSION)
 
     def _mark_changed(self, query: str, *values: object) -> list[int]:
         self._changed.update(numbers := [row["id"] for row in self._rows(query, *values)])
