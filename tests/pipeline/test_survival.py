@@ -12,7 +12,7 @@ import psutil
 import pytest
 from fake_endpoint import Answer
 from samples import CHECKOUT, kernel, reply_with, write_kernel
-from scripted_pool import replies, write_tasks
+from scripted_pool import real, replies, write_tasks
 from waiting import wait_for
 
 import kernelkiln
@@ -100,6 +100,7 @@ def test_a_signal_keeps_the_reply_blames_no_kernel_and_leaves_no_worker(endpoint
 
 
 def fill_the_disk(search, monkeypatch, pages):
+    real()  # the scripted pool reads an old run, whose temporary copy would not fit either
     connect = sqlite3.connect
 
     def on_a_small_disk(*arguments, **options):
