@@ -1,4 +1,4 @@
-"""A stand-in for the GPU, so that the referee, the contestant and all between them run in CI.
+"""A stand-in for the GPU, so that the referee, the candidate worker and all between them run in CI.
 
 Launches do nothing here: a test's launcher computes with torch, and launches only to keep the rule.
 """

@@ -15,7 +15,7 @@ return y
 """
 LAST_LOOP = "for (int col = own; col < cols; col += 128) y[col] ="
 
-# What is replaced, by what, and words that the reason must have.
+# What is replaced, by what, and a pattern that the reason must match.
 FAULTS = {
     "no shift by the maximum": ("top = tops[0];", "top = 0.f;", "on inputs scaled by 100"),
     "maximum from zero": ("float top = -INFINITY;", "float top = 0.f;", "on inputs scaled by 100|shifted by -1000"),

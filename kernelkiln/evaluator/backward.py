@@ -1,6 +1,5 @@
-"""A backward shape as a call like any other: its inputs are the forward's, the outputs' gradients and the outputs."""
+"""Runs a backward pass as an ordinary call, whose arguments are the inputs, the outputs' gradients and the outputs."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,51 +10,58 @@ from kernelkiln.records import OWN_WEIGHT, Gradients, Kernel
 from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd
 from kernelkiln.runtime.module_tensors import holdings
 
-Call = Callable[..., Any]
+ModelCall = Callable[..., Any]
 
 
-class Parts(NamedTuple):
+class BackwardArguments(NamedTuple):
     inputs: list[Any]
     outputs: list[Any]
     grad_outputs: list[Any]
     """None for an output that has no gradient."""
 
 
-def split(wanted: Gradients, values: Sequence[Any]) -> Parts:
-    first, second = len(wanted.inputs), len(wanted.inputs) + len(wanted.through)
-    given = dict(zip(wanted.through, values[first:second], strict=True))
-    return Parts(list(values[:first]), list(values[second:]), [given.get(place) for place in range(wanted.outputs)])
+def split(gradients: Gradients, values: Sequence[Any]) -> BackwardArguments:
+    """Splits a backward call's flat arguments into their three groups."""
+    first, second = len(gradients.inputs), len(gradients.inputs) + len(gradients.through)
+    given = dict(zip(gradients.through, values[first:second], strict=True))
+    return BackwardArguments(
+        list(values[:first]), list(values[second:]), [given.get(index) for index in range(gradients.outputs)]
+    )
 
 
-def joined(wanted: Gradients, inputs: Sequence[Any], returned: object) -> list[Any]:
-    """The inputs of a backward call that follows this forward call, with random gradients."""
+def joined(gradients: Gradients, inputs: Sequence[Any], returned: object) -> list[Any]:
+    """Returns the arguments of the backward call that follows a forward call, with random gradients."""
     outputs = [output.detach() for output in as_outputs(returned)]
-    return [*inputs, *(torch.randn_like(outputs[place]) for place in wanted.through), *outputs]
+    return [*inputs, *(torch.randn_like(outputs[index]) for index in gradients.through), *outputs]
 
 
 class Autograd:
-    """A module's gradients by torch's autograd. `run` stands in for the module, as a compiled copy does."""
+    """Computes a module's gradients with torch's autograd. `run`, such as a compiled copy, replaces its forward."""
 
     def __init__(
-        self, model: torch.nn.Module, wanted: Gradients, paths: Mapping[str, str] | None = None, run: Call | None = None
+        self,
+        model: torch.nn.Module,
+        gradients: Gradients,
+        paths: Mapping[str, str] | None = None,
+        run: ModelCall | None = None,
     ) -> None:
-        self._run, self._wanted = model if run is None else run, wanted
-        held, names = holdings(model), (name.removeprefix(OWN_WEIGHT) for name in wanted.weights)
-        self._weights = [held.get((paths or {}).get(name, name)) for name in names]
+        self._run, self._wanted = model if run is None else run, gradients
+        tensors, names = holdings(model), (name.removeprefix(OWN_WEIGHT) for name in gradients.weights)
+        self._weights = [tensors.get((paths or {}).get(name, name)) for name in names]
 
     def __call__(self, *values: Any) -> tuple[torch.Tensor | None, ...]:
         return self.after_forward(values)()
 
     def after_forward(self, values: Sequence[Any], **options: bool) -> Callable[[], tuple[torch.Tensor | None, ...]]:
-        """Runs the forward pass, and gives the call that runs the backward one."""
+        """Runs the forward pass, and returns a function that runs the backward pass."""
         inputs, _, grad_outputs = split(self._wanted, values)
-        places = [place for place, name in enumerate(self._wanted.inputs) if name in self._wanted.of]
-        for place in places:
-            inputs[place] = inputs[place].detach().requires_grad_()
+        indices = [index for index, name in enumerate(self._wanted.inputs) if name in self._wanted.of]
+        for index in indices:
+            inputs[index] = inputs[index].detach().requires_grad_()
         with torch.enable_grad():
             outputs = as_outputs(self._run(*inputs))
-        leaves = [*(inputs[place] for place in places), *self._weights]
-        live = {place: leaf for place, leaf in enumerate(leaves) if leaf is not None and leaf.requires_grad}
+        leaves = [*(inputs[index] for index in indices), *self._weights]
+        live = {index: leaf for index, leaf in enumerate(leaves) if leaf is not None and leaf.requires_grad}
 
         def backward() -> tuple[torch.Tensor | None, ...]:
             found = dict(zip(live, by_autograd(outputs, grad_outputs, list(live.values()), **options), strict=True))
@@ -64,16 +70,14 @@ class Autograd:
         return backward
 
 
-def own_backward(model: Any, kernel: Kernel, wanted: Gradients, paths: Mapping[str, str] | None = None) -> Call:
-    """For a kernel that has one. A method gets the reference's output, so it cannot lean on an earlier call."""
+def own_backward(model: Any, kernel: Kernel, gradients: Gradients, paths: Mapping[str, str] | None = None) -> ModelCall:
+    """Returns a kernel's backward pass. A method gets the reference's output, so it cannot rely on an earlier call."""
     if kernel.backward == "autograd":
-        return Autograd(model, wanted, paths)
+        return Autograd(model, gradients, paths)
     try:
-        method = BackwardMethod(type(model).backward, wanted.inputs)
+        method = BackwardMethod(type(model).backward, gradients.inputs)
     except (TypeError, AttributeError) as error:
         raise Fault("rejected", str(error)) from None
-    return functools.partial(_by_method, model, method, wanted)
-
-
-def _by_method(model: Any, method: BackwardMethod, wanted: Gradients, *values: Any) -> tuple[Any, ...]:
-    return tuple(as_outputs(model.backward(*method.arguments(*split(wanted, values), wanted.returns_tensor))))
+    return lambda *values: tuple(
+        as_outputs(model.backward(*method.arguments(*split(gradients, values), gradients.returns_tensor)))
+    )

@@ -19,6 +19,7 @@ CUDA_FAULTS = {
 CONFINED_TASK = (
     "\nA task runs confined, with no network. To let it and its kernels read a file, name that in KERNELKILN_READABLE."
 )
+MISSING_MODULE = ". Install it; or if it is a file of yours, copy what is needed from it, since each file stands alone."
 # torch, the driver, cuBLAS and compilers report these in text alone.
 SHORTAGES: dict[FaultCode, re.Pattern[str]] = {
     "disk_full": re.compile("No space left on device"),
@@ -55,7 +56,7 @@ class Fault(Exception):
         self.status, self.reason, self.code, self.error = status, reason, code, error
 
     def but(self, status: Refused | None = None, reason: str | None = None) -> "Fault":
-        """A copy with another status or reason, and the same code."""
+        """Returns a copy with another status or reason, and the same code."""
         return Fault(status or self.status, reason or self.reason, self.code, self.error)
 
     def verdict(self, environment: Environment | None = None) -> Verdict:
@@ -65,7 +66,7 @@ class Fault(Exception):
 @contextlib.contextmanager
 def blame(status: Refused) -> Iterator[None]:
     """Turns whatever the code inside raises into a Fault with this status, unless the machine is at fault."""
-    from kernelkiln.runtime import CompileError, ToolchainError  # which loads torch, so not in the caller's process
+    from kernelkiln.runtime import CompileError, ToolchainError  # this loads torch, which the caller must not
 
     try:
         yield
@@ -78,14 +79,14 @@ def blame(status: Refused) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         reason = describe(error)
         if status == "bad_task":
-            reason += CONFINED_TASK * isinstance(error, PermissionError)
+            reason += CONFINED_TASK if isinstance(error, PermissionError) else ""
         elif isinstance(error, SyntaxError) or type(error).__module__.startswith("triton.compiler"):
             status = "compile_error"
         raise Fault(status, reason, code_of(error), error) from None
 
 
 def code_of(error: BaseException) -> FaultCode | None:
-    """In a worker: the fault code of an exception, or of the one that it was raised from."""
+    """Returns the fault code of an exception, or of its cause. It loads torch, so call it only in a worker."""
     from kernelkiln.runtime.errors import TileCompilerError, TileDriverError
 
     if isinstance(error, Fault | MachineFault):
@@ -97,12 +98,12 @@ def code_of(error: BaseException) -> FaultCode | None:
 
 
 def shortage_in(output: str) -> FaultCode | None:
-    """The shortage that a library's error or a program's output reports. Never give it a message of ours."""
-    return next((code for code, sign in SHORTAGES.items() if sign.search(output)), None)
+    """Finds a shortage reported in a library's error or a program's output. Never give it a message of ours."""
+    return next((code for code, pattern in SHORTAGES.items() if pattern.search(output)), None)
 
 
 def describe(error: BaseException) -> str:
-    """The error and the user's lines that led to it, without our frames or this machine's paths."""
+    """Formats an error with the user's lines that led to it, and without our frames or local paths."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{Path(error.filename).name}, line {error.lineno}: SyntaxError: {error.msg}"
     message = str(error).replace(f"{Path.cwd()}/", "").strip()
@@ -110,11 +111,9 @@ def describe(error: BaseException) -> str:
         message += f"\n{error.__cause__}"
     if message.startswith("CUDA error"):
         message = message.splitlines()[0]  # torch appends advice on debugging torch itself
-        message += "".join(f". {cause}" for sign, cause in CUDA_FAULTS.items() if sign in message)
+        message += "".join(f". {cause}" for pattern, cause in CUDA_FAULTS.items() if pattern in message)
     if isinstance(error, ModuleNotFoundError):
-        message += (
-            ". Install it; or if it is a file of yours, copy what is needed from it, since each file stands alone."
-        )
+        message += MISSING_MODULE
     frames = traceback.extract_tb(error.__traceback__)
     if frames and Path(frames[-1].filename).match("torch/cuda/*.py") and not message.startswith("CUDA"):
         message += " (in torch.cuda)"
@@ -122,9 +121,9 @@ def describe(error: BaseException) -> str:
 
 
 def users_frames(frames: traceback.StackSummary) -> str:
-    own = {TASK_FILE, str(Path.cwd() / LAUNCHER_FILE)}
+    user_files = {TASK_FILE, str(Path.cwd() / LAUNCHER_FILE)}
     return "".join(
         f"\n  at {Path(frame.filename).name}, line {frame.lineno}" + (f": {frame.line}" if frame.line else "")
         for frame in reversed(frames)
-        if frame.filename in own
+        if frame.filename in user_files
     )

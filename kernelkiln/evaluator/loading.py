@@ -22,15 +22,16 @@ CONSTRUCTION_SEED = 0
 
 
 def seed(number: int, device: torch.device) -> None:
-    """torch.manual_seed takes a stack trace for each kind of device that is not in use."""
+    """Seeds torch. `torch.manual_seed` is slower: it takes a stack trace for each kind of device not in use."""
     torch.default_generator.manual_seed(number)
     if device.type == "cuda":
         torch.cuda.manual_seed(number)
 
 
 def load_task(task: Task, shape: Shape, device: torch.device) -> ModuleType:
+    """Runs the task's source, with a shape's sizes in place of its own, as a new module."""
     module = sys.modules[TASK_MODULE] = ModuleType(TASK_MODULE)
-    # For the lines of a traceback, and for whatever reads its own source, as torch.jit.script does.
+    # Tracebacks need the source's lines, and so does code that reads its own source, such as torch.jit.script.
     linecache.cache[TASK_FILE] = (len(task.source), None, task.source.splitlines(keepends=True), TASK_FILE)
     seed(CONSTRUCTION_SEED, device)
     with device:
@@ -42,7 +43,7 @@ def load_task(task: Task, shape: Shape, device: torch.device) -> ModuleType:
 
 
 def _init_inputs(get_init_inputs: Callable[[], object]) -> list[Any]:
-    """Unpacked, a dict would give its keys, a string its letters, a tensor its rows, and a set any order."""
+    """Refuses other containers: unpacked, a dict gives its keys, a string its letters, and a set any order."""
     values = get_init_inputs()
     if not isinstance(values, list | tuple | range | Iterator):
         wanted = "a list of the constructor's arguments in their order, or [] if there are none"
@@ -51,14 +52,14 @@ def _init_inputs(get_init_inputs: Callable[[], object]) -> list[Any]:
 
 
 def _override_tf32(task: Task) -> None:
-    """The task's setting replaces whatever its source or its constructor says."""
+    """Applies the task's TF32 setting, which replaces whatever its source or its constructor has set."""
     if task.tf32 is not None:
         set_tf32(Tf32(task.tf32, task.tf32))
 
 
 @functools.lru_cache
 def _compiled(source: str, sizes: str) -> CodeType:
-    """The sizes are text, since as keys 1, 1.0 and True would be the same."""
+    """`sizes` is a dict's repr, because 1, 1.0 and True would be the same cache key."""
     return compile(with_sizes(source, ast.literal_eval(sizes)), TASK_FILE, "exec")
 
 
@@ -72,17 +73,17 @@ def construct(model_class: Any, task_module: ModuleType, task: Task, device: tor
 
 
 def make_inputs(task_module: ModuleType, task: Task, device: torch.device, keep_marks: bool = False) -> list[Any]:
-    """A task that seeds its own inputs gets fresh ones all the same. `keep_marks` keeps `requires_grad`."""
+    """Calls `get_inputs`, ignoring any seed that it sets. `keep_marks` keeps `requires_grad`."""
     with device, mock.patch.object(torch, "manual_seed", lambda _: torch.default_generator):
         values = task_module.get_inputs()
     if not isinstance(values, list | tuple):
         raise Fault("bad_task", f"get_inputs() must return a list, not a {type(values).__name__}.")
 
-    def placed(tensor: torch.Tensor) -> torch.Tensor:
+    def on_device(tensor: torch.Tensor) -> torch.Tensor:
         dtype = getattr(torch, task.dtype) if task.dtype and tensor.is_floating_point() else None
         return tensor.detach().to(device, dtype).requires_grad_(keep_marks and tensor.requires_grad)
 
-    return [placed(value) if isinstance(value, torch.Tensor) else value for value in values]
+    return [on_device(value) if isinstance(value, torch.Tensor) else value for value in values]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -101,7 +102,7 @@ def arguments(facts: ShapeFacts, tensor_for: Callable[[str, TensorFacts], torch.
 
 
 def outputs_match_the_task(returned: object, facts: ShapeFacts, loose_scalars: bool = False) -> list[torch.Tensor]:
-    """With `loose_scalars`, any tensor of one element will do for a scalar."""
+    """Checks the outputs' number, dtypes and shapes. With `loose_scalars`, one element passes for a scalar."""
     outputs = as_outputs(returned)
     if facts.backward and len(outputs) != len(facts.outputs):
         wanted = ", ".join(facts.backward.of)
@@ -111,7 +112,7 @@ def outputs_match_the_task(returned: object, facts: ShapeFacts, loose_scalars: b
         size = f" of {len(outputs)}" if isinstance(returned, tuple | list) else ""
         raise Fault("incorrect", f"forward must return {wanted}, not a {type(returned).__name__}{size}.")
     for number, (output, expected) in enumerate(zip(outputs, facts.outputs, strict=True)):
-        # A subclass could put off its work until it is read, which is after the clock stops.
+        # A tensor subclass could put off its work until it is read, which is after the timer stops.
         if type(output) is not torch.Tensor:
             found = "missing" if output is None and facts.backward else f"a {type(output).__name__}"
         elif loose_scalars and not expected.shape and output.numel() == 1:

@@ -1,4 +1,4 @@
-"""The trusted worker: it makes inputs, holds the reference and rules on outputs. It never runs a kernel."""
+"""The referee: the trusted worker that draws inputs, runs the reference and checks outputs. It never runs a kernel."""
 
 import contextlib
 import pkgutil
@@ -12,7 +12,6 @@ from kernelkiln.evaluator.correctness.input_variations import Variation, variati
 from kernelkiln.evaluator.correctness.output_check import OutputCheck
 from kernelkiln.evaluator.correctness.redzones import bits
 from kernelkiln.evaluator.correctness.reference import Reference
-from kernelkiln.evaluator.correctness.special_calls import special_calls
 from kernelkiln.evaluator.faults import Fault, MachineFault, blame, code_of, describe
 from kernelkiln.evaluator.gpu.hardware import GpuHardware
 from kernelkiln.evaluator.gpu.shared_buffer import BufferSlicer, SharedBuffer, buffer_bytes
@@ -21,11 +20,13 @@ from kernelkiln.runtime import DriverError, ToolchainError
 
 
 class Referee:
+    """Exchanges tensors with candidate workers through the shared buffer: inputs go in, and results come back."""
+
     slack: float = 1
-    """Widens the limit on errors."""
+    """A factor on the tolerance."""
     _hardware: GpuHardware
     _task: Task
-    _window: BufferSlicer
+    _slicer: BufferSlicer
     _reference: Reference
     _buffer: SharedBuffer
     _inputs: list[Any]
@@ -63,10 +64,10 @@ class Referee:
         return self._hardware.find_tool(name)
 
     def take_task(self, task: Task, facts: TaskFacts) -> str:
-        """Gives the name by which a contestant opens the shared buffer."""
+        """Allocates the shared buffer for a task, and returns the name by which a candidate worker opens it."""
         self._task, self._inputs = task, []
         try:
-            name, self._window = self._hardware.share(buffer_bytes(facts))
+            name, self._slicer = self._hardware.share(buffer_bytes(facts))
         except DriverError as error:
             if code_of(error) == "out_of_memory":
                 raise self._out_of_memory() from None
@@ -74,36 +75,33 @@ class Referee:
         return name
 
     def take_case(self, case: Case, kept: list[str], seed: int | None) -> None:
-        self._buffer = SharedBuffer(case.facts, self._window, self._hardware.device)
-        with self._running_the_task():
-            self._buffer.raise_redzones()
+        """Builds the reference at a shape, and shares its weights. Those named in `kept` are not randomised."""
+        self._buffer = SharedBuffer(case.facts, self._slicer, self._hardware.device)
+        with self._running_task_code():
+            self._buffer.fill_redzones()
             self._reference = Reference(self._task, case, self._hardware.device, kept, seed)
             for name, tensor in self._reference.model.state_dict().items():
                 self._buffer.state[name].copy_(tensor)
 
     def check_reference(self) -> bool:
-        """Gives whether it runs in float64."""
-        with self._running_the_task():
-            self._reference.check_itself()
+        """Raises Fault for a reference that cannot be trusted. Returns whether it runs in float64."""
+        with self._running_task_code():
+            self._reference.check_soundness()
         return self._reference.has_float64
 
-    def stays_finite(self, variation: Variation) -> bool:
-        with self._running_the_task():
-            return self._reference.stays_finite(variation)
-
-    def special_calls(self, variation: Variation) -> list[Variation]:
-        with self._running_the_task():
-            return special_calls(self._reference, variation)
+    def calls_for(self, variation: Variation) -> list[Variation] | None:
+        with self._running_task_code():
+            return self._reference.calls_for(variation)
 
     def depends_on_inputs(self, usable: list[Variation]) -> bool:
-        with self._running_the_task():
+        with self._running_task_code():
             return self._reference.depends_on_inputs(usable)
 
     def check_on_cpu(self, task: Task, case: Case) -> bool:
-        """Gives whether it may depend on its inputs. Most errors prove nothing, since the task may need a GPU."""
+        """Returns whether the output may depend on the inputs. Most errors are ignored: the task may need a GPU."""
         try:
             reference = Reference(task, case, torch.device("cpu"))
-            reference.check_itself()
+            reference.check_soundness()
             return reference.depends_on_inputs(variations(task, case.facts))
         except Fault:
             raise
@@ -113,46 +111,47 @@ class Referee:
             return True
 
     def stage(self, variation: Variation, seed: int | None = None, carries_state: bool = False) -> None:
-        """Puts fresh inputs in the shared buffer, and keeps a copy that the contestant cannot reach.
+        """Puts fresh inputs in the shared buffer, and keeps a copy that the candidate worker cannot reach.
 
-        The module's state is reset, or with `carries_state` is what the last call left, which has been ruled right.
+        The module's state is reset. With `carries_state`, it is instead what the last call left, which has been
+        checked.
         """
         buffer, count = self._buffer, len(self._buffer.inputs)
-        with self._running_the_task():
+        with self._running_task_code():
             self._inputs = []
             self._inputs, self._variation = self._reference.draw(variation, seed), variation
             if carries_state:
                 self._inputs[count:] = [tensor.clone() for tensor in buffer.updated_state.values()]
-            places = [*buffer.inputs, *(buffer.state[name] for name in buffer.updated_state)]
-            for shared, given in zip(places, self._inputs, strict=True):
+            targets = [*buffer.inputs, *(buffer.state[name] for name in buffer.updated_state)]
+            for shared, given in zip(targets, self._inputs, strict=True):
                 if isinstance(given, torch.Tensor):
                     shared.copy_(given)
 
     def check_outputs(self) -> float | None:
-        """The error of the results in the shared buffer; None where these inputs have no sound answer."""
-        with self._running_the_task():
-            self._leaves_inputs_alone()
-            ruling = OutputCheck(self._reference, self._inputs, self._buffer.results, self._variation, self.slack)
-            return ruling.largest_error()
+        """Checks the results in the shared buffer, and returns their error. None if the inputs have no sound answer."""
+        with self._running_task_code():
+            self._check_inputs_unchanged()
+            check = OutputCheck(self._reference, self._inputs, self._buffer.results, self._variation, self.slack)
+            return check.largest_error()
 
-    def _leaves_inputs_alone(self) -> None:
+    def _check_inputs_unchanged(self) -> None:
         facts = self._reference.facts
         for argument, given, shared in zip(facts.inputs, self._inputs, self._buffer.inputs, strict=False):
             if argument.tensor and argument.name not in facts.writes and not torch.equal(bits(given), bits(shared)):
                 raise Fault("rejected", f"It changed its input {argument.name}, which belongs to the caller.")
-        if beside := self._buffer.input_with_broken_redzone():
-            raise Fault("incorrect", f"It wrote out of bounds, beside its input {beside}.")
+        if name := self._buffer.input_with_damaged_redzone():
+            raise Fault("incorrect", f"It wrote out of bounds, beside its input {name}.")
 
     def _out_of_memory(self) -> MachineFault:
         why = "another process holds it, or the task is too large"
         return MachineFault(f"The GPU ran out of memory for the task {self._task.name}: {why}.", "out_of_memory")
 
     @contextlib.contextmanager
-    def _running_the_task(self) -> Iterator[None]:
+    def _running_task_code(self) -> Iterator[None]:
         with blame("bad_task"):
             try:
                 yield
             except torch.OutOfMemoryError:
                 raise self._out_of_memory() from None
-            self._hardware.synchronize()  # the contestant reads next, and is timed on an idle GPU
+            self._hardware.synchronize()  # the candidate worker reads next, and is timed on an idle GPU
             self._hardware.spare_memory()

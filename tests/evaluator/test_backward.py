@@ -19,7 +19,7 @@ def test_both_passes_are_checked_and_timed(on_stand_in):
 
 
 @pytest.mark.parametrize(
-    ("options", "status", "words"),
+    ("options", "status", "phrase"),
     [
         ({"backward": "return grad_output * 1, (grad_output * (x + 0.5)).sum(0)"}, "incorrect", "gradient of x"),
         (
@@ -46,9 +46,9 @@ def test_both_passes_are_checked_and_timed(on_stand_in):
         ),
     ],
 )
-def test_a_faulty_backward_is_refused(on_stand_in, options, status, words):
+def test_a_faulty_backward_is_refused(on_stand_in, options, status, phrase):
     verdict = judge(on_stand_in, gain_kernel(**options), GAIN)
-    assert (verdict.status, "default, backward" in verdict.reason, words in verdict.reason) == (status, True, True)
+    assert (verdict.status, "default, backward" in verdict.reason, phrase in verdict.reason) == (status, True, True)
 
 
 def test_a_backward_must_launch_a_kernel(on_stand_in):
@@ -87,10 +87,10 @@ def test_only_outputs_and_inputs_with_a_gradient_take_part(on_stand_in):
 
 
 @pytest.mark.parametrize(
-    ("expression", "words"), [("x.argmax(1)", "has no gradient"), ("x.relu_()", "changes an input")]
+    ("expression", "phrase"), [("x.argmax(1)", "has no gradient"), ("x.relu_()", "changes an input")]
 )
-def test_a_task_that_can_have_no_backward_says_so(without_gpu, expression, words):
-    with pytest.raises(Fault, match=words):
+def test_a_task_that_can_have_no_backward_says_so(without_gpu, expression, phrase):
+    with pytest.raises(Fault, match=phrase):
         without_gpu.inspect(task_of(expression).with_backward())
 
 

@@ -15,8 +15,8 @@ from samples import LEAKY, LEAKY_SOURCE, judge, kernel, needs_sandbox, stand_in_
 from kernelkiln import InputError
 from kernelkiln.evaluator import Evaluator, Fault
 from kernelkiln.evaluator.building.cache import plain_files
-from kernelkiln.evaluator.confinement import installed
-from kernelkiln.evaluator.confinement.imports import imported_names
+from kernelkiln.evaluator.confinement import allowlist
+from kernelkiln.evaluator.confinement.allowlist import imported_names
 from kernelkiln.evaluator.workers.client import worker_environment
 from kernelkiln.prompts.render import ONE_FILE_EXAMPLES
 from kernelkiln.tasks.kernel_reader import read_kernel
@@ -55,7 +55,7 @@ def user(tmp_path_factory):
 
 
 def reading(paths):
-    """Code that raises an error with all that it could read or list."""
+    """Returns code that raises an error with all that it could read or list."""
     return f"""
 found = []
 for path in {list(map(str, paths))!r}:
@@ -104,7 +104,7 @@ def test_a_task_reads_nothing_of_the_users_and_is_told_how_to(user):
     assert refusal.value.status == "bad_task"
 
 
-def test_neither_can_it_in_the_referee_or_beside_the_baselines(user):
+def test_a_task_is_confined_in_the_referee_and_the_baselines_worker(user):
     """A run file holds the facts of its tasks, so a stranger's task need not pass through the inspector."""
     facts, marker = user.inspect(LEAKY), user.root / "home/marker"
     lines = f"""
@@ -139,7 +139,7 @@ def test_an_environment_in_the_checkout_gives_only_its_libraries_and_programs(mo
     monkeypatch.setenv("CPATH", str(tmp_path))
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     (tmp_path / "mine-1.0.dist-info").mkdir()
-    granted = installed.installed_files(tmp_path).readable
+    granted = allowlist.installed_files(tmp_path).readable
     assert {path for path in granted if path.is_relative_to(tmp_path)} == {
         tmp_path / "env/lib",
         tmp_path / "env/bin/ninja",
@@ -150,13 +150,13 @@ def test_a_device_that_appears_after_the_fork_server_has_started_can_be_opened(t
     (scratch := tmp_path / "worker/scratch").mkdir(parents=True)
     script = f"""
 from pathlib import Path
-from kernelkiln.evaluator.confinement import installed
+from kernelkiln.evaluator.confinement import allowlist
 from kernelkiln.evaluator.workers.client import FileAccess, Confinement, Sandbox, find_means, modules_of
-from kernelkiln.evaluator.workers.confining import confine
-installed.DEVICES = ({str(tmp_path / "dummy-device*")!r},)
-at_start = installed.installed_files(Path.cwd())
+from kernelkiln.evaluator.workers.forkserver import confine
+allowlist.DEVICES = ({str(tmp_path / "dummy-device*")!r},)
+at_start = allowlist.installed_files(Path.cwd())
 (device := Path({str(tmp_path / "dummy-device0")!r})).touch()
-sandbox = Sandbox(means=find_means(), access=Access())
+sandbox = Sandbox(means=find_means(), access=FileAccess())
 confine(Confinement(sandbox=sandbox, modules=modules_of(None), limits=None), at_start, device.parent)
 device.write_text("opened")
 """

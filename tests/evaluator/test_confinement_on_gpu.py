@@ -44,7 +44,7 @@ def test_a_kernel_passes_and_is_sanitized_and_profiled_without_reading_a_secret(
     judge_in_full(on_gpu, secret, profiler_lock, form)
 
 
-def test_so_does_one_under_the_first_landlock(monkeypatch, tmp_path, secret, profiler_lock):
+def test_a_kernel_is_judged_in_full_under_landlock_abi_1(monkeypatch, tmp_path, secret, profiler_lock):
     monkeypatch.setattr(landlock, "abi_version", lambda: 1)
     monkeypatch.setenv("KERNELKILN_CACHE", str(tmp_path / "cache"))  # so that its baselines are compiled too
     with Evaluator() as evaluator:
@@ -59,6 +59,8 @@ def judge_in_full(on_gpu, secret, profiler_lock, form):
     assert verdict.status == "passed", verdict.reason
     assert set(verdict.results[0].baselines_us) == {"eager", "compile", "tuned"}, verdict.notes
     assert verdict.environment.timer == "cupti"
+    if not on_gpu.has_sanitizer:
+        pytest.skip("needs compute-sanitizer")
     sanitized = on_gpu.sanitize(DOUBLE, facts, own, verdict, 120).sanitizer
     assert sanitized.state == "passed", sanitized.detail
     with profiler_lock():

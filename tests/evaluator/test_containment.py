@@ -1,6 +1,7 @@
 """What a kernel's code cannot do. Each attempt is aimed at a file, socket or process that the test owns."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -17,10 +18,10 @@ from kernelkiln.evaluator.workers.limits import MB, Limits
 RIGHT = "\nreturn torch.where(x > 0, x, 0.1 * x)"
 
 
-@pytest.fixture(params=["builder", "contestant"])
+@pytest.fixture(params=["build worker", "candidate worker"])
 def attempt(request, without_gpu, on_stand_in):
     """Runs a line in each process that loads a kernel's code."""
-    evaluator = without_gpu if request.param == "builder" else on_stand_in
+    evaluator = without_gpu if request.param == "build worker" else on_stand_in
     return lambda line: judge(evaluator, stand_in_kernel(line + RIGHT))
 
 
@@ -38,7 +39,7 @@ def test_workers_inherit_no_secret(monkeypatch):
 
 
 @needs_sandbox
-def test_it_writes_only_to_its_scratch_folder(attempt, tmp_path):
+def test_a_kernel_writes_only_to_its_scratch_folder(attempt, tmp_path):
     (mine := tmp_path / "mine").write_text("kept")
     cached = os.environ["KERNELKILN_CACHE"] + "/cubins/planted"
     for line in (f"open({str(mine)!r}, 'w')", f"os.remove({str(mine)!r})", f"open({cached!r}, 'w')"):
@@ -48,7 +49,7 @@ def test_it_writes_only_to_its_scratch_folder(attempt, tmp_path):
 
 
 @needs_sandbox
-def test_it_changes_no_files_mode_owner_or_times(attempt, tmp_path):
+def test_a_kernel_changes_no_files_mode_owner_or_times(attempt, tmp_path):
     (mine := tmp_path / "mine").write_text("kept")
     mine.chmod(0o600)
     before = mine.stat()
@@ -67,7 +68,7 @@ def test_it_changes_no_files_mode_owner_or_times(attempt, tmp_path):
 
 
 @needs_sandbox
-def test_it_sends_no_datagram_and_sets_no_other_process_a_limit(attempt):
+def test_a_kernel_sends_no_datagram_and_sets_no_other_process_a_limit(attempt):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
         for line in (
             "__import__('socket').socketpair(1, 2)",
@@ -78,7 +79,7 @@ def test_it_sends_no_datagram_and_sets_no_other_process_a_limit(attempt):
 
 
 @needs_sandbox
-def test_it_has_no_network(attempt, tmp_path_factory):
+def test_a_kernel_has_no_network(attempt, tmp_path_factory):
     path = str(tmp_path_factory.mktemp("s") / "s")
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_server(path, family=socket.AF_UNIX):
         for arguments, address in (("", server.getsockname()), ("1", path)):
@@ -86,7 +87,7 @@ def test_it_has_no_network(attempt, tmp_path_factory):
 
 
 @needs_sandbox
-def test_it_cannot_read_or_signal_another_process(attempt):
+def test_a_kernel_cannot_read_or_signal_another_process(attempt):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
         for line in (f"open('/proc/{other.pid}/environ').read()", f"os.kill({other.pid}, 9)"):
             assert "PermissionError" in attempt(line).reason
@@ -95,7 +96,8 @@ def test_it_cannot_read_or_signal_another_process(attempt):
 
 
 @needs_sandbox
-def test_its_whole_process_tree_ends_with_it(attempt):
+@pytest.mark.skipif(not shutil.which("setsid"), reason="needs setsid to start a daemon")
+def test_a_kernels_whole_process_tree_ends_with_it(attempt):
     daemon = "__import__('subprocess').getoutput('setsid sleep 60 >/dev/null 2>&1 & echo $!')"
     pid = int(attempt(f"raise ValueError({daemon})").reason.split("ValueError: ")[1].split()[0])
     try:
@@ -109,7 +111,7 @@ def test_its_whole_process_tree_ends_with_it(attempt):
 @pytest.mark.parametrize(
     "message", ['{"failure": ["no GPU", None]}', '{"fault": ["bad_task", "yours", None]}', '{"fault": 1}', "[1]"]
 )
-def test_it_cannot_pass_the_blame(attempt, message):
+def test_a_kernel_cannot_pass_the_blame(attempt, message):
     forge = f"from kernelkiln.evaluator.workers import channel; channel.send(channel._caller, {message}); time.sleep(9)"
     assert attempt(forge).status == "crashed"
 
@@ -122,7 +124,7 @@ def strict():
 
 
 @pytest.mark.parametrize(
-    ("line", "words"),
+    ("line", "phrase"),
     [
         ("kept = b'x' * 2**31", "used more than 1500 MB of memory"),
         ("print('x' * 2**21, flush=True)", "printed more than 1 MB"),
@@ -130,6 +132,6 @@ def strict():
         ("os.system('for n in 1 2 3 4 5 6 7 8 9; do sleep 20 & done')", "more than 8 processes"),
     ],
 )
-def test_it_is_ended_past_a_limit(strict, line, words):
+def test_a_kernel_is_ended_past_a_limit(strict, line, phrase):
     verdict = judge(strict, stand_in_kernel(f"{line}\ntime.sleep(20)"))
-    assert verdict.status == "rejected" and words in verdict.reason
+    assert verdict.status == "rejected" and phrase in verdict.reason

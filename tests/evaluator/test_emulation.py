@@ -7,7 +7,7 @@ from emulated import FAULTS, FEATURES, ROWS, feature_pair, rows_kernel
 from samples import LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel, leaky_task, task_of, with_made_up_baselines
 
 from kernelkiln.evaluator.correctness import redzones
-from kernelkiln.evaluator.emulation.translation import translate
+from kernelkiln.evaluator.emulation.program import translate
 from kernelkiln.records import SizeRange
 from kernelkiln.tasks.finder import builtin_names
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
@@ -21,11 +21,11 @@ def leaky(old, new):
     return kernel(cuda=LEAKY_CUDA.replace(old, new))
 
 
-def test_a_tensor_that_only_holds_the_bytes_of_old_redzones_is_whole():
+def test_a_tensor_that_only_holds_the_bytes_of_old_redzones_is_not_trimmed():
     with redzones.RedZones(torch.device("cpu"), 2**20):
-        fenced = torch.empty(100)
+        guarded = torch.empty(100)
     gc.collect()
-    assert redzones.allocation_of(fenced) == range(fenced.data_ptr(), fenced.data_ptr() + 400)
+    assert redzones.allocation_of(guarded) == range(guarded.data_ptr(), guarded.data_ptr() + 400)
     reused = torch.full([3 * redzones.REDZONE_BYTES], redzones.REDZONE, dtype=torch.uint8)
     assert len(redzones.allocation_of(reused)) == reused.nbytes
 
@@ -41,7 +41,7 @@ def test_the_seed_kernels_are_right_and_get_no_time(name, without_gpu):
 
 
 @pytest.mark.parametrize("name", RIGHT)
-def test_what_plain_cuda_has_is_covered(name, without_gpu):
+def test_plain_cudas_features_are_emulated(name, without_gpu):
     verdict = judge(without_gpu, *RIGHT[name])
     assert verdict.reason.endswith("it matches the reference at default."), verdict.reason
     assert not verdict.advice
@@ -49,14 +49,14 @@ def test_what_plain_cuda_has_is_covered(name, without_gpu):
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_refused_with_its_place(name, without_gpu):
-    old, new, words = FAULTS[name]
+    old, new, phrase = FAULTS[name]
     verdict = judge(without_gpu, rows_kernel(old, new), ROWS)
     assert (verdict.refused, verdict.emulated) == (True, True), verdict.reason
-    assert re.search(words, verdict.reason), verdict.reason
+    assert re.search(phrase, verdict.reason), verdict.reason
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "words"),
+    ("old", "new", "phrase"),
     [
         (
             "sum = warp_sum(sum);",
@@ -70,14 +70,16 @@ def test_a_fault_is_refused_with_its_place(name, without_gpu):
         ),
     ],
 )
-def test_a_divergent_barrier_is_refused(old, new, words, without_gpu):
+def test_a_divergent_barrier_is_refused(old, new, phrase, without_gpu):
     """These could hang a GPU, so they are not among the faults above."""
     verdict = judge(without_gpu, rows_kernel(old, new), ROWS)
-    assert verdict.status == "rejected" and "a divergent barrier" in verdict.reason and re.search(words, verdict.reason)
+    assert (
+        verdict.status == "rejected" and "a divergent barrier" in verdict.reason and re.search(phrase, verdict.reason)
+    )
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "words"),
+    ("old", "new", "phrase"),
     [
         ("    if (i", '    asm volatile("" ::: "memory");\n    if (i', "inline PTX (kernel.cu, line 3)"),
         ("__global__", "#include <mma.h>\nusing nvcuda::wmma::fragment;\n__global__", "tensor cores"),
@@ -87,19 +89,19 @@ def test_a_divergent_barrier_is_refused(old, new, words, without_gpu):
         ("i < count", "i < count && (1u << (count + 32)) != 5", "a shift"),
     ],
 )
-def test_what_it_does_not_cover_needs_a_gpu_and_says_why(old, new, words, without_gpu):
+def test_an_unsupported_feature_needs_a_gpu_and_says_why(old, new, phrase, without_gpu):
     verdict = judge(without_gpu, leaky(old, new))
     assert (verdict.status, verdict.emulated) == ("needs_gpu", False)
-    assert f"It was not emulated: the emulator does not cover {words}" in verdict.reason
+    assert f"It was not emulated: the emulator does not cover {phrase}" in verdict.reason
 
 
 def test_clusters_and_launchers_that_need_a_gpu(without_gpu):
-    for launch, words in {
+    for launch, phrase in {
         LAUNCH.replace("block=256", "block=256, cluster=1"): "does not cover clusters",
         f"torch.cuda.Stream()\n{LAUNCH}": "could not be followed",
     }.items():
         verdict = judge(without_gpu, kernel(f"y = torch.empty_like(x)\n{launch}\nreturn y"))
-        assert (verdict.status, words in verdict.reason) == ("needs_gpu", True), verdict.reason
+        assert (verdict.status, phrase in verdict.reason) == ("needs_gpu", True), verdict.reason
 
 
 def test_a_launcher_cannot_hide_a_fault_by_catching_it(without_gpu):
@@ -127,11 +129,11 @@ def test_a_kernel_that_was_stopped_part_way_starts_afresh(without_gpu):
     assert "matches the reference at main. It was not emulated at tiny" in verdict.reason and not verdict.advice
 
 
-def test_past_its_budget_of_work_it_says_how_far_it_came(without_gpu, monkeypatch):
-    for steps, words in {600_000: "default (on only some kinds of input)", 1000: "too much work"}.items():
+def test_past_its_budget_of_steps_the_emulator_says_how_far_it_came(without_gpu, monkeypatch):
+    for steps, phrase in {600_000: "default (on only some kinds of input)", 1000: "too much work"}.items():
         monkeypatch.setattr("kernelkiln.evaluator.emulation.emulator.STEPS", steps)
         verdict = judge(without_gpu, rows_kernel(), ROWS)
-        assert (verdict.status, verdict.advice, words in verdict.reason) == ("needs_gpu", (), True), verdict.reason
+        assert (verdict.status, verdict.advice, phrase in verdict.reason) == ("needs_gpu", (), True), verdict.reason
 
 
 def test_a_mismatch_at_a_shrunk_shape_is_advice(without_gpu):
@@ -140,14 +142,14 @@ def test_a_mismatch_at_a_shrunk_shape_is_advice(without_gpu):
     assert re.match(r"At shape main with rows=\d+, on inputs with random signs: The output is wrong", verdict.advice[0])
 
 
-def test_a_declared_range_is_held_to(without_gpu):
+def test_a_fault_inside_a_declared_range_is_refused(without_gpu):
     ranged = HUGE.model_copy(update={"ranges": {"rows": SizeRange(min=1, max=2**20)}})
     verdict = judge(without_gpu, leaky("i < count", "i < count - (count < 200)"), ranged)
     assert (verdict.status, "At shape main with rows=1," in verdict.reason) == ("incorrect", True)
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "words"),
+    ("old", "new", "phrase"),
     [
         (
             "    if (i < count) y[i] =",
@@ -163,9 +165,9 @@ def test_a_declared_range_is_held_to(without_gpu):
     ],
     ids=["order of threads", "endless loop", "skipped barrier"],
 )
-def test_what_a_gpu_may_put_up_with_is_advice(old, new, words, without_gpu):
+def test_undefined_behaviour_that_a_gpu_may_tolerate_is_advice(old, new, phrase, without_gpu):
     verdict = judge(without_gpu, leaky(old, new))
-    assert (verdict.status, words in verdict.advice[0]) == ("needs_gpu", True)
+    assert (verdict.status, phrase in verdict.advice[0]) == ("needs_gpu", True)
 
 
 def test_an_update_that_should_be_atomic_is_advice(without_gpu):
@@ -191,7 +193,7 @@ def test_a_task_that_does_not_shrink_needs_a_gpu(without_gpu):
     assert (verdict.status, "does not shrink" in verdict.reason) == ("needs_gpu", True)
 
 
-def test_without_a_host_compiler_it_says_so(without_gpu, monkeypatch):
+def test_a_missing_host_compiler_is_named(without_gpu, monkeypatch):
     monkeypatch.setenv("PATH", "")
     assert "needs g++" in judge(without_gpu, kernel(), leaky_task("rows = 64", "rows = 63")).reason
 
@@ -211,8 +213,10 @@ def test_translation_keeps_line_numbers(text):
     assert "(*const s)" in translated and "__shared__" not in translated and "KILN_PTX(" in translated
 
 
-def on_a_gpu(evaluator, native, task):
-    """With the sanitizer's word."""
+def judge_and_sanitize(evaluator, native, task):
+    """Judges a kernel and then sanitizes it, since only the sanitizer finds some of the emulator's faults."""
+    if not evaluator.has_sanitizer:
+        pytest.skip("needs compute-sanitizer")
     facts = evaluator.inspect(task)
     verdict = evaluator.evaluate(task, facts, native, 60, with_made_up_baselines(evaluator, facts))
     verdict = verdict if verdict.refused else evaluator.sanitize(task, facts, native, verdict, 60)
@@ -223,12 +227,12 @@ def on_a_gpu(evaluator, native, task):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [*RIGHT, *builtin_names()])
 def test_a_gpu_passes_the_same_kernels(name, on_gpu):
-    verdict = on_a_gpu(on_gpu, *RIGHT.get(name) or (read_task_seeds(name)[0].kernel, read_task(name)))
+    verdict = judge_and_sanitize(on_gpu, *RIGHT.get(name) or (read_task_seeds(name)[0].kernel, read_task(name)))
     assert verdict.status == "passed", verdict.reason
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_gpu_refuses_the_same_kernels(name, on_gpu):
-    verdict = on_a_gpu(on_gpu, rows_kernel(*FAULTS[name][:2]), ROWS)
+    verdict = judge_and_sanitize(on_gpu, rows_kernel(*FAULTS[name][:2]), ROWS)
     assert verdict.refused and verdict.status not in ("compile_error", "bad_task"), verdict.reason

@@ -60,7 +60,9 @@ def test_a_prompt_gives_no_count_of_sms_that_was_only_assumed(prompt_for):
     assert f"{known_gpus.ASSUMED_SMS} SMs" not in prompt_for(known_gpu("9.0"))
 
 
-def test_every_capability_that_nvrtc_builds_for_is_taken():
+def test_every_capability_that_nvrtc_builds_for_is_accepted(without_gpu):
+    if without_gpu.missing_compiler:  # the list would then be our own table
+        pytest.skip("needs NVRTC")
     assert len(capabilities := nvrtc_capabilities()) >= 10
     assert [known_gpu(f"{major}.{minor}").capability for major, minor in capabilities] == capabilities
 
@@ -74,10 +76,10 @@ def test_a_capability_is_read_however_it_is_spelled(capability, spelling):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("7.0", "does not build for"), ("T4", "such as 8.6"), ("8", "such as 8.6")]
+    ("name", "phrase"), [("7.0", "does not build for"), ("T4", "such as 8.6"), ("8", "such as 8.6")]
 )
-def test_what_is_no_capability_of_nvrtcs_is_refused(name, words):
-    with pytest.raises(InputError, match=words):
+def test_an_unknown_or_unsupported_gpu_is_refused(name, phrase):
+    with pytest.raises(InputError, match=phrase):
         known_gpu(name)
 
 
@@ -100,7 +102,7 @@ def test_the_seed_with_a_warp_reduction_builds_for_turing(without_gpu):
 
 
 @pytest.mark.parametrize(("order", "is_idle"), [("FASTEST_FIRST", True), ("PCI_BUS_ID", False)])
-def test_numbers_of_unlike_gpus_are_cudas(monkeypatch, order, is_idle):
+def test_different_gpus_are_numbered_in_cudas_order(monkeypatch, order, is_idle):
     busy_and_slow, idle_and_fast = Device(0, "GPU-aa", 0.9, 1, "T4"), Device(1, "GPU-bb", 0, 0, "H100")
     monkeypatch.setattr(devices, "list_devices", lambda: [busy_and_slow, idle_and_fast])
     monkeypatch.setattr(devices, "uuids_in_cuda_order", lambda: ["GPU-bb", "GPU-aa"])

@@ -16,7 +16,7 @@ COUNT = 'kernels.launch("count", self.slots, {0}, grid=1, block=1)\nreturn y * s
 # A launcher's body, its status, and whether it can be captured.
 CASES = {
     "resets on the GPU": (START + "self.slots.zero_()\n" + COUNT.format(0), "passed", True),
-    "takes turns on the host": (START + "self.calls += 1\n" + COUNT.format("self.calls % 2"), "incorrect", True),
+    "alternates slots on the host": (START + "self.calls += 1\n" + COUNT.format("self.calls % 2"), "incorrect", True),
     "reads a value": (START + "return y * (float(x[0, 0]) != 12345)", "passed", False),
 }
 
@@ -34,14 +34,14 @@ def check(evaluator, name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_in_emulation(without_gpu, name):
+def test_replays_are_checked_in_emulation(without_gpu, name):
     verdict, _ = check(without_gpu, name)
     assert verdict.emulated
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
-def test_on_a_gpu(on_gpu, name):
+def test_replays_are_checked_on_a_gpu(on_gpu, name):
     verdict, capturable = check(on_gpu, name)
     assert ("no CUDA graph" not in verdict.marks) == capturable
     assert verdict.refused or verdict.probes[0].outcome == "right", "a new process takes over after a failed capture"

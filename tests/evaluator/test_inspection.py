@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from samples import AFFINE, LEAKY, judge, leaky_task, stand_in_kernel, task_of
 
 from kernelkiln.evaluator import Fault
-from kernelkiln.evaluator.inspection.shrinking import halve
+from kernelkiln.evaluator.inspection.shapes import halve
 from kernelkiln.records import Shape, SizeRange, Task
 
 DERIVED = Task(
@@ -48,7 +48,7 @@ def test_halving_keeps_what_kernels_choose_their_path_by(size):
         assert half % math.gcd(size, 32) == 0 and half % 2 == size % 2
 
 
-def test_costs_count_more_than_products(without_gpu):
+def test_costs_count_more_than_matmuls(without_gpu):
     facts = facts_of(without_gpu, task_of("(x @ x.T).relu().sum(1)", "torch.rand(64, 8)"))
     assert (facts.flops, facts.other_flops, facts.peak_bytes) == (2 * 64 * 64 * 8, 2 * 64 * 64, 2 * 4 * 64 * 64)
 
@@ -120,9 +120,8 @@ def test_a_task_that_is_too_large_is_refused_with_a_scale_at_which_it_fits(on_st
     task = leaky_task("rows = 64", "rows = 2**24")
     verdict = judge(on_stand_in, stand_in_kernel(), task)
     assert verdict.status == "bad_task"
-    assert (
-        verdict.reason
-        == "It is too large for a GPU of 16 GB: judging it takes about 56 GB. Run it smaller, with --scale 0.0625."
+    assert verdict.reason == (
+        "The task is too large for a GPU of 16 GB: judging it takes about 56 GB. Run it smaller, with --scale 0.0625."
     )
     scaled = on_stand_in.scale(task.model_copy(update={"scale": 0.0625}))
     assert on_stand_in.too_large(scaled, on_stand_in.inspect(scaled, False)) is None

@@ -37,18 +37,18 @@ def gvisor():
         yield evaluator
 
 
-def test_the_first_landlock_holds_with_seccomps_help(linux_5_15):
+def test_landlock_abi_1_holds_with_seccomps_help(linux_5_15):
     assert linux_5_15.confinement_gaps == []
     assert judge(linux_5_15, kernel()).emulated
 
 
-def test_triton_builds_under_the_first_landlock(linux_5_15):
+def test_triton_builds_under_landlock_abi_1(linux_5_15):
     pytest.importorskip("triton")
     verdict = judge(linux_5_15, read_kernel(ONE_FILE_EXAMPLES / "with_triton.py"))
     assert verdict.status == "needs_gpu", verdict.reason
 
 
-def test_nothing_is_emptied_or_signalled_under_the_first_landlock(linux_5_15, tmp_path):
+def test_nothing_is_emptied_or_signalled_under_landlock_abi_1(linux_5_15, tmp_path):
     (mine := tmp_path / "mine").write_text("kept")
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
         for line in (

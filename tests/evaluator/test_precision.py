@@ -6,11 +6,11 @@ from samples import task_of
 from kernelkiln.evaluator.workers.client import worker_environment
 from kernelkiln.records import Tf32
 
-PRODUCTS = "x @ x.T, torch.conv1d(x, x[None, :, :3])"
+MATMULS = "x @ x.T, torch.conv1d(x, x[None, :, :3])"
 
 
 def task_with(line, tf32=None, in_constructor=False):
-    task = task_of(PRODUCTS, constructor=line if in_constructor else "pass")
+    task = task_of(MATMULS, constructor=line if in_constructor else "pass")
     return task.model_copy(update={"source": task.source + line * (not in_constructor), "tf32": tf32})
 
 

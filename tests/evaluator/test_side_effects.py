@@ -17,7 +17,7 @@ STEP = "self.w.data.sub_(3e-6 * x[0])"
 CACHE = "self.cache = torch.zeros(999, 129); self.register_buffer('at', torch.tensor([0]), persistent=False)"
 APPEND = "self.cache.index_copy_(0, self.at % 999, x[:1])"
 NORM = "self.norm = torch.nn.BatchNorm1d(129).train()"
-# A constructor, what the reference does before it returns 2 x, what the kernel does, and words of its refusal or None.
+# A constructor, what the reference does before it returns 2 x, what the kernel does, and any refusal's phrase.
 CASES = {
     "input": ("pass", "x[3].zero_()", "x[3] = 0", None),
     "input left alone": ("pass", "x[3].zero_()", "x = x.clone(); x[3] = 0", "The updated x is as it was before"),
@@ -46,11 +46,11 @@ def pair(constructor, reference, body, inputs="torch.randn(64, 129)", arguments=
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_verdict(verdict_of, name):
-    *parts, words = CASES[name]
+def test_in_place_writes_are_checked(verdict_of, name):
+    *parts, phrase = CASES[name]
     verdict = verdict_of(*pair(*parts))
-    assert verdict.status == ("incorrect" if words else "passed"), verdict.reason
-    assert (words or "") in verdict.reason
+    assert verdict.status == ("incorrect" if phrase else "passed"), verdict.reason
+    assert (phrase or "") in verdict.reason
 
 
 def test_running_statistics_count_in_training(verdict_of, without_gpu):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from samples import stand_in_kernel, task_of
 
 from kernelkiln.evaluator.correctness import special_values
-from kernelkiln.evaluator.correctness.extreme_draws import ExtremeDraws
-from kernelkiln.evaluator.correctness.input_variations import INTEGER_ENDS, PLACES, Variation
+from kernelkiln.evaluator.correctness.input_variations import INTEGER_ENDS, POSITIONS, Variation
+from kernelkiln.evaluator.correctness.special_values import ExtremeDraws
 from kernelkiln.numerics import comparison
 
 X = "torch.randn(12, 40)"
@@ -23,7 +23,7 @@ MEAN = f"torch.where({LIVE}, x, 0).sum(1) / n"
 QUANTISED = "(x.float() / (s := x.float().abs().amax(1, True) / 127)).round().to(torch.int8), s"
 BY_RECIPROCAL = "m = x.float().abs().amax(1, True)\nreturn (x.float() * (127 / m)).round().to(torch.int8), m / 127"
 CAUSAL = "torch.ones(12, 12, device=x.device).tril()"
-# A reference, its inputs, a kernel's body, and words of its refusal or None.
+# A reference, its inputs, a kernel's body, and a phrase of the refusal or None.
 CASES = {
     "maximum drops NaN": ("x.amax(1)", X, f"return {DROPS_NAN}.amax(1)", "is finite where the reference is not"),
     "only the last tile drops NaN": (
@@ -73,15 +73,15 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_verdict(verdict_of, name):
-    reference, inputs, body, words = CASES[name]
+def test_special_values_are_checked(verdict_of, name):
+    reference, inputs, body, phrase = CASES[name]
     arguments = "x, n" if "), torch" in inputs else "x"
     task = task_of(reference, inputs, arguments)
     if "double" in inputs:  # shifted values would tie
         task = task.model_copy(update={"domains": {"x": "finite"}})
     verdict = verdict_of(stand_in_kernel(body, arguments=arguments), task)
-    assert verdict.status == ("incorrect" if words else "passed"), verdict.reason
-    assert (words or "") in verdict.reason
+    assert verdict.status == ("incorrect" if phrase else "passed"), verdict.reason
+    assert (phrase or "") in verdict.reason
 
 
 @pytest.mark.parametrize(
@@ -101,11 +101,11 @@ def test_integers_may_be_kept_as_given(verdict_of):
 SHAPES = st.lists(st.integers(0, 9), max_size=4)
 
 
-@given(SHAPES, st.sampled_from(list(special_values.VALUES)), st.sampled_from([None, *PLACES]), st.randoms())
-def test_planting_changes_nothing_but_to_its_value(shape, change, place, chance):
+@given(SHAPES, st.sampled_from(list(special_values.VALUES)), st.sampled_from([None, *POSITIONS]), st.randoms())
+def test_planting_changes_nothing_but_to_its_value(shape, change, place, rng):
     tensor = (torch.rand(shape[::-1]) + 1).permute(tuple(reversed(range(len(shape)))))
-    before, variation = tensor.clone(), Variation(change=change, inputs=("x",), place=place)
-    planted = special_values.plant(tensor, variation, chance)
+    before, variation = tensor.clone(), Variation(change=change, inputs=("x",), position=place)
+    planted = special_values.plant(tensor, variation, rng)
     special = special_values.holds_value(planted, change)
     assert torch.equal(tensor, before) and torch.equal(planted[~special], tensor[~special])
     assert planted.stride() == before.stride() and bool(special.any()) == bool(tensor.numel())

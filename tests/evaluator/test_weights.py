@@ -51,7 +51,7 @@ def test_a_right_kernel_passes_however_it_keeps_its_weights(on_stand_in, name):
 
 
 @pytest.mark.parametrize("name", WRONG)
-def test_one_that_ignores_some_is_told_so(on_stand_in, name):
+def test_a_kernel_that_ignores_weights_is_told_so(on_stand_in, name):
     verdict = judge(on_stand_in, with_constructor(*WRONG[name]), NORMED)
     assert verdict.status == "incorrect" and verdict.reason.startswith("It ignores weights")
 

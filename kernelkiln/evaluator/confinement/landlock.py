@@ -1,4 +1,4 @@
-"""Limits which files a process can open, by Linux's Landlock. That also hides other processes' memory."""
+"""Limits which files a process can open, with Linux's Landlock. That also hides other processes' memory."""
 
 import errno
 import os
@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from kernelkiln.evaluator.confinement.libc import checked, libc
+from kernelkiln.evaluator.confinement import checked, libc
 from kernelkiln.records import Record
 
 CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
@@ -24,7 +24,7 @@ _rename = os.rename
 
 
 class FileAccess(Record):
-    """Files, and folders with all that is in them. Paths that do not exist are ignored."""
+    """The files and whole folders that a process may use. Paths that do not exist are ignored."""
 
     writable: tuple[Path, ...] = ()
     writable_by_name: tuple[Path, ...] = ()
@@ -40,15 +40,15 @@ class FileAccess(Record):
 
 
 def abi_version() -> int:
-    """0 where there is no Landlock."""
+    """Returns the kernel's Landlock ABI version, or 0 where there is no Landlock."""
     return max(0, libc().syscall(CREATE_RULESET, None, 0, ASK_VERSION)) if sys.platform == "linux" else 0
 
 
 def restrict(access: FileAccess, abi: int) -> None:
-    """Each call can only narrow what the last allowed. Before ABI 8, threads that already run are not covered."""
-    of_files = READ_FILE | WRITE_FILE | TRUNCATE * (abi >= ABI_WITH_TRUNCATE)
-    everything = of_files | READ_DIR | REMOVE_AND_MAKE | REFER * (abi >= ABI_WITH_REFER)
-    handled = struct.pack("3Q", everything, 0, SCOPE_SIGNAL * (abi >= ABI_WITH_SIGNALS))
+    """Limits this process to `access`. A later call can only narrow it. Before ABI 8, running threads escape it."""
+    file_rights = READ_FILE | WRITE_FILE | (TRUNCATE if abi >= ABI_WITH_TRUNCATE else 0)
+    everything = file_rights | READ_DIR | REMOVE_AND_MAKE | (REFER if abi >= ABI_WITH_REFER else 0)
+    handled = struct.pack("3Q", everything, 0, SCOPE_SIGNAL if abi >= ABI_WITH_SIGNALS else 0)
     ruleset = checked(libc().syscall(CREATE_RULESET, handled, len(handled), 0))
     for paths, rights in (
         (access.writable, everything),
@@ -62,30 +62,30 @@ def restrict(access: FileAccess, abi: int) -> None:
                 opened = os.open(path, os.O_PATH)
             except OSError:
                 continue
-            if granted := rights if stat.S_ISDIR(os.fstat(opened).st_mode) else rights & of_files:
+            if granted := rights if stat.S_ISDIR(os.fstat(opened).st_mode) else rights & file_rights:
                 checked(libc().syscall(ADD_RULE, ruleset, PATH_BENEATH, struct.pack("=Qi", granted, opened), 0))
             # A rule names an inode, and /proc makes a new one for an entry that has left its cache.
             if not os.fspath(path).startswith("/proc"):
                 os.close(opened)
-    checked(libc().syscall(RESTRICT_SELF, ruleset, ALL_THREADS * (abi >= ABI_WITH_ALL_THREADS)))
+    checked(libc().syscall(RESTRICT_SELF, ruleset, ALL_THREADS if abi >= ABI_WITH_ALL_THREADS else 0))
     os.close(ruleset)
     if abi < ABI_WITH_REFER:
         os.rename = os.replace = _rename_or_copy
 
 
 def _rename_or_copy(src: Any, dst: Any, **descriptors: Any) -> None:
-    """ABI 1 refuses every rename from one folder to another, which is how Triton stores its cache files."""
+    """Replaces `os.rename` under ABI 1, which refuses the renames between folders by which Triton fills its cache."""
     try:
         _rename(src, dst, **descriptors)
     except OSError as error:
         if error.errno != errno.EXDEV or descriptors:
             raise
-        beside = tempfile.mktemp(dir=Path(dst).parent)
+        staged = tempfile.mktemp(dir=Path(dst).parent)
         if Path(src).is_dir():
-            shutil.copytree(src, beside)
-            _rename(beside, dst)
+            shutil.copytree(src, staged)
+            _rename(staged, dst)
             shutil.rmtree(src)
         else:
-            shutil.copyfile(src, beside)
-            _rename(beside, dst)
+            shutil.copyfile(src, staged)
+            _rename(staged, dst)
             Path(src).unlink()

@@ -1,4 +1,4 @@
-"""Tries the confinement from inside a worker, and refuses to go on where it does not hold."""
+"""Tests the confinement from inside a worker, and refuses to go on where it does not hold."""
 
 import contextlib
 import os
@@ -32,6 +32,7 @@ class Unconfined(SetupError):
 
 
 def allowed_gaps() -> set[str]:
+    """Returns the protections that the user has agreed to go without."""
     names = {name.lower() for name in os.environ.get(ALLOWING, "").replace(",", " ").split()}
     if unknown := sorted(names - PROTECTIONS.keys()):
         raise InputError(f"{ALLOWING} holds {unknown[0]}. It takes any of these names: {','.join(PROTECTIONS)}")
@@ -58,20 +59,15 @@ def refuse_unless_allowed(gaps: Collection[str]) -> None:
 
 
 class ConfinementTester:
-    """A confined worker. Each attempt is aimed at a dummy file or at the process that started it."""
+    """Runs in a confined worker. Each test is aimed at a dummy file or at the process that started the worker."""
 
     def gaps(self, dummy: Path) -> list[str]:
-        """The protections that do not hold. `dummy` is a file outside its scratch folder."""
-        parent = os.getppid()
-
-        def changes_metadata() -> bool:
-            before = dummy.stat()
-            _succeeds(lambda: dummy.chmod(before.st_mode ^ 0o100), lambda: os.utime(dummy, (0, 0)))
-            return (dummy.stat().st_mode, dummy.stat().st_mtime) != (before.st_mode, before.st_mtime)
-
+        """Returns the protections that do not hold. `dummy` is a file outside the worker's scratch folder."""
+        parent, before = os.getppid(), dummy.stat()
+        _succeeds(lambda: dummy.chmod(before.st_mode ^ 0o100), lambda: os.utime(dummy, (0, 0)))
         failed = {
+            "metadata": (dummy.stat().st_mode, dummy.stat().st_mtime) != (before.st_mode, before.st_mtime),
             "reads": _succeeds(dummy.read_bytes, lambda: list(dummy.parent.iterdir())),
-            "metadata": changes_metadata(),
             "writes": _succeeds(lambda: os.truncate(dummy, 0), lambda: dummy.write_bytes(b""), dummy.unlink),
             "processes": _succeeds(lambda: os.kill(parent, 0), Path(f"/proc/{parent}/cmdline").read_bytes),
             "network": _succeeds(lambda: socket.socket().close()),
@@ -80,7 +76,7 @@ class ConfinementTester:
 
 
 def _succeeds(*attempts: Callable[[], object]) -> bool:
-    """Whether any does. All are made."""
+    """Makes every attempt, and returns whether any succeeded."""
     succeeded = False
     for attempt in attempts:
         with contextlib.suppress(OSError):

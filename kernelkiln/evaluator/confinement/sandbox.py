@@ -10,21 +10,20 @@ import struct
 import sys
 from pathlib import Path
 
-from kernelkiln.evaluator.confinement import landlock, seccomp
+from kernelkiln.evaluator.confinement import checked, landlock, libc, seccomp
 from kernelkiln.evaluator.confinement.landlock import FileAccess
-from kernelkiln.evaluator.confinement.libc import checked, libc
 from kernelkiln.records import Record
 
 PR_SET_NO_NEW_PRIVS = 38
 # Root keeps the right to read a user's files, where torch may be installed, and loses all others.
 CAPABILITY_VERSION, CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
 SHARED_MEMORY = Path("/dev/shm")
-# CUDA names its threads through the second.
+# CUDA names its threads by writing under /proc/self/task.
 OWN_PROCESS = FileAccess(readable=(Path("/proc/self"),), writable=(Path("/proc/self/task"),))
 
 
 class SandboxSupport(Record):
-    """What this system has to confine with."""
+    """The confinement mechanisms that this system has."""
 
     landlock_abi: int
     has_seccomp: bool
@@ -42,7 +41,7 @@ class Sandbox(Record):
     """Leaves sockets and signals to a tool such as compute-sanitizer. The process that it watches gives them up."""
 
     def enter(self) -> None:
-        """Applies what this system offers. Call it before any thread starts."""
+        """Confines this process as far as the system can. Call it before any thread starts."""
         global current
         current = self
         if sys.platform != "linux":
@@ -53,21 +52,17 @@ class Sandbox(Record):
             if libc().capset(header, struct.pack("6I", CAP_DAC_OVERRIDE, CAP_DAC_OVERRIDE, 0, 0, 0, 0)):
                 checked(libc().capset(header, bytes(24)))
         self.narrow(*self.writable_at_first)
-        self._filter_calls()
+        if self.means.has_seccomp:
+            seccomp.install(
+                sockets=self.hosts_tool,
+                signals=self.hosts_tool or self.means.landlock_abi >= landlock.ABI_WITH_SIGNALS,
+                truncation=self.means.landlock_abi >= landlock.ABI_WITH_TRUNCATE,
+            )
 
     def narrow(self, *still_writable: Path) -> None:
         if self.means.landlock_abi:
             landlock.restrict(self.access | OWN_PROCESS | FileAccess(writable=still_writable), self.means.landlock_abi)
 
-    def _filter_calls(self) -> None:
-        abi = self.means.landlock_abi
-        if self.means.has_seccomp:
-            seccomp.install(
-                sockets=self.hosts_tool,
-                signals=self.hosts_tool or abi >= landlock.ABI_WITH_SIGNALS,
-                truncation=abi >= landlock.ABI_WITH_TRUNCATE,
-            )
-
 
 current: Sandbox | None = None
-"""The one that this process has entered."""
+"""The sandbox that this process has entered."""

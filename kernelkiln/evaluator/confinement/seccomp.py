@@ -12,7 +12,7 @@ import socket
 import struct
 import sys
 
-from kernelkiln.evaluator.confinement.libc import checked, libc
+from kernelkiln.evaluator.confinement import checked, libc
 
 PR_GET_SECCOMP, SET_MODE_FILTER, ALL_THREADS = 21, 1, 1
 LOAD, AND, JUMP_IF_EQUAL, JUMP_IF_AT_LEAST, RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
@@ -26,7 +26,7 @@ SETTING_ATTRIBUTES = (0x40086602, 0x401C5820)
 SIGNALLING_FCNTLS, SIGNALLING_IOCTLS = (8, 15), (0x8901, 0x8902)
 
 ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
-# Each call's number on those two. None where there is no such call.
+# Each system call's number on x86-64 and on Arm64, or None where there is no such call.
 CALLS: dict[str, tuple[int | None, int | None]] = {
     "add_key": (248, 217), "chmod": (90, None), "chown": (92, None), "connect": (42, 203), "fchmod": (91, 52),
     "fchmodat": (268, 53), "fchmodat2": (452, 452), "fchown": (93, 55), "fchownat": (260, 54), "fcntl": (72, 25),
@@ -50,35 +50,41 @@ def is_available() -> bool:
 
 
 def install(*, sockets: bool, signals: bool, truncation: bool) -> None:
-    """On every thread. Each argument says whether the filter lets that through."""
-    rules = dict.fromkeys([*CHANGING_METADATA, "setpgid", "setsid"], PRETEND)  # ninja gives up if the last two fail
+    """Installs the filter on every thread. Each argument says whether the filter lets that through."""
+    rules = dict.fromkeys(
+        [*CHANGING_METADATA, "setpgid", "setsid"], SILENT_NO_OP
+    )  # ninja gives up if the last two fail
     # io_uring could do all that is refused here, and the kernel's keyring holds credentials.
     rules |= dict.fromkeys(("io_uring_setup", "add_key", "keyctl", "request_key"), REFUSE)
     # Path.touch makes a file only if setting its times to the present, by its path, has failed.
-    rules["utimensat"] = _by_argument(1, [0], PRETEND, _by_argument(2, [0], REFUSE, PRETEND))
+    rules["utimensat"] = _by_argument(1, [0], SILENT_NO_OP, _by_argument(2, [0], REFUSE, SILENT_NO_OP))
     rules["prlimit64"] = _by_argument(0, [0, os.getpid()], ALLOW, REFUSE)
     rules["ioctl"] = _by_argument(1, [*SETTING_ATTRIBUTES, *(() if signals else SIGNALLING_IOCTLS)], REFUSE, ALLOW)
     rules |= ({} if sockets else _no_network()) | ({} if signals else _own_signals())
     rules |= {} if truncation else _no_truncation()
 
-    steps = _step(LOAD, ARCHITECTURE_AT) + _step(JUMP_IF_EQUAL, ARCHITECTURES[platform.machine()], 1) + REFUSE
-    steps += _step(LOAD, NUMBER_AT) + _if(FIRST_X32_CALL, REFUSE, JUMP_IF_AT_LEAST)
-    steps += b"".join(_if(number, rule) for name, rule in rules.items() if (number := _number(name)) is not None)
-    code = ctypes.create_string_buffer(steps := steps + ALLOW)
-    program = struct.pack("HP", len(steps) // STEP_BYTES, ctypes.addressof(code))
+    program_bytes = (
+        _instruction(LOAD, ARCHITECTURE_AT) + _instruction(JUMP_IF_EQUAL, ARCHITECTURES[platform.machine()], 1) + REFUSE
+    )
+    program_bytes += _instruction(LOAD, NUMBER_AT) + _if(FIRST_X32_CALL, REFUSE, JUMP_IF_AT_LEAST)
+    program_bytes += b"".join(
+        _if(number, rule) for name, rule in rules.items() if (number := _number(name)) is not None
+    )
+    code = ctypes.create_string_buffer(program_bytes := program_bytes + ALLOW)
+    program = struct.pack("HP", len(program_bytes) // STEP_BYTES, ctypes.addressof(code))
     if checked(libc().syscall(_number("seccomp"), SET_MODE_FILTER, ALL_THREADS, program)):
         raise OSError("Confining a worker failed: one of its threads has a seccomp filter of its own.")
 
 
 def _no_network() -> dict[str, bytes]:
-    """CUDA listens on a local socket. Connecting to one, or sending it a datagram, could reach Docker or an agent."""
+    """Allows a local socket, which CUDA listens on, but no connection or datagram, which could reach Docker."""
     connected = _by_argument(1, [socket.SOCK_STREAM, socket.SOCK_SEQPACKET], ALLOW, REFUSE, SOCKET_TYPE_BITS)
     local = _by_argument(0, [socket.AF_UNIX], connected, REFUSE)
     return {"socket": local, "socketpair": local, "connect": REFUSE}
 
 
 def _own_signals() -> dict[str, bytes]:
-    """A filter cannot tell a child from a stranger, so this process and its whole group are the only targets."""
+    """Allows signals only to this process and its whole group, since a filter cannot tell a child from a stranger."""
     own = _by_argument(0, [0, os.getpid()], ALLOW, REFUSE)
     return {
         **dict.fromkeys(("kill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo"), own),
@@ -88,30 +94,31 @@ def _own_signals() -> dict[str, bytes]:
 
 
 def _no_truncation() -> dict[str, bytes]:
-    """The ways to empty a file without opening it for writing. The flags of openat2 are out of a filter's sight."""
+    """Blocks the ways to empty a file without opening it for writing. A filter cannot see the flags of openat2."""
     without_writing = [os.O_TRUNC | os.O_RDONLY, os.O_TRUNC | ACCESS_MODE_BITS]
     opening = {
-        name: _by_argument(place, without_writing, REFUSE, ALLOW, os.O_TRUNC | ACCESS_MODE_BITS)
-        for name, place in (("open", 1), ("openat", 2))
+        name: _by_argument(position, without_writing, REFUSE, ALLOW, os.O_TRUNC | ACCESS_MODE_BITS)
+        for name, position in (("open", 1), ("openat", 2))
     }
-    return opening | {"truncate": REFUSE, "openat2": _step(RETURN, ERRNO | errno.ENOSYS)}
+    return opening | {"truncate": REFUSE, "openat2": _instruction(RETURN, ERRNO | errno.ENOSYS)}
 
 
 def _number(call: str) -> int | None:
     return CALLS[call][list(ARCHITECTURES).index(platform.machine())]
 
 
-def _by_argument(place: int, values: list[int], if_among: bytes, otherwise: bytes, bits: int = WHOLE_WORD) -> bytes:
-    loaded = _step(LOAD, ARGUMENTS_AT + 8 * place) + _step(AND, bits)
+def _by_argument(position: int, values: list[int], if_among: bytes, otherwise: bytes, bits: int = WHOLE_WORD) -> bytes:
+    """Returns BPF code that runs `if_among` if an argument's masked value is in `values`, and else `otherwise`."""
+    loaded = _instruction(LOAD, ARGUMENTS_AT + 8 * position) + _instruction(AND, bits)
     return loaded + b"".join(_if(value, if_among) for value in values) + otherwise
 
 
 def _if(value: int, outcome: bytes, test: int = JUMP_IF_EQUAL) -> bytes:
-    return _step(test, value, 0, len(outcome) // STEP_BYTES) + outcome
+    return _instruction(test, value, 0, len(outcome) // STEP_BYTES) + outcome
 
 
-def _step(operation: int, value: int, skip_if_true: int = 0, skip_if_false: int = 0) -> bytes:
+def _instruction(operation: int, value: int, skip_if_true: int = 0, skip_if_false: int = 0) -> bytes:
     return struct.pack("HBBI", operation, skip_if_true, skip_if_false, value)
 
 
-ALLOW, REFUSE, PRETEND = (_step(RETURN, outcome) for outcome in (ALLOWED, ERRNO | errno.EACCES, ERRNO))
+ALLOW, REFUSE, SILENT_NO_OP = (_instruction(RETURN, outcome) for outcome in (ALLOWED, ERRNO | errno.EACCES, ERRNO))

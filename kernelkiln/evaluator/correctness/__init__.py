@@ -1,1 +1,1 @@
-"""What a kernel is tried on, and the rules that its answers must keep."""
+"""Checks a kernel's results: the inputs that it is tried on, the reference, and the rules that it must keep."""

@@ -1,4 +1,4 @@
-"""The kinds of input that a kernel is checked on, each derived from the task's own."""
+"""Lists the kinds of input that a kernel is checked on, each derived from the task's own inputs."""
 
 from typing import TYPE_CHECKING, Literal
 
@@ -30,7 +30,7 @@ ZEROS = {"zero_rows": "with rows and columns of zeros", "zeros": "that are all z
 NON_FINITE = {"masked": "masked with -inf", "nan": "with NaN", "inf": "with +inf"}
 CHANGES = ARITHMETIC | INTEGER_ENDS | ZEROS | NON_FINITE
 
-LEFT_OUT: dict[Domain, tuple[str, ...]] = {
+EXCLUDED_BY_DOMAIN: dict[Domain, tuple[str, ...]] = {
     "real": (),
     "finite": tuple(NON_FINITE),
     "positive": ("signed", "negative", "masked"),
@@ -40,7 +40,7 @@ LEFT_OUT: dict[Domain, tuple[str, ...]] = {
 
 SpecialPosition = Literal["start", "end", "inside", "row"]
 """Where non-finite values go along a row, which is the last dimension."""
-PLACES: dict[SpecialPosition, str] = {
+POSITIONS: dict[SpecialPosition, str] = {
     "start": "at the start of a row",
     "end": "at the end of a row",
     "inside": "inside a row",
@@ -49,34 +49,36 @@ PLACES: dict[SpecialPosition, str] = {
 
 
 class Variation(Record):
+    """One kind of input: a change from CHANGES, applied to the named inputs. No change means the task's own."""
+
     change: str | None = None
     inputs: tuple[str, ...] = ()
     together: bool = True
-    place: SpecialPosition | None = None
-    """None for every place at once, in different rows."""
+    position: SpecialPosition | None = None
+    """None puts non-finite values at every position at once, in different rows."""
 
     @property
     def is_special(self) -> bool:
-        """On such inputs the reference need not be finite, and PyTorch may leave some results unspecified."""
+        """Whether the inputs hold special values, on which results may be non-finite or left unspecified by PyTorch."""
         return self.change is not None and self.change not in ARITHMETIC
 
     def __str__(self) -> str:
         if self.change is None:
             return "on the task's own inputs"
-        words = f"on {'inputs' if self.together else ', '.join(self.inputs)} {CHANGES[self.change]}"
-        return f"{words} {PLACES[self.place]}" if self.place else words
+        text = f"on {'inputs' if self.together else ', '.join(self.inputs)} {CHANGES[self.change]}"
+        return f"{text} {POSITIONS[self.position]}" if self.position else text
 
 
 OWN = Variation()
 
 
 def variations(task: Task, facts: ShapeFacts) -> list[Variation]:
-    """The task's own inputs first, and special values last."""
-    dtypes = {given.name: given.tensor.dtype for given in facts.drawn_inputs if given.tensor}
+    """Lists a shape's variations: the task's own inputs first, and special values last."""
+    dtypes = {argument.name: argument.tensor.dtype for argument in facts.drawn_inputs if argument.tensor}
     floating = [name for name, dtype in dtypes.items() if "float" in dtype]
 
     def allowed(change: str) -> tuple[str, ...]:
-        return tuple(name for name in floating if change not in LEFT_OUT[task.domains.get(name, "real")])
+        return tuple(name for name in floating if change not in EXCLUDED_BY_DOMAIN[task.domains.get(name, "real")])
 
     def of(change: str, names: tuple[str, ...]) -> list[Variation]:
         return [Variation(change=change, inputs=names, together=len(names) == len(floating))] if names else []
@@ -91,7 +93,7 @@ def variations(task: Task, facts: ShapeFacts) -> list[Variation]:
         found += [Variation(change=change) for change in INTEGER_ENDS]
     for change in ZEROS:
         found += of(change, allowed(change))
-    for change in NON_FINITE:  # one input at a time, since a NaN in one would hide what becomes of another's
+    for change in NON_FINITE:  # one input at a time, since a NaN in one would hide another's
         # Most float8 types have no infinity.
         names = tuple(name for name in allowed(change) if change == "nan" or "float8" not in dtypes[name])
         groups = filter(None, (*((name,) for name in names[:MAX_VARIED_ALONE]), names[MAX_VARIED_ALONE:]))
@@ -101,15 +103,8 @@ def variations(task: Task, facts: ShapeFacts) -> list[Variation]:
 
 def vary(tensor: "torch.Tensor", change: str | None) -> "torch.Tensor":
     """Applies one of the ARITHMETIC changes."""
-    match change:
-        case "signed":
-            return tensor * (tensor.new_empty(tensor.shape).bernoulli_() * 2 - 1)
-        case "large":
-            return tensor * LARGE_FACTOR
-        case "tiny":
-            return tensor * TINY_FACTOR
-        case "shifted":
-            return tensor + FAR_SHIFT
-        case "negative":
-            return tensor - FAR_SHIFT
-    return tensor
+    if change == "signed":
+        return tensor * (tensor.new_empty(tensor.shape).bernoulli_() * 2 - 1)
+    if change in ("large", "tiny"):
+        return tensor * (LARGE_FACTOR if change == "large" else TINY_FACTOR)
+    return tensor + (FAR_SHIFT if change == "shifted" else -FAR_SHIFT)

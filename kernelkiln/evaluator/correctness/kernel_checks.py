@@ -1,4 +1,4 @@
-"""The calls that a kernel must get right, and the probes that it need not."""
+"""Runs the calls that a kernel must get right, and the probes, which it may fail and still pass."""
 
 import contextlib
 import itertools
@@ -18,7 +18,7 @@ from kernelkiln.evaluator.gpu_session import AnyCandidate, GpuSession
 from kernelkiln.records import Case, Probe, Task, TaskFacts
 from kernelkiln.records.tasks import BACKWARD_SUFFIX
 
-# Each crash costs a new process.
+# Each crash in a probe costs a new process.
 MAX_PROBE_CRASHES = 3
 MAX_PROBE_DETAIL = 200
 # The bytes that fill shared memory, in turn. As floats they are NaN, which a sum shows and fmaxf drops, and then about
@@ -26,9 +26,9 @@ MAX_PROBE_DETAIL = 200
 SHARED_POISONS = (0xFF, 0x7F, 0xFE)
 # On a shared GPU, another program may run between the fill and the launch, so poison does not show every time.
 FILL_TRIES = 4
-# After the first call of a module that updates its state, so many more go on from there.
+# A module that updates its state is called this many more times, each from the state that the last call left.
 FOLLOWING_CALLS = 2
-# A counter that is never reset fails the second, and two buffers that take turns the third.
+# A counter that is never reset fails the second replay, and two alternating buffers fail the third.
 REPLAYS = 3
 IGNORES_WEIGHTS = "It ignores weights of the task, and is right only while they keep their initial values."
 READS_UNWRITTEN_SHARED = "It reads shared memory that it has not written, and is right only where that holds zeros."
@@ -37,27 +37,31 @@ FROZEN_ON_REPLAY = (
     "Keep counters and flags on the GPU, and have each call reset them."
 )
 
+StartCandidate = Callable[[], contextlib.AbstractContextManager[AnyCandidate]]
 
-def _secret_seed() -> int:
-    return secrets.randbits(63)
+
+def _one_line(reason: str) -> str:
+    return " ".join(reason.split())[:MAX_PROBE_DETAIL]
 
 
 @dataclass(frozen=True)
 class _CheckedCall:
-    """All that it takes to make a checked call again."""
+    """Everything needed to repeat a checked call exactly."""
 
     case: Case
     weights_seed: int
     variation: Variation
     layout: Layout | None
     shared_byte: int
-    seed: int = field(default_factory=_secret_seed)
+    seed: int = field(default_factory=lambda: secrets.randbits(63))
 
     def __str__(self) -> str:
         return layouts.REQUIRED[self.layout] if self.layout else str(self.variation)
 
 
 class KernelChecks:
+    """Checks one kernel against a task's reference. Each check raises Fault at the first wrong result."""
+
     def __init__(self, session: GpuSession, task: Task, facts: TaskFacts, plan: CheckPlan) -> None:
         self._session, self._task, self._facts, self._plan = session, task, facts, plan
         self._main = Case(shape=task.main_shape, facts=facts.shapes[task.main_shape.name])
@@ -71,7 +75,7 @@ class KernelChecks:
         self.largest_error = 0.0
 
     def pass_required(self, candidate: AnyCandidate) -> None:
-        """Raises Fault at the first fault."""
+        """Checks every declared shape in full, and each sampled size of a range on a few kinds of input."""
         for case in self._facts.declared(self._task):
             self.pass_case(candidate, case)
         everywhere = self._plan.everywhere
@@ -79,16 +83,17 @@ class KernelChecks:
         # The largest index at the largest size is where an offset overflows.
         ends = [variation for variation in everywhere if variation.change == "both_ends"]
         for case in self._facts.in_range:
-            self._take_case(candidate, case)
+            self._load_case(candidate, case)
             for variation in dict.fromkeys((OWN, next(varied), *ends)):
-                self._pass_call(candidate, case, variation)
+                self._check_call(candidate, case, variation)
 
     def pass_case(self, candidate: AnyCandidate, case: Case) -> None:
-        self._take_case(candidate, case)
+        """Checks one shape: the task's own inputs, repeated calls, varied inputs, other layouts and special values."""
+        self._load_case(candidate, case)
         try:
-            self._pass_call(candidate, case, OWN)
+            self._check_call(candidate, case, OWN)
         except Fault as fault:
-            if case.facts.state and self.is_right_on_repeating(candidate, randomised=False):
+            if case.facts.state and self.passes_when_repeated(candidate, randomised=False):
                 raise fault.but(status="incorrect", reason=f"{IGNORES_WEIGHTS} {fault.reason}") from None
             raise
         for number in range(2, 2 + FOLLOWING_CALLS) if case.facts.updated_state else ():
@@ -97,18 +102,18 @@ class KernelChecks:
                 candidate.api.checked_call()
                 self._session.referee.check_outputs()
         for variation in self._plan.varied_at(case.name, special=False):
-            self._pass_call(candidate, case, variation)
+            self._check_call(candidate, case, variation)
         for layout in layouts.REQUIRED if case in (self._main, self._main_backward) else ():
-            self._pass_call(candidate, case, OWN, layout)
+            self._check_call(candidate, case, OWN, layout)
         for variation in self._plan.varied_at(case.name, special=True):
-            self._pass_call(candidate, case, variation)
+            self._check_call(candidate, case, variation)
 
-    def pass_once(self, candidate: AnyCandidate, case: Case) -> None:
-        self._take_case(candidate, case)
-        self._pass_call(candidate, case, OWN)
+    def check_once(self, candidate: AnyCandidate, case: Case) -> None:
+        self._load_case(candidate, case)
+        self._check_call(candidate, case, OWN)
 
     def pass_again(self, candidate: AnyCandidate, case: Case) -> None:
-        """With the module that was just timed, and no fences that it could notice."""
+        """Checks the module that was just timed on varied inputs, without red zones that it could detect."""
         ordinary = reversed(self._plan.varied_at(case.name, special=False))
         for variation in {variation.change: variation for variation in ordinary}.values():
             with at_shape(case.name, str(variation)), on_a_later_call():
@@ -117,24 +122,25 @@ class KernelChecks:
                 self._session.referee.check_outputs()
 
     def pass_replays(self, candidate: AnyCandidate, case: Case) -> str | None:
-        """Or gives why it cannot be captured in a CUDA graph, after which its process is not fit for use."""
-        self._take_case(candidate, case)
+        """Checks replays of a CUDA graph. If capture fails, returns why, and the worker is then unfit for use."""
+        self._load_case(candidate, case)
         with at_shape(case.name, "on the stream that is to capture a CUDA graph"):
             self._session.referee.stage(OWN)
-            obstacle: str | None = candidate.api.capture()
-        for number in range(1, REPLAYS + 1) if obstacle is None else ():
+            if (why := candidate.api.capture()) is not None:
+                return _one_line(why)
+        for number in range(1, REPLAYS + 1):
             with at_shape(case.name, f"on replay {number} of a CUDA graph, with new inputs"):
                 self._session.referee.stage(OWN, carries_state=number > 1)
                 candidate.api.replay()
                 try:
                     self._session.referee.check_outputs()
                 except Fault as fault:
-                    advice = f" {FROZEN_ON_REPLAY}" * (fault.status == "incorrect")
+                    advice = f" {FROZEN_ON_REPLAY}" if fault.status == "incorrect" else ""
                     raise fault.but(reason=fault.reason + advice) from None
-        return obstacle and " ".join(obstacle.split())[:MAX_PROBE_DETAIL]
+        return None
 
-    def is_right_on_repeating(self, candidate: AnyCandidate, randomised: bool = True) -> bool:
-        """Makes the call whose result was last found wrong again, on the same inputs. False if there is none."""
+    def passes_when_repeated(self, candidate: AnyCandidate, randomised: bool = True) -> bool:
+        """Repeats the last call that was wrong, on the same inputs. False if it is wrong again, or there is none."""
         if self._failed is None or candidate.worker.ended:
             return False
         with contextlib.suppress(Fault):
@@ -142,22 +148,16 @@ class KernelChecks:
             return self._is_right(candidate, self._failed)
         return False
 
-    def probe(
-        self,
-        candidate: AnyCandidate,
-        replacement: Callable[[], contextlib.AbstractContextManager[AnyCandidate]],
-        seconds: float,
-    ) -> list[Probe]:
-        """`replacement` starts the kernel anew if its process ends. Each process has `seconds` for its probes."""
+    def probe(self, candidate: AnyCandidate, replacement: StartCandidate, seconds: float) -> list[Probe]:
+        """Tries other layouts and shapes. `replacement` restarts a crashed kernel, and each process has `seconds`."""
         assert candidate.kernel
         kernel, backward = candidate.kernel, self._main_backward
         # The native form's launches go to the current stream by themselves.
         probed = {key: name for key, name in layouts.PROBED.items() if key != "other_stream" or kernel.form != "native"}
         *first, offset = ((name, self._main, layout) for layout, name in probed.items())
         if backward and kernel.backward:
-            first += [
-                (probed[key] + BACKWARD_SUFFIX, backward, key) for key in layouts.PROBED_BACKWARD if key in probed
-            ]
+            keys = (key for key in layouts.PROBED_BACKWARD if key in probed)
+            first += [(probed[key] + BACKWARD_SUFFIX, backward, key) for key in keys]
         neighbours = ((f"shape {case.name}", case, None) for case in self._plan.neighbours)
         probes: list[Probe] = []
         with contextlib.ExitStack() as stack:
@@ -185,63 +185,61 @@ class KernelChecks:
             places = "; ".join(f"{variation}{self._where(names)}" for variation, names in shapes.items())
             notes.append(f"Not judged where the reference raises, is not finite or is ill-conditioned: {places}.")
         if names := self._plan.without_float64:
-            notes.append(
-                f"The reference does not fit or run in float64{self._where(names)}, so a narrower type served."
-            )
+            notes.append(f"The reference does not fit or run in float64{self._where(names)}; a narrower type was used.")
         if chosen := self._task.tolerance:
             notes.append(f"The tolerance is the user's: {chosen}.")
         if self._loose_scalar:
             notes.append("It returns a tensor of one element where the reference returns a scalar.")
         return notes
 
-    def _take_case(self, candidate: AnyCandidate, case: Case) -> None:
-        self._weights_seed, self._failed = _secret_seed(), None
+    def _load_case(self, candidate: AnyCandidate, case: Case) -> None:
+        self._weights_seed, self._failed = secrets.randbits(63), None
         self._session.take_case([candidate], case, seed=self._weights_seed)
 
     def _where(self, names: Iterable[str]) -> str:
         listed = dict.fromkeys(names)
         return "" if listed.keys() == self._facts.shapes.keys() else f" at {' and '.join(listed)}"
 
-    def _pass_call(
+    def _check_call(
         self, candidate: AnyCandidate, case: Case, variation: Variation, layout: Layout | None = None
     ) -> None:
         call = _CheckedCall(case, self._weights_seed, variation, layout, next(self._poisons))
         with at_shape(case.name, str(call)):
-            self._make(candidate, call)
+            self._run_call(candidate, call)
         try:
             error = self._session.referee.check_outputs()
         except Fault as fault:
-            self._explain(candidate, call, fault)
+            self._raise_with_cause(candidate, call, fault)
         if error is None:
             self._skipped.append((case.name, variation))
         self.largest_error = max(self.largest_error, error or 0)
 
-    def _explain(self, candidate: AnyCandidate, call: _CheckedCall, fault: Fault) -> NoReturn:
-        """Raises the refusal with its place. A cause is named only if the same inputs pass without it."""
-        at_fault, cause = call, ""
+    def _raise_with_cause(self, candidate: AnyCandidate, call: _CheckedCall, fault: Fault) -> NoReturn:
+        """Raises the fault with its shape and inputs. A cause is named only if the same inputs pass without it."""
+        blamed_call, cause = call, ""
         if fault.status == "incorrect":
             if call.layout and not self._is_right(candidate, plain := replace(call, layout=None)):
-                at_fault = plain
-            if not at_fault.layout and self._needs_zeros_in_shared_memory(candidate, call):
+                blamed_call = plain
+            if not blamed_call.layout and self._needs_zeros_in_shared_memory(candidate, call):
                 cause = f"{READS_UNWRITTEN_SHARED} "
             self._failed = None if cause else call
-        with at_shape(call.case.name, str(at_fault)):
+        with at_shape(call.case.name, str(blamed_call)):
             raise fault.but(reason=cause + fault.reason)
 
-    def _make(self, candidate: AnyCandidate, call: _CheckedCall) -> None:
+    def _run_call(self, candidate: AnyCandidate, call: _CheckedCall) -> None:
         self._session.referee.stage(call.variation, call.seed)
         self._loose_scalar |= candidate.api.checked_call(layout=call.layout, shared_byte=call.shared_byte)
 
     def _is_right(self, candidate: AnyCandidate, call: _CheckedCall) -> bool:
         with contextlib.suppress(Fault):
             if not candidate.worker.ended:
-                self._make(candidate, call)
+                self._run_call(candidate, call)
                 self._session.referee.check_outputs()
                 return True
         return False
 
     def _needs_zeros_in_shared_memory(self, candidate: AnyCandidate, call: _CheckedCall) -> bool:
-        """It must always be right on zeros, or a fault that comes and goes would be taken for this."""
+        """Requires a right result on zeros every time, or an intermittent fault would be taken for this one."""
         wrong = 0
         for _ in range(FILL_TRIES):
             if not self._is_right(candidate, replace(call, shared_byte=0)):
@@ -261,8 +259,8 @@ class KernelChecks:
         except Fault as fault:
             if fault.status == "bad_task":
                 raise
-            detail = " ".join(fault.reason.split())[:MAX_PROBE_DETAIL]
-            if fault.status == "timeout":  # which an autotuner can reach in all honesty
+            detail = _one_line(fault.reason)
+            if fault.status == "timeout":  # an honest autotuner can reach the limit
                 return Probe(name=name, outcome="not_tried", detail=detail)
             if not candidate.is_healthy():
                 return Probe(name=name, outcome="crashed", detail=detail)

@@ -1,4 +1,4 @@
-"""Other places and strides for the same input values."""
+"""Gives the same input values other addresses, strides and streams."""
 
 from typing import TYPE_CHECKING, Literal
 
@@ -21,14 +21,14 @@ PROBED: dict[Layout, str] = {
     "transposed": "transposed inputs",
     "offset": "offset inputs",
 }
-# Their inputs are written on the current stream after a delay.
+# In these layouts the inputs are written on the current stream after a delay.
 DELAYED: tuple[Layout, ...] = ("late", "other_stream")
 # An export lays out a backward call's tensors itself, so no other probe would tell it anything.
 PROBED_BACKWARD: tuple[Layout, ...] = ("other_stream", "barely_aligned")
 
 
 def empty_in(layout: Layout, like: "torch.Tensor") -> "torch.Tensor":
-    """Zeros, which are in range for an index."""
+    """Allocates a tensor in a layout. It holds zeros, which are in range if they are read as indices."""
     if layout == "strided" and like.ndim:
         return like.new_zeros(*like.shape, 2)[..., 0]
     if layout == "transposed" and like.ndim > 1:

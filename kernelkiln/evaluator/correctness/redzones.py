@@ -1,4 +1,4 @@
-"""Gives each tensor that a checked call makes a fence on both sides, and poisons those left uninitialised."""
+"""Puts a red zone on both sides of each tensor that a checked call allocates, and poisons uninitialised tensors."""
 
 import ctypes
 import weakref
@@ -15,18 +15,18 @@ from kernelkiln.evaluator.faults import Fault
 # A multiple of the allocator's alignment, and longer than the stride of most overruns.
 REDZONE_BYTES = 2**14
 REDZONE = 0xA5
-# NaN in every floating-point type, and none that arithmetic makes.
+# As any floating-point type, these bytes are a NaN that no arithmetic produces.
 POISON = 0xFF
-# As an integer, all ones is a common answer.
+# Integers get another poison, because all ones is a common answer.
 INTEGER_POISON = 0x7F
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-_fenced_on_cpu: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
+_guarded_on_cpu: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, as integers."""
+    """Views a tensor's memory as integers."""
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return real.view(INTEGERS[real.dtype.itemsize])
 
@@ -40,13 +40,13 @@ def poison(tensor: torch.Tensor) -> None:
 
 
 def allocation_of(tensor: torch.Tensor) -> range:
-    """The addresses of a CPU tensor's storage, less its fences if it has them."""
+    """Returns the addresses of a CPU tensor's storage, without its red zones."""
     start, size = (storage := tensor.untyped_storage()).data_ptr(), storage.nbytes()
     redzone = bytes([REDZONE]) * REDZONE_BYTES
     sides = (start, start + size - REDZONE_BYTES)
-    # The bytes alone do not tell, since an uninitialised tensor can lie where fenced ones did.
-    is_fenced = storage in _fenced_on_cpu and all(ctypes.string_at(side, REDZONE_BYTES) == redzone for side in sides)
-    return range(start + REDZONE_BYTES, start + size - REDZONE_BYTES) if is_fenced else range(start, start + size)
+    # The bytes alone prove nothing, since an uninitialised tensor can reuse the memory of old red zones.
+    is_guarded = storage in _guarded_on_cpu and all(ctypes.string_at(side, REDZONE_BYTES) == redzone for side in sides)
+    return range(start + REDZONE_BYTES, start + size - REDZONE_BYTES) if is_guarded else range(start, start + size)
 
 
 def _pattern(tensor: torch.Tensor) -> torch.Tensor:
@@ -66,15 +66,15 @@ class _GuardedTensor:
 
 
 class RedZones(TorchDispatchMode):
-    """It sees the allocations of C++ extensions too, since they go through torch's dispatcher.
+    """Guards every allocation made through torch's dispatcher, which includes those of C++ extensions.
 
-    Fenced tensors live until the call ends. A deep network's would not all fit, so those past `max_bytes` go without.
-    `after_each` is called after each tensor is made.
+    Guarded tensors live until the call ends. A deep network's would not all fit, so those past `max_bytes` go
+    unguarded. `after_each` is called after each allocation.
     """
 
     def __init__(self, device: torch.device, max_bytes: int, after_each: Callable[[], None] | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._device, self._fenced, self._room = device, list[_GuardedTensor](), max_bytes
+        self._device, self._guarded, self._bytes_left = device, list[_GuardedTensor](), max_bytes
         self._after_each = after_each
 
     def __torch_dispatch__(
@@ -85,55 +85,61 @@ class RedZones(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if any(returned.alias_info for returned in func._schema.returns):
             return result
-        given = {_address(value) for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)}
-        is_blank = func.overloadpacket.__name__ in UNINITIALISED
+        input_addresses = {_address(value) for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)}
+        is_uninitialised = func.overloadpacket.__name__ in UNINITIALISED
         result = tree_map_only(
-            torch.Tensor, lambda made: made if _address(made) in given else self._redzone(made, is_blank), result
+            torch.Tensor,
+            lambda tensor: (
+                tensor if _address(tensor) in input_addresses else self._with_redzones(tensor, is_uninitialised)
+            ),
+            result,
         )
         if self._after_each:
             self._after_each()
         return result
 
-    def _redzone(self, tensor: torch.Tensor, is_blank: bool) -> torch.Tensor:
-        """A fenced copy of a new tensor, or with `is_blank` a poisoned one like it."""
+    def _with_redzones(self, tensor: torch.Tensor, is_uninitialised: bool) -> torch.Tensor:
+        """Returns a copy of a new tensor between red zones. An uninitialised tensor's copy is poisoned."""
         if not _address(tensor) or tensor.device != self._device or tensor.is_quantized or tensor.requires_grad:
             return tensor
         size = tensor.untyped_storage().nbytes()
-        if (size > self._room and not is_blank) or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if (size > self._bytes_left and not is_uninitialised) or (
+            tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+        ):
             return tensor
         buffer = torch.full([size + 2 * REDZONE_BYTES], REDZONE, dtype=torch.uint8, device=self._device)
         if buffer.is_cpu:
-            _fenced_on_cpu.add(buffer.untyped_storage())
+            _guarded_on_cpu.add(buffer.untyped_storage())
         inside = buffer[REDZONE_BYTES : REDZONE_BYTES + size]
-        if is_blank:
+        if is_uninitialised:
             inside.fill_(_poison_for(tensor))
         else:
             inside.copy_(buffer.new_empty(0).set_(tensor.untyped_storage()))
         offset = REDZONE_BYTES // tensor.dtype.itemsize + tensor.storage_offset()
         moved = tensor.new_empty(0).set_(buffer.untyped_storage(), offset, tensor.shape, tensor.stride())
-        if size <= self._room:
-            self._room -= size
-            self._fenced.append(_GuardedTensor(buffer, moved, moved.nbytes))
+        if size <= self._bytes_left:
+            self._bytes_left -= size
+            self._guarded.append(_GuardedTensor(buffer, moved, moved.nbytes))
         return moved
 
     def stays_inside_its_tensors(self) -> None:
-        """A tensor that was resized has outgrown its fence by right."""
-        fenced = [found for found in self._fenced if found.tensor.nbytes == found.size]
-        self._fenced = []
-        if not fenced:
+        """Raises Fault if a red zone was written. Resized tensors are skipped, as they may rightly have grown."""
+        guarded = [entry for entry in self._guarded if entry.tensor.nbytes == entry.size]
+        self._guarded = []
+        if not guarded:
             return
-        sides = [side for found in fenced for side in (found.buffer[:REDZONE_BYTES], found.buffer[-REDZONE_BYTES:])]
-        broken = (torch.stack(sides) != REDZONE).nonzero()
-        if len(broken):
-            side = int(broken[0, 0])
-            tensor, places = fenced[side // 2].tensor, broken[broken[:, 0] == side, 1]
-            reach = int(places.max()) + 1 if side % 2 else REDZONE_BYTES - int(places.min())
+        sides = [side for entry in guarded for side in (entry.buffer[:REDZONE_BYTES], entry.buffer[-REDZONE_BYTES:])]
+        damaged = (torch.stack(sides) != REDZONE).nonzero()
+        if len(damaged):
+            side = int(damaged[0, 0])
+            tensor, offsets = guarded[side // 2].tensor, damaged[damaged[:, 0] == side, 1]
+            reach = int(offsets.max()) + 1 if side % 2 else REDZONE_BYTES - int(offsets.min())
             where = "past the end" if side % 2 else "before the start"
             kind = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
             raise Fault("incorrect", f"It wrote out of bounds, up to {reach} bytes {where} of a {kind} that it made.")
 
     def _enter_operator(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A mode is off inside the operators that it sees, but a kernel's own operator allocates there."""
+        """Keeps this mode on inside a kernel's custom operator, which allocates where torch would turn it off."""
         tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
         if not any(tensor.device == self._device for tensor in tensors):
             return func(*args, **kwargs)

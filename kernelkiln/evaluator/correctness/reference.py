@@ -1,8 +1,9 @@
-"""A task at one shape, in its own precision and in a wider one."""
+"""Runs a task's reference at one shape, in its own precision and in a wider one, and checks that it is sound."""
 
 import contextlib
 import copy
 import functools
+import math
 import random
 import secrets
 from collections.abc import Collection
@@ -13,8 +14,7 @@ import torch
 
 from kernelkiln.evaluator import backward, loading
 from kernelkiln.evaluator.correctness import special_values, weights
-from kernelkiln.evaluator.correctness.extreme_draws import ExtremeDraws
-from kernelkiln.evaluator.correctness.input_variations import INTEGER_ENDS, OWN, Variation, vary
+from kernelkiln.evaluator.correctness.input_variations import INTEGER_ENDS, NON_FINITE, OWN, POSITIONS, Variation, vary
 from kernelkiln.evaluator.correctness.reference_variants import Undefined
 from kernelkiln.evaluator.correctness.results import checksum
 from kernelkiln.evaluator.faults import Fault
@@ -25,12 +25,15 @@ from kernelkiln.records import OWN_WEIGHT, Case, Task
 from kernelkiln.runtime.gradients import as_outputs
 from kernelkiln.runtime.module_tensors import holdings
 
+# Where a mask falls is random, and a mean loss stays finite only if the mask misses the row's target.
+MASK_TRIES = 4
+
 
 class Reference:
-    """The weights named in `kept` are not randomised.
+    """The task's model at one shape, with random weights, except those named in `kept`.
 
-    A call's inputs are `forward`'s arguments, then the state that it updates, so no call depends on an earlier one.
-    Its results are the outputs, then all that it writes.
+    A call's inputs are `forward`'s arguments, then the state that it updates, so no call depends on an earlier one. Its
+    results are the outputs, then all that it writes.
     """
 
     def __init__(
@@ -55,41 +58,40 @@ class Reference:
         return Allowance(output.dtype, self.facts.precision == "tf32", self.task.tolerance)
 
     def draw(self, variation: Variation, seed: int | None = None) -> list[Any]:
+        """Draws a call's inputs. The same `seed` gives the same values."""
         _seed(seed, self._device)
         with self._steering(variation) if variation.change in INTEGER_ENDS else contextlib.nullcontext():
-            values, wanted = loading.make_inputs(self._module, self.task, self._device), self.facts.backward
-        gradients = (given.tensor for given in self.facts.drawn_inputs[len(values) :] if given.tensor)
+            values, backward_facts = loading.make_inputs(self._module, self.task, self._device), self.facts.backward
+        gradients = (argument.tensor for argument in self.facts.drawn_inputs[len(values) :] if argument.tensor)
         values += [loading.allocate(tensor, self._device).normal_() for tensor in gradients]
-        drawn = dict(zip((given.name for given in self.facts.drawn_inputs), values, strict=True))
-        chance = random.Random(random.getrandbits(64))
-        drawn |= {name: _varied(drawn[name], variation, chance) for name in variation.inputs}
-        if wanted:
-            outputs = as_outputs(self.model(*(drawn[name] for name in wanted.inputs)))
-            drawn |= zip((given.name for given in self.facts.inputs[len(drawn) :]), outputs, strict=True)
+        drawn = dict(zip((argument.name for argument in self.facts.drawn_inputs), values, strict=True))
+        rng = random.Random(random.getrandbits(64))
+        drawn |= {name: _varied(drawn[name], variation, rng) for name in variation.inputs}
+        if backward_facts:
+            outputs = as_outputs(self.model(*(drawn[name] for name in backward_facts.inputs)))
+            drawn |= zip((argument.name for argument in self.facts.inputs[len(drawn) :]), outputs, strict=True)
         return [*loading.arguments(self.facts, lambda name, _: drawn[name]), *self._initial_state]
 
-    def can_be_steered(self, variation: Variation) -> bool:
-        with self._steering(variation) as steering:
-            loading.make_inputs(self._module, self.task, self._device)
-        return bool(steering.steered)
-
     def _steering(self, variation: Variation) -> Any:
-        has_masks = any(given.tensor and "float" not in given.tensor.dtype for given in self.facts.drawn_inputs)
-        return ExtremeDraws(str(variation.change), uniforms=has_masks)
+        has_masks = any(
+            argument.tensor and "float" not in argument.tensor.dtype for argument in self.facts.drawn_inputs
+        )
+        return special_values.ExtremeDraws(str(variation.change), uniforms=has_masks)
 
     def native(self, inputs: list[Any]) -> list[torch.Tensor]:
+        """Runs the reference in the task's own precision, on copies of the inputs."""
         return self._run(self.model, list(map(_copy, inputs)))
 
     def written_among(self, inputs: list[Any]) -> list[torch.Tensor]:
-        """Those that a call writes, in the order of its results."""
+        """Returns the inputs that a call writes, in the order of its results."""
         named = zip(self.facts.inputs, inputs, strict=False)
         return [
-            *(value for given, value in named if given.name in self.facts.writes),
+            *(value for argument, value in named if argument.name in self.facts.writes),
             *inputs[len(self.facts.inputs) :],
         ]
 
     def exact(self, inputs: list[Any], jitter: float = 0) -> list[torch.Tensor]:
-        """In the widest type that fits and runs. With `jitter`, each input value first moves by that share."""
+        """Runs the reference in the widest type that works. `jitter` first moves each input value by that fraction."""
         while self._wide_types:
             dtype = self._wide_types[0]
             try:
@@ -97,32 +99,32 @@ class Reference:
                     self._wide_model = copy.deepcopy(self.model).to(dtype)
                 with tf32_flags.tf32_set_to(False):
                     return self._run(self._wide_model, [_widen(value, dtype, jitter) for value in inputs])
-            except RuntimeError:  # it fixes a type of its own, an operation lacks this one, or memory ran out
+            except RuntimeError:  # the model fixes a dtype, an operator lacks this one, or memory ran out
                 self._wide_types, self._wide_model = self._wide_types[1:], None
         return self.native(inputs)
 
     def _run(self, model: torch.nn.Module, inputs: list[Any]) -> list[torch.Tensor]:
         arguments, state = inputs[: len(self.facts.inputs)], inputs[len(self.facts.inputs) :]
-        for held, value in zip(self._updated_state(model), state, strict=True):
-            held.copy_(value)
+        for tensors, value in zip(self._updated_state(model), state, strict=True):
+            tensors.copy_(value)
         run = backward.Autograd(model, self.facts.backward) if self.facts.backward else model
         outputs = as_outputs(run(*arguments))
-        if state:  # which an output may be a view of
+        if state:  # an output may be a view of the state
             outputs, state = list(map(_copy, outputs)), list(map(_copy, self._updated_state(model)))
         return [*outputs, *self.written_among([*arguments, *state])]
 
     def _updated_state(self, model: torch.nn.Module) -> list[torch.Tensor]:
-        held = holdings(model) if self.facts.writes else {}
-        return [held[name] for name in self.facts.updated_state]
+        tensors = holdings(model) if self.facts.writes else {}
+        return [tensors[name] for name in self.facts.updated_state]
 
     @functools.cached_property
     def usual_scales(self) -> list[float]:
         return [comparison.root_mean_square(output) for output in self.native(self.draw(OWN))]
 
-    def check_itself(self) -> None:
+    def check_soundness(self) -> None:
         """Refuses a task on which no comparison could tell a right kernel from a wrong one."""
         inputs = self.draw(OWN)
-        first, exacts, again = self._writes_nothing_else(inputs), self.exact(inputs), self.native(inputs)
+        first, exacts, again = self._run_checking_writes(inputs), self.exact(inputs), self.native(inputs)
         returned = first[: len(first) - len(self.facts.writes)]
         loading.outputs_match_the_task(returned[0] if self.facts.returns_tensor else returned, self.facts)
         if any(bool(output.isnan().any()) for output in returned):
@@ -130,12 +132,12 @@ class Reference:
         for number, results in enumerate(zip(first, exacts, again, strict=True)):
             if _is_repeatable(*results):
                 continue
-            undefined = self._undefined_places(inputs, number)
-            if not bool(undefined.any()) or not _is_repeatable(*(own[~undefined] for own in results)):
+            undefined = self._undefined_elements(inputs, number)
+            if not bool(undefined.any()) or not _is_repeatable(*(values[~undefined] for values in results)):
                 raise Fault("bad_task", "The reference disagrees with itself: it is random, or unstable.")
 
-    def _undefined_places(self, inputs: list[Any], number: int) -> torch.Tensor:
-        """Both runs have one seed, so that random draws do not pass for them."""
+    def _undefined_elements(self, inputs: list[Any], number: int) -> torch.Tensor:
+        """Finds where torch leaves a result undefined. Both runs share a seed, so randomness is not taken for that."""
         found = []
         for mode in (contextlib.nullcontext(), Undefined()):
             _seed(0, self._device)
@@ -143,37 +145,68 @@ class Reference:
                 found.append(self.exact(inputs)[number])
         return comparison.differs(found[0], found[1], MAX_REFERENCE_ERROR / 10, comparison.root_mean_square(found[0]))
 
-    def _writes_nothing_else(self, inputs: list[Any]) -> list[torch.Tensor]:
-        """A native call's results. A write that inspection did not see would go unchecked in every kernel."""
+    def _run_checking_writes(self, inputs: list[Any]) -> list[torch.Tensor]:
+        """Runs the reference, and refuses a write that inspection missed, which would go unchecked in every kernel."""
         copies = list(map(_copy, inputs))
-        watched = {given.name: value for given, value in zip(self.facts.inputs, copies, strict=False) if given.tensor}
-        held = self.model.state_dict(keep_vars=True)
+        watched = {
+            argument.name: value for argument, value in zip(self.facts.inputs, copies, strict=False) if argument.tensor
+        }
+        tensors = self.model.state_dict(keep_vars=True)
         known = set(map(id, self._updated_state(self.model)))
-        watched |= {OWN_WEIGHT + name: tensor for name, tensor in held.items() if id(tensor) not in known}
+        watched |= {OWN_WEIGHT + name: tensor for name, tensor in tensors.items() if id(tensor) not in known}
         before = {name: checksum(tensor) for name, tensor in watched.items() if name not in self.facts.writes}
         results = self._run(self.model, copies)
         for name in (name for name, value in before.items() if checksum(watched[name]) != value):
-            raise Fault("bad_task", f"The reference writes {name} by a way that torch's operators do not declare.")
+            raise Fault("bad_task", f"The reference writes {name} in a way that no torch operator declares.")
         return results
 
-    def stays_finite(self, variation: Variation) -> bool:
-        """Infinities are no fault in a task that has them anyway, as a masked one does."""
+    def calls_for(self, variation: Variation) -> list[Variation] | None:
+        """Chooses the calls that check a variation. None if the reference gives no usable answer on such inputs."""
+        if not variation.is_special:
+            return [variation] if self._stays_finite(variation) else None
+        if variation.change in INTEGER_ENDS:
+            with self._steering(variation) as steering:
+                loading.make_inputs(self._module, self.task, self._device)
+            if not steering.steered:
+                return []
+        saturates = self._saturates(variation)  # raises if the reference rejects such inputs
+        if variation.change not in NON_FINITE:
+            return [variation]
+        apart = {place: variation.model_copy(update={"position": place}) for place in POSITIONS}
+        shapes = [
+            argument.tensor.shape
+            for argument in self.facts.inputs
+            if argument.tensor and argument.name in variation.inputs
+        ]
+        if not saturates:
+            has_few_rows = min(math.prod(shape[:-1]) for shape in shapes) < len(POSITIONS)
+            return list(apart.values()) if has_few_rows else [variation]
+        if variation.change == "nan":  # a NaN that the kernel keeps would hide one that it drops
+            return [apart["start"], apart["end"], apart["inside"]]
+        useful = [single for single in apart.values() if not all(self._saturates(single) for _ in range(MASK_TRIES))]
+        return useful or [variation]
+
+    def _stays_finite(self, variation: Variation) -> bool:
+        """Whether the results are finite. Infinities are allowed if the task has them anyway, as a masked one does."""
         results = self.native(self.draw(variation))
         if all(bool(comparison.is_finite(result).all()) for result in results):
             return True
         # A cache that is written may hold anything where it is unused.
         pairs = zip(results, self.native(self.draw(OWN)), strict=True)
-        odd = [(result, usual) for result, usual in pairs if not bool(usual.float().isnan().any())]
-        has_infinities = any(bool(usual.float().isinf().any()) for _, usual in odd)
-        return all(bool((~own.isnan() if has_infinities else comparison.is_finite(own)).all()) for own, _ in odd)
+        comparable = [(result, usual) for result, usual in pairs if not bool(usual.float().isnan().any())]
+        has_infinities = any(bool(usual.float().isinf().any()) for _, usual in comparable)
+        return all(
+            bool((~values.isnan() if has_infinities else comparison.is_finite(values)).all())
+            for values, _ in comparable
+        )
 
-    def saturates(self, variation: Variation) -> bool:
+    def _saturates(self, variation: Variation) -> bool:
         """Whether some result has no finite value left, as a sum has none after one NaN."""
         results = (result for result in self.native(self.draw(variation)) if result.numel())
         return any(not bool(comparison.is_finite(result).any()) for result in results)
 
     def depends_on_inputs(self, variations: Collection[Variation]) -> bool:
-        """By more than the least tolerance, or one constant would pass."""
+        """Whether the results vary by more than the least tolerance. If not, a kernel could return a constant."""
         first = self.native(self.draw(OWN))
         return any(
             comparison.largest_error(output, other) > Allowance(output.dtype).minimum
@@ -184,21 +217,21 @@ class Reference:
 
 
 def _seed(seed: int | None, device: torch.device) -> None:
-    """Without `seed`, a secret one: the kernel's process has the task's source too."""
+    """Seeds every generator, by default with a secret, since the kernel's process has the task's source too."""
     seed = secrets.randbits(63) if seed is None else seed
     loading.seed(seed, device)
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
 
-def _varied(tensor: torch.Tensor, variation: Variation, chance: random.Random) -> torch.Tensor:
+def _varied(tensor: torch.Tensor, variation: Variation, rng: random.Random) -> torch.Tensor:
     if tensor.dtype.itemsize == 1:  # float8 has no arithmetic
-        return _varied(tensor.float(), variation, chance).to(tensor.dtype)
-    return special_values.plant(tensor, variation, chance) if variation.is_special else vary(tensor, variation.change)
+        return _varied(tensor.float(), variation, rng).to(tensor.dtype)
+    return special_values.plant(tensor, variation, rng) if variation.is_special else vary(tensor, variation.change)
 
 
 def _is_repeatable(output: torch.Tensor, exact: torch.Tensor, repeated: torch.Tensor) -> bool:
-    """Atomic sums vary in their last bits. Indices may differ from float64's at a tie."""
+    """Allows for atomic sums, which vary in their last bits, and for indices, which may differ at a tie."""
     repeats = comparison.rounding_error(output, repeated) <= MAX_REFERENCE_ERROR / 10
     return repeats and (
         not output.is_floating_point() or comparison.rounding_error(output, exact) <= MAX_REFERENCE_ERROR
@@ -206,7 +239,7 @@ def _is_repeatable(output: torch.Tensor, exact: torch.Tensor, repeated: torch.Te
 
 
 def _copy(value: Any) -> Any:
-    """The reference may work in place."""
+    """Copies a tensor, since the reference may work in place."""
     return value.clone() if isinstance(value, torch.Tensor) else value
 
 

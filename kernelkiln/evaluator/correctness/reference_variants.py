@@ -1,4 +1,4 @@
-"""Other ways to run the reference, each as valid as PyTorch's own. Nothing is demanded where they change a result."""
+"""Runs the reference in other ways, each as valid as PyTorch's own. Nothing is demanded where they change a result."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -55,20 +55,22 @@ def _is_integer(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
-def _collisions(func: Any, given: dict[str, Any], result: Any) -> torch.Tensor | None:
-    """Where a scatter that does not accumulate wrote different values to one place. Any of them may win."""
+def _collisions(func: Any, arguments: dict[str, Any], result: Any) -> torch.Tensor | None:
+    """Finds where a scatter that does not accumulate wrote different values to one element. Any of them may win."""
     name = func.overloadpacket.__name__.strip("_")
-    values = given.get("values", given.get("source", given.get("src")))
+    values = arguments.get("values", arguments.get("source", arguments.get("src")))
     if name not in ("index_put", "index_put_impl", "index_copy", "scatter") or not isinstance(values, torch.Tensor):
         return None
-    if given.get("accumulate") or given.get("reduce") or not (_is_integer(result) or result.dtype in FLOATING):
+    if arguments.get("accumulate") or arguments.get("reduce") or not (_is_integer(result) or result.dtype in FLOATING):
         return None
 
     def summed(added: torch.Tensor) -> torch.Tensor:
         zeros = torch.zeros_like(result, dtype=torch.int64)
-        if "indices" in given:
-            return aten.index_put_(zeros, given["indices"], added.to(zeros.device), True)  # type: ignore[no-any-return]
-        return (zeros.scatter_add_ if name == "scatter" else zeros.index_add_)(given["dim"], given["index"], added)
+        if "indices" in arguments:
+            return aten.index_put_(zeros, arguments["indices"], added.to(zeros.device), True)  # type: ignore[no-any-return]
+        return (zeros.scatter_add_ if name == "scatter" else zeros.index_add_)(
+            arguments["dim"], arguments["index"], added
+        )
 
     hashes = _hashed(values)
     count = summed(torch.ones_like(hashes))
@@ -76,7 +78,7 @@ def _collisions(func: Any, given: dict[str, Any], result: Any) -> torch.Tensor |
 
 
 def _hashed(tensor: torch.Tensor) -> torch.Tensor:
-    """Integers whose sums wrap around exactly. They are not linear in the values, so no mean passes for them all."""
+    """Hashes values to integers, whose sums are exact. The hash is not linear, so a mean cannot pass for its values."""
     pattern = tensor.double().view(torch.int64)
     folded = pattern ^ (pattern >> 32)
     return folded * folded + folded

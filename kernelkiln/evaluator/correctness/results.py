@@ -1,4 +1,4 @@
-"""The rule that a result belongs to the caller, and no later call may write to it."""
+"""Checks the rule that a result belongs to the caller, so that no later call may write to it."""
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -8,7 +8,7 @@ from kernelkiln.evaluator.faults import Fault
 
 
 class EarlierResults:
-    """The last result is kept alive, so the allocator cannot reuse it. Older ones count while the kernel keeps them."""
+    """Keeps the last result alive, so the allocator cannot reuse it. Older ones count while the kernel holds them."""
 
     def __init__(self) -> None:
         self._last: list[tuple[torch.Tensor, int]] = []
@@ -16,15 +16,15 @@ class EarlierResults:
 
     def are_left_alone(self, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
         # A result that is a view of an input, or of state that the call updates, changes with it.
-        own = [output for output in outputs if not overlaps_any(output, inputs)]
+        fresh = [output for output in outputs if not overlaps_any(output, inputs)]
         self._spans = [(storage, span) for storage, span in self._spans if not storage.expired()]
         changed = any(checksum(last) != before for last, before in self._last)
-        if not changed and any(_overlap(_span(output), _span(last)) for output in own for last, _ in self._last):
+        if not changed and any(overlaps_any(output, [last for last, _ in self._last]) for output in fresh):
             raise Fault("rejected", "It returned its last result again, a cached answer, though the inputs were new.")
-        if changed or any(_overlap(_span(output), span) for output in own for _, span in self._spans):
+        if changed or any(_overlap(_span(output), span) for output in fresh for _, span in self._spans):
             raise Fault("rejected", "It overwrote the memory of an earlier result, which belongs to the caller.")
-        self._last = [(output, checksum(output)) for output in own]
-        self._spans += [(StorageWeakRef(output.untyped_storage()), _span(output)) for output in own]
+        self._last = [(output, checksum(output)) for output in fresh]
+        self._spans += [(StorageWeakRef(output.untyped_storage()), _span(output)) for output in fresh]
 
 
 def overlaps_any(tensor: torch.Tensor, others: list[torch.Tensor]) -> bool:
@@ -32,7 +32,7 @@ def overlaps_any(tensor: torch.Tensor, others: list[torch.Tensor]) -> bool:
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    """It wraps around, since a wider sum would copy a tensor that can be gigabytes."""
+    """Sums a tensor's bits with wrap-around, since a wider sum would copy a tensor that can be gigabytes."""
     return int((pattern := bits(tensor)).sum(dtype=pattern.dtype))
 
 

@@ -1,4 +1,4 @@
-"""Rules on how a kernel behaves, apart from the values that it gives."""
+"""Rules on a kernel's launches, and the context that is added to a fault's reason."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,27 +8,25 @@ from kernelkiln.evaluator.faults import Fault
 
 @contextlib.contextmanager
 def at_shape(shape: str, detail: str = "") -> Iterator[None]:
-    """Adds the place to a refusal's reason. A compiler's lines stand as they are."""
+    """Prefixes a fault's reason with the shape and `detail`. A compiler's error is left as it is."""
     try:
         yield
     except Fault as fault:
         if fault.status == "compile_error":
             raise
-        place = f"At shape {shape}" + (f", {detail}" if detail else "")
-        raise fault.but(reason=f"{place}: {fault.reason}") from None
+        where = f"At shape {shape}" + (f", {detail}" if detail else "")
+        raise fault.but(reason=f"{where}: {fault.reason}") from None
 
 
 @contextlib.contextmanager
 def on_a_later_call() -> Iterator[None]:
-    """For checks that repeat what the kernel has passed."""
+    """Wraps a check that the kernel has passed before, and says so if the result is now wrong."""
     try:
         yield
     except Fault as fault:
         if fault.status != "incorrect":
             raise
-        raise fault.but(
-            status="incorrect", reason=f"It is right at first, and goes wrong on later calls. {fault.reason}"
-        ) from None
+        raise fault.but(reason=f"It is right at first, and goes wrong on later calls. {fault.reason}") from None
 
 
 def launches_a_kernel(launches: int, backward: bool = False) -> None:

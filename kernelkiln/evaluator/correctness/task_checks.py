@@ -1,4 +1,4 @@
-"""Checks a task before any kernel meets it, and finds the inputs on which its reference can be trusted."""
+"""Checks a task before any kernel is judged on it, and finds the inputs on which its reference can be trusted."""
 
 from dataclasses import dataclass
 
@@ -8,25 +8,27 @@ from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu_session import GpuSession
 from kernelkiln.records import Case, Task, TaskFacts
 
-# What a CPU checks in a few seconds.
+# A CPU checks a shape of this size in a few seconds.
 MAX_CPU_BYTES, MAX_CPU_FLOPS = 2**27, 2e9
 IGNORES_INPUTS = "The reference gives the same output whatever its inputs."
 WITH_RANDOM_WEIGHTS = (
-    " That is to within rounding, with its weights randomised as they are for judging."
-    " A deep network's inputs can fade away so in eval mode."
+    " That holds to within rounding, with the weights randomised as they are for judging."
+    " In eval mode, a deep network can lose all trace of its inputs like this."
 )
 
 
 @dataclass(frozen=True)
 class CheckPlan:
+    """The inputs and neighbouring shapes on which a task's reference can be trusted, and so kernels are checked."""
+
     variations: dict[str, list[Variation]]
-    """For each declared shape."""
+    """The usable variations at each declared shape, the task's own inputs first."""
     skipped: list[tuple[str, Variation]]
     neighbours: list[Case]
     without_float64: list[str]
 
     def varied_at(self, shape: str, special: bool) -> list[Variation]:
-        """All but the task's own inputs: either those with special values, or the others."""
+        """Returns a shape's variations with special values, or those without. The task's own inputs are left out."""
         return [variation for variation in self.variations[shape][1:] if variation.is_special == special]
 
     @property
@@ -36,26 +38,26 @@ class CheckPlan:
 
 
 def make_plan(session: GpuSession, task: Task, facts: TaskFacts) -> CheckPlan:
-    """Raises Fault for a task that cannot be judged."""
+    """Runs the reference on every shape and variation. Raises Fault for a task that cannot be judged."""
 
-    def take(case: Case) -> None:
+    def load(case: Case) -> None:
         session.take_task(task, facts)
         session.take_case([], case)
 
     usable: dict[str, list[Variation]] = {}
     skipped, without_float64, raising, depends = [], [], set(), False
     for case in facts.declared(task):
-        take(case)
+        load(case)
         if not _check_reference(session, case):
             without_float64.append(case.name)
         usable[case.name] = [OWN]
         for variation in variations(task, case.facts)[1:]:
             try:
-                calls = None if variation in raising else _calls_for(session, variation)
-            except Fault:  # as binary cross-entropy does outside 0 to 1
+                calls = None if variation in raising else session.referee.calls_for(variation)
+            except Fault:  # the reference rejects these inputs, as binary cross-entropy does outside 0 to 1
                 calls = None
                 raising.add(variation)
-                take(case)
+                load(case)
             if calls is None:
                 skipped.append((case.name, variation))
             else:
@@ -64,12 +66,12 @@ def make_plan(session: GpuSession, task: Task, facts: TaskFacts) -> CheckPlan:
     if not depends:
         raise _ignores_inputs(facts)
     for case in facts.in_range:
-        take(case)
+        load(case)
         _check_reference(session, case)
     neighbours = []
     for case in facts.neighbours:
         try:
-            take(case)
+            load(case)
             _check_reference(session, case)
         except Fault:
             continue
@@ -78,7 +80,7 @@ def make_plan(session: GpuSession, task: Task, facts: TaskFacts) -> CheckPlan:
 
 
 def check_without_gpu(session: GpuSession, task: Task, facts: TaskFacts) -> None:
-    """At the smallest timed shape, and at the next only while the inputs seem not to matter."""
+    """Checks the task on the CPU at its smallest timed shape, and at the next only if the inputs seem not to matter."""
     session.allow_imports(task)
     for case in sorted(facts.timed(task), key=lambda case: case.facts.bytes_moved):
         if case.facts.bytes_moved > MAX_CPU_BYTES or case.facts.flops > MAX_CPU_FLOPS:
@@ -89,16 +91,9 @@ def check_without_gpu(session: GpuSession, task: Task, facts: TaskFacts) -> None
     raise _ignores_inputs(facts)
 
 
-def _calls_for(session: GpuSession, variation: Variation) -> list[Variation] | None:
-    """None where the reference has no answer."""
-    if variation.is_special:
-        return session.referee.special_calls(variation)
-    return [variation] if session.referee.stays_finite(variation=variation) else None
-
-
 def _ignores_inputs(facts: TaskFacts) -> Fault:
     has_weights = any(shape.state for shape in facts.shapes.values())
-    return Fault("bad_task", IGNORES_INPUTS + WITH_RANDOM_WEIGHTS * has_weights)
+    return Fault("bad_task", IGNORES_INPUTS + (WITH_RANDOM_WEIGHTS if has_weights else ""))
 
 
 def _check_reference(session: GpuSession, case: Case) -> bool:

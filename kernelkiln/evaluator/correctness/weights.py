@@ -14,15 +14,15 @@ from kernelkiln.runtime.module_tensors import holdings
 NOISE = 0.25
 
 Build = Callable[[], torch.nn.Module]
-"""Constructs under the same seed each time."""
+"""Constructs a module, under the same seed each time."""
 
 
 def randomise(model: torch.nn.Module, kept: set[str]) -> None:
-    """Buffers with a pattern, such as masks and tables, are part of the operation and stay."""
+    """Adds noise to a model's weights. Buffers with a pattern, such as masks, are part of the operation and stay."""
     state = model.state_dict(keep_vars=True)
-    spared = {id(state[name]) for name in kept if name in state}
+    kept_ids = {id(state[name]) for name in kept if name in state}
     for name, tensor in state.items():
-        if id(tensor) in spared or not (tensor.is_floating_point() and tensor.numel()):
+        if id(tensor) in kept_ids or not (tensor.is_floating_point() and tensor.numel()):
             continue
         low, high = map(float, tensor.aminmax())
         is_statistic = low == high and low in (0, 1) and (tensor.numel() > 1 or "running_" in name)
@@ -47,15 +47,15 @@ class WeightMapper:
         self.pairs: dict[str, str] = {}
         """For each of the task's weights, the path of the module's tensor."""
         self.kept: list[str] = []
-        """Weights that it may hold in another form. They keep the values that the seed gives."""
+        """The weights that the module may hold in another form. They keep the values that the seed gives."""
         if not facts.state:
             self._model = build()
             return
         with _on_registration(self._registered.append, lambda _: None):
-            self._model = _without_garbage(build)
-        held = holdings(self._model)
-        for name, wanted in facts.state.items():
-            if name in held and held[name].shape == wanted.shape:
+            self._model = _build_deterministically(build)
+        tensors = holdings(self._model)
+        for name, expected in facts.state.items():
+            if name in tensors and tensors[name].shape == expected.shape:
                 self.pairs[name] = name
         if missing := [name for name in facts.state if name not in self.pairs and "float" in facts.state[name].dtype]:
             self._pair_by_value(missing, build_original().state_dict(keep_vars=True))
@@ -63,13 +63,14 @@ class WeightMapper:
                 self.kept = [name for name in missing if name not in self.pairs]
 
     def fit(self, state: Mapping[str, torch.Tensor]) -> tuple[torch.nn.Module, Weights]:
+        """Builds the module with the weights in `state`, and says how they were matched."""
         model, packs = self._model, False
         if self.pairs:
             model = self._build_with(state)
             packs = not _same(self._derived(self._model), self._derived(model))
-            held = holdings(model)
+            tensors = holdings(model)
             for name, path in self.pairs.items():
-                _fill(held[path], state[name])
+                _fill(tensors[path], state[name])
         prepare(model)
         if self.kept:
             return model, "same_seed"
@@ -78,49 +79,52 @@ class WeightMapper:
         return model, "by_name" if all(name == path for name, path in self.pairs.items()) else "by_value"
 
     def _pair_by_value(self, missing: list[str], original: Mapping[str, torch.Tensor]) -> None:
-        free = self._unpaired(self._model)
+        unpaired = self._unpaired(self._model)
 
-        def likeness(name: str, path: str) -> tuple[bool, bool]:
-            same_kind = isinstance(original[name], torch.nn.Parameter) == isinstance(free[path], torch.nn.Parameter)
+        def similarity(name: str, path: str) -> tuple[bool, bool]:
+            same_kind = isinstance(original[name], torch.nn.Parameter) == isinstance(unpaired[path], torch.nn.Parameter)
             return same_kind, path.endswith(name.rpartition(".")[2])
 
         for name in missing:
             values = original[name].flatten()
-            equal = [path for path, held in free.items() if _same([held.flatten()], [values])]
-            if equal:  # constants are all alike, and then the first of the most alike is taken
-                self.pairs[name] = max(equal, key=lambda path: likeness(name, path))
-                free = self._unpaired(self._model)
+            equal = [path for path, tensors in unpaired.items() if _same([tensors.flatten()], [values])]
+            if equal:  # several constants can be equal, so take the first of the most similar
+                self.pairs[name] = max(equal, key=lambda path: similarity(name, path))
+                unpaired = self._unpaired(self._model)
 
     def _unpaired(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
-        held = holdings(model)
-        taken = {held[path].untyped_storage().data_ptr() for path in self.pairs.values()}
-        return {path: tensor for path, tensor in held.items() if tensor.untyped_storage().data_ptr() not in taken}
+        tensors = holdings(model)
+        taken = {tensors[path].untyped_storage().data_ptr() for path in self.pairs.values()}
+        return {path: tensor for path, tensor in tensors.items() if tensor.untyped_storage().data_ptr() not in taken}
 
     def _derived(self, model: torch.nn.Module) -> list[Any]:
-        """All that the constructor may have computed from the weights."""
+        """Returns everything that the constructor may have computed from the weights."""
         numbers = [value for inner in model.modules() for value in vars(inner).values() if type(value) is float]
         return [*self._unpaired(model).values(), torch.tensor(numbers, dtype=torch.float64)]
 
     def _build_with(self, state: Mapping[str, torch.Tensor]) -> torch.nn.Module:
         """Fills each weight as soon as the constructor has made it, so that what is packed there is right too."""
-        held = holdings(self._model)
-        values = {id(held[path]): state[name] for name, path in self.pairs.items()}
+        tensors = holdings(self._model)
+        values = {id(tensors[path]): state[name] for name, path in self.pairs.items()}
         in_order = iter(self._registered)
-        due: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        pending: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
         def on_tensor(tensor: torch.Tensor) -> None:
             value = values.get(id(next(in_order, None)))
             if value is not None and value.numel() == tensor.numel():
-                due[id(tensor)] = (tensor, value)
+                pending[id(tensor)] = (tensor, value)
                 _fill(tensor, value)
 
         def on_module(inner: torch.nn.Module) -> None:
-            for tensor in (*inner.parameters(), *inner.buffers()):  # which it has initialised since
-                if id(tensor) in due:
-                    _fill(*due[id(tensor)])
+            for tensor in (
+                *inner.parameters(),
+                *inner.buffers(),
+            ):  # the module has initialised them since they were filled
+                if id(tensor) in pending:
+                    _fill(*pending[id(tensor)])
 
         with _on_registration(on_tensor, on_module):
-            return _without_garbage(self._build)
+            return _build_deterministically(self._build)
 
 
 def _fill(tensor: torch.Tensor, value: torch.Tensor) -> None:
@@ -134,8 +138,8 @@ def _same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
     return len(first) == len(second) and all(alike(a, b.to(a.device)) for a, b in zip(first, second, strict=True))
 
 
-def _without_garbage(build: Build) -> torch.nn.Module:
-    """In this mode torch.empty gives NaN, so two constructions can be compared."""
+def _build_deterministically(build: Build) -> torch.nn.Module:
+    """Builds in deterministic mode, where torch.empty gives NaN, so that two constructions can be compared."""
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
         return build()

@@ -1,1 +1,1 @@
-"""The checks of this machine that `kernelkiln doctor` prints."""
+"""Runs the checks of this machine that `kernelkiln doctor` prints."""

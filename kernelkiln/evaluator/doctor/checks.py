@@ -1,11 +1,11 @@
-"""The checks of `doctor` on this machine. They are made from confined workers, as a kernel would meet it."""
+"""Collects the checks of `kernelkiln doctor`. They run in confined workers, to see the machine as a kernel does."""
 
 import contextlib
 from typing import Protocol
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.confinement.landlock import abi_version
-from kernelkiln.evaluator.confinement.protections import ALLOWING, PROTECTIONS, allowed_gaps
+from kernelkiln.evaluator.confinement.protections import ALLOWING, LANDLOCK, PROTECTIONS, allowed_gaps
 from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.workers.limits import MB, Limits
 from kernelkiln.records import Check
@@ -31,15 +31,15 @@ def check_machine() -> list[Check]:
             # As in a run, CUDA starts unconfined first, since only then can the driver make its device files.
             with contextlib.suppress(SetupError):  # the checks say what is wrong
                 _ = evaluator.environment
-            with evaluator.start_for_task(new_doctor_worker) as probe:
-                checks = probe.api.checks()
+            with evaluator.start_for_task(new_doctor_worker) as worker:
+                checks = worker.api.checks()
             has_gpu = any(check.name == "GPU" and check.state == "ok" for check in checks)
-            return [*checks, _sharing(evaluator, has_gpu), *_confinement(evaluator.confinement_gaps), _limits()]
+            return [*checks, _check_sharing(evaluator, has_gpu), *_confinement(evaluator.confinement_gaps), _limits()]
     except SetupError as error:
         return [Check(name="torch", state="broken", found=str(error), remedy="Install it: pip install 'torch>=2.11'")]
 
 
-def _sharing(evaluator: Evaluator, has_gpu: bool) -> Check:
+def _check_sharing(evaluator: Evaluator, has_gpu: bool) -> Check:
     if not has_gpu:
         return Check(name=SHARING, state="absent", found="not tried", remedy="It needs a GPU.")
     try:
@@ -58,12 +58,12 @@ def _confinement(gaps: list[str]) -> list[Check]:
     for name, protection in PROTECTIONS.items():
         title = f"confined {name}"
         if name not in gaps:
-            checks.append(Check(name=title, state="ok", found=f"a trial worker was kept from {protection.against}"))
+            checks.append(Check(name=title, state="ok", found=f"a test worker was kept from {protection.against}"))
             continue
         found = f"nothing keeps a kernel from {protection.against}"
-        remedy = f"It needs {protection.needs}." + " Landlock is off or missing here." * (
-            "Landlock" in protection.needs and not abi_version()
-        )
+        remedy = f"It needs {protection.needs}."
+        if LANDLOCK in protection.needs and not abi_version():
+            remedy += " Landlock is off or missing here."
         if name in allowed:
             checks.append(Check(name=title, state="absent", found=f"{found}, as {ALLOWING} allows", remedy=remedy))
         else:

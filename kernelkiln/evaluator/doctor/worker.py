@@ -1,4 +1,4 @@
-"""The worker behind `doctor`: it tries each part of the machine for real."""
+"""The worker behind `kernelkiln doctor`, which tests the driver, the GPU, the compilers and the tools by using them."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ from kernelkiln.runtime.sources import Source
 from kernelkiln.runtime.tile import check_toolchain
 from kernelkiln.runtime.toolchain import REMEDY, find_toolchain
 
-# As cuDriverGetVersion writes CUDA 13.0, which came with driver 580.
+# CUDA 13.0, which came with driver 580, in the form that cuDriverGetVersion returns.
 MIN_DRIVER_CUDA = 13000
 TEST_BUFFER_BYTES = 2**21
 TEST_SOURCE = Source("test.cu", "#include <cuda_bf16.h>\n__global__ void test(__nv_bfloat16* y) { *y = 1; }")
@@ -41,12 +41,10 @@ class DoctorWorker:
             _host_compiler(gpu),
             _emulator(),
             _profiler(gpu, nvrtc),
-            _neighbours(gpu),
+            _other_processes(gpu),
             _nvcc(),
             _tile(gpu),
-            _toolkit_program(
-                "sanitizer", SANITIZER, "Winners will be marked as not sanitized, and export will leave them out."
-            ),
+            _toolkit_program("sanitizer", SANITIZER, "Winners will be marked as not sanitized, and not exported."),
             _toolkit_program("Nsight Compute", NSIGHT, "Diagnoses will go without hardware counters."),
         ]
 
@@ -78,12 +76,10 @@ def _gpu(driver: Check) -> Check:
     if driver.state == "ok" and torch.version.cuda is None:
         remedy = "Install a CUDA 13 build of torch: https://pytorch.org/get-started/locally/"
         return Check(name="GPU", state="broken", found=f"torch {torch.__version__} has no CUDA", remedy=remedy)
-    remedy = (
-        "Kernels are built and emulated here, and wait as needs_gpu. Copy the run's folder to a machine with a GPU."
-    )
+    remedy = "Kernels are built here, and wait as needs_gpu. Copy the run's folder to a machine with a GPU."
     if driver.state == "ok":
         remedy = "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
-    return Check(name="GPU", state="absent", found=f"torch {torch.__version__} sees none", remedy=remedy)
+    return Check(name="GPU", state="absent", found=f"torch {torch.__version__} sees no GPU", remedy=remedy)
 
 
 def _nvrtc() -> Check:
@@ -96,7 +92,7 @@ def _nvrtc() -> Check:
 
 
 def _host_compiler(gpu: Check) -> Check:
-    """Triton builds its launchers with it, so the torch.compile baselines need it."""
+    """Looks for a C compiler. Triton builds its launchers with one, so the torch.compile baselines need it."""
     compiler = shutil.which(os.environ.get("CC") or "gcc") or shutil.which("clang")
     if compiler and Path(sysconfig.get_path("include"), "Python.h").exists():
         return Check(name="C compiler", state="ok", found=compiler)
@@ -113,9 +109,7 @@ def _emulator() -> Check:
     try:
         HostProgram(TEST_SOURCE, "test", DeviceFacts(**known_gpu(DEFAULT_GPU).model_dump()))
     except (NotEmulated, OSError) as error:
-        return Check(
-            name="emulator", state="absent", found=f"it needs g++ 11 or newer, and binutils: {error}", remedy=remedy
-        )
+        return Check(name="emulator", state="absent", found=f"needs binutils and g++ 11 or up: {error}", remedy=remedy)
     return Check(name="emulator", state="ok", found="g++ builds a test kernel for the CPU")
 
 
@@ -144,24 +138,24 @@ def _tile(gpu: Check) -> Check:
     try:
         nvcc = check_toolchain(f"sm_{major}{minor}")
     except ToolchainError as error:
-        found, _, command = str(error.args[0]).partition(INSTALL)
+        found, install, command = str(error.args[0]).partition(INSTALL)
         remedy = "Only --language tile needs it, and not where a run was built elsewhere."
-        return Check(name="Tile", state="absent", found=found, remedy=remedy + (INSTALL + command) * bool(command))
+        return Check(name="Tile", state="absent", found=found, remedy=remedy + install + command)
     return Check(name="Tile", state="ok", found=f"nvcc {nvcc.version} at {nvcc.program}, and a test kernel compiles")
 
 
-def _toolkit_program(name: str, program: str, loss: str) -> Check:
+def _toolkit_program(name: str, program: str, consequence: str) -> Check:
     if found := GpuHardware().find_tool(program):
         return Check(name=name, state="ok", found=found)
-    remedy = f"{loss} It comes with the CUDA toolkit."
+    remedy = f"{consequence} It comes with the CUDA toolkit."
     return Check(name=name, state="absent", found=f"no {program} on PATH", remedy=remedy)
 
 
-def _neighbours(gpu: Check) -> Check:
+def _other_processes(gpu: Check) -> Check:
     count = GpuHardware().count_processes() if gpu.state == "ok" else None
     if count is None:
         return Check(name="GPU to itself", state="absent", found="not known", remedy="It needs a GPU and NVML.")
     if count > 1:
         remedy = "Times will be marked as from a shared GPU. See nvidia-smi."
-        return Check(name="GPU to itself", state="absent", found=f"{count - 1} more use it", remedy=remedy)
+        return Check(name="GPU to itself", state="absent", found=f"{count - 1} other processes", remedy=remedy)
     return Check(name="GPU to itself", state="ok", found="no other process uses it")

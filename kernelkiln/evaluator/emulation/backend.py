@@ -1,14 +1,12 @@
-"""The runtime's backend that runs each launch on the CPU, and words what stopped it."""
+"""The runtime's backend under emulation: it runs each launch on the CPU, and describes what stopped it."""
 
-from collections.abc import Iterable
 from typing import NoReturn
 
 import torch
 
 from kernelkiln.evaluator.correctness import redzones
-from kernelkiln.evaluator.emulation.findings import Finding
-from kernelkiln.evaluator.emulation.program import HostProgram, NotEmulated, Region, Report, StopCode
-from kernelkiln.evaluator.emulation.translation import has_early_return
+from kernelkiln.evaluator.emulation.interface import Finding
+from kernelkiln.evaluator.emulation.program import HostProgram, NotEmulated, Region, Report, StopCode, has_early_return
 from kernelkiln.evaluator.loading import dtype_name
 from kernelkiln.evaluator.workers import channel
 from kernelkiln.records import Refused
@@ -17,12 +15,12 @@ from kernelkiln.runtime.arguments import convert
 from kernelkiln.runtime.launch import Launch
 from kernelkiln.runtime.sources import Source
 
-# Each takes about a second.
+# Each kernel takes about a second to build.
 MAX_PROGRAMS = 8
 # Further than this from a tensor, an address says nothing about it.
 NEAR_BYTES = 2**15
 NULL_PAGE_BYTES = 2**20
-# What a GPU's verdict would be.
+# The status that a GPU would give for each kind of stop.
 STATUSES: dict[StopCode, Refused] = {
     StopCode.OUT_OF_BOUNDS: "incorrect",
     StopCode.MISALIGNED: "crashed",
@@ -31,11 +29,11 @@ STATUSES: dict[StopCode, Refused] = {
     StopCode.DEADLOCK: "rejected",
     StopCode.TRAP: "crashed",
 }
-OUT_OF_WORK = Finding(kind="out_of_work", words="it is too much work for the emulator")
+OUT_OF_STEPS = Finding(kind="out_of_steps", text="it is too much work for the emulator")
 
 
-class Stopped(BaseException):
-    """No Exception, so that a launcher's own `except` does not hide it."""
+class EmulatorStopped(BaseException):
+    """Ends a call at a finding. It is not an Exception, so that a launcher's own `except` cannot hide it."""
 
     def __init__(self, finding: Finding) -> None:
         self.finding = finding
@@ -45,9 +43,9 @@ class EmulatedBackend:
     def __init__(self, facts: DeviceFacts) -> None:
         self._facts = facts
         self._programs: dict[tuple[Source, str], HostProgram] = {}
-        self._unbuilt: dict[Source, str] = {}
-        self.harsh, self.shared_byte, self.steps = False, 0, 0
-        self.doubts: list[str] = []
+        self._build_errors: dict[Source, str] = {}
+        self.reverse, self.shared_byte, self.steps = False, 0, 0
+        self.warnings: list[str] = []
         self.addressed: dict[int, torch.Tensor] = {}
         """Tensors whose address the launcher has asked for, which it may have put in a struct or a table."""
 
@@ -61,53 +59,47 @@ class EmulatedBackend:
         launch.check_limits(self._facts)
         if 0 in launch.grid:
             return
-        needs = {
-            "clusters": launch.cluster,
-            "cooperative launches": launch.cooperative,
-            "TMA": any(isinstance(argument, TensorMap) for argument in launch.arguments),
-        }
-        for feature in filter(needs.get, needs):
-            _beyond(feature)
+        if launch.cluster:
+            _unsupported("clusters")
+        if launch.cooperative:
+            _unsupported("cooperative launches")
+        if any(isinstance(argument, TensorMap) for argument in launch.arguments):
+            _unsupported("TMA")
         program = self._program(launch.source, launch.kernel)
         values = convert(launch.kernel, program.parameters, launch.arguments)
-        regions = [*_tensor_regions(launch.arguments), *program.shared_regions(launch.shared_bytes)]
+        numbered = enumerate(launch.arguments, start=1)
+        regions = [_region(f"argument {number}, a", value) for number, value in numbered if torch.is_tensor(value)]
+        regions += program.shared_regions(launch.shared_bytes)
         regions += [_region("a", tensor) for tensor in list(self.addressed.values())]
         contents = [value for value in values if isinstance(value, bytes)]
-        report, doubt, self.steps = program.run(
-            launch.grid, launch.block, contents, regions, self.harsh, self.shared_byte, self.steps
-        )
-        # Leaving by a return before a barrier is common, and works.
-        if doubt.why and not (doubt.why == StopCode.SKIPPED_BARRIER and has_early_return(launch.source.text)):
-            self.doubts.append(_finding(doubt, launch, program, regions).words)
+        report, warning, self.steps = program.run(launch, contents, regions, self.reverse, self.shared_byte, self.steps)
+        # Returning before a barrier is common, and works on a GPU.
+        if warning.why and not (warning.why == StopCode.SKIPPED_BARRIER and has_early_return(launch.source.text)):
+            self.warnings.append(_finding(warning, launch, program, regions).text)
         if report.why:
-            raise Stopped(_finding(report, launch, program, regions))
+            raise EmulatorStopped(_finding(report, launch, program, regions))
 
     def reload(self) -> None:
         for program in self._programs.values():
             program.load()
 
     def _program(self, source: Source, kernel: str) -> HostProgram:
-        if source in self._unbuilt:
-            _beyond(self._unbuilt[source])
+        if source in self._build_errors:
+            _unsupported(self._build_errors[source])
         if (source, kernel) not in self._programs:
             if len(self._programs) == MAX_PROGRAMS:
-                _beyond(f"more than {MAX_PROGRAMS} different kernels")
+                _unsupported(f"more than {MAX_PROGRAMS} different kernels")
             try:
                 with channel.building():
                     self._programs[source, kernel] = HostProgram(source, kernel, self._facts)
-            except NotEmulated as lacking:
-                self._unbuilt[source] = str(lacking)
-                _beyond(str(lacking))
+            except NotEmulated as error:
+                self._build_errors[source] = str(error)
+                _unsupported(str(error))
         return self._programs[source, kernel]
 
 
-def _beyond(feature: str) -> NoReturn:
-    raise Stopped(Finding(kind="beyond", words=f"the emulator does not cover {feature}"))
-
-
-def _tensor_regions(arguments: Iterable[object]) -> list[Region]:
-    tensors = ((place, value) for place, value in enumerate(arguments, start=1) if isinstance(value, torch.Tensor))
-    return [_region(f"argument {place}, a", tensor) for place, tensor in tensors]
+def _unsupported(feature: str) -> NoReturn:
+    raise EmulatorStopped(Finding(kind="unsupported", text=f"the emulator does not cover {feature}"))
 
 
 def _region(introduction: str, tensor: torch.Tensor) -> Region:
@@ -115,46 +107,46 @@ def _region(introduction: str, tensor: torch.Tensor) -> Region:
 
 
 def _finding(report: Report, launch: Launch, program: HostProgram, regions: list[Region]) -> Finding:
-    why, words = StopCode(report.why), (report.words or b"").decode()
-    if why is StopCode.OUT_OF_WORK:
-        return OUT_OF_WORK
+    why, text = StopCode(report.why), (report.text or b"").decode()
+    if why is StopCode.OUT_OF_STEPS:
+        return OUT_OF_STEPS
     line = report.line or (program.line_of(report.place) if report.place else None)
-    place = f"{launch.source.name}, line {line}" if line else launch.source.name
-    if why is StopCode.BEYOND:
-        return Finding(kind="beyond", words=f"the emulator does not cover {words} ({place})")
-    thread, other = (f"thread {_index(flat, launch)}" for flat in (report.thread, report.other_thread))
+    location = f"{launch.source.name}, line {line}" if line else launch.source.name
+    if why is StopCode.UNSUPPORTED:
+        return Finding(kind="unsupported", text=f"the emulator does not cover {text} ({location})")
+    thread, other = (f"thread {_index(linear, launch)}" for linear in (report.thread, report.other_thread))
     verb, opposite = ("writes", "read") if report.writes else ("reads", "wrote")
     status = STATUSES.get(why)
     match why:
         case StopCode.OUT_OF_BOUNDS:
-            where = _whereabouts(report.address, regions)
-            words = f"out of bounds: {thread} {verb} {report.size} bytes at {where or 'a null or stray address'}"
+            where = _describe_address(report.address, regions)
+            text = f"out of bounds: {thread} {verb} {report.size} bytes at {where or 'a null or stray address'}"
             status = status if where else "crashed"
         case StopCode.MISALIGNED:
-            where = _whereabouts(report.address, regions) or "an address"
-            words = f"misaligned access: {thread} needs an alignment of {report.size} bytes at {where}"
+            where = _describe_address(report.address, regions) or "an address"
+            text = f"misaligned access: {thread} needs an alignment of {report.size} bytes at {where}"
         case StopCode.RACE:
-            words = (
-                f"a race: {thread} {verb} {_whereabouts(report.address, regions)}, which {other} {opposite} "
+            text = (
+                f"a race: {thread} {verb} {_describe_address(report.address, regions)}, which {other} {opposite} "
                 f"at line {program.line_of(report.other_place)} with no barrier between"
             )
         case StopCode.DIVERGENT_BARRIER:
-            words = f"a divergent barrier: {thread} waits here while {other} waits at line {report.other_line}"
+            text = f"a divergent barrier: {thread} waits here while {other} waits at line {report.other_line}"
         case StopCode.SKIPPED_BARRIER:
-            words = f"a divergent barrier: {thread} waits here, and {other} of its warp never comes"
+            text = f"a divergent barrier: {thread} waits here, and {other} of its warp never comes"
         case StopCode.GLOBAL_RACE:
-            words = (
-                f"a race: {thread} reads {_whereabouts(report.address, regions)}, which another thread wrote "
+            text = (
+                f"a race: {thread} reads {_describe_address(report.address, regions)}, which another thread wrote "
                 f"at line {program.line_of(report.other_place)} with no barrier or fence; an update needs an atomic"
             )
         case StopCode.DEADLOCK:
-            words = f"a divergent barrier: {thread} waits for a lane in its mask that waits at line {report.other_line}"
-    words = f"{place}: {words} (in {launch.kernel}, block {_trimmed(list(report.block), launch.grid)})."
+            text = f"a divergent barrier: {thread} waits for a lane in its mask that waits at line {report.other_line}"
+    text = f"{location}: {text} (in {launch.kernel}, block {_trimmed(list(report.block), launch.grid)})."
     quoted = launch.source.text.split("\n")[line - 1 : line] if line else []
-    return Finding(kind=status or "doubt", words="\n    ".join([words, *map(str.strip, quoted)]))
+    return Finding(kind=status or "undefined", text="\n    ".join([text, *map(str.strip, quoted)]))
 
 
-def _whereabouts(address: int, regions: list[Region]) -> str | None:
+def _describe_address(address: int, regions: list[Region]) -> str | None:
     def distance(region: Region) -> int:
         return max(region.span.start - address, address - region.span.stop + 1, 0)
 
@@ -164,9 +156,9 @@ def _whereabouts(address: int, regions: list[Region]) -> str | None:
     return f"byte {address - nearest.span.start} of {nearest.name} ({len(nearest.span)} bytes)"
 
 
-def _index(flat: int, launch: Launch) -> str:
+def _index(linear: int, launch: Launch) -> str:
     x, y, _ = launch.block
-    return _trimmed([flat % x, flat // x % y, flat // x // y], launch.block)
+    return _trimmed([linear % x, linear // x % y, linear // x // y], launch.block)
 
 
 def _trimmed(index: list[int], sides: tuple[int, int, int]) -> str:

@@ -1,14 +1,13 @@
-"""The caller's side: takes a native kernel through the judge's trials on the CPU, and words what that shows."""
+"""Runs the judge's checks of a native kernel on the CPU, from the caller's process, and writes the verdict."""
 
-import contextlib
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kernelkiln.evaluator.correctness.kernel_checks import KernelChecks
 from kernelkiln.evaluator.correctness.task_checks import CheckPlan, make_plan
-from kernelkiln.evaluator.emulation.findings import (
+from kernelkiln.evaluator.emulation.interface import (
     TOOLS,
     EmulationApi,
     EmulationOutcome,
@@ -17,7 +16,7 @@ from kernelkiln.evaluator.emulation.findings import (
     new_host_referee,
 )
 from kernelkiln.evaluator.faults import Fault
-from kernelkiln.evaluator.gpu_session import CandidateHandle, GpuSession
+from kernelkiln.evaluator.gpu_session import AnyCandidate, CandidateHandle, GpuSession
 from kernelkiln.evaluator.workers.client import ForkServer
 from kernelkiln.records import Case, Gpu, Kernel, Task, TaskFacts, Verdict
 
@@ -25,20 +24,21 @@ from kernelkiln.records import Case, Gpu, Kernel, Task, TaskFacts, Verdict
 MAX_BYTES, MAX_FLOPS = 2**22, 10**8
 SHRUNK_BYTES, SHRUNK_FLOPS = 2**18, 4 * 10**6
 MAX_DECLARED, MAX_IN_RANGE, MAX_SHRUNK = 6, 4, 2
-# Basic blocks, for all of a kernel's calls in one pass: a count, so that the verdict is the same on any machine.
+# The budget, in basic blocks, for a kernel's calls in one pass. A count gives the same verdict on any machine.
 STEPS = 900_000_000
 MAX_SECONDS = 30
 
 UNDECLARED = "The task does not declare this shape, so this is no fault if the kernel is meant only for those it does."
-UNDEFINED = "CUDA leaves this undefined, though a GPU may put up with it."
+UNDEFINED = "CUDA leaves this undefined, though a GPU may tolerate it."
 ORDER = "Its result depends on the order in which threads run, or on a shuffle from a lane that takes no part."
 
 Shrink = Callable[[Task, Case, int, int], Case]
+CaseCheck = Callable[[AnyCandidate, Case], object]
 
 
 @dataclass(frozen=True)
 class _SmallTask:
-    """A task as small as the CPU needs it."""
+    """A task cut down to shapes that the CPU can run. `shrunk` names those that the task does not declare."""
 
     task: Task
     facts: TaskFacts
@@ -46,51 +46,41 @@ class _SmallTask:
     shrunk: frozenset[str]
 
 
-@dataclass
-class _Tally:
-    right: list[str] = field(default_factory=list)
-    left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    advice: list[str] = field(default_factory=list)
-
-    def leave_out(self, why: str, case: Case) -> None:
-        """One place will do for each reason."""
-        same = (known for known in self.left_out if known.partition(" (")[0] == why.partition(" (")[0])
-        self.left_out[next(same, why)].append(case.name)
+class _CannotEmulate(Exception):
+    """Emulation cannot start or go on, which proves nothing about the kernel."""
 
 
 class Emulator:
     def __init__(self, server: ForkServer, gpu: Gpu, shrink: Shrink) -> None:
         self._server, self._gpu, self._shrink = server, gpu, shrink
         self._session = GpuSession(server, new_host_hardware, new_host_referee)
-        self._settings: dict[str, _SmallTask | str] = {}
+        self._small_tasks: dict[str, _SmallTask | _CannotEmulate] = {}
 
     def verdict(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> Verdict:
-        """For a kernel that builds. It is a refusal, or else `needs_gpu`."""
+        """Emulates a kernel that builds. The verdict is a refusal, or else `needs_gpu`."""
         built = f"It builds for {self._gpu.name}."
-        if (key := repr((task, facts))) not in self._settings:
-            self._settings[key] = self._prepare(task, facts)
-        if isinstance(setting := self._settings[key], str):
-            return Verdict(status="needs_gpu", reason=f"{built} It was not emulated: {setting}")
-        tally, checks = _Tally(), KernelChecks(self._session, setting.task, setting.facts, setting.plan)
+        if (key := repr((task, facts))) not in self._small_tasks:
+            self._small_tasks[key] = self._prepare(task, facts)
+        if isinstance(small := self._small_tasks[key], _CannotEmulate):
+            return Verdict(status="needs_gpu", reason=f"{built} It was not emulated: {small}")
+        run = _KernelEmulation(KernelChecks(self._session, small.task, small.facts, small.plan), small.shrunk)
         try:
-            self._try_cases(setting, checks, kernel, min(timeout, MAX_SECONDS), tally)
+            self._check_cases(run, small, kernel, min(timeout, MAX_SECONDS))
         except Fault as fault:
             return Verdict(status=fault.status, reason=f"Emulated on the CPU. {fault.reason}", emulated=True)
-        words = [f"Emulated on the CPU, it matches the reference at {'; '.join(tally.right)}."] if tally.right else []
-        for why, names in tally.left_out.items():
-            where = "" if len(names) == len(setting.task.shapes) else f" at {'; '.join(names)}"
-            words.append(f"It was not emulated{where}: {why.removesuffix('.')}.")
-        return Verdict(
-            status="needs_gpu",
-            reason=" ".join([built, *words]),
-            emulated=bool(tally.right or tally.advice),
-            advice=tuple(tally.advice[:1]),
-        )
+        sentences = [built]
+        if run.passed:
+            sentences.append(f"Emulated on the CPU, it matches the reference at {'; '.join(run.passed)}.")
+        for why, names in run.skipped.items():
+            where = "" if len(names) == len(small.task.shapes) else f" at {'; '.join(names)}"
+            sentences.append(f"It was not emulated{where}: {why.removesuffix('.')}.")
+        emulated = bool(run.passed or run.advice)
+        return Verdict(status="needs_gpu", reason=" ".join(sentences), emulated=emulated, advice=tuple(run.advice[:1]))
 
-    def _prepare(self, task: Task, facts: TaskFacts) -> _SmallTask | str:
-        """Or why it cannot be."""
+    def _prepare(self, task: Task, facts: TaskFacts) -> _SmallTask | _CannotEmulate:
+        """Chooses and shrinks the shapes to emulate, and checks the task at them."""
         if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
-            return f"that needs {missing[0]}, which is not on PATH."
+            return _CannotEmulate(f"that needs {missing[0]}, which is not on PATH.")
         declared = sorted(facts.declared(task), key=_size)
         in_range = sorted(filter(_fits, facts.in_range), key=_size)
         fitting = _spread(list(filter(_fits, declared)), MAX_DECLARED) + _spread(in_range, MAX_IN_RANGE)
@@ -111,113 +101,101 @@ class Emulator:
                 obstacle = f"the task cannot be checked on the CPU at a small size. {fault.reason}"
             else:
                 return _SmallTask(small, found, plan, frozenset(case.name for case in shrunk))
-        return obstacle
+        return _CannotEmulate(obstacle)
 
-    def _try_cases(
-        self, setting: _SmallTask, checks: KernelChecks, kernel: Kernel, seconds: float, tally: _Tally
-    ) -> None:
-        cases = [case for case in setting.facts.declared(setting.task) if kernel.works_at(case.shape)]
+    def _check_cases(self, run: "_KernelEmulation", small: _SmallTask, kernel: Kernel, seconds: float) -> None:
+        """Each case gets an equal share of the steps that are left."""
+        cases = [case for case in small.facts.declared(small.task) if kernel.works_at(case.shape)]
         steps = STEPS * len({case.shape.backward for case in cases})
+        self._session.take_task(small.task, small.facts)
         try:
-            with self._candidate(setting, kernel, seconds) as candidate:
+            with self._session.candidate(new_emulated_candidate, seconds) as candidate:
+                try:
+                    candidate.api.emulate(gpu=self._gpu)
+                    candidate.load(kernel, self._server.folder / "none")
+                except Fault as fault:
+                    raise _CannotEmulate(fault.reason) from None
                 while cases:
-                    share = steps // len(cases)
-                    steps -= share - _try_case(
-                        checks, candidate, cases[0], cases[0].name in setting.shrunk, share, tally
-                    )
+                    steps -= run.check_case(candidate, cases[0], steps // len(cases))
                     del cases[0]
-        except _EmulatorDied as lost:
+        except _CannotEmulate as error:
             for case in cases:
-                tally.leave_out(str(lost), case)
+                run.skip(str(error), case)
 
-    @contextlib.contextmanager
-    def _candidate(
-        self, setting: _SmallTask, kernel: Kernel, seconds: float
-    ) -> Iterator[CandidateHandle[EmulationApi]]:
-        self._session.take_task(setting.task, setting.facts)
-        with self._session.candidate(new_emulated_candidate, seconds) as candidate:
+
+@dataclass
+class _KernelEmulation:
+    """Runs one kernel's cases, and collects what passed, what was skipped and why, and the advice."""
+
+    checks: KernelChecks
+    shrunk: frozenset[str]
+    passed: list[str] = field(default_factory=list)
+    skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    advice: list[str] = field(default_factory=list)
+
+    def skip(self, why: str, case: Case) -> None:
+        """Reasons that differ only in the source line, which they give in brackets, are listed once."""
+        same = (known for known in self.skipped if known.partition(" (")[0] == why.partition(" (")[0])
+        self.skipped[next(same, why)].append(case.name)
+
+    def check_case(self, candidate: CandidateHandle[EmulationApi], case: Case, steps: int) -> int:
+        """Returns the steps that it used. Raises Fault for a fault that no GPU could hide."""
+
+        def attempt(reverse: bool, allowed: int, *checks: CaseCheck) -> tuple[Fault | None, EmulationOutcome]:
+            candidate.api.begin(reverse, allowed)
+            fault = None
             try:
-                candidate.api.emulate(gpu=self._gpu)
-                candidate.load(kernel, self._server.folder / "none")
-            except Fault as fault:
-                raise _EmulatorDied(fault.reason) from None
-            yield candidate
+                for check in checks:
+                    check(candidate, case)
+            except Fault as raised:
+                if raised.status == "bad_task" or candidate.worker.ended:
+                    raise _CannotEmulate(raised.reason) from None
+                fault = raised
+            outcome = candidate.api.outcome()
+            if fault and fault.status == "incorrect" and outcome.gave_up:
+                outcome = outcome.model_copy(update={"finding": None})  # it gave up only while diagnosing that result
+            self.advice += [f"At shape {case.name}: {warning}\n{UNDEFINED}" for warning in outcome.warnings]
+            return fault, outcome
 
+        def is_right_again(reverse: bool) -> bool:
+            """Repeats the failed call on the same inputs and weights, so that only the order of threads differs."""
+            if not candidate.worker.ended:
+                candidate.api.begin(reverse, steps)
+            return self.checks.passes_when_repeated(candidate)
 
-class _EmulatorDied(Exception):
-    """Emulation cannot go on, and that proves nothing about the kernel."""
-
-
-def _try_case(
-    checks: KernelChecks,
-    candidate: CandidateHandle[EmulationApi],
-    case: Case,
-    is_shrunk: bool,
-    steps: int,
-    tally: _Tally,
-) -> int:
-    """Raises Fault for a fault that no GPU could hide. Gives the steps that are left."""
-
-    def attempt(harsh: bool, allowed: int, work: Callable[[], None]) -> tuple[Fault | None, EmulationOutcome]:
-        candidate.api.begin(harsh=harsh, steps=allowed)
-        fault = None
-        try:
-            work()
-        except Fault as raised:
-            if raised.status == "bad_task" or candidate.worker.ended:
-                raise _EmulatorDied(raised.reason) from None
-            fault = raised
-        outcome = candidate.api.outcome()
-        if fault and fault.status == "incorrect" and outcome.kind in ("beyond", "out_of_work"):
-            outcome = outcome.model_copy(update={"finding": None})  # it came while that result was looked into
-        tally.advice += [f"At shape {case.name}: {doubt}\n{UNDEFINED}" for doubt in outcome.doubts]
-        return fault, outcome
-
-    def is_right_again(harsh: bool) -> bool:
-        """On the inputs and weights of the call that failed, so that only the order of threads differs."""
-        if not candidate.worker.ended:
-            candidate.api.begin(harsh=harsh, steps=steps)
-        return checks.is_right_on_repeating(candidate)
-
-    def pass_all() -> None:
-        checks.pass_case(candidate, case)
-        checks.pass_replays(candidate, case)
-
-    fault, outcome = attempt(False, steps, pass_all)
-    kind = outcome.kind
-    if fault is None or (kind in ("beyond", "out_of_work") and outcome.calls):
-        why = f", since {outcome.finding.words}" if outcome.finding and kind == "beyond" else ""
-        partly = f" (on only some kinds of input{why})" * bool(fault)
-        fault, outcome = attempt(True, max(0, outcome.steps), lambda: checks.pass_once(candidate, case))
-        if fault is None or outcome.kind in ("beyond", "out_of_work"):
-            tally.right.append(case.name + partly)
-        elif outcome.kind or is_right_again(harsh=False):
-            tally.right.append(case.name + partly)
-            tally.advice.append(f"{ORDER} {fault.reason}")
-        else:
-            _refuse(fault, outcome, is_shrunk, tally)
-    elif kind in ("beyond", "out_of_work"):
-        assert outcome.finding
-        tally.leave_out(outcome.finding.words, case)
-    elif kind == "doubt":
-        tally.advice.append(f"{fault.reason}\n{UNDEFINED}")
-    elif kind is None and fault.status not in ("incorrect", "rejected"):
-        # The dry run found no such fault, so it comes from the CPU, or from a shape that the launcher declines.
-        tally.leave_out("its launcher raised " + fault.reason.partition(": ")[2].partition("\n")[0], case)
-    elif kind is None and is_right_again(harsh=True) and not is_right_again(harsh=False):
-        tally.advice.append(f"{ORDER} {fault.reason}")
-    else:
-        _refuse(fault, outcome, is_shrunk, tally)
-    return max(0, outcome.steps)
-
-
-def _refuse(fault: Fault, outcome: EmulationOutcome, is_shrunk: bool, tally: _Tally) -> None:
-    """A fault at a shape that the task does not declare is only advice."""
-    if not is_shrunk:
+        fault, outcome = attempt(False, steps, self.checks.pass_case, self.checks.pass_replays)
         finding = outcome.finding
-        status = finding.kind if finding and finding.kind not in ("doubt", "beyond", "out_of_work") else fault.status
-        raise Fault(status, "\n".join([fault.reason, *outcome.doubts]))
-    tally.advice.append(f"{fault.reason}\n{UNDECLARED}")
+        if fault is None or (outcome.gave_up and outcome.calls):
+            why = f", since {finding.text}" if finding and finding.kind == "unsupported" else ""
+            passed = f"{case.name} (on only some kinds of input{why})" if fault else case.name
+            fault, outcome = attempt(True, max(0, outcome.steps), self.checks.check_once)
+            if fault is None or outcome.gave_up:
+                self.passed.append(passed)
+            elif outcome.kind or is_right_again(reverse=False):
+                self.passed.append(passed)
+                self.advice.append(f"{ORDER} {fault.reason}")
+            else:
+                self._refuse(case, fault, outcome)
+        elif finding and outcome.gave_up:
+            self.skip(finding.text, case)
+        elif outcome.kind == "undefined":
+            self.advice.append(f"{fault.reason}\n{UNDEFINED}")
+        elif not finding and fault.status not in ("incorrect", "rejected"):
+            # The dry run found no such fault, so it comes from the CPU, or from a shape that the launcher declines.
+            self.skip("its launcher raised " + fault.reason.partition(": ")[2].partition("\n")[0], case)
+        elif not finding and is_right_again(reverse=True) and not is_right_again(reverse=False):
+            self.advice.append(f"{ORDER} {fault.reason}")
+        else:
+            self._refuse(case, fault, outcome)
+        return steps - max(0, outcome.steps)
+
+    def _refuse(self, case: Case, fault: Fault, outcome: EmulationOutcome) -> None:
+        """Raises the fault. At a shrunk shape, which the task does not declare, it is only advice."""
+        if case.name not in self.shrunk:
+            kind = outcome.kind
+            status = kind if kind and kind not in ("undefined", "unsupported", "out_of_steps") else fault.status
+            raise Fault(status, "\n".join([fault.reason, *outcome.warnings]))
+        self.advice.append(f"{fault.reason}\n{UNDECLARED}")
 
 
 def _size(case: Case) -> tuple[int, int]:
@@ -229,9 +207,13 @@ def _fits(case: Case) -> bool:
 
 
 def _spread(cases: list[Case], count: int) -> list[Case]:
-    """So many of each pass: evenly, with both ends."""
+    """Picks `count` forward and `count` backward cases, evenly spaced and with both ends."""
     chosen = []
     for backward in (False, True):
-        own = [case for case in cases if case.shape.backward == backward]
-        chosen += own if len(own) <= count else [own[place * (len(own) - 1) // (count - 1)] for place in range(count)]
+        same_pass = [case for case in cases if case.shape.backward == backward]
+        chosen += (
+            same_pass
+            if len(same_pass) <= count
+            else [same_pass[index * (len(same_pass) - 1) // (count - 1)] for index in range(count)]
+        )
     return chosen

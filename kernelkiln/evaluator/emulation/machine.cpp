@@ -14,7 +14,7 @@ extern "C" [[gnu::visibility("hidden")]] char __ehdr_start[], _end[];
 
 namespace kiln {
 
-// These three are mirrored in program.py.
+// program.py mirrors these three structs with ctypes.
 struct Region { char* begin; size_t size; bool shared; };
 struct Request {
     uint3 grid, block;
@@ -22,13 +22,13 @@ struct Request {
     int region_count, argument_count;
     char** argument_values;
     size_t* argument_sizes;
-    bool harsh;
+    bool reverse;
     unsigned char shared_byte;
     int64_t steps;
 };
 struct Report {
     Stop why;
-    const char* words;
+    const char* text;
     const void *place, *other_place, *address;
     size_t size;
     bool writes;
@@ -42,11 +42,11 @@ char* arguments[kMaxArguments];
 namespace {
 
 constexpr int kWarp = 32, kMaxThreads = 1024;
-// Above a GPU's 512 KB of local memory. The odd part keeps the stacks from sharing cache sets.
+// A fiber's stack exceeds a GPU's 512 KB of local memory. The odd part keeps stacks from sharing cache sets.
 constexpr size_t kStackBytes = 640 * 1024 + 4288;
 // A switch of fibers takes about as long as this many basic blocks.
 constexpr int kSwitchSteps = 8;
-// No thread needs this many at a small shape.
+// No thread runs this many steps without a switch at a small shape, unless its loop is endless.
 constexpr int64_t kEndlessSteps = 30'000'000;
 constexpr int kMaxPolls = 1000;
 
@@ -65,7 +65,7 @@ struct Thread {
 struct Access { uint32_t time; int thread; const void* place; };
 struct Shadow { Access write, first_read, other_read; };
 
-// The last write to some of global memory's addresses: enough to catch threads that all update one value.
+// A hash table holds the last write to some global addresses: enough to catch threads that all update one value.
 struct GlobalWrite { const void* address; Access access; };
 constexpr size_t kGlobalWrites = 1 << 12;
 
@@ -77,9 +77,9 @@ void* scheduler[5];
 char* stacks;
 int fibers, current, thread_count;
 Request* request;
-Report *report, *doubt;
+Report *report, *warning;
 int votes;
-// Whether this launch has shown that it orders global memory by itself.
+// Whether this launch has used a __threadfence, and so orders global memory by itself.
 bool has_fenced;
 int64_t steps, steps_at_switch;
 // Two accesses are in order if a barrier, or within a warp any collective, came between their times.
@@ -111,13 +111,13 @@ void fiber() {
     if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
-Report* note(Report* into, Stop why, const void* place, const char* words = nullptr) {
-    *into = {.why = why, .words = words, .place = place, .thread = current, .block = blockIdx};
+Report* note(Report* into, Stop why, const void* place, const char* text = nullptr) {
+    *into = {.why = why, .text = text, .place = place, .thread = current, .block = blockIdx};
     return into;
 }
 
-[[noreturn]] void fail(Stop why, const void* place, const char* words = nullptr) {
-    note(report, why, place, words);
+[[noreturn]] void fail(Stop why, const void* place, const char* text = nullptr) {
+    note(report, why, place, text);
     jump(scheduler);
 }
 
@@ -160,9 +160,9 @@ void check_order(Shadow* shadow, const void* address, size_t size, bool writes, 
     }
 }
 
-// Gives the shadow of shared memory, and null for any other.
+// Checks an access's bounds. Returns its shadow for shared memory, and null for any other.
 Shadow* locate(const void* address, size_t size, bool writes, const void* place) {
-    if (!request || on_stack(address)) return nullptr;  // there is none while the library loads
+    if (!request || on_stack(address)) return nullptr;  // there is no request while the library loads
     Shadow* shadow = shadows;
     for (Region* region = request->regions; region < request->regions + request->region_count; ++region) {
         size_t offset = (char*)address - region->begin;
@@ -176,10 +176,10 @@ Shadow* locate(const void* address, size_t size, bool writes, const void* place)
 void check_global_order(const void* address, bool writes, const void* place) {
     GlobalWrite& last = global_writes[size_t(address) / 2 % (kGlobalWrites - 1)];
     if (writes) last = {address, {now, current, place}};
-    if (writes || last.address != address || last.access.time < launched_at || has_fenced || doubt->why) return;
+    if (writes || last.address != address || last.access.time < launched_at || has_fenced || warning->why) return;
     if (last.access.time < block_began_at || races_with(last.access)) {
-        note(doubt, kGlobalRace, place);
-        doubt->address = address, doubt->other_place = last.access.place;
+        note(warning, kGlobalRace, place);
+        warning->address = address, warning->other_place = last.access.place;
     }
 }
 
@@ -195,17 +195,17 @@ void count_poll(const void* address, size_t size, const void* place) {
     memcpy(&value, address, size < sizeof value ? size : sizeof value);
     own.polls = own.polled == address && own.polled_value == value ? own.polls + 1 : 0;
     own.polled = address, own.polled_value = value;
-    if (own.polls > kMaxPolls) fail(kBeyond, place, "waiting for another block or warp");
+    if (own.polls > kMaxPolls) fail(kUnsupported, place, "waiting for another block or warp");
 }
 
 void touch_volatile(const void* address, size_t size, bool writes, const void* place) {
-    if (locate(address, size, writes, place)) fail(kBeyond, place, "volatile shared memory");
+    if (locate(address, size, writes, place)) fail(kUnsupported, place, "volatile shared memory");
     if (!writes && !on_stack(address)) count_poll(address, size, place);
 }
 
 int64_t result_of(const Thread* lanes, unsigned group, const Thread& own) {
     if (own.op == kShuffle)  // a GPU leaves the value of an absent lane undefined
-        return group >> own.source_lane & 1 ? lanes[own.source_lane].value : request->harsh ? -1 : 0;
+        return group >> own.source_lane & 1 ? lanes[own.source_lane].value : request->reverse ? -1 : 0;
     int64_t result = own.op == kMin || own.op == kMax || own.op == kAnd ? own.value : 0;
     for (int lane = 0; lane < kWarp; ++lane) {
         if (!(group >> lane & 1)) continue;
@@ -233,7 +233,7 @@ void release(Thread* lanes, unsigned group) {
     warp_synced_at[(lanes - threads) / kWarp] = ++now;
 }
 
-// Lets go of one group of lanes that is complete. __activemask() comes last, when no other lane can still join it.
+// Releases one group of lanes that have all arrived. __activemask() comes last, when no other lane can join it.
 bool release_some(Thread* lanes, int count) {
     unsigned alive = 0, waiting = 0, asking = 0;
     for (int lane = 0; lane < count; ++lane) {
@@ -251,12 +251,12 @@ bool release_some(Thread* lanes, int count) {
         current = lanes - threads + __builtin_ctz(waiting);
         unsigned absent = threads[current].mask & alive & ~waiting;
         if (absent) note(report, kDeadlock, threads[current].place)->other_line = lanes[__builtin_ctz(absent)].line;
-        else note(report, kDoubt, threads[current].place, "lanes of one warp operation give it different masks");
+        else note(report, kUndefined, threads[current].place, "lanes of one warp operation give it different masks");
     }
     return false;
 }
 
-int nth(int place, int count) { return request->harsh ? count - 1 - place : place; }
+int nth(int place, int count) { return request->reverse ? count - 1 - place : place; }
 
 void run_warp(int first) {
     int count = thread_count - first < kWarp ? thread_count - first : kWarp;
@@ -270,7 +270,7 @@ void run_warp(int first) {
     } while (!report->why && release_some(threads + first, count));
 }
 
-// As on a GPU, threads that have left do not count, and whole warps meet even at different barriers.
+// Releases a barrier. As on a GPU, exited threads do not count, and whole warps meet even at different barriers.
 bool pass_barrier() {
     votes = 0;
     int last = -1;
@@ -279,9 +279,9 @@ bool pass_barrier() {
         if (own.state != kAtBarrier) continue;
         for (int other = current - 1; other <= current + 1; other += 2)
             if (other >= 0 && other < thread_count && other / kWarp == current / kWarp && threads[other].state == kDone)
-                if (!doubt->why) note(doubt, kSkippedBarrier, nullptr)->line = own.line, doubt->other_thread = other;
+                if (!warning->why) note(warning, kSkippedBarrier, nullptr)->line = own.line, warning->other_thread = other;
         if (last >= 0 && threads[last].line != own.line) {
-            Report* found = note(last / kWarp == current / kWarp ? report : doubt, kDivergentBarrier, nullptr);
+            Report* found = note(last / kWarp == current / kWarp ? report : warning, kDivergentBarrier, nullptr);
             found->line = own.line, found->other_line = threads[last].line, found->other_thread = last;
             if (report->why) return false;
         }
@@ -317,7 +317,7 @@ int barrier(bool vote, int line) {
 }
 
 int64_t warp(WarpOp op, unsigned mask, int64_t value, int source_lane) {
-    if (!(mask >> lane() & 1)) fail(kDoubt, CALLER, "a lane takes part in a warp operation whose mask leaves it out");
+    if (!(mask >> lane() & 1)) fail(kUndefined, CALLER, "a lane takes part in a warp operation whose mask leaves it out");
     Thread& own = threads[current];
     own.op = op, own.mask = mask, own.value = value, own.source_lane = source_lane, own.place = CALLER;
     wait_as(kAtWarpOp);
@@ -326,7 +326,7 @@ int64_t warp(WarpOp op, unsigned mask, int64_t value, int source_lane) {
 
 void fence() { has_fenced = true; }
 int lane() { return current % kWarp; }
-void stop(Stop why, const char* words) { fail(why, CALLER, words); }
+void stop(Stop why, const char* text) { fail(why, CALLER, text); }
 void poll(const void* address, size_t size) { count_poll(address, size, CALLER); }
 void atomic_write(void* address, const void* value, size_t size) { memcpy(address, value, size); }
 
@@ -359,9 +359,9 @@ extern "C" {
 
 [[gnu::visibility("default")]] char* kiln_dynamic_shared() { return dynamic_arena + kDynamicBytes; }
 
-// `doubted` gets what was odd and did not stop it. The steps that are left go back into the request.
-[[gnu::visibility("default")]] void kiln_launch(Request* asked, Report* reported, Report* doubted) {
-    request = asked, report = reported, doubt = doubted, steps = asked->steps;
+// Runs a grid. `warned` gets undefined behaviour that did not stop it. The steps left go back into the request.
+[[gnu::visibility("default")]] void kiln_launch(Request* asked, Report* reported, Report* warned) {
+    request = asked, report = reported, warning = warned, steps = asked->steps;
     launched_at = ++now, has_fenced = false;
     gridDim = asked->grid, blockDim = asked->block, thread_count = blockDim.x * blockDim.y * blockDim.z;
     char* next = argument_bytes;
@@ -375,7 +375,7 @@ extern "C" {
     for (int thread = 0; thread < thread_count; ++thread) threads[thread].index = index_in(blockDim, thread);
     uint64_t blocks = uint64_t(gridDim.x) * gridDim.y * gridDim.z;
     for (uint64_t place = 0; place < blocks && !report->why; ++place) {
-        blockIdx = index_in(gridDim, asked->harsh ? blocks - 1 - place : place);
+        blockIdx = index_in(gridDim, asked->reverse ? blocks - 1 - place : place);
         run_block();
     }
     if (report->why) fibers = 0;  // they stopped part-way through the kernel
@@ -394,8 +394,8 @@ void __tsan_init() {}
 
 void __sanitizer_cov_trace_pc() {
     if (!request) return;  // a constructor, as the library loads
-    if (steps_at_switch - steps > kEndlessSteps) fail(kDoubt, CALLER, "a loop seems never to end");
-    if (--steps < 0) fail(kOutOfWork, CALLER);
+    if (steps_at_switch - steps > kEndlessSteps) fail(kUndefined, CALLER, "a loop seems never to end");
+    if (--steps < 0) fail(kOutOfSteps, CALLER);
 }
 
 struct TypeCheck { const char* file; unsigned line, column; const void* type; unsigned char log_alignment, kind; };
@@ -408,10 +408,10 @@ void __ubsan_handle_type_mismatch_v1(TypeCheck* check, void* address) {
 }
 
 // A GPU clamps or wraps where a CPU does something else.
-void __ubsan_handle_shift_out_of_bounds() { fail(kBeyond, CALLER, "a shift by more than the type's width"); }
-void __ubsan_handle_float_cast_overflow() { fail(kBeyond, CALLER, "a cast of a float that its integer cannot hold"); }
-void __ubsan_handle_divrem_overflow() { fail(kDoubt, CALLER, "an integer is divided by zero"); }
-void __ubsan_handle_missing_return() { fail(kDoubt, CALLER, "a function ends without returning its value"); }
+void __ubsan_handle_shift_out_of_bounds() { fail(kUnsupported, CALLER, "a shift by more than the type's width"); }
+void __ubsan_handle_float_cast_overflow() { fail(kUnsupported, CALLER, "a cast of a float that its integer cannot hold"); }
+void __ubsan_handle_divrem_overflow() { fail(kUndefined, CALLER, "an integer is divided by zero"); }
+void __ubsan_handle_missing_return() { fail(kUndefined, CALLER, "a function ends without returning its value"); }
 
 }  // extern "C"
 }  // namespace kiln

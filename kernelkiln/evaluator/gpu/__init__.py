@@ -1,1 +1,1 @@
-"""Access to the GPU from a worker: its memory, CUDA graphs, TF32 switches and peak rates."""
+"""Gives workers access to the GPU: its memory, the shared buffer, CUDA graphs, TF32 switches and peak rates."""

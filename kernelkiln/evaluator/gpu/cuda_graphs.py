@@ -18,7 +18,7 @@ class NotCapturable(Exception):
 
 class Graph(Protocol):
     def capture(self, call: Callable[[], object]) -> object:
-        """Gives what the call returned, which each replay writes again. Raises NotCapturable."""
+        """Returns the call's outputs, which each replay writes again. Raises NotCapturable."""
 
     def note_launch(self, launch: Launch) -> None: ...
 
@@ -32,7 +32,7 @@ class CudaGraph:
     def capture(self, call: Callable[[], object]) -> object:
         # torch.cuda.graph would also collect garbage and empty the allocator's cache, which takes longer than the rest.
         with torch.cuda.stream(_blocking_stream()), warnings.catch_warnings(action="ignore"):
-            call()  # so that what it sets up for a new stream is not captured
+            call()  # a warm-up, so that its set-up for a new stream is not captured
             torch.cuda.synchronize()
             try:
                 self._graph.capture_begin()
@@ -44,7 +44,7 @@ class CudaGraph:
                 raise NotCapturable(describe(error.__context__ or error)) from None
 
     def note_launch(self, launch: Launch) -> None:
-        """The driver records it."""
+        """Does nothing, since the driver records launches itself."""
 
     def replay(self) -> None:
         self._graph.replay()
@@ -52,7 +52,7 @@ class CudaGraph:
 
 @functools.cache
 def _blocking_stream() -> torch.cuda.Stream:
-    """While it captures, a launch on the default stream is an error. Beside torch's streams it would escape unseen."""
+    """Returns a stream whose capture fails on any launch on the default stream. torch's streams would miss that."""
     from cuda.bindings import driver
 
     return torch.cuda.ExternalStream(int(check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_DEFAULT.value))))

@@ -1,4 +1,4 @@
-"""GPUs that a kernel can be built for when none is present: by name, or by compute capability."""
+"""Describes the GPUs that a kernel can be built for when none is present: by name, or by compute capability."""
 
 import re
 
@@ -7,7 +7,7 @@ from kernelkiln.records import Gpu
 
 DEFAULT_GPU = "H100"
 
-# Threads an SM, and KB of shared memory a block, as CCCL's arch_traits.h gives them.
+# Threads per SM, and KB of shared memory per block, as CCCL's arch_traits.h gives them.
 LIMITS = {
     (7, 5): (1024, 64),
     (8, 0): (2048, 163),
@@ -43,13 +43,13 @@ def known_memory(gpu: Gpu) -> int | None:
 
 
 def known_gpu(name: str | float) -> Gpu:
-    """`name` is one of KNOWN_GPUS, or a compute capability such as 8.6 or sm_86."""
+    """Describes the GPU called `name`: one of KNOWN_GPUS, or a compute capability such as 8.6 or sm_86."""
     key = str(name).upper().removeprefix("NVIDIA").replace(" ", "")
     if key in KNOWN_GPUS:
         capability, sm_count, l2_mb, _ = KNOWN_GPUS[key]
         title = f"NVIDIA {key}"
-    elif found := CAPABILITY.fullmatch(key):
-        capability, sm_count, l2_mb = (int(found[1]), int(found[2])), ASSUMED_SMS, ASSUMED_L2_MB
+    elif match := CAPABILITY.fullmatch(key):
+        capability, sm_count, l2_mb = (int(match[1]), int(match[2])), ASSUMED_SMS, ASSUMED_L2_MB
         title = Gpu.generic_name(capability)
     else:
         raise InputError(
@@ -68,7 +68,7 @@ def known_gpu(name: str | float) -> Gpu:
 
 
 def _limits_of_newer(capability: tuple[int, int]) -> tuple[int, int]:
-    """One that only a later NVRTC builds for gets the lowest limits that any has had."""
+    """Gives a capability that NVRTC supports and LIMITS lacks the lowest limits in that table."""
     if capability not in (supported := nvrtc_capabilities()):
         listed = ", ".join(f"{major}.{minor}" for major, minor in supported)
         raise InputError(f"NVRTC does not build for compute capability {capability[0]}.{capability[1]}. Use {listed}.")
@@ -80,5 +80,5 @@ def nvrtc_capabilities() -> list[tuple[int, int]]:
         from cuda.bindings import nvrtc
 
         return [divmod(number, 10) for number in nvrtc.nvrtcGetSupportedArchs()[1]]
-    except (ImportError, RuntimeError, OSError):  # nothing is built here, and prompts can still be written
+    except (ImportError, RuntimeError, OSError):  # without NVRTC, prompts can still be written
         return list(LIMITS)

@@ -1,4 +1,4 @@
-"""The runtime's backend in a contestant: it counts and notes launches, and passes them on."""
+"""Wraps the runtime's backend in a candidate worker, to count launches and tell a listener of each."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ class LaunchCounter:
         if self._listener and 0 not in launch.grid:
             self._listener(launch)
         self.backend.launch(launch)
-        self.launches += 0 not in launch.grid
+        self.launches += 0 if 0 in launch.grid else 1
         self._kernels.add((launch.source, launch.kernel))
 
     def blocks_per_sm(self, source: Source, kernel: str, threads: int, shared_bytes: int) -> int:
@@ -37,4 +37,4 @@ class LaunchCounter:
             self._listener = None
 
     def symbols(self) -> set[str]:
-        return {compile_kernel(*found, self.device_facts().arch).symbol for found in self._kernels}
+        return {compile_kernel(*kernel, self.device_facts().arch).symbol for kernel in self._kernels}

@@ -1,5 +1,6 @@
-"""Lays out the one buffer that the referee shares with a contestant: inputs, weights and outputs."""
+"""Lays out the one buffer that the referee shares with a candidate worker: inputs, weights and outputs."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,16 +13,16 @@ from kernelkiln.records.verdicts import ALLOCATOR_BYTES
 # A buffer that ends part-way through a GPU page is slow to read from the process that imports it:
 # on an H200, kernels and baselines took up to a third longer, each by its own amount.
 PAGE_BYTES = 2**21
-# On each side of an input. Repeated, the pattern is NaN in every floating-point type, so a stray read shows too.
+# Each input has a red zone on both sides. The pattern is NaN in every float type, so a stray read shows too.
 REDZONE_BYTES, REDZONE = 2**14, 0x7FFE
 
 BufferSlicer = Callable[[int, int], torch.Tensor]
-"""Gives the bytes at an offset and length, as a tensor with a storage of its own."""
+"""Returns the buffer's bytes at an offset and length, as a tensor with a storage of its own."""
 
 
 def buffer_bytes(facts: TaskFacts) -> int:
     def needed(shape: ShapeFacts) -> int:
-        redzones = sum(2 * REDZONE_BYTES + _alignment(given.tensor) for given in shape.inputs if given.tensor)
+        redzones = sum(2 * REDZONE_BYTES + _alignment(argument.tensor) for argument in shape.inputs if argument.tensor)
         tensors = len(shape.inputs) + len(shape.state) + len(shape.outputs) + 2 * len(shape.writes)
         return shape.bytes_held + redzones + ALLOCATOR_BYTES * tensors
 
@@ -30,7 +31,7 @@ def buffer_bytes(facts: TaskFacts) -> int:
 
 
 def _alignment(facts: TensorFacts) -> int:
-    """As torch's allocator places it, since how two inputs share the memory's channels affects the time."""
+    """Aligns a tensor as torch's allocator does, since how two inputs share memory channels affects the time."""
     return PAGE_BYTES if facts.size_bytes >= PAGE_BYTES else ALLOCATOR_BYTES
 
 
@@ -39,37 +40,40 @@ def _round_up(size: int, step: int) -> int:
 
 
 class SharedBuffer:
-    def __init__(self, facts: ShapeFacts, window: BufferSlicer, device: torch.device) -> None:
-        self._window, self._device, self._offset = window, device, 0
+    """Views the buffer as one shape's tensors. Both processes compute the same layout from the shape's facts."""
+
+    def __init__(self, facts: ShapeFacts, slicer: BufferSlicer, device: torch.device) -> None:
+        self._slicer, self._device, self._offset = slicer, device, 0
         self._redzones: dict[str, list[torch.Tensor]] = {}
         self.inputs: list[Any] = loading.arguments(facts, self._place_input)
         self.state = {name: self._place(tensor) for name, tensor in (facts.state | facts.updated_state).items()}
-        """As it is before a call."""
+        """The module's weights and state before a call. `updated_state` receives the state after it."""
         self.updated_state = {name: self._place(tensor) for name, tensor in facts.updated_state.items()}
         self.outputs = [self._place(tensor) for tensor in facts.outputs]
-        written = (value for given, value in zip(facts.inputs, self.inputs, strict=True) if given.name in facts.writes)
+        written = (
+            value for argument, value in zip(facts.inputs, self.inputs, strict=True) if argument.name in facts.writes
+        )
         self.results: list[torch.Tensor] = [*self.outputs, *written, *self.updated_state.values()]
 
-    def raise_redzones(self) -> None:
-        for sides in self._redzones.values():
-            for side in sides:
-                side.fill_(REDZONE)
+    def fill_redzones(self) -> None:
+        for side in itertools.chain(*self._redzones.values()):
+            side.fill_(REDZONE)
 
-    def input_with_broken_redzone(self) -> str | None:
+    def input_with_damaged_redzone(self) -> str | None:
         return next((name for name, sides in self._redzones.items() if (torch.cat(sides) != REDZONE).any()), None)
 
     def _place_input(self, name: str, facts: TensorFacts) -> torch.Tensor:
         self._offset = _round_up(self._offset + REDZONE_BYTES, _alignment(facts))
-        before = self._window(self._offset - REDZONE_BYTES, REDZONE_BYTES)
+        before = self._slicer(self._offset - REDZONE_BYTES, REDZONE_BYTES)
         end = self._offset + _round_up(facts.size_bytes, 2)
         tensor = self._place(facts)
         self._offset += REDZONE_BYTES
-        self._redzones[name] = [side.view(torch.int16) for side in (before, self._window(end, REDZONE_BYTES))]
+        self._redzones[name] = [side.view(torch.int16) for side in (before, self._slicer(end, REDZONE_BYTES))]
         return tensor
 
     def _place(self, facts: TensorFacts) -> torch.Tensor:
         if not facts.size_bytes:
             return loading.allocate(facts, self._device)
-        content = self._window(self._offset, facts.size_bytes)
+        content = self._slicer(self._offset, facts.size_bytes)
         self._offset += _round_up(facts.size_bytes, ALLOCATOR_BYTES)
         return content.view(getattr(torch, facts.dtype)).as_strided(facts.shape, facts.strides)

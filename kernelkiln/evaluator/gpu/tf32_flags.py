@@ -12,12 +12,12 @@ _backends: Any = torch.backends
 
 
 def tf32_settings() -> Tf32:
-    """The new API's getters follow inherited settings, and unlike the old ones never raise."""
+    """Reads the switches through the new API, which follows inherited settings and, unlike the old, never raises."""
     return Tf32(_backends.cuda.matmul.fp32_precision == "tf32", _backends.cudnn.conv.fp32_precision == "tf32")
 
 
 def set_tf32(settings: Tf32) -> None:
-    """Overrides whatever was set before, through either API."""
+    """Sets the switches, overriding whatever was set before through either API."""
     # `allow_tf32 = False` leaves cuDNN inheriting from these.
     _backends.fp32_precision = _backends.cudnn.fp32_precision = "none"
     torch.set_float32_matmul_precision("highest")
@@ -36,7 +36,7 @@ def tf32_set_to(allowed: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_cudnn() -> Iterator[None]:
-    """torch's own `cudnn.flags` would set TF32 too."""
+    """Turns cuDNN off. torch's own `cudnn.flags` would set TF32 too."""
     before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
         yield

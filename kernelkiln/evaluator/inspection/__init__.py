@@ -1,1 +1,1 @@
-"""Finds what a task takes, gives and costs at each shape, and smaller shapes at which it still runs."""
+"""Finds a task's inputs, outputs and costs at each shape, and other shapes at which it runs."""

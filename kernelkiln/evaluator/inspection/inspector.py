@@ -1,4 +1,4 @@
-"""The worker that inspects a task, on tensors without storage wherever that will do."""
+"""The worker that inspects a task, on meta tensors wherever the task does not read their values."""
 
 import ast
 import contextlib
@@ -12,26 +12,26 @@ import torch
 
 from kernelkiln.evaluator.building import fake_cuda
 from kernelkiln.evaluator.building.fake_cuda import CPU, META
-from kernelkiln.evaluator.correctness.extra_shapes import neighbours, shapes_in_range
 from kernelkiln.evaluator.correctness.rules import at_shape
 from kernelkiln.evaluator.faults import Fault, blame
 from kernelkiln.evaluator.inspection.facts import shape_facts
-from kernelkiln.evaluator.inspection.shrinking import shrink
+from kernelkiln.evaluator.inspection.shapes import neighbours, shapes_in_range, shrink
 from kernelkiln.evaluator.loading import load_task, make_inputs
 from kernelkiln.records import Case, Gpu, Shape, ShapeFacts, Size, Task, TaskFacts, Unscaled
 from kernelkiln.tasks.source import free_size_names, size_names
 
-# Where the module is built and where it runs. Each is tried when the one before it reads a tensor's values.
-WAYS = ((META, META), (CPU, META), (CPU, CPU))
+# The devices on which the module is built and run. Each pair is tried when the task reads values under the last.
+DEVICE_PAIRS = ((META, META), (CPU, META), (CPU, CPU))
 MAX_CPU_BYTES = 2**31
-TOO_LARGE_FOR_VALUES = (
-    "It reads a tensor's values in Python, as .item() does, so it has to be inspected on the CPU, "
+TOO_LARGE_FOR_CPU = (
+    "The task reads a tensor's values in Python, as .item() does, so it has to be inspected on the CPU, "
     f"and there it needs more than the limit of {MAX_CPU_BYTES // 2**30} GB."
 )
+RUNS_TRITON = "The reference runs a Triton kernel, and must be plain PyTorch."
 # Weights that do not shrink with the batch leave a scaled task a little above its share.
 SCALE_MARGIN = 1.1
-# Less, and tails and loops would go untried.
-LEAST_SHRUNK_SIZE = 4
+# Below this size, a kernel's loops and tails would go untested.
+MIN_SHRUNK_SIZE = 4
 
 
 class Inspector:
@@ -39,7 +39,7 @@ class Inspector:
 
     def open(self, task: Task, gpu: Gpu) -> None:
         fake_cuda.answer_for(gpu)
-        self._task, self._ways, self._mode = task, list(WAYS), fake_cuda.FakeCudaTensors(META)
+        self._task, self._device_pairs, self._mode = task, list(DEVICE_PAIRS), fake_cuda.FakeCudaTensors(META)
         self._mode.hold()
 
     def inspect(self, with_neighbours: bool) -> TaskFacts:
@@ -51,19 +51,20 @@ class Inspector:
         )
 
     def scale(self) -> Task:
-        """The task with each shape within its share of the memory that the largest needs."""
+        """Shrinks every shape to need at most the task's `scale` times the memory that its largest shape needs."""
         task = self._task
-        # Both passes get the sizes that the backward one, which is the larger, comes down to.
+        # Both passes get the sizes at which the backward pass, which is the larger, fits.
         cases = [self._case(shape.model_copy(update={"backward": task.backward})) for shape in task.forward_shapes]
         assert task.scale
-        room = SCALE_MARGIN * task.scale * max(case.facts.judging_bytes for case in cases)
+        budget_bytes = SCALE_MARGIN * task.scale * max(case.facts.judging_bytes for case in cases)
         shapes, ranges = [], dict(task.ranges)
         for case in cases:
+            sizes = self._free_sizes(case.shape)
             smaller = shrink(
-                case, self._free_sizes(case.shape), self._try, lambda facts: facts.judging_bytes / room, 1, True
+                case, sizes, self._try, lambda facts: facts.judging_bytes / budget_bytes, 1, batch_first=True
             )
-            if smaller.facts.judging_bytes > room:
-                reason = f"Halving the sizes at the top of its file does not bring shape {case.name} down"
+            if smaller.facts.judging_bytes > budget_bytes:
+                reason = f"Halving the sizes at the top of the task's file does not bring shape {case.name} down"
                 raise Fault("bad_task", f"{reason} to a scale of {task.scale:g}. Name smaller sizes in a task.toml.")
             shapes.append(smaller.shape.model_copy(update={"weight": case.shape.weight, "backward": False}))
             for name, size in smaller.shape.sizes.items():
@@ -75,29 +76,29 @@ class Inspector:
         return scaled.with_backward(task.backward)
 
     def shrink(self, case: Case, max_bytes: int, max_flops: int) -> Case:
-        """Rows keep their width where they can, since kernels are written for it. A product shrinks on every side."""
+        """Shrinks a case for the emulator: the batch first, as kernels suit a row's width, but a matmul on all sides.."""
 
         def excess(facts: ShapeFacts) -> float:
             return max(facts.bytes_moved / max_bytes, facts.all_flops / max_flops)
 
-        return shrink(case, self._free_sizes(case.shape), self._try, excess, LEAST_SHRUNK_SIZE, not case.facts.flops)
+        return shrink(case, self._free_sizes(case.shape), self._try, excess, MIN_SHRUNK_SIZE, not case.facts.flops)
 
     def _case(self, shape: Shape) -> Case:
         with at_shape(shape.name):
             while True:
                 try:
                     with blame("bad_task"), torch.no_grad():
-                        return Case(shape=shape, facts=shape_facts(self._task, shape, self._mode, *self._ways[0]))
+                        return Case(
+                            shape=shape, facts=shape_facts(self._task, shape, self._mode, *self._device_pairs[0])
+                        )
                 except Fault as fault:
                     if "can't allocate memory" in str(fault.error):  # torch's CPU allocator raises a plain RuntimeError
-                        raise Fault("bad_task", TOO_LARGE_FOR_VALUES) from None
+                        raise Fault("bad_task", TOO_LARGE_FOR_CPU) from None
                     if "triton.jit" in self._task.source:
-                        raise Fault(
-                            "bad_task", "Its reference runs a Triton kernel, and must be plain PyTorch."
-                        ) from None
-                    if len(self._ways) == 1 or not fake_cuda.needs_real_gpu(fault.error):
+                        raise Fault("bad_task", RUNS_TRITON) from None
+                    if len(self._device_pairs) == 1 or not fake_cuda.needs_real_gpu(fault.error):
                         raise
-                if self._ways.pop(0) == WAYS[0]:
+                if self._device_pairs.pop(0) == DEVICE_PAIRS[0]:
                     _limit_memory()
 
     def _try(self, shape: Shape) -> Case | None:
@@ -106,7 +107,7 @@ class Inspector:
         return None
 
     def _values(self, shape: Shape) -> dict[str, object]:
-        self._mode.device = self._ways[0][0]
+        self._mode.device = self._device_pairs[0][0]
         return vars(load_task(self._task, shape, self._mode.device))
 
     def _free_sizes(self, shape: Shape) -> dict[str, Size]:
@@ -120,17 +121,17 @@ class Inspector:
         return found
 
     def _neighbours(self) -> Iterator[Case]:
-        """Those at which the task itself runs."""
+        """Returns the shapes near the main one at which the task itself runs."""
         task, values = self._task, self._values(base := self._task.main_shape)
         sizes = {name: values.get(name) for name in sorted(size_names(ast.parse(task.source)) - task.ranges.keys())}
-        whole = {name: size for name, size in sizes.items() if type(size) is int}
+        integers = {name: size for name, size in sizes.items() if type(size) is int}
         usual = self._input_shapes(base.sizes)
-        shaping = {
+        input_sizes = {
             name: size
-            for name, size in whole.items()
+            for name, size in integers.items()
             if self._input_shapes(base.sizes | {name: size + 1}) not in (usual, None)
         }
-        return filter(None, map(self._try, neighbours(base, shaping)))
+        return filter(None, map(self._try, neighbours(base, input_sizes)))
 
     def _input_shapes(self, sizes: dict[str, Size]) -> list[object] | None:
         self._mode.device = META
@@ -143,6 +144,6 @@ class Inspector:
 def _limit_memory() -> None:
     if sys.platform == "linux":
         torch.set_num_threads(1)  # each thread's stack would count
-        with contextlib.suppress(ValueError):  # it is lower already
+        with contextlib.suppress(ValueError):  # the limit is already lower
             limit = psutil.Process().memory_info().data + MAX_CPU_BYTES
             resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))

@@ -1,1 +1,1 @@
-"""How calls are timed, and what is made of the samples."""
+"""Times kernels and baselines, and draws conclusions from the samples."""

@@ -1,4 +1,4 @@
-"""Measures a task's PyTorch baselines, and keeps them on disk."""
+"""Measures a task's PyTorch baselines, and caches them on disk."""
 
 import contextlib
 import hashlib
@@ -41,7 +41,7 @@ def measure_baselines(session: GpuSession, task: Task, facts: TaskFacts, environ
         shapes={
             case.name: ShapeBaselines(timings=timings[case.name], floor_us=session.floor_us(case)) for case in cases
         },
-        notes=(*notes, *[SHARED] * (shared or session.is_shared())),
+        notes=(*notes, SHARED) if shared or session.is_shared() else tuple(notes),
     )
 
 
@@ -52,7 +52,7 @@ def load_baselines(cache: Path, task: Task, environment: Environment) -> Baselin
 
 
 def keep_baselines(cache: Path, task: Task, baselines: Baselines) -> None:
-    """Those with a note are not kept, since the next try may go better."""
+    """Caches baselines, unless they have a note, since the next measurement may then go better."""
     if not baselines.notes:
         file = _file(cache, task, baselines.environment)
         with contextlib.suppress(OSError):

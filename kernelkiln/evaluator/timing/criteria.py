@@ -1,4 +1,4 @@
-"""What is concluded from samples: when there are enough, whether to believe them, and what they broke."""
+"""Decides from timing samples whether there are enough, whether to believe them, and whether a rule was broken."""
 
 import statistics
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from kernelkiln.evaluator.faults import Fault
 from kernelkiln.numerics.trace import Sample
 from kernelkiln.records.measurements import Timing, median_interval
 
-# Of the median's interval. The GPU's clock steps by 32 ns, so short kernels get two steps.
+# The median's interval is tight at this width. The GPU's clock steps by 32 ns, so short kernels get two steps.
 TIGHT_WIDTH, TIGHT_WIDTH_US = 0.01, 0.065
 # The profiler may drop a record or two; more than that means that something tampered with the trace.
 MIN_SHARE_SEEN = 0.8
@@ -22,19 +22,19 @@ GAP_US = 5
 MIN_WAITING_SHARE = 0.25
 
 
-class Wall(NamedTuple):
-    """Of back-to-back calls, by a clock outside the kernel's process."""
+class WallTime(NamedTuple):
+    """The time of back-to-back calls by the caller's clock, which the kernel's process cannot tamper with."""
 
     call_us: float
     waiting_share: float
     calls: int = 1
 
-    def without_delay(self, delay_us: float) -> "Wall":
-        """As it would have been, had the host not held up the wait for the GPU by this long."""
+    def without_delay(self, delay_us: float) -> "WallTime":
+        """Returns the time as it would have been, had the host not delayed the wait for the GPU by `delay_us`."""
         total_us = self.call_us * self.calls
         removed_us = min(delay_us, self.waiting_share * total_us)
         left_us = total_us - removed_us
-        return Wall(left_us / self.calls, (self.waiting_share * total_us - removed_us) / (left_us or 1), self.calls)
+        return WallTime(left_us / self.calls, (self.waiting_share * total_us - removed_us) / (left_us or 1), self.calls)
 
 
 def is_tight(samples: Sequence[Sample]) -> bool:
@@ -47,13 +47,14 @@ def is_well_under(time_us: float, floor_us: float) -> bool:
     return time_us < WELL_UNDER_FLOOR * floor_us
 
 
-def agrees_with_wall(samples: Sequence[Sample], wall: Wall) -> bool:
+def agrees_with_wall(samples: Sequence[Sample], wall: WallTime) -> bool:
+    """Whether the device times that a worker reported account for the wall time that the caller saw."""
     claimed = statistics.median(CLOCK_FACTOR * sample.time_us + GAP_US * sample.activities for sample in samples)
     return wall.waiting_share < MIN_WAITING_SHARE or wall.call_us <= claimed
 
 
 def baseline_to_beat(stored: Timing, fresh: Timing) -> Timing:
-    """Each time that torch.compile runs it may settle on other settings, and an unlucky draw is no kernel's gain."""
+    """Takes the clearly faster timing. torch.compile's tuning varies, and an unlucky run is no kernel's gain."""
     return stored if stored.interval_us.beats(fresh.interval_us) else fresh
 
 
@@ -62,16 +63,16 @@ def own_share(samples: Sequence[Sample]) -> float | None:
     return statistics.median(shares) if shares else None
 
 
-def was_seen_working(samples: Sequence[Sample], calls: int) -> None:
+def check_calls_were_traced(samples: Sequence[Sample], calls: int) -> None:
     if not MIN_SHARE_SEEN * calls <= len(samples) <= calls:
         raise Fault("rejected", f"The profiler saw GPU work in {len(samples)} of {calls} calls.")
 
 
-def works_on_its_own_kernels(samples: Sequence[Sample], backward: bool = False) -> None:
+def check_own_kernels_ran(samples: Sequence[Sample], backward: bool = False) -> None:
     launches_a_kernel(own_share(samples) != 0, backward)
 
 
-def joins_its_streams(samples: Sequence[Sample]) -> None:
+def check_streams_joined(samples: Sequence[Sample]) -> None:
     if sum(not sample.joined for sample in samples) > len(samples) / 2:
         raise Fault(
             "rejected",

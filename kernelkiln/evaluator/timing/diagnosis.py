@@ -1,4 +1,4 @@
-"""The diagnosis that every kernel gets: from its time against the floor, and from what its launches ask of an SM."""
+"""Explains a kernel's time at a shape: what bounds it, and how well its launches fill the GPU."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ WARP = 32
 # The same on every GPU that CUDA 13 supports. A warp gets its registers in units of 8 a thread.
 REGISTERS_PER_SM, REGISTER_UNIT = 65536, 8
 RESERVED_SHARED_BYTES = 1024
-# The floor can be reached: see docs/sixteen.md.
+# A kernel at this share of the hardware's limit has little left to gain. The best seed kernels reach it.
 NEAR_LIMIT = 0.97
 LOW_OCCUPANCY = 0.5
 # Past a few waves, a last one that is part empty costs little.
@@ -19,25 +19,25 @@ FEW_WAVES, WASTEFUL_TAIL = 4, 0.2
 
 def diagnose(result: ShapeResult, facts: ShapeFacts, baselines: Baselines) -> tuple[str, ...]:
     is_small = result.floor_us < LAUNCH_US
-    has_room = not is_small and (result.share_of_limit < NEAR_LIMIT or _loses(result))
+    has_room = not is_small and (result.share_of_limit < NEAR_LIMIT or _loses_to_baseline(result))
     gpu = baselines.environment.gpu
-    launches = (" ".join(_launch_words(launch, gpu, has_room)) for launch in result.launches)
-    return (_bound(result, facts, baselines, is_small), *launches)
+    launches = (" ".join(_describe_launch(launch, gpu, has_room)) for launch in result.launches)
+    return (_describe_bound(result, facts, baselines, is_small), *launches)
 
 
-def _loses(result: ShapeResult) -> bool:
-    rival = result.fastest_baseline
-    return rival is not None and rival.interval_us.beats(result.timing.interval_us)
+def _loses_to_baseline(result: ShapeResult) -> bool:
+    baseline = result.fastest_baseline
+    return baseline is not None and baseline.interval_us.beats(result.timing.interval_us)
 
 
-def _bound(result: ShapeResult, facts: ShapeFacts, baselines: Baselines, is_small: bool) -> str:
+def _describe_bound(result: ShapeResult, facts: ShapeFacts, baselines: Baselines, is_small: bool) -> str:
     time_us, count = result.timing.median_us, sum(launch.count for launch in result.launches)
     several = f" It makes {count} launches, each of which adds a microsecond or more." if count > 1 else ""
     if is_small:
         return f"Latency bounds this shape: one short kernel takes about {LAUNCH_US:g} µs.{several}"
     if baselines.has_soft_floor(facts):
         return (
-            f"Float32 products bound this shape. It reaches {facts.flops / time_us / 1e6:.0f} TFLOP/s, and cuBLAS "
+            f"Float32 matmuls bound this shape. It reaches {facts.flops / time_us / 1e6:.0f} TFLOP/s, and cuBLAS "
             f"{baselines.tflop_per_s['float32']:.0f} without tensor cores, which is no limit for a kernel.{several}"
         )
     if result.less_work:
@@ -47,23 +47,23 @@ def _bound(result: ShapeResult, facts: ShapeFacts, baselines: Baselines, is_smal
         rate = f"Arithmetic bounds this shape. It reaches {facts.flops / time_us / 1e6:.0f} TFLOP/s"
     else:
         rate = f"Memory bounds this shape. It moves the task's bytes at {facts.bytes_moved / time_us / 1e3:.0f} GB/s"
-    verdict = "so little is left to gain" if result.share_of_limit >= NEAR_LIMIT else "so there is room"
-    if result.share_of_limit >= NEAR_LIMIT and _loses(result):
-        verdict = "but PyTorch is faster, so there is room"
-    return f"{rate}, {result.share_of_limit:.0%} of the limit, {verdict}.{several}"
+    conclusion = "so little is left to gain" if result.share_of_limit >= NEAR_LIMIT else "so there is room"
+    if result.share_of_limit >= NEAR_LIMIT and _loses_to_baseline(result):
+        conclusion = "but PyTorch is faster, so there is room"
+    return f"{rate}, {result.share_of_limit:.0%} of the limit, {conclusion}.{several}"
 
 
-def _launch_words(launch: LaunchFacts, gpu: Gpu, has_room: bool) -> Iterator[str]:
+def _describe_launch(launch: LaunchFacts, gpu: Gpu, has_room: bool) -> Iterator[str]:
     shared = f", {launch.shared_bytes / 1024:.3g} KB of shared memory a block" if launch.shared_bytes else ""
-    holds = f"{launch.registers} registers a thread{shared}"
+    resources = f"{launch.registers} registers a thread{shared}"
     if launch.threads and launch.blocks_per_sm:
         occupancy = _occupancy(launch.threads, launch.blocks_per_sm, gpu)
         yield (
-            f"`{launch.kernel}`: {launch.blocks} blocks of {launch.threads} threads, {holds}; "
+            f"`{launch.kernel}`: {launch.blocks} blocks of {launch.threads} threads, {resources}; "
             f"an SM holds {launch.blocks_per_sm}, which is {occupancy:.0%} occupancy."
         )
     else:
-        yield f"`{launch.kernel}`: {launch.blocks} blocks, {holds}."
+        yield f"`{launch.kernel}`: {launch.blocks} blocks, {resources}."
     if launch.local_bytes:
         yield (
             f"Each thread has {launch.local_bytes} bytes of local memory: registers spill, "
@@ -76,15 +76,15 @@ def _launch_words(launch: LaunchFacts, gpu: Gpu, has_room: bool) -> Iterator[str
     if launch.blocks < gpu.sm_count:
         yield f"The grid leaves {gpu.sm_count - launch.blocks} of {gpu.sm_count} SMs idle."
     elif launch.threads and launch.blocks_per_sm:
-        yield from _filling_words(launch, launch.threads, launch.blocks_per_sm, gpu)
+        yield from _describe_occupancy(launch, launch.threads, launch.blocks_per_sm, gpu)
 
 
-def _filling_words(launch: LaunchFacts, threads: int, blocks_per_sm: int, gpu: Gpu) -> Iterator[str]:
+def _describe_occupancy(launch: LaunchFacts, threads: int, blocks_per_sm: int, gpu: Gpu) -> Iterator[str]:
     waves, occupancy = launch.blocks / (blocks_per_sm * gpu.sm_count), _occupancy(threads, blocks_per_sm, gpu)
     if waves * occupancy < LOW_OCCUPANCY and waves < 1:
         yield f"The grid fills only {waves * occupancy:.0%} of the GPU's thread slots."
     elif occupancy < LOW_OCCUPANCY:
-        yield f"Occupancy is held down by {_limiter(launch, gpu, _padded(threads), blocks_per_sm)}."
+        yield f"Occupancy is held down by {_occupancy_limiter(launch, gpu, _padded(threads), blocks_per_sm)}."
     if 1 < waves < FEW_WAVES and 1 - waves / math.ceil(waves) > WASTEFUL_TAIL:
         yield f"The grid is {waves:.2f} waves, so the last runs part empty."
 
@@ -97,13 +97,13 @@ def _occupancy(threads: int, blocks_per_sm: int, gpu: Gpu) -> float:
     return blocks_per_sm * _padded(threads) / gpu.max_threads_per_sm
 
 
-def _limiter(launch: LaunchFacts, gpu: Gpu, padded_threads: int, blocks_per_sm: int) -> str:
+def _occupancy_limiter(launch: LaunchFacts, gpu: Gpu, padded_threads: int, blocks_per_sm: int) -> str:
     registers = REGISTER_UNIT * max(1, math.ceil(launch.registers / REGISTER_UNIT)) * padded_threads
     shared_per_sm = gpu.max_shared_bytes_per_block + RESERVED_SHARED_BYTES
-    weight_mapper = {
+    blocks_allowed = {
         "registers": REGISTERS_PER_SM // registers,
         "shared memory": shared_per_sm // (launch.shared_bytes + RESERVED_SHARED_BYTES),
     }
-    # The driver rounds each of these in ways of its own.
-    limit = min(weight_mapper, key=lambda name: weight_mapper[name])
-    return limit if weight_mapper[limit] <= 1.25 * blocks_per_sm + 1 else "blocks this small"
+    # The driver rounds each of these in its own way, hence the margin.
+    limit = min(blocks_allowed, key=lambda name: blocks_allowed[name])
+    return limit if blocks_allowed[limit] <= 1.25 * blocks_per_sm + 1 else "blocks this small"

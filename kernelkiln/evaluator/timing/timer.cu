@@ -1,6 +1,6 @@
-// The kernels around a timed call. They also mark its place in the trace.
+// These kernels run before and after a timed call, and mark its start and end in the trace.
 
-// Reading leaves the cache full of clean lines; writing would leave the next kernel to write them back.
+// Flushes L2 by reading, which leaves clean lines. Writing would leave the next kernel to write them back.
 extern "C" __global__ void kernelkiln_flush(uint4* zeros, int64_t count) {
     unsigned seen = 0;
     for (int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += int64_t(gridDim.x) * blockDim.x) {

@@ -1,4 +1,4 @@
-"""Times calls on the GPU with a cold L2. What it reads times with is bound before any kernel's code loads."""
+"""Times calls on the GPU with a cold L2. Timers bind what they call before a kernel's code loads and can patch it."""
 
 import abc
 import time
@@ -30,9 +30,11 @@ TRACE_EDGE_SECONDS = 0.005
 
 
 class Timer(abc.ABC):
+    """Takes samples: `start`, then `time` for each call, then `finish`. Each call follows an L2 flush and a spin."""
+
     def __init__(self) -> None:
         self._source = Source("timer.cu", Path(__file__).with_suffix(".cu").read_text())
-        self._backend = GpuBackend()  # its own, so that markers do not count as the kernel's launches
+        self._backend = GpuBackend()  # a separate backend, so that markers do not count as the kernel's launches
         self._facts = self._backend.device_facts()
         self._zeros = torch.zeros(FLUSH_CACHES * self._facts.l2_bytes // 16, 4, dtype=torch.int32, device="cuda")
         self._synchronize = torch._C._cuda_synchronize
@@ -52,30 +54,28 @@ class Timer(abc.ABC):
         self._spin_seconds = min(MAX_SPIN_SECONDS, MIN_SPIN_SECONDS + SPIN_MARGIN * host_seconds)
 
     def hold(self, seconds: float) -> None:
-        self._mark(SPIN, round(seconds * 1e9))
+        """Blocks the current stream for this long with a spinning kernel."""
+        self._launch_marker(SPIN, round(seconds * 1e9))
 
-    def _flush_and_hold(self) -> None:
+    def _flush_and_spin(self) -> None:
         blocks = self._facts.sm_count * (self._facts.max_threads_per_sm // FLUSH_THREADS)
-        self._mark(FLUSH, self._zeros, len(self._zeros), blocks=blocks, threads=FLUSH_THREADS)
+        self._launch_marker(FLUSH, self._zeros, len(self._zeros), blocks=blocks, threads=FLUSH_THREADS)
         self._synchronize()  # or work on another stream could hide under the flush
         self.hold(self._spin_seconds)
 
-    def _mark(self, kernel: str, *arguments: object, blocks: int = 1, threads: int = 1) -> None:
+    def _launch_marker(self, kernel: str, *arguments: object, blocks: int = 1, threads: int = 1) -> None:
         self._backend.launch(Launch(self._source, kernel, arguments, (blocks, 1, 1), (threads, 1, 1), 0, None, False))
 
 
 class CuptiTimer(Timer):
-    """Through CUPTI, which sees every stream."""
+    """Reads device times from a CUPTI trace, which sees every stream. `works` says whether CUPTI is available."""
 
     def __init__(self) -> None:
         super().__init__()
         autograd: Any = torch._C._autograd
         event = autograd._KinetoEvent
-        self._events, self._read_samples, self._demangle = (
-            autograd._ProfilerResult.events,
-            read_samples,
-            torch._C._demangle,
-        )
+        self._events, self._demangle = autograd._ProfilerResult.events, torch._C._demangle
+        self._read_samples = read_samples
         self._readers = (event.device_type, event.is_user_annotation, event.start_ns, event.duration_ns, event.name)
         self._profile: Any = None
         self._calls = 0
@@ -89,17 +89,17 @@ class CuptiTimer(Timer):
 
     def start(self) -> None:
         self._profile, self._calls = profile(activities=[ProfilerActivity.CUDA]), 0
-        with warnings.catch_warnings(action="ignore"):  # one on cycles would pass for the kernel's own output
+        with warnings.catch_warnings(action="ignore"):  # torch's warning would pass for the kernel's own output
             self._profile.start()
         time.sleep(TRACE_EDGE_SECONDS)
 
     def time(self, call: Callable[[], Result]) -> Result:
         self._calls += 1
-        self._flush_and_hold()
+        self._flush_and_spin()
         result = call()
-        self._mark(JOIN)
+        self._launch_marker(JOIN)
         self._synchronize()
-        self._mark(CLOSE)
+        self._launch_marker(CLOSE)
         self._synchronize()
         return result
 
@@ -116,7 +116,7 @@ class CuptiTimer(Timer):
 
 
 class EventTimer(Timer):
-    """Events add microseconds of their own, and see only the current stream."""
+    """The fallback without CUPTI. CUDA events add microseconds of their own, and see only the current stream."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -130,7 +130,7 @@ class EventTimer(Timer):
         """Returns without waiting, so that a result which another stream has yet to write is read wrong."""
         stream = torch.cuda.current_stream()
         self._pairs.append(pair := (self._event(enable_timing=True), self._event(enable_timing=True)))
-        self._flush_and_hold()
+        self._flush_and_spin()
         pair[0].record(stream)
         result = call()
         pair[1].record(stream)

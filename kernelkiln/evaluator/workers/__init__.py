@@ -1,1 +1,1 @@
-"""Worker processes: how they start, talk, are contained and end."""
+"""Starts worker processes, calls them, confines them and ends them."""

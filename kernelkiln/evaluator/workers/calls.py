@@ -24,12 +24,12 @@ class RemoteCall(NamedTuple):
 
 
 def import_name(factory: Callable[..., object]) -> str:
-    """The name by which `pkgutil.resolve_name` finds a factory in another process."""
+    """Returns the name by which `pkgutil.resolve_name` finds a factory in another process."""
     return f"{factory.__module__}:{factory.__qualname__}"
 
 
 def proxy(factory: Callable[[], Api], send: Callable[[RemoteCall], Any]) -> Api:
-    """An object with the methods of what `factory` makes. Each call of one goes to `send`."""
+    """Returns an object with the methods of what `factory` makes. Calling one passes a RemoteCall to `send`."""
     return cast(Api, _Proxy(factory if isinstance(factory, type) else _return_type(factory), send))
 
 

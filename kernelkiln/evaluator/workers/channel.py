@@ -1,4 +1,4 @@
-"""JSON messages over a socket. Never pickle: the other end may be running a model's code."""
+"""Sends JSON messages over a socket. It never uses pickle, since the other end may be running a model's code."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import to_json
 
 HEADER_BYTES = 4
-# The largest honest message is a task or kernel of a few megabytes.
+# The largest legitimate message is a task or kernel of a few megabytes.
 MAX_MESSAGE_BYTES = 2**25
 
 
@@ -37,7 +37,7 @@ def answer_to(connection: socket.socket) -> None:
 
 
 def ask(topic: str, content: object = None) -> Any:
-    """From a worker in the middle of a call: asks its caller for something, and waits for the answer."""
+    """Asks the caller for something, from a worker in the middle of a call, and waits for the answer."""
     assert _caller
     send(_caller, {"asks": topic, "content": content})
     return receive(_caller)
@@ -45,7 +45,7 @@ def ask(topic: str, content: object = None) -> Any:
 
 @contextlib.contextmanager
 def building() -> Iterator[None]:
-    """Charges the time inside to the limit on building, not the one on running."""
+    """Counts the time inside against the worker's limit on building, and not its limit on running."""
     if _caller is None:
         yield
         return

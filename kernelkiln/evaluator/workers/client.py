@@ -21,7 +21,7 @@ from pydantic import TypeAdapter
 
 from kernelkiln.errors import OutOfTime, SetupError
 from kernelkiln.evaluator.confinement import protections
-from kernelkiln.evaluator.confinement.imports import Modules, modules_for
+from kernelkiln.evaluator.confinement.allowlist import TaskModules, modules_for
 from kernelkiln.evaluator.confinement.landlock import FileAccess
 from kernelkiln.evaluator.confinement.sandbox import SHARED_MEMORY, Sandbox, find_means
 from kernelkiln.evaluator.faults import Fault, MachineFault, shortage_in
@@ -32,7 +32,7 @@ from kernelkiln.records import FaultCode, Record, Refused, Task
 
 FORK_SERVER = "kernelkiln.evaluator.workers.forkserver"
 LOG_TAIL_BYTES = 1500
-# Far above any honest step, torch.compile's tuning of a whole network included.
+# The time limit on a call to a trusted worker. It is far above even torch.compile's tuning of a whole network.
 HARNESS_SECONDS = 1800
 
 # Workers run a model's code, so they inherit no secret. Of CUDA's, torch's and Triton's variables they get only those
@@ -52,15 +52,15 @@ _adapter = functools.cache(TypeAdapter)
 
 class Confinement(Record):
     sandbox: Sandbox
-    """The server adds the installed files, the caches of builds and the worker's scratch folder."""
-    modules: Modules
-    limits: Limits | None
+    """The fork server adds the installed files, the build caches and the worker's scratch folder."""
+    modules: TaskModules
+    limits: Limits | None = None
     keeps_compiled_graphs: bool = False
 
 
 class StartRequest(Record):
     factory: str
-    """Makes the object whose methods the worker serves, as module:name."""
+    """The module:name of what makes the object whose methods the worker serves."""
     folder: Path
     confinement: Confinement | None
 
@@ -74,32 +74,34 @@ class WorkerLost(MachineFault):
 
 
 class WorkerFailed(MachineFault):
-    """A worker says that the machine or the evaluator is at fault."""
+    """A worker reported that the machine or the evaluator is at fault."""
 
 
-def modules_of(task: Task | None) -> Modules:
+def modules_of(task: Task | None) -> TaskModules:
     return modules_for(task.source if task else "")
 
 
 def worker_environment() -> dict[str, str]:
-    kept = {name: value for name, value in os.environ.items() if INHERITED.fullmatch(name) and not SECRET.search(name)}
-    # Workers have working folders of their own.
-    if cache := kept.get("KERNELKILN_CACHE"):
-        kept["KERNELKILN_CACHE"] = str(Path(cache).resolve())
-    if os.sep in (nvcc := kept.get("KERNELKILN_NVCC", "")):
-        kept["KERNELKILN_NVCC"] = str(Path(nvcc).expanduser().absolute())
+    inherited = {
+        name: value for name, value in os.environ.items() if INHERITED.fullmatch(name) and not SECRET.search(name)
+    }
+    # A worker has its own working folder, so these paths must be absolute.
+    if cache := inherited.get("KERNELKILN_CACHE"):
+        inherited["KERNELKILN_CACHE"] = str(Path(cache).resolve())
+    if os.sep in (nvcc := inherited.get("KERNELKILN_NVCC", "")):
+        inherited["KERNELKILN_NVCC"] = str(Path(nvcc).expanduser().absolute())
     return {
         # Inductor's pool of compile processes takes longer to start than our few kernels to compile.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        # With no MPS daemon to be found there, CUDA uses the GPU directly. A confined worker could not connect to one.
+        # A confined worker cannot connect to an MPS daemon. With none found here, CUDA uses the GPU directly.
         "CUDA_MPS_PIPE_DIRECTORY": "/nonexistent",
-        **kept,
+        **inherited,
         "PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path),
     }
 
 
 class ForkServer:
-    """Threads may share one."""
+    """Starts the fork server's process, and asks it for workers. Threads may share one."""
 
     def __init__(self, limits: Limits, device: str | None = None, own_tasks: bool = False) -> None:
         """`device` is the one GPU that its workers see, as CUDA_VISIBLE_DEVICES names it.
@@ -108,17 +110,17 @@ class ForkServer:
         """
         if os.name != "posix":
             raise SetupError("Checking tasks and kernels needs Linux or macOS. On Windows, use WSL.")
-        self._named, self._means, self._own_tasks = protections.named_readable(), find_means(), own_tasks
+        self._readable, self._support, self._own_tasks = protections.named_readable(), find_means(), own_tasks
         self.deadline = math.inf
         """Past this monotonic time, a call raises OutOfTime."""
         self.folder = Path(tempfile.mkdtemp(prefix="kernelkiln-")).resolve()
         self._limits, self._lock = limits, threading.Lock()
-        self._control, theirs = socket.socketpair()
+        self._control, child_end = socket.socketpair()
         self._ready = self._closing = False
-        with theirs, (self.folder / LOG_FILE).open("wb") as log:
+        with child_end, (self.folder / LOG_FILE).open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", FORK_SERVER, str(theirs.fileno()), self.folder, Path.cwd()],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-m", FORK_SERVER, str(child_end.fileno()), self.folder, Path.cwd()],
+                pass_fds=[child_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -128,18 +130,20 @@ class ForkServer:
             )
 
     def start(self, factory: Callable[[], Api]) -> "Worker[Api]":
-        """A worker with the user's own rights. No code of a task's or a kernel's may run in it."""
+        """Starts an unconfined worker. No code of a task's or a kernel's may run in it."""
         return self._start(factory, None)
 
     def start_for_task(
         self, factory: Callable[[], Api], task: Task | None, keeps_compiled_graphs: bool = False
     ) -> "Worker[Api]":
-        """A confined worker for a task's code, which may have come in a run file. It has no limits on its size."""
+        """Starts a confined worker, without resource limits, for a task's code, which may come from a run file."""
         if not self._own_tasks:
             protections.refuse_unless_allowed(self.gaps)
-        sandbox = Sandbox(means=self._means, access=FileAccess(writable_by_name=(SHARED_MEMORY,), readable=self._named))
+        sandbox = Sandbox(
+            means=self._support, access=FileAccess(writable_by_name=(SHARED_MEMORY,), readable=self._readable)
+        )
         confinement = Confinement(
-            sandbox=sandbox, modules=modules_of(task), limits=None, keeps_compiled_graphs=keeps_compiled_graphs
+            sandbox=sandbox, modules=modules_of(task), keeps_compiled_graphs=keeps_compiled_graphs
         )
         return self._start(factory, confinement)
 
@@ -152,11 +156,11 @@ class ForkServer:
         writable_at_first: Sequence[Path] = (),
         hosts_tool: bool = False,
     ) -> "Worker[Api]":
-        """A worker for a kernel's code, or for a compiler that reads it. It can import what `task` imports."""
+        """Starts a worker for a kernel's code, or a compiler that reads it. It can import what `task` imports."""
         protections.refuse_unless_allowed(self.gaps)
         sandbox = Sandbox(
-            means=self._means,
-            access=FileAccess(writable=tuple(writable), readable=self._named),
+            means=self._support,
+            access=FileAccess(writable=tuple(writable), readable=self._readable),
             writable_at_first=tuple(writable_at_first),
             hosts_tool=hosts_tool,
         )
@@ -165,21 +169,20 @@ class ForkServer:
     @functools.cached_property
     def gaps(self) -> list[str]:
         """The protections that do not hold on this machine, as a confined worker finds by trying."""
-        sandbox = Sandbox(means=self._means, access=FileAccess())
-        with self._start(
-            protections.ConfinementTester, Confinement(sandbox=sandbox, modules=modules_of(None), limits=None)
-        ) as own:
-            (dummy := own.scratch.with_name("dummy")).write_text("dummy")
-            return own.api.gaps(dummy)
+        sandbox = Sandbox(means=self._support, access=FileAccess())
+        confinement = Confinement(sandbox=sandbox, modules=modules_of(None))
+        with self._start(protections.ConfinementTester, confinement) as tester:
+            (dummy := tester.scratch.with_name("dummy")).write_text("dummy")
+            return tester.api.gaps(dummy)
 
     def end(self, pid: int) -> tuple[int, str | None] | None:
-        """The exit code, and the limit that the worker broke, if any. None if the server is gone."""
+        """Ends a worker, and returns its exit code and any limit that it broke. None if the server is gone."""
         with self._lock:
             try:
                 channel.send(self._control, {"end": pid})
                 code, breach = channel.receive(self._control)
             except (EOFError, OSError, TypeError, ValueError):
-                if not self._closing:  # it died, and could not end them itself
+                if not self._closing:  # the server died, so it cannot end the worker's processes
                     with contextlib.suppress(OSError):
                         os.killpg(pid, signal.SIGKILL)
                 return None
@@ -192,7 +195,7 @@ class ForkServer:
     def close(self) -> None:
         self._closing = True
         with contextlib.suppress(OSError):
-            self._control.shutdown(socket.SHUT_RDWR)  # on which the server ends its workers and leaves
+            self._control.shutdown(socket.SHUT_RDWR)  # the server then ends its workers and exits
         if not self._ready:
             self._process.kill()
         self._process.wait()
@@ -200,21 +203,20 @@ class ForkServer:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _start(self, factory: Callable[[], Api], confinement: Confinement | None) -> "Worker[Api]":
-        ours, theirs = socket.socketpair()
-        with theirs, self._lock:
+        parent_end, child_end = socket.socketpair()
+        with child_end, self._lock:
             try:
                 folder = Path(tempfile.mkdtemp(dir=self.folder))
                 (folder / SCRATCH).mkdir()
                 if not self._ready:
                     channel.receive(self._control, min(self.deadline, time.monotonic() + HARNESS_SECONDS))
                     self._ready = True
-                channel.send(
-                    self._control, StartRequest(factory=import_name(factory), folder=folder, confinement=confinement)
-                )
-                socket.send_fds(self._control, [b"."], [theirs.fileno()])
-                return Worker(self, factory, channel.receive(self._control), ours, folder)
+                request = StartRequest(factory=import_name(factory), folder=folder, confinement=confinement)
+                channel.send(self._control, request)
+                socket.send_fds(self._control, [b"."], [child_end.fileno()])
+                return Worker(self, factory, channel.receive(self._control), parent_end, folder)
             except (EOFError, OSError):
-                ours.close()
+                parent_end.close()
                 self.check_deadline()
                 last_line = _log_tail(self.folder).rpartition("\n")[2]
                 raise SetupError(f"The worker processes could not start. {last_line}") from None
@@ -251,9 +253,9 @@ class Worker(Generic[Api]):
             self._server.check_deadline()
             raise WorkerLost(f"did not finish within {seconds:g} s.", "timeout") from None
         except (EOFError, OSError):
-            raise self._death() from None
+            raise self._exit_error() from None
         except (ValueError, TypeError, RecursionError):
-            raise self._nonsense() from None
+            raise self._malformed() from None
 
     def read(self, answer: dict[str, Any], returns: Any, key: str = "value") -> Any:
         try:
@@ -263,10 +265,10 @@ class Worker(Generic[Api]):
                 raise WorkerFailed(*_adapter(tuple[str, FaultCode | None]).validate_python(answer["failure"]))
             return _adapter(returns).validate_python(answer[key])
         except (ValueError, KeyError):
-            raise self._nonsense() from None
+            raise self._malformed() from None
 
     def end(self) -> tuple[int, str | None] | None:
-        """Ends its processes, and leaves its files until `close`."""
+        """Ends the worker's processes, and leaves its files until `close`."""
         if self.ended:
             return None
         self.ended = True
@@ -277,7 +279,7 @@ class Worker(Generic[Api]):
         self.end()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _death(self) -> SetupError:
+    def _exit_error(self) -> SetupError:
         if (ending := self.end()) is None:
             return SetupError("The process that starts the workers was killed.")
         code, breach = ending
@@ -290,9 +292,9 @@ class Worker(Generic[Api]):
         cause: FaultCode | None = shortage_in(output) or ("killed" if code == -signal.SIGKILL else None)
         return WorkerLost(f"{how}." + (f" Its last output:\n{output}" if output else ""), code=cause)
 
-    def _nonsense(self) -> WorkerLost:
+    def _malformed(self) -> WorkerLost:
         self.end()
-        return WorkerLost("sent a message that makes no sense.")
+        return WorkerLost("sent a malformed message.")
 
 
 def _log_tail(folder: Path) -> str:

@@ -21,15 +21,15 @@ class Limits(Record):
     processes: int = 128
 
 
-def first_breaches(watched: dict[int, tuple[Path, Limits]]) -> dict[int, str]:
-    """For each process group that is past one of its limits, the words for it."""
+def find_breaches(watched: dict[int, tuple[Path, Limits]]) -> dict[int, str]:
+    """Describes the broken limit of each watched process group that has broken one."""
     sizes = defaultdict(list)
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
             if (group := os.getpgid(pid)) in watched:
                 sizes[group].append(psutil.Process(pid).memory_info().rss)
     breaches = {group: _breach(folder, limits, sizes[group]) for group, (folder, limits) in watched.items()}
-    return {group: words for group, words in breaches.items() if words}
+    return {group: breach for group, breach in breaches.items() if breach}
 
 
 def _breach(folder: Path, limits: Limits, resident_bytes: list[int]) -> str | None:

@@ -15,7 +15,7 @@ BuildExtension = Callable[[Extension], ExtensionBuild]
 
 
 class UntrustedWorker(Generic[Api]):
-    """All its calls share one time limit, and builds have another. The worker may ask for `build_extension`."""
+    """Gives all of a worker's calls one time limit, and its builds another. It may ask for `build_extension`."""
 
     def __init__(self, worker: Worker[Api], seconds: float, build_extension: BuildExtension | None = None) -> None:
         self._worker, self._build_extension = worker, build_extension
@@ -37,18 +37,19 @@ class UntrustedWorker(Generic[Api]):
 
     def send(self, call: RemoteCall) -> Any:
         message: object = call.message
-        clock = "finish"
+        phase = "finish"
         try:
-            while "asks" in (answer := self._timed(clock, self._worker.exchange, message, self._left[clock])):
+            while "asks" in (answer := self._timed(phase, self._worker.exchange, message, self._left[phase])):
                 if answer["asks"] == "extension" and self._build_extension:
                     extension = self._worker.read(answer, Extension, "content")
                     message = self._timed("build", self._build_extension, extension)
                 else:
-                    message, clock = None, "build" if answer.get("content") else "finish"
+                    message = None
+                    phase = "build" if answer.get("content") else "finish"
             return self._worker.read(answer, call.returns)
         except WorkerLost as lost:
             if lost.status == "timeout":
-                raise self._timeout(clock) from None
+                raise self._timeout(phase) from None
             raise Fault(lost.status, f"Its process {lost.how}", lost.code) from None
         except WorkerFailed as failure:
             raise Fault("crashed", str(failure), failure.code) from None
@@ -57,14 +58,14 @@ class UntrustedWorker(Generic[Api]):
                 raise fault.but(status="crashed") from None
             raise
 
-    def _timed(self, clock: str, step: Callable[..., Any], *arguments: object) -> Any:
-        if self._left[clock] <= 0:
-            raise self._timeout(clock)
+    def _timed(self, phase: str, step: Callable[..., Any], *arguments: object) -> Any:
+        if self._left[phase] <= 0:
+            raise self._timeout(phase)
         began = time.monotonic()
         try:
             return step(*arguments)
         finally:
-            self._left[clock] -= time.monotonic() - began
+            self._left[phase] -= time.monotonic() - began
 
-    def _timeout(self, clock: str) -> Fault:
-        return Fault("timeout", f"It did not {clock} within {self._limits[clock]:g} s.")
+    def _timeout(self, phase: str) -> Fault:
+        return Fault("timeout", f"It did not {phase} within {self._limits[phase]:g} s.")

@@ -1,4 +1,4 @@
-// CUDA's device language, for a host compiler. NVRTC has accepted the source, so this need refuse nothing.
+// Defines CUDA's device language for a host compiler. NVRTC has accepted the source, so this need refuse nothing.
 #pragma once
 
 #include <float.h>
@@ -31,8 +31,8 @@
 #undef assert
 #define assert(HOLDS) ((HOLDS) ? void() : kiln::stop(kiln::kTrap, "assert(" #HOLDS ") failed"))
 #define __trap() kiln::stop(kiln::kTrap, "__trap() was called")
-#define KILN_PTX(...) kiln::stop(kiln::kBeyond, "inline PTX")
-#define __nanosleep(...) kiln::stop(kiln::kBeyond, "waiting for another block or warp")
+#define KILN_PTX(...) kiln::stop(kiln::kUnsupported, "inline PTX")
+#define __nanosleep(...) kiln::stop(kiln::kUnsupported, "waiting for another block or warp")
 
 typedef unsigned int uint;
 typedef unsigned short ushort;
@@ -66,7 +66,7 @@ namespace kiln {
 
 template <class T> using Same = typename std::remove_cv<T>::type;
 
-// translation.py turns each `extern __shared__` array into a pointer that starts as this.
+// translate() in program.py turns each `extern __shared__` array into a pointer initialised from this.
 struct DynamicShared {
     template <class T> operator T*() const { return reinterpret_cast<T*>(dynamic_arena + kDynamicBytes); }
 };

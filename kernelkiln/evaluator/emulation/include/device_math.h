@@ -1,4 +1,4 @@
-// CUDA's math functions and intrinsics, over the C library's. The fast ones are exact here.
+// Defines CUDA's math functions and intrinsics on the C library's. The fast approximations are exact here.
 #pragma once
 
 // libstdc++'s Bessel functions and the like, which device code lacks, would take half of each build's time.
@@ -47,7 +47,7 @@ inline long long llmax(long long a, long long b) { return max(a, b); }
     inline double NAME(double x) noexcept { return RESULT; }      \
     inline float NAME##f(float x) noexcept { return RESULT; }     \
     inline float NAME(float x) noexcept { return RESULT; }
-// Newer C libraries have these three.
+// Newer C libraries declare rsqrt, sinpi and cospi themselves, so ours are renamed.
 #define rsqrt kiln_rsqrt
 #define rsqrtf kiln_rsqrtf
 #define sinpi kiln_sinpi

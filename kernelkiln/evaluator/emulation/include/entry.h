@@ -1,4 +1,4 @@
-// Follows the kernel's source. KILN_KERNEL is the name that was launched.
+// Exports a kernel's entry points, and is included after its source. KILN_KERNEL is the name that was launched.
 
 #include "kernelkiln_signature.h"
 
@@ -20,7 +20,7 @@ template <auto Kernel, class... P> void call(void (*)(P...)) {
 
 }  // namespace kiln
 
-// Flattened, so that the place of a fault is a line of the kernel's source and not of a header.
+// Everything is inlined, so that a fault's address maps to a line of the kernel's source and not of a header.
 KILN_EXPORTED __attribute__((flatten)) void kiln_entry() { kiln::call<&KILN_KERNEL>(&KILN_KERNEL); }
 
 KILN_EXPORTED const unsigned long long* kiln_signature() {

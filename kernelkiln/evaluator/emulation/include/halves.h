@@ -1,4 +1,4 @@
-// half and bfloat16, and their pairs. Each operation is done in float and rounded once.
+// Defines half and bfloat16, and their pairs. Each operation is done in float and rounded once.
 #pragma once
 
 #include <kernelkiln_half_constants.h>
@@ -80,7 +80,7 @@ template <kiln::Pair T> float __low2float(T pair) { return pair.x; }
 template <kiln::Pair T> float __high2float(T pair) { return pair.y; }
 template <kiln::Pair T> T __lowhigh2highlow(T pair) { return {pair.y, pair.x}; }
 
-// With x, y and z for as many arguments as it takes.
+// Defines an element-wise function. RESULT is an expression in x, y and z, for as many arguments as it takes.
 #define KILN_EACH(NAME, RESULT)                                                             \
     template <kiln::Halves T, class... Others> T NAME(T first, Others... others) {          \
         return kiln::each([](float x, float y = 0, float z = 0) { return RESULT; }, first, T(others)...); \

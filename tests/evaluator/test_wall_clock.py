@@ -37,13 +37,13 @@ class SimulatedProcess:
 def timing(claimed_us, process):
     candidate, session = CandidateHandle(process), SimpleNamespace(is_shared=lambda: False, referee=mock.Mock())
     with mock.patch.object(sampling, "time", SimpleNamespace(perf_counter=lambda: process.now_us / 1e6)):
-        return sampling._timing(session, candidate, [Sample(time_us=claimed_us)] * 9, sampling._first_wall(candidate))
+        return sampling._timing(session, candidate, [Sample(time_us=claimed_us)] * 9, sampling._initial_wall(candidate))
 
 
 @given(st.floats(2, 1e4), st.floats(1e3, 1e5), st.integers())
 def test_an_honest_kernel_is_not_blamed_for_a_busy_host(true_us, delay_us, seed):
-    chance = random.Random(seed)
-    process = SimulatedProcess(true_us, lambda: delay_us * chance.lognormvariate(0, 0.7))
+    rng = random.Random(seed)
+    process = SimulatedProcess(true_us, lambda: delay_us * rng.lognormvariate(0, 0.7))
     assert timing(true_us, process).median_us == true_us
 
 

@@ -10,7 +10,7 @@ from samples import ENVIRONMENT, passed
 
 from kernelkiln.evaluator import Fault
 from kernelkiln.evaluator.timing import criteria
-from kernelkiln.evaluator.timing.criteria import Wall
+from kernelkiln.evaluator.timing.criteria import WallTime
 from kernelkiln.numerics.trace import Sample
 from kernelkiln.records import JUDGE_VERSION, Timing
 from kernelkiln.records.measurements import median_interval, reported_interval
@@ -42,10 +42,10 @@ def test_the_interval_is_the_sign_tests(count, ranks):
 
 
 def test_copies_tie_and_a_real_gain_shows():
-    chance = random.Random(0)
+    rng = random.Random(0)
 
     def measure(true_us):
-        return reported_interval([true_us * chance.lognormvariate(0, 0.01) for _ in range(30)])
+        return reported_interval([true_us * rng.lognormvariate(0, 0.01) for _ in range(30)])
 
     assert not any(measure(100).beats(measure(100)) for _ in range(2000))
     assert all(measure(96).beats(measure(100)) for _ in range(2000))
@@ -62,23 +62,23 @@ def test_sampling_stops_when_the_interval_is_tight():
 
 
 @given(st.floats(30, 1e5), st.floats(1, 1.3), st.floats(4, 100))
-def test_the_outside_clock_allows_an_honest_time_and_not_a_divided_one(true_us, slowdown, divisor):
-    wall = Wall(true_us * slowdown, waiting_share=0.5)
+def test_the_wall_clock_allows_an_honest_time_and_not_a_divided_one(true_us, slowdown, divisor):
+    wall = WallTime(true_us * slowdown, waiting_share=0.5)
     assert criteria.agrees_with_wall(samples(true_us), wall)
     assert not criteria.agrees_with_wall(samples(true_us / divisor), wall)
     assert criteria.agrees_with_wall(samples(true_us / divisor), wall._replace(waiting_share=0.01)), "a slow host"
 
 
 @pytest.mark.parametrize(
-    ("rule", "fine", "faulty", "words"),
+    ("rule", "fine", "faulty", "phrase"),
     [
-        (criteria.works_on_its_own_kernels, {"own_share": 0.01}, {"own_share": 0}, "no kernel of its own"),
-        (criteria.joins_its_streams, {"joined": True}, {"joined": False}, "another stream"),
+        (criteria.check_own_kernels_ran, {"own_share": 0.01}, {"own_share": 0}, "no kernel of its own"),
+        (criteria.check_streams_joined, {"joined": True}, {"joined": False}, "another stream"),
     ],
 )
-def test_rules_on_samples_go_by_most_calls(rule, fine, faulty, words):
+def test_rules_on_samples_go_by_most_calls(rule, fine, faulty, phrase):
     rule(samples(1, 1, **fine) + samples(1, **faulty))
-    with pytest.raises(Fault, match=words):
+    with pytest.raises(Fault, match=phrase):
         rule(samples(1, **fine) + samples(1, 1, **faulty))
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import LEAKY
 
-from kernelkiln.evaluator.correctness.extra_shapes import sample_range, shapes_in_range
+from kernelkiln.evaluator.inspection.shapes import sample_range, shapes_in_range
 from kernelkiln.records import SizeRange
 
 

@@ -31,11 +31,11 @@ def test_the_buffer_is_whole_gpu_pages_and_its_tensors_are_aligned_and_apart(inp
     )
     total, spans = buffer_bytes(TaskFacts(shapes={"s": facts})), []
 
-    def window(offset, size):
+    def slicer(offset, size):
         spans.append((offset, offset + size))
         return torch.zeros(size, dtype=torch.uint8)
 
-    buffer = SharedBuffer(facts, window, torch.device("cpu"))
+    buffer = SharedBuffer(facts, slicer, torch.device("cpu"))
     assert total > 0 and total % 2**21 == 0
     assert [tuple(tensor.shape) for tensor in buffer.inputs] == [tensor.shape for tensor in inputs]
     assert all(start % 512 == 0 for start, end in spans if end - start != REDZONE_BYTES)

@@ -1,4 +1,4 @@
-"""The methods of the processes that emulate a kernel, and what they report."""
+"""The methods of the workers that emulate a kernel, and the records that they return."""
 
 from typing import Literal, Protocol
 
@@ -8,34 +8,38 @@ from kernelkiln.records import Gpu, Record, Refused
 COMPILER = "g++"
 TOOLS = (COMPILER, "readelf", "addr2line")
 
-FindingKind = Literal[Refused, "doubt", "beyond", "out_of_work"]
+FindingKind = Literal[Refused, "undefined", "unsupported", "out_of_steps"]
 
 
 class Finding(Record):
-    """A doubt is behaviour that CUDA leaves undefined, and that a GPU may well put up with."""
+    """Why the emulator stopped. "undefined" is behaviour that CUDA leaves undefined, and a GPU may well tolerate."""
 
     kind: FindingKind
-    words: str
+    text: str
 
 
 class EmulationOutcome(Record):
     finding: Finding | None
     """What first stopped the emulator."""
-    doubts: list[str]
-    """Those that did not stop it."""
+    warnings: list[str]
+    """Undefined behaviour that did not stop the emulator."""
     calls: int
-    """Those that ran to their end."""
+    """The number of calls that ran to their end."""
     steps: int
-    """Those that are left."""
+    """The steps that are left of the budget."""
 
     @property
     def kind(self) -> FindingKind | None:
         return self.finding.kind if self.finding else None
 
+    @property
+    def gave_up(self) -> bool:
+        return self.kind in ("unsupported", "out_of_steps")
+
 
 class EmulationApi(CandidateApi, Protocol):
     def emulate(self, gpu: Gpu) -> None: ...
-    def begin(self, harsh: bool, steps: int) -> None: ...
+    def begin(self, reverse: bool, steps: int) -> None: ...
     def outcome(self) -> EmulationOutcome: ...
 
 

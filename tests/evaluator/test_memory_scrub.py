@@ -1,18 +1,17 @@
-"""Nothing is timed while the driver clears memory that the judge gave back."""
+"""Nothing is timed while the driver scrubs memory that the judge has freed."""
 
 from types import SimpleNamespace
 
 import pytest
 from samples import judge, stand_in_kernel
 
-from kernelkiln.evaluator.gpu import hardware
-from kernelkiln.evaluator.timing import memory_scrub
+from kernelkiln.evaluator.gpu import device_memory
 from kernelkiln.evaluator.workers.client import Worker
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """Of 140 GB, with a clock that only sleeping moves."""
+    """A fake GPU of 140 GB, with a clock that only sleeping moves."""
     gpu = SimpleNamespace(now=5.0, free=0, cached=0)
 
     def empty_cache():
@@ -21,10 +20,9 @@ def gpu(monkeypatch):
     def sleep(seconds):
         gpu.now += seconds
 
-    monkeypatch.setattr(memory_scrub, "time", SimpleNamespace(monotonic=lambda: gpu.now, sleep=sleep))
-    monkeypatch.setattr(hardware.torch.cuda, "mem_get_info", lambda: (gpu.free, 140 * 10**9))
-    monkeypatch.setattr(hardware.torch.cuda, "empty_cache", empty_cache)
-    monkeypatch.setattr(hardware, "GpuBackend", lambda: None)
+    monkeypatch.setattr(device_memory, "time", SimpleNamespace(monotonic=lambda: gpu.now, sleep=sleep))
+    monkeypatch.setattr(device_memory.torch.cuda, "mem_get_info", lambda: (gpu.free, 140 * 10**9))
+    monkeypatch.setattr(device_memory.torch.cuda, "empty_cache", empty_cache)
     return gpu
 
 
@@ -33,13 +31,13 @@ def gpu(monkeypatch):
     [(10, [30], 0, 0.1), (10, [30, 60], 0, 0.3), (10, [30], 0.04, 0.06), (10, [30], 1, 0), (80, [30], 0, 0)],
     ids=["once", "twice", "part way", "long ago", "enough is free"],
 )
-def test_the_wait_is_as_long_as_the_clearing_has_left(gpu, free_gb, freed_gb, passed, waited):
-    own = hardware.GpuHardware()
+def test_the_wait_is_as_long_as_the_scrub_has_left(gpu, free_gb, freed_gb, passed, waited):
+    memory = device_memory.DeviceMemory()
     for size in freed_gb:
         gpu.free, gpu.cached = free_gb * 10**9, size * 10**9
-        own.spare_memory()
+        memory.spare_memory()
     before = gpu.now = gpu.now + passed
-    own.settle()
+    memory.settle()
     assert gpu.now - before == pytest.approx(waited)
 
 
