@@ -10,7 +10,7 @@ from kernelkiln.records import OWN_WEIGHT, Gradients, Kernel
 from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd
 from kernelkiln.runtime.module_tensors import holdings
 
-ModelCall = Callable[..., Any]
+Runner = Callable[..., Any]
 
 
 class BackwardArguments(NamedTuple):
@@ -20,19 +20,18 @@ class BackwardArguments(NamedTuple):
     """None for an output that has no gradient."""
 
 
-def split(gradients: Gradients, values: Sequence[Any]) -> BackwardArguments:
+def split(facts: Gradients, values: Sequence[Any]) -> BackwardArguments:
     """Splits a backward call's flat arguments into their three groups."""
-    first, second = len(gradients.inputs), len(gradients.inputs) + len(gradients.through)
-    given = dict(zip(gradients.through, values[first:second], strict=True))
-    return BackwardArguments(
-        list(values[:first]), list(values[second:]), [given.get(index) for index in range(gradients.outputs)]
-    )
+    first, second = len(facts.inputs), len(facts.inputs) + len(facts.through)
+    given = dict(zip(facts.through, values[first:second], strict=True))
+    grad_outputs = [given.get(index) for index in range(facts.outputs)]
+    return BackwardArguments(list(values[:first]), list(values[second:]), grad_outputs)
 
 
-def joined(gradients: Gradients, inputs: Sequence[Any], returned: object) -> list[Any]:
+def joined(facts: Gradients, inputs: Sequence[Any], returned: object) -> list[Any]:
     """Returns the arguments of the backward call that follows a forward call, with random gradients."""
     outputs = [output.detach() for output in as_outputs(returned)]
-    return [*inputs, *(torch.randn_like(outputs[index]) for index in gradients.through), *outputs]
+    return [*inputs, *(torch.randn_like(outputs[index]) for index in facts.through), *outputs]
 
 
 class Autograd:
@@ -41,12 +40,12 @@ class Autograd:
     def __init__(
         self,
         model: torch.nn.Module,
-        gradients: Gradients,
+        facts: Gradients,
         paths: Mapping[str, str] | None = None,
-        run: ModelCall | None = None,
+        run: Runner | None = None,
     ) -> None:
-        self._run, self._wanted = model if run is None else run, gradients
-        tensors, names = holdings(model), (name.removeprefix(OWN_WEIGHT) for name in gradients.weights)
+        self._run, self._facts = model if run is None else run, facts
+        tensors, names = holdings(model), (name.removeprefix(OWN_WEIGHT) for name in facts.weights)
         self._weights = [tensors.get((paths or {}).get(name, name)) for name in names]
 
     def __call__(self, *values: Any) -> tuple[torch.Tensor | None, ...]:
@@ -54,8 +53,8 @@ class Autograd:
 
     def after_forward(self, values: Sequence[Any], **options: bool) -> Callable[[], tuple[torch.Tensor | None, ...]]:
         """Runs the forward pass, and returns a function that runs the backward pass."""
-        inputs, _, grad_outputs = split(self._wanted, values)
-        indices = [index for index, name in enumerate(self._wanted.inputs) if name in self._wanted.of]
+        inputs, _, grad_outputs = split(self._facts, values)
+        indices = [index for index, name in enumerate(self._facts.inputs) if name in self._facts.of]
         for index in indices:
             inputs[index] = inputs[index].detach().requires_grad_()
         with torch.enable_grad():
@@ -70,14 +69,14 @@ class Autograd:
         return backward
 
 
-def own_backward(model: Any, kernel: Kernel, gradients: Gradients, paths: Mapping[str, str] | None = None) -> ModelCall:
+def own_backward(model: Any, kernel: Kernel, facts: Gradients, paths: Mapping[str, str] | None = None) -> Runner:
     """Returns a kernel's backward pass. A method gets the reference's output, so it cannot rely on an earlier call."""
     if kernel.backward == "autograd":
-        return Autograd(model, gradients, paths)
+        return Autograd(model, facts, paths)
     try:
-        method = BackwardMethod(type(model).backward, gradients.inputs)
+        method = BackwardMethod(type(model).backward, facts.inputs)
     except (TypeError, AttributeError) as error:
         raise Fault("rejected", str(error)) from None
     return lambda *values: tuple(
-        as_outputs(model.backward(*method.arguments(*split(gradients, values), gradients.returns_tensor)))
+        as_outputs(model.backward(*method.arguments(*split(facts, values), facts.returns_tensor)))
     )

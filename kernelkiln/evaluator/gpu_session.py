@@ -79,7 +79,7 @@ class GpuSession:
         self._candidates: list[Worker[Any]] = []
         self._task: tuple[Task, TaskFacts] | None = None
         self._buffer_name: str | None = None
-        self._imports_task: Task | None = None
+        self._imports_of: Task | None = None
         """The task whose imports the referee and the baselines' worker can read."""
         self.copy_gb_per_s = functools.cache(lambda: self.referee.copy_gb_per_s())
         self.tflop_per_s = functools.cache(lambda kind: self.referee.tflop_per_s(kind))
@@ -94,7 +94,7 @@ class GpuSession:
     def _send_to_referee(self, call: RemoteCall) -> Any:
         """A fault in the task's code may have corrupted the referee's process, so the next call gets a new one."""
         if self._referee is None:
-            self._referee, self._buffer_name = self._server.start_for_task(self._new_referee, self._imports_task), None
+            self._referee, self._buffer_name = self._server.start_for_task(self._new_referee, self._imports_of), None
             self._referee.api.open(hardware=self._hardware)
         try:
             return self._referee.send(call)
@@ -109,9 +109,9 @@ class GpuSession:
 
     def allow_imports(self, task: Task) -> None:
         """What a worker can read is fixed when it starts, so a task that imports other modules gets new workers."""
-        if modules_of(task) != modules_of(self._imports_task):
+        if modules_of(task) != modules_of(self._imports_of):
             self._close_trusted_workers()
-        self._imports_task = task
+        self._imports_of = task
 
     def take_task(self, task: Task, facts: TaskFacts) -> None:
         self.allow_imports(task)
@@ -175,9 +175,8 @@ class GpuSession:
     def baseline(self, name: str) -> Iterator[AnyCandidate]:
         """Lends the baselines' worker. One process serves them all until one fails, as torch.compile loads slowly."""
         if self._baselines is None or self._baselines.ended:
-            self._baselines = self._server.start_for_task(
-                new_candidate_worker, self._imports_task, keeps_compiled_graphs=True
-            )
+            task = self._imports_of
+            self._baselines = self._server.start_for_task(new_candidate_worker, task, keeps_compiled_graphs=True)
             self._attach(self._baselines)
         worker = self._baselines
         try:

@@ -131,6 +131,7 @@ class Referee:
         """Checks the results in the shared buffer, and returns their error. None if the inputs have no sound answer."""
         with self._running_task_code():
             self._check_inputs_unchanged()
+            self._check_input_redzones()
             check = OutputCheck(self._reference, self._inputs, self._buffer.results, self._variation, self.slack)
             return check.largest_error()
 
@@ -139,6 +140,8 @@ class Referee:
         for argument, given, shared in zip(facts.inputs, self._inputs, self._buffer.inputs, strict=False):
             if argument.tensor and argument.name not in facts.writes and not torch.equal(bits(given), bits(shared)):
                 raise Fault("rejected", f"It changed its input {argument.name}, which belongs to the caller.")
+
+    def _check_input_redzones(self) -> None:
         if name := self._buffer.input_with_damaged_redzone():
             raise Fault("incorrect", f"It wrote out of bounds, beside its input {name}.")
 

@@ -112,7 +112,7 @@ def _shared_libraries(system: list[Path]) -> Iterator[Path]:
     folders = [*_on_path("LD_LIBRARY_PATH"), *_on_path("LIBRARY_PATH"), *(file.parent for file in loaded)]
     covered = [*system, *library_folders()]
     for folder in _existing(folders):
-        if not any(folder.is_relative_to(whole_folders) for whole_folders in covered):
+        if not any(folder.is_relative_to(parent) for parent in covered):
             yield from (file for pattern in ("*.so", "*.so.*", "*.a") for file in folder.glob(pattern))
 
 
@@ -153,10 +153,8 @@ def modules_for(source: str) -> TaskModules:
             code += (files := list(_code_files(location)))
             pending += _imported_by(file for file in files if file.suffix == ".py")
         seen.add(name)
-    return TaskModules(
-        locations=(*whole_folders, *locations),
-        access=FileAccess(readable=(*whole_folders, *code), listable=tuple(locations)),
-    )
+    access = FileAccess(readable=(*whole_folders, *code), listable=tuple(locations))
+    return TaskModules(locations=(*whole_folders, *locations), access=access)
 
 
 def imported_names(source: str) -> Iterator[str]:

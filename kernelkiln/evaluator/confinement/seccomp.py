@@ -51,27 +51,22 @@ def is_available() -> bool:
 
 def install(*, sockets: bool, signals: bool, truncation: bool) -> None:
     """Installs the filter on every thread. Each argument says whether the filter lets that through."""
-    rules = dict.fromkeys(
-        [*CHANGING_METADATA, "setpgid", "setsid"], SILENT_NO_OP
-    )  # ninja gives up if the last two fail
+    rules = dict.fromkeys([*CHANGING_METADATA, "setpgid", "setsid"], NO_OP)  # ninja gives up if the last two fail
     # io_uring could do all that is refused here, and the kernel's keyring holds credentials.
     rules |= dict.fromkeys(("io_uring_setup", "add_key", "keyctl", "request_key"), REFUSE)
     # Path.touch makes a file only if setting its times to the present, by its path, has failed.
-    rules["utimensat"] = _by_argument(1, [0], SILENT_NO_OP, _by_argument(2, [0], REFUSE, SILENT_NO_OP))
+    rules["utimensat"] = _by_argument(1, [0], NO_OP, _by_argument(2, [0], REFUSE, NO_OP))
     rules["prlimit64"] = _by_argument(0, [0, os.getpid()], ALLOW, REFUSE)
     rules["ioctl"] = _by_argument(1, [*SETTING_ATTRIBUTES, *(() if signals else SIGNALLING_IOCTLS)], REFUSE, ALLOW)
     rules |= ({} if sockets else _no_network()) | ({} if signals else _own_signals())
     rules |= {} if truncation else _no_truncation()
 
-    program_bytes = (
-        _instruction(LOAD, ARCHITECTURE_AT) + _instruction(JUMP_IF_EQUAL, ARCHITECTURES[platform.machine()], 1) + REFUSE
-    )
-    program_bytes += _instruction(LOAD, NUMBER_AT) + _if(FIRST_X32_CALL, REFUSE, JUMP_IF_AT_LEAST)
-    program_bytes += b"".join(
-        _if(number, rule) for name, rule in rules.items() if (number := _number(name)) is not None
-    )
-    code = ctypes.create_string_buffer(program_bytes := program_bytes + ALLOW)
-    program = struct.pack("HP", len(program_bytes) // STEP_BYTES, ctypes.addressof(code))
+    architecture = ARCHITECTURES[platform.machine()]
+    bpf = _instruction(LOAD, ARCHITECTURE_AT) + _instruction(JUMP_IF_EQUAL, architecture, 1) + REFUSE
+    bpf += _instruction(LOAD, NUMBER_AT) + _if(FIRST_X32_CALL, REFUSE, JUMP_IF_AT_LEAST)
+    bpf += b"".join(_if(number, rule) for name, rule in rules.items() if (number := _number(name)) is not None)
+    code = ctypes.create_string_buffer(bpf := bpf + ALLOW)
+    program = struct.pack("HP", len(bpf) // STEP_BYTES, ctypes.addressof(code))
     if checked(libc().syscall(_number("seccomp"), SET_MODE_FILTER, ALL_THREADS, program)):
         raise OSError("Confining a worker failed: one of its threads has a seccomp filter of its own.")
 
@@ -121,4 +116,4 @@ def _instruction(operation: int, value: int, skip_if_true: int = 0, skip_if_fals
     return struct.pack("HBBI", operation, skip_if_true, skip_if_false, value)
 
 
-ALLOW, REFUSE, SILENT_NO_OP = (_instruction(RETURN, outcome) for outcome in (ALLOWED, ERRNO | errno.EACCES, ERRNO))
+ALLOW, REFUSE, NO_OP = (_instruction(RETURN, outcome) for outcome in (ALLOWED, ERRNO | errno.EACCES, ERRNO))

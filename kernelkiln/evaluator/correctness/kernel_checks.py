@@ -90,12 +90,7 @@ class KernelChecks:
     def pass_case(self, candidate: AnyCandidate, case: Case) -> None:
         """Checks one shape: the task's own inputs, repeated calls, varied inputs, other layouts and special values."""
         self._load_case(candidate, case)
-        try:
-            self._check_call(candidate, case, OWN)
-        except Fault as fault:
-            if case.facts.state and self.passes_when_repeated(candidate, randomised=False):
-                raise fault.but(status="incorrect", reason=f"{IGNORES_WEIGHTS} {fault.reason}") from None
-            raise
+        self._check_own_inputs_and_weights(candidate, case)
         for number in range(2, 2 + FOLLOWING_CALLS) if case.facts.updated_state else ():
             with at_shape(case.name, f"on call {number} in a row, from the state that the last one left"):
                 self._session.referee.stage(OWN, carries_state=True)
@@ -191,6 +186,14 @@ class KernelChecks:
         if self._loose_scalar:
             notes.append("It returns a tensor of one element where the reference returns a scalar.")
         return notes
+
+    def _check_own_inputs_and_weights(self, candidate: AnyCandidate, case: Case) -> None:
+        try:
+            self._check_call(candidate, case, OWN)
+        except Fault as fault:
+            if case.facts.state and self.passes_when_repeated(candidate, randomised=False):
+                raise fault.but(status="incorrect", reason=f"{IGNORES_WEIGHTS} {fault.reason}") from None
+            raise
 
     def _load_case(self, candidate: AnyCandidate, case: Case) -> None:
         self._weights_seed, self._failed = secrets.randbits(63), None

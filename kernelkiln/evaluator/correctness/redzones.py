@@ -85,27 +85,20 @@ class RedZones(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if any(returned.alias_info for returned in func._schema.returns):
             return result
-        input_addresses = {_address(value) for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)}
+        skipped = {0, *(_address(value) for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor))}
         is_uninitialised = func.overloadpacket.__name__ in UNINITIALISED
-        result = tree_map_only(
-            torch.Tensor,
-            lambda tensor: (
-                tensor if _address(tensor) in input_addresses else self._with_redzones(tensor, is_uninitialised)
-            ),
-            result,
-        )
+        result = tree_map_only(torch.Tensor, lambda new: self._with_redzones(new, is_uninitialised, skipped), result)
         if self._after_each:
             self._after_each()
         return result
 
-    def _with_redzones(self, tensor: torch.Tensor, is_uninitialised: bool) -> torch.Tensor:
-        """Returns a copy of a new tensor between red zones. An uninitialised tensor's copy is poisoned."""
-        if not _address(tensor) or tensor.device != self._device or tensor.is_quantized or tensor.requires_grad:
+    def _with_redzones(self, tensor: torch.Tensor, is_uninitialised: bool, skipped: set[int]) -> torch.Tensor:
+        """Copies a new tensor between red zones, or poisons the copy. `skipped` has the inputs' addresses, and null."""
+        if _address(tensor) in skipped or tensor.device != self._device or tensor.is_quantized or tensor.requires_grad:
             return tensor
         size = tensor.untyped_storage().nbytes()
-        if (size > self._bytes_left and not is_uninitialised) or (
-            tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-        ):
+        is_capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+        if is_capturing or (size > self._bytes_left and not is_uninitialised):
             return tensor
         buffer = torch.full([size + 2 * REDZONE_BYTES], REDZONE, dtype=torch.uint8, device=self._device)
         if buffer.is_cpu:

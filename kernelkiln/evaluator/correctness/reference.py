@@ -62,20 +62,18 @@ class Reference:
         _seed(seed, self._device)
         with self._steering(variation) if variation.change in INTEGER_ENDS else contextlib.nullcontext():
             values, backward_facts = loading.make_inputs(self._module, self.task, self._device), self.facts.backward
-        gradients = (argument.tensor for argument in self.facts.drawn_inputs[len(values) :] if argument.tensor)
+        gradients = (arg.tensor for arg in self.facts.drawn_inputs[len(values) :] if arg.tensor)
         values += [loading.allocate(tensor, self._device).normal_() for tensor in gradients]
-        drawn = dict(zip((argument.name for argument in self.facts.drawn_inputs), values, strict=True))
+        drawn = dict(zip((arg.name for arg in self.facts.drawn_inputs), values, strict=True))
         rng = random.Random(random.getrandbits(64))
         drawn |= {name: _varied(drawn[name], variation, rng) for name in variation.inputs}
         if backward_facts:
             outputs = as_outputs(self.model(*(drawn[name] for name in backward_facts.inputs)))
-            drawn |= zip((argument.name for argument in self.facts.inputs[len(drawn) :]), outputs, strict=True)
+            drawn |= zip((arg.name for arg in self.facts.inputs[len(drawn) :]), outputs, strict=True)
         return [*loading.arguments(self.facts, lambda name, _: drawn[name]), *self._initial_state]
 
     def _steering(self, variation: Variation) -> Any:
-        has_masks = any(
-            argument.tensor and "float" not in argument.tensor.dtype for argument in self.facts.drawn_inputs
-        )
+        has_masks = any(arg.tensor and "float" not in arg.tensor.dtype for arg in self.facts.drawn_inputs)
         return special_values.ExtremeDraws(str(variation.change), uniforms=has_masks)
 
     def native(self, inputs: list[Any]) -> list[torch.Tensor]:
@@ -86,7 +84,7 @@ class Reference:
         """Returns the inputs that a call writes, in the order of its results."""
         named = zip(self.facts.inputs, inputs, strict=False)
         return [
-            *(value for argument, value in named if argument.name in self.facts.writes),
+            *(value for arg, value in named if arg.name in self.facts.writes),
             *inputs[len(self.facts.inputs) :],
         ]
 
@@ -105,8 +103,8 @@ class Reference:
 
     def _run(self, model: torch.nn.Module, inputs: list[Any]) -> list[torch.Tensor]:
         arguments, state = inputs[: len(self.facts.inputs)], inputs[len(self.facts.inputs) :]
-        for tensors, value in zip(self._updated_state(model), state, strict=True):
-            tensors.copy_(value)
+        for tensor, value in zip(self._updated_state(model), state, strict=True):
+            tensor.copy_(value)
         run = backward.Autograd(model, self.facts.backward) if self.facts.backward else model
         outputs = as_outputs(run(*arguments))
         if state:  # an output may be a view of the state
@@ -148,9 +146,7 @@ class Reference:
     def _run_checking_writes(self, inputs: list[Any]) -> list[torch.Tensor]:
         """Runs the reference, and refuses a write that inspection missed, which would go unchecked in every kernel."""
         copies = list(map(_copy, inputs))
-        watched = {
-            argument.name: value for argument, value in zip(self.facts.inputs, copies, strict=False) if argument.tensor
-        }
+        watched = {arg.name: value for arg, value in zip(self.facts.inputs, copies, strict=False) if arg.tensor}
         tensors = self.model.state_dict(keep_vars=True)
         known = set(map(id, self._updated_state(self.model)))
         watched |= {OWN_WEIGHT + name: tensor for name, tensor in tensors.items() if id(tensor) not in known}
@@ -173,11 +169,7 @@ class Reference:
         if variation.change not in NON_FINITE:
             return [variation]
         apart = {place: variation.model_copy(update={"position": place}) for place in POSITIONS}
-        shapes = [
-            argument.tensor.shape
-            for argument in self.facts.inputs
-            if argument.tensor and argument.name in variation.inputs
-        ]
+        shapes = [arg.tensor.shape for arg in self.facts.inputs if arg.tensor and arg.name in variation.inputs]
         if not saturates:
             has_few_rows = min(math.prod(shape[:-1]) for shape in shapes) < len(POSITIONS)
             return list(apart.values()) if has_few_rows else [variation]
@@ -195,10 +187,8 @@ class Reference:
         pairs = zip(results, self.native(self.draw(OWN)), strict=True)
         comparable = [(result, usual) for result, usual in pairs if not bool(usual.float().isnan().any())]
         has_infinities = any(bool(usual.float().isinf().any()) for _, usual in comparable)
-        return all(
-            bool((~values.isnan() if has_infinities else comparison.is_finite(values)).all())
-            for values, _ in comparable
-        )
+        is_fine = (~values.isnan() if has_infinities else comparison.is_finite(values) for values, _ in comparable)
+        return all(bool(mask.all()) for mask in is_fine)
 
     def _saturates(self, variation: Variation) -> bool:
         """Whether some result has no finite value left, as a sum has none after one NaN."""

@@ -55,22 +55,20 @@ def _is_integer(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
-def _collisions(func: Any, arguments: dict[str, Any], result: Any) -> torch.Tensor | None:
+def _collisions(func: Any, named: dict[str, Any], result: Any) -> torch.Tensor | None:
     """Finds where a scatter that does not accumulate wrote different values to one element. Any of them may win."""
     name = func.overloadpacket.__name__.strip("_")
-    values = arguments.get("values", arguments.get("source", arguments.get("src")))
+    values = named.get("values", named.get("source", named.get("src")))
     if name not in ("index_put", "index_put_impl", "index_copy", "scatter") or not isinstance(values, torch.Tensor):
         return None
-    if arguments.get("accumulate") or arguments.get("reduce") or not (_is_integer(result) or result.dtype in FLOATING):
+    if named.get("accumulate") or named.get("reduce") or not (_is_integer(result) or result.dtype in FLOATING):
         return None
 
     def summed(added: torch.Tensor) -> torch.Tensor:
         zeros = torch.zeros_like(result, dtype=torch.int64)
-        if "indices" in arguments:
-            return aten.index_put_(zeros, arguments["indices"], added.to(zeros.device), True)  # type: ignore[no-any-return]
-        return (zeros.scatter_add_ if name == "scatter" else zeros.index_add_)(
-            arguments["dim"], arguments["index"], added
-        )
+        if "indices" in named:
+            return aten.index_put_(zeros, named["indices"], added.to(zeros.device), True)  # type: ignore[no-any-return]
+        return (zeros.scatter_add_ if name == "scatter" else zeros.index_add_)(named["dim"], named["index"], added)
 
     hashes = _hashed(values)
     count = summed(torch.ones_like(hashes))

@@ -87,7 +87,7 @@ class WeightMapper:
 
         for name in missing:
             values = original[name].flatten()
-            equal = [path for path, tensors in unpaired.items() if _same([tensors.flatten()], [values])]
+            equal = [path for path, tensor in unpaired.items() if _same([tensor.flatten()], [values])]
             if equal:  # several constants can be equal, so take the first of the most similar
                 self.pairs[name] = max(equal, key=lambda path: similarity(name, path))
                 unpaired = self._unpaired(self._model)
@@ -116,10 +116,7 @@ class WeightMapper:
                 _fill(tensor, value)
 
         def on_module(inner: torch.nn.Module) -> None:
-            for tensor in (
-                *inner.parameters(),
-                *inner.buffers(),
-            ):  # the module has initialised them since they were filled
+            for tensor in (*inner.parameters(), *inner.buffers()):  # its own initialisation has overwritten them
                 if id(tensor) in pending:
                     _fill(*pending[id(tensor)])
 

@@ -172,10 +172,8 @@ class EmulatedCandidateWorker(CandidateWorker):
 
     def outcome(self) -> EmulationOutcome:
         """Reports what has happened since `begin`."""
-        backend = self._backend
-        return EmulationOutcome(
-            finding=self._finding, warnings=backend.warnings[:1], calls=self._calls, steps=backend.steps
-        )
+        warnings, steps = self._backend.warnings[:1], self._backend.steps
+        return EmulationOutcome(finding=self._finding, warnings=warnings, calls=self._calls, steps=steps)
 
     def load_kernel(self, kernel: Kernel, prebuilt: Path) -> None:
         with self._with_fake_cuda():

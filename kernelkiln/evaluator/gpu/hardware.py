@@ -40,8 +40,7 @@ FILL_BLOCKS_PER_SM, FILL_THREADS = 2, 1024
 
 
 class GpuHardware(DeviceMemory):
-    def __init__(self) -> None:
-        self.backend: Backend = GpuBackend()
+    backend: Backend = GpuBackend()
 
     def environment(self) -> Environment | None:
         """Describes the GPU and its software. None where torch sees no GPU."""

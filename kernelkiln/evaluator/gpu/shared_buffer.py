@@ -22,7 +22,7 @@ BufferSlicer = Callable[[int, int], torch.Tensor]
 
 def buffer_bytes(facts: TaskFacts) -> int:
     def needed(shape: ShapeFacts) -> int:
-        redzones = sum(2 * REDZONE_BYTES + _alignment(argument.tensor) for argument in shape.inputs if argument.tensor)
+        redzones = sum(2 * REDZONE_BYTES + _alignment(arg.tensor) for arg in shape.inputs if arg.tensor)
         tensors = len(shape.inputs) + len(shape.state) + len(shape.outputs) + 2 * len(shape.writes)
         return shape.bytes_held + redzones + ALLOCATOR_BYTES * tensors
 
@@ -50,9 +50,7 @@ class SharedBuffer:
         """The module's weights and state before a call. `updated_state` receives the state after it."""
         self.updated_state = {name: self._place(tensor) for name, tensor in facts.updated_state.items()}
         self.outputs = [self._place(tensor) for tensor in facts.outputs]
-        written = (
-            value for argument, value in zip(facts.inputs, self.inputs, strict=True) if argument.name in facts.writes
-        )
+        written = (value for arg, value in zip(facts.inputs, self.inputs, strict=True) if arg.name in facts.writes)
         self.results: list[torch.Tensor] = [*self.outputs, *written, *self.updated_state.values()]
 
     def fill_redzones(self) -> None:

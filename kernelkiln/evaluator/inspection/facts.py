@@ -198,9 +198,8 @@ class CostCounter(TorchDispatchMode):
             return result
         arguments, results = ([leaf for leaf in tree_leaves(tree) if _is_dense(leaf)] for tree in (args, result))
         name = func.overloadpacket.__name__
-        if arguments and not (
-            func.overloadpacket in flop_registry or name in COPY_OPERATORS or name.startswith(FACTORY_PREFIXES)
-        ):
+        is_arithmetic = not (name in COPY_OPERATORS or name.startswith(FACTORY_PREFIXES))
+        if arguments and is_arithmetic and func.overloadpacket not in flop_registry:
             self.flops += max(tensor.numel() for tensor in (*arguments, *results))
         known = [tensor.untyped_storage() for tensor in arguments]
         for storage in (tensor.untyped_storage() for tensor in results):

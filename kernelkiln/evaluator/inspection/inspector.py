@@ -39,7 +39,7 @@ class Inspector:
 
     def open(self, task: Task, gpu: Gpu) -> None:
         fake_cuda.answer_for(gpu)
-        self._task, self._device_pairs, self._mode = task, list(DEVICE_PAIRS), fake_cuda.FakeCudaTensors(META)
+        self._task, self._devices, self._mode = task, list(DEVICE_PAIRS), fake_cuda.FakeCudaTensors(META)
         self._mode.hold()
 
     def inspect(self, with_neighbours: bool) -> TaskFacts:
@@ -56,14 +56,12 @@ class Inspector:
         # Both passes get the sizes at which the backward pass, which is the larger, fits.
         cases = [self._case(shape.model_copy(update={"backward": task.backward})) for shape in task.forward_shapes]
         assert task.scale
-        budget_bytes = SCALE_MARGIN * task.scale * max(case.facts.judging_bytes for case in cases)
+        budget = SCALE_MARGIN * task.scale * max(case.facts.judging_bytes for case in cases)
         shapes, ranges = [], dict(task.ranges)
         for case in cases:
             sizes = self._free_sizes(case.shape)
-            smaller = shrink(
-                case, sizes, self._try, lambda facts: facts.judging_bytes / budget_bytes, 1, batch_first=True
-            )
-            if smaller.facts.judging_bytes > budget_bytes:
+            smaller = shrink(case, sizes, self._try, lambda facts: facts.judging_bytes / budget, 1, batch_first=True)
+            if smaller.facts.judging_bytes > budget:
                 reason = f"Halving the sizes at the top of the task's file does not bring shape {case.name} down"
                 raise Fault("bad_task", f"{reason} to a scale of {task.scale:g}. Name smaller sizes in a task.toml.")
             shapes.append(smaller.shape.model_copy(update={"weight": case.shape.weight, "backward": False}))
@@ -76,7 +74,7 @@ class Inspector:
         return scaled.with_backward(task.backward)
 
     def shrink(self, case: Case, max_bytes: int, max_flops: int) -> Case:
-        """Shrinks a case for the emulator: the batch first, as kernels suit a row's width, but a matmul on all sides.."""
+        """Shrinks a case for the emulator: the batch first, as kernels suit a row's width, or all sides of a matmul."""
 
         def excess(facts: ShapeFacts) -> float:
             return max(facts.bytes_moved / max_bytes, facts.all_flops / max_flops)
@@ -88,17 +86,15 @@ class Inspector:
             while True:
                 try:
                     with blame("bad_task"), torch.no_grad():
-                        return Case(
-                            shape=shape, facts=shape_facts(self._task, shape, self._mode, *self._device_pairs[0])
-                        )
+                        return Case(shape=shape, facts=shape_facts(self._task, shape, self._mode, *self._devices[0]))
                 except Fault as fault:
                     if "can't allocate memory" in str(fault.error):  # torch's CPU allocator raises a plain RuntimeError
                         raise Fault("bad_task", TOO_LARGE_FOR_CPU) from None
                     if "triton.jit" in self._task.source:
                         raise Fault("bad_task", RUNS_TRITON) from None
-                    if len(self._device_pairs) == 1 or not fake_cuda.needs_real_gpu(fault.error):
+                    if len(self._devices) == 1 or not fake_cuda.needs_real_gpu(fault.error):
                         raise
-                if self._device_pairs.pop(0) == DEVICE_PAIRS[0]:
+                if self._devices.pop(0) == DEVICE_PAIRS[0]:
                     _limit_memory()
 
     def _try(self, shape: Shape) -> Case | None:
@@ -107,7 +103,7 @@ class Inspector:
         return None
 
     def _values(self, shape: Shape) -> dict[str, object]:
-        self._mode.device = self._device_pairs[0][0]
+        self._mode.device = self._devices[0][0]
         return vars(load_task(self._task, shape, self._mode.device))
 
     def _free_sizes(self, shape: Shape) -> dict[str, Size]:

@@ -32,12 +32,11 @@ def measure_baselines(session: GpuSession, task: Task, facts: TaskFacts, environ
                 raise SetupError(f"The task {task.name} could not be timed. {fault.reason}") from None
             session.faults.append(fault)
             notes.append(f"The {baseline} baseline is missing. {fault.reason.splitlines()[0]}")
+    precisions = [case.facts.precision for case in cases if case.facts.flops]
     return Baselines(
         environment=environment,
         copy_gb_per_s=session.copy_gb_per_s(),
-        tflop_per_s={
-            case.facts.precision: session.tflop_per_s(case.facts.precision) for case in cases if case.facts.flops
-        },
+        tflop_per_s={precision: session.tflop_per_s(precision) for precision in precisions},
         shapes={
             case.name: ShapeBaselines(timings=timings[case.name], floor_us=session.floor_us(case)) for case in cases
         },

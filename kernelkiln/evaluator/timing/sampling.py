@@ -138,9 +138,7 @@ def _remeasure_wall(session: GpuSession, candidate: AnyCandidate, samples: list[
         wall = _measure_wall(candidate, calls)
         delay_us = max(delay_us, *(_measure_wall(candidate, 0).call_us for _ in range(EMPTY_BATCHES)))
         best = min(best, wall)
-        if any(
-            criteria.agrees_with_wall(samples, taken.without_delay(DELAY_MARGIN * delay_us)) for taken in (wall, best)
-        ):
+        if any(criteria.agrees_with_wall(samples, one.without_delay(DELAY_MARGIN * delay_us)) for one in (wall, best)):
             return best
     with candidate.recording_fault():
         raise Fault(

@@ -82,20 +82,18 @@ def modules_of(task: Task | None) -> TaskModules:
 
 
 def worker_environment() -> dict[str, str]:
-    inherited = {
-        name: value for name, value in os.environ.items() if INHERITED.fullmatch(name) and not SECRET.search(name)
-    }
+    kept = {name: value for name, value in os.environ.items() if INHERITED.fullmatch(name) and not SECRET.search(name)}
     # A worker has its own working folder, so these paths must be absolute.
-    if cache := inherited.get("KERNELKILN_CACHE"):
-        inherited["KERNELKILN_CACHE"] = str(Path(cache).resolve())
-    if os.sep in (nvcc := inherited.get("KERNELKILN_NVCC", "")):
-        inherited["KERNELKILN_NVCC"] = str(Path(nvcc).expanduser().absolute())
+    if cache := kept.get("KERNELKILN_CACHE"):
+        kept["KERNELKILN_CACHE"] = str(Path(cache).resolve())
+    if os.sep in (nvcc := kept.get("KERNELKILN_NVCC", "")):
+        kept["KERNELKILN_NVCC"] = str(Path(nvcc).expanduser().absolute())
     return {
         # Inductor's pool of compile processes takes longer to start than our few kernels to compile.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         # A confined worker cannot connect to an MPS daemon. With none found here, CUDA uses the GPU directly.
         "CUDA_MPS_PIPE_DIRECTORY": "/nonexistent",
-        **inherited,
+        **kept,
         "PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path),
     }
 
@@ -139,12 +137,9 @@ class ForkServer:
         """Starts a confined worker, without resource limits, for a task's code, which may come from a run file."""
         if not self._own_tasks:
             protections.refuse_unless_allowed(self.gaps)
-        sandbox = Sandbox(
-            means=self._support, access=FileAccess(writable_by_name=(SHARED_MEMORY,), readable=self._readable)
-        )
-        confinement = Confinement(
-            sandbox=sandbox, modules=modules_of(task), keeps_compiled_graphs=keeps_compiled_graphs
-        )
+        access = FileAccess(writable_by_name=(SHARED_MEMORY,), readable=self._readable)
+        sandbox, modules = Sandbox(means=self._support, access=access), modules_of(task)
+        confinement = Confinement(sandbox=sandbox, modules=modules, keeps_compiled_graphs=keeps_compiled_graphs)
         return self._start(factory, confinement)
 
     def start_confined(
