@@ -3,8 +3,7 @@
 import ctypes
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -58,8 +57,7 @@ def _poison_for(tensor: torch.Tensor) -> int:
     return POISON if tensor.is_floating_point() or tensor.is_complex() else INTEGER_POISON
 
 
-@dataclass(frozen=True)
-class _GuardedTensor:
+class _GuardedTensor(NamedTuple):
     buffer: torch.Tensor
     tensor: torch.Tensor
     size: int

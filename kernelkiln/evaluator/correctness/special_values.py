@@ -61,7 +61,8 @@ def _choose_in_rows(chosen: torch.Tensor, position: SpecialPosition | None, is_m
     """Marks the start of the first row, the end of the last, and some between. With `position`, marks one row."""
     rows, width = chosen.shape
     if position:
-        positions = {{"start": 0, "end": rows - 1}.get(position, rng.randrange(rows)): position}
+        only_row = {"start": 0, "end": rows - 1}.get(position, rng.randrange(rows))
+        positions = {only_row: position}
     else:
         count = min(rows, max(len(POSITIONS), min(MAX_ROWS, rows // 2)))
         cycle: tuple[SpecialPosition, ...] = ("start", "row", "inside", "end")
