@@ -13,7 +13,7 @@ from kernelkiln.runtime.module_tensors import holdings
 # A constant weight, such as a norm's gain of 1 or running mean of 0, would let a kernel ignore it.
 NOISE = 0.25
 
-Build = Callable[[], torch.nn.Module]
+Constructor = Callable[[], torch.nn.Module]
 """Constructs a module, under the same seed each time."""
 
 
@@ -42,7 +42,7 @@ def prepare(model: torch.nn.Module) -> None:
 class WeightMapper:
     """Pairs the task's weights with a module's tensors: by name, else by equal values under the same seed."""
 
-    def __init__(self, build: Build, build_original: Build, facts: ShapeFacts) -> None:
+    def __init__(self, build: Constructor, build_original: Constructor, facts: ShapeFacts) -> None:
         self._build, self._registered = build, list[torch.Tensor]()
         self.pairs: dict[str, str] = {}
         """For each of the task's weights, the path of the module's tensor."""
@@ -135,7 +135,7 @@ def _same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
     return len(first) == len(second) and all(alike(a, b.to(a.device)) for a, b in zip(first, second, strict=True))
 
 
-def _build_deterministically(build: Build) -> torch.nn.Module:
+def _build_deterministically(build: Constructor) -> torch.nn.Module:
     """Builds in deterministic mode, where torch.empty gives NaN, so that two constructions can be compared."""
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
