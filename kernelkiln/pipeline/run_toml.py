@@ -24,7 +24,7 @@ PER_MODEL_KEYS = ("prices", "context_tokens", "extra_body", "api")
 # The run's results rest on these, so they stay even when they are taken out of the file.
 STICKY_KEYS = {"cold", "dtype", "scale", "backward", "protocol"}
 COMMAND_ONLY_KEYS = ("out", "seed", "seeds", "replies", "max_minutes", "dry_run")
-# The run works these out, and no user sets them.
+# The run keeps these settings itself, and a user cannot set them.
 INTERNAL_KEYS = ("from_file", "destination")
 ACCESS_KEYS = ("base_url", "command")
 SHELL_OPERATORS = ("|", "||", "&&", ";", "<", ">", ">>", "2>", "2>&1")

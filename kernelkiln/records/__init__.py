@@ -22,7 +22,6 @@ from kernelkiln.records.measurements import (
 )
 from kernelkiln.records.settings import (
     DEFAULT_TIMEOUT,
-    MAX_TIMEOUT,
     RECORDED_MODEL,
     Api,
     Budget,
@@ -47,7 +46,6 @@ from kernelkiln.records.tasks import (
     Gradients,
     Kernel,
     Language,
-    Scale,
     Seed,
     Shape,
     ShapeFacts,
@@ -60,4 +58,4 @@ from kernelkiln.records.tasks import (
     Tolerance,
     Unscaled,
 )
-from kernelkiln.records.verdicts import FaultCode, Probe, Refused, Sanitized, SanitizerTool, Status, Verdict, Weights
+from kernelkiln.records.verdicts import FaultCode, Probe, Refused, Sanitized, SanitizerTool, Verdict, Weights

@@ -22,7 +22,7 @@ TAIL = 0.025
 PROCESS_NOISE, PROCESS_NOISE_US = 0.006, 0.08
 # Wall times within this share count as equal: each is a single mean, on a host that does other things too.
 WALL_NOISE = 0.05
-# About the shortest that a kernel takes with a cold cache, whatever its bytes: see the small shapes in docs/results.md.
+# About the least time that any kernel takes with a cold cache: see the small shapes in docs/results.md.
 LAUNCH_US = 1.5
 
 

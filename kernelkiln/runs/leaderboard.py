@@ -132,7 +132,7 @@ class Leaderboard:
     shapes_json: Mapping[int, str] = field(default_factory=dict)
     """Each attempt's figures by shape as JSON text, if the reader was asked for them."""
     has_moved: bool = False
-    """Some attempts wait because their verdicts are of another environment."""
+    """Whether some attempts wait because their verdicts are from another environment."""
 
     @cached_property
     def entries(self) -> list[AttemptSummary]:

@@ -34,7 +34,7 @@ class JobDispatcher:
         self._pool, self._planner, self._log, self._post = pool, planner, log, post
         self._running: dict[Tree, set[Step]] = defaultdict(set)
         self._counts: Counter[str] = Counter()
-        # Ordered sets of the tasks that may have such work.
+        # Ordered sets of the tasks that may need preparing, have a step to do now, or have one that can wait.
         self._unprepared: dict[Tree, None] = {}
         self._urgent: dict[Tree, None] = {}
         self._deferred: dict[Tree, None] = {}

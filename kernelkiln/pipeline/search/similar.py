@@ -54,7 +54,7 @@ def examples_in(run: Run) -> Iterator[Example]:
 
 
 class SimilarKernels:
-    """Holds other runs' winners, and looks among this run's tasks for their best so far."""
+    """Picks examples for prompts from other runs' winners, and from the best so far of this run's other tasks."""
 
     def __init__(self, trees: Mapping[str, Tree], stored: Sequence[Example], gpu: str) -> None:
         self._trees, self._stored, self._gpu = trees, stored, gpu
