@@ -67,9 +67,9 @@ def on_stand_in_gpu(written, name=None):
     return package
 
 
-def falls_back(package, call, words):
+def falls_back(package, call, message):
     """Strict mode names the reason. Gives what the call returns otherwise."""
-    with pytest.raises(package.Unverified, match=words):
+    with pytest.raises(package.Unverified, match=message):
         call()
     package.set_strict(False)
     try:

@@ -1,4 +1,4 @@
-"""The files of an exported package."""
+"""Renders the files of an exported package."""
 
 import functools
 import hashlib
@@ -9,19 +9,16 @@ from pathlib import Path
 
 import jinja2
 
-from kernelkiln.exporter import quoting
-from kernelkiln.exporter.dispatch_table import folder_of
+from kernelkiln.exporter import rewriting
 from kernelkiln.exporter.export_runtime import spec
-from kernelkiln.exporter.imports import BORROWED, CARRIED, side_by_side, with_carried_runtime
 from kernelkiln.exporter.names import SUMMARY, parameter_name, unused
-from kernelkiln.exporter.operator_names import with_own_operators
-from kernelkiln.exporter.selection import Entry, Shipped
+from kernelkiln.exporter.rewriting import COPIED, KILN_FOLDER, imports_in_package, with_unique_operators
+from kernelkiln.exporter.selection import SelectedKernel, Selection
 from kernelkiln.records import LAUNCHER_FILE
 from kernelkiln.runs.views.tables import remarks, shape_rows
 
-HERE = Path(__file__).parent
-RUNTIME = HERE.parent / "runtime"
-# What a task's module defines beside its function, and what that function's body reads.
+ROOT = Path(__file__).parents[1]
+# A task's function must not hide these names of its module, nor may a parameter hide those that its body reads.
 MODULE_NAMES = ("reference", "verified", "model", "op", "cubins", "libraries")
 FUNCTION_NAMES = ("init", "_operation")
 # Packages that a task or a kernel may import, and that torch does not bring.
@@ -31,10 +28,12 @@ Files = dict[str, str | bytes]
 
 
 @dataclass
-class Operation:
+class TaskExport:
+    """All that is exported for one task: the kernels chosen from each run, the dispatch table and the binaries."""
+
     module: str
-    entries: Sequence[Entry]
-    spec: spec.Spec
+    selections: Sequence[Selection]
+    spec: spec.OperationSpec
     binaries: dict[str, bytes] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -51,11 +50,14 @@ class Operation:
 
     @property
     def assumptions(self) -> list[tuple[str, str]]:
-        """Each input whose domain was narrowed in some run, with the words for it."""
-        return list(dict.fromkeys(pair for entry in self.entries for pair in entry.task.narrowed_domains.items()))
+        """Each input whose domain was narrowed in some run, with the text that describes that domain."""
+        return list(dict.fromkeys(pair for each in self.selections for pair in each.task.narrowed_domains.items()))
 
-    def folder_of(self, entry: Entry, shipped: Shipped) -> str:
-        return folder_of(self.entries, entry, shipped)
+    @property
+    def kernels(self) -> list[tuple[Selection, SelectedKernel, str]]:
+        """Each kernel, between the selection that it belongs to and its folder."""
+        pairs = [(selection, selected) for selection in self.selections for selected in selection.kernels]
+        return [(*pair, kernel.folder) for pair, kernel in zip(pairs, self.spec.kernels, strict=True)]
 
 
 def as_bytes(content: str | bytes) -> bytes:
@@ -63,35 +65,36 @@ def as_bytes(content: str | bytes) -> bytes:
 
 
 def digest_of(files: Files) -> str:
-    """Short, and the same only for the same files."""
+    """Gives a short hash of the files' names and contents."""
     return hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:12]
+
+
+def read_source(file: Path | str) -> str:
+    return (ROOT / file).read_text(encoding="utf-8")
 
 
 def render(template: str, **values: object) -> str:
     return _templates().get_template(f"{template}.j2").render(values)
 
 
-def project_files(package: str, operations: Sequence[Operation]) -> Files:
-    """The package's folder, and the files beside it."""
+def project_files(package: str, operations: Sequence[TaskExport]) -> Files:
+    """Renders the installable project: the package's folder, its README and its pyproject.toml."""
     files = within(package, package_files(operations))
-    kernels = [shipped.kernel for own in operations for entry in own.entries for shipped in entry.kernels]
-    texts = [*(own.entries[0].task.source for own in operations), *(k.files.get(LAUNCHER_FILE, "") for k in kernels)]
+    kernels = [selected.kernel for each in operations for _, selected, _ in each.kernels]
+    texts = [each.selections[0].task.source for each in operations] + [k.files.get(LAUNCHER_FILE, "") for k in kernels]
     needs = [name for name in EXTRA_PACKAGES if any(re.search(rf"(?m)^\s*(import|from) {name}\b", t) for t in texts)]
-    needs += ["ninja", "setuptools"] * any(kernel.form != "native" for kernel in kernels)
-    return files | {
-        "README.md": render("README.md", package=package, operations=operations),
-        "pyproject.toml": render(
-            "pyproject.toml", package=package, needs=needs, summary=SUMMARY, digest=digest_of(files)
-        ),
-    }
+    if any(kernel.form != "native" for kernel in kernels):
+        needs += ["ninja", "setuptools"]
+    project = render("pyproject.toml", package=package, needs=needs, summary=SUMMARY, digest=digest_of(files))
+    return files | {"README.md": render("README.md", package=package, operations=operations), "pyproject.toml": project}
 
 
-def package_files(operations: Sequence[Operation]) -> Files:
-    """They import one another by relative names only, so the folder works under any name."""
+def package_files(operations: Sequence[TaskExport]) -> Files:
+    """Renders the package. Its files use only relative imports, so the folder works under any name."""
     files: Files = {
         "__init__.py": render("package.py", operations=operations),
         "__main__.py": render("main.py"),
-        **within(CARRIED, _carried_files()),
+        **within(KILN_FOLDER, _export_runtime_files()),
     }
     for operation in operations:
         files |= within(operation.module, _operation_files(operation))
@@ -102,60 +105,49 @@ def within(folder: str, files: Mapping[str, str | bytes]) -> Files:
     return {f"{folder}/{name}".lstrip("/"): content for name, content in files.items()}
 
 
-def _operation_files(operation: Operation) -> Files:
+def _operation_files(operation: TaskExport) -> Files:
     files: Files = {
         "__init__.py": render("module.py", operation=operation),
         "verified.py": render("verified.py", spec=operation.spec),
-        "reference.py": quoting.python_file(operation.entries[0].task.source),
+        "reference.py": rewriting.python_file(operation.selections[0].task.source),
         **operation.binaries,
     }
-    for entry in operation.entries:
-        for shipped in entry.kernels:
-            folder = operation.folder_of(entry, shipped)
-            own = dict(shipped.kernel.files)
-            if LAUNCHER_FILE in own:
-                own[LAUNCHER_FILE] = with_carried_runtime(with_own_operators(shipped.kernel), bool(folder))
-            files |= within(folder, own | ({"__init__.py": ""} if folder else {}))
+    for _, selected, folder in operation.kernels:
+        sources = dict(selected.kernel.files)
+        if LAUNCHER_FILE in sources:
+            sources[LAUNCHER_FILE] = imports_in_package(with_unique_operators(selected.kernel), 1 if folder else 0)
+        files |= within(folder, sources | ({"__init__.py": ""} if folder else {}))
     return files
 
 
-def _carried_files() -> Files:
-    borrowed = (HERE.parents[1] / f"{module.replace('.', '/')}.py" for module in BORROWED)
-    files: Files = {
-        file.name: side_by_side(file.read_text(encoding="utf-8"))
-        for file in (*HERE.glob("export_runtime/*.py"), *borrowed)
-    }
+def _export_runtime_files() -> Files:
+    copied = (file for package, pattern in COPIED.items() for file in (ROOT / package.replace(".", "/")).glob(pattern))
+    files: Files = {file.name: rewriting.with_relative_imports(read_source(file)) for file in copied}
     files["__init__.py"] = 'from . import runtime\n\n__all__ = ["runtime"]\n'
-    for file in (*RUNTIME.glob("*.py"), *RUNTIME.glob("include/*.h")):
-        files[file.relative_to(RUNTIME.parent).as_posix()] = file.read_text(encoding="utf-8")
+    for file in (*ROOT.glob("runtime/*.py"), *ROOT.glob("runtime/include/*.h"), *ROOT.glob("numerics/*.py")):
+        files[file.relative_to(ROOT).as_posix()] = read_source(file)
     return files
 
 
 def _described(value: object) -> str:
-    if isinstance(value, spec.Tensor):
+    if isinstance(value, spec.TensorSpec):
         return f"{value.dtype}[{', '.join(map(_described, value.shape))}]"
-    if not isinstance(value, spec.Size):
+    if not isinstance(value, spec.SizeFormula):
         return repr(value)
-    text = "*".join([*[str(value.factor)] * (value.factor != 1), *value.names]) + f"{value.offset:+}" * bool(
-        value.offset
-    )
+    text = "*".join(value.names if value.factor == 1 else (str(value.factor), *value.names))
+    text += f"{value.offset:+}" if value.offset else ""
     return text if value.divisor == 1 else f"({text})//{value.divisor}"
 
 
 @functools.cache
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(HERE / "templates"),
+        loader=jinja2.FileSystemLoader(ROOT / "exporter/templates"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters |= {
-        "words": quoting.words,
-        "markdown": quoting.markdown,
-        "code": quoting.markdown_code,
-        "described": _described,
-        "repr": repr,
-    }
+    escapes = {"plain_text": rewriting.plain_text, "markdown": rewriting.markdown, "code": rewriting.markdown_code}
+    templates.filters |= escapes | {"described": _described, "repr": repr}
     templates.globals |= {"shape_rows": shape_rows, "remarks": remarks, "vars": vars}
     return templates

@@ -1,4 +1,4 @@
-"""The names of an exported package, its modules and its functions' parameters."""
+"""Chooses the names of an exported package, its modules and its functions' parameters."""
 
 import hashlib
 import importlib.machinery
@@ -13,15 +13,15 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from kernelkiln.errors import InputError
-from kernelkiln.exporter.imports import CARRIED
+from kernelkiln.exporter.rewriting import KILN_FOLDER
 
 SUMMARY = "CUDA kernels exported by kernelkiln"
-# What an export may import where it is installed, whether or not it is installed here.
+# An export may import these modules where it is installed, whether or not they are installed here.
 NEEDED_MODULES = {
     *("torch", "cuda", "nvidia", "numpy", "triton", "einops", "ninja", "setuptools", "kernelkiln"),
     *sys.stdlib_module_names,
 }
-# Beside the package: the other formats, and what pip builds.
+# These folders lie beside the package, and hold the other formats and pip's builds.
 OWN_FOLDERS = ("formats", "build", "dist")
 PACKAGE_NAMES = ("refresh_weights", "set_strict")
 # Windows has no file or folder of these names.
@@ -32,7 +32,7 @@ DIGEST_CHARACTERS = 8
 
 
 def package_name(folder: Path) -> str:
-    """The folder's, with a suffix if installing the package would hide or replace something else."""
+    """Gives the folder's name, with a suffix if installing the package would hide or replace something else."""
     name = _identifier(folder.resolve().name, "kernels")
     while name in (*NEEDED_MODULES, *OWN_FOLDERS) or _is_other_module(name, folder) or _is_other_distribution(name):
         name += "_kernels"
@@ -40,23 +40,25 @@ def package_name(folder: Path) -> str:
 
 
 def check_folder_name(folder: Path) -> None:
-    """Python imports any folder on its path as an empty package, unless the path also holds a module of that name."""
+    """Refuses a folder that would hide a module, since Python imports any folder on its path as an empty package."""
     whole = folder.resolve()
-    on_path = {Path(entry).resolve() for entry in ("", *sys.path)}
-    for own in (own for own in (whole, *whole.parents) if own.parent in on_path and own.name.isidentifier()):
-        if own != whole and own.exists():
+    on_path = {Path(selection).resolve() for selection in ("", *sys.path)}
+    for level in (level for level in (whole, *whole.parents) if level.parent in on_path and level.name.isidentifier()):
+        if level != whole and level.exists():
             continue
-        found = importlib.machinery.PathFinder.find_spec(own.name)
-        is_found_first = bool(found and _is_other_module(own.name, own)) or own.name in sys.builtin_module_names
-        if not is_found_first and (own.name in NEEDED_MODULES or _is_editable(own.name)):
+        found = importlib.machinery.PathFinder.find_spec(level.name)
+        is_found_first = bool(found and _is_other_module(level.name, level)) or level.name in sys.builtin_module_names
+        if not is_found_first and (level.name in NEEDED_MODULES or _is_editable(level.name)):
             raise InputError(
-                f"Python would import the folder {own} in place of the module {own.name}. Give --out another name."
+                f"Python would import the folder {level} in place of the module {level.name}. Give --out another name."
             )
 
 
 def module_names(tasks: Iterable[str]) -> dict[str, str]:
-    """For all the tasks of the runs, exported or not. Where several would get one name, only a task of just that
-    name keeps it, and the others get a digest of their own names after it."""
+    """Names a module for every task of the runs, exported or not, so that no name depends on the selection.
+
+    Where several would share a name, only a task of exactly that name keeps it. The others get a digest as a suffix.
+    """
     plain = {task: unused(_identifier(task, "task"), PACKAGE_NAMES) for task in sorted(set(tasks))}
     counts = Counter(plain.values())
     names = {task: name for task, name in plain.items() if counts[name] == 1 or name == task}
@@ -67,13 +69,13 @@ def module_names(tasks: Iterable[str]) -> dict[str, str]:
 
 
 def script_name(module: str) -> str:
-    """For a file that lies alone in a folder, where Python may be started."""
+    """Names a file that lies alone in a folder, so that it hides no module if Python is started there."""
     return f"{unused(module, NEEDED_MODULES)}.py"
 
 
 def parameter_name(wanted: str, taken: Collection[str]) -> str:
-    """Python reads names in this normal form, so two that differ only outside it would be one."""
-    name = "".join(own if f"_{own}".isidentifier() else "_" for own in unicodedata.normalize("NFKC", wanted))
+    """Makes an unused identifier. Python reads names in NFKC form, so two that differ only outside it would clash."""
+    name = "".join(char if f"_{char}".isidentifier() else "_" for char in unicodedata.normalize("NFKC", wanted))
     return unused(name if name.isidentifier() else f"_{name}", {*taken, "__debug__"})
 
 
@@ -84,33 +86,33 @@ def unused(name: str, taken: Collection[str]) -> str:
 
 
 def _identifier(name: str, prefix: str) -> str:
-    """In lower-case ASCII, so that names which differ do so on every file system."""
+    """Makes a lower-case ASCII identifier, so that names which differ do so on every file system."""
     text = re.sub(r"[^a-z0-9_]+", "_", name.lower()).strip("_")[:MAX_MODULE_NAME].rstrip("_")
     is_usable = text.isidentifier() and not keyword.iskeyword(text) and not DEVICES.fullmatch(text)
     return text if is_usable else f"{prefix}_{text}".rstrip("_")
 
 
 def _is_other_module(name: str, folder: Path) -> bool:
-    """An earlier export is not, nor is a mere folder in the current one. This imports nothing."""
+    """Whether the name is taken, other than by an earlier export or a plain folder here. This imports nothing."""
     try:
         found = importlib.util.find_spec(name)
-    except ValueError:  # it was made in memory
+    except ValueError:  # the module was made in memory, and has no spec
         return True
     if not (found and found.submodule_search_locations):
         return bool(found)
     places = [Path(place).resolve() for place in found.submodule_search_locations]
     if found.origin:
-        return not (places[0] / CARRIED).is_dir()
+        return not (places[0] / KILN_FOLDER).is_dir()
     return any(place != folder.resolve() and place.parent != Path.cwd() for place in places)
 
 
 def _is_editable(name: str) -> bool:
-    """Whether it is found by a hook that Python asks after its path, as an editable install is."""
+    """Whether a hook that Python asks after searching its path finds the name, as for an editable install."""
     later = sys.meta_path[sys.meta_path.index(importlib.machinery.PathFinder) + 1 :]
     places = (finder.find_spec(name, None) for finder in later)
-    return any(found and not Path(found.origin or "").with_name(CARRIED).is_dir() for found in places)
+    return any(found and not Path(found.origin or "").with_name(KILN_FOLDER).is_dir() for found in places)
 
 
 def _is_other_distribution(name: str) -> bool:
-    """pip would uninstall it."""
-    return any(own.metadata.get_all("Summary") != [SUMMARY] for own in importlib.metadata.distributions(name=name))
+    """Whether something other than an export is installed under this name, which pip would uninstall."""
+    return any(dist.metadata.get_all("Summary") != [SUMMARY] for dist in importlib.metadata.distributions(name=name))

@@ -1,4 +1,4 @@
-"""Puts an export's files in a folder: all of them or none, and with no loss of anything that is not an export's."""
+"""Writes an export's files to a folder, all or none, and never loses a file that no export wrote."""
 
 import contextlib
 import glob
@@ -14,9 +14,9 @@ from kernelkiln.errors import InputError, SetupError
 from kernelkiln.exporter.contents import Files, as_bytes
 
 MANIFEST = ".exported"
-"""A line for each file: its SHA-256, two spaces and its path. Earlier versions wrote only the path."""
+"""The manifest has a line for each file: its SHA-256, two spaces and its path. Earlier versions wrote only the path."""
 MANIFEST_LINE = re.compile(r"(?:([0-9a-f]{64})  )?(.+)")
-# Relative, with no step upwards, on any system.
+# Matches a path that is relative and has no step upwards, on any system.
 PLAIN_PATH = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
 
 
@@ -36,14 +36,14 @@ def check_room(folder: Path, names: Collection[str], overwrite: bool) -> None:
 
 
 def write(folder: Path, files: Files, overwrite: bool = False) -> None:
-    """Over an earlier export, it also removes those of its files that this one lacks."""
+    """Writes the files. Over an earlier export, it also removes the files that only that export had."""
     check_room(folder, files, overwrite)
     contents = {name: as_bytes(content) for name, content in files.items()}
     contents[MANIFEST] = "".join(f"{_digest(contents[name])}  {name}\n" for name in sorted(files)).encode()
     try:
         stale = list(_stale_files(folder, files))
-        # Python takes these for current if the source's size and second are the same.
-        compiled = [own for file in (*stale, *(folder / name for name in files)) for own in _compiled(file, folder)]
+        # Python would reuse a .pyc file if the new source had the same size and was written in the same second.
+        compiled = [pyc for file in (*stale, *(folder / name for name in files)) for pyc in _compiled(file, folder)]
         _replace(folder, contents, [*stale, *compiled])
     except OSError as error:
         raise SetupError(f"Cannot write to {folder}: {error.strerror}.") from None
@@ -68,23 +68,23 @@ def _stale_files(folder: Path, files: Files) -> Iterator[Path]:
 
 def _compiled(file: Path, folder: Path) -> list[Path]:
     found = file.parent.glob(f"__pycache__/{glob.escape(file.stem)}.*.pyc") if file.suffix == ".py" else ()
-    return [own for own in found if own.is_file() and _is_inside(own, folder)]
+    return [pyc for pyc in found if pyc.is_file() and _is_inside(pyc, folder)]
 
 
 def _replace(folder: Path, contents: dict[str, bytes], unwanted: list[Path]) -> None:
-    """All is written before anything moves, and each move is undone if a later one fails or is interrupted."""
+    """Stages every file before any moves, and undoes each move if a later one fails or is interrupted."""
     with contextlib.ExitStack() as undo:
         _make_folder(folder, undo)
         staging = Path(tempfile.mkdtemp(prefix=".exporting-", dir=folder))
-        # Not by rmtree: if a move cannot be undone, the earlier file is still in there.
+        # rmtree would be wrong here: if a move cannot be undone, the earlier file is still in the staging folder.
         undo.callback(_remove_if_empty, staging, folder)
-        drafts = {folder / name: staging / f"new-{place}" for place, name in enumerate(contents)}
+        drafts = {folder / name: staging / f"new-{index}" for index, name in enumerate(contents)}
         for draft, content in zip(drafts.values(), contents.values(), strict=True):
             undo.callback(draft.unlink, missing_ok=True)
             draft.write_bytes(content)
-        for place, file in enumerate((*unwanted, *drafts)):
+        for index, file in enumerate((*unwanted, *drafts)):
             if os.path.lexists(file):
-                _move(file, staging / f"old-{place}-{file.name}", undo)
+                _move(file, staging / f"old-{index}-{file.name}", undo)
         for file, draft in drafts.items():
             _make_folder(file.parent, undo)
             _move(draft, file, undo)
@@ -98,13 +98,13 @@ def _move(source: Path, target: Path, undo: contextlib.ExitStack) -> None:
 
 
 def _make_folder(folder: Path, undo: contextlib.ExitStack) -> None:
-    for missing in (own for own in (*reversed(folder.parents), folder) if not own.is_dir()):
+    for missing in (level for level in (*reversed(folder.parents), folder) if not level.is_dir()):
         missing.mkdir()
         undo.callback(missing.rmdir)
 
 
 def _remove_if_empty(inner: Path, folder: Path) -> None:
-    """And its parents that this leaves empty, below `folder`."""
+    """Removes an empty folder, and those of its parents below `folder` that this leaves empty."""
     with contextlib.suppress(OSError):
         while inner != folder:
             inner.rmdir()
@@ -112,7 +112,7 @@ def _remove_if_empty(inner: Path, folder: Path) -> None:
 
 
 def _is_inside(path: Path, folder: Path) -> bool:
-    """The path itself may be a link, since it is replaced and not written through."""
+    """Resolves only the path's parent: a link at the path itself is replaced, not written through."""
     return Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(folder))
 
 

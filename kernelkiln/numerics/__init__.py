@@ -1,1 +1,1 @@
-"""Tolerances, output comparison and trace reading. The judge and every export run this same code."""
+"""Compares outputs and reads GPU traces. It imports only torch, so that each export can hold a copy."""

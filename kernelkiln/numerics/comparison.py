@@ -1,7 +1,8 @@
-"""How far an output is from the reference. Large tensors are compared in chunks."""
+"""Measures how far an output is from the reference. Large tensors are compared in chunks."""
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -14,11 +15,19 @@ MAX_JUMP_SHARE = 1e-3
 
 
 def root_mean_square(exact: torch.Tensor) -> float:
-    """Of the finite values."""
+    """Takes the root mean square, counting values that are not finite as zero."""
     norm = math.hypot(*(float(chunk.double().norm()) for chunk in _chunks(exact)))
     if not math.isfinite(norm):
         norm = math.hypot(*(float(chunk.double().nan_to_num(0, 0, 0).norm()) for chunk in _chunks(exact)))
     return norm / math.sqrt(exact.numel() or 1)
+
+
+def widen(value: Any, dtype: torch.dtype, jitter: float) -> Any:
+    """Copies an input for the reference's wide run, and moves each float up or down by the share `jitter`."""
+    if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
+        return value.clone() if isinstance(value, torch.Tensor) else value
+    wide = value.to(torch.float64 if value.dtype == torch.float64 else dtype, copy=True)
+    return wide.mul_(torch.empty_like(wide).bernoulli_().mul_(2 * jitter).add_(1 - jitter)) if jitter else wide
 
 
 def is_finite(tensor: torch.Tensor) -> torch.Tensor:
@@ -26,7 +35,7 @@ def is_finite(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def differs(first: torch.Tensor, exact: torch.Tensor, limit: float, scale: float) -> torch.Tensor:
-    """True where the scaled error is past the limit, or only one of the two is finite."""
+    """Marks the places where the scaled error is past the limit, or only one of the two is finite."""
     found = torch.zeros(exact.shape, dtype=torch.bool, device=exact.device)
     for start, errors in _errors(first, exact, scale):
         found.view(-1)[start : start + len(errors)] = errors > limit
@@ -34,7 +43,7 @@ def differs(first: torch.Tensor, exact: torch.Tensor, limit: float, scale: float
 
 
 def largest_error_where_finite(output: torch.Tensor, exact: torch.Tensor, scale: float | None) -> float:
-    """As `largest_error`, where any value that is not finite matches any other."""
+    """Does as `largest_error`, but lets any value that is not finite match any other such value."""
     if not (output.is_floating_point() and exact.numel()):
         return largest_error(output, exact, scale)
     scale = root_mean_square(exact) if scale is None else scale
@@ -44,14 +53,14 @@ def largest_error_where_finite(output: torch.Tensor, exact: torch.Tensor, scale:
 
 
 def largest_error(output: torch.Tensor, exact: torch.Tensor, scale: float | None = None) -> float:
-    """max |y - r| / (|r| + scale); infinite where a NaN or infinity is not matched. The scale defaults to rms(r)."""
+    """Gives max |y - r| / (|r| + scale), or infinity for an unmatched NaN or infinity. The default scale is rms(r)."""
     scale = root_mean_square(exact) if scale is None else scale
     pairs = zip(_chunks(output), _chunks(exact), strict=True) if exact.numel() else ()
     return max((_largest_in(y, r, scale) for y, r in pairs), default=0.0)
 
 
 def _largest_in(output: torch.Tensor, exact: torch.Tensor, scale: float) -> float:
-    """Finite values need half the passes over memory, and any other value makes the maximum non-finite."""
+    """Tries the formula for finite values first: it needs half the passes, and any other value shows in its result."""
     if output.is_floating_point() and math.isfinite(largest := float(_scaled(output, exact, scale).max())):
         return largest
     return float(errors_of(output, exact, scale).max())
@@ -64,7 +73,7 @@ def _scaled(output: torch.Tensor, exact: torch.Tensor, scale: float) -> torch.Te
 
 
 def rounding_error(output: torch.Tensor, exact: torch.Tensor, scale: float | None = None) -> float:
-    """The largest error, leaving out a few values that jumped."""
+    """Gives the largest error, leaving out a few values that fell on the other side of a step."""
     if (largest := largest_error(output, exact, scale)) <= JUMP or largest == math.inf:
         return largest
     jumps, rest = 0, 0.0
@@ -77,7 +86,7 @@ def rounding_error(output: torch.Tensor, exact: torch.Tensor, scale: float | Non
 def few_wrong_places(
     output: torch.Tensor, exact: torch.Tensor, limit: float, scale: float, share: float
 ) -> torch.Tensor | None:
-    """Their flat indices, or None if they are more than this share, which jumps could explain."""
+    """Gives the flat indices of the wrong values, or None if more than `share` of all values are wrong."""
     places: list[torch.Tensor] = []
     for start, errors in _errors(output, exact, scale):
         places.append((errors > limit).nonzero()[:, 0] + start)
@@ -130,7 +139,7 @@ def _chunks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 def _errors(output: torch.Tensor, exact: torch.Tensor, scale: float | None) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each chunk's start and its elements' errors."""
+    """Yields each chunk's offset and its elements' errors."""
     if exact.numel():
         scale = root_mean_square(exact) if scale is None else scale
         for number, (y, r) in enumerate(zip(_chunks(output), _chunks(exact), strict=True)):

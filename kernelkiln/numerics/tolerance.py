@@ -1,4 +1,4 @@
-"""How far an output may be from the reference. An export carries a copy, so it imports nothing of ours."""
+"""Sets how far an output may be from the reference."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 # A sound sum in another order can have 10 to 100 times the reference's error, hence a minimum.
-# Each is below the error of computing in the next narrower type.
+# Each minimum is below the error of computing in the next narrower type.
 MINIMUM_LIMITS = {torch.float64: 1e-11, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 # Tensor cores truncate to TF32 where a kernel does not round first, which doubles float16's error.
 TF32_MINIMUM = 4e-3
@@ -33,7 +33,7 @@ class ErrorLimits(Protocol):
 
 @dataclass(frozen=True)
 class Allowance:
-    """For one output."""
+    """The error limit for one output. `chosen` is the task's own tolerance, which replaces the derived limit."""
 
     dtype: torch.dtype
     tf32: bool = False
@@ -45,14 +45,15 @@ class Allowance:
             return 0
         if self.chosen:
             return self.chosen.rtol
-        return max(MINIMUM_LIMITS.get(self.dtype, 2 * torch.finfo(self.dtype).eps), TF32_MINIMUM * self.tf32)
+        tf32_minimum = TF32_MINIMUM if self.tf32 else 0
+        return max(MINIMUM_LIMITS.get(self.dtype, 2 * torch.finfo(self.dtype).eps), tf32_minimum)
 
     @property
     def fixed_scale(self) -> float | None:
         return self.chosen.atol / self.chosen.rtol if self.chosen and self.chosen.atol is not None else None
 
     def limit(self, reference_error: float, condition: float) -> float:
-        """`condition` is the error from moving each input by one float32 rounding."""
+        """Derives the limit. `condition` is the error that comes from moving each input by one float32 rounding."""
         if self.chosen or not self.dtype.is_floating_point:
             return self.minimum
         return max(

@@ -1,13 +1,13 @@
-"""Reads device times out of a list of GPU activities."""
+"""Reads device times out of a profiler's list of GPU activities, for the judge's timer and an export's benchmark."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from kernelkiln.records import Positive, Record
-
 MARKERS = FLUSH, SPIN, JOIN, CLOSE = "kernelkiln_flush", "kernelkiln_spin", "kernelkiln_join", "kernelkiln_close"
-# Neighbours on one stream never seem to overlap by this much.
+# Consecutive activities on one stream never seem to overlap by this much.
 JOIN_SLACK_NS = 1000
 
 
@@ -21,23 +21,33 @@ class Activity(NamedTuple):
     name: str
 
 
-class Sample(Record):
-    time_us: Positive
+@dataclass(frozen=True)
+class Sample:
+    """One timed call. Its check runs again in the process that receives it from a candidate worker."""
+
+    __pydantic_config__ = {"extra": "forbid"}
+
+    time_us: float
     activities: int = 1
     own_share: float | None = None
     joined: bool = True
-    """Whether all its work had ended when the caller's stream went on."""
+    """Whether all the call's work had ended when the caller's stream went on."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.time_us < math.inf:
+            raise ValueError(f"A call's time must be positive and finite, not {self.time_us}.")
 
 
-def read_samples(activities: Iterable[Activity], calls: int, own: Collection[str]) -> list[Sample]:
-    """For each call between a flush and a close: its first activity's start to its last one's end.
+def read_samples(activities: Iterable[Activity], calls: int | None = None, own: Collection[str] = ()) -> list[Sample]:
+    """Times each call between a FLUSH and a CLOSE marker, from its first activity's start to its last one's end.
 
-    Kernels, copies and fills count, on every stream. A call whose markers the profiler dropped gives no sample.
+    Kernels, copies and fills count, on every stream. A call whose markers the profiler dropped gives no sample. `own`
+    names the candidate's kernels. Given the number of `calls`, it raises TamperedTrace for hidden work.
     """
     ordered = sorted(activities)
     seen = Counter(activity.name for activity in ordered)
     for marker in MARKERS:
-        if seen[marker] > calls:
+        if calls is not None and seen[marker] > calls:
             raise TamperedTrace(f"It launched a kernel named {marker}, which is the timer's.")
     samples = []
     window: list[Activity] | None = None

@@ -1,11 +1,11 @@
 """Compiles CUDA device code with NVRTC, or CUDA Tile C++ with nvcc, and launches it on torch tensors.
 
-This package imports nothing else of kernelkiln's, so that an export can carry a copy of it.
+This package imports nothing else of kernelkiln's, so that each export can hold a copy of it.
 """
 
-from .device import DeviceFacts
 from .errors import CompileError, DriverError, LaunchError, ToolchainError
 from .kernels import Kernels, device_facts
+from .launch import DeviceFacts
 from .tensor_map import TensorMap
 from .tuning import Tuned, tune
 

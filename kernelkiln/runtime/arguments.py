@@ -1,9 +1,10 @@
-"""Converts Python values to a kernel's parameters, refusing any that would be misread."""
+"""Converts Python values to a kernel's parameters, and refuses any that the kernel would misread."""
 
 import ctypes
 import numbers
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -23,23 +24,35 @@ DTYPES = {
     (ParameterKind.SIGNED, 8): torch.int64,
     (ParameterKind.BOOL, 1): torch.bool,
 }
+TENSORS = (torch.Tensor, torch.nn.Parameter)
+ALL_DTYPES = frozenset(value for value in vars(torch).values() if isinstance(value, torch.dtype))
+# For Packer: each number's `struct` format, which checks the range, and the Python types that need no other check.
+NUMBERS: dict[tuple[ParameterKind, int], tuple[str, tuple[type, ...]]] = {
+    (ParameterKind.SIGNED, 4): ("i", (int, bool)),
+    (ParameterKind.SIGNED, 8): ("q", (int, bool)),
+    (ParameterKind.UNSIGNED, 4): ("I", (int, bool)),
+    (ParameterKind.UNSIGNED, 8): ("Q", (int, bool)),
+    (ParameterKind.FLOAT, 4): ("f", (float, int)),
+    (ParameterKind.FLOAT, 8): ("d", (float, int)),
+    (ParameterKind.BOOL, 1): ("?", (bool,)),
+}
 
 
-class _Mismatch(Exception):
-    pass
+class _BadArgument(Exception):
+    """A value does not fit its parameter. The message describes the value."""
 
 
 def convert(kernel: str, parameters: Sequence[Parameter], values: Sequence[object]) -> list[bytes | TensorMap]:
-    """Each value's bytes. Tensor maps are left for the backend, since encoding one takes a driver."""
+    """Gives each value's bytes. Tensor maps are left for the backend, since encoding one takes a driver."""
     if len(values) != len(parameters):
         listed = ", ".join(map(str, parameters))
         raise LaunchError(f"{kernel} takes {len(parameters)} arguments ({listed}), but got {len(values)}.")
     converted = []
-    for place, (parameter, value) in enumerate(zip(parameters, values, strict=True), start=1):
+    for index, (parameter, value) in enumerate(zip(parameters, values, strict=True), start=1):
         try:
             converted.append(_pointer(parameter, value) if parameter.is_pointer else _value(parameter, value))
-        except _Mismatch as mismatch:
-            raise LaunchError(f"Argument {place} of {kernel} is {parameter}, but got {mismatch}.") from None
+        except _BadArgument as mismatch:
+            raise LaunchError(f"Argument {index} of {kernel} is {parameter}, but got {mismatch}.") from None
     return converted
 
 
@@ -47,14 +60,14 @@ def _pointer(parameter: Parameter, value: object) -> bytes:
     if value is None:
         return bytes(POINTER_BYTES)
     if not isinstance(value, torch.Tensor):
-        raise _Mismatch(f"{_describe(value)}; pass the tensor itself, or None for a null pointer")
+        raise _BadArgument(f"{_describe(value)}; pass the tensor itself, or None for a null pointer")
     if not value.is_cuda:
-        raise _Mismatch("a tensor that is not on the GPU")
+        raise _BadArgument("a tensor that is not on the GPU")
     if not may_point_to(parameter, value.dtype):
-        raise _Mismatch(f"a {value.dtype} tensor; to reinterpret its bits, pass tensor.view(dtype)")
+        raise _BadArgument(f"a {value.dtype} tensor; to reinterpret its bits, pass tensor.view(dtype)")
     address = value.data_ptr()
     if address % parameter.alignment:
-        raise _Mismatch(f"a tensor whose address is no multiple of {parameter.alignment} bytes")
+        raise _BadArgument(f"a tensor whose address is no multiple of {parameter.alignment} bytes")
     return address.to_bytes(POINTER_BYTES, "little")
 
 
@@ -71,17 +84,17 @@ def _value(parameter: Parameter, value: object) -> bytes | TensorMap:
     if parameter.kind is ParameterKind.OPAQUE:
         return _struct(parameter, value)
     if isinstance(value, torch.Tensor) or not isinstance(value, numbers.Real):
-        raise _Mismatch(_describe(value))
+        raise _BadArgument(_describe(value))
     if parameter.kind in (ParameterKind.FLOAT, ParameterKind.BFLOAT):
         return _float(parameter, value)
     if not isinstance(value, numbers.Integral):
-        raise _Mismatch(_describe(value))
+        raise _BadArgument(_describe(value))
     if parameter.kind is ParameterKind.BOOL and int(value) not in (0, 1):
-        raise _Mismatch(_describe(value))
+        raise _BadArgument(_describe(value))
     try:
         return int(value).to_bytes(parameter.size, "little", signed=parameter.kind is ParameterKind.SIGNED)
     except OverflowError:
-        raise _Mismatch(f"{value}, which does not fit") from None
+        raise _BadArgument(f"{value}, which does not fit") from None
 
 
 def _float(parameter: Parameter, value: numbers.Real) -> bytes:
@@ -92,20 +105,64 @@ def _float(parameter: Parameter, value: numbers.Real) -> bytes:
             return int((bits + to_nearest_even) >> 16).to_bytes(2, "little")
         return struct.pack(f"<{FLOAT_FORMATS[parameter.size]}", value)
     except (OverflowError, struct.error):
-        raise _Mismatch(f"{value}, which does not fit") from None
+        raise _BadArgument(f"{value}, which does not fit") from None
 
 
 def _struct(parameter: Parameter, value: object) -> bytes | TensorMap:
     if isinstance(value, TensorMap) and parameter.size == DESCRIPTOR_BYTES:
         return value
     if not isinstance(value, bytes | ctypes.Structure | ctypes.Array):
-        raise _Mismatch(f"{_describe(value)}; pass a ctypes.Structure or bytes")
+        raise _BadArgument(f"{_describe(value)}; pass a ctypes.Structure or bytes")
     content = bytes(value)
     if len(content) != parameter.size:
-        raise _Mismatch(f"{len(content)} bytes")
+        raise _BadArgument(f"{len(content)} bytes")
     return content
 
 
 def _describe(value: object) -> str:
     kind = type(value).__name__
     return f"the {kind} {value!r}" if isinstance(value, numbers.Number) else f"a {kind}"
+
+
+class Packer:
+    """The fast path: packs tensors and plain numbers in one step. `convert` has the rules, and takes all the rest."""
+
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self.sizes = [POINTER_BYTES if parameter.is_pointer else parameter.size for parameter in parameters]
+        self._pointers: list[tuple[int, frozenset[torch.dtype], int]] = []
+        self._numbers: list[tuple[int, tuple[type, ...]]] = []
+        formats = "<"
+        for index, parameter in enumerate(parameters):
+            if parameter.is_pointer:
+                dtypes = frozenset(dtype for dtype in ALL_DTYPES if may_point_to(parameter, dtype))
+                self._pointers.append((index, dtypes, parameter.alignment))
+                formats += "Q"
+            else:
+                code, types = NUMBERS.get((parameter.kind, parameter.size), ("", ()))
+                self._numbers.append((index, types))
+                formats += code
+        self._count, self._pack_into = len(parameters), struct.Struct(formats).pack_into
+
+    def pack(self, buffer: Any, arguments: Sequence[Any], device: int) -> bool:
+        """Writes the arguments into `buffer`, or gives False if one is unusual or wrong."""
+        if len(arguments) != self._count:
+            return False
+        values = list(arguments)
+        for index, dtypes, alignment in self._pointers:
+            value = values[index]
+            if value is None:
+                values[index] = 0
+            elif type(value) in TENSORS and value.dtype in dtypes and value.get_device() == device:
+                address = values[index] = value.data_ptr()
+                if address % alignment:
+                    return False
+            else:
+                return False
+        for index, types in self._numbers:
+            if type(values[index]) not in types:
+                return False
+        try:
+            self._pack_into(buffer, 0, *values)
+        except (struct.error, OverflowError):
+            return False
+        return True

@@ -1,4 +1,4 @@
-"""Build results on disk. A cache that is missing, damaged or read-only costs time and nothing else."""
+"""Caches build results on disk. A cache that is missing, damaged or read-only costs time and nothing else."""
 
 import contextlib
 import hashlib

@@ -25,15 +25,15 @@ BASE_FLAGS = (
 DEFAULT_STANDARD = "--std=c++20"
 
 # nvcc users pass these by habit. NVRTC always optimises, and refuses them.
-IDLE_FLAGS = re.compile(r"-O[0-3]|--?expt-(relaxed-constexpr|extended-lambda)")
-PASSING_ON = ("-Xptxas", "--ptxas-options")
-# The first would read files that the cache key does not cover; the second would disagree with it.
+IGNORED_FLAGS = re.compile(r"-O[0-3]|--?expt-(relaxed-constexpr|extended-lambda)")
+PTXAS_FLAGS = ("-Xptxas", "--ptxas-options")
+# Include flags would read files that the cache key does not cover, and architecture flags would contradict it.
 REFUSED_FLAGS = re.compile(r"(-I|--include-path|--pre-include|-include)|(-arch|--gpu-architecture|-gencode)")
 
 
 @functools.cache
 def compile_kernel(source: Source, kernel: str, arch: str) -> Binary:
-    """`kernel` is a C++ name: `softmax`, `softmax<256, float>` or `ns::softmax`."""
+    """Compiles a kernel, or finds it prebuilt or cached. `kernel` is a C++ name, such as `ns::softmax<256, float>`."""
     if found := prebuilt_cubins.find(source, kernel, arch):
         return found
     built = cache.load(key := cache_key(source, kernel, arch))
@@ -50,7 +50,8 @@ def compile_kernel(source: Source, kernel: str, arch: str) -> Binary:
 def cache_key(source: Source, kernel: str, arch: str) -> str:
     flags = _flags_of(source)
     if source.is_tile:
-        tools: list[object] = [find_nvcc().version, tile.OPTIONS, tile.MAIN, (SHIMS / tile.SIGNATURE_FILE).read_text()]
+        header = (SHIMS / tile.SIGNATURE_FILE).read_text(encoding="utf-8")
+        tools: list[object] = [find_nvcc().version, tile.OPTIONS, tile.MAIN, header]
     else:
         tools = [find_toolchain().fingerprint, STAND_INS]
     return hashlib.sha256(json.dumps([source.name, source.text, kernel, flags, arch, *tools]).encode()).hexdigest()
@@ -65,20 +66,21 @@ def _checked_flags(flags: tuple[str, ...]) -> list[str]:
         if REFUSED_FLAGS.match(flag):
             raise CompileError(f"Remove the flag {flag}: the runtime sets the architecture and include paths.")
     names_standard = any(flag.lstrip("-").startswith("std") for flag in flags)
-    # In "-Xptxas -O3", the second is for ptxas.
-    own = [flag for before, flag in pairwise(("", *flags)) if before in PASSING_ON or not IDLE_FLAGS.fullmatch(flag)]
-    return [*BASE_FLAGS, *([] if names_standard else [DEFAULT_STANDARD]), *own]
+    # In "-Xptxas -O3", the -O3 is for ptxas and must stay.
+    pairs = pairwise(("", *flags))
+    kept = [flag for before, flag in pairs if before in PTXAS_FLAGS or not IGNORED_FLAGS.fullmatch(flag)]
+    return [*BASE_FLAGS, *([] if names_standard else [DEFAULT_STANDARD]), *kept]
 
 
 def _run_nvrtc(source: Source, kernel: str, flags: Sequence[str], arch: str) -> tuple[bytes, bytes, bytes]:
-    """The kernel's mangled name, the signature probe's, and the cubin."""
+    """Gives the kernel's mangled name, the signature probe's mangled name, and the cubin."""
     from cuda.bindings import nvrtc
 
     toolchain = find_toolchain()
     _, supported = nvrtc.nvrtcGetSupportedArchs()
     if int(arch.removeprefix("sm_").rstrip("a")) not in supported:
         raise ToolchainError(f"NVRTC {toolchain.version} cannot compile for this GPU's architecture, {arch}.")
-    # The launcher's flags go last, or one that lacks its value would take an include path for it.
+    # The launcher's flags go last, or one that lacks its value would take an include path as its value.
     options = [f"--gpu-architecture={arch}", *(f"-I{folder}" for folder in toolchain.include_dirs), *flags]
     names, texts = ([text.encode() for text in column] for column in (STAND_INS, STAND_INS.values()))
     expressions = [kernel.encode(), probe_expression(kernel).encode()]
@@ -104,7 +106,7 @@ def _run_nvrtc(source: Source, kernel: str, flags: Sequence[str], arch: str) -> 
 
 
 def _explain(log: str, source: Source, kernel: str, toolchain: Toolchain) -> str:
-    """The compiler's lines, less this machine's paths and the echo of each fault from the probe."""
+    """Gives the compiler's log with advice, less this machine's paths and the probe's repeats of each error."""
     for folder in sorted(map(str, toolchain.include_dirs), key=len, reverse=True):
         log = log.replace(f"{folder}/", "")
     messages = [text for text in log.split("\n\n") if "kernelkiln_signature::" not in text]

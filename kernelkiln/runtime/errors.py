@@ -1,4 +1,4 @@
-"""What the runtime raises. Each class has a different culprit."""
+"""Defines the runtime's errors. Each says whether the source, the launch, the driver or the machine is at fault."""
 
 
 class CompileError(RuntimeError):

@@ -1,4 +1,4 @@
-"""The backend that launches on a GPU, through the driver."""
+"""Loads and launches kernels on a GPU, through the CUDA driver."""
 
 import ctypes
 import functools
@@ -10,20 +10,17 @@ from typing import Any
 
 import torch
 
-from .arguments import convert
+from .arguments import Packer, convert
 from .compiler import compile_kernel
-from .device import DeviceFacts
 from .driver import check
 from .errors import DriverError, LaunchError, TileDriverError
-from .launch import PORTABLE_CLUSTER_BLOCKS, Launch
-from .packing import Packer
+from .launch import PORTABLE_CLUSTER_BLOCKS, DeviceFacts, Launch
 from .signature import Parameter
 from .sources import Source
 
-# A grid follows the batch size, so a server meets thousands.
+# A grid follows the batch size, so a server meets thousands of distinct launches.
 MAX_READY_LAUNCHES = 2**14
 UNKNOWN_TO_THE_DRIVER = ("INVALID_IMAGE", "NO_BINARY_FOR_GPU", "NOT_SUPPORTED", "CALL_REQUIRES_NEWER_DRIVER")
-NO_TILE_DRIVER = "This machine's driver cannot load CUDA Tile kernels"
 LAUNCH_ADVICE = {
     "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES": "the block needs more registers than one SM has",
     "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE": "the grid must fit on the GPU at once; see blocks_per_sm",
@@ -32,16 +29,16 @@ LAUNCH_ADVICE = {
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class _LoadedFunction:
     function: Any
     parameters: tuple[Parameter, ...]
     packer: Packer
 
 
-class _Slot:
+class _LaunchBuffers:
     """The memory that the driver reads during one launch."""
 
-    def __init__(self, launch: Launch, loaded: _Loaded) -> None:
+    def __init__(self, launch: Launch, loaded: _LoadedFunction) -> None:
         self.config, self.stream = _config(launch, loaded.function), 0
         self.config_address = ctypes.c_void_p(self.config.getPtr())
         self.content = ctypes.create_string_buffer(sum(loaded.packer.sizes) + 1)
@@ -50,7 +47,7 @@ class _Slot:
 
 
 class ReadyLaunch:
-    """A launch on one device, with all done that does not depend on its arguments."""
+    """A launch on one device, with everything prepared that does not depend on its arguments."""
 
     def __init__(self, launch: Launch, device: int) -> None:
         launch.check_limits(_facts(device))
@@ -63,22 +60,22 @@ class ReadyLaunch:
         # The public current_stream() builds a Stream object, which costs more than the launch.
         self._current_stream = torch._C._cuda_getCurrentRawStream
         # Other threads run during the driver's call, so each launch takes a slot for itself.
-        self._idle: list[_Slot] = []
+        self._idle: list[_LaunchBuffers] = []
 
     def __call__(self, arguments: Sequence[object]) -> None:
         try:
-            slot = self._idle.pop()
+            buffers = self._idle.pop()
         except IndexError:
-            slot = _Slot(self._launch, self._loaded)
-        if not self._pack(slot.content, arguments, self._device):
-            slot.content.raw = self._convert(arguments)
+            buffers = _LaunchBuffers(self._launch, self._loaded)
+        if not self._pack(buffers.content, arguments, self._device):
+            buffers.content.raw = self._convert(arguments)
         if not self._is_empty:
-            if (stream := self._current_stream(self._device)) != slot.stream:
-                slot.config.hStream, slot.stream = _driver().CUstream(stream), stream
+            if (stream := self._current_stream(self._device)) != buffers.stream:
+                buffers.config.hStream, buffers.stream = _driver().CUstream(stream), stream
             self._make_current(self._context)
-            if status := self._submit(slot.config_address, self._function, slot.pointers, None):
+            if status := self._submit(buffers.config_address, self._function, buffers.pointers, None):
                 raise self._failure(_driver().CUresult(status).name)
-        self._idle.append(slot)
+        self._idle.append(buffers)
 
     def _convert(self, arguments: Sequence[object]) -> bytes:
         kernel, device = self._launch.kernel, self._device
@@ -102,8 +99,8 @@ class GpuBackend:
         return _facts(torch.cuda.current_device())
 
     def launch(self, launch: Launch) -> None:
-        form = (launch.grid, launch.block, launch.shared_bytes, launch.cluster, launch.cooperative)
-        _ready(torch.cuda.current_device(), launch.source, launch.kernel, form)(launch.arguments)
+        config = (launch.grid, launch.block, launch.shared_bytes, launch.cluster, launch.cooperative)
+        _ready(torch.cuda.current_device(), launch.source, launch.kernel, config)(launch.arguments)
 
     def blocks_per_sm(self, source: Source, kernel: str, threads: int, shared_bytes: int) -> int:
         device = torch.cuda.current_device()
@@ -112,7 +109,7 @@ class GpuBackend:
         return int(check(_driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes)))
 
     def resources(self, source: Source, kernel: str) -> tuple[int, int, int]:
-        """A thread's registers and bytes of local memory, and a block's bytes of static shared memory."""
+        """Gives a thread's registers and bytes of local memory, and a block's bytes of static shared memory."""
         driver, function = _driver(), _load(source, kernel, torch.cuda.current_device()).function
         names = ("NUM_REGS", "LOCAL_SIZE_BYTES", "SHARED_SIZE_BYTES")
         attributes = (getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}") for name in names)
@@ -129,13 +126,13 @@ def _driver() -> Any:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    """For the two calls that each launch makes, where the bindings' conversions would take microseconds."""
+    """Opens the driver for the two calls in each launch, where the bindings' conversions would take microseconds."""
     return ctypes.CDLL("libcuda.so.1")
 
 
 @functools.lru_cache(MAX_READY_LAUNCHES)
-def _ready(device: int, source: Source, kernel: str, form: tuple[Any, ...]) -> ReadyLaunch:
-    return ReadyLaunch(Launch(source, kernel, (), *form), device)
+def _ready(device: int, source: Source, kernel: str, config: tuple[Any, ...]) -> ReadyLaunch:
+    return ReadyLaunch(Launch(source, kernel, (), *config), device)
 
 
 @functools.cache
@@ -162,7 +159,7 @@ def _make_current(device: int) -> None:
 
 
 @functools.cache
-def _load(source: Source, kernel: str, device: int) -> _Loaded:
+def _load(source: Source, kernel: str, device: int) -> _LoadedFunction:
     driver, facts = _driver(), _facts(device)
     binary = compile_kernel(source, kernel, facts.arch)
     _make_current(device)
@@ -170,16 +167,16 @@ def _load(source: Source, kernel: str, device: int) -> _Loaded:
         module = check(driver.cuModuleLoadData(binary.cubin))
     except DriverError as error:
         if source.is_tile and any(name in str(error) for name in UNKNOWN_TO_THE_DRIVER):
-            raise TileDriverError(f"{NO_TILE_DRIVER}: {error}") from None
+            raise TileDriverError(f"This machine's driver cannot load CUDA Tile kernels: {error}") from None
         raise
     function = check(driver.cuModuleGetFunction(module, binary.symbol.encode()))
     if not source.is_tile:
-        # Without this a launch may ask for only 48 KB. It raises a limit and reserves nothing.
+        # By default a launch may ask for only 48 KB of shared memory. This raises the limit, and reserves nothing.
         attributes = driver.CUfunction_attribute
         static = check(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         dynamic = facts.max_shared_bytes_per_block - static
         check(driver.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
-    return _Loaded(function, binary.parameters, Packer(binary.parameters))
+    return _LoadedFunction(function, binary.parameters, Packer(binary.parameters))
 
 
 def _config(launch: Launch, function: Any) -> Any:

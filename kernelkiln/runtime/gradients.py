@@ -1,4 +1,4 @@
-"""How gradients are asked of a module. The judge and an export share this, so that both ask alike."""
+"""Asks a module for its gradients. The judge and an export share this, so that both call a backward pass alike."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-# The second is for a task whose forward has an argument of the first name.
+# A backward method asks for the forward's output as `output`, or as `result` if an input already has that name.
 OUTPUT_NAMES = ("output", "result")
 
 
@@ -18,7 +18,7 @@ class BackwardMethod:
     """Calls `backward(self, grad_output, ...)`, whose other parameters name what it needs of the forward call."""
 
     def __init__(self, method: Callable[..., Any], input_names: Sequence[str]) -> None:
-        """`method` is the class's own function."""
+        """`method` is the unbound function, so its first parameter is `self`."""
         self._places: list[int | None] = []
         for name in list(inspect.signature(method).parameters)[2:]:
             if name not in (*input_names, *OUTPUT_NAMES):
@@ -30,16 +30,16 @@ class BackwardMethod:
         self, inputs: Sequence[Any], outputs: Sequence[Any], grad_outputs: Sequence[Any], returns_tensor: bool
     ) -> list[Any]:
         output, grad_output = (outputs[0], grad_outputs[0]) if returns_tensor else (tuple(outputs), tuple(grad_outputs))
-        return [grad_output, *[output if place is None else inputs[place] for place in self._places]]
+        return [grad_output, *[output if index is None else inputs[index] for index in self._places]]
 
 
 def by_autograd(
     outputs: Sequence[Any], grad_outputs: Sequence[Any], leaves: Sequence[torch.Tensor], **options: bool
 ) -> list[torch.Tensor | None]:
-    """None for a leaf that the outputs do not depend on. Outputs whose `grad_outputs` is None take no part."""
+    """Gives None for a leaf that the outputs do not depend on. Outputs whose gradient is None take no part."""
     pairs = [pair for pair in zip(outputs, grad_outputs, strict=True) if pair[1] is not None and pair[0].requires_grad]
     if not (pairs and leaves):
         return [None] * len(leaves)
-    ends, seeds = zip(*pairs, strict=True)
+    roots, grads = zip(*pairs, strict=True)
     with torch.autograd.set_multithreading_enabled(False):
-        return list(torch.autograd.grad(ends, leaves, seeds, allow_unused=True, **options))
+        return list(torch.autograd.grad(roots, leaves, grads, allow_unused=True, **options))

@@ -1,8 +1,8 @@
-"""The standard headers that NVRTC lacks, and advice for those that device code cannot have."""
+"""Supplies the standard headers that NVRTC lacks, and advice for those that device code cannot have."""
 
 import re
 
-# Passed on to libcu++'s header of the same name; the prelude makes its names visible as std::.
+# These headers forward to libcu++'s of the same name, and the prelude makes their names visible in std::.
 LIBCUDACXX = (
     "array", "bit", "cassert", "cfloat", "climits", "cmath", "complex", "concepts", "cstddef", "cstdint",
     "cstdlib", "cstring", "functional", "initializer_list", "limits", "numeric", "tuple", "type_traits",
@@ -29,7 +29,7 @@ ADVICE = (
 
 
 def unusable_headers(source: str) -> list[str]:
-    """A line of advice for each header in the source that is known not to compile."""
+    """Gives a line of advice for each header in the source that is known not to compile."""
     included = re.findall(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', source, re.MULTILINE)
     return [
         f"<{header}> is not available: {advice}."

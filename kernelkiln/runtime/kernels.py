@@ -1,4 +1,4 @@
-"""The launcher's API."""
+"""Defines `Kernels` and `device_facts`, by which a launcher runs its CUDA file and asks about the GPU."""
 
 import functools
 import math
@@ -10,10 +10,9 @@ from pathlib import Path
 
 import torch
 
-from .device import DeviceFacts
 from .errors import LaunchError
 from .gpu import MAX_READY_LAUNCHES, GpuBackend, ReadyLaunch
-from .launch import Backend, Dims, Launch, to_dims
+from .launch import Backend, DeviceFacts, Dims, Launch, to_dims
 from .sources import Source
 
 _GPU = GpuBackend()
@@ -22,12 +21,12 @@ _backend: Backend = _GPU
 
 @functools.cache
 def _ready_launches(_: Source) -> dict[tuple[object, ...], ReadyLaunch]:
-    """By the arguments as a launcher gives them, which spares a repeated launch all their checks."""
+    """Caches a source's launches by their unchecked configuration, so that a repeated launch skips its checks."""
     return {}
 
 
 def replace_backend(backend: Backend) -> None:
-    """Sends every later launch of this process to `backend`. For the evaluator."""
+    """Sends every later launch of this process to `backend`. The evaluator counts and simulates launches this way."""
     global _backend
     _backend = backend
 
@@ -65,20 +64,13 @@ class Kernels:
             key = (torch.cuda.current_device(), kernel, grid, block, shared, cluster, cooperative)
             try:
                 ready = self._ready.get(key)
-            except TypeError:  # a list
+            except TypeError:  # a dimension was given as a list, which cannot be a key
                 ready = key = None
             if ready is not None:
                 return ready(arguments)
-        launch = Launch(
-            self._source,
-            kernel,
-            arguments,
-            to_dims("grid", grid),
-            self._block(kernel, block),
-            operator.index(shared),
-            None if cluster is None else to_dims("cluster", cluster),
-            cooperative,
-        )
+        dims = to_dims("grid", grid), self._block(kernel, block)
+        cluster_dims = None if cluster is None else to_dims("cluster", cluster)
+        launch = Launch(self._source, kernel, arguments, *dims, operator.index(shared), cluster_dims, cooperative)
         if key is None:
             return _backend.launch(launch)
         if len(self._ready) >= MAX_READY_LAUNCHES:
@@ -87,7 +79,7 @@ class Kernels:
         return ready(arguments)
 
     def blocks_per_sm(self, kernel: str, *, block: int | Sequence[int], shared: int = 0) -> int:
-        """How many such blocks fit on one SM at once, for sizing a persistent or cooperative grid."""
+        """Gives how many such blocks fit on one SM at once, for sizing a persistent or cooperative grid."""
         if self._source.is_tile:
             raise LaunchError("blocks_per_sm is not for Tile kernels. Size the grid by device_facts().sm_count.")
         return _backend.blocks_per_sm(self._source, kernel, math.prod(to_dims("block", block)), shared)
@@ -99,5 +91,5 @@ class Kernels:
 
 
 def device_facts() -> DeviceFacts:
-    """The facts of torch's current GPU."""
+    """Describes torch's current GPU."""
     return _backend.device_facts()

@@ -1,4 +1,4 @@
-"""A launch, the limits that it must keep, and the backend that carries it out."""
+"""Describes a GPU, a launch with the limits that it must keep, and the backend that carries launches out."""
 
 import math
 import operator
@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from .device import DeviceFacts
 from .errors import LaunchError
 from .sources import Source
 from .tensor_map import TensorMap
 
+# From Hopper on, a chip's own instructions (wgmma, setmaxnreg) exist only in its "a" target.
+FIRST_MAJOR_WITH_OWN_TARGET = 9
 Dims = tuple[int, int, int]
 
-# The same on every GPU that CUDA 13 supports.
+# These limits are the same on every GPU that CUDA 13 supports.
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS_PER_BLOCK = 1024
@@ -21,6 +22,21 @@ MAX_THREADS_PER_BLOCK = 1024
 FIRST_MAJOR_WITH_CLUSTERS = 9
 PORTABLE_CLUSTER_BLOCKS = 8
 MAX_CLUSTER_BLOCKS = 16
+
+
+@dataclass(frozen=True)
+class DeviceFacts:
+    name: str
+    capability: tuple[int, int]
+    sm_count: int
+    max_threads_per_sm: int
+    max_shared_bytes_per_block: int
+    l2_bytes: int
+
+    @property
+    def arch(self) -> str:
+        major, minor = self.capability
+        return f"sm_{major}{minor}" + ("a" if major >= FIRST_MAJOR_WITH_OWN_TARGET else "")
 
 
 @dataclass(slots=True)
@@ -75,10 +91,10 @@ def to_dims(name: str, value: int | Sequence[int]) -> Dims:
     if type(value) is int:
         return (value, 1, 1)
     try:
-        sides = [operator.index(side) for side in (value if isinstance(value, Sequence) else [value])]
+        sizes = [operator.index(size) for size in (value if isinstance(value, Sequence) else [value])]
     except TypeError:
-        sides = []
-    if not 1 <= len(sides) <= 3:
+        sizes = []
+    if not 1 <= len(sizes) <= 3:
         raise LaunchError(f"{name}={value!r} must be an integer, or a tuple of up to three.")
-    x, y, z, *_ = *sides, 1, 1
+    x, y, z, *_ = *sizes, 1, 1
     return (x, y, z)

@@ -1,17 +1,17 @@
-"""The tensors that a module holds."""
+"""Finds the tensors that a module holds."""
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 
 def holdings(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters, buffers, and tensors in plain attributes, by their paths."""
+    """Gives the parameters, the buffers and the tensors in plain attributes, by their paths."""
     held: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
     held |= model.named_buffers(remove_duplicate=False)
     for prefix, inner in model.named_modules():
         for name, value in vars(inner).items():
             leaves = [] if name in ("_parameters", "_buffers") else tree_leaves(value)
-            for place, leaf in enumerate(leaves):
+            for index, leaf in enumerate(leaves):
                 if isinstance(leaf, torch.Tensor):
-                    held[f"{prefix}.{name}".lstrip(".") + ("" if leaf is value else f".{place}")] = leaf
+                    held[f"{prefix}.{name}".lstrip(".") + ("" if leaf is value else f".{index}")] = leaf
     return held

@@ -38,8 +38,8 @@ def find_nvcc() -> Nvcc:
         programs, why = [named], f"{VARIABLE} names {named}, which is not {wanted}."
     else:
         homes = filter(None, (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"))
-        own = (str(prefix / OWN_FOLDER / IN_WHEELS) for prefix in _prefixes())
-        programs = [*own, "nvcc", *(f"{home}/bin/nvcc" for home in homes)]
+        installed = (str(prefix / OWN_FOLDER / IN_WHEELS) for prefix in _prefixes())
+        programs = [*installed, "nvcc", *(f"{home}/bin/nvcc" for home in homes)]
         why = f"there is no {wanted}.{INSTALL}{install_command()}"
     for program in filter(None, map(shutil.which, programs)):
         if version := _version(Path(program)):
@@ -52,7 +52,7 @@ def _prefixes() -> list[Path]:
 
 
 def _version(program: Path) -> str | None:
-    """None for one that will not do."""
+    """Gives nvcc's version, or None if it does not run, is too old or has no tileiras."""
     try:
         banner = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace").stdout
     except OSError:

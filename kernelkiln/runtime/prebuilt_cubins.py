@@ -1,4 +1,4 @@
-"""Cubins that an export or a run carries, so that they need no compiler."""
+"""Stores and finds the cubins that come with an export or a run, so that their kernels need no compiler."""
 
 import dataclasses
 import hashlib
@@ -10,11 +10,11 @@ from .signature import Parameter, ParameterKind
 from .sources import Binary, Source
 
 folders: list[Path] = []
-"""Each has a folder for each architecture."""
+"""The folders to search. Each holds a subfolder for each architecture."""
 
 
 def find(source: Source, kernel: str, arch: str) -> Binary | None:
-    """None for a source that was edited, and for files that are missing or damaged."""
+    """Gives None for a source that was edited, and for files that are missing or damaged."""
     for folder in folders:
         stem = folder / arch / _name(source, kernel)
         try:

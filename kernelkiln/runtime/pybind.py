@@ -1,4 +1,4 @@
-"""Makes a module of a pybind extension, which has only functions."""
+"""Wraps a pybind extension, which has only functions, in a module."""
 
 import inspect
 from collections.abc import Mapping
@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-# robust-kbench's backward tasks define it, with a slot for the function that gives the gradients.
+# robust-kbench's backward tasks define this class, with a slot for the function that gives the gradients.
 BACKWARD_CLASS = "AutogradFunction"
 
 
 def around(extension: Any, task: Mapping[str, Any]) -> Any:
-    """The task's module with the extension doing its work: as its `fn`, or on its inputs and parameters."""
+    """Subclasses the task's Model so that the extension does its work: as its `fn`, or on its inputs and weights."""
     original, function = task["Model"], getattr(extension, "forward", None)
     takes_function = "fn" in inspect.signature(original.forward).parameters
     if hasattr(extension, "backward"):
@@ -32,7 +32,7 @@ def _with_backward(autograd_function: Any, extension: Any) -> Any:
     autograd_function.backward_fn = extension.backward
 
     def function(*arguments: object) -> Any:
-        own = hasattr(extension, "forward") and not torch.is_grad_enabled()
-        return (extension.forward if own else autograd_function.apply)(*arguments)
+        is_inference = hasattr(extension, "forward") and not torch.is_grad_enabled()
+        return (extension.forward if is_inference else autograd_function.apply)(*arguments)
 
     return function

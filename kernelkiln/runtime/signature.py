@@ -1,4 +1,4 @@
-"""A kernel's parameter types, as include/kernelkiln_signature.h reports them."""
+"""Decodes a kernel's parameter types, as include/kernelkiln_signature.h reports them."""
 
 import enum
 import re
@@ -18,7 +18,7 @@ class ParameterKind(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Parameter:
-    """For a pointer, the kind, size and alignment are those of what it points to."""
+    """A kernel parameter's type. For a pointer, the kind, size and alignment are those of what it points to."""
 
     kind: ParameterKind
     size: int

@@ -1,4 +1,4 @@
-"""What goes into the compiler, and what comes out."""
+"""Defines the compiler's input, a CUDA source with its flags, and its output, one kernel's cubin."""
 
 import functools
 import re
@@ -17,7 +17,7 @@ class Source:
 
     @functools.cached_property
     def is_tile(self) -> bool:
-        """Whether it is CUDA Tile C++."""
+        """Whether the source is CUDA Tile C++."""
         return "__tile_global__" in self.text and "__tile_global__" in COMMENTS.sub("", self.text)
 
 

@@ -1,4 +1,4 @@
-"""Descriptors for the tensor memory accelerator (TMA)."""
+"""Checks and encodes descriptors for the tensor memory accelerator (TMA)."""
 
 import ctypes
 from collections.abc import Sequence

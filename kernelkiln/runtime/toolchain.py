@@ -19,7 +19,7 @@ class Toolchain:
     version: str
     include_dirs: tuple[Path, ...]
     fingerprint: str
-    """Differs between any two toolchains that could compile the same source differently."""
+    """The fingerprint differs between any two toolchains that could compile the same source differently."""
 
 
 @functools.cache
@@ -36,15 +36,15 @@ def find_toolchain() -> Toolchain:
     # Patch releases share a version number and a file name, but hardly a size.
     digest = hashlib.sha256(f"{major}.{minor} {library.stat().st_size}".encode())
     folders: list[Path] = []
-    for package, witness in HEADER_PACKAGES.items():
+    for package, header in HEADER_PACKAGES.items():
         # The wheels put crt/ beside cudart's headers, and those must win over a system toolkit's.
-        folder = next((known for known in folders if (known / witness).exists()), None)
+        folder = next((known for known in folders if (known / header).exists()), None)
         if folder is None:
             found = pathfinder.find_nvidia_header_directory(package)
-            if found is None or not Path(found, witness).exists():
-                raise ToolchainError(f"The CUDA header {witness} is missing. {REMEDY}")
+            if found is None or not Path(found, header).exists():
+                raise ToolchainError(f"The CUDA header {header} is missing. {REMEDY}")
             folders.append(folder := Path(found))
-        digest.update((folder / witness).read_bytes())
+        digest.update((folder / header).read_bytes())
     for shim in sorted(SHIMS.iterdir()):
         digest.update(shim.name.encode() + shim.read_bytes())
     return Toolchain(f"{major}.{minor}", (SHIMS, *folders), digest.hexdigest())

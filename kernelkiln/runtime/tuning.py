@@ -1,4 +1,4 @@
-"""A launcher's settings, and the values that tuning chose for them."""
+"""Declares a launcher's tunable settings, and gives each call the values that tuning chose."""
 
 import contextvars
 import functools
@@ -19,14 +19,14 @@ _UNSET = object()
 def tune(name: str, default: Setting, *alternatives: Setting) -> Setting:
     """Declares a setting under which the launcher is right at every listed value.
 
-    Gives the one that the calling file's `TUNED` has for this call, or else the first.
+    Gives the value that the calling file's `TUNED` has for this call, or else `default`.
     """
     tuned = sys._getframe(1).f_globals.get(GLOBAL_NAME)
     return tuned.choose(name, (default, *alternatives)) if isinstance(tuned, Tuned) else default
 
 
 class Tuned:
-    """`by_shape` goes by the shapes of the tensors that `forward` is given, and `backward` by that method's."""
+    """The values that tuning chose. `by_shape` is keyed by the shapes of `forward`'s tensors, `backward` likewise."""
 
     def __init__(
         self,
@@ -38,13 +38,13 @@ class Tuned:
         self._in_call = contextvars.ContextVar[Values | None]("tuned", default=None)
 
     def follow(self, model_class: Any) -> None:
-        """Has the class's `forward` and `backward` say which shapes they were given."""
+        """Wraps the class's `forward` and `backward`, so that `tune` knows the shapes of the current call."""
         for name, table in self._tables.items():
             if hasattr(model_class, name):
                 setattr(model_class, name, self._following(getattr(model_class, name), table))
 
     def choose(self, name: str, listed: tuple[Setting, ...]) -> Setting:
-        """A value that is not listed is passed over, since the launcher may have been edited since."""
+        """Ignores a tuned value that is not listed, since the launcher may have been edited after tuning."""
         for values in (self._in_call.get(), self._everywhere):
             if values and (value := values.get(name, _UNSET)) in listed:
                 return listed[listed.index(value)]

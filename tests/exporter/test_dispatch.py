@@ -42,10 +42,10 @@ def test_only_verified_inputs_reach_the_kernel(package_of):
         "not aligned to 16": [torch.randn(64 * 129 + 1)[1:].view(64, 129)],
         "another kind": [x.as_subclass(type("Mine", (torch.Tensor,), {}))],
     }
-    for words, inputs in unverified.items():
+    for message, inputs in unverified.items():
         for given in inputs:
             for call in (package.leaky.leaky, package.leaky.Model()):
-                assert torch.equal(falls_back(package, lambda: call(given), words), leaky(given))  # noqa: B023
+                assert torch.equal(falls_back(package, lambda: call(given), message), leaky(given))  # noqa: B023
     assert len(package.gpu.launched) == 6
 
 
@@ -114,8 +114,8 @@ def test_each_shape_and_dtype_gets_its_best_verified_kernel(tmp_path, without_gp
 
 def test_literal_arguments_must_be_the_verified_ones(package_of):
     members = "def __init__(self, cols):\n    super().__init__()\n    self.gain = torch.nn.Parameter(torch.ones(cols))"
-    own = stand_in_kernel("return x * self.gain, x.argmax(1) ** 2", arguments="x, power", members=members)
-    package = package_of(AFFINE, own)
+    candidate = stand_in_kernel("return x * self.gain, x.argmax(1) ** 2", arguments="x, power", members=members)
+    package = package_of(AFFINE, candidate)
     model, x = package.affine.Model(48), torch.randn(7, 48)
     assert [type(result) for result in (model(x, 2), model(x, power=2))] == [tuple, tuple]
     assert (
@@ -152,8 +152,8 @@ def test_a_kernel_that_raises_gives_way_to_the_reference(package_of):
     ids=["plain", "packed", "viewed", "cached", "renamed"],
 )
 def test_the_kernel_follows_the_weights(package_of, forward, members, fields):
-    own = gain_kernel(None, forward=f"return (x + self.shift) * {forward}", members=members)
-    package, x = package_of(FORWARD_GAIN, own, won(FORWARD_GAIN, **fields)), torch.randn(7, 48)
+    candidate = gain_kernel(None, forward=f"return (x + self.shift) * {forward}", members=members)
+    package, x = package_of(FORWARD_GAIN, candidate, won(FORWARD_GAIN, **fields)), torch.randn(7, 48)
     first, second = package.gain.Model(48), package.gain.Model(48, shift=0.5)
     random_state = torch.get_rng_state()
 
@@ -229,9 +229,9 @@ def test_a_module_that_was_changed_goes_to_the_reference(package_of):
         (lambda model: model.layers.__setitem__(0, torch.nn.ReLU().eval()), "changed"),
         (lambda model: model.layers[0].register_forward_hook(lambda *given: given[-1] * 2), "hook"),
     ]
-    for change, words in changes:
+    for change, message in changes:
         change(model := package.made.Model().eval())
-        assert not torch.equal(falls_back(package, lambda: model(x), words), leaky(x))
+        assert not torch.equal(falls_back(package, lambda: model(x), message), leaky(x))
 
 
 @pytest.mark.parametrize(("table", "runs"), [("torch.arange(129.0)", True), ("torch.rand(129)", False)])
@@ -281,8 +281,10 @@ def test_whatever_else_the_forward_reads_is_watched(package_of):
 
 def test_threads_on_one_stream_do_not_mix_their_scratch_space(package_of):
     members = "def prepare(self):\n    self.scratch = torch.empty(3, 5)"
-    own = stand_in_kernel("self.scratch.copy_(x)\ntime.sleep(0.001)\nreturn self.scratch.clone()", members=members)
-    function, inputs = package_of(LEAKY, own).leaky.leaky, [torch.rand(3, 5) for _ in range(40)]
+    candidate = stand_in_kernel(
+        "self.scratch.copy_(x)\ntime.sleep(0.001)\nreturn self.scratch.clone()", members=members
+    )
+    function, inputs = package_of(LEAKY, candidate).leaky.leaky, [torch.rand(3, 5) for _ in range(40)]
     with ThreadPoolExecutor(4) as threads:
         assert all(map(torch.equal, threads.map(function, inputs), inputs))
 
@@ -303,10 +305,10 @@ def test_a_launcher_is_built_as_the_judge_built_it(package_of):
 
 def test_weights_that_were_untied_go_to_the_reference(package_of):
     constructor = "self.a = self.b = torch.nn.Parameter(torch.rand(129))"
-    own = stand_in_kernel(
+    candidate = stand_in_kernel(
         "return x * self.a + self.b", members=f"def __init__(self):\n    super().__init__()\n    {constructor}"
     )
-    package, x = package_of(task_of("x * self.a + self.b", constructor=constructor), own), torch.randn(64, 129)
+    package, x = package_of(task_of("x * self.a + self.b", constructor=constructor), candidate), torch.randn(64, 129)
     model = package.made.Model()
     assert torch.equal(model(x), x * model.a + model.a)
     model.b = torch.nn.Parameter(torch.zeros(129))

@@ -12,10 +12,10 @@ from samples import AFFINE, GAIN, LEAKY, REAL_RUN, gain_kernel, kernel, passed, 
 
 import kernelkiln
 from kernelkiln import InputError, Verdict
-from kernelkiln.exporter import sources
-from kernelkiln.exporter.export_runtime.spec import Case, Tensor, read_literal
-from kernelkiln.exporter.imports import in_one_file, with_carried_runtime
-from kernelkiln.exporter.ranges import NoPattern, generalise
+from kernelkiln.exporter import source_analysis
+from kernelkiln.exporter.dispatch_table import NoPattern, generalise
+from kernelkiln.exporter.export_runtime.spec import TensorSpec, VerifiedCase, read_literal
+from kernelkiln.exporter.rewriting import imports_in_one_file, imports_in_package
 from kernelkiln.records import Sanitized
 
 
@@ -39,12 +39,12 @@ with warnings.catch_warnings(record=True) as caught:
     assert torch.equal(Model()(x), x.softmax(1)) and torch.equal(softmax(x), x.softmax(1))
 print(*(found.message for found in caught))
 """
-    words = "my_kernels.softmax runs the PyTorch reference: the tensors are not all on one GPU.\n"
-    assert run_alone(script, tmp_path / "site", cwd=tmp_path / "site") == words
+    text = "my_kernels.softmax runs the PyTorch reference: the tensors are not all on one GPU.\n"
+    assert run_alone(script, tmp_path / "site", cwd=tmp_path / "site") == text
 
 
 @pytest.mark.parametrize(
-    ("task", "verdict", "words"),
+    ("task", "verdict", "message"),
     [
         (LEAKY, Verdict(status="needs_gpu", reason=""), "no kernel has passed on a GPU"),
         (LEAKY, won(LEAKY).model_copy(update={"confirmed_in": None, "sanitizer": None}), "not confirmed"),
@@ -55,8 +55,8 @@ print(*(found.message for found in caught))
         (LEAKY, won(LEAKY).model_copy(update={"sanitizer": Sanitized(state="incomplete", detail="")}), "sanitizer"),
     ],
 )
-def test_only_a_real_and_safe_winner_is_exported(tmp_path, without_gpu, task, verdict, words):
-    with pytest.raises(InputError, match=words):
+def test_only_a_real_and_safe_winner_is_exported(tmp_path, without_gpu, task, verdict, message):
+    with pytest.raises(InputError, match=message):
         kernelkiln.export(run_with_seeds(tmp_path / "run", without_gpu, task, verdict), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
@@ -101,7 +101,7 @@ def test_text_from_a_run_stays_text(write):
 
 
 @pytest.mark.parametrize(
-    ("before", "carried", "alone"),
+    ("before", "in_package", "in_one_file"),
     [
         (
             "from kernelkiln.runtime import (\n  Kernels as K,\n)  # é",
@@ -123,8 +123,8 @@ def test_text_from_a_run_stays_text(write):
         ["x = 'import kernelkiln'\nimport kernelkilns"] * 3,
     ],
 )
-def test_only_imports_of_kernelkiln_are_rewritten(before, carried, alone):
-    assert (with_carried_runtime(before), in_one_file(before)) == (carried, alone)
+def test_only_imports_of_kernelkiln_are_rewritten(before, in_package, in_one_file):
+    assert (imports_in_package(before), imports_in_one_file(before)) == (in_package, in_one_file)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_only_imports_of_kernelkiln_are_rewritten(before, carried, alone):
     ],
 )
 def test_a_launcher_that_may_keep_state_is_known(body, members, keeps):
-    assert sources.keeps_state(kernel(body, members=members)) == keeps
+    assert source_analysis.keeps_state(kernel(body, members=members)) == keeps
 
 
 @given(st.integers(1, 9), st.integers(0, 9), st.sampled_from([2, 3, 4, 64]), st.integers(0, 1100), st.integers(0, 3))
@@ -153,15 +153,15 @@ def test_a_pattern_holds_exactly_for_the_shapes_of_its_range(factor, offset, div
         for n, m in zip((1, 2, 3, 64, 65, 511, 1000), (1, 4, 2, 3, 4, 1, 2), strict=True)
     ]
     pattern, used = generalise(samples)
-    case = Case("", (9, 0), {}, [], (), (), 0, ranges={"n": (1, 1000, 1), "m": (1, 4, 1)})
+    case = VerifiedCase("", (9, 0), {}, [], (), (), 0, ranges={"n": (1, 1000, 1), "m": (1, 4, 1)})
     wrong = tuple(side + (place == fault + 1) for place, side in enumerate(shape(size)))
     assert used == {"n", "m"} and case.holds(pattern, shape(size)) == (1 <= size <= 1000)
     assert not case.holds(pattern, wrong)
 
 
-def test_a_size_that_no_side_tells_has_no_pattern():
+def test_a_size_that_no_dimension_gives_has_no_pattern():
     with pytest.raises(NoPattern):
-        generalise([({"n": n}, Tensor("float32", (n * n,), (0,))) for n in (1, 2, 5, 9)])
+        generalise([({"n": n}, TensorSpec("float32", (n * n,), (0,))) for n in (1, 2, 5, 9)])
 
 
 @given(st.recursive(st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(), st.lists))

@@ -59,11 +59,12 @@ def test_a_native_winner_in_one_file_builds_with_its_tuned_values_and_prepares_i
     """
     cuda = '// A """ and a \\n stay.\n'
     cuda += "template <int N> __global__ void f(float* x, float* y, __half z) { *x = N * __half2float(z * z); }\n"
-    own = kernel(body, cuda, arguments="x, power", members=members)
-    own = Kernel(
-        files=own.files | {"model.py": own.files["model.py"].replace("import Kernels", "import Kernels, tune")}
+    candidate = kernel(body, cuda, arguments="x, power", members=members)
+    candidate = Kernel(
+        files=candidate.files
+        | {"model.py": candidate.files["model.py"].replace("import Kernels", "import Kernels, tune")}
     )
-    written = write(AFFINE, with_settings(own, {}, {((7, 48),): {"n": "2"}}), formats="kernelbench")
+    written = write(AFFINE, with_settings(candidate, {}, {((7, 48),): {"n": "2"}}), formats="kernelbench")
 
     def build(name, cpp, source, extra_cuda_cflags, **_):
         assert cuda in source and "#define KILN_KERNEL f<2>" in source
@@ -81,7 +82,7 @@ def test_a_native_winner_in_one_file_builds_with_its_tuned_values_and_prepares_i
             names["ModelNew"](48)(torch.ones(7, 48), 2)
 
 
-def test_an_extension_that_the_package_carries_needs_no_build(write):
+def test_an_extension_prebuilt_in_the_package_needs_no_build(write):
     written = write(LEAKY, module_kernel(CPU_EXTENSION))
     assert len(list(written.folder.glob("*/leaky/libraries/*.so"))) == 1
     package = on_stand_in_gpu(written)
@@ -109,4 +110,4 @@ def test_the_kernels_format_lists_architectures_that_keep_no_gpu_out(write):
     archs = pytest.importorskip("kernels._internals.archs")
     metadata = write(LEAKY, kernel(), formats="kernels").formats["kernels"] / "build/torch-cuda/metadata.json"
     listed = json.loads(metadata.read_text())["backend"]["archs"]
-    assert "9.0" in listed and all(archs._supports_cuda_capability(listed, own) for own in ((7, 5), (9, 0), (12, 0)))
+    assert "9.0" in listed and all(archs._supports_cuda_capability(listed, gpu) for gpu in ((7, 5), (9, 0), (12, 0)))

@@ -18,7 +18,7 @@ from samples import LEAKY, leaky_task, module_kernel, task_of
 
 from kernelkiln.evaluator.gpu.tf32_flags import set_tf32
 from kernelkiln.exporter.export_runtime.global_state import SETTINGS, GlobalState
-from kernelkiln.exporter.state_changes import CHANGED_BY, state_changes
+from kernelkiln.exporter.source_analysis import CHANGED_BY, state_changes
 from kernelkiln.records import Tf32
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.set_default_tensor_type")

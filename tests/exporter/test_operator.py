@@ -24,9 +24,11 @@ def same_gradients(package, model, x, call=None):
     torch.testing.assert_close(gradients(model, x, call), gradients(original, x))
 
 
-@pytest.mark.parametrize(("own", "task", "launches"), [(gain_kernel(), RANGED, 2), (gain_kernel(None), RANGED, 1)])
-def test_opcheck_and_gradients(package_of, own, task, launches):
-    package = package_of(task, own)
+@pytest.mark.parametrize(
+    ("candidate", "task", "launches"), [(gain_kernel(), RANGED, 2), (gain_kernel(None), RANGED, 1)]
+)
+def test_opcheck_and_gradients(package_of, candidate, task, launches):
+    package = package_of(task, candidate)
     model = package.gain.Model(48)
     same_gradients(package, model, torch.randn(5, 48))
     assert len(package.gpu.launched) == launches

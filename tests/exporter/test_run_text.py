@@ -16,7 +16,7 @@ from samples import ENVIRONMENT, LEAKY, LEAKY_CUDA, kernel, leaky_task, needs_sa
 import kernelkiln
 from kernelkiln.evaluator import Evaluator
 from kernelkiln.evaluator.confinement import landlock
-from kernelkiln.exporter import quoting
+from kernelkiln.exporter import rewriting
 from kernelkiln.records import JUDGE_VERSION, Kernel, Shape
 from kernelkiln.runs.storage.store import write_run
 
@@ -29,12 +29,12 @@ ALL_FORMATS = ["kernelbench", "gpucodeforces", "kernels"]
 
 @pytest.fixture
 def run_of(tmp_path, without_gpu):
-    def run_of(task, own, verdict=None, facts=None):
+    def run_of(task, candidate, verdict=None, facts=None):
         verdict = verdict or won(task)
         with write_run(tmp_path / "run") as store:
             store.set_environment(verdict.environment)
             store.put_task(task, facts or without_gpu.inspect(task))
-            store.add_verdict(store.add_attempt(task.name, "model", idea=TRICKS, kernel=own), verdict)
+            store.add_verdict(store.add_attempt(task.name, "model", idea=TRICKS, kernel=candidate), verdict)
         return tmp_path / "run"
 
     return run_of
@@ -75,9 +75,9 @@ def test_every_field_stays_text_in_every_file(run_of, tmp_path, without_gpu):
 def test_the_exporters_own_process_runs_none_of_the_runs_code(run_of, tmp_path, monkeypatch):
     monkeypatch.setenv("RAN_HERE", "no")
     mark = f"__import__('os').getpid() == {os.getpid()} and __import__('os').environ.update(RAN_HERE='yes')"
-    own = kernel()
-    own = Kernel(files=own.files | {"model.py": f"{mark}\n{own.files['model.py']}"})
-    run = run_of(leaky_task("rows = 64", f"rows = ({mark}) or 64"), own)
+    candidate = kernel()
+    candidate = Kernel(files=candidate.files | {"model.py": f"{mark}\n{candidate.files['model.py']}"})
+    run = run_of(leaky_task("rows = 64", f"rows = ({mark}) or 64"), candidate)
     kernelkiln.export(run, tmp_path / "out", formats=ALL_FORMATS)
     kernelkiln.export(run, tmp_path / "all", formats="kernelbench", all_samples=True)
     assert os.environ["RAN_HERE"] == "no"
@@ -89,9 +89,9 @@ def test_the_exporters_own_process_runs_none_of_the_runs_code(run_of, tmp_path, 
 @pytest.mark.parametrize("landlock_abi", [landlock.abi_version(), 0])
 def test_exporting_gives_its_code_no_access_to_the_machine(run_of, tmp_path, monkeypatch, without_gpu, landlock_abi):
     """Where the workers that build it cannot be confined, none starts."""
-    mark, own = f"open({str(tmp_path / 'ran')!r}, 'w')", kernel()
-    own = Kernel(files=own.files | {"model.py": f"{mark}\n{own.files['model.py']}"})
-    run = run_of(leaky_task("rows = 64", f"rows = {mark} and 64"), own, facts=without_gpu.inspect(LEAKY))
+    mark, candidate = f"open({str(tmp_path / 'ran')!r}, 'w')", kernel()
+    candidate = Kernel(files=candidate.files | {"model.py": f"{mark}\n{candidate.files['model.py']}"})
+    run = run_of(leaky_task("rows = 64", f"rows = {mark} and 64"), candidate, facts=without_gpu.inspect(LEAKY))
     if not landlock_abi:
         monkeypatch.setattr(landlock, "abi_version", lambda: 0)
         monkeypatch.setattr("kernelkiln.exporter.package.Evaluator", lambda: Evaluator(hardware=CpuHardware))
@@ -120,10 +120,10 @@ def test_a_kernel_that_no_judge_saw_is_refused(run_of, tmp_path, files):
 @pytest.mark.parametrize("top", ["# coding: gbk", "#!python\n# -*- coding: utf-7 -*-", "\n# my coding=style", "x = 1"])
 def test_a_task_reads_as_it_was_judged_whatever_encoding_it_declares(top):
     source = f"{top}\ntext = '任务 coding: +AAo-'\n"
-    assert ast.dump(ast.parse(quoting.python_file(source).encode())) == ast.dump(ast.parse(source))
+    assert ast.dump(ast.parse(rewriting.python_file(source).encode())) == ast.dump(ast.parse(source))
 
 
 @given(st.text() | st.text("\"\\\r\n\0'a"))
 @settings(derandomize=True)
 def test_any_text_comes_back_from_its_string(text):
-    assert ast.literal_eval(quoting.python_string(text)) == text.rstrip() + "\n"
+    assert ast.literal_eval(rewriting.python_string(text)) == text.rstrip() + "\n"

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from kernelkiln.evaluator.gpu.known_gpus import known_gpu
 from kernelkiln.runtime import DeviceFacts, LaunchError, TensorMap
-from kernelkiln.runtime.arguments import convert
+from kernelkiln.runtime.arguments import Packer, convert
 from kernelkiln.runtime.launch import Launch, to_dims
-from kernelkiln.runtime.packing import Packer
 from kernelkiln.runtime.signature import Parameter, ParameterKind
 from kernelkiln.runtime.sources import Source
 
@@ -46,7 +45,7 @@ def test_an_integer_serves_for_a_float():
 
 
 @pytest.mark.parametrize(
-    ("kind", "size", "value", "words"),
+    ("kind", "size", "value", "message"),
     [
         (ParameterKind.SIGNED, 4, 2.0, "is int32, but got the float 2.0"),
         (ParameterKind.BOOL, 1, 2, "is bool, but got the int 2"),
@@ -55,8 +54,8 @@ def test_an_integer_serves_for_a_float():
         (ParameterKind.OPAQUE, 8, (ctypes.c_int * 3)(), "got 12 bytes"),
     ],
 )
-def test_a_value_that_would_be_misread_is_refused(kind, size, value, words):
-    with pytest.raises(LaunchError, match=words):
+def test_a_value_that_would_be_misread_is_refused(kind, size, value, message):
+    with pytest.raises(LaunchError, match=message):
         one(kind, size, value)
 
 
@@ -70,28 +69,28 @@ def test_pointers(tensors_pass_for_cuda):
         (ParameterKind.OPAQUE, 16),
     ]:
         assert one(kind, size, x, pointer=True) == struct.pack("<Q", x.data_ptr())
-    for kind, size, value, words in [
+    for kind, size, value, message in [
         (ParameterKind.SIGNED, 4, x.long(), "torch.int64"),
         (ParameterKind.UNSIGNED, 4, x.long(), "torch.int64"),
         (ParameterKind.FLOAT, 2, x.bfloat16(), "torch.bfloat16"),
         (ParameterKind.OPAQUE, 16, x[1:], "no multiple of 16 bytes"),
         (ParameterKind.FLOAT, 4, x.data_ptr(), "pass the tensor itself"),
     ]:
-        with pytest.raises(LaunchError, match=words):
+        with pytest.raises(LaunchError, match=message):
             one(kind, size, value, pointer=True)
 
 
 @pytest.mark.parametrize(
-    ("columns", "box", "swizzle", "words"),
+    ("columns", "box", "swizzle", "message"),
     [(7, (4, 4), 0, "multiples of 16"), (8, (300, 4), 0, "from 1 to 256"), (64, (4, 64), 128, "than the swizzle")],
 )
-def test_a_tensor_map_that_the_driver_would_refuse(tensors_pass_for_cuda, columns, box, swizzle, words):
-    with pytest.raises(LaunchError, match=words):
+def test_a_tensor_map_that_the_driver_would_refuse(tensors_pass_for_cuda, columns, box, swizzle, message):
+    with pytest.raises(LaunchError, match=message):
         TensorMap(torch.zeros(8, columns), box, swizzle)
 
 
 @pytest.mark.parametrize(
-    ("gpu", "change", "words"),
+    ("gpu", "change", "message"),
     [
         ("H100", {"grid": (1, 65536, 1)}, "grid="),
         ("H100", {"block": (64, 32, 1)}, "more than 1024 threads"),
@@ -101,10 +100,10 @@ def test_a_tensor_map_that_the_driver_would_refuse(tensors_pass_for_cuda, column
         ("8.6", {"arguments": [TensorMap.__new__(TensorMap)]}, "has no TMA"),
     ],
 )
-def test_launch_limits(gpu, change, words):
+def test_launch_limits(gpu, change, message):
     fields = {"grid": (6, 1, 1), "block": (32, 1, 1), "shared_bytes": 0, "cluster": None, "cooperative": False}
     launch = Launch(Source("k.cu", ""), "k", **{"arguments": ()} | fields | change)
-    with pytest.raises(LaunchError, match=words):
+    with pytest.raises(LaunchError, match=message):
         launch.check_limits(DeviceFacts(**known_gpu(gpu).model_dump()))
 
 
@@ -126,14 +125,14 @@ def test_dimensions():
     ),
     st.integers(-(2**65), 2**65) | st.integers(-3, 3) | st.floats(allow_nan=False) | st.booleans() | st.none(),
 )
-def test_the_quick_way_writes_the_same_bytes_or_leaves_it_to_the_rules(kind_and_size, value):
+def test_the_packer_writes_the_same_bytes_as_convert_or_declines(kind_and_size, value):
     kind, size = kind_and_size
     buffer = ctypes.create_string_buffer(size)
     if Packer([Parameter(kind, size, size, False)]).pack(buffer, [value], 0):
         assert buffer.raw == one(kind, size, value)
 
 
-def test_the_quick_way_takes_only_a_fitting_tensor_on_the_current_device():
+def test_the_packer_takes_only_a_fitting_tensor_on_the_current_device():
     packer, x, buffer = (
         Packer([Parameter(ParameterKind.FLOAT, 4, 16, True)]),
         torch.ones(8),

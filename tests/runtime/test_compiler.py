@@ -122,9 +122,9 @@ def test_a_flag_for_ptxas_stays_with_it(flags):
     assert build("__global__ void k(float* y) { *y = 1; }", flags=flags).cubin.startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize(("flag", "words"), [("-dlto", "no machine code"), ("-D", "invalid macro")])
-def test_a_flag_that_builds_nothing_or_lacks_its_value_is_refused(flag, words):
-    with pytest.raises(CompileError, match=words):
+@pytest.mark.parametrize(("flag", "message"), [("-dlto", "no machine code"), ("-D", "invalid macro")])
+def test_a_flag_that_builds_nothing_or_lacks_its_value_is_refused(flag, message):
+    with pytest.raises(CompileError, match=message):
         build("__global__ void k(float* y) { *y = 1; }", flags=(flag,))
 
 

@@ -4,10 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelkiln.evaluator.building import build_queue
 from kernelkiln.evaluator.gpu.known_gpus import known_gpu
 from kernelkiln.records import Kernel
-from kernelkiln.runtime import CompileError, DeviceFacts, Kernels, LaunchError, ToolchainError, gpu, nvcc, tile
+from kernelkiln.runtime import CompileError, DeviceFacts, Kernels, LaunchError, ToolchainError, nvcc, tile
 from kernelkiln.runtime.compiler import compile_kernel
 from kernelkiln.runtime.launch import Launch
 from kernelkiln.runtime.sources import Source
@@ -46,15 +45,15 @@ def test_the_launched_kernel_is_told_from_the_others_in_its_cubin(name, symbol, 
 
 @pytest.mark.tile
 @pytest.mark.parametrize(
-    ("name", "words"),
+    ("name", "message"),
     [
         ("simt", "must name one __tile_global__ function"),
         ("absent", 'the launched name: error: identifier "absent" is undefined'),
         ("fill<float, 100>", r"^kernel\.cu\(5\): error"),
     ],
 )
-def test_an_error_names_the_models_line_and_no_path(name, words):
-    with pytest.raises(CompileError, match=words) as caught:
+def test_an_error_names_the_models_line_and_no_path(name, message):
+    with pytest.raises(CompileError, match=message) as caught:
         compile_kernel(SOURCE, name, "sm_90a")
     assert "launched.cu" not in str(caught.value) and "/include" not in str(caught.value)
 
@@ -121,7 +120,3 @@ def test_a_plain_launch_still_needs_its_block(tmp_path, monkeypatch):
 @given(st.lists(st.sampled_from(["__tile_global__", "__global__", "//", "/*", "*/", "\n", " "])).map("".join))
 def test_the_records_and_the_runtime_agree_on_what_is_tile(text):
     assert (Kernel(files={"kernel.cu": text}).language == "tile") == Source("kernel.cu", text).is_tile
-
-
-def test_the_evaluator_knows_the_runtimes_words():
-    assert (build_queue.NO_TILE_COMPILER, build_queue.NO_TILE_DRIVER) == (nvcc.CANNOT, gpu.NO_TILE_DRIVER)

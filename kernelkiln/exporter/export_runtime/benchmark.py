@@ -12,17 +12,18 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from kernelkiln.exporter.export_runtime import fallback
 from kernelkiln.exporter.export_runtime.examples import DEVICE, Example, sized_cases
+from kernelkiln.numerics.trace import CLOSE, FLUSH, Activity, read_samples
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
 
 SAMPLES = 30
 FLUSH_CACHES = 4
-# About two milliseconds, in which the host queues the whole call.
+# The spin holds the stream for about two milliseconds, in which the host queues the whole call.
 SPIN_CYCLES, SPIN_NAME = 4 * 10**6, "spin_kernel"
-# Few enough that the driver's queue never makes the host wait.
+# A round has few enough calls that the driver's queue never makes the host wait.
 HOST_CALLS, HOST_ROUNDS = 50, 25
 TRACE_EDGE_SECONDS = 0.005
 
-Call = Callable[[], object]
+BoundCall = Callable[[], object]
 
 
 def run(models: Sequence[Any]) -> bool:
@@ -31,23 +32,23 @@ def run(models: Sequence[Any]) -> bool:
     print(f"{'':<44}{'device':>10}{'eager':>10}{'speedup':>9}{'host':>9}{'eager':>9}")
     for model in models:
         for name, case, sizes in sized_cases(model._kiln):
-            for suffix, own, eager in passes(Example(model, case, sizes)):
-                mine, theirs = device_us(own), device_us(eager)
-                times = f"{mine:>10.2f}{theirs:>10.2f}{theirs / mine:>8.2f}x" if mine else f"{'no work':>29}"
-                label = f"{model._kiln.spec.name}, {name}{suffix}"
-                print(f"{label:<44}{times}{''.join(f'{us:>9.1f}' for us in host_us(own, eager))}", flush=True)
+            for suffix, exported, eager in passes(Example(model, case, sizes)):
+                kernel_us, eager_us = device_us(exported), device_us(eager)
+                device = f"{kernel_us:>10.2f}{eager_us:>10.2f}{eager_us / kernel_us:>8.2f}x" if kernel_us else "no work"
+                host = "".join(f"{us:>9.1f}" for us in host_us(exported, eager))
+                print(f"{model._kiln.spec.name}, {name}{suffix}".ljust(44) + f"{device:>29}{host}", flush=True)
     return True
 
 
-def passes(example: Example) -> Iterator[tuple[str, Call, Call]]:
-    """For each pass that has a kernel: the exported module's call, and the reference's."""
+def passes(example: Example) -> Iterator[tuple[str, BoundCall, BoundCall]]:
+    """Yields a label, the exported module's call and the reference's call, for each pass that has a kernel."""
     inputs = example.inputs()
 
-    def backward(model: Any) -> Call:
+    def backward(model: Any) -> BoundCall:
         given, leaves = example.with_gradients(model, inputs)
         outputs = as_outputs(model(*given))
-        seeds = [torch.randn_like(output) if output.requires_grad else None for output in outputs]
-        return functools.partial(by_autograd, outputs, seeds, leaves, retain_graph=True)
+        grads = [torch.randn_like(output) if output.requires_grad else None for output in outputs]
+        return functools.partial(by_autograd, outputs, grads, leaves, retain_graph=True)
 
     if example.case.forward is not None:
         with torch.no_grad():
@@ -56,8 +57,8 @@ def passes(example: Example) -> Iterator[tuple[str, Call, Call]]:
         yield ", backward", backward(example.model), backward(example.reference)
 
 
-def device_us(call: Call) -> float:
-    """From the start of a call's first kernel, copy or fill to the end of its last."""
+def device_us(call: BoundCall) -> float:
+    """Gives the median time from the start of a call's first kernel, copy or fill to the end of its last."""
     flush = torch.zeros(FLUSH_CACHES * torch.cuda.get_device_properties().L2_cache_size // 4, device=DEVICE)
     call()
     with warnings.catch_warnings(action="ignore"), profile(activities=[ProfilerActivity.CUDA]) as trace:
@@ -70,29 +71,26 @@ def device_us(call: Call) -> float:
             torch.cuda.synchronize()
         time.sleep(TRACE_EDGE_SECONDS)
     events: Any = trace.events()
-    samples = []
-    window: list[Any] | None = None
-    for event in sorted(
-        (own for own in events if own.device_type == DeviceType.CUDA), key=lambda own: own.time_range.start
-    ):
-        if SPIN_NAME not in event.name:
-            window = None if window is None else [*window, event.time_range]
-        elif event.time_range.elapsed_us() > SPIN_CYCLES / 1e4:  # the long one, at any clock rate
-            window = []
-        else:
-            samples.append(max(span.end for span in window) - window[0].start if window else 0)
-            window = None
-    return float(statistics.median(samples or [0]))
+    samples = read_samples(_activity(event) for event in events if event.device_type == DeviceType.CUDA)
+    return statistics.median([sample.time_us for sample in samples] or [0])
 
 
-def host_us(*calls: Call) -> list[float]:
-    """They take turns, since a host's speed drifts."""
+def _activity(event: Any) -> Activity:
+    """torch's spin kernel serves as both markers: the long spin opens a call, and the short one closes it."""
+    name, span = event.name, event.time_range
+    if SPIN_NAME in name:
+        name = FLUSH if span.elapsed_us() > SPIN_CYCLES / 1e4 else CLOSE  # true at any clock rate
+    return Activity(round(span.start * 1000), round(span.end * 1000), name)
+
+
+def host_us(*calls: BoundCall) -> list[float]:
+    """Gives each call's median host time. The rounds are interleaved, since a host's speed drifts."""
     rounds: list[list[float]] = [[] for _ in calls]
     for _ in range(HOST_ROUNDS):
-        for call, own in zip(calls, rounds, strict=True):
+        for call, times in zip(calls, rounds, strict=True):
             torch.cuda.synchronize()
             began = time.perf_counter()
             for _ in range(HOST_CALLS):
                 call()
-            own.append((time.perf_counter() - began) / HOST_CALLS * 1e6)
+            times.append((time.perf_counter() - began) / HOST_CALLS * 1e6)
     return list(map(statistics.median, rounds))

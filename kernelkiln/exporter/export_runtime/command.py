@@ -1,4 +1,4 @@
-"""`python -m PACKAGE test` and `python -m PACKAGE benchmark`."""
+"""Runs an exported package's commands: `python -m PACKAGE test` and `python -m PACKAGE benchmark`."""
 
 import argparse
 import importlib

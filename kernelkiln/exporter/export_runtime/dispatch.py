@@ -1,92 +1,270 @@
-"""Decides whether a call was verified, and for which kernel."""
+"""Chooses the kernel for a call's shapes and dtypes, and runs it in the verified layout, on the right stream."""
+
+from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from kernelkiln.exporter.export_runtime import hardware
-from kernelkiln.exporter.export_runtime.construction import from_text, with_defaults
-from kernelkiln.exporter.export_runtime.fallback import Declined
-from kernelkiln.exporter.export_runtime.kernel_call import Route
-from kernelkiln.exporter.export_runtime.launchers import Launchers
-from kernelkiln.exporter.export_runtime.layouts import is_laid_out
-from kernelkiln.exporter.export_runtime.spec import Case, Spec, Tensor
+from kernelkiln.exporter.export_runtime import fallback, hardware
+from kernelkiln.exporter.export_runtime.fallback import NoKernel
+from kernelkiln.exporter.export_runtime.launchers import LauncherCache
+from kernelkiln.exporter.export_runtime.reference import parse_literal, under_autograd, with_defaults
+from kernelkiln.exporter.export_runtime.spec import OperationSpec, TensorSpec, VerifiedCase, dense_strides
+from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd
+from kernelkiln.runtime.module_tensors import holdings
 
+MAX_REASON = 300
 # A server meets a shape for each batch size.
-MAX_ROUTES = 2**14
+MAX_CACHED_CALLS = 2**14
+ROW_MAJOR = tuple(range(64))
 
 
-class Routes(dict[Hashable, Route | str]):
-    """For each kind of call that has been seen: its route, or the reason why it has none."""
+class KernelCall:
+    """A kernel bound to one verified case and device. It runs that case's forward or backward pass."""
 
-    def learn(self, key: Hashable, find: Callable[..., Route], *arguments: object) -> Route | str:
-        found: Route | str
+    def __init__(self, table: DispatchTable, case: VerifiedCase, values: Sequence[Any], init: str, step: str) -> None:
+        self.case, self.launchers = case, table.launchers[getattr(case, step)]
+        self.failure: str | None = None
+        self._spec, self._name, self._init, self._count = table.spec, table.name, init, len(table.spec.inputs)
+        self.device = next(value.device for value in values if isinstance(value, torch.Tensor))
+        self.device_index = -1 if self.device.index is None else self.device.index
+        self._key: Hashable = (step, repr([getattr(value, "shape", value) for value in values[: self._count]]))
+        self._shortcut: Callable[..., Any] | None = None
+        """Skips the checks of `_run`, for a launcher without weights that has worked once."""
+        self._by_stream: dict[int, weakref.ref[Any]] = {}
+        self._gradient_shapes = [values[index].shape for index in case.gradients]
+        if not self.is_measured:
+            self._warn_unmeasured()
+
+    @property
+    def is_measured(self) -> bool:
+        return hardware.capability(self.device) == self.case.capability
+
+    def forward(self, *values: Any) -> Any:
+        if self._shortcut is not None and hardware.current_device() == self.device_index:
+            return self._shortcut(*values)
+        return self._run(values, self._forward)
+
+    def backward(self, values: Sequence[Any], outputs: Sequence[Any], grad_outputs: Sequence[Any]) -> dict[int, Any]:
+        """Gives the gradients by their indices among the values. Tensors in other layouts are copied first."""
+        case, alignment, values = self.case, self.launchers.kernel.alignment, list(values)
+        for index, order in self._read_by_backward:
+            values[index] = to_layout(values[index], order, alignment)
+        ys: list[Any] = [None] * len(grad_outputs)
+        grads = list(ys)
+        for index, output in enumerate(outputs):
+            ys[index] = to_layout(output, case.output_orders[index], alignment)
+        for index in case.through:
+            grads[index] = to_layout(grad_outputs[index], case.output_orders[index], alignment)
+        step = self._by_method if self.launchers.kernel.backward == "method" else self._by_autograd
+        return dict(zip(case.gradients, self._run(values, step, ys, grads), strict=True))
+
+    @functools.cached_property
+    def _read_by_backward(self) -> list[tuple[int, tuple[int, ...]]]:
+        kernel, names = self.launchers.kernel, self._spec.inputs
+        return [
+            (index, verified.order)
+            for index, verified in enumerate(self.case.values)
+            if isinstance(verified, TensorSpec)
+            and (kernel.backward == "autograd" or index >= self._count or names[index] in kernel.backward_needs)
+        ]
+
+    def _forward(self, launcher: Any, inputs: Sequence[Any]) -> Any:
+        returned = launcher.forward(*inputs)
+        if self.launchers.kernel.form == "native":
+            if not self.launchers.kernel.capturable:
+                return returned
+            if not (self._spec.weights or self.launchers.keeps_state):
+                self._shortcut = launcher.forward
+            elif not (self._spec.weights or hardware.is_capturing()):
+                self._by_stream[hardware.current_stream(self.device_index)] = weakref.ref(launcher)
+                self._shortcut = self._on_its_stream
+            return returned
+        pairs = zip(as_outputs(returned), self.case.output_orders, strict=True)
+        outputs = [y if order else y.reshape(()) for y, order in pairs]  # the judge accepts shape (1,) for a scalar
+        return outputs[0] if self._spec.returns_tensor else tuple(outputs)
+
+    def _on_its_stream(self, *inputs: Any) -> Any:
+        known = self._by_stream.get(hardware.current_stream(self.device_index))
+        launcher = None if known is None or hardware.is_capturing() else known()
+        if launcher is None:
+            return self._run(inputs, self._forward)
+        with self.launchers.lock:
+            return launcher.forward(*inputs)
+
+    def _by_method(self, launcher: Any, inputs: Sequence[Any], outputs: list[Any], grads: list[Any]) -> list[Any]:
+        method = _backward_method(type(launcher).backward, self._spec.inputs)
+        return as_outputs(launcher.backward(*method.arguments(inputs, outputs, grads, self._spec.returns_tensor)))
+
+    def _by_autograd(self, launcher: Any, inputs: Sequence[Any], outputs: list[Any], grads: list[Any]) -> list[Any]:
+        held = holdings(launcher)
+        values: list[Any] = [*inputs, *(held.get(self.launchers.path_of(name)) for name in self._spec.weights)]
+        for index in self.case.gradients:
+            values[index] = values[index].detach() if index < self._count else values[index]
+        leaves = [values[index].requires_grad_() for index in self.case.gradients]
         try:
-            found = find(*arguments)
-        except Declined as declined:
-            found = str(declined)
-        if len(self) >= MAX_ROUTES:
+            with under_autograd(), self.launchers.state.calling():
+                outputs = as_outputs(launcher.forward(*values[: self._count]))
+                grads = [None if grad is None else grad.view_as(y) for grad, y in zip(grads, outputs, strict=True)]
+                found: list[Any] = by_autograd(outputs, grads, leaves)
+            # The launcher may hold a weight in another shape.
+            return [grad.reshape(shape) for grad, shape in zip(found, self._gradient_shapes, strict=True)]
+        finally:
+            for leaf in leaves:
+                leaf.requires_grad_(False)
+
+    def _run(self, values: Sequence[Any], step: Callable[..., Any], *more: object) -> Any:
+        """Calls `step` with a launcher, on the right device and stream. Raises NoKernel if the kernel cannot run."""
+        if self.failure:
+            raise NoKernel(self.failure)
+        if hardware.current_device() != self.device_index:
+            with torch.cuda.device(self.device_index):
+                return self._run(values, step, *more)
+        if not self.launchers.kernel.follows_the_stream and hardware.current_stream(self.device_index):
+            return self._on_the_default_stream(values, step, *more)
+        if not self.launchers.kernel.capturable and hardware.is_capturing():
+            raise NoKernel("its kernel cannot be captured in a CUDA graph")
+        try:
+            launcher = self.launchers.get(self.case, self._init, values[self._count :], self.device, self._key)
+            if not self.launchers.keeps_state:
+                return step(launcher, values[: self._count], *more)
+            with self.launchers.lock:
+                return step(launcher, values[: self._count], *more)
+        except (NoKernel, torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except Exception as error:
+            if hardware.is_capturing():
+                raise
+            self.failure = f"its kernel raised {type(error).__name__}: {' '.join(str(error).split())[:MAX_REASON]}"
+            raise NoKernel(self.failure) from error
+
+    def _on_the_default_stream(self, values: Sequence[Any], step: Callable[..., Any], *more: object) -> Any:
+        """Runs an extension that ignores the current stream."""
+        if hardware.is_capturing():
+            raise NoKernel("its kernel launches on the default stream, which a CUDA graph cannot capture")
+        with hardware.on_the_default_stream():
+            returned = self._run(values, step, *more)
+        for output in as_outputs(returned):
+            output.record_stream(torch.cuda.current_stream())
+        return returned
+
+    def _warn_unmeasured(self) -> None:
+        capabilities = hardware.capability(self.device), self.case.capability
+        here, there = (".".join(map(str, capability or ())) for capability in capabilities)
+        message = (
+            f"{self._name} was measured at compute capability {there}, and not at this GPU's {here}. It is "
+            "compiled from source, and may be slower than PyTorch: run the package's test and benchmark here."
+        )
+        fallback.warn_once(self._name, message, unmeasured=True)
+
+
+_backward_method = functools.lru_cache(BackwardMethod)
+
+
+class KernelCallCache(dict[Hashable, KernelCall | NoKernel]):
+    """Remembers, for each set of shapes, strides and dtypes, its KernelCall or the reason why it has none."""
+
+    def add(self, key: Hashable, find: Callable[..., KernelCall], *arguments: object) -> KernelCall | NoKernel:
+        if len(self) >= MAX_CACHED_CALLS:
             self.clear()
+        try:
+            found: KernelCall | NoKernel = find(*arguments)
+        except NoKernel as reason:
+            found = NoKernel(*reason.args)  # without the traceback, which would keep the call's tensors alive
         self[key] = found
         return found
 
 
-class Table:
-    """An operation's verified cases."""
+class DispatchTable:
+    """Looks a call up among an operation's verified cases. Its methods raise NoKernel for a call that has none."""
 
-    def __init__(self, spec: Spec, reference: ModuleType, name: str) -> None:
+    def __init__(self, spec: OperationSpec, reference: ModuleType, name: str) -> None:
         self.spec, self.name, self._class = spec, name, reference.Model
-        self.launchers = [Launchers(spec, kernel, reference) for kernel in spec.kernels]
+        self.launchers = [LauncherCache(spec, kernel, reference) for kernel in spec.kernels]
 
-    def find(self, values: Sequence[Any], init: str, any_layout: bool = False) -> Case:
-        """One that was measured on this architecture comes first. Raises Declined."""
+    def find(self, values: Sequence[Any], init: str, any_layout: bool = False) -> VerifiedCase:
+        """Prefers a case that was measured on this GPU's architecture."""
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
-            raise Declined("a tensor is sparse or nested")
-        given = [from_text(init), [_described(value) for value in values]]
-        cases = [case for case, pattern in self._patterns if case.holds(pattern, given)]
+            raise NoKernel("a tensor is sparse or nested")
+        given = [parse_literal(init), [_described(value) for value in values]]
+        cases = [case for case, form in zip(self.spec.cases, self._patterns, strict=True) if case.holds(form, given)]
         if not cases:
-            raise Declined("the kernel was not verified for these shapes, types or constructor arguments")
+            raise NoKernel("the kernel was not verified for these shapes, types or constructor arguments")
         if not any_layout and not (cases := [case for case in cases if _has_layouts(case, values)]):
-            raise Declined("the kernel was not verified for these strides")
+            raise NoKernel("the kernel was not verified for these strides")
         devices = {tensor.device for tensor in tensors}
         if len(devices) != 1 or not (capability := hardware.capability(*devices)):
-            raise Declined("the tensors are not all on one GPU")
+            raise NoKernel("the tensors are not all on one GPU")
         return next((case for case in cases if case.capability == capability), cases[0])
 
-    def forward_route(self, values: Sequence[Any], init: str) -> Route:
+    def forward_call(self, values: Sequence[Any], init: str) -> KernelCall:
         case = self.find(values, init)
         if case.forward is None:
-            raise Declined("only its backward pass has a kernel")
+            raise NoKernel("only its backward pass has a kernel")
         alignment = self.spec.kernels[case.forward].alignment
         if any(value.data_ptr() % alignment for value in values if isinstance(value, torch.Tensor)):
-            raise Declined(f"a tensor is not aligned to {alignment} bytes")
-        return Route(self.spec, self.name, self.launchers[case.forward], case, values, init, "forward")
+            raise NoKernel(f"a tensor is not aligned to {alignment} bytes")
+        return KernelCall(self, case, values, init, "forward")
 
-    def backward_route(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> Route:
-        """By shapes and types alone, since its tensors are copied into the right layout where need be."""
+    def backward_call(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> KernelCall:
+        """Matches by shapes and dtypes alone, since a backward pass copies tensors into the verified layout."""
         case = self.find(values, init, any_layout=True)
         if case.backward is None or not {*case.gradients, *case.unused}.issuperset(wanted):
-            raise Declined("its backward kernel was not verified for these gradients")
-        return Route(self.spec, self.name, self.launchers[case.backward], case, values, init, "backward")
+            raise NoKernel("its backward kernel was not verified for these gradients")
+        return KernelCall(self, case, values, init, "backward")
 
     @functools.cached_property
-    def _patterns(self) -> list[tuple[Case, object]]:
-        def pattern(case: Case) -> object:
-            return [with_defaults(self._class, case.init, {}), list(map(_described, case.values))]
-
-        return [(case, pattern(case)) for case in self.spec.cases]
+    def _patterns(self) -> list[object]:
+        cases = self.spec.cases
+        return [[with_defaults(self._class, case.init, {}), list(map(_described, case.values))] for case in cases]
 
 
 def _described(value: Any) -> object:
     if isinstance(value, torch.Tensor):
         return {"dtype": str(value.dtype).removeprefix("torch."), "shape": tuple(value.shape)}
-    return {"dtype": value.dtype, "shape": value.shape} if isinstance(value, Tensor) else value
+    return {"dtype": value.dtype, "shape": value.shape} if isinstance(value, TensorSpec) else value
 
 
-def _has_layouts(case: Case, values: Sequence[Any]) -> bool:
+def _has_layouts(case: VerifiedCase, values: Sequence[Any]) -> bool:
     pairs = zip(values, case.values, strict=True)
-    return all(is_laid_out(value, verified.order) for value, verified in pairs if isinstance(verified, Tensor))
+    return all(has_layout(value, verified.order) for value, verified in pairs if isinstance(verified, TensorSpec))
+
+
+def has_layout(tensor: torch.Tensor, order: tuple[int, ...]) -> bool:
+    """Ignores the stride of a dimension of size 1, and all strides of an empty tensor, since they are arbitrary."""
+    if order == ROW_MAJOR[: len(order)]:
+        return tensor.is_contiguous()
+    strides = zip(tensor.shape, tensor.stride(), dense_strides(tensor.shape, order), strict=True)
+    return not tensor.numel() or all(size == 1 or stride == wanted for size, stride, wanted in strides)
+
+
+def empty_in_order(like: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
+    layout = order if len(order) == like.ndim else tuple(range(like.ndim))
+    return torch.empty_permuted(like.shape, layout, dtype=like.dtype, device=like.device)
+
+
+def to_layout(tensor: torch.Tensor, order: tuple[int, ...], alignment: int) -> torch.Tensor:
+    """Gives the tensor itself if it has this order and alignment, or else a copy that has."""
+    if has_layout(tensor, order) and not tensor.data_ptr() % alignment:
+        return tensor
+    return empty_in_order(tensor, order).copy_(tensor)
+
+
+def as_operator_results(results: list[Any], orders: Sequence[tuple[int, ...]], given: list[Any]) -> list[torch.Tensor]:
+    """Gives an operator's results its fake implementation's strides, and memory that nothing else shares."""
+    taken = {value.untyped_storage().data_ptr() for value in given if isinstance(value, torch.Tensor)}
+    conforming = []
+    for result, order in zip(results, orders, strict=True):
+        if result.storage_offset() or result.untyped_storage().data_ptr() in taken or not has_layout(result, order):
+            result = empty_in_order(result, order).copy_(result)
+        elif list(result.stride()) != (strides := dense_strides(result.shape, order)) or result._is_view():
+            result = result.new_empty(0).set_(result.untyped_storage(), 0, result.shape, strides)
+        taken.add(result.untyped_storage().data_ptr())
+        conforming.append(result)
+    return conforming

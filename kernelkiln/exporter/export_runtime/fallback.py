@@ -1,4 +1,4 @@
-"""What happens when a call is outside what was verified: one warning, or in strict mode an error."""
+"""Reports a call that goes to the PyTorch reference: with one warning, or in strict mode with an error."""
 
 import warnings
 from collections.abc import Callable
@@ -10,16 +10,16 @@ strict = False
 _warned: set[tuple[str, type[Warning]]] = set()
 
 
-class Declined(Exception):
-    """The call must go to the reference, for this reason."""
+class NoKernel(Exception):
+    """No kernel may run this call, so it goes to the reference. The message is the reason."""
 
 
 class Unverified(RuntimeError):
-    """In strict mode, a call that would have gone to the PyTorch reference."""
+    """Raised in strict mode by a call that would have gone to the PyTorch reference."""
 
 
 class FallbackWarning(UserWarning):
-    """An operation runs the PyTorch reference. Each says so once."""
+    """An operation runs the PyTorch reference. Each operation warns once."""
 
 
 class UnmeasuredWarning(UserWarning):
@@ -27,14 +27,14 @@ class UnmeasuredWarning(UserWarning):
 
 
 def set_strict(enabled: bool = True) -> bool:
-    """Has this package's operations raise `Unverified` rather than fall back. Gives the setting from before."""
+    """Has this package's operations raise `Unverified` rather than fall back. Returns the previous setting."""
     global strict
     before, strict = strict, bool(enabled)
     return before
 
 
-def while_tracing(function: Function) -> Function:
-    """As `torch.compiler.assume_constant_result`, which takes over a second to import."""
+def constant_when_traced(function: Function) -> Function:
+    """Does what `torch.compiler.assume_constant_result` does, without its import, which takes over a second."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
@@ -45,9 +45,9 @@ def fall_back(name: str, reason: str) -> None:
     warn_once(name, f"{name} runs the PyTorch reference: {reason}.")
 
 
-@while_tracing
-def warn_once(name: str, words: str, unmeasured: bool = False) -> None:
+@constant_when_traced
+def warn_once(name: str, message: str, unmeasured: bool = False) -> None:
     category = UnmeasuredWarning if unmeasured else FallbackWarning
     if (name, category) not in _warned:
         _warned.add((name, category))
-        warnings.warn(words, category, stacklevel=2)
+        warnings.warn(message, category, stacklevel=2)

@@ -1,4 +1,4 @@
-"""All that an operation asks of the GPU, apart from its launches."""
+"""Asks torch about the current GPU and stream. Tests replace these functions to run an export on the CPU."""
 
 import contextlib
 import functools
@@ -20,17 +20,17 @@ def is_capturing() -> bool:
 
 @functools.cache
 def capability(device: torch.device) -> tuple[int, int] | None:
-    """None for all but an NVIDIA GPU."""
+    """Gives the compute capability, or None for any device but an NVIDIA GPU."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" and torch.version.cuda else None
 
 
 @contextlib.contextmanager
 def on_the_default_stream() -> Iterator[None]:
-    """In order with the current one. What is allocated inside needs `record_stream` if it outlives this."""
-    own, default = torch.cuda.current_stream(), torch.cuda.default_stream()
-    default.wait_stream(own)
+    """Runs the block on the default stream, in order with the current one. Its results need `record_stream`."""
+    current, default = torch.cuda.current_stream(), torch.cuda.default_stream()
+    default.wait_stream(current)
     try:
         with torch.cuda.stream(default):
             yield
     finally:
-        own.wait_stream(default)
+        current.wait_stream(default)

@@ -1,4 +1,4 @@
-"""Makes a kernel's `ModelNew` for a call, with the caller's weights in it.
+"""Builds and caches a kernel's `ModelNew` with the caller's weights in it, and loads the extensions that it needs.
 
 The judge gave each shape a fresh module, and called it on one stream. A launcher that keeps state gets the same here.
 """
@@ -8,8 +8,9 @@ import contextlib
 import functools
 import operator
 import sys
+import threading
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -20,44 +21,61 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from kernelkiln.exporter.export_runtime import extensions, hardware
-from kernelkiln.exporter.export_runtime.construction import (
-    WithoutInitialWeights,
-    apart_from_the_caller,
-    construct,
-    task_at,
-)
-from kernelkiln.exporter.export_runtime.fallback import Declined
+from kernelkiln.evaluator.building import libraries
+from kernelkiln.exporter.export_runtime import hardware
+from kernelkiln.exporter.export_runtime.fallback import NoKernel
 from kernelkiln.exporter.export_runtime.global_state import GlobalState
-from kernelkiln.exporter.export_runtime.spec import Case, Kernel, Spec
+from kernelkiln.exporter.export_runtime.reference import construct, outside_caller_modes, run_task_file
+from kernelkiln.exporter.export_runtime.spec import KernelSpec, OperationSpec, VerifiedCase
+from kernelkiln.runtime import device_facts
+from kernelkiln.runtime.cache import cache_folder
 from kernelkiln.runtime.module_tensors import holdings
 from kernelkiln.runtime.pybind import around
 
-# For one set of weights. Each launcher may hold scratch space, or a packed copy of the weights.
-LEAST_KEPT, MOST_KEPT, KEPT_BYTES = 4, 8192, 2**26
-# What those hold cannot be seen.
-KEPT_WITH_GLOBALS = 32
+# How many launchers are cached for one set of weights. Each may hold scratch space, or a packed copy of the weights.
+MIN_CACHED, MAX_CACHED, CACHE_BYTES = 4, 8192, 2**26
+# A launcher that keeps state in its globals has a fixed limit, since the memory there cannot be measured.
+MAX_WITH_GLOBALS = 32
 READS_NO_VALUES = {
     *("shape", "size", "numel", "dim", "ndim", "dtype", "device", "is_cuda", "element_size"),
     *("new_empty", "new_zeros", "empty_like", "zeros_like"),
 }
 
-_occasions = 0
+Tensors = Sequence[torch.Tensor]
+_weights_epoch = 0
+_patching = threading.RLock()
+_opened: dict[str, object] = {}
 
 
 def weights_may_change(*_: object) -> None:
-    """Has each launcher that may have packed its weights take them anew at its next call."""
-    global _occasions
-    _occasions += 1
+    """Has each launcher that may have packed its weights read them again at its next call."""
+    global _weights_epoch
+    _weights_epoch += 1
 
 
 @functools.cache
-def _follow_optimisers() -> None:
-    """Fused ones leave the weights' versions as they were."""
+def _hook_optimisers() -> None:
+    """Hooks every optimiser's step, since fused optimisers do not raise the weights' version counters."""
     register_optimizer_step_post_hook(weights_may_change)
 
 
-class _Watching(TorchFunctionMode):
+class WithoutInitialWeights(TorchFunctionMode):
+    """Skips a constructor's random draws during CUDA graph capture, since each replay would repeat them."""
+
+    left_a_tensor_undrawn = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, named = getattr(func, "__name__", ""), kwargs or {}
+        if getattr(func, "__module__", None) == torch.nn.init.__name__ and name != "constant_":
+            return args[0] if args else named["tensor"]
+        if name in ("rand", "randn") and "generator" not in named:
+            self.left_a_tensor_undrawn, func = True, torch.empty
+        return func(*args, **named)
+
+
+class _ReadDetector(TorchFunctionMode):
     """Notes whether the code inside reads the values of these tensors."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -67,143 +85,139 @@ class _Watching(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
-        self.read |= name not in READS_NO_VALUES and any(
-            id(leaf) in self._watched for leaf in tree_leaves((args, kwargs))
-        )
+        if name not in READS_NO_VALUES:
+            self.read |= not self._watched.isdisjoint(map(id, tree_leaves((args, kwargs))))
         return func(*args, **(kwargs or {}))
 
 
 @dataclass
-class _Kept:
+class _CachedLauncher:
     launcher: Any
     addresses: list[int]
     versions: object = None
     prepared: list[object] | None = None
-    """Its attributes after `prepare`, if none of them can hold anything of the weights' values."""
+    """The launcher's attributes after `prepare`, if none of them can hold a copy of the weights' values."""
 
     def ignores_versions(self) -> bool:
-        """Not if a call has set an attribute since, since that may be a packed copy."""
-        now = _attributes(self.launcher)
-        return (
-            self.prepared is not None and len(now) == len(self.prepared) and all(map(operator.is_, now, self.prepared))
-        )
+        """Whether it stays valid when the weights' values change. An attribute set by a call may be a packed copy."""
+        now, before = _attributes(self.launcher), self.prepared
+        return before is not None and len(now) == len(before) and all(map(operator.is_, now, before))
 
 
 def _attributes(launcher: torch.nn.Module) -> list[object]:
-    return [value for part in launcher.modules() for own in (vars(part), part._buffers) for value in own.values()]
+    return [value for part in launcher.modules() for value in (*vars(part).values(), *part._buffers.values())]
 
 
-class Launchers:
-    def __init__(self, spec: Spec, kernel: Kernel, reference: ModuleType) -> None:
+class LauncherCache:
+    """The `ModelNew` instances of one kernel: one for each set of weights, and with state, each shape and stream."""
+
+    def __init__(self, spec: OperationSpec, kernel: KernelSpec, reference: ModuleType) -> None:
         self.kernel, self.keeps_state = kernel, kernel.keeps_state
         self.state = GlobalState(*kernel.state_changes)
         self.lock = self.state.lock
-        """Held during a call that keeps state, since threads on one stream share its scratch space."""
+        """The lock is held during a call that keeps state, since threads on one stream share its scratch space."""
         self._spec, self._reference = spec, reference
-        self._home = Path(str(reference.__file__)).parent
-        self._kept: dict[int, dict[Hashable, _Kept]] = {}
-        self._watchers: dict[int, Any] = {}
+        self._folder = Path(str(reference.__file__)).parent
+        self._libraries = self._folder / "libraries"
+        self._cache: dict[int, dict[Hashable, _CachedLauncher]] = {}
+        self._finalizers: dict[int, Any] = {}
 
-    def get(self, case: Case, init: str, weights: Sequence[torch.Tensor], device: torch.device, call: Hashable) -> Any:
-        """`call` tells apart the shapes, and the two passes. The device is current. Raises Declined."""
+    def get(self, case: VerifiedCase, init: str, weights: Tensors, device: torch.device, call: Hashable) -> Any:
+        """Finds or builds a launcher on the current device. `call` names the shapes and the pass. Raises NoKernel."""
         keeps_state, versions = self.keeps_state, None
         key: Hashable = (init, case.cast, device)
         if keeps_state:
-            if hardware.is_capturing():  # its setting up is then replayed too, and no other call shares its state
-                return self._make(case, init, weights, device).launcher
+            if hardware.is_capturing():  # the graph then replays its setup too, and has its state to itself
+                return self._build(case, init, weights, device).launcher
             key = (key, call, hardware.current_stream(device.index))
             if weights:
-                versions = (_occasions, [0 if weight.is_inference() else weight._version for weight in weights])
-        found = self._kept.get(id(weights[0]) if weights else 0, {}).get(key)
-        is_lent = found is not None and found.addresses == [weight.data_ptr() for weight in weights]
-        if not (found and is_lent and (found.versions == versions or found.ignores_versions())):
+                versions = (_weights_epoch, [0 if weight.is_inference() else weight._version for weight in weights])
+        found = self._cache.get(id(weights[0]) if weights else 0, {}).get(key)
+        is_aliased = found is not None and found.addresses == [weight.data_ptr() for weight in weights]
+        if not (found and is_aliased and (found.versions == versions or found.ignores_versions())):
             with self.lock:
-                found = self._make(case, init, weights, device)
+                found = self._build(case, init, weights, device)
                 if self.keeps_state == keeps_state:
-                    self._keep(weights, key, found)
+                    self._store(weights, key, found)
         found.versions = versions
         return found.launcher
 
     def forget(self, owner: int) -> None:
-        """Drops those made for the weights whose first has this id."""
-        self._kept.pop(owner, None)
-        if watcher := self._watchers.pop(owner, None):
-            watcher.detach()
+        """Drops the launchers that were built for a set of weights. `owner` is the id of the first weight."""
+        self._cache.pop(owner, None)
+        if finalizer := self._finalizers.pop(owner, None):
+            finalizer.detach()
 
     def path_of(self, weight: str) -> str:
         return self.kernel.renamed.get(weight, weight)
 
-    def _keep(self, weights: Sequence[torch.Tensor], key: Hashable, entry: _Kept) -> None:
+    def _store(self, weights: Tensors, key: Hashable, entry: _CachedLauncher) -> None:
         owner = id(weights[0]) if weights else 0
-        if weights and owner not in self._watchers:
-            self._watchers[owner] = weakref.finalize(weights[0], self.forget, owner)
+        if weights and owner not in self._finalizers:
+            self._finalizers[owner] = weakref.finalize(weights[0], self.forget, owner)
         if weights and self.keeps_state:
-            _follow_optimisers()
-        kept = self._kept.setdefault(owner, {})
-        # The last one has been called, and so shows what a launcher comes to hold.
-        held = holdings(next(reversed(kept.values()), entry).launcher).values()
-        lent = {weight.data_ptr() for weight in weights}
-        size = sum(tensor.nbytes for tensor in held if tensor.data_ptr() not in lent)
-        most = (
-            KEPT_WITH_GLOBALS
-            if self.kernel.keeps_globals
-            else max(LEAST_KEPT, min(MOST_KEPT, KEPT_BYTES // (size + 1)))
-        )
-        kept[key] = entry
-        while len(kept) > most:
-            del kept[next(iter(kept))]
+            _hook_optimisers()
+        cached = self._cache.setdefault(owner, {})
+        # The newest cached launcher has been called, so it shows how much memory a launcher comes to hold.
+        held = holdings(next(reversed(cached.values()), entry).launcher).values()
+        aliased = {weight.data_ptr() for weight in weights}
+        size = sum(tensor.nbytes for tensor in held if tensor.data_ptr() not in aliased)
+        fitting = max(MIN_CACHED, min(MAX_CACHED, CACHE_BYTES // (size + 1)))
+        cached[key] = entry
+        while len(cached) > (MAX_WITH_GLOBALS if self.kernel.keeps_globals else fitting):
+            del cached[next(iter(cached))]
 
-    def _make(self, case: Case, init: str, weights: Sequence[torch.Tensor], device: torch.device) -> _Kept:
+    def _build(self, case: VerifiedCase, init: str, weights: Tensors, device: torch.device) -> _CachedLauncher:
         skipping = WithoutInitialWeights()
-        with apart_from_the_caller(), self._building():
-            # Loading it anew sets apart what it keeps in its file's globals.
+        building = using_prebuilt(self._libraries) if self.kernel.form == "module" else contextlib.nullcontext()
+        with outside_caller_modes(), building:
+            # Running the file again gives this launcher globals of its own.
             model_class = self._load() if self.kernel.keeps_globals else self._loaded
             cast = getattr(torch, case.cast) if case.cast else None
             with skipping if hardware.is_capturing() else contextlib.nullcontext():
                 launcher = construct(model_class, self._spec, init, device, cast).requires_grad_(False)
-            lent, has_copies = self._lend(launcher, weights)
-            has_its_own = len(lent) < len(set(map(id, holdings(launcher).values())))
-            if has_its_own and skipping.left_a_tensor_undrawn:
-                raise Declined("its constructor draws random values, which a CUDA graph would draw at each replay")
-            self.keeps_state |= has_its_own
-            with _Watching(lent) as watching:
+            aliased, has_copies = self._bind_weights(launcher, weights)
+            owns_tensors = len(aliased) < len(set(map(id, holdings(launcher).values())))
+            if owns_tensors and skipping.left_a_tensor_undrawn:
+                raise NoKernel("its constructor draws random values, which a CUDA graph would draw at each replay")
+            self.keeps_state |= owns_tensors
+            with _ReadDetector(aliased) as detector:
                 if prepare := getattr(launcher, "prepare", None):
                     prepare()
         # An extension could read the weights unseen.
-        may_pack = has_copies or watching.read or self.kernel.keeps_globals or self.kernel.form != "native"
-        return _Kept(
-            launcher, [weight.data_ptr() for weight in weights], None, None if may_pack else _attributes(launcher)
-        )
+        may_pack = has_copies or detector.read or self.kernel.keeps_globals or self.kernel.form != "native"
+        addresses = [weight.data_ptr() for weight in weights]
+        return _CachedLauncher(launcher, addresses, prepared=None if may_pack else _attributes(launcher))
 
-    def _lend(self, launcher: torch.nn.Module, weights: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], bool]:
-        """Gives its tensors that are now the caller's own memory, and whether others had to be copied."""
+    def _bind_weights(self, launcher: Any, weights: Tensors) -> tuple[list[torch.Tensor], bool]:
+        """Points the launcher's weights at the caller's memory. Gives those tensors, and whether others were copied."""
         held = holdings(launcher)
         distinct = {id(tensor): tensor for tensor in held.values()}
         sharers = collections.Counter(tensor.untyped_storage().data_ptr() for tensor in distinct.values())
         given: dict[int, int] = {}
-        lent = {}
+        aliased = {}
         for name, weight in zip(self._spec.weights, weights, strict=True):
             tensor = held.get(self.path_of(name))
             if tensor is None or tensor.numel() != weight.numel():
-                continue  # it was right without this one
+                continue  # the kernel passed the judge without this weight
             if given.setdefault(id(tensor), weight.data_ptr()) != weight.data_ptr():
-                raise Declined("the kernel was verified with tied weights")
+                raise NoKernel("the kernel was verified with tied weights")
             is_alike = (tensor.shape, tensor.stride(), tensor.dtype) == (weight.shape, weight.stride(), weight.dtype)
             if is_alike and sharers[tensor.untyped_storage().data_ptr()] <= 1:
-                lent[id(tensor)] = tensor
+                aliased[id(tensor)] = tensor
                 tensor.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
-            else:  # it keeps views of it, or another form
+            else:  # the launcher keeps views of this weight, or keeps it in another layout
                 tensor.copy_(weight.reshape(tensor.shape))
-        return list(lent.values()), len(lent) < len(given)
+        return list(aliased.values()), len(aliased) < len(given)
 
     @functools.cached_property
     def _loaded(self) -> Any:
         return self._load()
 
     def _load(self) -> Any:
-        """Gives `ModelNew`. The judge runs the task's file before the launcher's and after it, so its settings win."""
+        """Loads `ModelNew`. As in the judge, the task's file runs before and after it, so the task's settings win."""
         package = ".".join(filter(None, (self._reference.__package__, self.kernel.folder)))
-        run_task = functools.partial(task_at, self._reference, self._spec.load_sizes)
+        run_task = functools.partial(run_task_file, self._reference, self._spec.load_sizes)
         task_has_settings = bool(self._spec.state_changes.names)
         with self.state.loading():
             task = run_task() if self.kernel.form != "native" or task_has_settings else {}
@@ -213,23 +227,59 @@ class Launchers:
         return self.state.guard(model_class, f"{package}._model")
 
     def _run_file(self, package: str, task: dict[str, Any]) -> Any:
-        folder = self._home / self.kernel.folder
+        folder = self._folder / self.kernel.folder
         if self.kernel.form == "pybind":
-            return around(extensions.from_pybind_file(self._libraries, folder / "kernel.cu"), task)
+            return around(from_pybind_file(self._libraries, folder / "kernel.cu"), task)
         module = sys.modules[f"{package}._model"] = ModuleType(f"{package}._model")
         vars(module).update({name: value for name, value in task.items() if name[:2] != "__"})
         module.__package__, module.__file__ = package, str(folder / "model.py")
         exec(_compiled(module.__file__), vars(module))
         return module.ModelNew
 
-    def _building(self) -> contextlib.AbstractContextManager[None]:
-        return extensions.intercepting(self._libraries) if self.kernel.form == "module" else contextlib.nullcontext()
-
-    @property
-    def _libraries(self) -> Path:
-        return self._home / "libraries"
-
 
 @functools.cache
 def _compiled(file: str) -> CodeType:
     return compile(Path(file).read_bytes(), file, "exec")
+
+
+@contextlib.contextmanager
+def using_prebuilt(prebuilt: Path) -> Iterator[None]:
+    """Has `load_inline` open the library in the folder `prebuilt`, or build one if that does not fit this machine."""
+    from torch.utils import cpp_extension
+
+    with _patching:
+        original = cpp_extension.load_inline
+
+        @functools.wraps(original)
+        def load_inline(*args: object, **kwargs: object) -> object:
+            return _open_or_build(prebuilt, original, libraries.options_of(original, *args, **kwargs), {})
+
+        cpp_extension.load_inline = load_inline
+        try:
+            yield
+        finally:
+            cpp_extension.load_inline = original
+
+
+def from_pybind_file(prebuilt: Path, file: Path) -> object:
+    def build(**options: Any) -> object:
+        from torch.utils import cpp_extension
+
+        return cpp_extension.load(**options | {"sources": [str(file)]})  # type: ignore[arg-type]
+
+    text = file.read_text(encoding="utf-8")
+    return _open_or_build(prebuilt, build, libraries.pybind_options(file.name, text), {file.name: text})
+
+
+def _open_or_build(prebuilt: Path, build: Any, options: dict[str, Any], files: dict[str, str]) -> object:
+    arch = device_facts().arch
+    name = libraries.library_name(options, files, torch.__version__, arch)
+    if name not in _opened and (prebuilt / name).is_file():
+        with contextlib.suppress(ImportError, OSError):  # it may need another system's C library
+            _opened[name] = libraries.open_library(options, prebuilt / name)
+    if name not in _opened:
+        # Each extension gets its own folder, since language models give many of them the same name.
+        (folder := cache_folder() / "exported" / Path(name).stem).mkdir(parents=True, exist_ok=True)
+        flags = [libraries.cuda_flags(options), f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}"]
+        _opened[name] = build(**options | {"extra_cuda_cflags": flags, "build_directory": str(folder)})
+    return _opened[name]

@@ -1,94 +1,105 @@
-"""The base of an exported `Model`."""
+"""Defines the base class of an exported `Model`, which runs the kernel only while the module is as it was built.
 
+A kernel sees only the arguments and the weights, so any other change to the module sends calls to the reference.
+"""
+
+import copy
 import inspect
 import types
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
-from kernelkiln.exporter.export_runtime import changes, launchers
-from kernelkiln.exporter.export_runtime.operation import Operation, init_text
+from kernelkiln.exporter.export_runtime import launchers
+from kernelkiln.exporter.export_runtime.fallback import constant_when_traced
+from kernelkiln.exporter.export_runtime.operation import ExportedOperation, init_text
+from kernelkiln.exporter.export_runtime.reference import constant_paths
+from kernelkiln.runtime.module_tensors import holdings
+
+CHANGED = "a part of the module was changed, replaced or given a hook after it was built"
+CONSTANT_CHANGED = "it holds a tensor outside its state_dict that does not follow from its constructor's arguments"
+PLAIN_TYPES = (bool, int, float, str, type(None), torch.dtype)
+TORCH_ATTRIBUTES = {*vars(torch.nn.Module())}
+EXPORT_ATTRIBUTES = {"forward", "_kiln"}
 
 
-class Guarded(torch.nn.Module):
-    """Goes before the reference class among the bases, which then owns the parameters."""
+class ExportedModule(torch.nn.Module):
+    """Sends `forward` to the operation. It comes before the task's Model among the bases, which owns the weights."""
 
-    _kiln: Operation
+    _kiln: ExportedOperation
     _kiln_weights: list[tuple[list[str], str]] = []
 
     def __init_subclass__(cls) -> None:
-        """Shows the original's signature, by which torch.export names the inputs."""
+        """Gives `forward` the signature of the task's own, by which torch.export names the inputs."""
         super().__init_subclass__()
         if "_kiln" in vars(cls):
-            own: Any = Guarded.forward
-            forward: Any = types.FunctionType(own.__code__, own.__globals__, "forward", None, own.__closure__)
+            base: Any = ExportedModule.forward
+            forward: Any = types.FunctionType(base.__code__, base.__globals__, "forward", None, base.__closure__)
             forward.__signature__ = inspect.signature(cls._kiln.task.Model.forward)
             cls.forward = forward  # type: ignore[method-assign]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         spec, original = self._kiln.spec, self._kiln.task.Model
-        parts = [changes.Part(name, part) for name, part in self.named_modules()]
-        self._kiln_parts = [part for part in parts if spec.has_modes or not part.is_idle]
+        parts = [ModuleSnapshot(name, part) for name, part in self.named_modules()]
+        self._kiln_snapshots = [part for part in parts if spec.has_modes or not part.is_empty]
         self._kiln_mode = spec.training if spec.has_modes else None
-        self._kiln_tables, self._kiln_compared = changes.table_paths(self), [None, True]
+        self._kiln_constants, self._kiln_compared = constant_paths(self), [None, True]
         self._kiln_init, self._kiln_count = init_text(self._kiln, args, kwargs), len(spec.inputs)
         parameters = inspect.signature(original.forward).parameters.values()
-        self._kiln_defaults = {own.name: own.default for own in parameters if own.default is not own.empty}
-        self._kiln_obstacle = None
-        overridden = (
-            inspect.getattr_static(type(self), name) is not inspect.getattr_static(original, name)
-            for name in changes.class_names(original)
-        )
+        self._kiln_defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self._kiln_unverified = None
+        find = inspect.getattr_static
+        overridden = (find(type(self), name) is not find(original, name) for name in class_names(original))
         if self._kiln_init is None or tuple(self.state_dict()) != spec.weights:
-            self._kiln_obstacle = "the kernel was not verified for these constructor arguments"
+            self._kiln_unverified = "the kernel was not verified for these constructor arguments"
         elif any(overridden):
-            self._kiln_obstacle = "a subclass overrides a part of the module"
+            self._kiln_unverified = "a subclass overrides a part of the module"
         else:
             self._kiln_weights = [(name.split(".")[:-1], name.split(".")[-1]) for name in spec.weights]
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        reason, values = self._kiln_obstacle, inputs
+        reason, values = self._kiln_unverified, inputs
         if named or len(inputs) != self._kiln_count:
             values = self._kiln_by_position(inputs, named)
             reason = reason or (None if values else "the kernel was not verified for these arguments")
-        for part in self._kiln_parts:
+        for part in self._kiln_snapshots:
             reason = reason or part.change(self, self._kiln_mode)
-        if self._kiln_tables and reason is None and changes.tables_differ(self):
-            reason = changes.UNSETTLED
+        if self._kiln_constants and reason is None and constants_differ(self):
+            reason = CONSTANT_CHANGED
         if reason is None:
             if self._kiln_weights:
-                values += self._kiln_held()
+                values += self._kiln_tensors()
             returned = self._kiln.call(values, self._kiln_init)  # type: ignore[arg-type]
             if returned is not None:
                 return returned
         else:
-            self._kiln.decline(reason)
+            self._kiln.use_reference(reason)
         return super().forward(*inputs, **named)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._kiln_let_go()
+        self._kiln_drop_launchers()
         return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._kiln_let_go()
+        self._kiln_drop_launchers()
         super()._load_from_state_dict(*args, **kwargs)
 
-    def _kiln_let_go(self) -> None:
-        """A launcher would keep the weights' memory alive."""
+    def _kiln_drop_launchers(self) -> None:
+        """Drops the cached launchers, which would keep the old weights' memory alive."""
         launchers.weights_may_change()
         for weight in (*self.parameters(), *self.buffers()):
             self._kiln.forget(weight)
 
     def _kiln_by_position(self, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
-        """As the judge passed them. Empty if they cannot be put so."""
+        """Orders the arguments as the judge passed them, or gives an empty tuple if they do not fit."""
         rest, given = self._kiln.spec.inputs[len(inputs) :], {**self._kiln_defaults, **named}
         if len(inputs) > self._kiln_count or any(name not in rest for name in named):
             return ()
         return (*inputs, *[given[name] for name in rest]) if all(name in given for name in rest) else ()
 
-    def _kiln_held(self) -> tuple[Any, ...]:
+    def _kiln_tensors(self) -> tuple[Any, ...]:
         held = []
         for path, name in self._kiln_weights:
             part: Any = self
@@ -96,3 +107,85 @@ class Guarded(torch.nn.Module):
                 part = part._modules[step]
             held.append(part._parameters[name] if name in part._parameters else getattr(part, name, None))
         return tuple(held)
+
+
+class ModuleSnapshot:
+    """Records one module of the tree as it was built, to notice later changes to it."""
+
+    def __init__(self, name: str, module: torch.nn.Module) -> None:
+        self.path, self.children = name.split(".") if name else [], len(module._modules)
+        self.kind = type(module) if name else None
+        attributes = {key: x for key, x in vars(module).items() if key not in TORCH_ATTRIBUTES and "_kiln" not in key}
+        self.settings = [(key, copy.deepcopy(value)) for key, value in attributes.items() if _is_plain(value)]
+        self.functions = [(key, value) for key, value in attributes.items() if callable(value)]
+        # An instance attribute with one of these names would hide the class's own.
+        self.hidden = ["forward"] if name else sorted(class_names(type(module)) - attributes.keys())
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.path or self.settings or self.functions or self.hidden)
+
+    def change(self, root: Any, training: bool | None) -> str | None:
+        """Says how the module has changed, if it has. `training` is the mode that it must be in, if that matters."""
+        module = root
+        for step in self.path:
+            module = module._modules.get(step)
+        if self.path:
+            if type(module) is not self.kind or len(module._modules) != self.children:
+                return CHANGED
+            if module._forward_hooks or module._forward_pre_hooks:
+                return CHANGED
+            if module._backward_hooks or module._backward_pre_hooks:
+                return CHANGED
+        if training is not None and module.training != training:
+            return f"the kernel was verified in {'training' if training else 'eval'} mode"
+        for name, value in self.settings:
+            if getattr(module, name) != value:
+                return CHANGED
+        for name, value in self.functions:
+            if getattr(module, name) is not value:
+                return CHANGED
+        for name in self.hidden:
+            if name in module.__dict__:
+                return CHANGED
+        return None
+
+
+def class_names(kind: type) -> set[str]:
+    """Names the methods and class attributes that the task's own classes add to a module."""
+    bases = [base for base in kind.__mro__ if base.__module__.rpartition(".")[2] == "reference"]
+    return {name for base in bases for name in vars(base) if name[:2] != "__"} - EXPORT_ATTRIBUTES
+
+
+@constant_when_traced
+def constants_differ(model: Any) -> bool:
+    """Whether the module's constants differ from the verified ones. Compares again only after a write or a swap."""
+    held = holdings(model)
+    constants = [held.get(path) for path in model._kiln_constants]
+    if any(tensor is None or tensor.is_meta for tensor in constants):
+        return True
+    stamp = [(id(t), t.data_ptr(), 0 if t.is_inference() else t._version) for t in constants if t is not None]
+    if stamp != model._kiln_compared[0]:
+        model._kiln_compared[:] = stamp, not _are_as_built(model, held, model._kiln_constants)
+    return bool(model._kiln_compared[1])
+
+
+def _are_as_built(model: Any, held: dict[str, torch.Tensor], paths: Collection[str]) -> bool:
+    reference, device = model._kiln.reference, held[next(iter(paths))].device
+    built = holdings(reference.built(model._kiln_init, device, None))
+
+    def same(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+        expected = expected.to(actual.device, actual.dtype)
+        if actual.shape != expected.shape or not actual.is_floating_point():
+            return torch.equal(actual, expected)
+        # A tensor that was made on the CPU and moved can differ in its last bits.
+        rtol, scale = 4 * torch.finfo(actual.dtype).eps, float(actual.nan_to_num(0, 0, 0).abs().mean())
+        return torch.allclose(actual, expected, rtol, rtol * scale, equal_nan=True)
+
+    return all(path in built and same(held[path], built[path]) for path in paths)
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.values()))
+    return type(value) in PLAIN_TYPES or (isinstance(value, tuple | list) and all(map(_is_plain, value)))

@@ -1,35 +1,32 @@
-"""An operation's two `torch.library` operators, with their fake implementations."""
+"""Defines an operation's forward and backward `torch.library` operators, their fakes and their autograd formula."""
 
 import contextlib
 import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from kernelkiln.exporter.export_runtime.backward import Backward
-from kernelkiln.exporter.export_runtime.construction import from_text
-from kernelkiln.exporter.export_runtime.dispatch import Table
-from kernelkiln.exporter.export_runtime.fallback import Declined, fall_back
-from kernelkiln.exporter.export_runtime.kernel_call import Route
-from kernelkiln.exporter.export_runtime.layouts import as_promised, empty_in
-from kernelkiln.exporter.export_runtime.reference import Reference
-from kernelkiln.exporter.export_runtime.spec import Tensor
-from kernelkiln.runtime.gradients import as_outputs
+from kernelkiln.exporter.export_runtime import dispatch, launchers
+from kernelkiln.exporter.export_runtime.dispatch import DispatchTable, KernelCall, KernelCallCache
+from kernelkiln.exporter.export_runtime.fallback import NoKernel, fall_back
+from kernelkiln.exporter.export_runtime.reference import FunctionalReference, parse_literal
+from kernelkiln.exporter.export_runtime.spec import TensorSpec
+from kernelkiln.runtime.gradients import OUTPUT_NAMES, as_outputs
 
 SCHEMA_TYPES = {"tensor": "Tensor", "number": "Scalar", "text": "str"}
-BACKWARD_ARGUMENTS = "Tensor[] outputs, Tensor?[] grad_outputs, int[] wanted, bool is_whole"
+BACKWARD_ARGUMENTS = "Tensor[] outputs, Tensor?[] grad_outputs, int[] wanted, bool saved_all"
 
 
 class Operators:
-    """Both take the inputs, the weights, and the constructor's arguments as text."""
+    """Registers both operators. Each takes the inputs, the weights, and the constructor's arguments as text."""
 
-    def __init__(self, table: Table, reference: Reference, route: Callable[[Sequence[Any], str], Route | str]) -> None:
+    def __init__(self, table: DispatchTable, reference: FunctionalReference, find_call: Callable[..., Any]) -> None:
         spec = self._spec = table.spec
-        self._name, self._reference, self._forward_route = table.name, reference, route
-        self._gradients = Backward(table, reference, self._values)
+        self._name, self._reference, self._forward_call = table.name, reference, find_call
+        self._gradients = BackwardPass(table, reference, self._values)
         self.kinds = (*spec.kinds, *("tensor" for _ in spec.weights))
 
         stem = re.sub(r"\W", "_", f"{table.name.rpartition('.')[0]}_{spec.fingerprint}", flags=re.ASCII)
@@ -37,32 +34,28 @@ class Operators:
         namespace = next(name for name in names if not hasattr(getattr(torch.ops, name), "forward"))
         # Library.define costs a quarter of custom_op's time a call, and does not import the compiler.
         self._library = torch.library.Library(namespace, "FRAGMENT")
-        given = "".join(f"{SCHEMA_TYPES[kind]} value{place}, " for place, kind in enumerate(self.kinds)) + "str init"
+        given = "".join(f"{SCHEMA_TYPES[kind]} value{index}, " for index, kind in enumerate(self.kinds)) + "str init"
         returns = "Tensor" if spec.returns_tensor else "Tensor[]"
         self.forward = self._define("forward", f"({given}) -> {returns}", self._forward, self._fake_forward)
         schema = f"({given}, {BACKWARD_ARGUMENTS}) -> Tensor[]"
-        formula = functools.partial(
-            self._gradients.formula, self._define("backward", schema, self._backward, self._fake_backward)
-        )
-        torch.library.register_autograd(self.forward, formula, setup_context=self._gradients.save, lib=self._library)
-        save = self._gradients.save
+        backward = self._define("backward", schema, self._backward, self._fake_backward)
+        formula, save = functools.partial(self._gradients.formula, backward), self._gradients.save
+        torch.library.register_autograd(self.forward, formula, setup_context=save, lib=self._library)
 
-        class Directly(torch.autograd.Function):
+        class EagerFunction(torch.autograd.Function):
             @staticmethod
-            def forward(ctx: Any, route: Route, *arguments: Any) -> Any:
+            def forward(ctx: Any, call: KernelCall, *arguments: Any) -> Any:
                 # Autograd would forbid writing to a view that was made in here.
-                outputs = [
-                    own.detach() if own._is_view() else own for own in as_outputs(route.forward(*arguments[:-1]))
-                ]
-                save(ctx, arguments, outputs, route)
+                outputs = [y.detach() if y._is_view() else y for y in as_outputs(call.forward(*arguments[:-1]))]
+                save(ctx, arguments, outputs, call)
                 return outputs[0] if spec.returns_tensor else tuple(outputs)
 
             @staticmethod
             def backward(ctx: Any, *grad_outputs: Any) -> Any:
                 return None, *formula(ctx, grad_outputs)
 
-        self.directly: Any = None if "text" in self.kinds else Directly.apply
-        """Takes a route and the operator's arguments, and does what the operator does in half the time."""
+        self.eager_apply: Any = None if "text" in self.kinds else EagerFunction.apply
+        """Takes a KernelCall and the operator's arguments, and does the operator's work in half the host time."""
 
     def _define(self, name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
         tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
@@ -76,48 +69,47 @@ class Operators:
     def _forward(self, *arguments: Any) -> Any:
         values, init = self._values(arguments), arguments[-1]
         try:
-            if isinstance(route := self._forward_route(values, init), str):
-                raise Declined(route)
-            returned = route.forward(*values)
-        except Declined as declined:
-            fall_back(self._name, str(declined))
+            if isinstance(call := self._forward_call(values, init), NoKernel):
+                raise NoKernel(*call.args)
+            returned = call.forward(*values)
+        except NoKernel as reason:
+            fall_back(self._name, str(reason))
             returned = self._reference(values, init)
-        return self._returned(as_promised(as_outputs(returned), list(self._spec.cases[0].output_orders), values))
+        orders = self._spec.cases[0].output_orders
+        return self._returned(dispatch.as_operator_results(as_outputs(returned), orders, values))
 
     def _fake_forward(self, *arguments: Any) -> Any:
-        with _only_for_its_shapes(arguments), torch.no_grad():
+        with _tracing_reference(arguments), torch.no_grad():
             outputs = as_outputs(self._reference(self._values(arguments), arguments[-1]))
-        return self._returned(list(map(empty_in, outputs, self._spec.cases[0].output_orders)))
+        return self._returned(list(map(dispatch.empty_in_order, outputs, self._spec.cases[0].output_orders)))
 
     def _backward(self, *arguments: Any) -> list[torch.Tensor]:
-        values, (init, outputs, seeds, wanted, is_whole) = self._values(arguments), arguments[-5:]
-        found = self._gradients.gradients(values, init, outputs, seeds, wanted, is_whole)
-        dense = [
-            torch.zeros_like(values[at]) if own is None else own.to_dense()
-            for at, own in zip(wanted, found, strict=True)
-        ]
-        return as_promised(dense, list(map(self._order, wanted)), [*values, *outputs, *seeds])
+        values, (init, outputs, grads, wanted, saved_all) = self._values(arguments), arguments[-5:]
+        found = self._gradients.gradients(values, init, outputs, grads, wanted, saved_all)
+        pairs = zip(wanted, found, strict=True)
+        dense = [torch.zeros_like(values[index]) if grad is None else grad.to_dense() for index, grad in pairs]
+        return dispatch.as_operator_results(dense, list(map(self._order, wanted)), [*values, *outputs, *grads])
 
     def _fake_backward(self, *arguments: Any) -> list[torch.Tensor]:
-        return [empty_in(arguments[place], self._order(place)) for place in arguments[-2]]
+        return [dispatch.empty_in_order(arguments[index], self._order(index)) for index in arguments[-2]]
 
     def _values(self, arguments: Sequence[Any]) -> list[Any]:
         if "text" not in self.kinds:
             return list(arguments[: len(self.kinds)])
         pairs = zip(self.kinds, arguments, strict=False)
-        return [from_text(value) if kind == "text" else value for kind, value in pairs]
+        return [parse_literal(value) if kind == "text" else value for kind, value in pairs]
 
     def _returned(self, outputs: list[torch.Tensor]) -> Any:
         return outputs[0] if self._spec.returns_tensor else outputs
 
-    def _order(self, place: int) -> tuple[int, ...]:
-        verified = self._spec.cases[0].values[place]
-        return verified.order if isinstance(verified, Tensor) else ()
+    def _order(self, index: int) -> tuple[int, ...]:
+        verified = self._spec.cases[0].values[index]
+        return verified.order if isinstance(verified, TensorSpec) else ()
 
 
 @contextlib.contextmanager
-def _only_for_its_shapes(arguments: Sequence[Any]) -> Iterator[None]:
-    """The reference may hold real tables, and make tensors on the way whose sizes depend on values."""
+def _tracing_reference(arguments: Sequence[Any]) -> Iterator[None]:
+    """Lets the reference run on fake tensors, though it holds real constants or has data-dependent sizes inside."""
     with contextlib.ExitStack() as stack:
         for mode in [value.fake_mode for value in arguments if hasattr(value, "fake_mode")][:1]:
             stack.callback(setattr, mode, "allow_non_fake_inputs", mode.allow_non_fake_inputs)
@@ -125,3 +117,125 @@ def _only_for_its_shapes(arguments: Sequence[Any]) -> Iterator[None]:
             if mode.shape_env:
                 stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         yield
+
+
+class _SavePlan(NamedTuple):
+    """What a forward call saves for its backward pass. The numbers are indices among the operator's arguments."""
+
+    wanted: list[int]
+    call: KernelCall | None
+    saved: list[int]
+    dropped: dict[int, tuple[torch.Size, torch.dtype, torch.device]]
+    saves_outputs: bool
+
+
+class BackwardPass:
+    """Gives an operation's gradients: from its backward kernel where that was verified, or else from the reference."""
+
+    def __init__(self, table: DispatchTable, reference: FunctionalReference, values_of: Callable[..., Any]) -> None:
+        """`values_of` picks the inputs and weights out of an operator's arguments."""
+        spec = self._spec = table.spec
+        self._table, self._reference, self._values_of = table, reference, values_of
+        self._has_kernel = any(case.backward is not None for case in spec.cases)
+        self._output_names = {name for name in OUTPUT_NAMES if name not in spec.inputs}
+        self._all_needs = {*spec.inputs, *(name for kernel in spec.kernels for name in kernel.backward_needs)}
+        self._tensors = [index for index, v in enumerate(spec.cases[0].values) if isinstance(v, TensorSpec)]
+        self._calls, self._plans = KernelCallCache(), dict[object, _SavePlan]()
+
+    def save(self, ctx: Any, inputs: Sequence[Any], output: Any, forward: KernelCall | None = None) -> None:
+        """Saves the call's tensors. If the backward kernel is certain to run, saves only those that it reads."""
+        ctx.set_materialize_grads(False)  # a zero for an unused output could meet an infinite slope
+        wanted = tuple([index for index in self._tensors if inputs[index].requires_grad])
+        if forward is None or (plan := self._plans.get((forward, wanted))) is None:
+            plan = self._plan(self._values_of(inputs), inputs[-1], wanted)
+            if forward is not None:
+                if len(self._plans) >= dispatch.MAX_CACHED_CALLS:
+                    self._plans.clear()
+                self._plans[forward, wanted] = plan
+        ctx.plan, ctx.arguments = plan, [None if index in self._tensors else x for index, x in enumerate(inputs)]
+        outputs = as_outputs(output) if plan.saves_outputs else ()
+        ctx.save_for_backward(*[inputs[index] for index in plan.saved], *outputs)
+
+    def formula(self, operator: Callable[..., Any], ctx: Any, grad_output: Any) -> tuple[torch.Tensor | None, ...]:
+        """Gives autograd the gradients. In a traced graph it calls the backward `operator` in place of `gradients`."""
+        arguments, saved, grads = list(ctx.arguments), list(ctx.saved_tensors), as_outputs(grad_output)
+        if not (given := [grad for grad in grads if grad is not None]):
+            return (None,) * len(arguments)
+        plan: _SavePlan = ctx.plan
+        for index in plan.saved:
+            arguments[index] = saved.pop(0)
+        values, init, saved_all = self._values_of(arguments), arguments[-1], not plan.dropped
+        if torch.is_grad_enabled() or any(map(_is_batched, given)):
+            self._fall_back("a kernel's gradients cannot be batched, or differentiated again", saved_all)
+            found = self._reference.gradients(values, init, grads, plan.wanted, torch.is_grad_enabled())
+        elif torch._C._len_torch_dispatch_stack() or any(type(grad) is not torch.Tensor for grad in given):
+            for index, (shape, dtype, device) in plan.dropped.items():
+                arguments[index] = torch.empty((), dtype=dtype, device=device).expand(shape)
+            found = operator(*arguments, saved, grads, plan.wanted, saved_all)
+        else:
+            found = self.gradients(values, init, saved, grads, plan.wanted, saved_all, plan.call)
+        gradients: list[torch.Tensor | None] = [None] * len(arguments)
+        for index, gradient in zip(plan.wanted, found, strict=True):
+            gradients[index] = gradient
+        return tuple(gradients)
+
+    def gradients(
+        self,
+        values: list[Any],
+        init: str,
+        outputs: list[Any],
+        grads: list[Any],
+        wanted: list[int],
+        saved_all: bool,
+        known: KernelCall | None = None,
+    ) -> list[torch.Tensor | None]:
+        """Without `saved_all`, inputs that the kernel does not read are placeholders, or None for a `known` call."""
+        if wanted[-1] >= len(self._spec.inputs):
+            launchers.weights_may_change()
+        try:
+            if isinstance(call := known or self._find_call(values, init, wanted), NoKernel):
+                raise NoKernel(*call.args)
+            if any(grads[index] is None for index in call.case.through):
+                raise NoKernel("its backward kernel needs a gradient for each output")
+            return list(map(call.backward(values, outputs, grads).get, wanted))
+        except NoKernel as reason:
+            self._fall_back(str(reason) if self._has_kernel else None, saved_all)
+            return self._reference.gradients(values, init, grads, wanted)
+
+    def _fall_back(self, reason: str | None, saved_all: bool) -> None:
+        """Prepares to take gradients from the reference. An export with no backward kernel gives no warning."""
+        if not saved_all:
+            problem = f"did not save all the inputs that the reference's gradients need, and {reason}"
+            raise RuntimeError(f"{self._table.name} {problem}. Use reference.Model here.")
+        if reason:
+            fall_back(self._table.name, reason)
+
+    def _plan(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> _SavePlan:
+        call, names = self._certain_call(values, init, wanted), self._spec.inputs
+        needs = call.launchers.kernel.backward_needs if call else self._all_needs
+        saved = [index for index in self._tensors if index >= len(names) or names[index] in needs]
+        dropped = {i: (values[i].shape, values[i].dtype, values[i].device) for i in self._tensors if i not in saved}
+        return _SavePlan(list(wanted), call, saved, dropped, not self._output_names.isdisjoint(needs))
+
+    def _certain_call(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> KernelCall | None:
+        """Gives None wherever the reference, which reads every input, could turn out to be needed."""
+        numbers = (number for value in values for number in (value.shape if torch.is_tensor(value) else [value]))
+        if not self._has_kernel or any(isinstance(number, torch.SymInt | torch.SymFloat) for number in numbers):
+            return None
+        if isinstance(call := self._find_call(values, init, wanted), NoKernel):
+            return None
+        kernel = call.launchers.kernel
+        is_certain = kernel.form == "native" and call.is_measured and len(call.case.through) == 1 and not call.failure
+        return call if is_certain and kernel.backward == "method" else None
+
+    def _find_call(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> KernelCall | NoKernel:
+        if not self._has_kernel:
+            return NoKernel("it has no backward kernel")
+        described = [(x.shape, x.dtype, x.device) if torch.is_tensor(x) else repr(x) for x in values]
+        key = (init, *described, *wanted)
+        return self._calls.get(key) or self._calls.add(key, self._table.backward_call, values, init, wanted)
+
+
+def _is_batched(tensor: torch.Tensor) -> bool:
+    functorch: Any = torch._C._functorch
+    return bool(functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor))

@@ -1,31 +1,60 @@
-"""Checks each kernel on this GPU against the reference in float64, with the judge's tolerance."""
+"""Checks each kernel on this GPU against the reference, by the judge's rules for a task's own inputs."""
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from kernelkiln.exporter.export_runtime import fallback
 from kernelkiln.exporter.export_runtime.examples import Example, sized_cases
-from kernelkiln.numerics import comparison
-from kernelkiln.numerics.tolerance import FLOAT32_ROUNDING, Allowance
+from kernelkiln.numerics.comparison import widen
+from kernelkiln.numerics.decision import OutputComparison, WrongOutput
+from kernelkiln.numerics.tolerance import Allowance
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
 
-# Indices differ where scores tie, which in a 16-bit type is often.
-MAX_SHARE_OF_TIES = 0.25
-# Longer than a call takes to queue.
+# A spin of this many cycles outlasts the queueing of a call, so a launch on the wrong stream reads stale inputs.
 LATE_CYCLES = 10**7
 
-Pass = Callable[[Any, list[Any]], list[Any]]
 
+@dataclass
+class _ExampleReference:
+    """Runs one pass of an example's reference, as OutputComparison asks for it."""
 
-class Mismatch(Exception):
-    pass
+    example: Example
+    step: Callable[[Any, list[Any]], list[Any]]
+
+    def native(self, inputs: list[Any]) -> list[Any]:
+        return self.step(self.example.reference, inputs)
+
+    def exact(self, inputs: list[Any], jitter: float = 0) -> list[Any]:
+        for dtype in (torch.float64, torch.float32):
+            try:
+                wide = copy.deepcopy(self.example.reference).to(dtype)
+                return self.step(wide, [widen(value, dtype, jitter) for value in inputs])
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:  # the reference does not run in this dtype
+                continue
+        return self.native(inputs)
+
+    def allowance(self, output: torch.Tensor) -> Allowance:
+        return Allowance(output.dtype, self.example.case.tf32, self.example.operation.spec.tolerance)
+
+    def check(self, inputs: list[Any], results: list[Any], what: str) -> None:
+        try:
+            for result, native in zip(results, self.native(inputs), strict=True):
+                if (result.shape, result.dtype) != (native.shape, native.dtype):
+                    got, expected = (f"{tensor.dtype}{list(tensor.shape)}" for tensor in (result, native))
+                    raise WrongOutput(f"A result is {got}, not {expected}.")
+            OutputComparison(self, inputs, results, is_backward=self.step is not _forward).errors()
+        except WrongOutput as error:
+            raise WrongOutput(f"{what}: {error}") from None
 
 
 def run(models: Sequence[Any]) -> bool:
-    """Prints a line for each case. A call that would fall back fails."""
+    """Prints a line for each case, and gives whether all passed. A call that would fall back fails."""
     passed = True
     fallback.set_strict()
     for model in models:
@@ -41,15 +70,15 @@ def run(models: Sequence[Any]) -> bool:
 
 
 def _check(example: Example) -> list[str]:
-    case, checked = example.case, []
+    case, checked, forward = example.case, [], _ExampleReference(example, _forward)
     if case.forward is not None:
         with torch.no_grad():
             inputs = example.inputs()
-            _compare(example, _forward, inputs, _forward(example.model, inputs), "the output")
-            _compare(example, _forward, *_on_another_stream(example), "on another stream, the output")
+            forward.check(inputs, _forward(example.model, inputs), "forward")
+            forward.check(*_on_another_stream(example), "on another stream")
             checked += ["forward", "another stream"]
             if (kernel := example.operation.spec.kernels[case.forward]).follows_the_stream and kernel.capturable:
-                _compare(example, _forward, *_from_a_graph(example), "in a CUDA graph, the output")
+                forward.check(*_from_a_graph(example), "in a CUDA graph")
                 checked.append("graph replay")
     if case.backward is not None:
         inputs, seed = example.inputs(), torch.seed()
@@ -57,12 +86,12 @@ def _check(example: Example) -> list[str]:
         def gradients(model: Any, given: list[Any]) -> list[Any]:
             given, leaves = example.with_gradients(model, given)
             outputs = as_outputs(model(*given))
-            torch.manual_seed(seed)
-            # Values that every type holds exactly, so that all three modules get the same.
-            seeds = [torch.randn(output.shape, device=output.device).bfloat16().to(output.dtype) for output in outputs]
-            return by_autograd(outputs, seeds, leaves)
+            # Every run gets the same values, which each dtype holds exactly. The jitter needs the global generator.
+            generator = torch.Generator(outputs[0].device).manual_seed(seed)
+            drawn = (torch.randn(output.shape, generator=generator, device=output.device) for output in outputs)
+            return by_autograd(outputs, [x.bfloat16().to(y.dtype) for x, y in zip(drawn, outputs, strict=True)], leaves)
 
-        _compare(example, gradients, inputs, gradients(example.model, inputs), "a gradient")
+        _ExampleReference(example, gradients).check(inputs, gradients(example.model, inputs), "backward")
         checked.append("backward")
     return checked
 
@@ -96,36 +125,3 @@ def _from_a_graph(example: Example) -> tuple[list[Any], list[Any]]:
         _refill(inputs, example.inputs())
         graph.replay()
     return inputs, [output.clone() for output in outputs]
-
-
-def _compare(example: Example, step: Pass, inputs: list[Any], results: list[Any], what: str) -> None:
-    natives = step(example.reference, inputs)
-    try:
-        wide = copy.deepcopy(example.reference).double()
-        exacts, jittered = (
-            step(wide, [_widened(value, jitter) for value in inputs]) for jitter in (0, FLOAT32_ROUNDING)
-        )
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:  # it does not run in float64
-        exacts = jittered = natives
-    for result, native, exact, moved in zip(results, natives, exacts, jittered, strict=True):
-        if (result.shape, result.dtype) != (native.shape, native.dtype):
-            raise Mismatch(f"{what} is {result.dtype}{list(result.shape)}, not {native.dtype}{list(native.shape)}")
-        if not result.is_floating_point():
-            if int(((result != native) & (result != exact)).sum()) > MAX_SHARE_OF_TIES * result.numel():
-                raise Mismatch(f"{what} {comparison.describe_mismatch(result, exact, 0)}")
-            continue
-        allowance = Allowance(result.dtype, example.case.tf32, example.operation.spec.tolerance)
-        error, usual, condition = (
-            comparison.rounding_error(own, exact, allowance.fixed_scale) for own in (result, native, moved)
-        )
-        if not error <= (limit := allowance.limit(usual, condition)):
-            raise Mismatch(f"{what} {comparison.describe_mismatch(result, exact, limit, allowance.fixed_scale)}")
-
-
-def _widened(value: Any, jitter: float) -> Any:
-    if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
-        return value
-    wide = value.double()
-    return wide * (1 + jitter * torch.randn_like(wide).sign())

@@ -1,4 +1,4 @@
-"""The table of what was verified, and whether a call is in it. Needs no torch."""
+"""Describes what the judge verified for an operation, and matches a call against it. It needs no torch."""
 
 import ast
 import math
@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-Kind = Literal["tensor", "number", "text"]
-"""How an argument crosses torch's dispatcher. Any other literal goes as its `repr`."""
+ArgumentKind = Literal["tensor", "number", "text"]
+"""How an argument crosses torch's dispatcher. A literal that is no number goes as the text of its `repr`."""
 
 
 @dataclass(frozen=True)
-class Size:
-    """A number that follows a range: (factor * the product of the named sizes + offset) // divisor."""
+class SizeFormula:
+    """A number that depends on ranged sizes: (factor * the product of the named sizes + offset) // divisor."""
 
     names: tuple[str, ...]
     factor: int = 1
@@ -22,17 +22,20 @@ class Size:
     def at(self, sizes: Mapping[str, int]) -> int:
         return (self.factor * math.prod(sizes[name] for name in self.names) + self.offset) // self.divisor
 
+    @property
+    def is_invertible(self) -> bool:
+        return len(self.names) == 1 and self.divisor == 1
+
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorSpec:
     dtype: str
-    shape: tuple[int | Size, ...]
-    order: tuple[int, ...]
-    """Its dimensions from the outermost in memory. It has no gaps."""
+    shape: tuple[int | SizeFormula, ...]
+    order: tuple[int, ...]  # the dimensions from outermost to innermost in memory; the tensor is dense
 
 
 class StateChanges(NamedTuple):
-    """The global settings that some code may change, as `GlobalState` takes them."""
+    """The global settings that a task or launcher may change, as the arguments of `GlobalState`."""
 
     names: tuple[str, ...] = ()
     in_calls: tuple[str, ...] = ()
@@ -40,95 +43,83 @@ class StateChanges(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelSpec:
     folder: str
     form: str
     alignment: int
-    state_changes: StateChanges
-    """By its launcher and its task."""
+    state_changes: StateChanges  # made by the launcher and the task together
     keeps_state: bool
-    keeps_globals: bool = False
-    """Some of that state may lie outside the instance."""
+    keeps_globals: bool = False  # whether some of that state may lie outside the ModelNew instance
     follows_the_stream: bool = True
-    capturable: bool = True
-    """Whether the judge could capture it in a CUDA graph."""
+    capturable: bool = True  # whether the judge could capture it in a CUDA graph
     backward: Literal["method", "autograd"] | None = None
     backward_needs: tuple[str, ...] = ()
     renamed: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Case:
+class VerifiedCase:
+    """One shape, or one range of shapes, on which the judge passed a kernel."""
+
     name: str
     capability: tuple[int, int]
     sizes: Mapping[str, Any]
     init: list[Any]
-    values: tuple[Any, ...]
-    """The inputs, then the weights."""
+    values: tuple[Any, ...]  # the inputs, then the weights
     output_orders: tuple[tuple[int, ...], ...]
-    forward: int | None
-    """A place in the table of kernels."""
+    forward: int | None  # an index into OperationSpec.kernels, as `backward` is
     backward: int | None = None
-    gradients: tuple[int, ...] = ()
-    """The places among the values whose gradients `backward` gives."""
-    unused: tuple[int, ...] = ()
-    """Those whose gradients are zero."""
-    through: tuple[int, ...] = ()
-    """The outputs that have a gradient."""
-    ranges: Mapping[str, tuple[int, int, int]] = field(default_factory=dict)
-    """For each size: the least, the most and the step."""
+    gradients: tuple[int, ...] = ()  # indices of the values whose gradients the backward kernel gives
+    unused: tuple[int, ...] = ()  # indices of the values whose gradients are zero
+    through: tuple[int, ...] = ()  # indices of the outputs that have a gradient
+    ranges: Mapping[str, tuple[int, int, int]] = field(default_factory=dict)  # each size's minimum, maximum and step
     cast: str | None = None
     tf32: bool = False
 
     def holds(self, pattern: object, given: object) -> bool:
         """Whether `given` is this case's `pattern`, for some sizes within its ranges."""
         pairs = list(_leaves(pattern, given))
-        sized = [(size, value) for size, value in pairs if isinstance(size, Size)]
+        sized = [(size, value) for size, value in pairs if isinstance(size, SizeFormula)]
         if any(type(value) is not int for _, value in sized):
             return False
-        if not all(isinstance(own, Size) or (type(own), own) == (type(value), value) for own, value in pairs):
+        if any((type(a), a) != (type(b), b) for a, b in pairs if not isinstance(a, SizeFormula)):
             return False
-        sizes = {size.names[0]: (value - size.offset) // size.factor for size, value in sized if tells_its_size(size)}
+        sizes = {size.names[0]: (value - size.offset) // size.factor for size, value in sized if size.is_invertible}
         inside = all(sizes[name] in range(low, high + 1, step) for name, (low, high, step) in self.ranges.items())
         return inside and all(size.at(sizes) == value for size, value in sized)
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class ToleranceSpec:
     rtol: float
     atol: float | None
 
 
 @dataclass(frozen=True)
-class Spec:
+class OperationSpec:
+    """All that an exported operation dispatches by. The exporter writes one into each task's verified.py."""
+
     name: str
     fingerprint: str
     inputs: tuple[str, ...]
-    kinds: tuple[Kind, ...]
+    kinds: tuple[ArgumentKind, ...]
     weights: tuple[str, ...]
-    container: str | None
-    """The name of the type that holds the outputs; None for a lone tensor."""
+    container: str | None  # the name of the type that holds the outputs, or None for a single tensor
     state_changes: StateChanges
     training: bool
     has_modes: bool
-    tolerance: Tolerance | None
-    kernels: tuple[Kernel, ...]
-    cases: tuple[Case, ...]
-    """The first is the task's main shape."""
-    load_sizes: Mapping[str, Any]
-    """The sizes that a one-file kernel sees among the task's names."""
+    tolerance: ToleranceSpec | None
+    kernels: tuple[KernelSpec, ...]
+    cases: tuple[VerifiedCase, ...]  # the first is the task's main shape
+    load_sizes: Mapping[str, Any]  # the sizes that a module or pybind kernel sees among the task's globals
 
     @property
     def returns_tensor(self) -> bool:
         return self.container is None
 
 
-def tells_its_size(size: Size) -> bool:
-    return len(size.names) == 1 and size.divisor == 1
-
-
 def _leaves(pattern: Any, given: Any) -> Iterator[tuple[Any, Any]]:
-    """Side by side. Parts that are built differently come whole, and so differ."""
+    """Pairs up the leaves of two nested values. Parts whose structure differs are paired whole, and so are unequal."""
     if type(pattern) is type(given) and isinstance(pattern, tuple | list) and len(pattern) == len(given):
         for pair in zip(pattern, given, strict=True):
             yield from _leaves(*pair)
@@ -139,10 +130,7 @@ def _leaves(pattern: Any, given: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def read_literal(text: str, named: Callable[[str], Any]) -> Any:
-    """As `ast.literal_eval`, with `named(NAME)` for `inf` and for names such as `torch.float32`.
-
-    Raises ValueError for anything else.
-    """
+    """Does as `ast.literal_eval`, with `named(NAME)` for `inf`, `torch.float32` and the like. Raises ValueError."""
 
     class Names(ast.NodeTransformer):
         def visit(self, node: Any) -> Any:
@@ -151,7 +139,7 @@ def read_literal(text: str, named: Callable[[str], Any]) -> Any:
                 return self.generic_visit(node)
             name = ast.unparse(node)
             if name not in ("inf", "-inf") and name.rpartition(".")[0] != "torch":
-                raise ValueError(f"{name} is no literal")
+                raise ValueError(f"{name} is not a literal")
             return ast.Constant(named(name))
 
     try:
@@ -161,7 +149,7 @@ def read_literal(text: str, named: Callable[[str], Any]) -> Any:
 
 
 def dense_strides(shape: tuple[int, ...], order: tuple[int, ...]) -> list[int]:
-    """Row-major where the order is for another number of dimensions."""
+    """Gives the strides for this order of dimensions, or row-major ones if the order is for another rank."""
     strides, step = [0] * len(shape), 1
     for dimension in reversed(order if len(order) == len(shape) else range(len(shape))):
         strides[dimension] = step

@@ -73,7 +73,7 @@ def test_any_order_of_summation_passes(seed, exponent):
 
 
 @given(st.integers(0, 99), st.booleans())
-def test_tf32_products_pass_only_where_allowed_and_bfloat16_ones_never(seed, allowed):
+def test_tf32_matmuls_pass_only_where_allowed_and_bfloat16_ones_never(seed, allowed):
     a, b = (normal(seed + more, 128 * 128).float().reshape(128, 128) for more in (0, 100))
     exact, limit = a.double() @ b.double(), Allowance(torch.float32, tf32=allowed).minimum
     a_cut, b_cut = ((factor.view(torch.int32) & -(2**13)).view(torch.float32) for factor in (a, b))

@@ -1,8 +1,11 @@
+import math
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import TypeAdapter, ValidationError
 
-from kernelkiln.numerics.trace import CLOSE, FLUSH, JOIN, MARKERS, SPIN, Activity, TamperedTrace, read_samples
+from kernelkiln.numerics.trace import CLOSE, FLUSH, JOIN, MARKERS, SPIN, Activity, Sample, TamperedTrace, read_samples
 
 
 def call(at, *work, joins_at=8500):
@@ -44,3 +47,11 @@ def test_a_sample_knows_its_own_share_and_whether_the_caller_waited():
     (sample,) = read_samples([*call(0, (100, 1000)), Activity(1100, 4100, "library")], 1, {"work"})
     assert (sample.own_share, sample.activities, sample.joined) == (0.25, 2, True)
     assert not read_samples(call(0, (100, 5000), joins_at=200), 1, {"work"})[0].joined
+
+
+@pytest.mark.parametrize(
+    "fields", [*({"time_us": us} for us in (0, -1, math.inf, math.nan, None)), {"time_us": 1, "x": 1}]
+)
+def test_a_sample_from_another_process_is_validated(fields):
+    with pytest.raises(ValidationError):
+        TypeAdapter(list[Sample]).validate_python([fields])
