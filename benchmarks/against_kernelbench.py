@@ -25,10 +25,10 @@ from kernelkiln.runs.views.tables import figure
 from kernelkiln.runs.views.terminal import table
 from kernelkiln.tasks.kernel_reader import read_kernel, read_pairs
 
-# As its scripts call it.
+# This calls KernelBench's evaluator as its own scripts do.
 TRIALS = {"num_correct_trials": 5, "num_perf_trials": 100, "measure_performance": True}
 SECONDS, BUILD_SECONDS = 180, 600
-# It imports these to reach models, which is not done here.
+# KernelBench imports these to reach models, which is not done here.
 UNUSED = ("dotenv", "litellm", "openai", "requests", "tqdm")
 BUILDS = "TORCH_EXTENSIONS_DIR"
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -45,7 +45,7 @@ def evaluate(checkout: Path, task: Path, kernel: Path, precision: str = "fp32") 
 
         device = torch.device("cuda:0")
         common = {"device": device, "precision": theirs.get_torch_dtype_from_string(precision)}
-        # Before the sample is loaded, as its baseline comes from another script.
+        # The baseline is timed before the sample loads, since KernelBench has another script for it.
         eager = timing.measure_ref_program_time(task.name, task.read_text(), **common)
         backend = "triton" if read_kernel(kernel).language == "triton" else "cuda"
         found = theirs.eval_kernel_against_ref(

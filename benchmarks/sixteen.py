@@ -96,8 +96,8 @@ def main(folder: str | Path) -> None:
     for cells in (HEADS, ["---", *["--:"] * (len(HEADS) - 1)], *rows):
         print(f"| {' | '.join(cells)} |")
     print()
-    for words, is_met in targets(run.tasks) if run.environment else ():
-        print(f"- **{'Met' if is_met else 'Missed'}.** {words}.")
+    for target, is_met in targets(run.tasks) if run.environment else ():
+        print(f"- **{'Met' if is_met else 'Missed'}.** {target}.")
 
 
 if __name__ == "__main__":

@@ -90,16 +90,16 @@ def page_seconds(browser: Browser, address: str, title: str) -> str:
 
 
 def measure(browser: Browser, run: Path, tasks: int) -> dict[str, str]:
-    def show(*words: object) -> None:
-        subprocess.run([*SHOW, run, *map(str, words)], check=True, env=AS_INSTALLED, stdout=subprocess.DEVNULL)
+    def show(*arguments: object) -> None:
+        subprocess.run([*SHOW, run, *map(str, arguments)], check=True, env=AS_INSTALLED, stdout=subprocess.DEVNULL)
 
     winner, file = ATTEMPTS // tasks // 2 + 1, run / "page.html"
     views = {"overview": "Overview", "task-task0": "task0", f"attempt-{winner}": f"#{winner}"}
     names = dict(zip(views, ("overview", "task", "kernel"), strict=True))
     found = {"run file": f"{(run / 'run.sqlite').stat().st_size / 2**20:.0f} MB"}
     commands = {"": [], "TASK": ["task0"], "ATTEMPT": [winner], "--csv": ["--csv"], "--json": ["--json"]}
-    for name, words in (commands | {"--against RUN": ["--against", run]}).items():
-        found[f"show RUN {name}"] = seconds(lambda words=words: show(*words))
+    for name, arguments in (commands | {"--against RUN": ["--against", run]}).items():
+        found[f"show RUN {name}"] = seconds(lambda arguments=arguments: show(*arguments))
     with subprocess.Popen([*SHOW, run, "--serve"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
         try:
             address = server.stdout.readline().decode().strip()

@@ -196,13 +196,13 @@ def kernel(body=f"y = torch.empty_like(x)\n{LAUNCH}\nreturn y", cuda=LEAKY_CUDA,
 
 
 def stand_in_kernel(body="return torch.where(x > 0, x, 0.1 * x)", **options):
-    """For cpu_hardware: `body` computes with torch, after a launch that does nothing."""
+    """A kernel for cpu_hardware: `body` computes with torch, after a launch that does nothing."""
     body = textwrap.dedent(body)
     return kernel(f'kernels.launch("idle", grid=1, block=1)\n{body}', "__global__ void idle() {}\n", **options)
 
 
 def tile_kernel(body='kernels.launch("idle<8>", grid=1)\nreturn torch.where(x > 0, x, 0.1 * x)', comment=""):
-    """For cpu_hardware, in CUDA Tile C++."""
+    """A kernel for cpu_hardware, in CUDA Tile C++."""
     return kernel(body, f"{comment}#include <cuda_tile.h>\ntemplate <int WIDTH> __tile_global__ void idle() {{}}\n")
 
 
@@ -212,7 +212,7 @@ def gain_kernel(
     forward="return (x + self.shift) * self.gain",
     members=GAIN_CONSTRUCTOR,
 ):
-    """For cpu_hardware and GAIN."""
+    """A kernel for the task GAIN on cpu_hardware, with a backward method."""
     method = f'def backward(self, grad_output, {asks_for}):\n    kernels.launch("idle", grid=1, block=1)\n'
     return stand_in_kernel(forward, members=members + (method + textwrap.indent(backward, "    ") if backward else ""))
 
@@ -255,13 +255,13 @@ def judge(evaluator, kernel, task=LEAKY, timeout=60):
 
 
 def triton_cubins(evaluator, kernel):
-    """How many the cache holds for it."""
+    """Counts the kernel's cubins in its Triton cache."""
     with zipfile.ZipFile(evaluator.builds.folder_of(kernel) / TRITON_ARCHIVE) as archive:
         return sum(name.endswith(".cubin") for name in archive.namelist())
 
 
 def with_made_up_baselines(evaluator, facts):
-    """In place of minutes of torch.compile. None without a GPU."""
+    """Returns baselines that save minutes of torch.compile, or None without a GPU."""
     timings = {"eager": Timing(samples_us=(1, 1), wall_us=1)}
     shapes = dict.fromkeys(facts.shapes, ShapeBaselines(timings=timings, floor_us=0))
     return evaluator.environment and Baselines(environment=evaluator.environment, copy_gb_per_s=1, shapes=shapes)

@@ -13,15 +13,15 @@ ARTIFACT_BYTES = 2**20
 
 
 class ScriptedGpuActor(Actor):
-    def code(self):
+    def code(self) -> str:
         return os.environ.get("CODE") or super().code()
 
-    def open(self, target, has_gpu):
+    def open(self, target, has_gpu) -> object:
         environment = real().baselines.environment
         self.pool = ScriptedPool(environment=environment.model_copy(update={"torch": os.environ.get("RELEASE", "2")}))
         return ActorInfo(machine=self.pool.machine, toolchain="scripted")
 
-    def perform(self, job, built):
+    def perform(self, job, built) -> tuple:
         time.sleep(float(os.environ.get("JOB_SECONDS", 0)))
         if any("fatal" in kernel.files["kernel.cu"] for kernel in kernels_of(job)):
             os._exit(1)
@@ -29,10 +29,10 @@ class ScriptedGpuActor(Actor):
 
 
 class ScriptedBuildActor(Actor):
-    def open(self, gpu, has_gpu):
+    def open(self, gpu, has_gpu) -> object:
         return os.environ.get("RELEASE", "scripted")
 
-    def build(self, job):
+    def build(self, job) -> list:
         time.sleep(float(os.environ.get("BUILD_SECONDS", 0)))
         return [
             BuildArtifacts("scripted", None, None, {"key": bytes(ARTIFACT_BYTES)}, {}, {}, ()) for _ in kernels_of(job)

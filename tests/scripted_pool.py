@@ -40,7 +40,7 @@ def outcome(*stated, mark="", tunable=False):
 
 
 def replies(*stated, tunable=False):
-    """Each is another kernel. A tuple gives a time for each shape."""
+    """Returns one reply for each stated outcome, each with another kernel. A tuple gives a time for each shape."""
     kernels = (
         outcome(*(one if isinstance(one, tuple) else [one]), mark=next(_marks), tunable=tunable) for one in stated
     )

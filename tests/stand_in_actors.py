@@ -38,13 +38,13 @@ class WatchedGpuActor(GpuActor):
     hardware = CpuHardware
     verdicts = 0
 
-    def open(self, *arguments):
+    def open(self, *arguments) -> object:
         buffer_folder().mkdir(exist_ok=True)
         build = BuildQueue.build
         BuildQueue.build = lambda *given: write_journal("built by a GPU actor") or build(*given)
         return super().open(*arguments)
 
-    def perform(self, job, built):
+    def perform(self, job, built) -> tuple:
         if job.kind != "prepare" and os.environ["NODE"] != "doomed":
             wait_for(lambda: ("test", "killed") in read_journal(os.environ["JOURNAL"]))
         result = super().perform(job, built)
@@ -56,6 +56,6 @@ class WatchedGpuActor(GpuActor):
 
 
 class WatchedBuildActor(BuildActor):
-    def build(self, job):
+    def build(self, job) -> list:
         hang_if_doomed("holds a build")
         return super().build(job)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Exit, Option
 
-from kernelkiln.cli.options import BackwardOption, DTypeOption, ProtocolOption, ScaleOption
+from kernelkiln.cli.options import BackwardOption, DTypeOption, GpuOption, ProtocolOption, ScaleOption
 from kernelkiln.cli.output import say, say_json
 from kernelkiln.errors import InputError
 from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Cubins, Kernel, Problem, Score, Settings, Task, Verdict
@@ -53,7 +53,7 @@ def command(
     ] = None,
     pairs_file: Annotated[Path | None, Option("--list", metavar="PAIRS.tsv", help="TASK<tab>KERNEL lines.")] = None,
     timeout: Annotated[float, Option(metavar="S", help="Seconds that a kernel may run.")] = DEFAULT_TIMEOUT,
-    gpu: Annotated[str | None, Option(metavar="NAME", help="What to build for without a GPU. Default: H100.")] = None,
+    gpu: GpuOption = None,
     sanitize: Annotated[bool, Option("--sanitize", help="Also run compute-sanitizer, as for a winner.")] = False,
     rtol: Annotated[float | None, Option(metavar="R", help="A tolerance in place of the derived one.")] = None,
     atol: Annotated[float | None, Option(metavar="A", help="With --rtol. Default: R times the output's scale.")] = None,

@@ -109,11 +109,12 @@ class Evaluator(TaskPreparer, contextlib.AbstractContextManager["Evaluator"]):
     def _without_gpu(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, build: Build) -> Verdict:
         self.check(task, facts)
         reason = build.result()
+        incomplete = Verdict(status="needs_gpu", reason=reason, code="incomplete_build") if reason else None
         if why := backend_of(kernel).why_not_emulated:
-            reason = reason or f"It builds for {self.gpu.name}. {why}, so it needs a GPU."
-            return Verdict(status="needs_gpu", reason=reason)
+            built = f"It builds for {self.gpu.name}. {why}, so it needs a GPU."
+            return incomplete or Verdict(status="needs_gpu", reason=built)
         emulated = self._emulator.verdict(task, facts, kernel, timeout)
-        return Verdict(status="needs_gpu", reason=reason) if reason and not emulated.emulated else emulated
+        return incomplete if incomplete and not emulated.emulated else emulated
 
     def confirm(
         self, task: Task, facts: TaskFacts, finalists: Sequence[Finalist], timeout: float, baselines: Baselines

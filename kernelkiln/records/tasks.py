@@ -65,7 +65,7 @@ class Kernel(Record):
 
     @property
     def has_forward(self) -> bool:
-        """A pybind file may hold a backward alone."""
+        """Whether the kernel has a forward pass. A pybind file may hold a backward alone."""
         is_pybind = self.form == "pybind"
         return not (is_pybind and self.backward) or "forward" in PYBIND_FUNCTION.findall(self.files[CUDA_FILE])
 
@@ -310,7 +310,7 @@ class ShapeFacts(Record):
 
     @property
     def judging_bytes(self) -> int:
-        """About the least GPU memory in which it can be judged."""
+        """About the least GPU memory in which this shape can be judged."""
         return JUDGES_COPIES * self.bytes_held + self.peak_bytes
 
     @property

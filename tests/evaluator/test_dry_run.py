@@ -33,7 +33,11 @@ assert kernels.blocks_per_sm("leaky", block=256) >= 1
     "line", ["float(x.max())", "x.tolist()", "x[x > 0]", "torch.cuda.current_stream().cuda_stream", "x.cpu()"]
 )
 def test_a_launcher_that_needs_real_tensors_is_not_blamed(without_gpu, line):
-    assert judge(without_gpu, around_launch(line)).status == "needs_gpu"
+    verdict = judge(without_gpu, around_launch(line))
+    assert verdict.status == "needs_gpu"
+    assert verdict.emulated or (
+        verdict.code == "incomplete_build" and verdict.reason.startswith("model.py needs a GPU")
+    )
 
 
 FAULTS = {

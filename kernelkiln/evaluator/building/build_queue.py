@@ -130,7 +130,7 @@ class BuildQueue:
         """A key that is equal on machines that can use each other's builds."""
         with self._server.start(new_compiler_worker) as worker:
             nvrtc = self.missing_nvrtc or worker.api.nvrtc_fingerprint()
-        return key_of(nvrtc, self.extensions.toolchain, platform.machine())
+        return key_of(nvrtc, self.extensions.toolchain[0], platform.machine())
 
     def binaries(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> tuple[dict[str, bytes], str]:
         """Returns the cubins and libraries that a kernel needs, by their paths in an export, and NVRTC's version."""
@@ -138,7 +138,7 @@ class BuildQueue:
 
         def note(extension: Extension) -> ExtensionBuild:
             extensions.append(extension)
-            return ExtensionBuild(obstacle="It is built afterwards.")
+            return ExtensionBuild(obstacle="The extension is built after the dry run.")
 
         with self._server.start_confined(new_dry_run_worker, task) as worker:
             dry_run = UntrustedWorker(worker, timeout, note)

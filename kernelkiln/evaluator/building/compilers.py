@@ -80,7 +80,7 @@ class CompilerWorker:
         Returns the keys in the cache. Errors are left for the dry run to report, since it knows the launcher's line.
         """
         arch, prebuilt_cubins.folders = _arch(gpu), [cubin_folder] if cubin_folder else []
-        os.environ["CUDA_CACHE_DISABLE"] = "1"  # or NVRTC starts the driver, for a cache that it cannot write to
+        os.environ["CUDA_CACHE_DISABLE"] = "1"  # otherwise NVRTC starts the driver, for a cache that it cannot use
         keys = []
 
         def build(source: Source, kernel: str) -> None:
@@ -131,7 +131,7 @@ def _arch(gpu: Gpu) -> str:
 
 
 def _cpp_extension() -> Any:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # importing it would start CUDA
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # importing cpp_extension would start CUDA
     from torch.utils import cpp_extension
 
     return cpp_extension
@@ -164,7 +164,7 @@ def _build(extension: Extension, folder: Path, include: list[Path]) -> Extension
     folder.mkdir()
     # Otherwise torch would take a second build in this process for a new version, and rename it.
     cpp_extension.JIT_EXTENSION_VERSIONER.entries.clear()
-    cpp_extension._import_module_from_library = lambda *_: None  # loading it would run its code here
+    cpp_extension._import_module_from_library = lambda *_: None  # loading the library would run its code here
     failure = None
     with (log := folder / "log").open("wb") as file:
         os.dup2(file.fileno(), 1)  # ninja writes to this worker's stdout

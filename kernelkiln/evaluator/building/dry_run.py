@@ -57,7 +57,7 @@ class _LaunchRecorder:
         self.launches += launched
 
     def blocks_per_sm(self, source: Source, kernel: str, threads: int, shared_bytes: int) -> int:
-        return 1  # only a driver knows; one is true of every kernel that can launch at all
+        return 1  # only a driver knows the number, but 1 holds for every kernel that can launch at all
 
 
 class _CallsExtension(BaseException):
@@ -155,9 +155,9 @@ class DryRunWorker:
             before = self._recorder.launches
             returned = model(*loading.arguments(case.facts, lambda _, tensor: loading.allocate(tensor, META)))
             if self._recorder.launches == before and self._has_extension:
-                raise _CallsExtension  # through torch.ops perhaps, or at another shape
+                raise _CallsExtension  # the extension may be called through torch.ops, or only at another shape
             launches_a_kernel(self._recorder.launches - before, case.shape.backward)
-            if not (wanted and kernel.backward == "autograd"):  # whose weights are matched only by their values
+            if not (wanted and kernel.backward == "autograd"):  # which needs real weights to match them
                 loading.outputs_match_the_task(returned, case.facts, self._loaded.accepts_loose_scalars)
 
     def _stub_extension(self, *_: object) -> _ExtensionStub:

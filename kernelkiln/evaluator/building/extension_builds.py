@@ -34,7 +34,7 @@ class ExtensionBuilds:
 
     def build(self, extension: Extension) -> ExtensionBuild:
         """Builds an extension. A failure is the kernel's only if this machine can build an empty one of its kind."""
-        problem = self._toolchain[1] if extension.has_cuda else None
+        problem = self.toolchain[1] if extension.has_cuda else None
         if not problem:
             built = self._cached(extension)
             if not (built.error and (error := self._cached(_empty_extension(extension.has_cuda)).error)):
@@ -43,10 +43,6 @@ class ExtensionBuilds:
         if self._has_gpu:
             raise CannotBuild(f"A kernel in this form cannot be built here: {problem}")
         return ExtensionBuild(obstacle=problem)
-
-    @property
-    def toolchain(self) -> str:
-        return self._toolchain[0]
 
     def pack(self, extensions: Sequence[Extension]) -> Packed:
         """Returns the files or errors of extensions that have been built, for another machine."""
@@ -64,7 +60,7 @@ class ExtensionBuilds:
                 publish(self._folder(key), found)
 
     def _key(self, extension: Extension) -> str:
-        return key_of(self.toolchain, self._gpu.capability, extension)
+        return key_of(self.toolchain[0], self._gpu.capability, extension)
 
     def _folder(self, key: str) -> Path:
         return cache_folder(self._cache, self._server, "extensions") / key
@@ -93,7 +89,7 @@ class ExtensionBuilds:
                 (draft / SYMBOLS_FILE).write_text("\n".join(lines), encoding="utf-8")
 
     @functools.cached_property
-    def _toolchain(self) -> tuple[str, str | None]:
+    def toolchain(self) -> tuple[str, str | None]:
         with self._server.start(new_compiler_worker) as worker:
             return worker.api.extension_toolchain()
 

@@ -3,6 +3,7 @@
 import contextlib
 import pkgutil
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +39,13 @@ class Scorer:
 
     def time_reference(self) -> float | None:
         with blame("crashed"), torch.no_grad():
-            inputs = self._inputs(SEED)
-            return self._mean_us(self._placed(self._reference_class(*self._init_inputs())), inputs, BASELINE_WARM_UPS)
+            inputs = self._drawn(self._get_inputs)
+            reference = self._reference_class(*self._drawn(self._module.get_init_inputs))
+            return self._mean_us(self._placed(reference), inputs, BASELINE_WARM_UPS)
 
     def score(self, kernel: Kernel, prebuilt: Path) -> Score:
         with blame("crashed"):
-            arguments = self._init_inputs()
+            arguments = self._drawn(self._module.get_init_inputs)
             reference = self._construct(self._reference_class, arguments)
             (backend := backend_of(kernel)).load_as_kernelbench(self._module, prebuilt)
             self._hardware.synchronize()
@@ -52,7 +54,7 @@ class Scorer:
                 sample, reference = self._placed(self._construct(sample_class, arguments)), self._placed(reference)
                 if backend.launches_through_runtime:
                     with torch.no_grad():
-                        weights.prepare(sample)  # as its exported file does
+                        weights.prepare(sample)  # the file that export writes for KernelBench does this too
             except RuntimeError as error:
                 return Score(compiled=True, correct=False, reason=self._describe(error))
             if fault := self._first_fault(reference, sample):
@@ -79,7 +81,7 @@ class Scorer:
 
     def _fault(self, reference: Any, sample: Any, seed: int) -> str | None:
         try:
-            inputs = self._inputs(seed)
+            inputs = self._drawn(self._get_inputs, seed)
             loading.seed(seed, self._hardware.device)
             expected = reference(*inputs)
             self._hardware.synchronize()
@@ -105,7 +107,7 @@ class Scorer:
     def _timed(self, sample: Any) -> Score:
         right = f"Right in {TRIALS} trials."
         try:
-            time_us = self._mean_us(sample, self._inputs(SEED), SAMPLE_WARM_UPS)
+            time_us = self._mean_us(sample, self._drawn(self._get_inputs), SAMPLE_WARM_UPS)
         except Fault:
             raise
         except Exception as error:
@@ -130,17 +132,10 @@ class Scorer:
         loading.seed(SEED, self._hardware.device)
         return model_class(*arguments)
 
-    def _init_inputs(self) -> list[Any]:
-        loading.seed(SEED, self._hardware.device)
-        return self._cast(self._module.get_init_inputs())
-
-    def _inputs(self, seed: int) -> list[Any]:
+    def _drawn(self, draw: Callable[[], list[Any]], seed: int = SEED) -> list[Any]:
+        """Draws arguments under a seed, and casts every tensor, integer tensors too, as KernelBench does."""
         loading.seed(seed, self._hardware.device)
-        return self._cast(self._get_inputs())
-
-    def _cast(self, values: list[Any]) -> list[Any]:
-        """Casts every tensor to the precision, integer tensors too, as KernelBench does."""
-        return [self._placed(value) if isinstance(value, torch.Tensor) else value for value in values]
+        return [self._placed(value) if isinstance(value, torch.Tensor) else value for value in draw()]
 
     def _placed(self, held: Any) -> Any:
         return held.to(device=self._hardware.device, dtype=getattr(torch, self._precision))

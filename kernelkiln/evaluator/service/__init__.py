@@ -37,7 +37,8 @@ def machine_of(evaluator: Evaluator) -> Machine:
     refuse_unless_allowed(gaps := evaluator.confinement_gaps)
     notes = []
     if not evaluator.environment:
-        notes.append(evaluator.missing_compiler or "No GPU here: kernels are built, and emulated on the CPU.")
+        untimed = f"No GPU here: kernels are compiled for {evaluator.gpu.name}, and are not timed."
+        notes.append(evaluator.missing_compiler or untimed)
     if gaps:
         notes.append(f"{gap_words(gaps)} {ALLOWING} allows that.")
     return Machine(

@@ -50,7 +50,7 @@ def list_devices() -> list[Device]:
         with contextlib.suppress(pynvml.NVMLError):
             handle = pynvml.nvmlDeviceGetHandleByIndex(number)
             used_share, processes = 0.0, 0
-            with contextlib.suppress(pynvml.NVMLError):  # it refuses on GB10, and on a GPU that MIG has divided
+            with contextlib.suppress(pynvml.NVMLError):  # NVML refuses on GB10, and on a GPU that MIG has divided
                 memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
                 used_share = memory.used / memory.total
             with contextlib.suppress(pynvml.NVMLError):
@@ -89,7 +89,7 @@ def _allowed(devices: Sequence[Device]) -> dict[str, Device]:
     for name in map(str.strip, os.environ[VISIBLE].split(",")):
         named = [own for own in devices if name == numbers.get(own.uuid) or (name[4:] and own.uuid.startswith(name))]
         if len(named) != 1:
-            break  # as CUDA does. A MIG slice ends up here, and is left to CUDA
+            break  # CUDA also stops at the first unknown name. A MIG slice is one, and is left to CUDA
         allowed[name] = named[0]
     return allowed
 

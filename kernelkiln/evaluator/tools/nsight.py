@@ -159,7 +159,7 @@ def _number(text: str | None) -> float | None:
 
 class NsightWorker:
     def run(self, program: str, job: ReplayJob) -> NsightReading:
-        variables = {"HOME": str(Path.cwd()), "LC_ALL": "C"}  # it writes to its home, and formats numbers by locale
+        variables = {"HOME": str(Path.cwd()), "LC_ALL": "C"}  # ncu writes to HOME, and formats numbers by locale
         usage = subprocess.run([program, "--help"], capture_output=True, text=True, errors="replace").stdout
         names = "|".join(re.escape(symbol) for symbol in (MARKER, *job.symbols))
         only = ("--kernel-name", f"regex:^({names})$")

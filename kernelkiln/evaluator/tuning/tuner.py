@@ -236,7 +236,7 @@ class Tuner:
     ) -> tuple[list[float], list[Knob]]:
         """Makes one checked call, then the timed ones. Returns samples and knobs, or none if the setting fails."""
         try:
-            candidate = self._candidate or self._new_candidate()
+            candidate = self._candidate = self._candidate or self._new_candidate()
             if build and (error := build.exception()) and getattr(error, "status", None) != "crashed":
                 raise error  # a launcher that crashes on fake CUDA tensors may work on real ones
             candidate.worker.allow(self._seconds)
@@ -264,11 +264,9 @@ class Tuner:
     def _new_candidate(self) -> CandidateHandle[TuningApi]:
         candidate = self._processes.enter_context(self._session.candidate(new_tuning_worker, self._seconds))
         candidate.load(self._kernel, self._builds.folder_of(self._kernel))
-        self._candidate = candidate
         return candidate
 
 
 def _beats(samples: Sequence[float], first: Sequence[float]) -> bool:
-    if not (samples and first and median_interval(samples).beats(median_interval(first))):
-        return False
-    return statistics.median(samples) < (1 - MIN_GAIN) * statistics.median(first)
+    is_faster = bool(samples and first) and median_interval(samples).beats(median_interval(first))
+    return is_faster and statistics.median(samples) < (1 - MIN_GAIN) * statistics.median(first)

@@ -48,7 +48,7 @@ class ActorSlot(NamedTuple):
     """How many calls the actor serves at once."""
 
     def __str__(self) -> str:
-        return f"{'A GPU' if self.gpus else 'An actor'} of {self.node.name}"
+        return f"{'A GPU' if self.gpus else 'A CPU actor'} of {self.node.name}"
 
 
 @contextlib.contextmanager
@@ -66,7 +66,9 @@ def connected(address: str) -> Iterator[None]:
         raise SetupError(f"Could not join the Ray cluster at {address}. {error}") from None
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)  # Ray's would leave before the replies that have come are stored
+            signal.signal(
+                signal.SIGTERM, handler
+            )  # Ray's handler would exit before the replies that have come are stored
     # Ray has no option against printing a lost node's whole log. A release without this flag only prints more.
     vars(ray._private.worker)["_worker_logs_enabled"] = False
     try:
@@ -182,7 +184,7 @@ class ActorSupervisor:
                 return self._leave_out(slot, str(error))
             except ActorLost as lost:
                 if (deaths := 1 if handle.has_worked else deaths + 1) == MAX_DEATHS:
-                    return self._leave_out(slot, f"Its process dies. {lost}")
+                    return self._leave_out(slot, f"Its process died {MAX_DEATHS} times. {lost}")
             finally:
                 self._stop_actor(handle)
             self.closed.wait(RESTART_SECONDS)
