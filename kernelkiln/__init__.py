@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from kernelkiln.records import Attempt, Verdict
     from kernelkiln.runs.run import Run
     from kernelkiln.runs.storage.store import open_run
-    from kernelkiln.tasks.capture.make import make_task
+    from kernelkiln.tasks.capture.make_task import make_task
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,7 +40,7 @@ _HOMES = {
     "Verdict": "records",
     "evaluate": "evaluator.api",
     "export": "exporter.package",
-    "make_task": "tasks.capture.make",
+    "make_task": "tasks.capture.make_task",
     "open_run": "runs.storage.store",
     "run": "pipeline.start",
 }

@@ -25,7 +25,7 @@ from kernelkiln.runs.winners import Holder, read_winners, summary
 from kernelkiln.tasks.finder import task_name
 from kernelkiln.tasks.formats.folder import TASK_FILE
 from kernelkiln.tasks.kernel_reader import read_kernel, read_pairs
-from kernelkiln.tasks.problems import TASKS_FOLDER, SampleFile, sample_files, tasks_for
+from kernelkiln.tasks.kernelbench_problems import TASKS_FOLDER, SampleFile, sample_files, tasks_for
 from kernelkiln.tasks.text import validate
 
 if TYPE_CHECKING:

@@ -70,7 +70,7 @@ class TerminalProgress:
         max_rows = max(1, int(MAX_SCREEN_SHARE * console.height) - 5)
         tasks = status.tasks
         if len(tasks) > max_rows:
-            tasks = sorted(tasks, key=lambda task: (not task.is_active, task.waits_for == "its turn"))[:max_rows]
+            tasks = sorted(tasks, key=lambda task: (not task.is_active, task.is_queued))[:max_rows]
         width = min(MAX_NAME, max(MIN_NAME, console.width - OTHER_COLUMNS))
         rows = [{"task": _shorten(task.name, width), **_row(task, status, UNCONFIRMED_MARK)} for task in tasks]
         header, *lines = table(filled(rows), fold=False).split("\n")

@@ -22,7 +22,7 @@ from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, TASK_MODULE, Attempt, K
 from kernelkiln.runs.lineage import source_of
 from kernelkiln.runs.run import Run, TaskRun
 from kernelkiln.tasks.formats.folder import settings_text
-from kernelkiln.tasks.problems import TASKS_FOLDER
+from kernelkiln.tasks.kernelbench_problems import TASKS_FOLDER
 from kernelkiln.tasks.source import defined_names
 from kernelkiln.tasks.text import suggest
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from kernelkiln.errors import OutOfTime
-from kernelkiln.pipeline.llm.partial import LENGTH
+from kernelkiln.pipeline.llm.replies import LENGTH
 from kernelkiln.prompts.render import count_tokens, prompt_tokens
 from kernelkiln.records import Attempt, BrokenTry, Model, Prompt, Reply, Settings
 from kernelkiln.runs.spending import amount

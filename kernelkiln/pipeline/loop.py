@@ -11,7 +11,7 @@ from collections.abc import Collection
 from kernelkiln.errors import OutOfTime
 from kernelkiln.evaluator.service import Machine, Pool
 from kernelkiln.pipeline.budget import BudgetTracker, Clock, StopReason
-from kernelkiln.pipeline.llm.request_threads import Delivery, RequestThreads
+from kernelkiln.pipeline.llm.request_threads import RequestResult, RequestThreads
 from kernelkiln.pipeline.progress_log import ProgressLog
 from kernelkiln.pipeline.run_toml import ChosenSettings
 from kernelkiln.pipeline.scheduling import outcomes
@@ -29,7 +29,7 @@ from kernelkiln.runs.storage.store import Store
 
 IDLE_SECONDS = 1.0
 
-Event = Delivery | FinishedJob | StopRequest | str
+Event = RequestResult | FinishedJob | StopRequest | str
 
 
 class RunLoop:
@@ -98,7 +98,7 @@ class RunLoop:
         # Replies are paid for, so they are committed before anything is made of them.
         with self._store.transaction():
             for event in sorted(events, key=_is_not_a_reply):
-                if isinstance(event, Delivery):
+                if isinstance(event, RequestResult):
                     touched[tree := self._trees[event.attempt.task]] = None
                     self._requests.receive(tree, event)
                     if isinstance(event.outcome, Reply) and (found := self._routes.note_answer(event.model)):
@@ -160,4 +160,4 @@ def _adopt_environment(store: Store, machine: Machine, judges: bool, log: Progre
 
 
 def _is_not_a_reply(event: Event) -> bool:
-    return not isinstance(event, Delivery) or isinstance(event.outcome, Exception)
+    return not isinstance(event, RequestResult) or isinstance(event.outcome, Exception)

@@ -10,16 +10,16 @@ from kernelkiln.evaluator.gpu.known_gpus import DEFAULT_GPU, known_gpu
 from kernelkiln.pipeline.llm.recorded import has_recordings, recorded_names
 from kernelkiln.pipeline.run_toml import ChosenSettings, choose_settings
 from kernelkiln.pipeline.search.similar import examples_in
-from kernelkiln.prompts.render import is_named
+from kernelkiln.prompts.render import matches_task
 from kernelkiln.records import RECORDED_MODEL, Example, Gpu, Problem, Seed, Settings, Task
 from kernelkiln.runs.run import Run, TaskRun
 from kernelkiln.runs.storage.store import RUN_FILE, Store, holds_a_run, open_run
 from kernelkiln.tasks.finder import builtin_names, is_pattern, matching_tasks, named_tasks, task_name
 from kernelkiln.tasks.formats.folder import SETTINGS_FILE
 from kernelkiln.tasks.kernel_reader import read_seed
-from kernelkiln.tasks.problems import problem_at
+from kernelkiln.tasks.kernelbench_problems import problem_at
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds, read_tile_seeds
-from kernelkiln.tasks.text import beside
+from kernelkiln.tasks.text import resolve_path
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _find_tasks(names: Sequence[str], file: Path | None, stored: Collection[str]
     if not names:
         yield from ((name, None) for name in stored)
     for name in names:
-        path = beside(file, name) if file else Path(name)
+        path = resolve_path(file, name) if file else Path(name)
         # On another machine the task's files may be absent, and the run holds all that they said.
         if task_name(path) in stored and not path.exists():
             yield task_name(path), None
@@ -118,8 +118,8 @@ def _find_tasks(names: Sequence[str], file: Path | None, stored: Collection[str]
 
 def _match_tasks(pattern: str, file: Path | None, stored: Collection[str]) -> Iterator[tuple[str, Path | None]]:
     paths = (matching_tasks(pattern, file.parent) if file else []) or matching_tasks(pattern, Path())
-    own = [name for name in stored if is_named(name, task_name(Path(pattern)))]
-    builtin = [Path(name) for name in builtin_names() if is_named(name, pattern) and name not in stored]
+    own = [name for name in stored if matches_task(name, task_name(Path(pattern)))]
+    builtin = [Path(name) for name in builtin_names() if matches_task(name, pattern) and name not in stored]
     if not (paths or own or builtin):
         raise InputError(f"{pattern} matches no task.")
     if not paths:

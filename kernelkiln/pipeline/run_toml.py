@@ -11,12 +11,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, 
 
 from kernelkiln.errors import InputError
 from kernelkiln.pipeline.llm.command import Program
-from kernelkiln.pipeline.llm.destinations import next_destination
 from kernelkiln.pipeline.llm.providers import checked_address
-from kernelkiln.pipeline.llm.routes import ModelAccess, ModelRoutes, as_stored
-from kernelkiln.prompts.render import Prompter, read_templates
+from kernelkiln.pipeline.llm.routes import ModelAccess, ModelRoutes, as_stored, next_destination
+from kernelkiln.prompts.render import PromptRenderer, read_templates
 from kernelkiln.records import Model, Record, Settings
-from kernelkiln.tasks.text import beside, read_toml, validate
+from kernelkiln.tasks.text import read_toml, resolve_path, validate
 
 MODEL_VARIABLE = "KERNELKILN_MODEL"
 # These describe one model, so they are dropped when the run describe_changes to another.
@@ -173,7 +172,7 @@ def describe_changes(before: Settings, after: Settings) -> list[str]:
 
 def _read(values: dict[str, Any], file: Path | None) -> dict[str, Any]:
     def path(name: str | Path) -> Path:
-        return beside(file, str(name)) if file else Path(name)
+        return resolve_path(file, str(name)) if file else Path(name)
 
     if file and (key := next((key for key in COMMAND_ONLY_KEYS if key in values), None)):
         raise InputError(f"{file}: {key} is an option of the command, and does not go in the file.")
@@ -213,7 +212,7 @@ def _override(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_workable(settings: Settings) -> None:
-    Prompter(settings.templates)
+    PromptRenderer(settings.templates)
     for model in settings.roster:
         name = model.name or "the model"
         if settings.budget.money is not None and not model.prices:

@@ -13,14 +13,13 @@ from kernelkiln.evaluator.service.cluster.address import check_reachable
 from kernelkiln.evaluator.service.devices import WITHOUT_GPU, choose_devices
 from kernelkiln.evaluator.service.local_pool import LocalPool
 from kernelkiln.pipeline.budget import Clock
-from kernelkiln.pipeline.llm.batch import import_results, read_results
-from kernelkiln.pipeline.llm.request_files import write_requests
+from kernelkiln.pipeline.llm.batch import import_results, read_results, write_requests
 from kernelkiln.pipeline.loop import RunLoop
 from kernelkiln.pipeline.progress_log import ProgressCallback, ProgressLog
 from kernelkiln.pipeline.run_config import RunConfig, check_reply_source, read_request
 from kernelkiln.pipeline.run_toml import describe_changes
 from kernelkiln.pipeline.status import OnStatus
-from kernelkiln.prompts.render import is_named
+from kernelkiln.prompts.render import matches_task
 from kernelkiln.records import Task
 from kernelkiln.runs.run import Run
 from kernelkiln.runs.storage.store import Store, holds_a_run, open_run, write_run
@@ -159,5 +158,5 @@ def _store_config(store: Store, config: RunConfig, log: ProgressLog) -> None:
     for name, problem in config.problems.items():
         store.set_problem(name, problem)
     for pattern in config.settings.hints:
-        if not any(is_named(name, pattern) for name in store.task_names):
+        if not any(matches_task(name, pattern) for name in store.task_names):
             log.add(f"The hint for {pattern} matches no task.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from markdown_it import MarkdownIt
 
 from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, NATIVE_LANGUAGES, Kernel, Language, Reply
-from kernelkiln.records.tasks import language_of
+from kernelkiln.records.kernels import language_of
 
 MAX_IDEA_CHARACTERS = 400
 NORMAL_FINISH_REASONS = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete")

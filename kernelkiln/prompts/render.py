@@ -1,5 +1,6 @@
 """Renders prompts from the templates. Text that all requests share comes first, for servers' prefix caches."""
 
+import dataclasses
 import fnmatch
 import math
 from collections.abc import Mapping, Sequence
@@ -17,13 +18,17 @@ from kernelkiln.records import (
     NATIVE_LANGUAGES,
     Attempt,
     Baselines,
+    Environment,
     Example,
     Gpu,
     Intent,
     Language,
     Prompt,
+    ShapeResult,
     Task,
     TaskFacts,
+    Timing,
+    Verdict,
 )
 from kernelkiln.tasks.kernel_reader import read_kernel
 from kernelkiln.tasks.text import read_text, suggest
@@ -35,11 +40,11 @@ ANGLES = "angles.txt"
 TEMPLATE_FUNCTIONS = (feedback.baseline_table, feedback.feedback, feedback.fenced, feedback.files)
 PYDANTIC_NAMES = frozenset(dir(pydantic.BaseModel))
 # Prose takes about four bytes a token and code about three, so this errs on the long side.
-BYTES_A_TOKEN = 3
+BYTES_PER_TOKEN = 3
 
 
 @dataclass(frozen=True)
-class Brief:
+class PromptContext:
     """The variables that the templates get for one request."""
 
     intent: Intent
@@ -70,7 +75,7 @@ class _TemplateSandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return not is_from_pydantic and super().is_safe_attribute(obj, attr, value)
 
 
-class Prompter:
+class PromptRenderer:
     """Renders prompts. `templates` replace the built-in ones of their names. `hints` are keyed by task patterns."""
 
     def __init__(self, templates: Mapping[str, str] | None = None, hints: Mapping[str, str] | None = None) -> None:
@@ -87,12 +92,12 @@ class Prompter:
         for name in sorted((templates or {}).keys() - {ANGLES}):
             self._check(name)
 
-    def render(self, brief: Brief) -> Prompt:
+    def render(self, brief: PromptContext) -> Prompt:
         angles = [line for line in self._texts[ANGLES].splitlines() if line.strip()]
         values = vars(brief) | {
             "is_native": brief.language in NATIVE_LANGUAGES,
             "angle": angles[(brief.twin - 1) % len(angles)] if brief.twin and angles else None,
-            "hints": [text for pattern, text in self._hints.items() if is_named(brief.task.name, pattern)],
+            "hints": [text for pattern, text in self._hints.items() if matches_task(brief.task.name, pattern)],
         }
         try:
             system, user = (self._jinja.get_template(name).render(values) for name in ("system.md.j2", "task.md.j2"))
@@ -109,12 +114,12 @@ class Prompter:
             used = jinja2.meta.find_undeclared_variables(self._jinja.parse(self._texts[name]))
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"The template {name}, line {error.lineno}: {error.message}") from None
-        known = {*Brief.__dataclass_fields__, "angle", "hints", "is_native"}
+        known = {*PromptContext.__dataclass_fields__, "angle", "hints", "is_native"}
         for unknown in sorted(used - known):
             raise InputError(f"The template {name} uses {unknown}, which it is not given.{suggest(unknown, known)}")
 
 
-def is_named(task: str, pattern: str) -> bool:
+def matches_task(task: str, pattern: str) -> bool:
     return task == pattern or fnmatch.fnmatchcase(task, pattern)
 
 
@@ -135,8 +140,31 @@ def read_templates(folder: Path) -> dict[str, str]:
 
 def count_tokens(*texts: str) -> int:
     """Estimates a token count from the size in bytes, since servers do not share their tokenizers."""
-    return math.ceil(sum(len(text.encode(errors="replace")) for text in texts) / BYTES_A_TOKEN)
+    return math.ceil(sum(len(text.encode(errors="replace")) for text in texts) / BYTES_PER_TOKEN)
 
 
 def prompt_tokens(prompt: Prompt) -> int:
     return count_tokens(prompt.system, prompt.user)
+
+
+def check_templates(prompter: PromptRenderer, bare: PromptContext) -> None:
+    """Renders a prompt of each intent, and so raises any InputError that the real prompts would."""
+    kernel, timing = read_kernel(EXAMPLE), Timing(samples_us=(1, 1), wall_us=1)
+    results = tuple(
+        ShapeResult(shape=shape.name, weight=shape.weight, timing=timing, baselines_us={"eager": 1}, floor_us=1)
+        for shape in bare.task.timed_shapes
+    )
+    environment = Environment(gpu=bare.gpu, torch="", triton=None, nvrtc="", driver_cuda="")
+    passed, failed = (
+        Attempt(id=1, task=bare.task.name, origin="model", kernel=kernel, verdict=verdict)
+        for verdict in (
+            Verdict(status="passed", reason="", environment=environment, results=results),
+            Verdict(status="incorrect", reason=""),
+        )
+    )
+    example = Example(task=bare.task, kernel=kernel, speedup=1, gpu=bare.gpu.name)
+    full = dataclasses.replace(bare, ledger=["Attempt 1"], examples=[example], twin=1)
+    prompter.render(full)
+    prompter.render(dataclasses.replace(full, intent="repair", parent=failed))
+    prompter.render(dataclasses.replace(full, intent="speed_up", parent=passed))
+    prompter.render(dataclasses.replace(full, intent="merge", parent=passed, other_parent=passed))

@@ -6,8 +6,20 @@
 from kernelkiln.records.attempts import Attempt, BrokenTry, Example, Intent, Prompt, Reply
 from kernelkiln.records.base import Positive, Record
 from kernelkiln.records.cubins import Cubins
+from kernelkiln.records.facts import (
+    JUDGES_COPIES,
+    OWN_WEIGHT,
+    Argument,
+    Case,
+    Gradients,
+    ShapeFacts,
+    TaskFacts,
+    TensorFacts,
+    Tf32,
+)
 from kernelkiln.records.findings import LaunchFacts, Profile, Tuning
 from kernelkiln.records.kernelbench import Problem, Score
+from kernelkiln.records.kernels import CUDA_FILE, LAUNCHER_FILE, NATIVE_LANGUAGES, Kernel, Language, Seed
 from kernelkiln.records.measurements import (
     JUDGE_VERSION,
     Baselines,
@@ -32,29 +44,14 @@ from kernelkiln.records.settings import (
     Settings,
 )
 from kernelkiln.records.tasks import (
-    CUDA_FILE,
-    JUDGES_COPIES,
-    LAUNCHER_FILE,
     MAX_SHAPES,
-    NATIVE_LANGUAGES,
-    OWN_WEIGHT,
     TASK_MODULE,
-    Argument,
-    Case,
     Domain,
     DType,
-    Gradients,
-    Kernel,
-    Language,
-    Seed,
     Shape,
-    ShapeFacts,
     Size,
     SizeRange,
     Task,
-    TaskFacts,
-    TensorFacts,
-    Tf32,
     Tolerance,
     Unscaled,
 )

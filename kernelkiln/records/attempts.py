@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from kernelkiln.records.base import Record, Shared
 from kernelkiln.records.kernelbench import Score
+from kernelkiln.records.kernels import Kernel, Language
 from kernelkiln.records.measurements import Interval
-from kernelkiln.records.tasks import Kernel, Language, Task
+from kernelkiln.records.tasks import Task
 from kernelkiln.records.verdicts import Sanitized, Status, Verdict
 
 Intent = Literal["propose", "repair", "speed_up", "merge"]

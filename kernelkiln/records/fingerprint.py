@@ -4,7 +4,7 @@ import functools
 import hashlib
 import re
 
-from kernelkiln.records.tasks import CUDA_FILE, Kernel
+from kernelkiln.records.kernels import CUDA_FILE, Kernel
 
 QUOTED = r""""(?:\\[\s\S]|[^"\\\n])*+"|'(?:\\[\s\S]|[^'\\\n])*+'"""
 # The first group is code or a literal, in which nothing is taken for a comment. A lone quote or slash is code too.

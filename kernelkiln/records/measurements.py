@@ -9,8 +9,8 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field
 
 from kernelkiln.records.base import Positive, Record, Shared
+from kernelkiln.records.facts import ShapeFacts
 from kernelkiln.records.findings import LaunchFacts
-from kernelkiln.records.tasks import ShapeFacts
 
 # Raise this when a rule or the timing changes so that earlier verdicts cannot be ranked with new ones.
 JUDGE_VERSION = 3

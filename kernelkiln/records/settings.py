@@ -14,7 +14,8 @@ from pydantic import (
 
 from kernelkiln.records.attempts import Intent, Reply
 from kernelkiln.records.base import Positive, Record
-from kernelkiln.records.tasks import DType, Language, Scale
+from kernelkiln.records.kernels import Language
+from kernelkiln.records.tasks import DType, Scale
 
 DEFAULT_TIMEOUT = 60.0
 MAX_TIMEOUT = 86400

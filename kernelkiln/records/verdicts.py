@@ -23,8 +23,6 @@ Weights = Literal["by_name", "by_value", "packed", "same_seed"]
 
 # The alignment that the widest common load needs, and the one that torch's allocator gives.
 VECTOR_BYTES, ALLOCATOR_BYTES = 16, 512
-BARELY_ALIGNED = f"inputs aligned to only {VECTOR_BYTES} bytes"
-OTHER_STREAM = "a stream other than the default one"
 
 # How the reason starts when a sanitizer's finding refuses a kernel.
 SANITIZER_FINDING = "compute-sanitizer's {} found a fault"
@@ -160,13 +158,13 @@ class Verdict(Record):
     @property
     def alignment_bytes(self) -> int:
         """The input alignment at which the kernel can be trusted."""
-        failed = any(probe.name.startswith(BARELY_ALIGNED) and probe.outcome != "right" for probe in self.probes)
+        failed = any(probe.layout == "barely_aligned" and probe.outcome != "right" for probe in self.probes)
         return ALLOCATOR_BYTES if failed else VECTOR_BYTES
 
     @property
     def follows_the_stream(self) -> bool:
         """Whether probes show that the kernel launches on the current stream. The native form is not probed for it."""
-        outcomes = {probe.outcome for probe in self.probes if probe.name.startswith(OTHER_STREAM)}
+        outcomes = {probe.outcome for probe in self.probes if probe.layout == "other_stream"}
         return outcomes == {"right"} and self.not_capturable is None  # a launch on the default stream fails a capture
 
     @property
@@ -179,8 +177,7 @@ class Verdict(Record):
             f"no {self.lacks}": self.lacks is not None,
             "same-seed weights": self.weights == "same_seed",
             "wrong on undeclared inputs": any(
-                probe.outcome in ("wrong", "crashed") and not probe.name.startswith(OTHER_STREAM)
-                for probe in self.probes
+                probe.outcome in ("wrong", "crashed") and probe.layout != "other_stream" for probe in self.probes
             ),
             "timed with events": bool(self.results and self.environment and self.environment.timer == "events"),
             f"scaled to {self.scale or 1:g}": self.scale is not None,

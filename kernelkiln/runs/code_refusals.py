@@ -1,6 +1,5 @@
 """Extends a refusal from one attempt to the others that hold the same faulty code."""
 
-import re
 from collections.abc import Iterable
 
 from kernelkiln.records import CUDA_FILE, Attempt, Verdict
@@ -8,7 +7,6 @@ from kernelkiln.records.fingerprint import device_fingerprint, fingerprint
 
 # These tools find faults of the device code. What the others find, a launcher can cause by a wrong size or no zeroing.
 DEVICE_CODE_TOOLS = ("racecheck", "synccheck")
-INHERITED = re.compile(r"[^\n]{0,80}? attempt (\d{1,18}), which was refused\. ", re.ASCII)
 
 
 def inherited_refusal(attempt: Attempt, refused: Iterable[Attempt]) -> Verdict | None:
@@ -23,11 +21,6 @@ def inherited_refusal(attempt: Attempt, refused: Iterable[Attempt]) -> Verdict |
             reason = f"{shared}, which was refused. {verdict.reason}"
             return verdict.model_copy(update={"reason": reason, "inherited_from": other.id})
     return None
-
-
-def refused_for(reason: str) -> int | None:
-    """The attempt in which the fault was found, if this is the reason of an inherited refusal."""
-    return int(found[1]) if (found := INHERITED.match(reason)) else None
 
 
 def _shared_code(attempt: Attempt, other: Attempt, tool: str | None) -> str | None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kernelkiln.errors import InputError
 from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Kernel, Seed
-from kernelkiln.tasks.text import FENCE_LINE, beside, read_code, read_text
+from kernelkiln.tasks.text import FENCE_LINE, read_code, read_text, resolve_path
 
 NATIVE_FILES = (CUDA_FILE, LAUNCHER_FILE)
 FILE_SUFFIXES = (".py", ".cu")
@@ -47,7 +47,9 @@ def read_pairs(path: Path) -> list[tuple[Path, Path]]:
         if not pairs and {cell.lower() for cell in cells} == set(columns):
             columns = [cell.lower() for cell in cells]
         else:
-            pairs.append((beside(path, cells[columns.index("task")]), beside(path, cells[columns.index("kernel")])))
+            pairs.append(
+                (resolve_path(path, cells[columns.index("task")]), resolve_path(path, cells[columns.index("kernel")]))
+            )
     if not pairs:
         raise InputError(f"{path} lists no pairs.")
     return pairs

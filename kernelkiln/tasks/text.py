@@ -134,7 +134,7 @@ def toml_string(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def beside(file: Path, name: str) -> Path:
+def resolve_path(file: Path, name: str) -> Path:
     """Resolves a path written in `file`: from that file's folder if it exists there, or else from the current one."""
     found = file.parent / Path(name).expanduser()
     return found if found.exists() else Path(name)

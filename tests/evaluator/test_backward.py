@@ -6,7 +6,7 @@ from kernelkiln.evaluator import Fault
 from kernelkiln.evaluator.backward import Autograd
 from kernelkiln.evaluator.gpu.known_gpus import known_gpu
 from kernelkiln.evaluator.loading import load_task
-from kernelkiln.prompts.render import Brief, Prompter
+from kernelkiln.prompts.render import PromptContext, PromptRenderer
 from kernelkiln.records import Kernel, SizeRange
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
 
@@ -111,7 +111,9 @@ def test_only_a_layer_that_reads_its_mode_has_modes(without_gpu, layer, has_mode
 
 def test_the_prompt_asks_for_a_backward_only_where_the_task_does(without_gpu):
     def prompt(task):
-        return Prompter().render(Brief("propose", task, without_gpu.inspect(task), known_gpu("H100"))).user
+        return (
+            PromptRenderer().render(PromptContext("propose", task, without_gpu.inspect(task), known_gpu("H100"))).user
+        )
 
     assert "def backward(self, grad_output, x, output)" in prompt(GAIN) and "order: x, self.gain." in prompt(GAIN)
     assert "backward" not in prompt(GAIN.with_backward(False))

@@ -14,7 +14,7 @@ from kernelkiln.evaluator.gpu.known_gpus import LIMITS, known_gpu, nvrtc_capabil
 from kernelkiln.evaluator.service import devices
 from kernelkiln.evaluator.service.devices import Device, choose_devices
 from kernelkiln.pipeline.run_toml import choose_settings
-from kernelkiln.prompts.render import Brief, Prompter
+from kernelkiln.prompts.render import PromptContext, PromptRenderer
 from kernelkiln.runtime import CompileError, DeviceFacts
 from kernelkiln.runtime.compiler import compile_kernel
 from kernelkiln.runtime.sources import Source
@@ -44,8 +44,8 @@ def compiles(statement, gpu):
 @pytest.fixture(scope="module")
 def prompt_for(without_gpu):
     task = read_task("linear_gelu")
-    brief = functools.partial(Brief, "propose", task, without_gpu.inspect(task, with_neighbours=False))
-    return lambda gpu: (found := Prompter().render(brief(gpu))).system + found.user
+    brief = functools.partial(PromptContext, "propose", task, without_gpu.inspect(task, with_neighbours=False))
+    return lambda gpu: (found := PromptRenderer().render(brief(gpu))).system + found.user
 
 
 @pytest.mark.parametrize("capability", ["7.5", "8.6", "9.0", "10.3", "11.0", "12.0"])

@@ -204,6 +204,7 @@ if x.shape[0] == 65:
 return torch.where(x > 0, x, 0.1 * x) + (x.shape[1] == 130)"""
     verdict = judge(on_stand_in, stand_in_kernel(body))
     assert verdict.status == "passed" and "wrong on undeclared inputs" in verdict.marks
+    assert all(bool(probe.layout) != bool(probe.shape) for probe in verdict.probes)
     assert {probe.name: probe.outcome for probe in verdict.probes} == {
         "inputs aligned to only 16 bytes": "right",
         "strided inputs": "declined",

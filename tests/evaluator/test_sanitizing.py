@@ -80,11 +80,13 @@ def test_a_tool_that_stops_early_goes_on_from_there(monkeypatch):
 
 def test_small_and_ragged_shapes_come_first(without_gpu):
     def names(task, *right):
-        verdict = passed(1).model_copy(update={"probes": [Probe(name=name, outcome="right") for name in right]})
+        verdict = passed(1).model_copy(
+            update={"probes": [Probe(name="", shape=name, outcome="right") for name in right]}
+        )
         return [[case.name for case in cases] for cases in cases_to_sanitize(task, without_gpu.inspect(task), verdict)]
 
     small, single = "main with cols=37, rows=37", LEAKY.model_copy(update={"shapes": LEAKY.shapes[:1]})
-    assert names(LEAKY, f"shape {small}") == [["tiny", "main"], []]
-    assert names(single, f"shape {small}") == [["main"], [small]]
+    assert names(LEAKY, small) == [["tiny", "main"], []]
+    assert names(single, small) == [["main"], [small]]
     ranged = single.model_copy(update={"ranges": {"rows": SizeRange(min=2, max=3)}})
     assert names(ranged) == [["main with rows=2", "main with rows=3", "main"], []]

@@ -14,7 +14,6 @@ from samples import AFFINE, GAIN, GAIN_CONSTRUCTOR, LEAKY, gain_kernel, kernel, 
 
 import kernelkiln
 from kernelkiln.records import Probe, Shape, SizeRange
-from kernelkiln.records.verdicts import BARELY_ALIGNED
 from kernelkiln.runs.storage.store import write_run
 
 FORWARD_GAIN = GAIN.with_backward(False)
@@ -71,7 +70,7 @@ def test_there_is_one_warning(package_of):
 
 
 def test_a_silent_error_on_a_probe_narrows_the_alignment(package_of):
-    verdict = won(LEAKY, probes=(Probe(name=BARELY_ALIGNED, outcome="wrong"),))
+    verdict = won(LEAKY, probes=(Probe(name="", layout="barely_aligned", outcome="wrong"),))
     package, memory = package_of(LEAKY, stand_in_kernel(), verdict), torch.randn(64 * 129 + 256)
     start = -memory.data_ptr() % 512 // 4
     package.leaky.leaky(memory[start:][: 64 * 129].view(64, 129))

@@ -20,7 +20,7 @@ def openai_on_loopback(monkeypatch):
     """No test reaches the real address. What would go there goes to `openai_on_loopback(url)`, or to a closed port."""
 
     def move_to(url):
-        for module in ("providers", "endpoint", "destinations", "routes"):
+        for module in ("providers", "endpoint", "routes"):
             monkeypatch.setattr(f"kernelkiln.pipeline.llm.{module}.OPENAI_ADDRESS", url)
 
     with FakeEndpoint() as closed:

@@ -90,7 +90,7 @@ def test_a_request_that_was_too_long_is_shortened_once_however_often_that_is_imp
 
 
 def test_a_file_holds_one_model_and_keeps_the_limits(machine, leaky_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("kernelkiln.pipeline.llm.request_files.MAX_LINES", 2)
+    monkeypatch.setattr("kernelkiln.pipeline.llm.batch.MAX_LINES", 2)
     folder = kernelkiln.run(leaky_file, tmp_path / "run", batch=True, models=["a", "b"], attempts=5, width=5).folder
     files = [[json.loads(line) for line in file.read_text().splitlines()] for file in request_files(folder)]
     assert [[line["body"]["model"] for line in lines] for lines in files] == [["a", "a"], ["a"], ["b", "b"]]

@@ -15,8 +15,8 @@ from waiting import wait_for
 import kernelkiln
 from kernelkiln import SetupError
 from kernelkiln.pipeline.llm.command import Command, Program
-from kernelkiln.pipeline.llm.failures import BrokenOff
 from kernelkiln.pipeline.llm.keys import Secrets
+from kernelkiln.pipeline.llm.retries import ReplyInterrupted
 from kernelkiln.records import Model, Prompt
 
 PROMPT = Prompt(system="s", user="u")
@@ -66,7 +66,7 @@ def test_a_failure_is_tried_again_and_then_reported_without_the_key(ask, tmp_pat
 
 @pytest.mark.parametrize(("end", "status"), [("exit 1", 1), ("kill -9 $$", 137)])
 def test_the_output_of_a_command_that_fails_is_no_reply(ask, end, status):
-    with pytest.raises(BrokenOff, match=f"status {status}"):
+    with pytest.raises(ReplyInterrupted, match=f"status {status}"):
         ask(["sh", "-c", f"echo half; {end}"])
 
 

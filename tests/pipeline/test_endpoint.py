@@ -10,8 +10,7 @@ from kernelkiln import InputError, SetupError
 from kernelkiln.pipeline.llm import retries as module
 from kernelkiln.pipeline.llm.apis import request_body
 from kernelkiln.pipeline.llm.endpoint import Endpoint
-from kernelkiln.pipeline.llm.failures import TooLong
-from kernelkiln.pipeline.llm.retries import retry_after_seconds
+from kernelkiln.pipeline.llm.retries import PromptTooLong, retry_after_seconds
 from kernelkiln.records import Model, Prices, Prompt
 
 PROMPT = Prompt(system="s", user="u")
@@ -154,7 +153,7 @@ def test_a_parameter_that_the_model_refuses_is_dropped_or_renamed_for_good(endpo
 )
 def test_a_full_context_is_told_from_other_failures(endpoint, status, body):
     endpoint.script(Answer(body, status))
-    with pytest.raises(TooLong):
+    with pytest.raises(PromptTooLong):
         ask(endpoint)
     assert len(endpoint.requests) == 1
 

@@ -14,8 +14,8 @@ from scripted_pool import replies
 from kernelkiln import SetupError, open_run
 from kernelkiln.pipeline.llm import apis, connection
 from kernelkiln.pipeline.llm.endpoint import Endpoint
-from kernelkiln.pipeline.llm.failures import BadBody, BrokenOff, classify_error, error_text, refused_parameter
-from kernelkiln.pipeline.llm.partial import PartialReply
+from kernelkiln.pipeline.llm.replies import PartialReply
+from kernelkiln.pipeline.llm.retries import BadBody, ReplyInterrupted, classify_error, error_text, refused_parameter
 from kernelkiln.records import Model, Prompt
 
 PROMPT = Prompt(system="s", user="u")
@@ -90,7 +90,7 @@ def test_a_stream_without_a_finish_reason_counts_as_cut_off(search, endpoint):
 @pytest.mark.parametrize("stream", [True, False])
 def test_silence_breaks_a_reply_off(endpoint, stream):
     endpoint.script(Answer(Stream([chunk("a"), endpoint.closing])) if stream else Answer("", held=True))
-    with pytest.raises(BrokenOff, match=r"sent nothing for .* \(idle_minutes\)"):
+    with pytest.raises(ReplyInterrupted, match=r"sent nothing for .* \(idle_minutes\)"):
         ask(endpoint, stream=stream, idle_minutes=0.002)
 
 
@@ -102,7 +102,7 @@ def test_a_reply_is_cut_off_at_its_time_limit(endpoint, how):
 
 
 def test_a_reply_is_cut_off_at_its_size_limit(endpoint, monkeypatch):
-    monkeypatch.setattr("kernelkiln.pipeline.llm.partial.MAX_REPLY_CHARACTERS", 10)
+    monkeypatch.setattr("kernelkiln.pipeline.llm.replies.MAX_REPLY_CHARACTERS", 10)
     monkeypatch.setattr(connection, "MAX_BODY_BYTES", 1000)
     endpoint.script(Answer(Stream(itertools.repeat(chunk("abc")))), Answer(Stream(itertools.repeat("[1, "))))
     assert [(reply.text, reply.finish_reason) for reply in (ask(endpoint), ask(endpoint))] == [
@@ -110,7 +110,7 @@ def test_a_reply_is_cut_off_at_its_size_limit(endpoint, monkeypatch):
         ("", "at the size limit"),
     ]
     endpoint.script(Answer(Stream(itertools.chain([chunk("a"), "data: "], itertools.repeat("x" * 100)))))
-    with pytest.raises(BrokenOff, match="exceeded"):
+    with pytest.raises(ReplyInterrupted, match="exceeded"):
         ask(endpoint)
 
 

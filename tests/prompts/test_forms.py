@@ -6,7 +6,7 @@ from samples import ENVIRONMENT, LEAKY, kernel, leaky_task, module_kernel, reply
 import kernelkiln
 from kernelkiln.prompts.feedback import fenced, files, ledger_line
 from kernelkiln.prompts.parse import NoCode, read_kernel_from
-from kernelkiln.prompts.render import ONE_FILE_EXAMPLES, Brief, Prompter
+from kernelkiln.prompts.render import ONE_FILE_EXAMPLES, PromptContext, PromptRenderer
 from kernelkiln.records import Attempt, Kernel, Prompt, Reply, Verdict
 from kernelkiln.tasks.kernel_reader import read_kernel
 
@@ -80,8 +80,10 @@ def test_a_file_that_a_prompt_shows_parses_back_unchanged(comment, written, aske
 def test_prompts_ask_for_one_file_and_never_for_the_runtime(without_gpu, written, intent):
     fault = Verdict(status="compile_error", reason="expected a ;")
     parent = Attempt(id=1, task="leaky", origin="model", kernel=written, verdict=fault)
-    brief = Brief(intent, LEAKY, without_gpu.inspect(LEAKY), ENVIRONMENT.gpu, parent=parent, language=written.language)
-    prompt = Prompter().render(brief)
+    brief = PromptContext(
+        intent, LEAKY, without_gpu.inspect(LEAKY), ENVIRONMENT.gpu, parent=parent, language=written.language
+    )
+    prompt = PromptRenderer().render(brief)
     assert files(written) in prompt.system and prompt.language == written.language
     assert not [word for word in ("kernel.cu", "kernelkiln", "`tune", "another form") if word in str(prompt)]
     assert (files(written) in prompt.user and "expected a ;" in prompt.user) == (intent == "repair")

@@ -4,7 +4,7 @@ from samples import ENVIRONMENT, LEAKY, kernel, passed, task_of
 from kernelkiln import InputError
 from kernelkiln.evaluator.gpu.known_gpus import known_gpu
 from kernelkiln.prompts.feedback import ledger_line
-from kernelkiln.prompts.render import Brief, Prompter, read_templates
+from kernelkiln.prompts.render import PromptContext, PromptRenderer, read_templates
 from kernelkiln.records import Attempt, Baselines, ShapeBaselines, Timing, Verdict
 from kernelkiln.tasks.task_reader import read_task
 
@@ -19,8 +19,8 @@ def prompt(evaluator, intent, verdict=None, prompter=None, **options):
     history = [Attempt(id=7, task="leaky", origin="model", idea="Use warps.", kernel=kernel(), verdict=verdict)]
     facts = evaluator.inspect(LEAKY)
     ledger = [ledger_line(attempt) for attempt in history]
-    brief = Brief(intent, LEAKY, facts, ENVIRONMENT.gpu, BASELINES, ledger, parent=history[0], **options)
-    return (prompter or Prompter()).render(brief)
+    brief = PromptContext(intent, LEAKY, facts, ENVIRONMENT.gpu, BASELINES, ledger, parent=history[0], **options)
+    return (prompter or PromptRenderer()).render(brief)
 
 
 def test_a_proposal_has_the_task_its_shapes_the_gpu_and_the_baselines(without_gpu):
@@ -55,8 +55,8 @@ def test_a_speed_up_sets_the_time_against_baseline_and_floor(without_gpu):
 )
 def test_the_guide_names_only_what_the_task_needs_and_the_gpu_has(without_gpu, name, gpu, present):
     task = read_task(name)
-    brief = Brief("propose", task, without_gpu.inspect(task, with_neighbours=False), known_gpu(gpu))
-    found = Prompter().render(brief).user
+    brief = PromptContext("propose", task, without_gpu.inspect(task, with_neighbours=False), known_gpu(gpu))
+    found = PromptRenderer().render(brief).user
     assert "Bound by memory" in found
     assert {phrase for phrase in ("cluster", "Bound by products", "wgmma") if phrase in found} == present
 
@@ -64,14 +64,14 @@ def test_the_guide_names_only_what_the_task_needs_and_the_gpu_has(without_gpu, n
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_guide_to_split_matmuls_is_for_float32_alone(without_gpu, dtype):
     task = read_task("linear_gelu").as_set({"dtype": dtype})
-    brief = Brief("propose", task, without_gpu.inspect(task, with_neighbours=False), known_gpu("H200"))
-    assert ("high and low 16-bit parts" in Prompter().render(brief).user) == (dtype == "float32")
+    brief = PromptContext("propose", task, without_gpu.inspect(task, with_neighbours=False), known_gpu("H200"))
+    assert ("high and low 16-bit parts" in PromptRenderer().render(brief).user) == (dtype == "float32")
 
 
 @pytest.mark.parametrize("call", ["parse_file({path!r})", "parse_raw('N.', allow_pickle=True)", "__class__.__mro__"])
 def test_a_template_from_a_run_file_reaches_no_file_and_no_code(without_gpu, tmp_path, call):
     (dummy := tmp_path / "dummy.json").write_text('{"name": "DUMMY", "source": ""}')
-    prompter = Prompter({"guide.md.j2": "{{ task." + call.format(path=str(dummy)) + " }}"})
+    prompter = PromptRenderer({"guide.md.j2": "{{ task." + call.format(path=str(dummy)) + " }}"})
     with pytest.raises(InputError, match="unsafe"):
         prompt(without_gpu, "propose", prompter=prompter)
 
@@ -80,7 +80,8 @@ def test_the_guide_is_left_out_for_room_or_at_the_users_wish(without_gpu):
     assert "# Techniques" in prompt(without_gpu, "propose").user
     assert "# Techniques" not in prompt(without_gpu, "propose", guided=False).user
     assert (
-        "# Techniques" not in prompt(without_gpu, "propose", prompter=Prompter({"guide.md.j2": "{# nothing #}"})).user
+        "# Techniques"
+        not in prompt(without_gpu, "propose", prompter=PromptRenderer({"guide.md.j2": "{# nothing #}"})).user
     )
 
 
@@ -89,7 +90,7 @@ def test_the_prompt_says_what_must_be_written_and_what_may_be_assumed(without_gp
         "self.total.add_(x.mul_(2)) + y", "torch.rand(3), torch.rand(3)", "x, y", "self.total = torch.ones(3)"
     )
     task = task.model_copy(update={"domains": {"y": "finite"}})
-    found = Prompter().render(Brief("propose", task, without_gpu.inspect(task), ENVIRONMENT.gpu)).user
+    found = PromptRenderer().render(PromptContext("propose", task, without_gpu.inspect(task), ENVIRONMENT.gpu)).user
     assert "in place: `x`, `self.total`." in found and "`y` is never NaN or infinite." in found
     assert "The reference writes" not in prompt(without_gpu, "propose").user
 
@@ -101,7 +102,7 @@ def test_otherwise_identical_prompts_differ_only_at_the_end(without_gpu):
 
 
 def test_hints_go_by_the_tasks_name_and_stay_text(without_gpu):
-    prompter = Prompter(hints={"*": "Use {{ warps }}.", "lea*": "Be brief.", "conv*": "Use tensor cores."})
+    prompter = PromptRenderer(hints={"*": "Use {{ warps }}.", "lea*": "Be brief.", "conv*": "Use tensor cores."})
     found = prompt(without_gpu, "propose", prompter=prompter).user
     assert "Use {{ warps }}.\n\nBe brief." in found and "tensor cores" not in found
     assert found.index("Be brief.") < found.index("Tried so far")
@@ -109,7 +110,7 @@ def test_hints_go_by_the_tasks_name_and_stay_text(without_gpu):
 
 def test_a_users_template_replaces_only_the_built_in_of_its_name(without_gpu, tmp_path):
     (tmp_path / "propose.md.j2").write_bytes("Mine, for {{ task.name }}.\r\n".encode("utf-8-sig"))
-    found = prompt(without_gpu, "propose", prompter=Prompter(read_templates(tmp_path)))
+    found = prompt(without_gpu, "propose", prompter=PromptRenderer(read_templates(tmp_path)))
     assert found.user.endswith("\nMine, for leaky.") and found.system == prompt(without_gpu, "propose").system
 
 
@@ -127,4 +128,4 @@ def test_a_users_template_replaces_only_the_built_in_of_its_name(without_gpu, tm
 def test_a_bad_template_is_named(without_gpu, tmp_path, name, text, phrase):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=phrase):
-        prompt(without_gpu, "propose", prompter=Prompter(read_templates(tmp_path)))
+        prompt(without_gpu, "propose", prompter=PromptRenderer(read_templates(tmp_path)))

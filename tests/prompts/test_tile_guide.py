@@ -8,7 +8,7 @@ from samples import LEAKY, kernel, reply_with, tile_kernel
 from kernelkiln.errors import InputError
 from kernelkiln.evaluator.gpu.known_gpus import known_gpu
 from kernelkiln.prompts.parse import read_kernel_from
-from kernelkiln.prompts.render import TEMPLATES, TILE_EXAMPLE, Brief, Prompter
+from kernelkiln.prompts.render import TEMPLATES, TILE_EXAMPLE, PromptContext, PromptRenderer
 from kernelkiln.records import Reply
 from kernelkiln.runtime.compiler import compile_kernel
 from kernelkiln.runtime.nvcc import find_nvcc
@@ -67,13 +67,15 @@ def test_each_name_is_in_the_header_and_in_code_that_is_compiled():
 
 
 def test_each_language_gets_only_its_own_advice(without_gpu):
-    brief = Brief("propose", LEAKY, without_gpu.inspect(LEAKY), known_gpu("H100"))
-    plain, tile = (Prompter().render(Brief(**vars(brief) | {"language": name})) for name in ("cuda", "tile"))
+    brief = PromptContext("propose", LEAKY, without_gpu.inspect(LEAKY), known_gpu("H100"))
+    plain, tile = (
+        PromptRenderer().render(PromptContext(**vars(brief) | {"language": name})) for name in ("cuda", "tile")
+    )
     assert (plain.language, tile.language) == ("cuda", "tile") and "Tile" not in plain.system + plain.user
     assert all(snippet in tile.system for snippet in SNIPPETS) and "ct::assume_aligned" in tile.user
     assert not re.search("NVRTC|TensorMap|block=|__ldg|warp", tile.system + tile.user)
     with pytest.raises(InputError, match="do not ask for Tile"):
-        Prompter({"system.md.j2": "Write CUDA."}).render(Brief(**vars(brief) | {"language": "tile"}))
+        PromptRenderer({"system.md.j2": "Write CUDA."}).render(PromptContext(**vars(brief) | {"language": "tile"}))
 
 
 def test_a_reply_is_read_in_the_language_that_it_is_in():

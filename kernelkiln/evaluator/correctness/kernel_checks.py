@@ -158,8 +158,9 @@ class KernelChecks:
         with contextlib.ExitStack() as stack:
             for name, case, layout in (*first, *neighbours, offset):
                 outcomes = [probe.outcome for probe in probes]
+                shape = None if layout else case.name
                 if "not_tried" in outcomes or outcomes.count("crashed") >= MAX_PROBE_CRASHES:
-                    probes.append(Probe(name=name, outcome="not_tried"))
+                    probes.append(Probe(name=name, outcome="not_tried", layout=layout, shape=shape))
                     continue
                 if outcomes[-1:] == ["crashed"] or (not outcomes and candidate.worker.ended):
                     stack.close()
@@ -167,7 +168,8 @@ class KernelChecks:
                     candidate = stack.enter_context(replacement())
                 if outcomes[-1:] in ([], ["crashed"]):
                     candidate.worker.allow(seconds)
-                probes.append(self._probe(candidate, name, case, layout))
+                probe = self._probe(candidate, name, case, layout)
+                probes.append(probe.model_copy(update={"layout": layout, "shape": shape}))
         return probes
 
     def notes(self) -> list[str]:

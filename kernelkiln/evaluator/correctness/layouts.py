@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from kernelkiln.records.verdicts import BARELY_ALIGNED, OTHER_STREAM, VECTOR_BYTES
+from kernelkiln.records.verdicts import VECTOR_BYTES
 
 if TYPE_CHECKING:
     import torch
@@ -15,8 +15,8 @@ REQUIRED: dict[Layout, str] = {
 }
 # The offset comes last, because a misaligned access ends the process.
 PROBED: dict[Layout, str] = {
-    "other_stream": OTHER_STREAM,
-    "barely_aligned": BARELY_ALIGNED,
+    "other_stream": "a stream other than the default one",
+    "barely_aligned": f"inputs aligned to only {VECTOR_BYTES} bytes",
     "strided": "strided inputs",
     "transposed": "transposed inputs",
     "offset": "offset inputs",

@@ -88,8 +88,8 @@ def cases_to_sanitize(task: Task, facts: TaskFacts, verdict: Verdict) -> tuple[l
     ragged = [case for case in sampled if any(cast(int, case.shape.sizes[name]) % 2 for name in task.ranges)]
     chosen = [case.shape.sizes for case in (*sampled[:1], *ragged[len(ragged) // 2 :][:1])]
     required = by_size([*facts.declared(task), *(case for case in facts.in_range if case.shape.sizes in chosen)])
-    right = {probe.name for probe in verdict.probes if probe.outcome == "right"}
-    handled = by_size([case for case in facts.neighbours if f"shape {case.name}" in right])
+    right = {probe.shape for probe in verdict.probes if probe.outcome == "right"}
+    handled = by_size([case for case in facts.neighbours if case.name in right])
     return required, handled[:1] if sum(not case.shape.backward for case in required) == 1 else []
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from kernelkiln.pipeline.llm.failures import BadBody
-from kernelkiln.pipeline.llm.partial import FILTERED, LENGTH, STOP, PartialReply, ReplyPart, entries, field, text_of
+from kernelkiln.pipeline.llm.replies import FILTERED, LENGTH, STOP, PartialReply, ReplyPart, entries, field, text_of
+from kernelkiln.pipeline.llm.retries import BadBody
 from kernelkiln.records import Api, Model, Prompt
 
 PATHS: dict[Api, str] = {"chat": "chat/completions", "responses": "responses"}

@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import IO
 
 from kernelkiln.errors import SetupError
-from kernelkiln.pipeline.llm.failures import MAX_ERROR_CHARACTERS, BrokenOff, TransientFailure
 from kernelkiln.pipeline.llm.keys import Secrets
-from kernelkiln.pipeline.llm.partial import STOP, TIME_LIMIT, OnProgress, OverLimit, PartialReply, annotate
-from kernelkiln.pipeline.llm.retries import Retrier
+from kernelkiln.pipeline.llm.replies import STOP, TIME_LIMIT, OnProgress, OverLimit, PartialReply, annotate
+from kernelkiln.pipeline.llm.retries import MAX_ERROR_CHARACTERS, ReplyInterrupted, Retrier, TransientFailure
 from kernelkiln.pipeline.llm.supervisor import CANNOT_START
 from kernelkiln.records import Model, Prompt, Reply
 
@@ -84,7 +83,7 @@ class Command:
         message = f"{self.name} ended with status {status}: {output[-MAX_ERROR_CHARACTERS:] or 'it printed nothing.'}"
         if status == CANNOT_START:
             raise SetupError(message)
-        raise BrokenOff(message, reply) if reply.text.strip() else TransientFailure(message)
+        raise ReplyInterrupted(message, reply) if reply.text.strip() else TransientFailure(message)
 
     @contextlib.contextmanager
     def _started(self) -> Iterator["subprocess.Popen[bytes]"]:

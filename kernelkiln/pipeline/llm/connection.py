@@ -11,7 +11,7 @@ from typing import Any
 import httpx2
 
 from kernelkiln.errors import SetupError
-from kernelkiln.pipeline.llm.partial import SIZE_LIMIT, TIME_LIMIT, OverLimit
+from kernelkiln.pipeline.llm.replies import SIZE_LIMIT, TIME_LIMIT, OverLimit
 
 CONNECT_SECONDS = 10
 # Probes start after a minute of silence, since some NATs forget a connection after four. Six lost ones end it.

@@ -13,11 +13,15 @@ import httpx2
 from kernelkiln.errors import SetupError
 from kernelkiln.pipeline.llm import apis
 from kernelkiln.pipeline.llm.connection import CONNECT_SECONDS, Connection, HttpResponse
-from kernelkiln.pipeline.llm.failures import (
+from kernelkiln.pipeline.llm.keys import HEADERS_VARIABLE, KEY_VARIABLE, Secrets, environment_headers, read_key
+from kernelkiln.pipeline.llm.providers import OPENAI_ADDRESS, endpoint_address, provider_at, server_name
+from kernelkiln.pipeline.llm.replies import UNSTATED, OnProgress, OverLimit, PartialReply, annotate, entries, field
+from kernelkiln.pipeline.llm.retries import (
     FINISH_REASONS,
     BadBody,
-    BrokenOff,
-    TooLong,
+    PromptTooLong,
+    ReplyInterrupted,
+    Retrier,
     TransientFailure,
     classify_error,
     error_levels,
@@ -25,11 +29,8 @@ from kernelkiln.pipeline.llm.failures import (
     json_or_text,
     needs_responses,
     refused_parameter,
+    retry_after_seconds,
 )
-from kernelkiln.pipeline.llm.keys import HEADERS_VARIABLE, KEY_VARIABLE, Secrets, environment_headers, read_key
-from kernelkiln.pipeline.llm.partial import UNSTATED, OnProgress, OverLimit, PartialReply, annotate, entries, field
-from kernelkiln.pipeline.llm.providers import OPENAI_ADDRESS, endpoint_address, provider_at, server_name
-from kernelkiln.pipeline.llm.retries import Retrier, retry_after_seconds
 from kernelkiln.prompts.render import prompt_tokens
 from kernelkiln.records import Model, Prompt, Reply
 
@@ -79,7 +80,7 @@ class Endpoint:
         self.address, self.name = address, self._secrets.redact(server_name(address))
 
     def complete(self, prompt: Prompt, model: Model, on_progress: OnProgress = lambda _: None) -> Reply:
-        """Gets a reply, with retries. BrokenOff has used tokens, so retrying that is left to the caller's budget."""
+        """Gets a reply, with retries. ReplyInterrupted has used tokens, so retrying is left to the caller's budget."""
         reply = self._retrier.run(lambda: self.complete_once(prompt, model, on_progress), model.retry_minutes)
         if MIN_COUNTED_TOKENS <= (reply.prompt_tokens or 0) < TRUNCATED_SHARE * prompt_tokens(prompt):
             self._notify_once(
@@ -240,7 +241,7 @@ class Endpoint:
         if kind in FINISH_REASONS:
             return partial.as_reply(FINISH_REASONS[kind])
         if kind == "too_long":
-            raise TooLong(str(error))
+            raise PromptTooLong(str(error))
         if partial.has_begun:
             raise self._broken_off(error, partial)
         if kind == "transient":
@@ -249,9 +250,9 @@ class Endpoint:
         may_be_streaming = was_streamed and error.status in BAD_REQUEST_STATUSES and not is_explained
         raise SetupError(f"{error} If the server cannot stream, give --no-stream." if may_be_streaming else str(error))
 
-    def _broken_off(self, error: SetupError, partial: PartialReply) -> BrokenOff:
+    def _broken_off(self, error: SetupError, partial: PartialReply) -> ReplyInterrupted:
         self._retrier.has_answered = True
-        return BrokenOff(str(error), partial.as_reply())
+        return ReplyInterrupted(str(error), partial.as_reply())
 
 
 class _ConnectionLost(TransientFailure):

@@ -6,7 +6,7 @@ import os
 from kernelkiln.errors import KilnError, SetupError
 from kernelkiln.pipeline.llm.endpoint import Endpoint, RequestRejected, is_listed
 from kernelkiln.pipeline.llm.keys import KEY_VARIABLE, URL_VARIABLE, read_key
-from kernelkiln.pipeline.llm.partial import TIME_LIMIT
+from kernelkiln.pipeline.llm.replies import TIME_LIMIT
 from kernelkiln.pipeline.run_toml import MODEL_VARIABLE
 from kernelkiln.records import RECORDED_MODEL, Check, Model, Prompt
 from kernelkiln.tasks.text import suggest

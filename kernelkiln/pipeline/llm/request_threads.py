@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from kernelkiln.pipeline.llm.command import Command
 from kernelkiln.pipeline.llm.endpoint import Endpoint
 from kernelkiln.pipeline.llm.routes import ModelRoutes
-from kernelkiln.prompts.render import BYTES_A_TOKEN
+from kernelkiln.prompts.render import BYTES_PER_TOKEN
 from kernelkiln.records import Attempt, Model, Reply
 
 
 @dataclass(frozen=True)
-class Delivery:
+class RequestResult:
     attempt: Attempt
     model: Model
     outcome: Reply | Exception
@@ -22,7 +22,7 @@ class Delivery:
 class RequestThreads:
     """Tracks the requests in flight, and opens one client a model. `post` is called from the requests' threads."""
 
-    def __init__(self, routes: ModelRoutes, post: Callable[[Delivery | str], None]) -> None:
+    def __init__(self, routes: ModelRoutes, post: Callable[[RequestResult | str], None]) -> None:
         self._routes, self._post = routes, post
         self._clients: dict[str | None, Endpoint | Command] = {}
         self._closed = threading.Event()
@@ -34,7 +34,7 @@ class RequestThreads:
         return self.in_flight[model.name] < model.concurrency
 
     def streamed_tokens(self, task: str) -> int:
-        return sum(self._characters[task].values()) // BYTES_A_TOKEN
+        return sum(self._characters[task].values()) // BYTES_PER_TOKEN
 
     def send(self, attempt: Attempt, model: Model, pause_seconds: float = 0) -> None:
         """Starts an attempt's request. Raises SetupError if the model has no endpoint or command."""
@@ -45,7 +45,7 @@ class RequestThreads:
         # A daemon, so that a reply that takes minutes does not hold up a stop.
         threading.Thread(target=self._fetch, args=(attempt, model, pause_seconds), daemon=True).start()
 
-    def receive(self, delivery: Delivery) -> None:
+    def receive(self, delivery: RequestResult) -> None:
         self.in_flight[delivery.model.name] -= 1
         del self._characters[delivery.attempt.task][delivery.attempt.id]
 
@@ -64,6 +64,6 @@ class RequestThreads:
         try:
             client = self._clients[model.name]
             effective = self._routes.with_extra_body(model) if isinstance(client, Endpoint) else model
-            self._post(Delivery(attempt, model, client.complete(attempt.prompt, effective, on_progress)))
+            self._post(RequestResult(attempt, model, client.complete(attempt.prompt, effective, on_progress)))
         except Exception as error:
-            self._post(Delivery(attempt, model, error))
+            self._post(RequestResult(attempt, model, error))

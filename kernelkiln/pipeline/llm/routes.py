@@ -1,20 +1,21 @@
-"""Decides where each model's requests go, and with which key.
+"""Decides where each model's requests go and with which key, and remembers a run's server by a salted hash.
 
 A run file may be untrusted. So addresses, commands and the names of keys come only from this command's options,
 its run.toml and the environment. What the run has stored can forbid a request, and can never direct one.
 """
 
 import contextlib
+import hashlib
+import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from kernelkiln.errors import SetupError
+from kernelkiln.errors import InputError, SetupError
 from kernelkiln.pipeline.llm.command import Command, Program
-from kernelkiln.pipeline.llm.destinations import is_at, server_at
 from kernelkiln.pipeline.llm.endpoint import Endpoint, is_listed
 from kernelkiln.pipeline.llm.keys import KEY_VARIABLE, Secrets, read_key
-from kernelkiln.pipeline.llm.providers import OPENAI_ADDRESS, endpoint_address
-from kernelkiln.records import Destination, Model
+from kernelkiln.pipeline.llm.providers import OPENAI_ADDRESS, endpoint_address, server_name
+from kernelkiln.records import RECORDED_MODEL, Destination, Model, Settings
 
 # The fields of a stored extra_body that only shape a reply. Any other might choose a server or a model behind a
 # gateway, give the model tools, or have the provider keep the prompt.
@@ -24,6 +25,8 @@ SAMPLING_FIELDS = frozenset({
     "reasoning_effort", "repetition_penalty", "seed", "stop", "temperature", "text", "think", "thinking",
     "thinking_token_budget", "top_k", "top_p", "verbosity",
 })  # fmt: skip
+# Makes it slow to find a private host's name by guessing, and takes some tens of milliseconds.
+HASH_ROUNDS = 50_000
 
 
 def as_stored(extra_body: Mapping[str, object]) -> dict[str, object]:
@@ -121,3 +124,51 @@ class ModelRoutes:
         if (listed or not self._names_models) and not is_listed(str(model.name), listed):
             return f"This run did not record its server, and the environment's does not list {model.name}"
         return None
+
+
+def server_at(address: str) -> Destination:
+    salt = secrets.token_hex(8)
+    return Destination(kind="server", salt=salt, digest=_digest(address, salt))
+
+
+def is_at(destination: Destination | None, address: str) -> bool:
+    return destination is not None and destination.digest == _digest(address, destination.salt)
+
+
+def next_destination(
+    settings: Settings, base_url: str | None, has_command: bool, asked_with: Settings | None
+) -> Destination | None:
+    """Gives the destination to store. Once it is set, only an explicit address or command changes it.
+
+    `asked_with` are the run's stored settings, if it has made any request.
+    """
+    stored = settings.destination
+    if has_command:
+        return Destination(kind="command")
+    if base_url:
+        return stored if is_at(stored, base_url) else server_at(base_url)
+    if stored:
+        return stored
+    if asked_with and _sends_requests(asked_with) and "destination" not in asked_with.model_fields_set:
+        return Destination(kind="none" if _all_have_own_address(asked_with) else "unknown")
+    if not _sends_requests(settings):
+        return None
+    if _all_have_own_address(settings):
+        return Destination(kind="none")
+    with contextlib.suppress(InputError):  # a bad address is reported if a request needs it
+        has_own_key = any(model.key_variable and not model.has_own_address for model in settings.roster)
+        if (address := endpoint_address(None)) or has_own_key:
+            return server_at(address or OPENAI_ADDRESS)
+    return None
+
+
+def _sends_requests(settings: Settings) -> bool:
+    return not settings.batch and settings.roster[0].name not in (None, RECORDED_MODEL)
+
+
+def _all_have_own_address(settings: Settings) -> bool:
+    return all(model.has_own_address for model in settings.roster)
+
+
+def _digest(address: str, salt: str) -> str:
+    return hashlib.pbkdf2_hmac("sha256", server_name(address).encode(), salt.encode(), HASH_ROUNDS).hex()

@@ -6,9 +6,8 @@ from collections.abc import Collection
 
 from kernelkiln.errors import KilnError, SetupError
 from kernelkiln.pipeline.budget import BudgetTracker, tokens_used
-from kernelkiln.pipeline.llm.failures import BrokenOff, TooLong
-from kernelkiln.pipeline.llm.request_threads import Delivery, RequestThreads
-from kernelkiln.pipeline.llm.retries import TRIES
+from kernelkiln.pipeline.llm.request_threads import RequestResult, RequestThreads
+from kernelkiln.pipeline.llm.retries import TRIES, PromptTooLong, ReplyInterrupted
 from kernelkiln.pipeline.progress_log import ProgressLog
 from kernelkiln.pipeline.scheduling.request_scheduler import RequestScheduler
 from kernelkiln.pipeline.search.prompt_builder import RequestComposer
@@ -87,21 +86,21 @@ class RequestQueue:
             del self._unsent[number]
             self._log.add_for_attempt(attempt, f"asked {model.name} to {str(attempt.intent).replace('_', ' ')}")
 
-    def receive(self, tree: Tree, delivery: Delivery) -> None:
+    def receive(self, tree: Tree, delivery: RequestResult) -> None:
         self._threads.receive(delivery)
         attempt, outcome = delivery.attempt, delivery.outcome
         self._budget.release(attempt.id)
         if isinstance(outcome, Reply):
             self._budget.pay(tree.update(attempt.id, reply=outcome))
-        elif isinstance(outcome, TooLong):
+        elif isinstance(outcome, PromptTooLong):
             if shorter := self._scheduler.shorten(tree, attempt, delivery.model, str(outcome)):
                 self.add(tree, shorter)
-        elif isinstance(outcome, BrokenOff):
+        elif isinstance(outcome, ReplyInterrupted):
             self._try_again(tree, attempt, delivery.model, outcome)
         else:
             self._fail(delivery.model, outcome)
 
-    def _try_again(self, tree: Tree, attempt: Attempt, model: Model, error: BrokenOff) -> None:
+    def _try_again(self, tree: Tree, attempt: Attempt, model: Model, error: ReplyInterrupted) -> None:
         """Pays for a broken try first, so that the next one is sent only if the budget still has room."""
         assert attempt.prompt
         tokens_in, tokens_out = tokens_used(attempt.prompt, error.partial, model)

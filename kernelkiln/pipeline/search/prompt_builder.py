@@ -8,8 +8,7 @@ from typing import NamedTuple
 from kernelkiln.pipeline.search.policies import POLICIES, Move
 from kernelkiln.pipeline.search.similar import SimilarKernels
 from kernelkiln.pipeline.search.tree import Tree
-from kernelkiln.prompts.render import Brief, Prompter, prompt_tokens
-from kernelkiln.prompts.template_check import rehearse
+from kernelkiln.prompts.render import PromptContext, PromptRenderer, check_templates, prompt_tokens
 from kernelkiln.records import Attempt, Gpu, Intent, Model, Prompt, Settings
 from kernelkiln.runs.attempt_summary import AttemptSummary
 from kernelkiln.runs.ranking import rank
@@ -24,7 +23,7 @@ SHARE_OF_REFUSED = 0.85
 
 class PromptBuilder:
     def __init__(self, settings: Settings, gpu: Gpu, similar: SimilarKernels | None) -> None:
-        self._prompter, self._gpu, self._similar = Prompter(settings.templates, settings.hints), gpu, similar
+        self._prompter, self._gpu, self._similar = PromptRenderer(settings.templates, settings.hints), gpu, similar
         self._hides_history = settings.policy == "best_of_n"
         self._protocol = settings.protocol
         self._templates_unchecked = bool(settings.templates)
@@ -46,10 +45,10 @@ class PromptBuilder:
                     break
         return fitting
 
-    def _briefs(self, tree: Tree, move: Move) -> Iterator[Brief]:
+    def _briefs(self, tree: Tree, move: Move) -> Iterator[PromptContext]:
         """Yields what the templates are given, from the fullest version to the barest."""
         assert tree.facts
-        brief = Brief(
+        brief = PromptContext(
             move.intent,
             tree.task,
             tree.facts,
@@ -60,7 +59,7 @@ class PromptBuilder:
         )
         if self._templates_unchecked:
             self._templates_unchecked = False
-            rehearse(self._prompter, dataclasses.replace(brief, intent="propose"))
+            check_templates(self._prompter, dataclasses.replace(brief, intent="propose"))
         known: list[AttemptSummary] = []
         if not self._hides_history:
             wrong_language = [n for n in tree.nodes.values() if n.asked_in == tree.language and not tree.can_use(n)]

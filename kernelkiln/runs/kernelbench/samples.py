@@ -60,7 +60,7 @@ def claimed_speedup(sample: AttemptSummary) -> float:
 
 def is_above(sample: AttemptSummary, threshold: float) -> bool:
     """Tells whether the judge's speedup exceeds `threshold`. A tie with PyTorch exceeds only those below 1."""
-    return (sample.speedup or 0) > threshold and (threshold < 1 or "ties PyTorch" not in sample.marks)
+    return (sample.speedup or 0) > threshold and (threshold < 1 or not sample.ties_pytorch)
 
 
 class Difference(NamedTuple):
@@ -99,7 +99,7 @@ def _why_speeds_differ(sample: AttemptSummary, score: Score, kind: DifferenceKin
         return f"KernelBench's rules give it no speedup. {score.reason}"
     speedups = f"{figure(score.speedup, 'x')} by KernelBench's rules, and {figure(sample.speedup, 'x')} by the judge."
     over_eager, device_us = sample.over_eager or 0, figure(sample.time_us)
-    if kind == "judge_not_faster" and "ties PyTorch" in sample.marks and over_eager <= NOTABLE_RATIO:
+    if kind == "judge_not_faster" and sample.ties_pytorch and over_eager <= NOTABLE_RATIO:
         return f"{speedups} It ties with PyTorch: their intervals overlap."
     agree_on_eager = over_eager > 1 if kind == "judge_not_faster" else over_eager * NOTABLE_RATIO >= score.speedup
     if agree_on_eager and score.speedup > (sample.speedup or 0) and (sample.over_compile or over_eager) < over_eager:

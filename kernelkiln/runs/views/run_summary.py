@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from kernelkiln.records import RECORDED_MODEL, Attempt, Budget, Gpu, Settings
+from kernelkiln.records import RECORDED_MODEL, Attempt, Gpu, Settings
 from kernelkiln.runs.attempt_summary import AttemptSummary
 from kernelkiln.runs.kernelbench.figures import figures_of
 from kernelkiln.runs.kernelbench.samples import awaits_score
@@ -100,7 +100,7 @@ def finding(task: TaskLeaderboard) -> str:
     tied = f", tied with {ties}" if ties else ""
     marks = f" Marked: {', '.join(cautions)}." if (cautions := task.cautions(winner)) else ""
     wins = f"attempt {winner.id} wins at {winner.speedup:.2f}x PyTorch{seed}{tied}"
-    loses = " PyTorch is faster." if (winner.speedup or 0) < 1 and "ties PyTorch" not in winner.marks else ""
+    loses = " PyTorch is faster." if (winner.speedup or 0) < 1 and not winner.ties_pytorch else ""
     best = next(iter(task.challengers.values()), None)
     challenged = f" Attempt {best.id} challenges it at {best.speedup:.2f}x, {_pending_step(best)}." if best else ""
     return f"{wins} [{task.provenance(winner)}] ({counts}).{loses}{marks}{challenged}{stopped}"
@@ -151,10 +151,10 @@ def next_steps(run: Leaderboard, shown_folder: Path | None = None, with_views: b
 
 
 def _how_to_search_further(usable: list[TaskLeaderboard], settings: Settings) -> str:
+    if any(task.out_of_budget for task in usable):
+        return "raise the [budget] in a run.toml, and run that"
     patience = " and --patience 0" if all(task.stopped for task in usable) else ""
-    repeat = f"repeat the command with --attempts above {settings.attempts}{patience}"
-    may_be_spent = settings.budget != Budget() and any(task.stopped for task in usable)
-    return f"raise the [budget] in a run.toml if it is used up, or else {repeat}" if may_be_spent else repeat
+    return f"repeat the command with --attempts above {settings.attempts}{patience}"
 
 
 def _waiting(count: int, noun: str) -> str:

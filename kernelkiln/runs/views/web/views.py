@@ -15,7 +15,6 @@ from kernelkiln.records import ShapeResult, Verdict
 from kernelkiln.runs import lineage
 from kernelkiln.runs.attempt_detail import AttemptDetail
 from kernelkiln.runs.attempt_summary import AttemptSummary
-from kernelkiln.runs.code_refusals import refused_for
 from kernelkiln.runs.failure_causes import MAX_CAUSES, failures
 from kernelkiln.runs.kernelbench import text as kernelbench_text
 from kernelkiln.runs.kernelbench.figures import figures_of
@@ -86,7 +85,7 @@ def kernel_view(detail: AttemptDetail) -> Markup:
     related = task.best_first[: min(MAX_RELATED, len(task.ranks))]
     if summary.id in task.ranks and all(other.id != summary.id for other in related):
         related.append(summary)
-    faulty_id = refused_for(summary.reason)
+    faulty_id = summary.inherited_from
     ancestors = sorted(lineage.ancestry(summary, task.entries) - {summary.id})
     return _render(
         "kernel",

@@ -1,0 +1,165 @@
+"""Defines what inspecting a task finds at each shape."""
+
+from typing import NamedTuple
+
+from kernelkiln.records.base import Record
+from kernelkiln.records.tasks import Shape, Task
+
+OWN_WEIGHT = "self."
+"""This prefix sets a parameter's name apart from an input's."""
+
+# The referee holds the shared buffer, its own inputs and weights, and the reference's copies and outputs.
+JUDGES_COPIES = 3
+
+
+class TensorFacts(Record):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    size_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class Argument(Record):
+    """An argument of `forward`: a tensor, or else a Python literal."""
+
+    name: str
+    tensor: TensorFacts | None = None
+    literal: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.tensor}" if self.tensor else f"{self.name} = {self.literal}"
+
+
+class Gradients(Record):
+    """What a backward shape asks for. Its inputs are the forward's, then the outputs' gradients, then the outputs."""
+
+    of: tuple[str, ...]
+    """The names of inputs, then of parameters."""
+    inputs: tuple[str, ...]
+    outputs: int
+    through: tuple[int, ...]
+    """The positions of the outputs that have a gradient."""
+    returns_tensor: bool
+    unused: tuple[str, ...] = ()
+    """Inputs and parameters that the outputs do not depend on."""
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        return tuple(name for name in self.of if name.startswith(OWN_WEIGHT))
+
+
+class Tf32(NamedTuple):
+    """Where torch may use TF32 for float32."""
+
+    matmul: bool = False
+    cudnn: bool = True
+
+
+class ShapeFacts(Record):
+    name: str
+    constructor_arguments: str
+    inputs: tuple[Argument, ...]
+    state: dict[str, TensorFacts]
+    outputs: tuple[TensorFacts, ...]
+    returns_tensor: bool
+    """False where `forward` returns a tuple or list."""
+    has_modes: bool
+    """Whether training mode might change what the module does."""
+    flops: int = 0
+    """The floating-point operations of matmuls, convolutions and attention."""
+    other_flops: int = 0
+    """Counts one operation for each element of anything else."""
+    peak_bytes: int = 0
+    """The most memory that the reference holds at once, beside its inputs and weights."""
+    precision: str = "float32"
+    """The narrowest floating-point type of the task's tensors, or tf32 where the reference may use it."""
+    container: str = "tuple"
+    """Where `forward` returns several tensors, the name of the type that holds them."""
+    has_side_effects: bool = False
+    """Whether the reference writes anything. Facts stored before format 6 say only this, and not what."""
+    writes: dict[str, TensorFacts] = {}
+    """The inputs that the reference writes in place, then the module's tensors that it updates, as `self.NAME`."""
+    tf32: Tf32 = Tf32()
+    """The flags that the task's source and settings leave in a new process."""
+    backward: Gradients | None = None
+
+    @property
+    def updated_state(self) -> dict[str, TensorFacts]:
+        """The module's tensors among `writes`, by their paths."""
+        own = (name for name in self.writes if name.startswith(OWN_WEIGHT))
+        return {name.removeprefix(OWN_WEIGHT): self.writes[name] for name in own}
+
+    @property
+    def drawn_inputs(self) -> tuple[Argument, ...]:
+        """The inputs that are drawn at random: all but the forward's outputs, which follow from the rest."""
+        return self.inputs[: -self.backward.outputs] if self.backward else self.inputs
+
+    def output_name(self, place: int) -> str:
+        """Names an output in a message. Positions past the outputs are those of `writes`."""
+        if place >= len(self.outputs):
+            return f"The updated {list(self.writes)[place - len(self.outputs)]}"
+        if self.backward:
+            return f"The gradient of {self.backward.of[place]}"
+        return f"Output {place}" if len(self.outputs) > 1 else "The output"
+
+    @property
+    def result_precision(self) -> str:
+        """The precision that the outputs are held to."""
+        types = dict.fromkeys(output.dtype for output in self.outputs if "float" in output.dtype)
+        names = ("tf32" if self.precision == "tf32" and name == "float32" else name for name in types)
+        return " and ".join(names) or "exact"
+
+    @property
+    def all_flops(self) -> int:
+        return self.flops + self.other_flops
+
+    @property
+    def judging_bytes(self) -> int:
+        """About the least GPU memory in which this shape can be judged."""
+        return JUDGES_COPIES * self.bytes_held + self.peak_bytes
+
+    @property
+    def bytes_moved(self) -> int:
+        """The bytes moved if each input and parameter is read once, and each output is written once."""
+        return self._bytes(self.drawn_inputs)
+
+    @property
+    def bytes_held(self) -> int:
+        """The bytes of the inputs, weights and outputs. Updated state counts twice: before a call and after."""
+        updated = sum(tensor.size_bytes * (1 + (name not in self.state)) for name, tensor in self.updated_state.items())
+        return self._bytes(self.inputs) + updated
+
+    def _bytes(self, inputs: tuple[Argument, ...]) -> int:
+        read = [argument.tensor for argument in inputs if argument.tensor]
+        return sum(tensor.size_bytes for tensor in (*read, *self.state.values(), *self.outputs))
+
+
+class Case(Record):
+    shape: Shape
+    facts: ShapeFacts
+
+    @property
+    def name(self) -> str:
+        return self.shape.name
+
+
+class TaskFacts(Record):
+    shapes: dict[str, ShapeFacts]
+    in_range: tuple[Case, ...] = ()
+    """Samples of the declared ranges."""
+    neighbours: tuple[Case, ...] = ()
+    """Shapes near a declared one, which a kernel need not handle."""
+
+    @property
+    def lacks_writes(self) -> bool:
+        """Whether the task must be inspected again before a prompt can say what a kernel has to write."""
+        return any(shape.has_side_effects and not shape.writes for shape in self.shapes.values())
+
+    def declared(self, task: Task) -> list[Case]:
+        return [Case(shape=shape, facts=self.shapes[shape.name]) for shape in task.shapes]
+
+    def timed(self, task: Task) -> list[Case]:
+        return [case for case in self.declared(task) if case.shape.weight]
