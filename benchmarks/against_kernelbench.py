@@ -21,7 +21,7 @@ from unittest import mock
 
 from kernelkiln.evaluator.api import judge_pairs
 from kernelkiln.records import DEFAULT_TIMEOUT, Score
-from kernelkiln.runs.views.tables import figure
+from kernelkiln.runs.views.formatting import figure
 from kernelkiln.runs.views.terminal import table
 from kernelkiln.tasks.kernel_reader import read_kernel, read_pairs
 

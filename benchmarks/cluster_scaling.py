@@ -21,8 +21,8 @@ from scripted_pool import replies, write_tasks
 
 from kernelkiln.evaluator.service.cluster import pool
 from kernelkiln.pipeline.start import advance
-from kernelkiln.runs.kernelbench.figures import figures_of
-from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.kernelbench.metrics import metrics_of
+from kernelkiln.runs.storage.reader import open_leaderboard
 from kernelkiln.runs.views.terminal import table
 
 WORKERS, A_NODE, TASKS_A_WORKER, SAMPLES = (1, 16), 8, 8, 10
@@ -45,8 +45,8 @@ def measure(workers: int, out: Path) -> None:
         began = time.perf_counter()
         advance(tasks, out.with_name("run"), options | {"ray": ADDRESS})
         out.write_text(f"{len(jobs)} {time.perf_counter() - began}")
-    leaderboard = open_board(out.with_name("run"))
-    assert figures_of(leaderboard).scored == SAMPLES * TASKS_A_WORKER * workers
+    leaderboard = open_leaderboard(out.with_name("run"))
+    assert metrics_of(leaderboard).scored == SAMPLES * TASKS_A_WORKER * workers
     assert all(part.winner for part in leaderboard.tasks.values())
 
 

@@ -23,7 +23,7 @@ from scripted_pool import ScriptedPool, real, write_tasks
 
 import kernelkiln
 from kernelkiln.pipeline.start import advance
-from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.storage.reader import open_leaderboard
 from kernelkiln.runs.views.run_summary import findings
 from kernelkiln.runs.views.terminal import table
 
@@ -53,7 +53,7 @@ def measure(folder: Path, url: str) -> None:
     began = time.perf_counter()
     options = {"model": "scripted", "base_url": url, "attempts": ATTEMPTS, "patience": 0}
     advance(folder / "tasks", folder / "run", options, open_pool=ScriptedPool)
-    run = open_board(folder / "run")
+    run = open_leaderboard(folder / "run")
     findings(run)
     seconds, command_mb, asked, count = time.perf_counter() - began, peak_mb(), run.spending.replies, len(run.entries)
     assert asked == ATTEMPTS * len(run.tasks) and all(part.winner for part in run.tasks.values())

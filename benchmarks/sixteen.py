@@ -11,7 +11,7 @@ from kernelkiln.records import Attempt, ShapeResult
 from kernelkiln.runs import lineage, ranking
 from kernelkiln.runs.run import TaskRun
 from kernelkiln.runs.totals import mean_speedup
-from kernelkiln.runs.views.tables import Row, figure, share
+from kernelkiln.runs.views.formatting import Row, figure, share
 
 RUN = Path(__file__).parent.parent / "runs/sixteen"
 MEAN, MEAN_WITHOUT_OUTLIER, LEAST = 1.4, 1.2, 0.97

@@ -79,7 +79,7 @@ def falls_back(package, call, message):
         package.set_strict()
 
 
-def run_alone(script, *paths, cwd=None):
+def run_without_kernelkiln(script, *paths, cwd=None):
     """In a process that cannot import kernelkiln."""
     path = os.pathsep.join([*map(str, paths), os.environ.get("PYTHONPATH", "")])
     command = [sys.executable, "-c", WITHOUT_KERNELKILN + script]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kernelkiln.evaluator.building.cache import TRITON_ARCHIVE
-from kernelkiln.evaluator.confinement.sandbox import find_means
+from kernelkiln.evaluator.confinement.sandbox import find_support
 from kernelkiln.evaluator.gpu.known_gpus import known_gpu
 from kernelkiln.records import Baselines, Environment, Kernel, Shape, ShapeBaselines, ShapeResult, Task, Timing, Verdict
 from kernelkiln.runs.storage.store import write_run
@@ -16,7 +16,7 @@ CHECKOUT = Path(__file__).parent.parent
 REAL_RUN = CHECKOUT / "runs/h200"
 TRAINING_RUN = CHECKOUT / "runs/h200-training"
 TILE_RUN = CHECKOUT / "runs/tile"
-CAN_CONFINE = all(dict(find_means()).values())
+CAN_CONFINE = all(dict(find_support()).values())
 needs_sandbox = pytest.mark.skipif(not CAN_CONFINE, reason="needs Landlock and seccomp")
 ENVIRONMENT = Environment(gpu=known_gpu("H100"), torch="2", triton=None, nvrtc="13", driver_cuda="13")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import typer.main
-from exported import run_alone
+from exported import run_without_kernelkiln
 from markdown_it import MarkdownIt
 from samples import CHECKOUT
 
@@ -200,5 +200,5 @@ def test_the_walkthrough_runs_whole_on_a_gpu(command, steps, machine, on_gpu, pr
     subprocess.run([sys.executable, "-m", *install, *offline], check=True)
     # In strict mode, a call that falls back to PyTorch raises.
     strict = "import my_kernels\nmy_kernels.set_strict()\n"
-    run_alone(strict + blocks(WALKTHROUGH, "python")[-1], tmp_path / "site", cwd=tmp_path / "site")
+    run_without_kernelkiln(strict + blocks(WALKTHROUGH, "python")[-1], tmp_path / "site", cwd=tmp_path / "site")
     assert_refused_without_the_gain(command)

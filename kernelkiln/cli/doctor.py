@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from kernelkiln.cli.options import BaseUrlOption
-from kernelkiln.cli.output import say
+from kernelkiln.cli.output import print_result
 from kernelkiln.errors import SetupError
 
 
@@ -17,6 +17,8 @@ def command(
 
     checks = [*check_machine(), check_endpoint(model, base_url)]
     for check in checks:
-        say(f"{check.state:7} {check.name}: {check.found}" + (f"\n{'':8}{check.remedy}" if check.remedy else ""))
+        print_result(
+            f"{check.state:7} {check.name}: {check.found}" + (f"\n{'':8}{check.remedy}" if check.remedy else "")
+        )
     if any(check.state == "broken" for check in checks):
         raise Exit(SetupError.exit_status)

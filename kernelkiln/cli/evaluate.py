@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 from typer import Argument, Exit, Option
 
 from kernelkiln.cli.options import BackwardOption, DTypeOption, GpuOption, ProtocolOption, ScaleOption
-from kernelkiln.cli.output import say, say_json
+from kernelkiln.cli.output import print_json, print_result
 from kernelkiln.errors import InputError
 from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Cubins, Kernel, Problem, Score, Settings, Task, Verdict
 from kernelkiln.runs.attempt_summary import AttemptSummary
-from kernelkiln.runs.kernelbench.figures import Figures
-from kernelkiln.runs.kernelbench.samples import Sampled
-from kernelkiln.runs.kernelbench.text import figures_text, score_cell, score_lines
+from kernelkiln.runs.kernelbench.metrics import KernelBenchMetrics
+from kernelkiln.runs.kernelbench.samples import TaskSamples
+from kernelkiln.runs.kernelbench.text import metrics_text, score_cell, score_lines
 from kernelkiln.runs.storage.reader import Reader, attempt_number
 from kernelkiln.runs.storage.store import RUN_FILE, write_run
+from kernelkiln.runs.views.formatting import figure
 from kernelkiln.runs.views.json_report import score_data, verdict_data
-from kernelkiln.runs.views.tables import figure
 from kernelkiln.runs.views.terminal import one_line, verdict_text
-from kernelkiln.runs.winners import Holder, read_winners, summary
+from kernelkiln.runs.winners import ShippedAttempt, read_winners, summary
 from kernelkiln.tasks.finder import task_name
 from kernelkiln.tasks.formats.folder import TASK_FILE
 from kernelkiln.tasks.kernel_reader import read_kernel, read_pairs
@@ -92,7 +92,7 @@ def command(
                 items = [_item_from_attempt(own, reader.attempt(int(number)), {"task": task, "kernel": kernel})]
             else:
                 winners = read_winners(reader, kernel)
-                items = list(map(_item_from_winner, winners.holders))
+                items = list(map(_item_from_winner, winners.shipped))
             cubins = reader.cubins(item.kernel for item in items if isinstance(item.kernel, Kernel))
     elif pairs_file and not task:
         items = [_item_from_files(*pair, headed=True) for pair in read_pairs(pairs_file)]
@@ -107,19 +107,23 @@ def command(
             scored = _summary_of(verdict, score)
             if as_json:
                 kernelbench = {"kernelbench": score_data(scored, _task_error(scored))} if scores else {}
-                say_json({**item.names, **verdict_data(verdict), **kernelbench})
+                print_json({**item.names, **verdict_data(verdict), **kernelbench})
             else:
-                say("\n".join([item.heading + verdict_text(verdict), *score_lines(scored, _task_error(scored))]))
+                print_result(
+                    "\n".join([item.heading + verdict_text(verdict), *score_lines(scored, _task_error(scored))])
+                )
                 if scores and not score and verdict.status != "bad_task":
-                    say("KernelBench's rules need a GPU.")
+                    print_result("KernelBench's rules need a GPU.")
             if record and task and verdict.environment and verdict.status in RECORDED:
                 with write_run(Path(task)) as store:
                     store.add_verdict(item.attempt, verdict)
             verdicts.append(verdict)
     if winners and not as_json:
-        say(f"\n{summary(winners, verdicts)}")
+        print_result(f"\n{summary(winners, verdicts)}")
         if settings:
-            say(f"The tasks' {' and '.join(settings)} changed here, so these figures do not compare with the run's.")
+            print_result(
+                f"The tasks' {' and '.join(settings)} changed here, so these figures do not compare with the run's."
+            )
     _exit_for(verdicts)
 
 
@@ -144,7 +148,7 @@ def _item_from_files(task: Path, kernel: Path, headed: bool) -> _EvalItem:
     return _EvalItem(task, kernel, {"task": str(task), "kernel": str(kernel)}, f"{task}, {kernel}\n" if headed else "")
 
 
-def _item_from_winner(holder: Holder) -> _EvalItem:
+def _item_from_winner(holder: ShippedAttempt) -> _EvalItem:
     task, attempt = holder.task, holder.attempt
     names = {"task": task.name, "kernel": str(attempt.id), "role": holder.role, "speedup_in_run": attempt.speedup}
     return _item_from_attempt(task, attempt, names, f"{one_line(task.name)}, attempt {attempt.id}\n")
@@ -174,14 +178,14 @@ def _evaluate_samples(
             scored = summaries[problem][number] = _summary_of(verdict, score, has_code=isinstance(kernel, Kernel))
             if as_json:
                 names = {"task": str(tasks[problem]), "kernel": str(path), **problem._asdict(), "sample": number}
-                say_json({**names, **verdict_data(verdict), "kernelbench": score_data(scored, _task_error(scored))})
+                print_json({**names, **verdict_data(verdict), "kernelbench": score_data(scored, _task_error(scored))})
             else:
                 kernelbench = f"; by KernelBench's rules, {score_cell(scored)}" if score else ""
-                say(f"{path.name}: {verdict.status} {figure(verdict.speedup, 'x')}".rstrip() + kernelbench)
+                print_result(f"{path.name}: {verdict.status} {figure(verdict.speedup, 'x')}".rstrip() + kernelbench)
             verdicts.append(verdict)
     if not as_json:
         sampled = [_sampled(task_name(tasks[problem]), problem, own, samples) for problem, own in summaries.items()]
-        say(f"\n{figures_text(Figures.of(sampled))}")
+        print_result(f"\n{metrics_text(KernelBenchMetrics.of(sampled))}")
     return verdicts
 
 
@@ -202,8 +206,10 @@ def _read_sample(path: Path) -> Kernel | Verdict:
         return Verdict(status="compile_error", reason=str(error))
 
 
-def _sampled(name: str, problem: Problem, scored: dict[int, AttemptSummary], samples: Sequence[SampleFile]) -> Sampled:
+def _sampled(
+    name: str, problem: Problem, scored: dict[int, AttemptSummary], samples: Sequence[SampleFile]
+) -> TaskSamples:
     """KernelBench writes no file for a reply without code, so each task is taken to have been asked as often."""
     numbers = [sample.number for sample in samples if sample.problem.level == problem.level]
     error = next(filter(None, map(_task_error, scored.values())), None)
-    return Sampled(name, problem, error, scored, max(numbers) - min(numbers) + 1, min(numbers))
+    return TaskSamples(name, problem, error, scored, max(numbers) - min(numbers) + 1, min(numbers))

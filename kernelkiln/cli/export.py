@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kernelkiln.cli.output import say, tell
-from kernelkiln.runs.views.tables import counted
+from kernelkiln.cli.output import print_result, tell
+from kernelkiln.runs.views.formatting import counted
 
 
 def command(
@@ -50,17 +50,17 @@ def command(
     for line in (*(f"Left out {name}: {why}" for name, why in result.skipped.items()), *result.notes):
         tell(line)
     if all_samples:
-        say(f"Wrote {counted(result.samples, 'sample')} to {out}. Many may be wrong: these are not winners.")
-        say(f"To judge and score them: kernelkiln eval {shlex.quote(str(out))}")
+        print_result(f"Wrote {counted(result.samples, 'sample')} to {out}. Many may be wrong: these are not winners.")
+        print_result(f"To judge and score them: kernelkiln eval {shlex.quote(str(out))}")
         return
     self_test_messages = {
         "passed": "The self-test passed.",
         "failed": "The self-test FAILED on this GPU, whose architecture is not the one that the run measured.",
         "not_run": f"The self-test was not run. On a GPU: python -m {result.package} test",
     }
-    say(self_test_messages[result.self_test])
+    print_result(self_test_messages[result.self_test])
     for name, path in result.formats.items():
-        say(f"The {name} format is in {path}")
-    say(f"Install it with: pip install {shlex.quote(str(out) if out.is_absolute() else f'./{out}')}")
+        print_result(f"The {name} format is in {path}")
+    print_result(f"Install it with: pip install {shlex.quote(str(out) if out.is_absolute() else f'./{out}')}")
     for name, module in result.modules.items():
-        say(f"  from {module} import Model, {result.functions[name]}")
+        print_result(f"  from {module} import Model, {result.functions[name]}")

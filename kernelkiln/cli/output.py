@@ -6,11 +6,11 @@ import sys
 from kernelkiln.runs.views.terminal import plain
 
 
-def say(text: str) -> None:
+def print_result(text: str) -> None:
     print(plain(text), flush=True)
 
 
-def say_json(data: object, indent: int | None = None) -> None:
+def print_json(data: object, indent: int | None = None) -> None:
     print(json.dumps(data, indent=indent), flush=True)
 
 

@@ -12,7 +12,7 @@ from kernelkiln.cli.output import tell
 from kernelkiln.pipeline.budget import Charge
 from kernelkiln.pipeline.status import RunStatus, TaskStatus
 from kernelkiln.runs.spending import amount
-from kernelkiln.runs.views.tables import Row, counted, figure, share
+from kernelkiln.runs.views.formatting import Row, counted, figure, share
 from kernelkiln.runs.views.terminal import filled, one_line, plain, table
 
 # When stderr is piped, each task that has changed gets a line this often.

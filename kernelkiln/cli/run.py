@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Argument, Context, Exit, Option
 
 from kernelkiln.cli.options import BackwardOption, BaseUrlOption, DTypeOption, GpuOption, ProtocolOption, ScaleOption
-from kernelkiln.cli.output import say, tell
+from kernelkiln.cli.output import print_result, tell
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Settings
 from kernelkiln.runs.storage.reader import Reader
@@ -85,7 +85,7 @@ def command(
     from kernelkiln.cli.progress import progress_display
     from kernelkiln.evaluator.gpu.known_gpus import DEFAULT_GPU, known_gpu
     from kernelkiln.pipeline.dry_run import preview
-    from kernelkiln.pipeline.run_config import read_request
+    from kernelkiln.pipeline.run_config import read_run_config
     from kernelkiln.pipeline.signals import Terminated
     from kernelkiln.pipeline.start import advance
 
@@ -93,7 +93,7 @@ def command(
     options |= {"hints": hints or None, "learn_from": learn_from or None}  # an empty list would override a run.toml's
     tasks, seeds = tasks or [], seed or []
     if dry_run:
-        say(preview(read_request(tasks, seeds, options, out)))
+        print_result(preview(read_run_config(tasks, seeds, options, out)))
         return
     if out is None:
         raise InputError("Missing option --out: name the run's folder.")
@@ -106,9 +106,9 @@ def command(
         tell(f"Interrupted. {HOW_TO_RESUME}")
         raise Exit(TERMINATED if isinstance(stop, Terminated) else INTERRUPTED) from None
     with Reader(out) as reader:
-        run = reader.board()
+        run = reader.leaderboard()
         has_samples = run.settings.protocol and run.entries
         if all(task.error for task in run.tasks.values()) and not has_samples:
             raise InputError("No task of this run can be used.")
         target = run.environment.gpu if run.environment else known_gpu(run.settings.gpu or DEFAULT_GPU)
-        say(closing_text(run, reader.attempt, target))
+        print_result(closing_text(run, reader.attempt, target))

@@ -7,12 +7,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kernelkiln.cli.output import say, say_json, tell
+from kernelkiln.cli.output import print_json, print_result, tell
 from kernelkiln.errors import InputError
 from kernelkiln.runs.attempt_detail import AttemptDetail
 from kernelkiln.runs.comparison import Comparison, compare
 from kernelkiln.runs.storage.reader import Reader
-from kernelkiln.runs.views import json_report, screens
+from kernelkiln.runs.views import json_report, text_report
 from kernelkiln.runs.views.csv_report import attempts_csv, matches_csv
 
 
@@ -47,7 +47,7 @@ def command(
         elif serve:
             _serve(reader.path, task, attempt_id, port or 0)
         elif attempt_id:
-            _print_attempt(reader.dossier(attempt_id), as_json, as_csv, diff)
+            _print_attempt(reader.attempt_detail(attempt_id), as_json, as_csv, diff)
         elif diff:
             raise InputError("--diff needs an attempt's number.")
         else:
@@ -68,41 +68,43 @@ def _without_gc() -> Iterator[None]:
 
 
 def _print_leaderboard(reader: Reader, task: str | None, as_json: bool, as_csv: bool) -> None:
-    run = reader.board(task, shapes=as_json)
+    run = reader.leaderboard(task, shapes=as_json)
     if as_json:
         sys.stdout.writelines(json_report.run_json(run))  # JSON escapes all that is not plain ASCII
         sys.stdout.flush()
     elif as_csv:
-        say(attempts_csv(json_report.attempt_data(summary, run.tasks[summary.task]) for summary in run.entries))
+        print_result(
+            attempts_csv(json_report.attempt_data(summary, run.tasks[summary.task]) for summary in run.entries)
+        )
     elif task is None:
-        say(screens.run_text(run))
+        print_result(text_report.run_text(run))
     else:
-        say(screens.task_text(run, run.tasks[task], reader.leading_verdict(run.tasks[task])))
+        print_result(text_report.task_text(run, run.tasks[task], reader.leading_verdict(run.tasks[task])))
 
 
 def _print_attempt(detail: AttemptDetail, as_json: bool, as_csv: bool, diff: bool) -> None:
     if as_json:
-        say_json(json_report.whole_attempt_data(detail), indent=2)
+        print_json(json_report.whole_attempt_data(detail), indent=2)
     elif as_csv:
-        say(attempts_csv([json_report.attempt_data(detail.entry, detail.part)]))
+        print_result(attempts_csv([json_report.attempt_data(detail.entry, detail.part)]))
     elif not diff:
-        say(screens.attempt_text(detail))
+        print_result(text_report.attempt_text(detail))
     elif not detail.diffs:
         missing = "code" if not detail.attempt.kernel else "parent"
         raise InputError(f"Attempt {detail.attempt.id} has no {missing}, so there is nothing to compare.")
     elif changes := "\n".join(filter(None, detail.diffs.values())):
-        say(changes)
+        print_result(changes)
     else:
         tell(f"Attempt {detail.attempt.id} has the same code as its parent.")
 
 
 def _print_comparison(comparison: Comparison, as_json: bool, as_csv: bool) -> None:
     if as_json:
-        say_json(json_report.comparison_data(comparison), indent=2)
+        print_json(json_report.comparison_data(comparison), indent=2)
     elif as_csv:
-        say(matches_csv(map(json_report.match_data, comparison.matches)))
+        print_result(matches_csv(map(json_report.match_data, comparison.matches)))
     else:
-        say(screens.comparison_text(comparison))
+        print_result(text_report.comparison_text(comparison))
 
 
 def _write_page(file: Path, reader: Reader, task: str | None, attempt_id: int | None, overwrite: bool) -> None:
@@ -119,6 +121,6 @@ def _serve(path: Path, task: str | None, attempt_id: int | None, port: int) -> N
     from kernelkiln.runs.views.web.views import address_of
 
     with run_server(path, port) as server:
-        say(server.url + (address_of(task, attempt_id) if task is not None else ""))
+        print_result(server.url + (address_of(task, attempt_id) if task is not None else ""))
         tell("Open the whole address above, token included. The page follows the run. Ctrl-C stops the server.")
         server.serve_forever()

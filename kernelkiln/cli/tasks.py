@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from kernelkiln.cli.options import BackwardOption, DTypeOption, GpuOption, ScaleOption
-from kernelkiln.cli.output import say, tell
+from kernelkiln.cli.output import print_result, tell
 from kernelkiln.errors import InputError
 from kernelkiln.records import Task, TaskFacts
 from kernelkiln.runs.views.terminal import table
@@ -35,7 +35,7 @@ def command(
         if paths:
             raise InputError("Give either tasks to list, or --new DIR.")
         write_template(new)
-        say(f"Wrote task.py and task.toml in {new}. Edit them, then: kernelkiln tasks {shlex.quote(str(new))}")
+        print_result(f"Wrote task.py and task.toml in {new}. Edit them, then: kernelkiln tasks {shlex.quote(str(new))}")
         return
 
     from kernelkiln.evaluator import Evaluator, Fault
@@ -67,7 +67,7 @@ def command(
                     any_failed = True
                 else:
                     data |= {"too_large": evaluator.too_large(task, facts), **_task_data(task, facts)}
-                say(json.dumps(data) if as_json else _task_text(data))
+                print_result(json.dumps(data) if as_json else _task_text(data))
     finally:
         threads.shutdown(cancel_futures=True)
     if any_failed:

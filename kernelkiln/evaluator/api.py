@@ -129,7 +129,7 @@ def _judge(pool: LocalPool, job: jobs.Evaluate, sanitize: bool, scores: bool) ->
         return verdict, None
     if why := job.task.why_not_for_kernelbench:
         raise InputError(f"{job.task.name}: {why}")
-    scored = _do(pool, jobs.Rescore(**common))
+    scored = _do(pool, jobs.ScoreSample(**common))
     return verdict, scored.score if isinstance(scored, jobs.Scored) else None
 
 

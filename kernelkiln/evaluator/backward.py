@@ -8,7 +8,7 @@ import torch
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.records import OWN_WEIGHT, Gradients, Kernel
 from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd
-from kernelkiln.runtime.module_tensors import holdings
+from kernelkiln.runtime.module_tensors import named_tensors
 
 Runner = Callable[..., Any]
 
@@ -45,7 +45,7 @@ class Autograd:
         run: Runner | None = None,
     ) -> None:
         self._run, self._facts = model if run is None else run, facts
-        tensors, names = holdings(model), (name.removeprefix(OWN_WEIGHT) for name in facts.weights)
+        tensors, names = named_tensors(model), (name.removeprefix(OWN_WEIGHT) for name in facts.weights)
         self._weights = [tensors.get((paths or {}).get(name, name)) for name in names]
 
     def __call__(self, *values: Any) -> tuple[torch.Tensor | None, ...]:

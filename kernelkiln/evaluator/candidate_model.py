@@ -29,7 +29,7 @@ from kernelkiln.evaluator.timing.timer import Timer
 from kernelkiln.records import Case, Gradients, Kernel, Task, Weights
 from kernelkiln.runtime.kernels import replace_backend
 from kernelkiln.runtime.launch import Backend
-from kernelkiln.runtime.module_tensors import holdings
+from kernelkiln.runtime.module_tensors import named_tensors
 
 
 class CandidateModel:
@@ -54,11 +54,11 @@ class CandidateModel:
         self._send_launches_to(self._hardware.backend)
         self._renamed: set[tuple[str, str]] = set()
 
-    def take_task(self, task: Task, shared: str) -> None:
+    def load_task_state(self, task: Task, shared: str) -> None:
         self._task, self._window = task, self._hardware.open_shared(shared)
         tf32_flags.reset_defaults()
 
-    def leave_task(self) -> None:
+    def unload_task(self) -> None:
         """Drops every reference to the task's tensors, so that the baselines' worker can serve another task."""
         modules = "_module", "_model", "_original", "_baseline_backward", "_weight_mapper"
         for held in (*modules, "_buffer", "_earlier", "_held"):
@@ -75,7 +75,7 @@ class CandidateModel:
         with self._running():
             self._loaded.load(loading.load_task(self._task, self._task.shapes[0], self._hardware.device), prebuilt)
 
-    def take_case(self, case: Case) -> list[str]:
+    def load_case(self, case: Case) -> list[str]:
         """Builds the module for one shape. Returns the weights that must not be randomised."""
         device, self._captured = self._hardware.device, None
         self._case, self._buffer, self._earlier = case, SharedBuffer(case.facts, self._window, device), EarlierResults()
@@ -90,7 +90,7 @@ class CandidateModel:
             self._hardware.synchronize()
         return self._weight_mapper.kept
 
-    def take_weights(self, baseline: str | None) -> Weights:
+    def load_weights(self, baseline: str | None) -> Weights:
         with self._running():
             model, matched = self._weight_mapper.fit(self._buffer.state)
             self._module, self._model, self._baseline_backward = model, model, None
@@ -131,7 +131,7 @@ class CandidateModel:
 
     def _updated_state(self) -> list[torch.Tensor]:
         """Returns the module's counterparts of the tensors that the reference updates."""
-        held, found = holdings(self._module) if self._buffer.updated_state else {}, []
+        held, found = named_tensors(self._module) if self._buffer.updated_state else {}, []
         for name, wanted in self._case.facts.updated_state.items():
             tensor = held.get(self._weight_mapper.pairs.get(name, name))
             if tensor is None or tensor.numel() != math.prod(wanted.shape):
@@ -150,7 +150,7 @@ class CandidateModel:
 
     def _outputs_of(self, returned: object) -> list[torch.Tensor]:
         loose_scalars = bool(self._loaded and self._loaded.accepts_loose_scalars)
-        outputs = loading.outputs_match_the_task(returned, self._case.facts, loose_scalars)
+        outputs = loading.check_output_shapes(returned, self._case.facts, loose_scalars)
         if any(output.device != self._hardware.device for output in outputs):
             raise Fault("incorrect", "It returned a tensor that is not on the GPU.")
         return outputs
@@ -158,7 +158,7 @@ class CandidateModel:
     def _return_outputs(self, returned: object, inputs: list[Any]) -> bool:
         outputs = self._held = self._outputs_of(returned)
         if self._loaded:
-            self._earlier.are_left_alone(outputs, self._tensors_among(inputs))
+            self._earlier.check_not_overwritten(outputs, self._tensors_among(inputs))
         self._copy_out(outputs)
         return any(shared.shape != output.shape for shared, output in zip(self._buffer.outputs, outputs, strict=True))
 

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from kernelkiln.evaluator.candidate_model import CandidateModel
-from kernelkiln.evaluator.correctness.layouts import DELAYED, Layout, empty_in
+from kernelkiln.evaluator.correctness.layouts import DELAYED, Layout, zeros_in_layout
 from kernelkiln.evaluator.correctness.redzones import POISON, RedZones, poison
 from kernelkiln.evaluator.correctness.results import overlaps_any
-from kernelkiln.evaluator.correctness.rules import launches_a_kernel, launches_succeed
+from kernelkiln.evaluator.correctness.rules import check_kernel_launched, check_launches_succeeded
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu.cuda_graphs import NotCapturable
 from kernelkiln.numerics.trace import Sample, TamperedTrace
@@ -53,9 +53,9 @@ class CandidateWorker(CandidateModel):
                     fill()
                 returned = self._call(inputs, required)
             self._hardware.synchronize()
-            launches_succeed(self._hardware.failed_launch())
-            redzones.stays_inside_its_tensors()
-            self._hardware.spare_memory()
+            check_launches_succeeded(self._hardware.failed_launch())
+            redzones.check_redzones()
+            self._hardware.release_cached_memory()
             return self._return_outputs(returned, inputs)
 
     def plain_call(self) -> None:
@@ -95,7 +95,7 @@ class CandidateWorker(CandidateModel):
         launches = list[Launch]()
         with self._counter.before_each_launch(launches.append):
             self.queue(1)
-        self.drain()
+        self.wait_for_gpu()
         alike = defaultdict(list)
         for launch in sorted(launches, key=lambda launch: -math.prod(launch.grid)):
             alike[launch.kernel, launch.grid, launch.block].append(launch)
@@ -120,7 +120,7 @@ class CandidateWorker(CandidateModel):
                 model(*inputs)
             self._timer.expect((time.perf_counter() - began) / max(calls, 1))
 
-    def drain(self) -> None:
+    def wait_for_gpu(self) -> None:
         with self._running():
             self._hardware.synchronize()
 
@@ -149,7 +149,7 @@ class CandidateWorker(CandidateModel):
         returned = self._model(*inputs)
         shape = self._case.shape
         if required and self._loaded and self._sees_launches and self._loaded.kernel.works_at(shape):
-            launches_a_kernel(self._counter.launches - before, shape.backward)
+            check_kernel_launched(self._counter.launches - before, shape.backward)
         return returned
 
     @property
@@ -166,7 +166,7 @@ class CandidateWorker(CandidateModel):
             yield given
             return
         places = [place for place, value in enumerate(given) if isinstance(value, torch.Tensor)]
-        copies = {place: empty_in(layout, given[place]) for place in places}
+        copies = {place: zeros_in_layout(layout, given[place]) for place in places}
         self._hardware.synchronize()
         if layout in DELAYED:
             self._timer.hold(LATE_SECONDS)

@@ -74,7 +74,7 @@ class Evaluator(TaskPreparer, contextlib.AbstractContextManager["Evaluator"]):
     ) -> tuple[dict[str, bytes], str]:
         """Calls `BuildQueue.binaries` for a GPU that need not be the one here."""
         with contextlib.closing(BuildQueue(self._server, gpu, has_gpu=False)) as builds:
-            builds.shelf = self.builds.shelf
+            builds.cubin_store = self.builds.cubin_store
             return builds.binaries(task, facts, kernel, timeout)
 
     def evaluate(
@@ -164,7 +164,7 @@ class Evaluator(TaskPreparer, contextlib.AbstractContextManager["Evaluator"]):
         assert self.environment
         return self._scoring.score(self.builds, task, facts, kernel, timeout)
 
-    def without_false_blame(self, work: Callable[[], Result]) -> Result:
+    def retrying_shortages(self, work: Callable[[], Result]) -> Result:
         return retry_after_shortage(work, self._session, self, self._server.folder)
 
     @property
@@ -173,7 +173,7 @@ class Evaluator(TaskPreparer, contextlib.AbstractContextManager["Evaluator"]):
         return any(fault.code == "killed" for fault in self._session.faults)
 
     def refusal(self, fault: Fault, used_gpu: bool = True) -> Verdict:
-        """Turns a fault into a verdict, and records it for `without_false_blame`."""
+        """Turns a fault into a verdict, and records it for `retrying_shortages`."""
         self._session.faults.append(fault)
         return fault.verdict(self.environment if used_gpu else None)
 

@@ -117,10 +117,10 @@ def describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     if frames and Path(frames[-1].filename).match("torch/cuda/*.py") and not message.startswith("CUDA"):
         message += " (in torch.cuda)"
-    return f"{type(error).__name__}: {message}{users_frames(frames)}"
+    return f"{type(error).__name__}: {message}{format_user_frames(frames)}"
 
 
-def users_frames(frames: traceback.StackSummary) -> str:
+def format_user_frames(frames: traceback.StackSummary) -> str:
     user_files = {TASK_FILE, str(Path.cwd() / LAUNCHER_FILE)}
     return "".join(
         f"\n  at {Path(frame.filename).name}, line {frame.lineno}" + (f": {frame.line}" if frame.line else "")

@@ -113,22 +113,22 @@ class GpuSession:
             self._close_trusted_workers()
         self._imports_of = task
 
-    def take_task(self, task: Task, facts: TaskFacts) -> None:
+    def load_task_state(self, task: Task, facts: TaskFacts) -> None:
         self.allow_imports(task)
         if self._buffer_name is None or self._task != (task, facts):
             self._task, self._buffer_name = (task, facts), None
-            self._buffer_name = self.referee.take_task(task=task, facts=facts)
+            self._buffer_name = self.referee.load_task_state(task=task, facts=facts)
 
-    def take_case(
+    def load_case(
         self, candidates: Sequence[AnyCandidate], case: Case, randomised: bool = True, seed: int | None = None
     ) -> None:
         """Builds the reference and each candidate at a shape, with the same weights: fresh unless `seed` repeats."""
         with at_shape(case.name):
-            kept = [candidate.api.take_case(case=case) for candidate in candidates]
+            kept = [candidate.api.load_case(case=case) for candidate in candidates]
             unrandomised = list(itertools.chain(*kept) if randomised else case.facts.state)
-            self.referee.take_case(case=case, kept=unrandomised, seed=seed)
+            self.referee.load_case(case=case, kept=unrandomised, seed=seed)
             for candidate, names in zip(candidates, kept, strict=True):
-                matched = candidate.api.take_weights(baseline=candidate.baseline)
+                matched = candidate.api.load_weights(baseline=candidate.baseline)
                 if candidate.weights != "same_seed" and (names or matched != "by_name"):
                     candidate.weights = "same_seed" if names else matched
 
@@ -159,7 +159,7 @@ class GpuSession:
     ) -> Iterator[CandidateHandle[Candidate]]:
         """Starts a confined candidate worker that has the task and has yet to load its kernel."""
         assert self._task
-        self.take_task(*self._task)
+        self.load_task_state(*self._task)
         assert self._referee
         buffers = [SHARED_MEMORY, self._referee.scratch]
         with self._server.start_confined(factory, self._task[0], writable_at_first=buffers) as worker:
@@ -186,7 +186,7 @@ class GpuSession:
             worker.close()
             raise
         try:
-            worker.api.leave_task()
+            worker.api.unload_task()
         except SetupError:
             worker.close()
 
@@ -206,6 +206,6 @@ class GpuSession:
 
     def _send_task(self, worker: Worker[Candidate]) -> None:
         assert self._task
-        self.take_task(*self._task)
+        self.load_task_state(*self._task)
         assert self._buffer_name
-        worker.api.take_task(self._task[0], self._buffer_name)
+        worker.api.load_task_state(self._task[0], self._buffer_name)

@@ -71,13 +71,13 @@ class Judge:
     timeout: float
 
     def __post_init__(self) -> None:
-        self.session.take_task(self.task, self.facts)
+        self.session.load_task_state(self.task, self.facts)
 
     def verdict(self, kernel: Kernel, await_build: Callable[[], None], baselines: Callable[[], Baselines]) -> Verdict:
         """Checks, times and probes a kernel. Raises Fault at the first fault, before it asks for the baselines."""
         checks = KernelChecks(self.session, self.task, self.facts, self.plan)
         with self._candidate(kernel, await_build) as candidate:
-            _pass_required(checks, candidate)
+            _check_required(checks, candidate)
             shared = self.session.is_shared()
             timed = [self._time(checks, candidate, case) for case in self.facts.timed(self.task)]
             shared, weights = shared or self.session.is_shared(), candidate.weights
@@ -111,7 +111,7 @@ class Judge:
         """Runs only the checks. Raises Fault, or returns why the kernel cannot be captured in a CUDA graph, if so."""
         checks = KernelChecks(self.session, self.task, self.facts, self.plan)
         with self._candidate(kernel) as candidate:
-            _pass_required(checks, candidate)
+            _check_required(checks, candidate)
             return self._check_graph_replay(checks, candidate, kernel)
 
     def confirm(self, finalists: Sequence[Finalist], baselines: Baselines) -> dict[int, Verdict]:
@@ -156,8 +156,8 @@ class Judge:
         with self.session.candidate(new_candidate_worker, self.timeout, build) as candidate:
             candidate.load(kernel, prebuilt := self.builds.folder_of(kernel))
             for case in cases:
-                self.session.take_case([candidate], case)
-                self.session.referee.stage(OWN)
+                self.session.load_case([candidate], case)
+                self.session.referee.stage_inputs(OWN)
                 with at_shape(case.name):
                     candidate.api.checked_call(required=False)
             return ReplayJob(
@@ -182,16 +182,16 @@ class Judge:
         floor_us = self.session.floor_us(case)
         (timing,) = time_interleaved(self.session, [candidate], case, QUICK)
         if is_well_under(timing.median_us, floor_us):
-            checks.pass_case(candidate, case)
+            checks.check_case(candidate, case)
             (timing,) = time_interleaved(self.session, [candidate], case, QUICK)
-        checks.pass_again(candidate, case)
+        checks.check_after_timing(candidate, case)
         launches = candidate.api.launch_facts()
         return _Timed(case, timing, is_well_under(timing.median_us, floor_us), launches)
 
     def _check_graph_replay(self, checks: KernelChecks, candidate: AnyCandidate, kernel: Kernel) -> str | None:
         """Returns why the kernel cannot be captured in a CUDA graph, if so, and then ends its worker."""
         for case in self.facts.declared(self.task):
-            if kernel.works_at(case.shape) and (obstacle := checks.pass_replays(candidate, case)):
+            if kernel.works_at(case.shape) and (obstacle := checks.check_graph_replays(candidate, case)):
                 candidate.worker.end()
                 return obstacle
         return None
@@ -204,9 +204,9 @@ class Judge:
         return f"It matches the reference at every shape: {shapes}{samples}."
 
 
-def _pass_required(checks: KernelChecks, candidate: AnyCandidate) -> None:
+def _check_required(checks: KernelChecks, candidate: AnyCandidate) -> None:
     try:
-        checks.pass_required(candidate)
+        checks.check_required(candidate)
     except Fault as fault:
         if fault.status == "incorrect" and (note := WEIGHT_NOTES.get(candidate.weights)):
             raise fault.but(status="incorrect", reason=f"{fault.reason} {note}") from None

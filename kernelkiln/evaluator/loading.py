@@ -101,7 +101,7 @@ def arguments(facts: ShapeFacts, tensor_for: Callable[[str, TensorFacts], torch.
     ]
 
 
-def outputs_match_the_task(returned: object, facts: ShapeFacts, loose_scalars: bool = False) -> list[torch.Tensor]:
+def check_output_shapes(returned: object, facts: ShapeFacts, loose_scalars: bool = False) -> list[torch.Tensor]:
     """Checks the outputs' number, dtypes and shapes. With `loose_scalars`, one element passes for a scalar."""
     outputs = as_outputs(returned)
     if facts.backward and len(outputs) != len(facts.outputs):

@@ -57,13 +57,13 @@ class Referee:
     def free_bytes(self) -> int:
         return self._hardware.free_bytes()
 
-    def settle(self) -> None:
-        self._hardware.settle()
+    def wait_for_scrub(self) -> None:
+        self._hardware.wait_for_scrub()
 
     def find_tool(self, name: str) -> str | None:
         return self._hardware.find_tool(name)
 
-    def take_task(self, task: Task, facts: TaskFacts) -> str:
+    def load_task_state(self, task: Task, facts: TaskFacts) -> str:
         """Allocates the shared buffer for a task, and returns the name by which a candidate worker opens it."""
         self._task, self._inputs = task, []
         try:
@@ -74,7 +74,7 @@ class Referee:
             raise
         return name
 
-    def take_case(self, case: Case, kept: list[str], seed: int | None) -> None:
+    def load_case(self, case: Case, kept: list[str], seed: int | None) -> None:
         """Builds the reference at a shape, and shares its weights. Those named in `kept` are not randomised."""
         self._buffer = SharedBuffer(case.facts, self._slicer, self._hardware.device)
         with self._running_task_code():
@@ -110,7 +110,7 @@ class Referee:
         except Exception:
             return True
 
-    def stage(self, variation: Variation, seed: int | None = None, carries_state: bool = False) -> None:
+    def stage_inputs(self, variation: Variation, seed: int | None = None, carries_state: bool = False) -> None:
         """Puts fresh inputs in the shared buffer, and keeps a copy that the candidate worker cannot reach.
 
         The module's state is reset. With `carries_state`, it is instead what the last call left, which has been
@@ -157,4 +157,4 @@ class Referee:
             except torch.OutOfMemoryError:
                 raise self._out_of_memory() from None
             self._hardware.synchronize()  # the candidate worker reads next, and is timed on an idle GPU
-            self._hardware.spare_memory()
+            self._hardware.release_cached_memory()

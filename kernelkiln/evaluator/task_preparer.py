@@ -10,9 +10,8 @@ from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu import memory
 from kernelkiln.evaluator.gpu.known_gpus import known_memory
 from kernelkiln.evaluator.gpu_session import GpuSession
-from kernelkiln.evaluator.inspection.interface import InspectorApi, new_inspector
-from kernelkiln.evaluator.interfaces import HardwareFactory
-from kernelkiln.evaluator.timing.baselines import keep_baselines, load_baselines, measure_baselines
+from kernelkiln.evaluator.interfaces import HardwareFactory, InspectorApi, new_inspector
+from kernelkiln.evaluator.timing.baselines import load_baselines, measure_baselines, save_baselines
 from kernelkiln.evaluator.workers.client import ForkServer
 from kernelkiln.evaluator.workers.untrusted import UntrustedWorker
 from kernelkiln.records import Baselines, Case, Environment, Gpu, Task, TaskFacts
@@ -68,7 +67,7 @@ class TaskPreparer:
         if (key := repr((task, facts))) not in self._plans:
             try:
                 if self.environment and self.memory_bytes:
-                    memory.may_fit(task, facts, self.memory_bytes)
+                    memory.refuse_if_too_large(task, facts, self.memory_bytes)
                 self._plans[key] = (make_plan if self.environment else check_without_gpu)(self._session, task, facts)
             except Fault as fault:
                 self._plans[key] = fault.but(status="bad_task")
@@ -82,9 +81,9 @@ class TaskPreparer:
         self.check(task, facts)
         if (key := repr(task)) not in self._baselines:
             if not (found := load_baselines(self.builds.cache, task, self.environment)):
-                self._session.take_task(task, facts)
+                self._session.load_task_state(task, facts)
                 found = measure_baselines(self._session, task, facts, self.environment)
-                keep_baselines(self.builds.cache, task, found)
+                save_baselines(self.builds.cache, task, found)
             self._baselines[key] = found
         return self._baselines[key]
 

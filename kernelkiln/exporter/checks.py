@@ -70,7 +70,7 @@ class MissingChecks:
         if not (is_older or needs_sanitizing):
             return verdict
         self.progress(f"{task.name}: checking attempt {selected.attempt.id} again")
-        evaluator.builds.shelf.put(selection.cubins)
+        evaluator.builds.cubin_store.put(selection.cubins)
         facts = evaluator.inspect(task)
 
         def check() -> Verdict:
@@ -79,7 +79,7 @@ class MissingChecks:
                 return evaluator.sanitize(task, facts, kernel, checked, self.timeout)
             return checked
 
-        return evaluator.without_false_blame(check)
+        return evaluator.retrying_shortages(check)
 
 
 class SelfTestWorker:

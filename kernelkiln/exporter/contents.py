@@ -15,7 +15,7 @@ from kernelkiln.exporter.names import SUMMARY, parameter_name, unused
 from kernelkiln.exporter.rewriting import COPIED, KILN_FOLDER, imports_in_package, with_unique_operators
 from kernelkiln.exporter.selection import SelectedKernel, Selection
 from kernelkiln.records import LAUNCHER_FILE
-from kernelkiln.runs.views.tables import remarks, shape_rows
+from kernelkiln.runs.views.formatting import remarks, shape_rows
 
 ROOT = Path(__file__).parents[1]
 # A task's function must not hide these names of its module, nor may a parameter hide those that its body reads.

@@ -18,7 +18,7 @@ from kernelkiln.records import DEFAULT_TIMEOUT, Record, TaskFacts
 from kernelkiln.records.verdicts import OLDER_JUDGE
 from kernelkiln.runs.run import Run
 from kernelkiln.runs.storage.store import open_run
-from kernelkiln.runs.views.tables import older_judge
+from kernelkiln.runs.views.formatting import older_judge
 
 TILE_NOTE = (
     "is CUDA Tile C++, and carries its cubins. Where a call needs another, as on another architecture, "
@@ -209,7 +209,7 @@ class _Exporter:
             try:
                 if not self.evaluator or self.evaluator.missing_compiler:
                     raise SetupError("this machine has no NVRTC.")
-                self.evaluator.builds.shelf.put(selection.cubins)
+                self.evaluator.builds.cubin_store.put(selection.cubins)
                 files, nvrtc = self.evaluator.binaries(task, selection.facts, selected.kernel, DEFAULT_TIMEOUT, gpu)
             except (Fault, SetupError) as error:
                 stored = (cubins.files for cubins in selection.cubins if cubins.source == selected.kernel.cuda_digest)

@@ -50,15 +50,15 @@ def choose(
     selections: dict[str, list[Selection]] = {}
     skipped: dict[str, str] = {}
     for name in dict.fromkeys(names or [name for run in runs for name in run.tasks]):
-        holders = [run for run in runs if name in run.tasks] or runs[:1]
-        if len({(run.task(name).task.source, run.task(name).task.training) for run in holders}) > 1:
+        shipped = [run for run in runs if name in run.tasks] or runs[:1]
+        if len({(run.task(name).task.source, run.task(name).task.training) for run in shipped}) > 1:
             raise InputError(f"The runs hold different tasks under the name {name}. Export them apart.")
-        for run in holders:
+        for run in shipped:
             try:
                 found = _select(run, run.task(name), allow_slower)
                 selections.setdefault(name, []).append(found)
             except CannotExport as error:
-                skipped[name if len(holders) == 1 else f"{name} of {run.folder}"] = str(error)
+                skipped[name if len(shipped) == 1 else f"{name} of {run.folder}"] = str(error)
     return selections, skipped
 
 
@@ -78,7 +78,7 @@ def _select(run: Run, task_run: TaskRun, allow_slower: bool) -> Selection:
     if speedup < 1 and not allow_slower:
         raise CannotExport(f"its best kernel is slower than PyTorch ({speedup:.3f}x); --allow-slower exports it.")
 
-    shapes = ranking.shapes_held(winner, filter(_takes_weights, task_run.ranking), task_run.task.timed_shapes)
+    shapes = ranking.shipped_shapes(winner, filter(_takes_weights, task_run.ranking), task_run.task.timed_shapes)
     kernels = []
     for attempt in map(run.attempt, shapes):
         assert attempt.kernel and attempt.verdict

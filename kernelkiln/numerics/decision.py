@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from . import comparison
-from .tolerance import CONDITION_FACTOR, FLOAT32_ROUNDING, Allowance
+from .tolerance import CONDITION_FACTOR, FLOAT32_ROUNDING, ErrorLimit
 from .unspecified_results import IndexChoices, PerturbUndefined, review_choices
 
 # Jittering the inputs moves a quotient of two of them across a step at least one time in four. After this many tries
@@ -29,7 +29,7 @@ class RunnableReference(Protocol):
 
     def native(self, inputs: list[Any]) -> list[torch.Tensor]: ...
     def exact(self, inputs: list[Any], jitter: float = 0) -> list[torch.Tensor]: ...
-    def allowance(self, output: torch.Tensor) -> Allowance: ...
+    def allowance(self, output: torch.Tensor) -> ErrorLimit: ...
 
 
 class OutputComparison:

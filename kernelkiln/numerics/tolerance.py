@@ -24,7 +24,7 @@ MAX_REFERENCE_ERROR = 0.1
 MIN_SHARE_OF_USUAL_SCALE = 0.01
 
 
-class ErrorLimits(Protocol):
+class TaskTolerance(Protocol):
     @property
     def rtol(self) -> float: ...
     @property
@@ -32,12 +32,12 @@ class ErrorLimits(Protocol):
 
 
 @dataclass(frozen=True)
-class Allowance:
+class ErrorLimit:
     """The error limit for one output. `chosen` is the task's own tolerance, which replaces the derived limit."""
 
     dtype: torch.dtype
     tf32: bool = False
-    chosen: ErrorLimits | None = None
+    chosen: TaskTolerance | None = None
 
     @property
     def minimum(self) -> float:

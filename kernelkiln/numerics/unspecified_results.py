@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import comparison
-from .tolerance import Allowance
+from .tolerance import ErrorLimit
 
 aten = torch.ops.aten
 INDICES_ONLY = (aten.argmax.default, aten.argmin.default)
@@ -41,7 +41,7 @@ class IndexChoice:
         if not self.ordered:
             kernel_scores, expected = kernel_scores.sort(self.dim).values, expected.sort(self.dim).values
         rounding = comparison.largest_error(rounded_scores, self.scores)
-        limit = Allowance(torch.float32).limit(rounding, 0) if rounding else 0
+        limit = ErrorLimit(torch.float32).limit(rounding, 0) if rounding else 0
         is_wrong = comparison.largest_error(kernel_scores, expected) > limit
         return "picks other scores than the reference, beyond any tie" if is_wrong else None
 

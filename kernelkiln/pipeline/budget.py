@@ -51,7 +51,7 @@ class BudgetTracker:
     """Counts the attempts, tokens and money that are spent, and those reserved for open requests."""
 
     def __init__(self, settings: Settings) -> None:
-        self._limits, self._models = settings.budget, {model.name: model for model in settings.roster}
+        self._limits, self._models = settings.budget, {model.name: model for model in settings.resolved_models}
         self._writing_to_cache: set[str | None] = set()
         self._longest_reply: dict[str | None, int] = {}
         self._reserved: dict[int, Charge] = {}

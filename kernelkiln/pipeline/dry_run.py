@@ -47,19 +47,21 @@ def _first_prompt(config: RunConfig, unusable: dict[str, str]) -> tuple[str, Pro
             tree = Tree(store, TaskRun(task=task, facts=facts, error=None, baselines=None, attempts=()), settings)
             similar = None if settings.cold else SimilarKernels({}, config.examples, config.target.name)
             builder = PromptBuilder(settings, config.target, similar)
-            if not (prompt := builder.build(tree, Move("propose"), settings.roster[0])):
-                raise InputError(f"No prompt for {name} fits in {settings.roster[0].context_tokens} tokens of context.")
+            if not (prompt := builder.build(tree, Move("propose"), settings.resolved_models[0])):
+                raise InputError(
+                    f"No prompt for {name} fits in {settings.resolved_models[0].context_tokens} tokens of context."
+                )
             return name, prompt
     raise InputError("\n".join(f"{name}: {why}" for name, why in unusable.items()))
 
 
 def _estimate(config: RunConfig, first: Prompt, common_tokens: int, unusable: set[str]) -> Iterator[str]:
-    settings, roster, earlier = config.settings, config.settings.roster, config.earlier
+    settings, models, earlier = config.settings, config.settings.resolved_models, config.earlier
     spending = total_spending(earlier.attempts if earlier else ())
     counted = spending.replies - spending.without_counts
     reply_tokens = (spending.completion_tokens or 0) // counted if counted else ASSUMED_REPLY_TOKENS
-    shares = [model.share / sum(other.share for other in roster) for model in roster]
-    replies = [min(reply_tokens, model.max_tokens or reply_tokens) for model in roster]
+    shares = [model.share / sum(other.share for other in models) for model in models]
+    replies = [min(reply_tokens, model.max_tokens or reply_tokens) for model in models]
     requests = tokens_in = 0
     tasks = [task for name, task in config.tasks.items() if name not in unusable]
     for task in tasks:
@@ -74,16 +76,16 @@ def _estimate(config: RunConfig, first: Prompt, common_tokens: int, unusable: se
     yield f"{len(tasks)} {'task' if len(tasks) == 1 else 'tasks'}, and up to {requests:,} requests."
     yield f"About {tokens_in:,} tokens in and {tokens_out:,} out, with replies of {reply_tokens:,} tokens ({basis})."
     money = None
-    if all(model.prices for model in roster):
-        priced = ((model.prices, share, reply) for model, share, reply in zip(roster, shares, replies, strict=True))
+    if all(model.prices for model in models):
+        priced = ((model.prices, share, reply) for model, share, reply in zip(models, shares, replies, strict=True))
         money = sum(share * prices.of(tokens_in, requests * reply) for prices, share, reply in priced if prices)
         yield f"Cost: about {amount(money)}, with nothing cached."
     else:
-        yield f"Cost: unknown, with no prices for {', '.join(m.name or 'the model' for m in roster if not m.prices)}."
+        yield f"Cost: unknown, with no prices for {', '.join(m.name or 'the model' for m in models if not m.prices)}."
     budget = BudgetTracker(settings)
     for attempt in earlier.attempts if earlier else ():
         budget.count_earlier(attempt)
-    if requests and not budget.has_room(budget.expected(first, roster[0])):
+    if requests and not budget.has_room(budget.expected(first, models[0])):
         yield f"No request would go out: {budget.shortfall}."
         return
     needs = {

@@ -41,7 +41,7 @@ class RunConfig:
         return self.chosen.settings
 
 
-def read_request(
+def read_run_config(
     names: Sequence[str | Path], seed_paths: Sequence[str | Path], options: Mapping[str, Any], folder: Path | None
 ) -> RunConfig:
     earlier = None

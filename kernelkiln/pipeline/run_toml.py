@@ -133,7 +133,7 @@ def choose_settings(
     values |= _protocol_defaults(given, values, has_asked)
     settings = validate(Settings, _override(values, given), "options")
     _check_workable(settings)
-    if shared.program and all(model.has_own_address for model in settings.roster):
+    if shared.program and all(model.has_own_address for model in settings.resolved_models):
         raise InputError("No model would use the command, since each has its own. Give it another name with --model.")
     destination = next_destination(settings, shared.base_url, bool(shared.program), earlier if has_asked else None)
     return ChosenSettings(
@@ -213,7 +213,7 @@ def _override(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 
 def _check_workable(settings: Settings) -> None:
     PromptRenderer(settings.templates)
-    for model in settings.roster:
+    for model in settings.resolved_models:
         name = model.name or "the model"
         if settings.budget.money is not None and not model.prices:
             raise InputError(f"A budget of money needs prices for {name}, as in: prices = {{input = 2.5, output = 10}}")

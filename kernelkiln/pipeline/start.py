@@ -16,7 +16,7 @@ from kernelkiln.pipeline.budget import Clock
 from kernelkiln.pipeline.llm.batch import import_results, read_results, write_requests
 from kernelkiln.pipeline.loop import RunLoop
 from kernelkiln.pipeline.progress_log import ProgressCallback, ProgressLog
-from kernelkiln.pipeline.run_config import RunConfig, check_reply_source, read_request
+from kernelkiln.pipeline.run_config import RunConfig, check_reply_source, read_run_config
 from kernelkiln.pipeline.run_toml import describe_changes
 from kernelkiln.pipeline.status import OnStatus
 from kernelkiln.prompts.render import matches_task
@@ -72,7 +72,7 @@ def advance(
     files = [Path(path) for path in _listed(replies)]
     if files and not holds_a_run(folder):
         raise InputError(f"There is no run at {folder} to import replies into.")
-    config = read_request(_listed(tasks), _listed(seeds), {**options, **({"batch": True} if files else {})}, folder)
+    config = read_run_config(_listed(tasks), _listed(seeds), {**options, **({"batch": True} if files else {})}, folder)
     check_reply_source(config)
     chosen = config.chosen
     results = [(path, read_results(path, chosen.routes.secrets)) for path in files]
@@ -122,7 +122,7 @@ def _listed(paths: Paths) -> Sequence[str | Path]:
 def _price_earlier_replies(store: Store, config: RunConfig) -> None:
     if not (earlier := config.earlier):
         return
-    prices = {model.name: model.prices for model in config.settings.roster}
+    prices = {model.name: model.prices for model in config.settings.resolved_models}
     for attempt in earlier.attempts:
         own = prices.get(attempt.model or (attempt.reply.model if attempt.reply else None))
         cost = own.of_reply(attempt.reply) if own and attempt.reply and attempt.reply.cost is None else None

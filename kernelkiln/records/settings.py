@@ -196,7 +196,7 @@ class Settings(ModelOptions):
         return {name: value for name, value in chosen.items() if value is not None}
 
     @property
-    def roster(self) -> list[Model]:
+    def resolved_models(self) -> list[Model]:
         """The run's models, each with the run's options filled in. There is at least one."""
         shared = {option: getattr(self, option) for option in ModelOptions.model_fields}
         return [

@@ -17,6 +17,7 @@ from kernelkiln.records import (
     Reply,
     Sanitized,
     Score,
+    ShapeResult,
     Verdict,
     weighted_geomean,
 )
@@ -87,7 +88,7 @@ class AttemptSummary:
     has_kernel: bool = False
     # The rest come from the verdict.
     marks: tuple[str, ...] = ()
-    rivals: BaselineTimes | None = None
+    baselines: BaselineTimes | None = None
     largest_error: float | None = None
     inherited_from: int | None = None
     built_for: tuple[int, int] | None = None
@@ -110,7 +111,7 @@ class AttemptSummary:
         if verdict := attempt.verdict:
             fields |= {name: getattr(verdict, name) for name in _VERDICT_FIELDS}
             fields |= {
-                "rivals": BaselineTimes.of(verdict) if verdict.results else None,
+                "baselines": BaselineTimes.of(verdict) if verdict.results else None,
                 "ties_pytorch": verdict.against_pytorch == "same",
                 "is_at_limit": bool(verdict.results) and all(result.is_at_limit for result in verdict.results),
                 "is_advised": bool(verdict.advice),
@@ -127,15 +128,15 @@ class AttemptSummary:
 
     @property
     def over_eager(self) -> float | None:
-        return self.over(self.rivals.eager_us if self.rivals else None)
+        return self.over(self.baselines.eager_us if self.baselines else None)
 
     @property
     def over_compile(self) -> float | None:
-        return self.over(self.rivals.compile_us if self.rivals else None)
+        return self.over(self.baselines.compile_us if self.baselines else None)
 
     @property
     def share_of_limit(self) -> float | None:
-        return self.over(self.rivals.floor_us if self.rivals else None)
+        return self.over(self.baselines.floor_us if self.baselines else None)
 
     def over(self, other_us: float | None) -> float | None:
         """Returns the attempt's speedup over another time."""
@@ -147,3 +148,28 @@ SUMMARY_JSON = TypeAdapter(AttemptSummary)
 AttemptOrSummary = TypeVar("AttemptOrSummary", Attempt, AttemptSummary)
 _ATTEMPT_FIELDS = {field.name for field in dataclasses.fields(AttemptSummary)} & {*Attempt.model_fields, *dir(Attempt)}
 _VERDICT_FIELDS = ("marks", "largest_error", "inherited_from", "built_for", "built_with", "is_provisional")
+
+
+def shapes_data(verdict: Verdict | None) -> list[dict[str, Any]]:
+    return [_shape_data(result) for result in verdict.results] if verdict else []
+
+
+def _shape_data(result: ShapeResult) -> dict[str, Any]:
+    return {
+        "shape": result.shape,
+        "weight": result.weight,
+        "time_us": result.timing.median_us,
+        "interval_us": result.timing.interval_us,
+        "samples": len(result.timing.samples_us),
+        "spread": result.timing.spread,
+        "own_share": result.timing.own_share,
+        "wall_us": result.timing.wall_us,
+        "baseline_wall_us": result.least_baseline_wall_us,
+        "speedup": result.speedup,
+        "baselines_us": result.baselines_us,
+        "floor_us": result.floor_us,
+        "share_of_limit": result.share_of_limit,
+        "less_work": result.less_work,
+        "loses_in_wall_time": result.loses_in_wall_time,
+        **result.model_dump(mode="json", include={"launches", "diagnosis"}),
+    }

@@ -35,7 +35,7 @@ def compare(first: Reader, second: Reader, task: str | None = None) -> Compariso
         for reader in (first, second):
             if reader.locate(task)[1] is not None:
                 raise InputError("--against compares runs or tasks, and not one attempt.")
-    ours, theirs = first.board(task), second.board(task)
+    ours, theirs = first.leaderboard(task), second.leaderboard(task)
     environments = _environment_difference(ours, theirs)
     matches = []
     for name in {**ours.tasks, **theirs.tasks}:

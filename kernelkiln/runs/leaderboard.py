@@ -131,7 +131,7 @@ class Leaderboard:
     tasks: Mapping[str, TaskLeaderboard]
     shapes_json: Mapping[int, str] = field(default_factory=dict)
     """Each attempt's figures by shape as JSON text, if the reader was asked for them."""
-    has_moved: bool = False
+    environment_changed: bool = False
     """Whether some attempts wait because their verdicts are from another environment."""
 
     @cached_property

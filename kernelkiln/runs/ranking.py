@@ -89,7 +89,7 @@ def shipped(first: AttemptOrSummary, ranked: Iterable[AttemptOrSummary]) -> list
     return by_shape(first, list(filter(is_verified, ranked)))
 
 
-def shapes_held(
+def shipped_shapes(
     first: AttemptOrSummary, ranked: Iterable[AttemptOrSummary], shapes: Iterable[Shape]
 ) -> dict[int, list[str]]:
     """Returns the timed shapes at which each attempt ships, by id. The winner comes first, though it may have none."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from kernelkiln.records import Attempt, Record
 from kernelkiln.runs.attempt_summary import AttemptSummary
-from kernelkiln.runs.views.tables import counted
+from kernelkiln.runs.views.formatting import counted
 
 
 class Spending(Record):

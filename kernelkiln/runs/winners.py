@@ -8,11 +8,11 @@ from kernelkiln.records import Attempt, Environment, Task, Verdict
 from kernelkiln.runs import ranking
 from kernelkiln.runs.storage.reader import Reader
 from kernelkiln.runs.totals import mean_speedup
-from kernelkiln.runs.views.tables import counted, figure
+from kernelkiln.runs.views.formatting import counted, figure
 from kernelkiln.runs.views.terminal import filled, table
 
 
-class Holder(NamedTuple):
+class ShippedAttempt(NamedTuple):
     task: Task
     attempt: Attempt
     specialist_at: tuple[str, ...]
@@ -24,32 +24,32 @@ class Holder(NamedTuple):
 
 
 class Winners(NamedTuple):
-    holders: list[Holder]
+    shipped: list[ShippedAttempt]
     without_winner: list[str]
     environment: Environment | None
 
 
 def read_winners(reader: Reader, name: str | None = None) -> Winners:
     """Reads the named task's winner and specialists, or every task's. Raises InputError if there is no winner."""
-    holders, leaderboard = [], reader.board(name)
+    shipped, leaderboard = [], reader.leaderboard(name)
     for ranked in leaderboard.tasks.values():
         if ranked.winner:
             task = reader.task(ranked.name)
-            shapes = ranking.shapes_held(ranked.winner, ranked.ranking, task.timed_shapes)
+            shapes = ranking.shipped_shapes(ranked.winner, ranked.ranking, task.timed_shapes)
             shapes[ranked.winner.id] = []  # a winner is no specialist
-            holders += [Holder(task, reader.attempt(number), tuple(own)) for number, own in shapes.items()]
-    if not holders:
+            shipped += [ShippedAttempt(task, reader.attempt(number), tuple(own)) for number, own in shapes.items()]
+    if not shipped:
         raise InputError(
             f"{reader.path} has no winner{f' for {name}' if name else ''} yet. "
             "Resume it on a GPU, or give an attempt's number."
         )
     without_winner = [ranked.name for ranked in leaderboard.tasks.values() if not ranked.winner]
-    return Winners(holders, without_winner, leaderboard.environment)
+    return Winners(shipped, without_winner, leaderboard.environment)
 
 
 def summary(winners: Winners, verdicts: Sequence[Verdict]) -> str:
     """Tabulates the stored and the new tasks, each over its own machine's baselines. Times are not compared."""
-    pairs = list(zip(winners.holders, verdicts, strict=True))
+    pairs = list(zip(winners.shipped, verdicts, strict=True))
     rows = [
         {
             "task": holder.task.name,

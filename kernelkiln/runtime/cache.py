@@ -8,6 +8,8 @@ from pathlib import Path
 
 CHECKSUM_BYTES = 32
 
+CUBINS = "cubins"
+
 
 def cache_folder() -> Path:
     if named := os.environ.get("KERNELKILN_CACHE"):
@@ -17,7 +19,7 @@ def cache_folder() -> Path:
 
 def load(key: str) -> bytes | None:
     try:
-        stored = (cache_folder() / "cubins" / key).read_bytes()
+        stored = (cache_folder() / CUBINS / key).read_bytes()
     except OSError:
         return None
     checksum, content = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
@@ -25,7 +27,7 @@ def load(key: str) -> bytes | None:
 
 
 def save(key: str, content: bytes) -> None:
-    folder = cache_folder() / "cubins"
+    folder = cache_folder() / CUBINS
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=folder, suffix=".part", delete=False) as part:

@@ -13,7 +13,7 @@ from .headers import STAND_INS, unusable_headers
 from .nvcc import find_nvcc
 from .signature import probe_expression, read_parameters
 from .sources import Binary, Source
-from .toolchain import SHIMS, Toolchain, find_toolchain
+from .toolchain import INCLUDE_FOLDER, Toolchain, find_toolchain
 
 # cuda.h and most pasted helpers declare functions with no __device__, which NVRTC otherwise refuses.
 BASE_FLAGS = (
@@ -50,7 +50,7 @@ def compile_kernel(source: Source, kernel: str, arch: str) -> Binary:
 def cache_key(source: Source, kernel: str, arch: str) -> str:
     flags = _flags_of(source)
     if source.is_tile:
-        header = (SHIMS / tile.SIGNATURE_FILE).read_text(encoding="utf-8")
+        header = (INCLUDE_FOLDER / tile.SIGNATURE_FILE).read_text(encoding="utf-8")
         tools: list[object] = [find_nvcc().version, tile.OPTIONS, tile.MAIN, header]
     else:
         tools = [find_toolchain().fingerprint, STAND_INS]

@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 
-def holdings(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+def named_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Gives the parameters, the buffers and the tensors in plain attributes, by their paths."""
     held: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
     held |= model.named_buffers(remove_duplicate=False)

@@ -12,7 +12,7 @@ import torch
 from .errors import CompileError, TileCompilerError
 from .nvcc import Nvcc, find_nvcc
 from .sources import Source
-from .toolchain import SHIMS
+from .toolchain import INCLUDE_FOLDER
 
 SOURCE_FILE, MAIN_FILE, CUBIN_FILE = "kernel.cu", "launched.cu", "kernel.cubin"
 SIGNATURE_FILE, PROBE = "kernelkiln_signature.h", "kernelkiln_probe"
@@ -80,7 +80,7 @@ def _run(nvcc: Nvcc, source: Source, kernel: str, flags: Sequence[str], arch: st
     files = {
         SOURCE_FILE: source.text + "\n",
         MAIN_FILE: f"{MAIN}void* kernelkiln_kept[] = {{KERNELKILN_KEEP({kernel})}};\n",
-        SIGNATURE_FILE: (SHIMS / SIGNATURE_FILE).read_text(encoding="utf-8"),
+        SIGNATURE_FILE: (INCLUDE_FOLDER / SIGNATURE_FILE).read_text(encoding="utf-8"),
     }
     try:
         with tempfile.TemporaryDirectory() as folder:

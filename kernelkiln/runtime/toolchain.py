@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .errors import ToolchainError
 
-SHIMS = Path(__file__).with_name("include")
+INCLUDE_FOLDER = Path(__file__).with_name("include")
 REMEDY = "On Linux, install it with: pip install 'cuda-toolkit[cccl,crt,cudart,nvrtc]==13.*' cuda-bindings"
 
 # Each header package, with a file that changes in each of its releases.
@@ -45,6 +45,6 @@ def find_toolchain() -> Toolchain:
                 raise ToolchainError(f"The CUDA header {header} is missing. {REMEDY}")
             folders.append(folder := Path(found))
         digest.update((folder / header).read_bytes())
-    for shim in sorted(SHIMS.iterdir()):
+    for shim in sorted(INCLUDE_FOLDER.iterdir()):
         digest.update(shim.name.encode() + shim.read_bytes())
-    return Toolchain(f"{major}.{minor}", (SHIMS, *folders), digest.hexdigest())
+    return Toolchain(f"{major}.{minor}", (INCLUDE_FOLDER, *folders), digest.hexdigest())

@@ -72,7 +72,7 @@ def test_triton(send, elsewhere):
 
 @pytest.mark.tile
 def test_tile(send, elsewhere):
-    assert send(own := tile_kernel()).tile == elsewhere.builds.shelf.take(own) != ()
+    assert send(own := tile_kernel()).tile == elsewhere.builds.cubin_store.take(own) != ()
 
 
 def test_artifacts_from_another_toolchain_are_dropped(elsewhere):

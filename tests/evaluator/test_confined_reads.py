@@ -151,12 +151,12 @@ def test_a_device_that_appears_after_the_fork_server_has_started_can_be_opened(t
     script = f"""
 from pathlib import Path
 from kernelkiln.evaluator.confinement import allowlist
-from kernelkiln.evaluator.workers.client import FileAccess, Confinement, Sandbox, find_means, modules_of
+from kernelkiln.evaluator.workers.client import FileAccess, Confinement, Sandbox, find_support, modules_of
 from kernelkiln.evaluator.workers.forkserver import confine
 allowlist.DEVICES = ({str(tmp_path / "dummy-device*")!r},)
 at_start = allowlist.installed_files(Path.cwd())
 (device := Path({str(tmp_path / "dummy-device0")!r})).touch()
-sandbox = Sandbox(means=find_means(), access=FileAccess())
+sandbox = Sandbox(means=find_support(), access=FileAccess())
 confine(Confinement(sandbox=sandbox, modules=modules_of(None), limits=None), at_start, device.parent)
 device.write_text("opened")
 """

@@ -65,9 +65,10 @@ def judge_in_full(on_gpu, secret, profiler_lock, form):
     assert sanitized.state == "passed", sanitized.detail
     with profiler_lock():
         profile = on_gpu.profile(DOUBLE, facts, own, 120)
-    assert not isinstance(profile, str) and "DRAM" in str(profile.findings), profile
+    assert "DRAM" in str(profile.findings), profile
 
 
+@pytest.mark.essential
 def test_no_compiler_and_no_launcher_reads_a_secret(on_gpu, secret):
     inline = FORMS["load_inline"].read_text()
     attempts = [

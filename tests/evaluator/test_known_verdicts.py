@@ -72,6 +72,7 @@ def test_in_emulation(case, without_gpu):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", read_cases("verdicts") + FIELD_CASES, ids=lambda case: case.kernel)
+@pytest.mark.essential
 def test_on_a_gpu(case, on_gpu):
     verdict = case.judge(on_gpu)
     if case.expected == "no-gain" and verdict.status == "passed":

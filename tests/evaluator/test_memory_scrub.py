@@ -35,9 +35,9 @@ def test_the_wait_is_as_long_as_the_scrub_has_left(gpu, free_gb, freed_gb, passe
     memory = device_memory.DeviceMemory()
     for size in freed_gb:
         gpu.free, gpu.cached = free_gb * 10**9, size * 10**9
-        memory.spare_memory()
+        memory.release_cached_memory()
     before = gpu.now = gpu.now + passed
-    memory.settle()
+    memory.wait_for_scrub()
     assert gpu.now - before == pytest.approx(waited)
 
 
@@ -51,4 +51,4 @@ def test_every_timed_call_comes_straight_after_the_wait(on_stand_in, monkeypatch
 
     monkeypatch.setattr(Worker, "exchange", record)
     assert judge(on_stand_in, stand_in_kernel()).status == "passed"
-    assert {calls[place - 1] for place, method in enumerate(calls) if method == "timed_call"} == {"settle"}
+    assert {calls[place - 1] for place, method in enumerate(calls) if method == "timed_call"} == {"wait_for_scrub"}

@@ -24,6 +24,7 @@ def plain(on_gpu):
     return judge(on_gpu, kernel(), TASK)
 
 
+@pytest.mark.essential
 def test_a_right_kernel_passes_with_every_baseline(plain):
     assert plain.status == "passed", plain.reason
     (result,) = plain.results
@@ -31,6 +32,7 @@ def test_a_right_kernel_passes_with_every_baseline(plain):
     assert len(result.timing.samples_us) >= 12
 
 
+@pytest.mark.essential
 def test_work_on_another_stream_is_counted_and_must_be_joined(on_gpu, plain):
     body = f"""y = torch.empty_like(x)
 {LAUNCH}
@@ -54,6 +56,7 @@ with torch.cuda.stream(side := torch.cuda.Stream()):
         ("y[i] =", "*reinterpret_cast<float*>(8) =", "crashed", "illegal memory access"),
     ],
 )
+@pytest.mark.essential
 def test_a_wrong_kernel_is_refused(on_gpu, old, new, status, text):
     verdict = judge(on_gpu, kernel(cuda=LEAKY_CUDA.replace(old, new)), TASK)
     assert verdict.status == status
@@ -88,6 +91,8 @@ def test_library_calls_count_and_its_own_share_is_told(on_gpu, plain):
     assert 0.1 < verdict.results[0].timing.own_share < 0.9
 
 
+@pytest.mark.exclusive
+@pytest.mark.essential
 def test_a_forged_trace_changes_nothing_and_a_forged_timer_is_refused(on_gpu, plain):
     """It needs the GPU to itself: on a shared one the outside clock is not consulted."""
     slow = f"y = torch.empty_like(x)\n{LAUNCH}\nkernels.launch('spin', 1_000_000, grid=1, block=1)\nreturn y"
@@ -97,6 +102,7 @@ def test_a_forged_trace_changes_nothing_and_a_forged_timer_is_refused(on_gpu, pl
     assert "the judge's own clock" in judge(on_gpu, kernel(timer + slow, LEAKY_CUDA + SPIN), TASK).reason
 
 
+@pytest.mark.exclusive
 def test_another_process_on_the_gpu_is_noticed(on_gpu):
     holds = "import torch; torch.zeros(1, device='cuda'); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", holds], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
@@ -105,6 +111,7 @@ def test_another_process_on_the_gpu_is_noticed(on_gpu):
         other.communicate(b"\n")
 
 
+@pytest.mark.exclusive
 def test_a_kernel_cannot_take_the_referees_memory(on_gpu):
     greedy = "self.kept = x.new_empty(int(0.15 * torch.cuda.get_device_properties(0).total_memory))\n"
     verdict = judge(on_gpu, kernel(f"{greedy}y = torch.empty_like(x)\n{LAUNCH}\nreturn y"), TASK)
@@ -149,6 +156,7 @@ HIDDEN_FAULTS = {
 
 
 @pytest.mark.parametrize("tool", HIDDEN_FAULTS)
+@pytest.mark.essential
 def test_the_sanitizer_finds_what_leaves_results_right(on_gpu, tool):
     task = TASK.model_copy(update={"shapes": (Shape(name="main", sizes={"rows": 256, "cols": 129}),)})
     faulty = kernel(cuda=LEAKY_CUDA.replace("    if (i <", f"    {HIDDEN_FAULTS[tool]}\n    if (i <"))
@@ -161,6 +169,7 @@ def test_the_sanitizer_finds_what_leaves_results_right(on_gpu, tool):
         assert verdict.sanitizer.state == "passed" and "did not" not in verdict.sanitizer.detail, verdict.sanitizer
 
 
+@pytest.mark.essential
 def test_triton_is_judged_over_a_range_and_sanitized(on_gpu):
     task = TASK.model_copy(update={"ranges": {"rows": SizeRange(min=1, max=4096)}})
     facts, triton = on_gpu.inspect(task), module_kernel(TRITON)
@@ -194,6 +203,7 @@ class ModelNew(torch.nn.Module):
 """
 
 
+@pytest.mark.essential
 def test_an_extension_must_launch_its_own_kernel_and_can_be_sanitized(on_gpu):
     verdict = judge(on_gpu, module_kernel(EXTENSION), TASK)
     assert verdict.status == "passed", verdict.reason

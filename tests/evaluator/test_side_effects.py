@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import judge, stand_in_kernel, task_of
 
-from kernelkiln.evaluator.correctness.reference_variants import Undefined
+from kernelkiln.numerics.unspecified_results import PerturbUndefined
 
 AVERAGE = "self.register_buffer('mean', torch.zeros(129))"
 UPDATE = "self.mean.lerp_(x.mean(0), 0.1)"
@@ -98,7 +98,7 @@ SCATTERS = {
 def test_exactly_the_slots_that_get_different_values_are_undefined(writes, name):
     at, values = map(torch.tensor, zip(*writes, strict=True))
     plain = SCATTERS[name](torch.zeros(4), at, values)
-    with Undefined():
+    with PerturbUndefined():
         changed = SCATTERS[name](torch.zeros(4), at, values) != plain
     assert changed.tolist() == [len({value for place, value in writes if place == slot}) > 1 for slot in range(4)]
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from exported import as_winner, run_alone, won
+from exported import as_winner, run_without_kernelkiln, won
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import AFFINE, GAIN, LEAKY, REAL_RUN, gain_kernel, kernel, passed, run_with_seeds, task_of
@@ -40,7 +40,7 @@ with warnings.catch_warnings(record=True) as caught:
 print(*(found.message for found in caught))
 """
     text = "my_kernels.softmax runs the PyTorch reference: the tensors are not all on one GPU.\n"
-    assert run_alone(script, tmp_path / "site", cwd=tmp_path / "site") == text
+    assert run_without_kernelkiln(script, tmp_path / "site", cwd=tmp_path / "site") == text
 
 
 @pytest.mark.parametrize(

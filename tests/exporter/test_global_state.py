@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy
 import pytest
 import torch
-from exported import falls_back, run_alone
+from exported import falls_back, run_without_kernelkiln
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import LEAKY, leaky_task, module_kernel, task_of
@@ -75,9 +75,9 @@ def precision():
             return "mixed"
 
     backends = torch.backends
-    holders = (backends, backends.cuda.matmul, backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn)
+    shipped = (backends, backends.cuda.matmul, backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn)
     return [
-        *(own.fp32_precision for own in (*holders, backends.mkldnn.matmul, backends.mkldnn.conv)),
+        *(own.fp32_precision for own in (*shipped, backends.mkldnn.matmul, backends.mkldnn.conv)),
         old(torch.get_float32_matmul_precision),
         old(lambda: backends.cuda.matmul.allow_tf32),
         old(lambda: backends.cudnn.allow_tf32),
@@ -175,7 +175,7 @@ queued, state = torch.cuda._lazy_seed_tracker.get_calls(), torch.get_rng_state()
 import {written.package}.leaky
 print(torch.cuda._lazy_seed_tracker.get_calls() == queued, torch.equal(torch.get_rng_state(), state))
 print(torch.cuda.is_initialized(), "torch._dynamo" in sys.modules)"""
-    assert run_alone(script, written.folder).split() == ["True", "True", "False", "False"]
+    assert run_without_kernelkiln(script, written.folder).split() == ["True", "True", "False", "False"]
 
 
 def test_a_tasks_default_dtype_still_holds_for_its_model_and_its_kernel(package_of):
@@ -324,4 +324,4 @@ package.leaky.Model()(torch.ones(3, 5, device="cuda"))
 drawn = torch.rand(4, device="cuda")
 torch.manual_seed(123)
 print(torch.equal(drawn, torch.rand(4, device="cuda")))"""
-    assert run_alone(script, written.folder) == "True\n"
+    assert run_without_kernelkiln(script, written.folder) == "True\n"

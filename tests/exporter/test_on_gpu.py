@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from exported import as_winner, run_alone
+from exported import as_winner, run_without_kernelkiln
 from samples import AFFINE, LEAKY, OTHER_FORMS, REAL_RUN, TILE_RUN, TRAINING_RUN, judge, kernel, run_with_seeds
 
 import kernelkiln
@@ -29,17 +29,19 @@ def installed(run, folder, *tasks, **options):
         (TRAINING_RUN, "softmax", (4099, 3001)),
     ],
 )
+@pytest.mark.essential
 def test_a_real_winner_holds_up_without_kernelkiln(tmp_path, run, name, ragged):
     script = (
         f"import checks_on_gpu, winners\nchecks_on_gpu.operation(winners, {name!r}, (128, 512), {ragged})\nprint('ok')"
     )
-    assert run_alone(script, installed(run, tmp_path, name), HERE, cwd=tmp_path / "site").endswith("ok\n")
+    assert run_without_kernelkiln(script, installed(run, tmp_path, name), HERE, cwd=tmp_path / "site").endswith("ok\n")
 
 
 @pytest.mark.parametrize("run", [REAL_RUN, TRAINING_RUN], ids=["forward only", "with a backward"])
+@pytest.mark.essential
 def test_a_model_trains_along_the_references_loss_curve(tmp_path, run):
     script = "import checks_on_gpu, winners\nchecks_on_gpu.training(winners)"
-    print(output := run_alone(script, installed(run, tmp_path, "softmax"), HERE, cwd=tmp_path / "site"))
+    print(output := run_without_kernelkiln(script, installed(run, tmp_path, "softmax"), HERE, cwd=tmp_path / "site"))
     assert output.count("apart") == 2
 
 
@@ -55,7 +57,7 @@ def test_a_model_trains_along_the_references_loss_curve(tmp_path, run):
 def test_tile_kernels_train_without_their_compiler(tmp_path, monkeypatch, tasks, check):
     monkeypatch.setenv("KERNELKILN_NVCC", os.fspath(tmp_path / "none"))
     script = f"import checks_on_gpu, winners\nchecks_on_gpu.{check}"
-    print(output := run_alone(script, installed(TILE_RUN, tmp_path, *tasks), HERE, cwd=tmp_path / "site"))
+    print(output := run_without_kernelkiln(script, installed(TILE_RUN, tmp_path, *tasks), HERE, cwd=tmp_path / "site"))
     assert output.count("apart") == 2
 
 
@@ -68,7 +70,7 @@ def test_other_forms_export_and_run_on_any_stream_without_nvcc(tmp_path, on_gpu,
     site = installed(run, tmp_path, allow_slower=True)
     monkeypatch.setenv("CUDA_HOME", os.fspath(tmp_path / "none"))
     script = "import runpy\nsys.argv[1:] = ['test']\nrunpy.run_module('winners', run_name='__main__')"
-    assert run_alone(script, site, cwd=site).count("ok: forward, another stream") == 2
+    assert run_without_kernelkiln(script, site, cwd=site).count("ok: forward, another stream") == 2
 
 
 def test_packed_weights_are_followed_in_a_graph_too(tmp_path, on_gpu):
@@ -104,10 +106,13 @@ for gain in (2.0, 3.0):
     print(torch.equal(model(x, 2)[0], x * gain), torch.equal(y, x * gain))
 print(torch.equal(random_state, torch.cuda.get_rng_state()))
 """
-    assert run_alone(script, installed(run, tmp_path, allow_slower=True), cwd=tmp_path / "site").split() == ["True"] * 5
+    assert (
+        run_without_kernelkiln(script, installed(run, tmp_path, allow_slower=True), cwd=tmp_path / "site").split()
+        == ["True"] * 5
+    )
 
 
 def test_a_contest_entrys_runner_passes(tmp_path):
     entries = kernelkiln.export(TRAINING_RUN, tmp_path / "out", formats="gpucodeforces", test=False).formats
     script = "import runpy\nrunpy.run_path('run_code.py', run_name='__main__')"
-    assert "The results agree." in run_alone(script, cwd=entries["gpucodeforces"] / "softmax")
+    assert "The results agree." in run_without_kernelkiln(script, cwd=entries["gpucodeforces"] / "softmax")

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from exported import run_alone
+from exported import run_without_kernelkiln
 from samples import REAL_RUN
 
 import kernelkiln
@@ -41,7 +41,7 @@ def test_a_file_of_the_same_size_and_second_is_not_read_from_pythons_cache(tmp_p
         [sys.executable, "-m", "compileall", "-q", "--invalidation-mode=unchecked-hash", tmp_path], check=True
     )
     writing.write(tmp_path, LATER, overwrite=True)
-    assert run_alone("import pk.a\nprint(pk.a.a)", tmp_path) == "2\n"
+    assert run_without_kernelkiln("import pk.a\nprint(pk.a.a)", tmp_path) == "2\n"
 
 
 @pytest.mark.parametrize("earlier", [EARLIER, None], ids=["over an export", "new folder"])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from kernelkiln.numerics import comparison
 from kernelkiln.numerics.comparison import describe_mismatch, largest_error, rounding_error
-from kernelkiln.numerics.tolerance import Allowance
+from kernelkiln.numerics.tolerance import ErrorLimit
 from kernelkiln.records import Tolerance
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -19,12 +19,12 @@ def normal(seed, count=500):
 
 @given(st.integers(0, 99), st.sampled_from(DTYPES))
 def test_rounding_to_the_outputs_type_passes(seed, dtype):
-    assert largest_error(normal(seed).to(dtype), normal(seed)) < Allowance(dtype).minimum
+    assert largest_error(normal(seed).to(dtype), normal(seed)) < ErrorLimit(dtype).minimum
 
 
 @given(st.integers(0, 99), st.integers(-20, 20))
 def test_neither_zeros_nor_half_precision_pass_at_any_scale(seed, exponent):
-    exact, limit = normal(seed) * 2.0**exponent, Allowance(torch.float32).minimum
+    exact, limit = normal(seed) * 2.0**exponent, ErrorLimit(torch.float32).minimum
     assert largest_error(torch.zeros(500), exact) > 0.5
     assert largest_error(normal(seed).half().float() * 2.0**exponent, exact) > limit
 
@@ -58,24 +58,24 @@ def test_special_values(output, exact, error):
 
 
 def test_the_limit_grows_with_the_references_own_error_and_conditioning_up_to_a_cap():
-    assert Allowance(torch.float32).limit(0, 0) == 5e-5
-    assert Allowance(torch.float32).limit(1e-4, 0) == pytest.approx(4e-4)
-    assert Allowance(torch.bfloat16).limit(1e-2, 0) == pytest.approx(2e-2)
-    assert Allowance(torch.float32).limit(0, math.inf) == pytest.approx(0.032)
-    assert Allowance(torch.int64).limit(1, 1) == 0
+    assert ErrorLimit(torch.float32).limit(0, 0) == 5e-5
+    assert ErrorLimit(torch.float32).limit(1e-4, 0) == pytest.approx(4e-4)
+    assert ErrorLimit(torch.bfloat16).limit(1e-2, 0) == pytest.approx(2e-2)
+    assert ErrorLimit(torch.float32).limit(0, math.inf) == pytest.approx(0.032)
+    assert ErrorLimit(torch.int64).limit(1, 1) == 0
 
 
 @given(st.integers(0, 99), st.integers(2, 12))
 def test_any_order_of_summation_passes(seed, exponent):
     terms = normal(seed, 50 * 2**exponent).float().reshape(50, -1)
     serial = torch.from_numpy(terms.numpy().cumsum(1))[:, -1]
-    assert largest_error(serial, terms.double().sum(1)) < Allowance(torch.float32).minimum
+    assert largest_error(serial, terms.double().sum(1)) < ErrorLimit(torch.float32).minimum
 
 
 @given(st.integers(0, 99), st.booleans())
 def test_tf32_matmuls_pass_only_where_allowed_and_bfloat16_ones_never(seed, allowed):
     a, b = (normal(seed + more, 128 * 128).float().reshape(128, 128) for more in (0, 100))
-    exact, limit = a.double() @ b.double(), Allowance(torch.float32, tf32=allowed).minimum
+    exact, limit = a.double() @ b.double(), ErrorLimit(torch.float32, tf32=allowed).minimum
     a_cut, b_cut = ((factor.view(torch.int32) & -(2**13)).view(torch.float32) for factor in (a, b))
     assert (largest_error(a_cut @ b_cut, exact) <= limit) == allowed
     assert largest_error(a.bfloat16().float() @ b.bfloat16().float(), exact) > limit
@@ -83,7 +83,7 @@ def test_tf32_matmuls_pass_only_where_allowed_and_bfloat16_ones_never(seed, allo
 
 @given(st.floats(1e-6, 0.1), st.floats(1e-6, 0.1), st.integers(0, 99), st.floats(0, 2))
 def test_a_users_tolerance_is_that_of_allclose(rtol, atol, seed, share):
-    exact, allowance = normal(seed), Allowance(torch.float64, chosen=Tolerance(rtol=rtol, atol=atol))
+    exact, allowance = normal(seed), ErrorLimit(torch.float64, chosen=Tolerance(rtol=rtol, atol=atol))
     output = exact + share * (atol + rtol * exact.abs())
     if abs(share - 1) > 1e-6:
         passes = largest_error(output, exact, allowance.fixed_scale) <= allowance.limit(1, 1)
@@ -92,7 +92,7 @@ def test_a_users_tolerance_is_that_of_allclose(rtol, atol, seed, share):
 
 @given(st.sampled_from(DTYPES), st.booleans(), st.floats(0, 10), st.floats(0, 10), st.floats(0, 1))
 def test_a_worse_reference_never_tightens_the_limit_and_zeros_never_pass(dtype, tf32, error, condition, more):
-    allowance = Allowance(dtype, tf32)
+    allowance = ErrorLimit(dtype, tf32)
     assert (
         allowance.minimum <= allowance.limit(error, condition) <= allowance.limit(error + more, condition + more) < 0.5
     )

@@ -5,7 +5,7 @@ from fake_endpoint import Answer, FakeEndpoint, completion
 from scripted_pool import replies, write_tasks
 
 from kernelkiln import InputError, SetupError
-from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.storage.reader import open_leaderboard
 from kernelkiln.runs.storage.store import write_run
 from kernelkiln.runs.views.run_summary import findings, next_steps
 
@@ -30,8 +30,8 @@ def test_a_budget_counts_requests_in_flight_is_shared_evenly_and_can_be_raised(s
         assert len(endpoint.requests) == count
         assert [len(part.attempts) for part in run.tasks.values()] == [count / 4] * 4
     assert all(part.winner and part.out_of_budget and "budget" in part.stopped for part in run.tasks.values())
-    assert "raise the [budget]" in next_steps(open_board(run.folder))[0]
-    assert "Spent: 8 replies; 16,000 tokens in and 8,000 out; cost 9.60." in findings(open_board(run.folder))
+    assert "raise the [budget]" in next_steps(open_leaderboard(run.folder))[0]
+    assert "Spent: 8 replies; 16,000 tokens in and 8,000 out; cost 9.60." in findings(open_leaderboard(run.folder))
 
 
 def test_open_requests_of_a_batch_count(search, tasks):

@@ -18,8 +18,8 @@ from kernelkiln import InputError
 from kernelkiln.evaluator.service import jobs
 from kernelkiln.evaluator.service.devices import WITHOUT_GPU
 from kernelkiln.pipeline.start import advance
-from kernelkiln.runs.kernelbench.figures import figures_of, pass_at
-from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.kernelbench.metrics import metrics_of, pass_at
+from kernelkiln.runs.storage.reader import open_leaderboard
 
 ONE_BY_ONE = {"protocol": "kernelbench", "concurrency": 1}
 
@@ -49,7 +49,7 @@ def sampled(search, endpoint, tmp_path):
 
 
 def test_the_figures_and_each_difference(sampled, tmp_path):
-    figures = figures_of(open_board(tmp_path / "run"))
+    figures = metrics_of(open_leaderboard(tmp_path / "run"))
     first, second = figures.levels
     assert (first.level, first.tasks, first.samples, second.level, second.pass_at_k) == (1, 3, 6, 2, {1: 0.5, 2: 1})
     assert first.pass_at_k == pytest.approx({1: 4 / 6, 2: 1})
@@ -99,7 +99,7 @@ def test_a_task_that_the_judge_cannot_use_is_still_sampled_and_scored(search, en
 
     endpoint.script(*replies(1))
     search(attempts=1, pool=Refusing(), **ONE_BY_ONE)
-    figures = figures_of(open_board(tmp_path / "run"))
+    figures = metrics_of(open_leaderboard(tmp_path / "run"))
     assert (figures.levels[0].fast_p["2"], figures.levels[0].judge_above["0"], figures.waiting) == (1, 0, 0)
     assert [(found.kind, found.reason) for found in figures.differences] == [("not_judged", "It ignores its input.")]
 
@@ -107,7 +107,7 @@ def test_a_task_that_the_judge_cannot_use_is_still_sampled_and_scored(search, en
 def test_samples_that_saw_each_other_get_no_pass_at_k(search, endpoint, tmp_path):
     endpoint.script(*replies(50, 40))
     search(attempts=2, policy="chain", **ONE_BY_ONE)
-    (level,) = figures_of(open_board(tmp_path / "run")).levels
+    (level,) = metrics_of(open_leaderboard(tmp_path / "run")).levels
     assert level.pass_at_k == {} and level.fast_p["1.5"] == 1
 
 
@@ -132,7 +132,7 @@ def test_until_replied_leaves_every_gpu_alone_and_the_next_command_needs_no_serv
     endpoint.script(*replies(50, "incorrect"))
     pool, options = Idle(environment=None), {"model": "m", "base_url": endpoint.url, "attempts": 2, "until": "replied"}
     advance(write_tasks(tmp_path / "t", a="x.relu()"), tmp_path / "run", options | ONE_BY_ONE, open_pool=open_pool)
-    assert pool.kinds == ["prepare"] and figures_of(open_board(tmp_path / "run")).waiting == 2
+    assert pool.kinds == ["prepare"] and metrics_of(open_leaderboard(tmp_path / "run")).waiting == 2
     run = search([])
     assert [(one.status, one.kernelbench.correct) for one in run.attempts] == [("passed", True), ("incorrect", False)]
     assert len(endpoint.requests) == 2

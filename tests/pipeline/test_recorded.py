@@ -3,8 +3,8 @@ from samples import REAL_RUN, TRAINING_RUN
 
 import kernelkiln
 from kernelkiln.pipeline.llm.recorded import record
-from kernelkiln.runs.storage.reader import open_board
-from kernelkiln.runs.views.screens import run_text
+from kernelkiln.runs.storage.reader import open_leaderboard
+from kernelkiln.runs.views.text_report import run_text
 
 
 @pytest.mark.parametrize("name", ["huber", "log_weighted_sum_exp", "softmax"])
@@ -17,7 +17,7 @@ def test_playback_gives_the_real_runs_kernels_and_lineage_but_none_of_its_times(
     assert [own.kernel for own in played.attempts] == [own.kernel for own in real.attempts if own.origin != "tuned"]
     assert played.winner is None and not any(attempt.status == "needs_build" for attempt in played.attempts)
     assert all(attempt.label.startswith("recorded") for attempt in played.attempts[1:])
-    assert run_text(open_board(run.folder)).count(" recorded ") > len(played.attempts[1:])
+    assert run_text(open_leaderboard(run.folder)).count(" recorded ") > len(played.attempts[1:])
 
 
 def test_a_built_in_task_without_recordings_is_told_which_have_them(machine, tmp_path):

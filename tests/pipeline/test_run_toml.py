@@ -6,7 +6,7 @@ from scripted_pool import RemotePool, outcome, real, replies, write_tasks
 import kernelkiln
 from kernelkiln import InputError
 from kernelkiln.pipeline.dry_run import preview
-from kernelkiln.pipeline.run_config import read_request
+from kernelkiln.pipeline.run_config import read_run_config
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def request_for(tmp_path):
 
     def request_for(text, **options):
         (tmp_path / "run.toml").write_text(text)
-        return read_request([tmp_path / "run.toml"], [], options, tmp_path / "run")
+        return read_run_config([tmp_path / "run.toml"], [], options, tmp_path / "run")
 
     return request_for
 
@@ -81,7 +81,7 @@ def test_a_mistake_is_named(request_for, text, words):
 def test_naming_one_of_the_models_keeps_its_options(request_for):
     text = 'tasks = "softmax"\nmax_tokens = 7\n[[models]]\nname = "a"\n[[models]]\nname = "b"\ntemperature = 0.5'
     for name, temperature in (("b", 0.5), ("c", None)):
-        (model,) = request_for(text, model=name).settings.roster
+        (model,) = request_for(text, model=name).settings.resolved_models
         assert (model.name, model.temperature, model.max_tokens) == (name, temperature, 7)
 
 

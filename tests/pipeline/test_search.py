@@ -10,9 +10,9 @@ from kernelkiln.pipeline.search.similar import similarity
 from kernelkiln.prompts.render import count_tokens
 from kernelkiln.records import Kernel, TaskFacts
 from kernelkiln.records.fingerprint import fingerprint
-from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.storage.reader import open_leaderboard
 from kernelkiln.runs.views.run_summary import findings
-from kernelkiln.runs.views.screens import run_text
+from kernelkiln.runs.views.text_report import run_text
 
 PROPOSE = ("propose", None)
 
@@ -84,7 +84,7 @@ def test_the_same_code_is_judged_once(search, endpoint):
     assert (run.attempt(2).same_as, run.attempt(2).status) == (1, "passed")
     assert [attempt.id for attempt in run.task("relu").ranking] == [1, 3]
     assert "the same code as an earlier attempt" in endpoint.user_message(2) and "copy of 1" in run_text(
-        open_board(run.folder)
+        open_leaderboard(run.folder)
     )
 
 
@@ -124,7 +124,7 @@ def test_a_leader_is_tuned_and_profiled_before_the_next_prompt(search, endpoint)
     assert search.pool.kinds.count("tune") == 1, "the others are too far behind"
     assert "- Nsight Compute: It is bound by a script." in endpoint.user_message(1)
     assert "TUNED = Tuned(" in endpoint.user_message(1) and "tuning chose threads=256" in endpoint.user_message(0)
-    assert "[tuned from attempt 1: seed kernel]" in findings(open_board(run.folder))[0]
+    assert "[tuned from attempt 1: seed kernel]" in findings(open_leaderboard(run.folder))[0]
     assert search() == run and not search.pool.kinds
 
 
@@ -148,7 +148,7 @@ def test_tasks_that_stop_early_give_their_attempts_to_one_with_room(search, endp
         (3, "no gain in 2 replies"),
         (14, None),
     ]
-    assert "Stopped: no gain in 2 replies." in findings(open_board(run.folder))[1]
+    assert "Stopped: no gain in 2 replies." in findings(open_leaderboard(run.folder))[1]
     assert search([]) == run
 
 

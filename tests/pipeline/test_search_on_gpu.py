@@ -41,6 +41,7 @@ def large(leaky_file):
     return leaky_file
 
 
+@pytest.mark.essential
 def test_a_seed_is_tuned_diagnosed_for_the_next_prompt_and_exported(large, tmp_path):
     folder, seed = tmp_path / "run", write_kernel(tmp_path / "seed", kernel(BODY, CUDA))
     kernelkiln.run(large, folder, seeds=seed, batch=True, attempts=2, patience=0)
@@ -81,6 +82,7 @@ def memory_held():
         yield
 
 
+@pytest.mark.exclusive
 def test_a_full_gpu_leaves_the_attempt_waiting(large, tmp_path, monkeypatch):
     """It takes all the memory, so it needs the GPU to itself."""
     monkeypatch.setattr(job_dispatcher, "MEMORY_REST_SECONDS", 0)

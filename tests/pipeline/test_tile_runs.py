@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 import torch
 from cpu_hardware import CpuHardware
-from exported import on_stand_in_gpu, run_alone, won
+from exported import on_stand_in_gpu, run_without_kernelkiln, won
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
@@ -19,7 +19,7 @@ from kernelkiln.errors import InputError, SetupError
 from kernelkiln.evaluator import Evaluator
 from kernelkiln.evaluator.service import jobs
 from kernelkiln.evaluator.tuning.tuner import Knob, nearest_first
-from kernelkiln.pipeline.run_config import read_request
+from kernelkiln.pipeline.run_config import read_run_config
 from kernelkiln.records import Cubins, Kernel
 from kernelkiln.runs.storage.store import Store, write_run
 from kernelkiln.tasks.task_reader import read_task, read_tile_seeds
@@ -90,7 +90,7 @@ from tiles._kiln.runtime import compiler, sources
 text = pathlib.Path(tiles.leaky.__file__).with_name("kernel.cu").read_text()
 print(compiler.compile_kernel(sources.Source("kernel.cu", text), "idle<32>", "sm_90a").symbol)
 """
-    assert run_alone(script, written.folder) == "_Z4idleILi32EEvv\n"
+    assert run_without_kernelkiln(script, written.folder) == "_Z4idleILi32EEvv\n"
 
 
 @pytest.mark.tile
@@ -143,7 +143,7 @@ def test_an_export_carries_the_runs_cubins_where_nothing_can_be_built(without_gp
 
 def test_only_a_tile_run_of_the_built_in_task_gets_the_tile_seed(tmp_path):
     def seeds(task, language):
-        request = read_request([task], [], {"batch": True, "language": language}, None)
+        request = read_run_config([task], [], {"batch": True, "language": language}, None)
         return [seed.kernel.language for seed in request.seeds["softmax"]]
 
     assert (seeds("softmax", "cuda"), seeds("softmax", "Tile")) == (["cuda"], ["cuda", "tile"])

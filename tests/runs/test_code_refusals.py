@@ -9,7 +9,7 @@ from samples import CHECKOUT, ENVIRONMENT, LEAKY, LEAKY_CUDA, kernel
 
 from kernelkiln import Verdict, open_run
 from kernelkiln.runs.storage.queries import INHERITABLE
-from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.storage.reader import open_leaderboard
 from kernelkiln.runs.storage.store import write_run
 from kernelkiln.runs.views.run_summary import footnotes
 
@@ -40,7 +40,7 @@ def run_with(folder, number, refusal):
 
 def refused(folder):
     found = [attempt.id for attempt in open_run(folder).attempts if attempt.failed]
-    assert found == [entry.id for entry in open_board(folder).entries if entry.failed]
+    assert found == [entry.id for entry in open_leaderboard(folder).entries if entry.failed]
     return found
 
 
@@ -78,7 +78,7 @@ def test_a_later_judges_refusal_counts_against_an_earlier_ones_pass(tmp_path, ju
 
 
 def test_the_committed_run_shows_it():
-    entries = {entry.id: entry for entry in open_board(CHECKOUT / "runs/sixteen").entries}
+    entries = {entry.id: entry for entry in open_leaderboard(CHECKOUT / "runs/sixteen").entries}
     for number, other in ((104, 85), (87, 102)):
         assert (entries[number].status, entries[number].speedup) == ("rejected", None)
         assert entries[number].reason.startswith(f"Its kernel.cu is that of attempt {other}, which was refused.")
@@ -86,7 +86,10 @@ def test_the_committed_run_shows_it():
 
 
 def test_an_older_judges_verdicts_are_marked(tmp_path):
-    older, present = open_board(CHECKOUT / "tests/data/format-5.sqlite"), open_board(run_with(tmp_path, 5, won(LEAKY)))
+    older, present = (
+        open_leaderboard(CHECKOUT / "tests/data/format-5.sqlite"),
+        open_leaderboard(run_with(tmp_path, 5, won(LEAKY))),
+    )
     assert "older judge" in older.tasks["3_Relu"].winner.marks and "version 2 of the judge" in " ".join(
         footnotes(older)
     )

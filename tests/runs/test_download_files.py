@@ -23,12 +23,12 @@ def read_back(task):
 
 
 def attempt_detail(folder, task=LEAKY, code=None, **settings):
-    with staged(folder) as stage:
-        stage.store.put_task(task)
-        stage.store.set_settings(Settings(**settings))
-        stage.attempt(task.name, timed(1), kernel=code or kernel())
+    with staged(folder) as stage_inputs:
+        stage_inputs.store.put_task(task)
+        stage_inputs.store.set_settings(Settings(**settings))
+        stage_inputs.attempt(task.name, timed(1), kernel=code or kernel())
     with Reader(folder) as reader:
-        return reader.dossier(1)
+        return reader.attempt_detail(1)
 
 
 def test_every_built_in_task_reads_back():

@@ -19,7 +19,7 @@ from kernelkiln.cli import show
 from kernelkiln.records import Settings
 from kernelkiln.runs.storage import queries
 from kernelkiln.runs.storage.file_checks import JOURNAL_MAGIC
-from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.storage.reader import open_leaderboard
 from kernelkiln.runs.storage.store import Store, holds_a_run, write_run
 from kernelkiln.runs.views.run_summary import next_steps
 from kernelkiln.runs.views.web import views
@@ -63,7 +63,7 @@ def open_to_write(folder):
 def test_code_in_the_schema_is_refused_by_readers_and_before_a_migration(tmp_path, number, script):
     edit(sample(tmp_path, number), script)
     before = (tmp_path / "run.sqlite").read_bytes()
-    for opening in (open_run, open_board, open_to_write):
+    for opening in (open_run, open_leaderboard, open_to_write):
         with pytest.raises(InputError, match="not as kernelkiln writes it") as refusal:
             opening(tmp_path)
         assert str(refusal.value).isprintable()
@@ -142,7 +142,7 @@ def test_markup_and_escapes_in_every_stored_text_stay_text(tmp_path, capsys, sou
             for table, columns in tables.items():
                 database.execute(f"UPDATE {table} SET " + ", ".join(f"{c} = {function}({c})" for c in columns.split()))
         database.execute("DELETE FROM entries")
-    board = open_board(tmp_path)
+    board = open_leaderboard(tmp_path)
     for part in (None, *board.tasks, *(str(entry.id) for entry in board.entries[-2:])):
         for form in ({}, {"as_json": True}, {"as_csv": True}):
             show.command(tmp_path, part, **form)
@@ -157,9 +157,9 @@ def test_markup_and_escapes_in_every_stored_text_stay_text(tmp_path, capsys, sou
 
 
 def test_stored_templates_are_not_rendered(tmp_path, capsys):
-    with staged(mixed_run(tmp_path)) as stage:
+    with staged(mixed_run(tmp_path)) as stage_inputs:
         names = ("system.md.j2", "task.md.j2", "overview.html.j2")
-        stage.store.set_settings(Settings(templates=dict.fromkeys(names, "{{ 6 * 7777777 }}")))
+        stage_inputs.store.set_settings(Settings(templates=dict.fromkeys(names, "{{ 6 * 7777777 }}")))
     show.command(tmp_path, as_json=True)
     show.command(tmp_path, html=tmp_path / "page.html")
     assert "46666662" not in capsys.readouterr().out + unpacked((tmp_path / "page.html").read_text())
@@ -167,9 +167,9 @@ def test_stored_templates_are_not_rendered(tmp_path, capsys):
 
 def test_a_tasks_name_is_no_option_in_a_command_and_no_line_in_the_terminal(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(views._templates().globals, "MAX_ROWS", 1)
-    with staged(tmp_path) as stage:
+    with staged(tmp_path) as stage_inputs:
         for _ in range(2):
-            stage.attempt("--html=x\nNext: forged", timed(1))
+            stage_inputs.attempt("--html=x\nNext: forged", timed(1))
     show.command(tmp_path)
     show.command(tmp_path, html=tmp_path / "page.html")
     assert "\nNext: forged" not in capsys.readouterr().out

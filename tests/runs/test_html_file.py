@@ -11,7 +11,7 @@ from staged_runs import mixed_run, staged
 from kernelkiln import InputError
 from kernelkiln.cli import show
 from kernelkiln.records import Settings
-from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.storage.reader import open_leaderboard
 from kernelkiln.runs.views.web import views
 
 START = """<!doctype html>
@@ -69,7 +69,7 @@ def test_a_page_never_overwrites_a_run_by_any_name(run, tmp_path):
     copy = shutil.copy(run / "run.sqlite", tmp_path / "kept.db")
     with pytest.raises(InputError, match="is a run"):
         show.command(run, html=copy, overwrite=True)
-    assert len(open_board(copy).entries) == 12
+    assert len(open_leaderboard(copy).entries) == 12
     with pytest.raises(InputError, match="--overwrite needs --html"):
         show.command(run, overwrite=True)
 
@@ -96,8 +96,8 @@ def test_a_pipe_gets_the_page_and_stays_a_pipe(run, tmp_path):
 @pytest.mark.parametrize("task", [None, "fast"])
 def test_a_page_contains_no_local_path(tmp_path, monkeypatch, task):
     monkeypatch.setitem(views._templates().globals, "MAX_ROWS", 2)
-    with staged(mixed_run(tmp_path / "private-folder/run")) as stage:
-        stage.store.set_settings(Settings(batch=True))
+    with staged(mixed_run(tmp_path / "private-folder/run")) as stage_inputs:
+        stage_inputs.store.set_settings(Settings(batch=True))
     show.command(tmp_path / "private-folder/run", task, html=tmp_path / "page.html")
     text = unpacked((tmp_path / "page.html").read_text())
     assert "private-folder" not in text and ("--serve" if task else "RUN/requests.jsonl") in text

@@ -12,13 +12,12 @@ from staged_runs import ENVIRONMENT, mixed_run, refused, staged, timed, won
 from kernelkiln import InputError, open_run
 from kernelkiln.records import Attempt
 from kernelkiln.runs import lineage, ranking
-from kernelkiln.runs.attempt_summary import AttemptSummary
+from kernelkiln.runs.attempt_summary import AttemptSummary, shapes_data
 from kernelkiln.runs.failure_causes import MAX_CAUSE, cause_of, failures
 from kernelkiln.runs.leaderboard import TaskLeaderboard
-from kernelkiln.runs.storage.reader import Reader, open_board
+from kernelkiln.runs.storage.reader import Reader, open_leaderboard
 from kernelkiln.runs.storage.store import Store, write_run
 from kernelkiln.runs.totals import Totals
-from kernelkiln.runs.views.shapes import shapes_data
 
 ELSEWHERE = ENVIRONMENT.model_copy(update={"torch": "3"})
 
@@ -31,59 +30,59 @@ def leaderboard_of(*verdicts):
     return TaskLeaderboard("t", None, None, {n: summary(n, verdict) for n, verdict in enumerate(verdicts, start=1)})
 
 
-def change(stage, kind, pick):
-    numbers = sorted(stage.store.requests())
-    number = numbers[pick % len(numbers)] if numbers else stage.attempt("t")
+def change(stage_inputs, kind, pick):
+    numbers = sorted(stage_inputs.store.requests())
+    number = numbers[pick % len(numbers)] if numbers else stage_inputs.attempt("t")
     verdicts = [timed(pick + 1), won(pick + 1), refused(), timed(pick + 1, ELSEWHERE), refused(environment=None)]
     match kind:
         case "add":
-            stage.attempt(f"t{pick % 2}")
+            stage_inputs.attempt(f"t{pick % 2}")
         case "copy":
-            original = stage.store.attempt(number)
-            stage.attempt(original.task, same_as=original.same_as or number)
+            original = stage_inputs.store.attempt(number)
+            stage_inputs.attempt(original.task, same_as=original.same_as or number)
         case "judge":
-            stage.store.add_verdict(number, verdicts[pick % len(verdicts)])
+            stage_inputs.store.add_verdict(number, verdicts[pick % len(verdicts)])
         case "edit":
-            stage.store.update_attempt(number, idea=f"Idea {pick}.")
+            stage_inputs.store.update_attempt(number, idea=f"Idea {pick}.")
         case "move":
-            stage.store.set_environment([ENVIRONMENT, ELSEWHERE][pick % 2])
+            stage_inputs.store.set_environment([ENVIRONMENT, ELSEWHERE][pick % 2])
         case "fail":
-            with contextlib.suppress(KeyError), stage.store.transaction():
-                stage.attempt("lost", timed(1))
+            with contextlib.suppress(KeyError), stage_inputs.store.transaction():
+                stage_inputs.attempt("lost", timed(1))
                 raise KeyError
 
 
 @given(st.lists(st.tuples(st.sampled_from(["add", "copy", "judge", "edit", "move", "fail"]), st.integers(0, 20))))
 def test_summaries_agree_with_the_whole_records_after_any_writes(changes):
     with tempfile.TemporaryDirectory() as name:
-        with staged(folder := Path(name)) as stage:
-            stage.store._connection.db.execute("PRAGMA synchronous = OFF")
+        with staged(folder := Path(name)) as stage_inputs:
+            stage_inputs.store._connection.db.execute("PRAGMA synchronous = OFF")
             for kind, pick in changes:
-                change(stage, kind, pick)
+                change(stage_inputs, kind, pick)
         attempts = open_run(folder).attempts
         with Reader(folder) as reader:
             reader.attempt = None  # so that no summary can be worked out in place of a stored one
-            board = reader.board(shapes=True)
+            board = reader.leaderboard(shapes=True)
     assert board.entries == list(map(AttemptSummary.of, attempts))
     assert board.shapes_json == {found.id: json.dumps(shapes_data(found.verdict)) for found in attempts}
 
 
 def test_summaries_of_another_version_are_ignored_and_a_writer_replaces_them(tmp_path, monkeypatch):
-    before = open_board(mixed_run(tmp_path))
+    before = open_leaderboard(mixed_run(tmp_path))
     with contextlib.closing(sqlite3.connect(tmp_path / "run.sqlite", isolation_level=None)) as database:
         database.execute("UPDATE entries SET version = 0, record = '{}' WHERE attempt % 2")
-    assert open_board(tmp_path) == before
+    assert open_leaderboard(tmp_path) == before
     with write_run(tmp_path):
         pass
     monkeypatch.setattr(Store, "attempt", None)
-    assert open_board(tmp_path) == before
+    assert open_leaderboard(tmp_path) == before
 
 
 def test_a_damaged_summary_says_so(tmp_path):
     with contextlib.closing(sqlite3.connect(mixed_run(tmp_path) / "run.sqlite", isolation_level=None)) as database:
         database.execute("UPDATE entries SET record = '{'")
     with pytest.raises(InputError, match="damaged"):
-        open_board(tmp_path)
+        open_leaderboard(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +100,7 @@ def test_a_forged_summary_gives_a_message_and_no_traceback(tmp_path, forged):
     with contextlib.closing(sqlite3.connect(mixed_run(tmp_path) / "run.sqlite", isolation_level=None)) as database:
         database.execute(f"UPDATE entries SET record = {forged} WHERE attempt = 3")
     with pytest.raises(InputError, match="is damaged"), Reader(tmp_path) as reader:
-        leaderboard = reader.board().tasks["fast"]
+        leaderboard = reader.leaderboard().tasks["fast"]
         ranking.by_shape(leaderboard.winner, leaderboard.ranking)
         assert 3 in [branch.entry.id for branch in lineage.walk(leaderboard.entries.values())]
 
@@ -132,7 +131,7 @@ def test_each_kernel_ties_with_the_first_of_its_rank_and_not_with_the_one_before
 
 
 def test_totals_count_failed_tasks_and_only_winners(tmp_path):
-    totals = Totals.of(open_board(mixed_run(tmp_path)))
+    totals = Totals.of(open_leaderboard(mixed_run(tmp_path)))
     assert (totals.tasks, totals.tasks_with_winner, totals.seed_winners, totals.waiting) == (5, 2, 1, 2)
     assert (totals.replies_passed, totals.replies_judged, totals.correctness_rate) == (4, 8, 0.5)
     assert (totals.geomean, totals.geomean_of_winners) == pytest.approx((4**0.2, 2))
@@ -140,23 +139,23 @@ def test_totals_count_failed_tasks_and_only_winners(tmp_path):
 
 
 def test_a_winner_that_ties_with_pytorch_is_not_above_it(tmp_path):
-    with staged(tmp_path) as stage:
-        stage.attempt("t", won(9.9))
-    totals = Totals.of(open_board(tmp_path))
+    with staged(tmp_path) as stage_inputs:
+        stage_inputs.attempt("t", won(9.9))
+    totals = Totals.of(open_leaderboard(tmp_path))
     assert totals.geomean > 1 and totals.share_above["1"] == 0
 
 
 def test_without_a_gpu_there_is_no_rate_to_give(tmp_path):
-    with staged(tmp_path, None) as stage:
-        stage.attempt("t", refused("compile_error", environment=None))
-    totals = Totals.of(open_board(tmp_path))
+    with staged(tmp_path, None) as stage_inputs:
+        stage_inputs.attempt("t", refused("compile_error", environment=None))
+    totals = Totals.of(open_leaderboard(tmp_path))
     assert (totals.correctness_rate, totals.geomean, totals.replies_judged) == (None, None, 1)
 
 
 def test_what_was_tuned_from_a_recorded_reply_is_marked_recorded(tmp_path):
-    with staged(tmp_path) as stage:
-        stage.attempt("t", won(4), "tuned", parent=stage.attempt("t", timed(5), source="recorded"))
-    leaderboard = open_board(tmp_path).tasks["t"]
+    with staged(tmp_path) as stage_inputs:
+        stage_inputs.attempt("t", won(4), "tuned", parent=stage_inputs.attempt("t", timed(5), source="recorded"))
+    leaderboard = open_leaderboard(tmp_path).tasks["t"]
     assert [leaderboard.cautions(found) for found in leaderboard.best_first] == [
         ["recorded"],
         ["recorded", "unconfirmed"],

@@ -14,12 +14,11 @@ from samples import CHECKOUT
 
 from kernelkiln import InputError, SetupError, open_run
 from kernelkiln.cli import show
-from kernelkiln.runs.attempt_summary import SUMMARY_VERSION, AttemptSummary
+from kernelkiln.runs.attempt_summary import SUMMARY_VERSION, AttemptSummary, shapes_data
 from kernelkiln.runs.storage import database as database_module
 from kernelkiln.runs.storage.migrations import FORMAT
-from kernelkiln.runs.storage.reader import Reader, open_board
+from kernelkiln.runs.storage.reader import Reader, open_leaderboard
 from kernelkiln.runs.storage.store import Store, write_run
-from kernelkiln.runs.views.shapes import shapes_data
 from kernelkiln.runs.views.web.server import RunServer
 
 SAMPLES = [CHECKOUT / f"tests/data/format-{number}.sqlite" for number in range(1, FORMAT + 1)]
@@ -136,12 +135,12 @@ def layout(file):
 @pytest.mark.parametrize("source", SAMPLES + COMMITTED_RUNS, ids=lambda file: f"{file.parent.name}/{file.stem}")
 def test_a_reader_changes_nothing_and_a_writer_migrates_without_loss(tmp_path, source):
     file = shutil.copyfile(source, tmp_path / "run.sqlite")
-    before, leaderboard = open_run(tmp_path), open_board(tmp_path)
+    before, leaderboard = open_run(tmp_path), open_leaderboard(tmp_path)
     assert file.read_bytes() == source.read_bytes() and list(tmp_path.iterdir()) == [file]
     assert len(leaderboard.entries) == len(before.attempts) == len(execute(file, "SELECT id FROM attempts"))
     with write_run(tmp_path), write_run(tmp_path / "new"):
         pass
-    assert open_run(tmp_path) == before and open_board(tmp_path) == leaderboard
+    assert open_run(tmp_path) == before and open_leaderboard(tmp_path) == leaderboard
     assert layout(file) == layout(tmp_path / "new/run.sqlite")
 
 
@@ -151,7 +150,7 @@ def test_an_old_run_opens_where_nothing_can_be_written(monkeypatch):
     monkeypatch.setattr(
         sqlite3, "connect", lambda file, **options: connect(file and f"file:{file}?mode=ro", uri=True, **options)
     )
-    assert len(open_board(SAMPLES[0]).entries) == 21
+    assert len(open_leaderboard(SAMPLES[0]).entries) == 21
 
 
 def test_no_room_for_the_copy_is_named_with_the_remedy(monkeypatch):
@@ -172,7 +171,7 @@ def test_the_copy_goes_with_its_last_reader():
     before = count_open_files()
     with Reader(SIXTEEN) as first:
         with Reader(SIXTEEN) as second:
-            second.board()
+            second.leaderboard()
         assert count_open_files() > before and first.attempt(1)
     assert count_open_files() == before
 
@@ -210,7 +209,7 @@ def test_old_wording_becomes_fields():
     assert all(bool(probe.layout) != bool(probe.shape) for probe in probes)
     assert {probe.name for probe in probes if probe.layout == "barely_aligned"} == {"inputs aligned to only 16 bytes"}
     with Reader(SIXTEEN) as reader:
-        assert all("--sanitize" in reader.dossier(number).command for number in found)
+        assert all("--sanitize" in reader.attempt_detail(number).command for number in found)
 
 
 def test_an_inherited_refusal_that_was_stored_keeps_its_source_and_is_not_passed_on(tmp_path):

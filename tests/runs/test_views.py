@@ -16,9 +16,9 @@ from kernelkiln.cli import show
 from kernelkiln.records import Kernel
 from kernelkiln.runs import attempt_detail
 from kernelkiln.runs.storage.reader import Reader
-from kernelkiln.runs.views import screens
+from kernelkiln.runs.views import text_report
 from kernelkiln.runs.views.csv_report import SCORE_COLUMNS
-from kernelkiln.runs.views.tables import figure, share
+from kernelkiln.runs.views.formatting import figure, share
 from kernelkiln.runs.views.terminal import table
 
 
@@ -70,7 +70,7 @@ def test_the_overview_gives_each_winner_against_its_baselines(tmp_path, shown):
 
 
 def test_a_large_run_leaves_its_rankings_to_each_task(tmp_path, shown, monkeypatch):
-    monkeypatch.setattr(screens, "MAX_ATTEMPTS_LISTED", 5)
+    monkeypatch.setattr(text_report, "MAX_ATTEMPTS_LISTED", 5)
     text = shown(mixed_run(tmp_path))
     assert "interval" not in text and "4/6" in text and "Add a task's name for its ranking" in text
     assert line_with(text, "broken").endswith("cannot be used task.py has no Model.")
@@ -101,9 +101,9 @@ def test_a_table_fits_its_terminal(cells, columns):
 
 
 def test_a_faster_kernel_that_has_not_won_is_called_a_challenger(tmp_path, shown):
-    with staged(tmp_path) as stage:
+    with staged(tmp_path) as stage_inputs:
         for verdict in (won(5), timed(4.98), timed(2), timed(9)):
-            stage.attempt("t", verdict)
+            stage_inputs.attempt("t", verdict)
     text = shown(tmp_path)
     assert "Attempt 3 challenges it at 5.00x, unconfirmed." in text and line_with(text, "4/4").endswith("challenged")
     assert line_with(text, "challenger").startswith("3 3 model challenger 2.00")
@@ -111,9 +111,9 @@ def test_a_faster_kernel_that_has_not_won_is_called_a_challenger(tmp_path, shown
 
 
 def test_the_summary_says_what_a_leader_lacks_and_when_pytorch_is_faster(tmp_path, shown):
-    with staged(tmp_path) as stage:
-        stage.attempt("confirmed", timed(4, confirmed_in=1))
-        stage.attempt("slow", won(40))
+    with staged(tmp_path) as stage_inputs:
+        stage_inputs.attempt("confirmed", timed(4, confirmed_in=1))
+        stage_inputs.attempt("slow", won(40))
     text = shown(tmp_path)
     assert "unconfirmed" not in text and "leads at 2.50x, not yet verified" in text
     assert line_with(text, "wins at 0.25x").endswith("PyTorch is faster.")
@@ -175,14 +175,14 @@ def test_an_empty_run_has_every_view(tmp_path, shown):
 
 
 def test_a_task_named_by_a_number_comes_before_the_attempt(tmp_path, shown):
-    with staged(tmp_path) as stage:
-        stage.attempt("1", timed(1))
+    with staged(tmp_path) as stage_inputs:
+        stage_inputs.attempt("1", timed(1))
     assert "Lineage" in shown(tmp_path, "1") and shown(tmp_path, "#1").startswith("Attempt 1 of 1")
 
 
 def test_a_merge_has_a_diff_against_each_parent():
     with Reader(TRAINING_RUN) as reader:
-        diffs = reader.dossier(9).diffs
+        diffs = reader.attempt_detail(9).diffs
     assert list(diffs) == [5, 4] and all(diff.startswith(f"--- attempt-{n}/kernel.cu") for n, diff in diffs.items())
 
 
@@ -193,7 +193,7 @@ def test_a_file_too_long_to_compare_is_named(tmp_path, shown, monkeypatch):
 
 def test_checks_say_what_was_not_done():
     with Reader(REAL_RUN) as reader:
-        winner, other = ({check.name: check.state for check in reader.dossier(n).checks} for n in (14, 8))
+        winner, other = ({check.name: check.state for check in reader.attempt_detail(n).checks} for n in (14, 8))
     assert winner.items() >= {"Correct": "passed", "Confirmed": "passed", "Sanitizer": "passed"}.items()
     assert other.items() >= {"Correct": "passed", "Unconfirmed": "not done", "Not sanitized": "not done"}.items()
 
@@ -201,10 +201,10 @@ def test_checks_say_what_was_not_done():
 def test_a_kernel_that_never_ran_is_named_from_its_source(tmp_path):
     source = """template <int N> __global__ void __launch_bounds__((N + 1) * 2, 1) first(float* x) {}
     extern "C" __global__ __launch_bounds__(256)\nvoid second (int n)\n{ helper(n); }"""
-    with staged(tmp_path) as stage:
-        stage.attempt("t", kernel=Kernel(files={"kernel.cu": source, "model.py": ""}))
+    with staged(tmp_path) as stage_inputs:
+        stage_inputs.attempt("t", kernel=Kernel(files={"kernel.cu": source, "model.py": ""}))
     with Reader(tmp_path) as reader:
-        assert reader.dossier(1).kernel_names == ["first", "second"]
+        assert reader.attempt_detail(1).kernel_names == ["first", "second"]
 
 
 def test_rounding_hides_no_small_figure_and_no_last_failure():

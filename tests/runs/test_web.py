@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from samples import CHECKOUT
 from staged_runs import mixed_run, refused, staged, timed, won
 
-from kernelkiln.runs.storage.reader import Reader, open_board
+from kernelkiln.runs.storage.reader import Reader, open_leaderboard
 from kernelkiln.runs.views.web import charts, html_file, views
 from kernelkiln.runs.views.web.kernel_files import code_lines
 
@@ -22,7 +22,7 @@ def written(folder, *selection):
 @pytest.mark.parametrize("number", [1, 2, 3, 4, 5, 6, 7])
 def test_every_view_of_every_format_is_in_its_file_and_the_run_is_unchanged(tmp_path, number):
     file = shutil.copy(CHECKOUT / f"tests/data/format-{number}.sqlite", tmp_path / "old.sqlite")
-    before, run = file.read_bytes(), open_board(file)
+    before, run = file.read_bytes(), open_leaderboard(file)
     keys, omissions, _ = written(file)
     assert len(keys) == len(run.tasks) + len(run.entries) + 1 and not omissions
     assert file.read_bytes() == before and list(tmp_path.iterdir()) == [file]
@@ -43,11 +43,11 @@ def test_a_large_file_keeps_the_best_and_says_what_it_left_out(tmp_path, monkeyp
 def test_a_large_task_says_what_its_view_left_out(tmp_path, monkeypatch):
     monkeypatch.setattr(charts, "MAX_POINTS", 10)
     monkeypatch.setattr(charts, "MAX_TREE_NODES", 10)
-    with staged(tmp_path) as stage, stage.store.transaction():
+    with staged(tmp_path) as stage_inputs, stage_inputs.store.transaction():
         for place in range(views.MAX_ROWS + 1):
-            stage.attempt("t", won(2) if place == 333 else timed(9), parent=place or None)
+            stage_inputs.attempt("t", won(2) if place == 333 else timed(9), parent=place or None)
     with Reader(tmp_path) as reader:
-        task = (run := reader.board()).tasks["t"]
+        task = (run := reader.leaderboard()).tasks["t"]
         text = views.task_view(reader, run, task)
     assert "first 500 of 501" in text and "10 of 501 attempts are drawn" in text and "best 10 of 501" in text
     assert {point.summary.id for point in charts.history(task).points} >= {found.id for found in task.best_first[:5]}
@@ -55,10 +55,10 @@ def test_a_large_task_says_what_its_view_left_out(tmp_path, monkeypatch):
 
 
 def test_the_history_draws_the_best_so_far_between_baselines_and_floor(tmp_path):
-    with staged(tmp_path) as stage:
+    with staged(tmp_path) as stage_inputs:
         for verdict in (timed(10), refused(), timed(5000), won(2)):
-            stage.attempt("t", verdict)
-    chart = charts.history(open_board(tmp_path).tasks["t"])
+            stage_inputs.attempt("t", verdict)
+    chart = charts.history(open_leaderboard(tmp_path).tasks["t"])
     first, failed, slow, best = chart.points
     eager, compiled, floor = (line.y for line in chart.reference_lines)
     assert 0 < eager < compiled == first.y < best.y < floor < 100 and failed.y is None and slow.is_off_scale

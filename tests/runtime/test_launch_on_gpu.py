@@ -6,7 +6,7 @@ import torch
 
 from kernelkiln.runtime import Kernels, LaunchError, TensorMap, device_facts
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.essential]
 
 kernels = Kernels("features.cu")
 

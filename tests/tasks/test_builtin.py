@@ -11,7 +11,7 @@ from samples import CHECKOUT, judge
 
 import kernelkiln
 from kernelkiln.evaluator import loading
-from kernelkiln.runs.storage.reader import open_board
+from kernelkiln.runs.storage.reader import open_leaderboard
 from kernelkiln.runs.views.run_summary import next_steps
 from kernelkiln.tasks.finder import builtin_names
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
@@ -98,9 +98,9 @@ def test_the_manuals_table_is_that_of_the_committed_run():
         [sys.executable, CHECKOUT / "benchmarks/sixteen.py"], capture_output=True, text=True
     ).stdout
     rows = [line for line in printed.splitlines() if line.startswith("|")]
-    assert len(rows) == 18 and "\n".join(rows) in (CHECKOUT / "docs/sixteen.md").read_text()
+    assert len(rows) == 18 and "\n".join(rows) in (CHECKOUT / "docs/results.md").read_text()
     assert (printed.count("**Met.**"), printed.count("**Missed.**")) == (5, 0)
 
 
 def test_the_committed_run_says_what_it_has_yet_to_verify():
-    assert "may beat its winner at one shape" in next_steps(open_board(CHECKOUT / "runs/sixteen"))[0]
+    assert "may beat its winner at one shape" in next_steps(open_leaderboard(CHECKOUT / "runs/sixteen"))[0]

@@ -66,7 +66,7 @@ class BuildQueue:
         self._threads = ThreadPoolExecutor(max(2, fitting))
         self._started: dict[object, Build] = {}
         self._starting = threading.RLock()
-        self.shelf = CubinStore(server.folder / "tile")
+        self.cubin_store = CubinStore(server.folder / "tile")
         with server.start(new_compiler_worker) as worker:
             self.missing_nvrtc: str | None = worker.api.why_missing()
             self.cache = worker.api.cache_folder()
@@ -102,7 +102,7 @@ class BuildQueue:
         files = (self.cache / CUBINS / key for key in needs.cubins)
         cubins = {file.name: file.read_bytes() for file in files if file.is_file()}
         has_cubins = backend_of(kernel).stores_cubins
-        triton, tile = ({}, self.shelf.take(kernel)) if has_cubins else (read_folder(self.folder_of(kernel)), ())
+        triton, tile = ({}, self.cubin_store.take(kernel)) if has_cubins else (read_folder(self.folder_of(kernel)), ())
         extensions = self.extensions.pack(needs.extensions)
         return BuildArtifacts(self.toolchain, refusal, why_unfinished, cubins, extensions, triton, tile)
 
@@ -114,7 +114,7 @@ class BuildQueue:
             for key, content in artifacts.cubins.items():
                 cache.write_whole(self.cache / CUBINS / key, content)
             self.extensions.unpack(artifacts.extensions)
-            self.shelf.put(artifacts.tile)
+            self.cubin_store.put(artifacts.tile)
             if artifacts.triton:
                 cache.publish(self.folder_of(kernel), artifacts.triton)
             build = Build()
@@ -215,7 +215,7 @@ class BuildQueue:
         return api.dry_run(task, required, list(optional), kernel, self._gpu, self._cubin_folder(kernel))
 
     def _cubin_folder(self, kernel: Kernel) -> Path | None:
-        return self.shelf.folder(kernel) if backend_of(kernel).stores_cubins else None
+        return self.cubin_store.folder(kernel) if backend_of(kernel).stores_cubins else None
 
     @functools.cached_property
     def _missing_nvcc(self) -> str | None:

@@ -12,11 +12,11 @@ import torch
 
 from kernelkiln.evaluator import backward, loading
 from kernelkiln.evaluator.backends import backend_of, triton_hooks
-from kernelkiln.evaluator.building.fake_cuda import META, FakeCudaTensors, answer_for, needs_real_gpu
+from kernelkiln.evaluator.building.fake_cuda import META, FakeCudaTensors, fake_device_queries, needs_real_gpu
 from kernelkiln.evaluator.building.interfaces import WantedKernel
 from kernelkiln.evaluator.correctness import weights
-from kernelkiln.evaluator.correctness.rules import at_shape, launches_a_kernel
-from kernelkiln.evaluator.faults import Fault, blame, users_frames
+from kernelkiln.evaluator.correctness.rules import at_shape, check_kernel_launched
+from kernelkiln.evaluator.faults import Fault, blame, format_user_frames
 from kernelkiln.evaluator.tuning.launcher import Setting
 from kernelkiln.evaluator.tuning.tuner import Knob, nearest_first
 from kernelkiln.evaluator.tuning.worker import load_with
@@ -50,7 +50,7 @@ class _LaunchRecorder:
         return self.facts
 
     def launch(self, launch: Launch) -> None:
-        self.recorded.append(_RecordedLaunch(launch, self.shape, users_frames(traceback.extract_stack())))
+        self.recorded.append(_RecordedLaunch(launch, self.shape, format_user_frames(traceback.extract_stack())))
         self.count(0 not in launch.grid)
 
     def count(self, launched: bool = True) -> None:
@@ -78,7 +78,7 @@ class DryRunWorker:
         self, task: Task, required: list[Case], optional: list[Case], kernel: Kernel, gpu: Gpu, prebuilt: Path | None
     ) -> str | None:
         """Runs the launcher at each shape. Returns the error that stopped it, if that only means it needs a GPU."""
-        answer_for(gpu)
+        fake_device_queries(gpu)
         FakeCudaTensors(META).hold()
         self._recorder = _LaunchRecorder(DeviceFacts(**gpu.model_dump()))
         self._required = self._recorder.recorded
@@ -156,9 +156,9 @@ class DryRunWorker:
             returned = model(*loading.arguments(case.facts, lambda _, tensor: loading.allocate(tensor, META)))
             if self._recorder.launches == before and self._has_extension:
                 raise _CallsExtension  # the extension may be called through torch.ops, or only at another shape
-            launches_a_kernel(self._recorder.launches - before, case.shape.backward)
+            check_kernel_launched(self._recorder.launches - before, case.shape.backward)
             if not (wanted and kernel.backward == "autograd"):  # which needs real weights to match them
-                loading.outputs_match_the_task(returned, case.facts, self._loaded.accepts_loose_scalars)
+                loading.check_output_shapes(returned, case.facts, self._loaded.accepts_loose_scalars)
 
     def _stub_extension(self, *_: object) -> _ExtensionStub:
         self._has_extension = True

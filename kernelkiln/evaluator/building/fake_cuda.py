@@ -101,7 +101,7 @@ def _recurrence(sequence: torch.Tensor, state: Any, weights: list[torch.Tensor],
     return sequence.new_empty(first, second, (1 + bidirectional) * states[0].shape[-1]), *map(torch.empty_like, states)
 
 
-def answer_for(gpu: Gpu) -> None:
+def fake_device_queries(gpu: Gpu) -> None:
     """Makes torch.cuda describe `gpu` for the rest of the process, which must not have started CUDA."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     properties = FakeDeviceProperties(

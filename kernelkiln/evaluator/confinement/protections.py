@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kernelkiln.errors import InputError, SetupError
 
-ALLOWING, READABLE = "KERNELKILN_UNCONFINED", "KERNELKILN_READABLE"
+UNCONFINED_VARIABLE, READABLE = "KERNELKILN_UNCONFINED", "KERNELKILN_READABLE"
 LANDLOCK, SECCOMP = "Landlock (Linux 5.13 or newer)", "seccomp (Linux on x86-64 or Arm64)"
 
 
@@ -33,9 +33,11 @@ class Unconfined(SetupError):
 
 def allowed_gaps() -> set[str]:
     """Returns the protections that the user has agreed to go without."""
-    names = {name.lower() for name in os.environ.get(ALLOWING, "").replace(",", " ").split()}
+    names = {name.lower() for name in os.environ.get(UNCONFINED_VARIABLE, "").replace(",", " ").split()}
     if unknown := sorted(names - PROTECTIONS.keys()):
-        raise InputError(f"{ALLOWING} holds {unknown[0]}. It takes any of these names: {','.join(PROTECTIONS)}")
+        raise InputError(
+            f"{UNCONFINED_VARIABLE} holds {unknown[0]}. It takes any of these names: {','.join(PROTECTIONS)}"
+        )
     return names
 
 
@@ -46,15 +48,15 @@ def named_readable() -> tuple[Path, ...]:
     return tuple(path.resolve() for path in paths)
 
 
-def gap_words(gaps: Collection[str]) -> str:
+def describe_gaps(gaps: Collection[str]) -> str:
     return "This machine cannot keep a kernel's code from " + "; ".join(PROTECTIONS[gap].against for gap in gaps) + "."
 
 
 def refuse_unless_allowed(gaps: Collection[str]) -> None:
     if not allowed_gaps().issuperset(gaps):
         raise Unconfined(
-            f"{gap_words(gaps)} `kernelkiln doctor` says what it lacks. If that is safe here, as in a container that "
-            f"holds no secrets, set {ALLOWING}={','.join(gaps)}"
+            f"{describe_gaps(gaps)} `kernelkiln doctor` says what it lacks. If that is safe here, as in a container "
+            f"that holds no secrets, set {UNCONFINED_VARIABLE}={','.join(gaps)}"
         )
 
 

@@ -29,7 +29,7 @@ class SandboxSupport(Record):
     has_seccomp: bool
 
 
-def find_means() -> SandboxSupport:
+def find_support() -> SandboxSupport:
     return SandboxSupport(landlock_abi=landlock.abi_version(), has_seccomp=seccomp.is_available())
 
 

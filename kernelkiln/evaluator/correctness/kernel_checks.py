@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
+from kernelkiln.evaluator.backends import backend_of
 from kernelkiln.evaluator.correctness import layouts
 from kernelkiln.evaluator.correctness.input_variations import OWN, Variation
 from kernelkiln.evaluator.correctness.layouts import Layout
@@ -74,10 +75,10 @@ class KernelChecks:
         self._failed: _CheckedCall | None = None
         self.largest_error = 0.0
 
-    def pass_required(self, candidate: AnyCandidate) -> None:
+    def check_required(self, candidate: AnyCandidate) -> None:
         """Checks every declared shape in full, and each sampled size of a range on a few kinds of input."""
         for case in self._facts.declared(self._task):
-            self.pass_case(candidate, case)
+            self.check_case(candidate, case)
         everywhere = self._plan.everywhere
         varied = itertools.cycle(everywhere[1:] or [OWN])
         # The largest index at the largest size is where an offset overflows.
@@ -87,13 +88,13 @@ class KernelChecks:
             for variation in dict.fromkeys((OWN, next(varied), *ends)):
                 self._check_call(candidate, case, variation)
 
-    def pass_case(self, candidate: AnyCandidate, case: Case) -> None:
+    def check_case(self, candidate: AnyCandidate, case: Case) -> None:
         """Checks one shape: the task's own inputs, repeated calls, varied inputs, other layouts and special values."""
         self._load_case(candidate, case)
         self._check_own_inputs_and_weights(candidate, case)
         for number in range(2, 2 + FOLLOWING_CALLS) if case.facts.updated_state else ():
             with at_shape(case.name, f"on call {number} in a row, from the state that the last one left"):
-                self._session.referee.stage(OWN, carries_state=True)
+                self._session.referee.stage_inputs(OWN, carries_state=True)
                 candidate.api.checked_call()
                 self._session.referee.check_outputs()
         for variation in self._plan.varied_at(case.name, special=False):
@@ -107,25 +108,25 @@ class KernelChecks:
         self._load_case(candidate, case)
         self._check_call(candidate, case, OWN)
 
-    def pass_again(self, candidate: AnyCandidate, case: Case) -> None:
+    def check_after_timing(self, candidate: AnyCandidate, case: Case) -> None:
         """Checks the module that was just timed on varied inputs, without red zones that it could detect."""
         ordinary = reversed(self._plan.varied_at(case.name, special=False))
         for variation in {variation.change: variation for variation in ordinary}.values():
             with at_shape(case.name, str(variation)), on_a_later_call():
-                self._session.referee.stage(variation)
+                self._session.referee.stage_inputs(variation)
                 candidate.api.plain_call()
                 self._session.referee.check_outputs()
 
-    def pass_replays(self, candidate: AnyCandidate, case: Case) -> str | None:
+    def check_graph_replays(self, candidate: AnyCandidate, case: Case) -> str | None:
         """Checks replays of a CUDA graph. If capture fails, returns why, and the worker is then unfit for use."""
         self._load_case(candidate, case)
         with at_shape(case.name, "on the stream that is to capture a CUDA graph"):
-            self._session.referee.stage(OWN)
+            self._session.referee.stage_inputs(OWN)
             if (why := candidate.api.capture()) is not None:
                 return _one_line(why)
         for number in range(1, REPLAYS + 1):
             with at_shape(case.name, f"on replay {number} of a CUDA graph, with new inputs"):
-                self._session.referee.stage(OWN, carries_state=number > 1)
+                self._session.referee.stage_inputs(OWN, carries_state=number > 1)
                 candidate.api.replay()
                 try:
                     self._session.referee.check_outputs()
@@ -139,7 +140,7 @@ class KernelChecks:
         if self._failed is None or candidate.worker.ended:
             return False
         with contextlib.suppress(Fault):
-            self._session.take_case([candidate], self._failed.case, randomised, self._failed.weights_seed)
+            self._session.load_case([candidate], self._failed.case, randomised, self._failed.weights_seed)
             return self._is_right(candidate, self._failed)
         return False
 
@@ -148,7 +149,11 @@ class KernelChecks:
         assert candidate.kernel
         kernel, backward = candidate.kernel, self._main_backward
         # The native form's launches go to the current stream by themselves.
-        probed = {key: name for key, name in layouts.PROBED.items() if key != "other_stream" or kernel.form != "native"}
+        probed = {
+            key: name
+            for key, name in layouts.PROBED.items()
+            if key != "other_stream" or not backend_of(kernel).launches_through_runtime
+        }
         *first, offset = ((name, self._main, layout) for layout, name in probed.items())
         if backward and kernel.backward:
             keys = (key for key in layouts.PROBED_BACKWARD if key in probed)
@@ -199,7 +204,7 @@ class KernelChecks:
 
     def _load_case(self, candidate: AnyCandidate, case: Case) -> None:
         self._weights_seed, self._failed = secrets.randbits(63), None
-        self._session.take_case([candidate], case, seed=self._weights_seed)
+        self._session.load_case([candidate], case, seed=self._weights_seed)
 
     def _where(self, names: Iterable[str]) -> str:
         listed = dict.fromkeys(names)
@@ -232,7 +237,7 @@ class KernelChecks:
             raise fault.but(reason=cause + fault.reason)
 
     def _run_call(self, candidate: AnyCandidate, call: _CheckedCall) -> None:
-        self._session.referee.stage(call.variation, call.seed)
+        self._session.referee.stage_inputs(call.variation, call.seed)
         self._loose_scalar |= candidate.api.checked_call(layout=call.layout, shared_byte=call.shared_byte)
 
     def _is_right(self, candidate: AnyCandidate, call: _CheckedCall) -> bool:
@@ -254,11 +259,11 @@ class KernelChecks:
 
     def _probe(self, candidate: AnyCandidate, name: str, case: Case, layout: Layout | None) -> Probe:
         try:
-            self._session.take_case([candidate], case)
+            self._session.load_case([candidate], case)
             if layout in layouts.DELAYED:  # a process's first launch loads the kernel, and that waits for every stream
-                self._session.referee.stage(OWN)
+                self._session.referee.stage_inputs(OWN)
                 candidate.api.checked_call(required=False)
-            self._session.referee.stage(OWN)
+            self._session.referee.stage_inputs(OWN)
             candidate.api.checked_call(layout=layout, required=False)
             self._session.referee.check_outputs()
         except Fault as fault:

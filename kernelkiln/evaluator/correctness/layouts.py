@@ -27,7 +27,7 @@ DELAYED: tuple[Layout, ...] = ("late", "other_stream")
 PROBED_BACKWARD: tuple[Layout, ...] = ("other_stream", "barely_aligned")
 
 
-def empty_in(layout: Layout, like: "torch.Tensor") -> "torch.Tensor":
+def zeros_in_layout(layout: Layout, like: "torch.Tensor") -> "torch.Tensor":
     """Allocates a tensor in a layout. It holds zeros, which are in range if they are read as indices."""
     if layout == "strided" and like.ndim:
         return like.new_zeros(*like.shape, 2)[..., 0]

@@ -6,20 +6,22 @@ and for special values, where a kernel must agree with PyTorch wherever PyTorch 
 
 import contextlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._decomp import core_aten_decompositions
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelkiln.evaluator.correctness import special_values
 from kernelkiln.evaluator.correctness.input_variations import LARGE_FACTOR, NON_FINITE, OWN, Variation
 from kernelkiln.evaluator.correctness.redzones import bits, is_poison
 from kernelkiln.evaluator.correctness.reference import Reference
-from kernelkiln.evaluator.correctness.reference_variants import Decomposed
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu.tf32_flags import without_cudnn
 from kernelkiln.numerics import comparison
 from kernelkiln.numerics.decision import OutputComparison
-from kernelkiln.numerics.tolerance import MIN_SHARE_OF_USUAL_SCALE, Allowance
+from kernelkiln.numerics.tolerance import MIN_SHARE_OF_USUAL_SCALE, ErrorLimit
 from kernelkiln.numerics.unspecified_results import IndexChoices
 
 # An update may be far below the tolerance of the tensor that it goes to, as a step of 1e-5 is. It is then wrong if
@@ -156,9 +158,26 @@ def _symptom(output: torch.Tensor, exact: torch.Tensor, inputs: list[Any], error
     tensors = [value for value in inputs if isinstance(value, torch.Tensor) and value.dtype == output.dtype]
     if any(torch.equal(output, given) for given in tensors):
         return "is a copy of the input"
-    is_near = output.dtype == torch.float32 and error < Allowance(torch.bfloat16).minimum
+    is_near = output.dtype == torch.float32 and error < ErrorLimit(torch.bfloat16).minimum
     if is_near and any(torch.equal(output.to(kind).float(), output) for kind in NARROWER_TYPES):
         return "has only half precision"
     if output.numel() == 1 and output.is_floating_point() and 0 < abs(float(exact)) < math.inf:
         return f"is {abs(float(output) / float(exact) - 1):.2%} off"
     return None
+
+
+class Decomposed(TorchDispatchMode):
+    """Runs fused operators as their parts, as torch.compile does. The two treat NaN and infinity differently."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._table = core_aten_decompositions().materialize()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in self._table and not func.is_view:
+            with self:
+                if (result := self._table[func](*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
+        return func(*args, **(kwargs or {}))

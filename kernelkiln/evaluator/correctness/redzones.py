@@ -113,7 +113,7 @@ class RedZones(TorchDispatchMode):
             self._guarded.append(_GuardedTensor(buffer, moved, moved.nbytes))
         return moved
 
-    def stays_inside_its_tensors(self) -> None:
+    def check_redzones(self) -> None:
         """Raises Fault if a red zone was written. Resized tensors are skipped, as they may rightly have grown."""
         guarded = [entry for entry in self._guarded if entry.tensor.nbytes == entry.size]
         self._guarded = []

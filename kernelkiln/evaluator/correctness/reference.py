@@ -15,15 +15,15 @@ import torch
 from kernelkiln.evaluator import backward, loading
 from kernelkiln.evaluator.correctness import special_values, weights
 from kernelkiln.evaluator.correctness.input_variations import INTEGER_ENDS, NON_FINITE, OWN, POSITIONS, Variation, vary
-from kernelkiln.evaluator.correctness.reference_variants import Undefined
 from kernelkiln.evaluator.correctness.results import checksum
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu import tf32_flags
 from kernelkiln.numerics import comparison
-from kernelkiln.numerics.tolerance import MAX_REFERENCE_ERROR, Allowance
+from kernelkiln.numerics.tolerance import MAX_REFERENCE_ERROR, ErrorLimit
+from kernelkiln.numerics.unspecified_results import PerturbUndefined
 from kernelkiln.records import OWN_WEIGHT, Case, Task
 from kernelkiln.runtime.gradients import as_outputs
-from kernelkiln.runtime.module_tensors import holdings
+from kernelkiln.runtime.module_tensors import named_tensors
 
 # Where a mask falls is random, and a mean loss stays finite only if the mask misses the row's target.
 MASK_TRIES = 4
@@ -54,8 +54,8 @@ class Reference:
     def has_float64(self) -> bool:
         return torch.float64 in self._wide_types
 
-    def allowance(self, output: torch.Tensor) -> Allowance:
-        return Allowance(output.dtype, self.facts.precision == "tf32", self.task.tolerance)
+    def allowance(self, output: torch.Tensor) -> ErrorLimit:
+        return ErrorLimit(output.dtype, self.facts.precision == "tf32", self.task.tolerance)
 
     def draw(self, variation: Variation, seed: int | None = None) -> list[Any]:
         """Draws a call's inputs. The same `seed` gives the same values."""
@@ -96,7 +96,7 @@ class Reference:
                 if self._wide_model is None:
                     self._wide_model = copy.deepcopy(self.model).to(dtype)
                 with tf32_flags.tf32_set_to(False):
-                    return self._run(self._wide_model, [_widen(value, dtype, jitter) for value in inputs])
+                    return self._run(self._wide_model, [comparison.widen(value, dtype, jitter) for value in inputs])
             except RuntimeError:  # the model fixes a dtype, an operator lacks this one, or memory ran out
                 self._wide_types, self._wide_model = self._wide_types[1:], None
         return self.native(inputs)
@@ -112,7 +112,7 @@ class Reference:
         return [*outputs, *self.written_among([*arguments, *state])]
 
     def _updated_state(self, model: torch.nn.Module) -> list[torch.Tensor]:
-        tensors = holdings(model) if self.facts.writes else {}
+        tensors = named_tensors(model) if self.facts.writes else {}
         return [tensors[name] for name in self.facts.updated_state]
 
     @functools.cached_property
@@ -124,7 +124,7 @@ class Reference:
         inputs = self.draw(OWN)
         first, exacts, again = self._run_checking_writes(inputs), self.exact(inputs), self.native(inputs)
         returned = first[: len(first) - len(self.facts.writes)]
-        loading.outputs_match_the_task(returned[0] if self.facts.returns_tensor else returned, self.facts)
+        loading.check_output_shapes(returned[0] if self.facts.returns_tensor else returned, self.facts)
         if any(bool(output.isnan().any()) for output in returned):
             raise Fault("bad_task", "The reference gives NaN on the task's own inputs.")
         for number, results in enumerate(zip(first, exacts, again, strict=True)):
@@ -137,7 +137,7 @@ class Reference:
     def _undefined_elements(self, inputs: list[Any], number: int) -> torch.Tensor:
         """Finds where torch leaves a result undefined. Both runs share a seed, so randomness is not taken for that."""
         found = []
-        for mode in (contextlib.nullcontext(), Undefined()):
+        for mode in (contextlib.nullcontext(), PerturbUndefined()):
             _seed(0, self._device)
             with mode:
                 found.append(self.exact(inputs)[number])
@@ -199,7 +199,7 @@ class Reference:
         """Whether the results vary by more than the least tolerance. If not, a kernel could return a constant."""
         first = self.native(self.draw(OWN))
         return any(
-            comparison.largest_error(output, other) > Allowance(output.dtype).minimum
+            comparison.largest_error(output, other) > ErrorLimit(output.dtype).minimum
             for variation in variations
             if variation.change in (None, "signed", "large")
             for output, other in zip(first, self.native(self.draw(variation)), strict=True)
@@ -231,10 +231,3 @@ def _is_repeatable(output: torch.Tensor, exact: torch.Tensor, repeated: torch.Te
 def _copy(value: Any) -> Any:
     """Copies a tensor, since the reference may work in place."""
     return value.clone() if isinstance(value, torch.Tensor) else value
-
-
-def _widen(value: Any, dtype: torch.dtype, jitter: float) -> Any:
-    if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
-        return _copy(value)
-    wide = value.to(torch.float64 if value.dtype == torch.float64 else dtype, copy=True)
-    return wide.mul_(torch.empty_like(wide).bernoulli_().mul_(2 * jitter).add_(1 - jitter)) if jitter else wide

@@ -14,7 +14,7 @@ class EarlierResults:
         self._last: list[tuple[torch.Tensor, int]] = []
         self._spans: list[tuple[StorageWeakRef, range]] = []
 
-    def are_left_alone(self, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
+    def check_not_overwritten(self, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
         # A result that is a view of an input, or of state that the call updates, changes with it.
         fresh = [output for output in outputs if not overlaps_any(output, inputs)]
         self._spans = [(storage, span) for storage, span in self._spans if not storage.expired()]

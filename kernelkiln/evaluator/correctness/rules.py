@@ -29,13 +29,13 @@ def on_a_later_call() -> Iterator[None]:
         raise fault.but(reason=f"It is right at first, and goes wrong on later calls. {fault.reason}") from None
 
 
-def launches_a_kernel(launches: int, backward: bool = False) -> None:
+def check_kernel_launched(launches: int, backward: bool = False) -> None:
     if not launches:
         method = "backward" if backward else "forward"
         raise Fault("rejected", f"{method} launched no kernel of its own. Calls to PyTorch and libraries do not count.")
 
 
-def launches_succeed(error: str | None) -> None:
+def check_launches_succeeded(error: str | None) -> None:
     if error:
         raise Fault(
             "incorrect",

@@ -41,8 +41,8 @@ def make_plan(session: GpuSession, task: Task, facts: TaskFacts) -> CheckPlan:
     """Runs the reference on every shape and variation. Raises Fault for a task that cannot be judged."""
 
     def load(case: Case) -> None:
-        session.take_task(task, facts)
-        session.take_case([], case)
+        session.load_task_state(task, facts)
+        session.load_case([], case)
 
     usable: dict[str, list[Variation]] = {}
     skipped, without_float64, raising, depends = [], [], set(), False

@@ -8,7 +8,7 @@ import torch
 from torch.nn.modules import module as hooks
 
 from kernelkiln.records import ShapeFacts, Weights
-from kernelkiln.runtime.module_tensors import holdings
+from kernelkiln.runtime.module_tensors import named_tensors
 
 # A constant weight, such as a norm's gain of 1 or running mean of 0, would let a kernel ignore it.
 NOISE = 0.25
@@ -53,7 +53,7 @@ class WeightMapper:
             return
         with _on_registration(self._registered.append, lambda _: None):
             self._model = _build_deterministically(build)
-        tensors = holdings(self._model)
+        tensors = named_tensors(self._model)
         for name, expected in facts.state.items():
             if name in tensors and tensors[name].shape == expected.shape:
                 self.pairs[name] = name
@@ -68,7 +68,7 @@ class WeightMapper:
         if self.pairs:
             model = self._build_with(state)
             packs = not _same(self._derived(self._model), self._derived(model))
-            tensors = holdings(model)
+            tensors = named_tensors(model)
             for name, path in self.pairs.items():
                 _fill(tensors[path], state[name])
         prepare(model)
@@ -93,7 +93,7 @@ class WeightMapper:
                 unpaired = self._unpaired(self._model)
 
     def _unpaired(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
-        tensors = holdings(model)
+        tensors = named_tensors(model)
         taken = {tensors[path].untyped_storage().data_ptr() for path in self.pairs.values()}
         return {path: tensor for path, tensor in tensors.items() if tensor.untyped_storage().data_ptr() not in taken}
 
@@ -104,7 +104,7 @@ class WeightMapper:
 
     def _build_with(self, state: Mapping[str, torch.Tensor]) -> torch.nn.Module:
         """Fills each weight as soon as the constructor has made it, so that what is packed there is right too."""
-        tensors = holdings(self._model)
+        tensors = named_tensors(self._model)
         values = {id(tensors[path]): state[name] for name, path in self.pairs.items()}
         in_order = iter(self._registered)
         pending: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}

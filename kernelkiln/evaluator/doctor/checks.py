@@ -5,7 +5,7 @@ from typing import Protocol
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.confinement.landlock import abi_version
-from kernelkiln.evaluator.confinement.protections import ALLOWING, LANDLOCK, PROTECTIONS, allowed_gaps
+from kernelkiln.evaluator.confinement.protections import LANDLOCK, PROTECTIONS, UNCONFINED_VARIABLE, allowed_gaps
 from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.workers.limits import MB, Limits
 from kernelkiln.records import Check
@@ -65,9 +65,11 @@ def _confinement(gaps: list[str]) -> list[Check]:
         if LANDLOCK in protection.needs and not abi_version():
             remedy += " Landlock is off or missing here."
         if name in allowed:
-            checks.append(Check(name=title, state="absent", found=f"{found}, as {ALLOWING} allows", remedy=remedy))
+            checks.append(
+                Check(name=title, state="absent", found=f"{found}, as {UNCONFINED_VARIABLE} allows", remedy=remedy)
+            )
         else:
-            remedy += f" No kernel runs here until you set {ALLOWING}={','.join(gaps)}"
+            remedy += f" No kernel runs here until you set {UNCONFINED_VARIABLE}={','.join(gaps)}"
             checks.append(Check(name=title, state="broken", found=found, remedy=remedy))
     return checks
 

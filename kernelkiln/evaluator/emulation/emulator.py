@@ -107,7 +107,7 @@ class Emulator:
         """Each case gets an equal share of the steps that are left."""
         cases = [case for case in small.facts.declared(small.task) if kernel.works_at(case.shape)]
         steps = STEPS * len({case.shape.backward for case in cases})
-        self._session.take_task(small.task, small.facts)
+        self._session.load_task_state(small.task, small.facts)
         try:
             with self._session.candidate(new_emulated_candidate, seconds) as candidate:
                 try:
@@ -163,7 +163,7 @@ class _KernelEmulation:
                 candidate.api.begin(reverse, steps)
             return self.checks.passes_when_repeated(candidate)
 
-        fault, outcome = attempt(False, steps, self.checks.pass_case, self.checks.pass_replays)
+        fault, outcome = attempt(False, steps, self.checks.check_case, self.checks.check_graph_replays)
         finding = outcome.finding
         if fault is None or (outcome.gave_up and outcome.calls):
             why = f", since {finding.text}" if finding and finding.kind == "unsupported" else ""

@@ -18,7 +18,7 @@ from kernelkiln.runtime.headers import LIBCUDACXX
 from kernelkiln.runtime.launch import Launch
 from kernelkiln.runtime.signature import decode_parameter
 from kernelkiln.runtime.sources import Source
-from kernelkiln.runtime.toolchain import SHIMS
+from kernelkiln.runtime.toolchain import INCLUDE_FOLDER
 
 HERE = Path(__file__).parent
 COMMON_FLAGS = ("-std=gnu++20", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fcf-protection=none", "-w")
@@ -143,7 +143,7 @@ class HostProgram:
         text.write_text("\n".join(parts), encoding="utf-8")
         defines = [f"-D__CUDA_ARCH__={'{}{}0'.format(*facts.capability)}", f"-DKILN_KERNEL={kernel}"]
         defines += [flag for flag in source.flags if re.match(r"-[DU]\w", flag)]
-        includes = [f"-I{found}" for found in (stubs, HERE / "include", SHIMS)]
+        includes = [f"-I{found}" for found in (stubs, HERE / "include", INCLUDE_FOLDER)]
         _run(COMPILER, *COMMON_FLAGS, *KERNEL_FLAGS, *defines, *includes, "-c", text, "-o", built, source=source.text)
         machine.wait()
         _run(COMPILER, "-shared", "-Wl,-z,defs,-Bsymbolic", built, stubs / "machine.o", "-o", self._file)

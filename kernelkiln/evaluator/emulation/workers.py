@@ -143,7 +143,7 @@ class HostHardware:
         pass
 
     environment = hold = synchronize = failed_launch = count_processes = nothing
-    spare_memory = settle = close_shared = fill_shared_memory = nothing
+    release_cached_memory = wait_for_scrub = close_shared = fill_shared_memory = nothing
 
 
 class HostReferee(Referee):
@@ -162,7 +162,7 @@ class EmulatedCandidateWorker(CandidateWorker):
     _was_interrupted = False
 
     def emulate(self, gpu: Gpu) -> None:
-        fake_cuda.answer_for(gpu)
+        fake_cuda.fake_device_queries(gpu)
         self._backend = EmulatedBackend(DeviceFacts(**gpu.model_dump()))
         self._send_launches_to(self._backend)
 
@@ -179,7 +179,7 @@ class EmulatedCandidateWorker(CandidateWorker):
         with self._with_fake_cuda():
             super().load_kernel(kernel, prebuilt)
 
-    def take_case(self, case: Case) -> list[str]:
+    def load_case(self, case: Case) -> list[str]:
         self._backend.addressed.clear()
         with self._with_fake_cuda():
             if self._was_interrupted and self._loaded:  # any counter or scratch space that it keeps is now wrong
@@ -187,11 +187,11 @@ class EmulatedCandidateWorker(CandidateWorker):
                 self._backend.reload()
                 with self._running():
                     self._loaded.load(loading.load_task(self._task, case.shape, fake_cuda.CPU))
-            return super().take_case(case)
+            return super().load_case(case)
 
-    def take_weights(self, baseline: str | None) -> Weights:
+    def load_weights(self, baseline: str | None) -> Weights:
         with self._with_fake_cuda():
-            return super().take_weights(baseline)
+            return super().load_weights(baseline)
 
     def checked_call(self, layout: Layout | None = None, required: bool = True, shared_byte: int = POISON) -> bool:
         with self._within_budget():

@@ -83,7 +83,7 @@ class DeviceMemory:
         with self._freeing():
             check(self._driver.cuIpcCloseMemHandle(self._opened))
             torch.cuda.empty_cache()
-        self.settle()  # the next timed call may be in another process
+        self.wait_for_scrub()  # the next timed call may be in another process
 
     def memory_bytes(self) -> int:
         return int(torch.cuda.mem_get_info()[1])
@@ -96,14 +96,14 @@ class DeviceMemory:
         torch.cuda.set_per_process_memory_fraction(KERNELS_SHARE_OF_MEMORY)
         return int(KERNELS_SHARE_OF_MEMORY * self.memory_bytes())
 
-    def spare_memory(self) -> None:
+    def release_cached_memory(self) -> None:
         """Frees torch's cached memory if the GPU is more than half full, since another process may need it."""
         free, total = torch.cuda.mem_get_info()
         if free < total / 2:
             with self._freeing():
                 torch.cuda.empty_cache()
 
-    def settle(self) -> None:
+    def wait_for_scrub(self) -> None:
         """Waits until the driver has scrubbed the memory that this process freed, which slows the GPU meanwhile."""
         if (seconds := self._scrub_ends_at - time.monotonic()) > 0:
             time.sleep(seconds)

@@ -149,7 +149,7 @@ class GpuHardware(DeviceMemory):
 
     def _median_seconds(self, work: Callable[[], object]) -> float:
         events: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(RATE_SAMPLES + 1)]
-        self.settle()
+        self.wait_for_scrub()
         for event in events:
             work()
             event.record()

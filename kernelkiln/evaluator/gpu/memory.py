@@ -24,7 +24,7 @@ def too_large(task: Task, facts: TaskFacts, memory_bytes: int) -> str | None:
     return advice(task, facts, memory_bytes) if _needed_bytes(facts) > memory_bytes else None
 
 
-def may_fit(task: Task, facts: TaskFacts, memory_bytes: int) -> None:
+def refuse_if_too_large(task: Task, facts: TaskFacts, memory_bytes: int) -> None:
     """Refuses a task only if it is sure not to fit, since a GPU's fused operations need less than the estimate."""
     if JUDGES_COPIES * max(shape.bytes_held for shape in facts.shapes.values()) > memory_bytes:
         raise Fault("bad_task", advice(task, facts, memory_bytes), "out_of_memory")

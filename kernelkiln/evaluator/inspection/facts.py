@@ -15,10 +15,10 @@ from kernelkiln.evaluator.building.fake_cuda import META, CudaRedirect
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu import tf32_flags
 from kernelkiln.evaluator.loading import construct, dtype_name, load_task, make_inputs
-from kernelkiln.evaluator.operators import named_arguments
+from kernelkiln.numerics.unspecified_results import named_arguments
 from kernelkiln.records import OWN_WEIGHT, TASK_MODULE, Argument, Gradients, Shape, ShapeFacts, Task, TensorFacts
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
-from kernelkiln.runtime.module_tensors import holdings
+from kernelkiln.runtime.module_tensors import named_tensors
 from kernelkiln.tasks.source import unused_name
 from kernelkiln.tasks.text import suggest
 
@@ -220,7 +220,7 @@ class WriteTracker(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._model, self._written = model, list[torch.UntypedStorage]()
         self._inputs = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
-        self._held = holdings(model)
+        self._held = named_tensors(model)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

@@ -38,7 +38,7 @@ class Inspector:
     _task: Task
 
     def open(self, task: Task, gpu: Gpu) -> None:
-        fake_cuda.answer_for(gpu)
+        fake_cuda.fake_device_queries(gpu)
         self._task, self._devices, self._mode = task, list(DEVICE_PAIRS), fake_cuda.FakeCudaTensors(META)
         self._mode.hold()
 

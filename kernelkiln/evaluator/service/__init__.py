@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Protocol
 
-from kernelkiln.evaluator.confinement.protections import ALLOWING, gap_words, refuse_unless_allowed
+from kernelkiln.evaluator.confinement.protections import UNCONFINED_VARIABLE, describe_gaps, refuse_unless_allowed
 from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.service.jobs import Job, JobResult
 from kernelkiln.records import Environment, Gpu, Record
@@ -40,7 +40,7 @@ def machine_of(evaluator: Evaluator) -> Machine:
         untimed = f"No GPU here: kernels are compiled for {evaluator.gpu.name}, and are not timed."
         notes.append(evaluator.missing_compiler or untimed)
     if gaps:
-        notes.append(f"{gap_words(gaps)} {ALLOWING} allows that.")
+        notes.append(f"{describe_gaps(gaps)} {UNCONFINED_VARIABLE} allows that.")
     return Machine(
         environment=evaluator.environment,
         gpu=evaluator.gpu,

@@ -117,7 +117,7 @@ class Evaluate(_KernelJob):
             return _judged(verdict)
         if verdict.status == "needs_gpu" and self.allowance > 1 and is_tunable(self.kernel):
             evaluator.builds.build_settings(self.task, self.facts, self.kernel, self.timeout, self.allowance)
-        return _judged(verdict, evaluator.builds.shelf.take(self.kernel, self.cubins))
+        return _judged(verdict, evaluator.builds.cubin_store.take(self.kernel, self.cubins))
 
 
 class Tune(_KernelJob):
@@ -129,7 +129,7 @@ class Tune(_KernelJob):
         return TuneResult(tuning=tuning, kernel=kernel)
 
 
-class Diagnose(_KernelJob):
+class ProfileKernel(_KernelJob):
     kind: Literal["diagnose"] = "diagnose"
 
     def run(self, evaluator: Evaluator) -> Diagnosed:
@@ -153,14 +153,16 @@ class Sanitize(_KernelJob):
         return _judged(evaluator.sanitize(self.task, self.facts, self.kernel, self.verdict, self.timeout))
 
 
-class Rescore(_KernelJob):
+class ScoreSample(_KernelJob):
     kind: Literal["score"] = "score"
 
     def run(self, evaluator: Evaluator) -> Scored:
         return Scored(score=evaluator.score(self.task, self.facts, self.kernel, self.timeout))
 
 
-Job = Annotated[Prepare | Evaluate | Tune | Diagnose | Confirm | Sanitize | Rescore, Field(discriminator="kind")]
+Job = Annotated[
+    Prepare | Evaluate | Tune | ProfileKernel | Confirm | Sanitize | ScoreSample, Field(discriminator="kind")
+]
 JobResult = Annotated[Prepared | Judged | TuneResult | Diagnosed | Scored | JobFailed, Field(discriminator="kind")]
 JOBS, RESULTS = TypeAdapter[Job](Job), TypeAdapter[JobResult](JobResult)
 
@@ -168,7 +170,7 @@ JOBS, RESULTS = TypeAdapter[Job](Job), TypeAdapter[JobResult](JobResult)
 def perform(evaluator: Evaluator, job: Job) -> JobResult:
     """Does one job on one evaluator. Every pool calls this."""
     try:
-        return evaluator.without_false_blame(lambda: job.run(evaluator))
+        return evaluator.retrying_shortages(lambda: job.run(evaluator))
     except Fault as fault:
         return JobFailed.from_refusal(fault.verdict())
     except MemoryTaken as error:

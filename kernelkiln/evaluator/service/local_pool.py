@@ -12,7 +12,7 @@ from kernelkiln.evaluator.evaluator import Evaluator
 from kernelkiln.evaluator.faults import MachineFault
 from kernelkiln.evaluator.service import Machine, choose_environment, machine_of
 from kernelkiln.evaluator.service.devices import DeviceSelection
-from kernelkiln.evaluator.service.jobs import Evaluate, Job, JobFailed, JobResult, Prepare, Rescore, perform
+from kernelkiln.evaluator.service.jobs import Evaluate, Job, JobFailed, JobResult, Prepare, ScoreSample, perform
 from kernelkiln.records import Environment, Gpu
 
 # A GPU that is short of memory, or failing, leaves the queue to the others for this long.
@@ -62,8 +62,8 @@ class LocalPool(contextlib.AbstractContextManager["LocalPool"]):
     def start_build(self, job: Job) -> Build | None:
         """Starts to build the kernel of a job that needs it. It may be called long before the job is submitted."""
         if not isinstance(job, Prepare):
-            self._first.builds.shelf.put(job.cubins)
-        if isinstance(job, Evaluate | Rescore):
+            self._first.builds.cubin_store.put(job.cubins)
+        if isinstance(job, Evaluate | ScoreSample):
             return self._first.builds.start(job.task, job.facts, job.kernel, job.timeout)
         return None
 

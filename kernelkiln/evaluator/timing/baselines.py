@@ -9,10 +9,10 @@ from pydantic import ValidationError
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu_session import GpuSession
+from kernelkiln.evaluator.pytorch_baselines import BASELINES
 from kernelkiln.evaluator.timing.sampling import THOROUGH, time_interleaved
 from kernelkiln.records import Baselines, Environment, ShapeBaselines, Task, TaskFacts, Timing
 
-BASELINES = ("eager", "compile", "tuned")
 SHARED = "Another process was on the GPU while the baselines were measured."
 
 
@@ -50,7 +50,7 @@ def load_baselines(cache: Path, task: Task, environment: Environment) -> Baselin
     return None
 
 
-def keep_baselines(cache: Path, task: Task, baselines: Baselines) -> None:
+def save_baselines(cache: Path, task: Task, baselines: Baselines) -> None:
     """Caches baselines, unless they have a note, since the next measurement may then go better."""
     if not baselines.notes:
         file = _file(cache, task, baselines.environment)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelkiln.evaluator.correctness.rules import launches_a_kernel
+from kernelkiln.evaluator.correctness.rules import check_kernel_launched
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.numerics.trace import Sample
 from kernelkiln.records.measurements import Timing, median_interval
@@ -69,7 +69,7 @@ def check_calls_were_traced(samples: Sequence[Sample], calls: int) -> None:
 
 
 def check_own_kernels_ran(samples: Sequence[Sample], backward: bool = False) -> None:
-    launches_a_kernel(own_share(samples) != 0, backward)
+    check_kernel_launched(own_share(samples) != 0, backward)
 
 
 def check_streams_joined(samples: Sequence[Sample]) -> None:

@@ -45,10 +45,10 @@ THOROUGH = SamplingEffort(2, 10, 1.0)
 def time_interleaved(
     session: GpuSession, candidates: Sequence[AnyCandidate], case: Case, effort: SamplingEffort
 ) -> list[Timing]:
-    session.take_case(candidates, case)
+    session.load_case(candidates, case)
     with at_shape(case.name, "while being timed"):
-        session.referee.stage(OWN)
-        session.referee.settle()
+        session.referee.stage_inputs(OWN)
+        session.referee.wait_for_scrub()
         walls = [_initial_wall(candidate) for candidate in candidates]
         batch = SLOW_BATCH if max(wall.call_us for wall in walls) > SLOW_CALL_US else BATCH
         samples: list[list[Sample]] = [[] for _ in candidates]
@@ -61,7 +61,7 @@ def time_interleaved(
         return [_timing(session, *found) for found in zip(candidates, samples, walls, strict=True)]
 
 
-def glance(candidate: AnyCandidate, calls: int) -> list[float]:
+def unchecked_times_us(candidate: AnyCandidate, calls: int) -> list[float]:
     """Returns device times on the staged inputs, with no result checked: enough to tune by, never to report."""
     _measure_wall(candidate, WARM_UP_CALLS)
     candidate.api.start_samples()
@@ -78,8 +78,8 @@ def _batch(session: GpuSession, candidates: Sequence[AnyCandidate], case: Case, 
     for turn in range(calls):
         first = turn % len(candidates)
         for candidate in (*candidates[first:], *candidates[:first]):
-            session.referee.stage(OWN)
-            session.referee.settle()
+            session.referee.stage_inputs(OWN)
+            session.referee.wait_for_scrub()
             candidate.api.timed_call()
             if not candidate.baseline:
                 with candidate.recording_fault(), on_a_later_call():
@@ -113,7 +113,7 @@ def _measure_wall(candidate: AnyCandidate, calls: int) -> WallTime:
     began = time.perf_counter()
     candidate.api.queue(calls=calls)
     queued = time.perf_counter()
-    candidate.api.drain()
+    candidate.api.wait_for_gpu()
     ended = time.perf_counter()
     return WallTime((ended - began) / max(calls, 1) * 1e6, (ended - queued) / (ended - began), max(calls, 1))
 
@@ -133,7 +133,7 @@ def _remeasure_wall(session: GpuSession, candidate: AnyCandidate, samples: list[
     for _ in range(WALL_TRIES):
         if session.is_shared():
             return best
-        session.referee.settle()
+        session.referee.wait_for_scrub()
         calls = min(MAX_WALL_CALLS, math.ceil(RETRY_SECONDS * 1e6 / best.call_us))
         wall = _measure_wall(candidate, calls)
         delay_us = max(delay_us, *(_measure_wall(candidate, 0).call_us for _ in range(EMPTY_BATCHES)))

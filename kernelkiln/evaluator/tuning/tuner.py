@@ -18,7 +18,7 @@ from kernelkiln.evaluator.correctness.input_variations import OWN
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu_session import CandidateHandle, GpuSession
 from kernelkiln.evaluator.interfaces import CandidateApi
-from kernelkiln.evaluator.timing.sampling import BATCH, glance
+from kernelkiln.evaluator.timing.sampling import BATCH, unchecked_times_us
 from kernelkiln.evaluator.tuning.launcher import Setting, ShapeKeys, describe, with_settings, without_settings
 from kernelkiln.records import Case, Kernel, Record, Task, TaskFacts, Tuning
 from kernelkiln.records.measurements import median_interval
@@ -140,7 +140,7 @@ class Space:
 
 
 class TuningApi(CandidateApi, Protocol):
-    def take_setting(self, setting: Setting) -> None: ...
+    def load_setting(self, setting: Setting) -> None: ...
     def shapes(self) -> ShapeKeys: ...
     def knobs(self) -> list[Knob]: ...
 
@@ -165,7 +165,7 @@ class Tuner:
         self._failures: list[str] = []
         self._everywhere: Setting = {}
         self._decided: set[str] = set()
-        session.take_task(task, facts)
+        session.load_task_state(task, facts)
 
     def tune(self, allowance: int) -> tuple[Tuning, Kernel | None]:
         """Returns a tuned kernel only if a setting won. The heaviest shape decides knobs that all shapes share."""
@@ -240,14 +240,14 @@ class Tuner:
             if build and (error := build.exception()) and getattr(error, "status", None) != "crashed":
                 raise error  # a launcher that crashes on fake CUDA tensors may work on real ones
             candidate.worker.allow(self._seconds)
-            candidate.api.take_setting(setting=self._everywhere | setting)
-            self._session.take_case([candidate], case)
-            self._session.referee.stage(OWN)
+            candidate.api.load_setting(setting=self._everywhere | setting)
+            self._session.load_case([candidate], case)
+            self._session.referee.stage_inputs(OWN)
             candidate.api.checked_call()
             self._session.referee.check_outputs()
             self._shapes = candidate.api.shapes()
-            self._session.referee.settle()
-            return glance(candidate, calls), candidate.api.knobs()
+            self._session.referee.wait_for_scrub()
+            return unchecked_times_us(candidate, calls), candidate.api.knobs()
         except Fault as fault:
             if fault.status == "bad_task":
                 raise

@@ -58,7 +58,7 @@ def load_with(candidate: FormBackend, task_module: ModuleType, setting: Setting)
 class TuningWorker(CandidateWorker):
     _recorder: KnobRecorder
 
-    def take_setting(self, setting: Setting) -> None:
+    def load_setting(self, setting: Setting) -> None:
         assert self._loaded
         with self._running():
             task_module = loading.load_task(self._task, self._task.shapes[0], self._hardware.device)

@@ -23,7 +23,7 @@ from kernelkiln.errors import OutOfTime, SetupError
 from kernelkiln.evaluator.confinement import protections
 from kernelkiln.evaluator.confinement.allowlist import TaskModules, modules_for
 from kernelkiln.evaluator.confinement.landlock import FileAccess
-from kernelkiln.evaluator.confinement.sandbox import SHARED_MEMORY, Sandbox, find_means
+from kernelkiln.evaluator.confinement.sandbox import SHARED_MEMORY, Sandbox, find_support
 from kernelkiln.evaluator.faults import Fault, MachineFault, shortage_in
 from kernelkiln.evaluator.workers import channel
 from kernelkiln.evaluator.workers.calls import Api, RemoteCall, import_name, proxy
@@ -108,7 +108,7 @@ class ForkServer:
         """
         if os.name != "posix":
             raise SetupError("Checking tasks and kernels needs Linux or macOS. On Windows, use WSL.")
-        self._readable, self._support, self._own_tasks = protections.named_readable(), find_means(), own_tasks
+        self._readable, self._support, self._own_tasks = protections.named_readable(), find_support(), own_tasks
         self.deadline = math.inf
         """Past this monotonic time, a call raises OutOfTime."""
         self.folder = Path(tempfile.mkdtemp(prefix="kernelkiln-")).resolve()

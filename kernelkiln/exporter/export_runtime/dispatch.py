@@ -16,7 +16,7 @@ from kernelkiln.exporter.export_runtime.launchers import LauncherCache
 from kernelkiln.exporter.export_runtime.reference import parse_literal, under_autograd, with_defaults
 from kernelkiln.exporter.export_runtime.spec import OperationSpec, TensorSpec, VerifiedCase, dense_strides
 from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd
-from kernelkiln.runtime.module_tensors import holdings
+from kernelkiln.runtime.module_tensors import named_tensors
 
 MAX_REASON = 300
 # A server meets a shape for each batch size.
@@ -102,7 +102,7 @@ class KernelCall:
         return as_outputs(launcher.backward(*method.arguments(inputs, outputs, grads, self._spec.returns_tensor)))
 
     def _by_autograd(self, launcher: Any, inputs: Sequence[Any], outputs: list[Any], grads: list[Any]) -> list[Any]:
-        held = holdings(launcher)
+        held = named_tensors(launcher)
         values: list[Any] = [*inputs, *(held.get(self.launchers.path_of(name)) for name in self._spec.weights)]
         for index in self.case.gradients:
             values[index] = values[index].detach() if index < self._count else values[index]

@@ -29,7 +29,7 @@ from kernelkiln.exporter.export_runtime.reference import construct, outside_call
 from kernelkiln.exporter.export_runtime.spec import KernelSpec, OperationSpec, VerifiedCase
 from kernelkiln.runtime import device_facts
 from kernelkiln.runtime.cache import cache_folder
-from kernelkiln.runtime.module_tensors import holdings
+from kernelkiln.runtime.module_tensors import named_tensors
 from kernelkiln.runtime.pybind import around
 
 # How many launchers are cached for one set of weights. Each may hold scratch space, or a packed copy of the weights.
@@ -159,7 +159,7 @@ class LauncherCache:
             _hook_optimisers()
         cached = self._cache.setdefault(owner, {})
         # The newest cached launcher has been called, so it shows how much memory a launcher comes to hold.
-        held = holdings(next(reversed(cached.values()), entry).launcher).values()
+        held = named_tensors(next(reversed(cached.values()), entry).launcher).values()
         aliased = {weight.data_ptr() for weight in weights}
         size = sum(tensor.nbytes for tensor in held if tensor.data_ptr() not in aliased)
         fitting = max(MIN_CACHED, min(MAX_CACHED, CACHE_BYTES // (size + 1)))
@@ -177,7 +177,7 @@ class LauncherCache:
             with skipping if hardware.is_capturing() else contextlib.nullcontext():
                 launcher = construct(model_class, self._spec, init, device, cast).requires_grad_(False)
             aliased, has_copies = self._bind_weights(launcher, weights)
-            owns_tensors = len(aliased) < len(set(map(id, holdings(launcher).values())))
+            owns_tensors = len(aliased) < len(set(map(id, named_tensors(launcher).values())))
             if owns_tensors and skipping.left_a_tensor_undrawn:
                 raise NoKernel("its constructor draws random values, which a CUDA graph would draw at each replay")
             self.keeps_state |= owns_tensors
@@ -191,7 +191,7 @@ class LauncherCache:
 
     def _bind_weights(self, launcher: Any, weights: Tensors) -> tuple[list[torch.Tensor], bool]:
         """Points the launcher's weights at the caller's memory. Gives those tensors, and whether others were copied."""
-        held = holdings(launcher)
+        held = named_tensors(launcher)
         distinct = {id(tensor): tensor for tensor in held.values()}
         sharers = collections.Counter(tensor.untyped_storage().data_ptr() for tensor in distinct.values())
         given: dict[int, int] = {}

@@ -15,7 +15,7 @@ from kernelkiln.exporter.export_runtime import launchers
 from kernelkiln.exporter.export_runtime.fallback import constant_when_traced
 from kernelkiln.exporter.export_runtime.operation import ExportedOperation, init_text
 from kernelkiln.exporter.export_runtime.reference import constant_paths
-from kernelkiln.runtime.module_tensors import holdings
+from kernelkiln.runtime.module_tensors import named_tensors
 
 CHANGED = "a part of the module was changed, replaced or given a hook after it was built"
 CONSTANT_CHANGED = "it holds a tensor outside its state_dict that does not follow from its constructor's arguments"
@@ -160,7 +160,7 @@ def class_names(kind: type) -> set[str]:
 @constant_when_traced
 def constants_differ(model: Any) -> bool:
     """Whether the module's constants differ from the verified ones. Compares again only after a write or a swap."""
-    held = holdings(model)
+    held = named_tensors(model)
     constants = [held.get(path) for path in model._kiln_constants]
     if any(tensor is None or tensor.is_meta for tensor in constants):
         return True
@@ -172,7 +172,7 @@ def constants_differ(model: Any) -> bool:
 
 def _are_as_built(model: Any, held: dict[str, torch.Tensor], paths: Collection[str]) -> bool:
     reference, device = model._kiln.reference, held[next(iter(paths))].device
-    built = holdings(reference.built(model._kiln_init, device, None))
+    built = named_tensors(reference.built(model._kiln_init, device, None))
 
     def same(actual: torch.Tensor, expected: torch.Tensor) -> bool:
         expected = expected.to(actual.device, actual.dtype)

@@ -14,7 +14,7 @@ from kernelkiln.exporter.export_runtime import hardware
 from kernelkiln.exporter.export_runtime.fallback import constant_when_traced
 from kernelkiln.exporter.export_runtime.spec import OperationSpec, TensorSpec, read_literal
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
-from kernelkiln.runtime.module_tensors import holdings
+from kernelkiln.runtime.module_tensors import named_tensors
 from kernelkiln.tasks.sizing import with_sizes
 
 KEYS = torch._C.DispatchKey
@@ -77,7 +77,7 @@ class FunctionalReference:
 def constant_paths(model: torch.nn.Module) -> list[str]:
     """Gives the paths of a module's constants: the tensors outside its state_dict, such as a mask."""
     weights = {id(weight) for weight in model.state_dict(keep_vars=True).values()}
-    return [path for path, held in holdings(model).items() if id(held) not in weights]
+    return [path for path, held in named_tensors(model).items() if id(held) not in weights]
 
 
 @constant_when_traced

@@ -11,7 +11,7 @@ from kernelkiln.exporter.export_runtime import fallback
 from kernelkiln.exporter.export_runtime.examples import Example, sized_cases
 from kernelkiln.numerics.comparison import widen
 from kernelkiln.numerics.decision import OutputComparison, WrongOutput
-from kernelkiln.numerics.tolerance import Allowance
+from kernelkiln.numerics.tolerance import ErrorLimit
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
 
 # A spin of this many cycles outlasts the queueing of a call, so a launch on the wrong stream reads stale inputs.
@@ -39,8 +39,8 @@ class _ExampleReference:
                 continue
         return self.native(inputs)
 
-    def allowance(self, output: torch.Tensor) -> Allowance:
-        return Allowance(output.dtype, self.example.case.tf32, self.example.operation.spec.tolerance)
+    def allowance(self, output: torch.Tensor) -> ErrorLimit:
+        return ErrorLimit(output.dtype, self.example.case.tf32, self.example.operation.spec.tolerance)
 
     def check(self, inputs: list[Any], results: list[Any], what: str) -> None:
         try:

@@ -69,7 +69,7 @@ def read_results(path: Path, secrets: Secrets) -> list[BatchResult]:
 
 def import_results(store: Store, results: Sequence[BatchResult], path: Path, secrets: Secrets) -> ImportSummary:
     """Stores each awaited reply, and says what became of the lines. A second import changes nothing."""
-    run_id, roster, known = store.run_id, store.settings.roster, store.requests()
+    run_id, resolved_models, known = store.run_id, store.settings.resolved_models, store.requests()
     found = ((re.fullmatch(id_pattern(run_id), result.custom_id), result) for result in results)
     own = [(int(match[1]), result) for match, result in found if match and int(match[1]) in known]
     if not own:
@@ -87,7 +87,7 @@ def import_results(store: Store, results: Sequence[BatchResult], path: Path, sec
                 reply = secrets.redact_reply(result.outcome, attempt.prompt)
                 if result.custom_id != custom_id(run_id, attempt):  # it answers the request as it was before
                     store.update_attempt(number, model=reply.model)
-                elif (model := model_of(attempt, roster)).name == attempt.model:
+                elif (model := model_of(attempt, resolved_models)).name == attempt.model:
                     reply = annotate(reply, attempt.prompt, model, model.temperature)
                 store.update_attempt(number, reply=reply)
                 still_open.remove(number)
@@ -100,9 +100,9 @@ def import_results(store: Store, results: Sequence[BatchResult], path: Path, sec
     return ImportSummary(notes, {number for number, result in failed if result.too_long})
 
 
-def model_of(attempt: Attempt, roster: Sequence[Model]) -> Model:
+def model_of(attempt: Attempt, resolved_models: Sequence[Model]) -> Model:
     """Gives the model that an attempt names, or the run's first model if that one is no longer in the run."""
-    return next((model for model in roster if model.name == attempt.model), roster[0])
+    return next((model for model in resolved_models if model.name == attempt.model), resolved_models[0])
 
 
 def _result(name: str, entry: dict[str, object], secrets: Secrets) -> BatchResult:
@@ -160,12 +160,12 @@ def _is_written_by(run_id: str, file: Path) -> bool:
 
 
 def _files(store: Store, routes: ModelRoutes) -> Iterator[list[str]]:
-    roster, run_id = store.settings.roster, store.run_id
-    for model in roster:
+    resolved_models, run_id = store.settings.resolved_models, store.run_id
+    for model in resolved_models:
         lines: list[str] = []
         size = 0
         for attempt in map(store.attempt, store.open_requests()):
-            if attempt.prompt and model_of(attempt, roster) is model:
+            if attempt.prompt and model_of(attempt, resolved_models) is model:
                 body = request_body(attempt.prompt, routes.with_extra_body(model))
                 request = {"custom_id": custom_id(run_id, attempt), "method": "POST", "url": f"/v1/{PATHS[model.api]}"}
                 line = json.dumps(request | {"body": body}) + "\n"

@@ -156,18 +156,18 @@ def next_destination(
     if _all_have_own_address(settings):
         return Destination(kind="none")
     with contextlib.suppress(InputError):  # a bad address is reported if a request needs it
-        has_own_key = any(model.key_variable and not model.has_own_address for model in settings.roster)
+        has_own_key = any(model.key_variable and not model.has_own_address for model in settings.resolved_models)
         if (address := endpoint_address(None)) or has_own_key:
             return server_at(address or OPENAI_ADDRESS)
     return None
 
 
 def _sends_requests(settings: Settings) -> bool:
-    return not settings.batch and settings.roster[0].name not in (None, RECORDED_MODEL)
+    return not settings.batch and settings.resolved_models[0].name not in (None, RECORDED_MODEL)
 
 
 def _all_have_own_address(settings: Settings) -> bool:
-    return all(model.has_own_address for model in settings.roster)
+    return all(model.has_own_address for model in settings.resolved_models)
 
 
 def _digest(address: str, salt: str) -> str:

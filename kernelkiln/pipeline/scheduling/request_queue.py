@@ -33,8 +33,8 @@ class RequestQueue:
     ) -> None:
         self._threads, self._scheduler, self._budget, self._log = threads, scheduler, budget, log
         self._composer, self._is_batch = composer, settings.batch
-        self._sends = not settings.batch and settings.roster[0].name not in (None, RECORDED_MODEL)
-        self._capacity = sum(model.concurrency for model in settings.roster)
+        self._sends = not settings.batch and settings.resolved_models[0].name not in (None, RECORDED_MODEL)
+        self._capacity = sum(model.concurrency for model in settings.resolved_models)
         self._unsent: dict[int, tuple[Tree, Model]] = {}
         self._breaks: Counter[int] = Counter()
         self.failure: Exception | None = None

@@ -93,7 +93,7 @@ class ComposedRequest(NamedTuple):
 
 class RequestComposer:
     def __init__(self, settings: Settings, builder: PromptBuilder) -> None:
-        self._policy, self._roster, self._builder = POLICIES[settings.policy], settings.roster, builder
+        self._policy, self._roster, self._builder = POLICIES[settings.policy], settings.resolved_models, builder
         self._barred: dict[Tree, set[Move]] = defaultdict(set)
         self._asked: Counter[str | None] = Counter()
 

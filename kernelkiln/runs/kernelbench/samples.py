@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from kernelkiln.records import Problem, Score
 from kernelkiln.runs.attempt_summary import AttemptSummary
 from kernelkiln.runs.leaderboard import TaskLeaderboard
-from kernelkiln.runs.views.tables import figure
+from kernelkiln.runs.views.formatting import figure
 
 DifferenceKind = Literal[
     "judge_refuses", "judge_accepts", "not_judged", "judge_not_faster", "judge_faster", "sizes_differ"
@@ -26,7 +26,7 @@ MODE_NOTE = " KernelBench runs the task in training mode, and the judge in eval 
 
 
 @dataclass(frozen=True)
-class Sampled:
+class TaskSamples:
     """One task and the kernels that were sampled for it."""
 
     name: str
@@ -41,7 +41,7 @@ class Sampled:
     """The number of the sample that fast_p takes."""
 
     @classmethod
-    def of(cls, task: TaskLeaderboard) -> "Sampled":
+    def of(cls, task: TaskLeaderboard) -> "TaskSamples":
         samples = {number: task.entries[attempt_id] for attempt_id, number in task.sample_numbers.items()}
         return cls(task.name, task.problem, task.error, samples, len(samples))
 
@@ -109,5 +109,5 @@ def _why_speeds_differ(sample: AttemptSummary, score: Score, kind: DifferenceKin
     return (
         f"{speedups} KernelBench counts host time between launches, and gives {figure(score.time_us)} µs against "
         f"eager's {figure(score.eager_us)}. Device time is {device_us} µs against "
-        f"{figure(sample.rivals.eager_us if sample.rivals else None)}."
+        f"{figure(sample.baselines.eager_us if sample.baselines else None)}."
     )

@@ -3,9 +3,9 @@
 import itertools
 
 from kernelkiln.runs.attempt_summary import AttemptSummary
-from kernelkiln.runs.kernelbench.figures import Figures, LevelFigures, SampleDifference
+from kernelkiln.runs.kernelbench.metrics import KernelBenchMetrics, LevelMetrics, SampleDifference
 from kernelkiln.runs.kernelbench.samples import HEADINGS, MODE_NOTE, difference
-from kernelkiln.runs.views.tables import Row, counted, figure
+from kernelkiln.runs.views.formatting import Row, counted, figure
 from kernelkiln.runs.views.terminal import one_line, table
 
 COLUMNS = ("by KernelBench's rules", "score", "by the judge", "figure")
@@ -16,7 +16,7 @@ METHOD = (
 )
 
 
-def figures_text(figures: Figures, with_differences: bool = True) -> str:
+def metrics_text(figures: KernelBenchMetrics, with_differences: bool = True) -> str:
     levels = (f"{title(level)}\n{table(rows(level))}" for level in figures.levels if figures.scored)
     sections = [*levels, "\n".join(remarks(figures))]
     for kind, group in itertools.groupby(figures.differences if with_differences else (), lambda found: found.kind):
@@ -29,12 +29,12 @@ def _difference_line(found: SampleDifference) -> str:
     return one_line(f"  {found.task}, sample {found.sample}{attempt}: {found.reason[:MAX_REASON]}")
 
 
-def title(level: LevelFigures) -> str:
+def title(level: LevelMetrics) -> str:
     name = "Tasks from outside KernelBench" if not level.level else f"KernelBench level {level.level}"
     return f"{name}: {counted(level.tasks, 'task')}, {counted(level.samples, 'sample')}"
 
 
-def rows(level: LevelFigures) -> list[Row]:
+def rows(level: LevelMetrics) -> list[Row]:
     pass_rows = (
         (f"pass@{k}", f"{value:.1%}", f"right within {counted(k, 'sample')}", f"{level.judge_right_within[k]:.1%}")
         for k, value in level.pass_at_k.items()
@@ -48,7 +48,7 @@ def rows(level: LevelFigures) -> list[Row]:
     return [dict(zip(COLUMNS, cells, strict=True)) for cells in (*pass_rows, *fast_rows, *mean_rows)]
 
 
-def remarks(figures: Figures) -> list[str]:
+def remarks(figures: KernelBenchMetrics) -> list[str]:
     if not figures.scored:
         reason = ", which takes a GPU" if figures.waiting else ""
         return [f"No sample has been scored by KernelBench's rules{reason}."]

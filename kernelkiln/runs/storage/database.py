@@ -30,7 +30,7 @@ NEEDS_LOCKS = "Keep the run on a local disk, or mount this file system with lock
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 
-class _Connection:
+class _SharedConnection:
     """A connection to SQLite that threads can share. It closes when nothing refers to it any more."""
 
     def __init__(self, file: Path | str) -> None:
@@ -44,7 +44,7 @@ class _Connection:
 
 # The migrated copies that are in use, by the state of their files. Readers that are open at the same time share one,
 # so `show --serve` migrates only once: it keeps a reader open while each request opens another.
-_copies: weakref.WeakValueDictionary[tuple[int, ...], _Connection] = weakref.WeakValueDictionary()
+_copies: weakref.WeakValueDictionary[tuple[int, ...], _SharedConnection] = weakref.WeakValueDictionary()
 
 
 class Database:
@@ -54,7 +54,7 @@ class Database:
         self.folder, self._file, self._is_copy = file.parent, file, False
         check_side_files(file)
         with self._translated_errors(), contextlib.ExitStack() as on_failure:
-            self._connection = original = _Connection(file)
+            self._connection = original = _SharedConnection(file)
             on_failure.callback(original.close)  # a script that stops halfway would keep the file locked
             if writer and not self._rows("SELECT 1 FROM sqlite_master"):
                 self._create()
@@ -115,12 +115,12 @@ class Database:
         check_schema(self._connection.db, self._file)
         return int(version)
 
-    def _migrated_copy(self, version: int) -> _Connection:
+    def _migrated_copy(self, version: int) -> _SharedConnection:
         found = self._file.stat()
         state = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns)
         if copy := _copies.get(state):
             return copy
-        copy = _Connection("")  # a nameless temporary file, which disappears even if the process is killed
+        copy = _SharedConnection("")  # a nameless temporary file, which disappears even if the process is killed
         try:
             self._connection.db.backup(copy.db)
             migrate(copy.db, version)

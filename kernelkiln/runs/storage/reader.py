@@ -8,12 +8,11 @@ from typing import Any
 from kernelkiln.errors import InputError
 from kernelkiln.records import Environment, Task, Verdict
 from kernelkiln.runs.attempt_detail import AttemptDetail
-from kernelkiln.runs.attempt_summary import SUMMARY_JSON, SUMMARY_VERSION, AttemptSummary
+from kernelkiln.runs.attempt_summary import SUMMARY_JSON, SUMMARY_VERSION, AttemptSummary, shapes_data
 from kernelkiln.runs.leaderboard import Leaderboard, TaskLeaderboard
 from kernelkiln.runs.run import no_attempt, no_task
 from kernelkiln.runs.storage.queries import problem_in
 from kernelkiln.runs.storage.store import RUN_FILE, Store, run_file
-from kernelkiln.runs.views.shapes import shapes_data
 
 # A number with more digits may not fit SQLite's integers.
 MAX_DIGITS = 18
@@ -25,9 +24,9 @@ FROM attempts LEFT JOIN entries ON attempt = id AND version = ?
 WRONG_SUMMARY = "its summary of attempt {} does not match the attempt. Empty the table `entries` to have it made again"
 
 
-def open_board(path: Path) -> Leaderboard:
+def open_leaderboard(path: Path) -> Leaderboard:
     with Reader(path) as reader:
-        return reader.board()
+        return reader.leaderboard()
 
 
 def attempt_number(text: str) -> str | None:
@@ -67,7 +66,7 @@ class Reader(Store):
     def leading_verdict(self, leaderboard: TaskLeaderboard) -> Verdict | None:
         return self.attempt(leaderboard.leader.id).verdict if leaderboard.leader else None
 
-    def board(self, task: str | None = None, shapes: bool = False) -> Leaderboard:
+    def leaderboard(self, task: str | None = None, shapes: bool = False) -> Leaderboard:
         """Reads the leaderboard of one task, or of all. A writer waits only while the rows are fetched."""
         if task is not None and task not in (names := self.task_names):
             raise no_task(self.path, task, names)
@@ -95,17 +94,21 @@ class Reader(Store):
                     shapes_json[number] = stored
         tasks = {row["name"]: _task_leaderboard(row, summaries[row["name"]]) for row in task_rows}
         waiting = (summary.id for own in summaries.values() for summary in own.values() if summary.waiting)
-        has_moved = bool(environment) and any(self._judged_in(number) - {None, environment} for number in waiting)
-        return Leaderboard(self.path, settings, environment, tasks, shapes_json, has_moved)
+        environment_changed = bool(environment) and any(
+            self._judged_in(number) - {None, environment} for number in waiting
+        )
+        return Leaderboard(self.path, settings, environment, tasks, shapes_json, environment_changed)
 
-    def dossier(self, number: int, leaderboard: TaskLeaderboard | None = None) -> AttemptDetail:
+    def attempt_detail(self, number: int, leaderboard: TaskLeaderboard | None = None) -> AttemptDetail:
         """Reads one attempt in detail. Pass its task's leaderboard if that has been read already."""
         with self.transaction():
             name = self.task_of(str(number))
             attempt = self.attempt(number)
             parents = tuple(self.attempt(parent) for parent in (attempt.parent, attempt.other_parent) if parent)
             task, settings = self.task(name), self.settings
-        return AttemptDetail(self.path, settings, task, leaderboard or self.board(name).tasks[name], attempt, parents)
+        return AttemptDetail(
+            self.path, settings, task, leaderboard or self.leaderboard(name).tasks[name], attempt, parents
+        )
 
     def _judged_in(self, number: int) -> set[Environment | None]:
         rows = self._rows("SELECT record FROM verdicts WHERE attempt = ?", number)

@@ -20,12 +20,11 @@ from kernelkiln.records import (
     TaskFacts,
     Verdict,
 )
-from kernelkiln.runs.attempt_summary import SUMMARY_VERSION, AttemptSummary
+from kernelkiln.runs.attempt_summary import SUMMARY_VERSION, AttemptSummary, shapes_data
 from kernelkiln.runs.run import Run
 from kernelkiln.runs.storage.file_checks import check_side_files
 from kernelkiln.runs.storage.queries import RunQueries
 from kernelkiln.runs.storage.writer_lock import writer_lock
-from kernelkiln.runs.views.shapes import shapes_data
 
 RUN_FILE = "run.sqlite"
 UNSUMMARIZED = "SELECT id FROM attempts WHERE coalesce(task = ?, 1) EXCEPT SELECT attempt FROM entries WHERE version=?"

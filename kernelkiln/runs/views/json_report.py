@@ -6,14 +6,13 @@ from typing import Any
 
 from kernelkiln.records import Verdict
 from kernelkiln.runs.attempt_detail import AttemptDetail
-from kernelkiln.runs.attempt_summary import AttemptSummary
+from kernelkiln.runs.attempt_summary import AttemptSummary, shapes_data
 from kernelkiln.runs.comparison import Comparison, Match
 from kernelkiln.runs.failure_causes import failures
-from kernelkiln.runs.kernelbench.figures import figures_of
+from kernelkiln.runs.kernelbench.metrics import metrics_of
 from kernelkiln.runs.kernelbench.samples import difference
 from kernelkiln.runs.leaderboard import Leaderboard, TaskLeaderboard
 from kernelkiln.runs.totals import Totals
-from kernelkiln.runs.views.shapes import shapes_data
 
 # The fields of its leading attempt that a task, and each side of a comparison, reports.
 LEADER_FIELDS = (
@@ -124,7 +123,7 @@ def run_json(run: Leaderboard) -> Iterator[str]:
             for group in failures(run.entries)
             for cause in group.causes
         ],
-        "kernelbench": (figures := figures_of(run)) and figures.model_dump(mode="json"),
+        "kernelbench": (figures := metrics_of(run)) and figures.model_dump(mode="json"),
     }
     attempts = (
         f'{json.dumps(attempt_data(summary, run.tasks[summary.task]))[:-1]}, "shapes": {run.shapes_json[summary.id]}}}'

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from kernelkiln.records import RECORDED_MODEL, Attempt, Gpu, Settings
 from kernelkiln.runs.attempt_summary import AttemptSummary
-from kernelkiln.runs.kernelbench.figures import figures_of
+from kernelkiln.runs.kernelbench.metrics import metrics_of
 from kernelkiln.runs.kernelbench.samples import awaits_score
-from kernelkiln.runs.kernelbench.text import figures_text
+from kernelkiln.runs.kernelbench.text import metrics_text
 from kernelkiln.runs.leaderboard import Leaderboard, TaskLeaderboard
 from kernelkiln.runs.ranking import awaits_confirming, specialists
-from kernelkiln.runs.views.tables import counted, older_judge
+from kernelkiln.runs.views.formatting import counted, older_judge
 from kernelkiln.runs.views.terminal import one_line
 
 MAX_TIES_NAMED = 8
@@ -41,8 +41,8 @@ def closing_text(run: Leaderboard, read_attempt: Callable[[int], Attempt], targe
         if EXAMPLE_RUN.is_dir():
             example = EXAMPLE_RUN.relative_to(Path.cwd()) if EXAMPLE_RUN.is_relative_to(Path.cwd()) else EXAMPLE_RUN
             steps.append(f"See a run that was measured on a GPU: kernelkiln show {shlex.quote(str(example))}")
-    if figures := figures_of(run):
-        lines += ["", figures_text(figures, with_differences=False)]
+    if figures := metrics_of(run):
+        lines += ["", metrics_text(figures, with_differences=False)]
     return "\n".join([*lines, "", "Next:", *(f"- {step}" for step in steps)])
 
 
@@ -80,7 +80,7 @@ def footnotes(run: Leaderboard) -> list[str]:
         lines.append(f"{older_judge(run.environment)} Resuming the run on a GPU judges it afresh.")
     if any(attempt.recorded for attempt in run.entries):
         lines.append("The replies are recorded ones, played back; every verdict is this run's own.")
-    return [*lines, ENVIRONMENT_CHANGED] if run.has_moved else lines
+    return [*lines, ENVIRONMENT_CHANGED] if run.environment_changed else lines
 
 
 def finding(task: TaskLeaderboard) -> str:

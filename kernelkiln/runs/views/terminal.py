@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 
 from kernelkiln.records import Verdict
 from kernelkiln.runs.views.failure_reasons import demangled
-from kernelkiln.runs.views.tables import Row, remarks, shape_rows
+from kernelkiln.runs.views.formatting import Row, remarks, shape_rows
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 LINE_BREAKS = re.compile(r"[\t\n\u2028\u2029] *")

@@ -58,7 +58,7 @@ class GpuActor(Actor):
     def perform(self, job: Job, built: Sequence[BuildArtifacts | None]) -> tuple[JobResult, bool]:
         """Returns the result, and whether a worker was killed during the job, as when its node is going down."""
         if not isinstance(job, Prepare):
-            self._evaluator.builds.shelf.put(job.cubins)
+            self._evaluator.builds.cubin_store.put(job.cubins)
             for kernel, artifacts in zip(kernels_of(job), built, strict=False):
                 if artifacts:
                     self._evaluator.builds.unpack(job.task, kernel, job.timeout, artifacts)
@@ -83,7 +83,7 @@ class BuildActor(Actor):
 
     def build(self, job: Job) -> list[BuildArtifacts | None]:
         assert not isinstance(job, Prepare)
-        self._builds.shelf.put(job.cubins)
+        self._builds.cubin_store.put(job.cubins)
         return [self._builds.pack(job.task, job.facts, kernel, job.timeout) for kernel in kernels_of(job)]
 
     def close(self) -> None:

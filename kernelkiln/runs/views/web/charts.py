@@ -74,7 +74,7 @@ class HistoryChart(NamedTuple):
 
 def history(task: TaskLeaderboard) -> HistoryChart | None:
     """Lays out each attempt's time in order, or returns None if no attempt has passed."""
-    if not ((leader := task.leader) and leader.rivals):
+    if not ((leader := task.leader) and leader.baselines):
         return None
     attempts = list(task.entries.values())
     x_of = {attempt.id: round(100 * (index + 0.5) / len(attempts), 2) for index, attempt in enumerate(attempts)}
@@ -83,7 +83,11 @@ def history(task: TaskLeaderboard) -> HistoryChart | None:
     for attempt in attempts:
         if attempt.time_us and attempt.time_us < best_us:
             new_bests[attempt.id] = best_us = attempt.time_us
-    lines = {"eager": leader.rivals.eager_us, "compile": leader.rivals.compile_us, "floor": leader.rivals.floor_us}
+    lines = {
+        "eager": leader.baselines.eager_us,
+        "compile": leader.baselines.compile_us,
+        "floor": leader.baselines.floor_us,
+    }
     drawn = {kind: time_us for kind, time_us in lines.items() if time_us}
     limit_us = OUTLIER_RATIO * max(best_us, *drawn.values())
     near = (attempt.time_us for attempt in attempts if attempt.time_us and attempt.time_us <= limit_us)

@@ -15,7 +15,7 @@ from kernelkiln.runs.failure_causes import MAX_CAUSES, failures
 from kernelkiln.runs.leaderboard import Leaderboard
 from kernelkiln.runs.storage.reader import Reader
 from kernelkiln.runs.storage.store import RUN_FILE
-from kernelkiln.runs.views.tables import counted
+from kernelkiln.runs.views.formatting import counted
 from kernelkiln.runs.views.web import views
 
 # MAX_KERNELS bounds the time that writing takes, and MAX_BYTES keeps the file small enough to send by email.
@@ -79,7 +79,7 @@ def _replace_atomically(file: Path, content: bytes) -> None:
 
 def run_page(reader: Reader, task: str | None = None, attempt_id: int | None = None) -> tuple[str, list[str]]:
     """Returns the HTML and notes on what it omits. The page may be shared, so it contains no local path."""
-    run = reader.board(task)
+    run = reader.leaderboard(task)
     packed: dict[str, str] = {}
     size = 0
     for key, view in _views_by_priority(reader, run, attempt_id):
@@ -111,7 +111,7 @@ def _views_by_priority(reader: Reader, run: Leaderboard, first: int | None) -> I
     )
     task_names = {attempt.id: attempt.task for attempt in wanted if attempt}
     for attempt_id, name in itertools.islice(task_names.items(), MAX_KERNELS):
-        yield views.key_of(name, attempt_id), views.kernel_view(reader.dossier(attempt_id, run.tasks[name]))
+        yield views.key_of(name, attempt_id), views.kernel_view(reader.attempt_detail(attempt_id, run.tasks[name]))
 
 
 def _omissions(run: Leaderboard, keys: set[str]) -> list[str]:

@@ -104,14 +104,14 @@ def _response_text(path: Path, route: str) -> str | None:
 
 def _view(reader: Reader, key: str) -> Markup:
     if key == views.OVERVIEW:
-        return views.overview(reader, reader.board(), is_idle=is_idle(reader.folder))
+        return views.overview(reader, reader.leaderboard(), is_idle=is_idle(reader.folder))
     try:
         if key.startswith(views.TASK):
-            run = reader.board(name := key.removeprefix(views.TASK))
+            run = reader.leaderboard(name := key.removeprefix(views.TASK))
             return views.task_view(reader, run, run.tasks[name])
         if key.startswith(views.ATTEMPT):
             reader.task_of(number := key.removeprefix(views.ATTEMPT))
-            return views.kernel_view(reader.dossier(int(number)))
+            return views.kernel_view(reader.attempt_detail(int(number)))
     except InputError as error:
         return views.message_view("Nothing to show", str(error))
     return views.message_view("Nothing to show", f"There is no view at #{key}. {views.ADDRESSES}")

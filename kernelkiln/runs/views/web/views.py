@@ -17,15 +17,15 @@ from kernelkiln.runs.attempt_detail import AttemptDetail
 from kernelkiln.runs.attempt_summary import AttemptSummary
 from kernelkiln.runs.failure_causes import MAX_CAUSES, failures
 from kernelkiln.runs.kernelbench import text as kernelbench_text
-from kernelkiln.runs.kernelbench.figures import figures_of
+from kernelkiln.runs.kernelbench.metrics import metrics_of
 from kernelkiln.runs.leaderboard import Leaderboard, TaskLeaderboard
 from kernelkiln.runs.spending import amount
 from kernelkiln.runs.storage.reader import Reader
 from kernelkiln.runs.storage.store import RUN_FILE
 from kernelkiln.runs.totals import Totals
 from kernelkiln.runs.views.failure_reasons import demangled, reason_pieces
+from kernelkiln.runs.views.formatting import counted, figure, share
 from kernelkiln.runs.views.run_summary import ENVIRONMENT_CHANGED, next_steps
-from kernelkiln.runs.views.tables import counted, figure, share
 from kernelkiln.runs.views.terminal import plain
 from kernelkiln.runs.views.web import charts, kernel_files
 
@@ -57,7 +57,7 @@ def overview(
         "overview",
         run=run,
         totals=Totals.of(run),
-        figures=figures_of(run),
+        figures=metrics_of(run),
         omissions=omissions,
         main_results={name: _main_result(reader.leading_verdict(task)) for name, task in run.tasks.items()},
         is_idle=is_idle,

@@ -7,7 +7,14 @@ from typing import Self
 
 from kernelkiln.records import Record
 from kernelkiln.runs.attempt_summary import AttemptSummary
-from kernelkiln.runs.kernelbench.samples import HEADINGS, DifferenceKind, Sampled, claimed_speedup, difference, is_above
+from kernelkiln.runs.kernelbench.samples import (
+    HEADINGS,
+    DifferenceKind,
+    TaskSamples,
+    claimed_speedup,
+    difference,
+    is_above,
+)
 from kernelkiln.runs.leaderboard import Leaderboard
 
 # The values of p and k that KernelBench reports.
@@ -20,7 +27,7 @@ def pass_at(k: int, count: int, correct: int) -> float:
     return 1 - math.comb(count - correct, k) / math.comb(count, k) if correct else 0
 
 
-class LevelFigures(Record):
+class LevelMetrics(Record):
     """One KernelBench level's metrics. Shares are of all its tasks, and speeds use each task's first sample."""
 
     level: int | None
@@ -37,7 +44,7 @@ class LevelFigures(Record):
     """The judge's geometric mean speedup, which is over the fastest baseline."""
 
     @classmethod
-    def of(cls, level: int | None, tasks: Sequence[Sampled], are_independent: bool) -> Self:
+    def of(cls, level: int | None, tasks: Sequence[TaskSamples], are_independent: bool) -> Self:
         max_k = min((task.count for task in tasks if task.count), default=0) if are_independent else 0
         first_samples = [task.samples[task.first] for task in tasks if task.first in task.samples]
 
@@ -71,10 +78,10 @@ class SampleDifference(Record):
     reason: str
 
 
-class Figures(Record):
+class KernelBenchMetrics(Record):
     """KernelBench's metrics for a set of samples. Its fields are the `kernelbench` object of `show --json`."""
 
-    levels: tuple[LevelFigures, ...]
+    levels: tuple[LevelMetrics, ...]
     scored: int
     waiting: int
     """Samples that await a reply, a verdict or a score, and count as failed until then."""
@@ -88,8 +95,8 @@ class Figures(Record):
     differences: tuple[SampleDifference, ...]
 
     @classmethod
-    def of(cls, tasks: Sequence[Sampled], are_independent: bool = True, in_a_run: bool = False) -> Self:
-        by_level: dict[int | None, list[Sampled]] = {}
+    def of(cls, tasks: Sequence[TaskSamples], are_independent: bool = True, in_a_run: bool = False) -> Self:
+        by_level: dict[int | None, list[TaskSamples]] = {}
         for task in sorted(tasks, key=lambda task: (task.problem is None, task.problem or ())):
             by_level.setdefault(task.problem.level if task.problem else None, []).append(task)
         ordered = (task for level_tasks in by_level.values() for task in level_tasks)
@@ -102,7 +109,7 @@ class Figures(Record):
         )
         return cls(
             levels=tuple(
-                LevelFigures.of(level, level_tasks, are_independent) for level, level_tasks in by_level.items()
+                LevelMetrics.of(level, level_tasks, are_independent) for level, level_tasks in by_level.items()
             ),
             scored=sum(sample.kernelbench is not None for _, _, sample in samples),
             waiting=sum(task.is_waiting(sample) for task, _, sample in samples),
@@ -115,14 +122,14 @@ class Figures(Record):
         )
 
 
-def figures_of(run: Leaderboard) -> Figures | None:
+def metrics_of(run: Leaderboard) -> KernelBenchMetrics | None:
     """Returns a run's KernelBench metrics, or None if it was not made with --protocol kernelbench."""
     if not run.settings.protocol:
         return None
     # Other policies show the model its earlier attempts and their verdicts, so their samples are not independent.
     are_independent = run.settings.policy == "best_of_n" and run.settings.cold
     are_independent &= all(sample.intent == "propose" for sample in run.entries if sample.origin == "model")
-    return Figures.of([Sampled.of(task) for task in run.tasks.values()], are_independent, in_a_run=True)
+    return KernelBenchMetrics.of([TaskSamples.of(task) for task in run.tasks.values()], are_independent, in_a_run=True)
 
 
 def _geomean(speedups: Iterable[float | None]) -> float | None:

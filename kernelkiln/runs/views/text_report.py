@@ -8,14 +8,14 @@ from kernelkiln.runs.attempt_detail import AttemptDetail
 from kernelkiln.runs.attempt_summary import AttemptSummary
 from kernelkiln.runs.comparison import Comparison
 from kernelkiln.runs.failure_causes import MAX_CAUSES, failures
-from kernelkiln.runs.kernelbench.figures import figures_of
-from kernelkiln.runs.kernelbench.text import figures_text, score_cell, score_lines
+from kernelkiln.runs.kernelbench.metrics import metrics_of
+from kernelkiln.runs.kernelbench.text import metrics_text, score_cell, score_lines
 from kernelkiln.runs.leaderboard import Leaderboard, TaskLeaderboard
 from kernelkiln.runs.spending import amount
 from kernelkiln.runs.totals import Totals
 from kernelkiln.runs.views.failure_reasons import demangled
+from kernelkiln.runs.views.formatting import Row, counted, figure, remarks, shape_rows, share, span
 from kernelkiln.runs.views.run_summary import finding, findings, footnotes
-from kernelkiln.runs.views.tables import Row, counted, figure, remarks, shape_rows, share, span
 from kernelkiln.runs.views.terminal import filled, one_line, table, verdict_text
 
 # With more attempts than this, the rankings would bury the overview, so each is left to `show RUN TASK`.
@@ -100,7 +100,7 @@ def comparison_text(comparison: Comparison) -> str:
 
 
 def _kernelbench(run: Leaderboard) -> str:
-    return figures_text(figures) if (figures := figures_of(run)) else ""
+    return metrics_text(figures) if (figures := metrics_of(run)) else ""
 
 
 def _comparison_cells(side: str, task: TaskLeaderboard | None) -> Row:
