@@ -42,6 +42,7 @@ def large(leaky_file):
 
 
 @pytest.mark.essential
+@pytest.mark.exclusive
 def test_a_seed_is_tuned_diagnosed_for_the_next_prompt_and_exported(large, tmp_path):
     folder, seed = tmp_path / "run", write_kernel(tmp_path / "seed", kernel(BODY, CUDA))
     kernelkiln.run(large, folder, seeds=seed, batch=True, attempts=2, patience=0)
