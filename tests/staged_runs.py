@@ -64,34 +64,34 @@ def staged(folder, environment=ENVIRONMENT):
 
 def mixed_run(folder):
     """Writes a run with each state that a task and an attempt can be in."""
-    with staged(folder) as stage_inputs, stage_inputs.store.transaction():
-        stage_inputs.attempt("fast", timed(8), "seed", idea="plain")
-        stage_inputs.attempt("fast", refused("compile_error", 'kernel.cu(3): error: identifier "foo" is undefined'))
-        stage_inputs.attempt("fast", won(2.5), parent=2, intent="repair")
-        stage_inputs.attempt("fast", timed(2.52), parent=3, other_parent=1, intent="merge")
-        stage_inputs.attempt("fast", same_as=3, parent=3)
-        stage_inputs.attempt("fast", parent=3, reply=None, kernel=None, idea="")
-        stage_inputs.attempt("level", won(10), "seed", idea="plain")
-        stage_inputs.attempt("level", kernel=None, no_code="The reply held no fenced block.")
-        stage_inputs.attempt("leading", timed(5), source="recorded")
-        stage_inputs.attempt("failing", refused("compile_error", 'kernel.cu(9): error: identifier "bar" is undefined'))
-        stage_inputs.attempt("failing", refused(environment=None, emulated=True))
-        stage_inputs.attempt("failing", refused("needs_gpu", "It builds.", environment=None, emulated=True))
-        stage_inputs.task("broken", error="task.py has no Model.", source="")
+    with staged(folder) as builder, builder.store.transaction():
+        builder.attempt("fast", timed(8), "seed", idea="plain")
+        builder.attempt("fast", refused("compile_error", 'kernel.cu(3): error: identifier "foo" is undefined'))
+        builder.attempt("fast", won(2.5), parent=2, intent="repair")
+        builder.attempt("fast", timed(2.52), parent=3, other_parent=1, intent="merge")
+        builder.attempt("fast", same_as=3, parent=3)
+        builder.attempt("fast", parent=3, reply=None, kernel=None, idea="")
+        builder.attempt("level", won(10), "seed", idea="plain")
+        builder.attempt("level", kernel=None, no_code="The reply held no fenced block.")
+        builder.attempt("leading", timed(5), source="recorded")
+        builder.attempt("failing", refused("compile_error", 'kernel.cu(9): error: identifier "bar" is undefined'))
+        builder.attempt("failing", refused(environment=None, emulated=True))
+        builder.attempt("failing", refused("needs_gpu", "It builds.", environment=None, emulated=True))
+        builder.task("broken", error="task.py has no Model.", source="")
     return folder
 
 
 def wordy_run(folder):
     """Writes a run with WORDS wherever a user, a model or a kernel can put text."""
-    with staged(folder) as stage_inputs:
-        stage_inputs.task(WORDS, f"x  # {WORDS}", description=WORDS, shapes=[{"name": WORDS, "sizes": {"mode": WORDS}}])
+    with staged(folder) as builder:
+        builder.task(WORDS, f"x  # {WORDS}", description=WORDS, shapes=[{"name": WORDS, "sizes": {"mode": WORDS}}])
         kernel = outcome(1).model_copy(update={"files": {"kernel.cu": f"// {WORDS}\n{WORDS}", "model.py": WORDS}})
         reply = Reply(text=WORDS, reasoning=WORDS, source="batch", model=WORDS)
         texts = {"idea": WORDS, "prompt": Prompt(system=WORDS, user=WORDS), "reply": reply, "model": WORDS}
         verdict = won(4, reason=WORDS, notes=(WORDS,))
         result = verdict.results[0].model_copy(update={"shape": WORDS, "diagnosis": (WORDS,)})
-        stage_inputs.attempt(WORDS, refused("crashed", WORDS), **texts)
-        stage_inputs.attempt(WORDS, verdict.model_copy(update={"results": (result,)}), parent=1, kernel=kernel, **texts)
-        stage_inputs.store.set_stopped(WORDS, WORDS)
-        stage_inputs.task("broken", error=WORDS)
+        builder.attempt(WORDS, refused("crashed", WORDS), **texts)
+        builder.attempt(WORDS, verdict.model_copy(update={"results": (result,)}), parent=1, kernel=kernel, **texts)
+        builder.store.set_stopped(WORDS, WORDS)
+        builder.task("broken", error=WORDS)
     return folder

@@ -50,10 +50,10 @@ def test_the_demos_summary_is_short_and_claims_only_what_was_done(command, monke
 
 def test_a_summary_without_a_gpu_hides_no_failure_and_counts_no_other_build(tmp_path, monkeypatch):
     monkeypatch.setattr(run_summary, "EXAMPLE_RUN", tmp_path / "absent")
-    with staged(tmp_path, None) as stage_inputs:
-        stage_inputs.attempt("t", refused("compile_error", environment=None))
+    with staged(tmp_path, None) as builder:
+        builder.attempt("t", refused("compile_error", environment=None))
         for build in ({"built_for": (9, 0)}, {"built_for": (8, 0)}, {"built_for": (9, 0), "code": "killed"}):
-            stage_inputs.attempt("t", refused("needs_gpu", environment=None, **build))
+            builder.attempt("t", refused("needs_gpu", environment=None, **build))
     with Reader(tmp_path) as reader:
         text = run_summary.closing_text(reader.leaderboard(), reader.attempt, known_gpu("H100"))
     assert "1 compile_error" in text and "with no error: 1 reply." in text

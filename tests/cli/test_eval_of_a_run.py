@@ -17,16 +17,14 @@ TWO_SHAPES = LEAKY.model_copy(update={"shapes": (Shape(name="main"), Shape(name=
 def run(tmp_path, machine, on_stand_in):
     """Against 10 µs: a winner at 4x with a specialist, a winner at 2x that is in truth wrong, and a task with none."""
     machine(on_stand_in)
-    with staged(tmp_path / "run") as stage_inputs:
-        stage_inputs.store.put_task(TWO_SHAPES)
-        stage_inputs.store.put_task(LEAKY.model_copy(update={"name": "false"}))
-        stage_inputs.attempt("leaky", won(TWO_SHAPES, 2.5, 2.5), kernel=stand_in_kernel())
-        stage_inputs.attempt(
-            "leaky", won(TWO_SHAPES, 25, 1), kernel=stand_in_kernel("return torch.maximum(x, 0.1 * x)")
-        )
-        stage_inputs.attempt("leaky", won(TWO_SHAPES, 30, 30), kernel=stand_in_kernel("return x"))
-        stage_inputs.attempt("false", won(LEAKY, 5), kernel=stand_in_kernel("return x.clone()"))
-        stage_inputs.attempt("open", kernel=None, reply=None)
+    with staged(tmp_path / "run") as builder:
+        builder.store.put_task(TWO_SHAPES)
+        builder.store.put_task(LEAKY.model_copy(update={"name": "false"}))
+        builder.attempt("leaky", won(TWO_SHAPES, 2.5, 2.5), kernel=stand_in_kernel())
+        builder.attempt("leaky", won(TWO_SHAPES, 25, 1), kernel=stand_in_kernel("return torch.maximum(x, 0.1 * x)"))
+        builder.attempt("leaky", won(TWO_SHAPES, 30, 30), kernel=stand_in_kernel("return x"))
+        builder.attempt("false", won(LEAKY, 5), kernel=stand_in_kernel("return x.clone()"))
+        builder.attempt("open", kernel=None, reply=None)
     return tmp_path / "run"
 
 

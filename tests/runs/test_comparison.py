@@ -22,9 +22,9 @@ def runs(tmp_path):
         a.task("near", description="Other words.")
         ours = {"changed": won(1), "near": won(100), "ahead": won(4), "behind": timed(8), "lost": refused()}
         theirs = {"changed": won(2), "near": won(101), "ahead": won(6), "behind": won(4), "lost": won(1), "new": won(1)}
-        for stage_inputs, verdicts in ((a, ours), (b, theirs)):
+        for builder, verdicts in ((a, ours), (b, theirs)):
             for name, verdict in verdicts.items():
-                stage_inputs.attempt(name, verdict)
+                builder.attempt(name, verdict)
     return tmp_path / "a", tmp_path / "b"
 
 
@@ -48,6 +48,6 @@ def test_the_text_gives_no_ratio_for_a_tie_and_marks_what_is_unconfirmed(runs):
 
 def test_times_from_unlike_environments_are_not_compared(runs, tmp_path):
     elsewhere = ENVIRONMENT.model_copy(update={"torch": "3"})
-    with staged(tmp_path / "c", elsewhere) as stage_inputs:
-        stage_inputs.attempt("ahead", won(40, environment=elsewhere))
+    with staged(tmp_path / "c", elsewhere) as builder:
+        builder.attempt("ahead", won(40, environment=elsewhere))
     assert outcomes(compared(runs[0], tmp_path / "c"))["ahead"] == ("unclear", "the environments differ in torch")

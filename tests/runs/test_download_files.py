@@ -23,10 +23,10 @@ def read_back(task):
 
 
 def attempt_detail(folder, task=LEAKY, code=None, **settings):
-    with staged(folder) as stage_inputs:
-        stage_inputs.store.put_task(task)
-        stage_inputs.store.set_settings(Settings(**settings))
-        stage_inputs.attempt(task.name, timed(1), kernel=code or kernel())
+    with staged(folder) as builder:
+        builder.store.put_task(task)
+        builder.store.set_settings(Settings(**settings))
+        builder.attempt(task.name, timed(1), kernel=code or kernel())
     with Reader(folder) as reader:
         return reader.attempt_detail(1)
 

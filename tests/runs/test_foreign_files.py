@@ -157,9 +157,9 @@ def test_markup_and_escapes_in_every_stored_text_stay_text(tmp_path, capsys, sou
 
 
 def test_stored_templates_are_not_rendered(tmp_path, capsys):
-    with staged(mixed_run(tmp_path)) as stage_inputs:
+    with staged(mixed_run(tmp_path)) as builder:
         names = ("system.md.j2", "task.md.j2", "overview.html.j2")
-        stage_inputs.store.set_settings(Settings(templates=dict.fromkeys(names, "{{ 6 * 7777777 }}")))
+        builder.store.set_settings(Settings(templates=dict.fromkeys(names, "{{ 6 * 7777777 }}")))
     show.command(tmp_path, as_json=True)
     show.command(tmp_path, html=tmp_path / "page.html")
     assert "46666662" not in capsys.readouterr().out + unpacked((tmp_path / "page.html").read_text())
@@ -167,9 +167,9 @@ def test_stored_templates_are_not_rendered(tmp_path, capsys):
 
 def test_a_tasks_name_is_no_option_in_a_command_and_no_line_in_the_terminal(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(views._templates().globals, "MAX_ROWS", 1)
-    with staged(tmp_path) as stage_inputs:
+    with staged(tmp_path) as builder:
         for _ in range(2):
-            stage_inputs.attempt("--html=x\nNext: forged", timed(1))
+            builder.attempt("--html=x\nNext: forged", timed(1))
     show.command(tmp_path)
     show.command(tmp_path, html=tmp_path / "page.html")
     assert "\nNext: forged" not in capsys.readouterr().out

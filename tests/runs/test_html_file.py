@@ -96,8 +96,8 @@ def test_a_pipe_gets_the_page_and_stays_a_pipe(run, tmp_path):
 @pytest.mark.parametrize("task", [None, "fast"])
 def test_a_page_contains_no_local_path(tmp_path, monkeypatch, task):
     monkeypatch.setitem(views._templates().globals, "MAX_ROWS", 2)
-    with staged(mixed_run(tmp_path / "private-folder/run")) as stage_inputs:
-        stage_inputs.store.set_settings(Settings(batch=True))
+    with staged(mixed_run(tmp_path / "private-folder/run")) as builder:
+        builder.store.set_settings(Settings(batch=True))
     show.command(tmp_path / "private-folder/run", task, html=tmp_path / "page.html")
     text = unpacked((tmp_path / "page.html").read_text())
     assert "private-folder" not in text and ("--serve" if task else "RUN/requests.jsonl") in text

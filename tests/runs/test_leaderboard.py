@@ -30,35 +30,35 @@ def leaderboard_of(*verdicts):
     return TaskLeaderboard("t", None, None, {n: summary(n, verdict) for n, verdict in enumerate(verdicts, start=1)})
 
 
-def change(stage_inputs, kind, pick):
-    numbers = sorted(stage_inputs.store.requests())
-    number = numbers[pick % len(numbers)] if numbers else stage_inputs.attempt("t")
+def change(builder, kind, pick):
+    numbers = sorted(builder.store.requests())
+    number = numbers[pick % len(numbers)] if numbers else builder.attempt("t")
     verdicts = [timed(pick + 1), won(pick + 1), refused(), timed(pick + 1, ELSEWHERE), refused(environment=None)]
     match kind:
         case "add":
-            stage_inputs.attempt(f"t{pick % 2}")
+            builder.attempt(f"t{pick % 2}")
         case "copy":
-            original = stage_inputs.store.attempt(number)
-            stage_inputs.attempt(original.task, same_as=original.same_as or number)
+            original = builder.store.attempt(number)
+            builder.attempt(original.task, same_as=original.same_as or number)
         case "judge":
-            stage_inputs.store.add_verdict(number, verdicts[pick % len(verdicts)])
+            builder.store.add_verdict(number, verdicts[pick % len(verdicts)])
         case "edit":
-            stage_inputs.store.update_attempt(number, idea=f"Idea {pick}.")
+            builder.store.update_attempt(number, idea=f"Idea {pick}.")
         case "move":
-            stage_inputs.store.set_environment([ENVIRONMENT, ELSEWHERE][pick % 2])
+            builder.store.set_environment([ENVIRONMENT, ELSEWHERE][pick % 2])
         case "fail":
-            with contextlib.suppress(KeyError), stage_inputs.store.transaction():
-                stage_inputs.attempt("lost", timed(1))
+            with contextlib.suppress(KeyError), builder.store.transaction():
+                builder.attempt("lost", timed(1))
                 raise KeyError
 
 
 @given(st.lists(st.tuples(st.sampled_from(["add", "copy", "judge", "edit", "move", "fail"]), st.integers(0, 20))))
 def test_summaries_agree_with_the_whole_records_after_any_writes(changes):
     with tempfile.TemporaryDirectory() as name:
-        with staged(folder := Path(name)) as stage_inputs:
-            stage_inputs.store._connection.db.execute("PRAGMA synchronous = OFF")
+        with staged(folder := Path(name)) as builder:
+            builder.store._connection.db.execute("PRAGMA synchronous = OFF")
             for kind, pick in changes:
-                change(stage_inputs, kind, pick)
+                change(builder, kind, pick)
         attempts = open_run(folder).attempts
         with Reader(folder) as reader:
             reader.attempt = None  # so that no summary can be worked out in place of a stored one
@@ -139,22 +139,22 @@ def test_totals_count_failed_tasks_and_only_winners(tmp_path):
 
 
 def test_a_winner_that_ties_with_pytorch_is_not_above_it(tmp_path):
-    with staged(tmp_path) as stage_inputs:
-        stage_inputs.attempt("t", won(9.9))
+    with staged(tmp_path) as builder:
+        builder.attempt("t", won(9.9))
     totals = Totals.of(open_leaderboard(tmp_path))
     assert totals.geomean > 1 and totals.share_above["1"] == 0
 
 
 def test_without_a_gpu_there_is_no_rate_to_give(tmp_path):
-    with staged(tmp_path, None) as stage_inputs:
-        stage_inputs.attempt("t", refused("compile_error", environment=None))
+    with staged(tmp_path, None) as builder:
+        builder.attempt("t", refused("compile_error", environment=None))
     totals = Totals.of(open_leaderboard(tmp_path))
     assert (totals.correctness_rate, totals.geomean, totals.replies_judged) == (None, None, 1)
 
 
 def test_what_was_tuned_from_a_recorded_reply_is_marked_recorded(tmp_path):
-    with staged(tmp_path) as stage_inputs:
-        stage_inputs.attempt("t", won(4), "tuned", parent=stage_inputs.attempt("t", timed(5), source="recorded"))
+    with staged(tmp_path) as builder:
+        builder.attempt("t", won(4), "tuned", parent=builder.attempt("t", timed(5), source="recorded"))
     leaderboard = open_leaderboard(tmp_path).tasks["t"]
     assert [leaderboard.cautions(found) for found in leaderboard.best_first] == [
         ["recorded"],

@@ -101,9 +101,9 @@ def test_a_table_fits_its_terminal(cells, columns):
 
 
 def test_a_faster_kernel_that_has_not_won_is_called_a_challenger(tmp_path, shown):
-    with staged(tmp_path) as stage_inputs:
+    with staged(tmp_path) as builder:
         for verdict in (won(5), timed(4.98), timed(2), timed(9)):
-            stage_inputs.attempt("t", verdict)
+            builder.attempt("t", verdict)
     text = shown(tmp_path)
     assert "Attempt 3 challenges it at 5.00x, unconfirmed." in text and line_with(text, "4/4").endswith("challenged")
     assert line_with(text, "challenger").startswith("3 3 model challenger 2.00")
@@ -111,9 +111,9 @@ def test_a_faster_kernel_that_has_not_won_is_called_a_challenger(tmp_path, shown
 
 
 def test_the_summary_says_what_a_leader_lacks_and_when_pytorch_is_faster(tmp_path, shown):
-    with staged(tmp_path) as stage_inputs:
-        stage_inputs.attempt("confirmed", timed(4, confirmed_in=1))
-        stage_inputs.attempt("slow", won(40))
+    with staged(tmp_path) as builder:
+        builder.attempt("confirmed", timed(4, confirmed_in=1))
+        builder.attempt("slow", won(40))
     text = shown(tmp_path)
     assert "unconfirmed" not in text and "leads at 2.50x, not yet verified" in text
     assert line_with(text, "wins at 0.25x").endswith("PyTorch is faster.")
@@ -175,8 +175,8 @@ def test_an_empty_run_has_every_view(tmp_path, shown):
 
 
 def test_a_task_named_by_a_number_comes_before_the_attempt(tmp_path, shown):
-    with staged(tmp_path) as stage_inputs:
-        stage_inputs.attempt("1", timed(1))
+    with staged(tmp_path) as builder:
+        builder.attempt("1", timed(1))
     assert "Lineage" in shown(tmp_path, "1") and shown(tmp_path, "#1").startswith("Attempt 1 of 1")
 
 
@@ -201,8 +201,8 @@ def test_checks_say_what_was_not_done():
 def test_a_kernel_that_never_ran_is_named_from_its_source(tmp_path):
     source = """template <int N> __global__ void __launch_bounds__((N + 1) * 2, 1) first(float* x) {}
     extern "C" __global__ __launch_bounds__(256)\nvoid second (int n)\n{ helper(n); }"""
-    with staged(tmp_path) as stage_inputs:
-        stage_inputs.attempt("t", kernel=Kernel(files={"kernel.cu": source, "model.py": ""}))
+    with staged(tmp_path) as builder:
+        builder.attempt("t", kernel=Kernel(files={"kernel.cu": source, "model.py": ""}))
     with Reader(tmp_path) as reader:
         assert reader.attempt_detail(1).kernel_names == ["first", "second"]
 

@@ -43,9 +43,9 @@ def test_a_large_file_keeps_the_best_and_says_what_it_left_out(tmp_path, monkeyp
 def test_a_large_task_says_what_its_view_left_out(tmp_path, monkeypatch):
     monkeypatch.setattr(charts, "MAX_POINTS", 10)
     monkeypatch.setattr(charts, "MAX_TREE_NODES", 10)
-    with staged(tmp_path) as stage_inputs, stage_inputs.store.transaction():
+    with staged(tmp_path) as builder, builder.store.transaction():
         for place in range(views.MAX_ROWS + 1):
-            stage_inputs.attempt("t", won(2) if place == 333 else timed(9), parent=place or None)
+            builder.attempt("t", won(2) if place == 333 else timed(9), parent=place or None)
     with Reader(tmp_path) as reader:
         task = (run := reader.leaderboard()).tasks["t"]
         text = views.task_view(reader, run, task)
@@ -55,9 +55,9 @@ def test_a_large_task_says_what_its_view_left_out(tmp_path, monkeypatch):
 
 
 def test_the_history_draws_the_best_so_far_between_baselines_and_floor(tmp_path):
-    with staged(tmp_path) as stage_inputs:
+    with staged(tmp_path) as builder:
         for verdict in (timed(10), refused(), timed(5000), won(2)):
-            stage_inputs.attempt("t", verdict)
+            builder.attempt("t", verdict)
     chart = charts.history(open_leaderboard(tmp_path).tasks["t"])
     first, failed, slow, best = chart.points
     eager, compiled, floor = (line.y for line in chart.reference_lines)

@@ -92,9 +92,9 @@ def test_tile_kernels_are_marked_in_the_overview_and_the_rankings(visit):
 
 
 def test_a_run_that_waits_gives_its_counts_and_its_next_step(view, tmp_path):
-    with staged(tmp_path / "run", None) as stage_inputs:
+    with staged(tmp_path / "run", None) as builder:
         for emulated in (True, False, False):
-            stage_inputs.attempt("t", refused("needs_gpu", "It builds.", environment=None, emulated=emulated))
+            builder.attempt("t", refused("needs_gpu", "It builds.", environment=None, emulated=emulated))
     page = view(tmp_path / "run")
     expect(page.locator("#tasks .outcome")).to_have_text("3 needs gpu 1 of 3 emulated")
     expect(page.locator("#next")).to_contain_text("3 kernels wait for a GPU.")

@@ -68,8 +68,8 @@ def test_a_selection_pauses_the_page_and_it_says_so(visit, tmp_path):
         expect(page.locator("h1")).to_have_text("fast")
         page.locator("h1").select_text()
         expect(page.locator("#state")).to_have_text("Paused while you select")
-        with staged(tmp_path) as stage_inputs:
-            stage_inputs.attempt("fast", timed(1))
+        with staged(tmp_path) as builder:
+            builder.attempt("fast", timed(1))
         page.evaluate("getSelection().removeAllRanges()")
         expect(page.locator("main .notice")).to_contain_text("#13 is faster, at 10.00")
         expect(page.locator("#state")).to_have_text("Not running")
@@ -83,8 +83,8 @@ def test_the_page_says_when_it_cannot_follow_and_then_catches_up(visit, tmp_path
         expect(page.locator("#state")).to_have_text("Cannot read the run")
         expect(page.get_by_role("alert")).to_contain_text("There is no run at")
         moved.rename(tmp_path / "run.sqlite")
-        with staged(tmp_path) as stage_inputs:
-            stage_inputs.attempt("later", won(1))
+        with staged(tmp_path) as builder:
+            builder.attempt("later", won(1))
         expect(task_names(page).last).to_have_text("later")
         expect(page.locator("#state")).to_have_text("Not running")
         page.close()
@@ -93,8 +93,8 @@ def test_the_page_says_when_it_cannot_follow_and_then_catches_up(visit, tmp_path
 
 
 def test_the_page_says_when_the_run_has_been_killed_and_how_to_go_on(visit, tmp_path):
-    with staged(tmp_path) as stage_inputs:
-        stage_inputs.attempt("t")
+    with staged(tmp_path) as builder:
+        builder.attempt("t")
     with started("-c", HOLDS_THE_RUN, tmp_path) as (writer, _), serving(tmp_path) as server:
         page = visit(server.url)
         expect(page.locator("#state")).to_have_text("Following the run")
@@ -128,8 +128,8 @@ def test_a_suspended_or_stopped_server_gets_a_notice_in_view(visit, tmp_path):
 
 
 def test_a_tab_left_open_shows_nothing_of_the_next_run_on_its_port(visit, tmp_path):
-    with staged(tmp_path / "second") as stage_inputs:
-        stage_inputs.attempt("fast", won(1), idea="Of the second run.")
+    with staged(tmp_path / "second") as builder:
+        builder.attempt("fast", won(1), idea="Of the second run.")
     with serving(mixed_run(tmp_path / "first")) as first:
         page = visit(first.url)
     with serving(tmp_path / "second", first.server_port) as second:
@@ -153,8 +153,8 @@ def test_an_update_keeps_the_keyboards_focus(visit, tmp_path):
         controls = (rows.get_by_role("link", name="#4"), page.get_by_role("button", name="Speedup"))
         for count, control in enumerate((*controls, page.locator(".brand")), 7):
             control.focus()
-            with staged(tmp_path) as stage_inputs:
-                stage_inputs.attempt("fast", timed(2.51))
+            with staged(tmp_path) as builder:
+                builder.attempt("fast", timed(2.51))
             expect(rows).to_have_count(count)
             expect(control).to_be_focused()
         page.close()
