@@ -1,3 +1,5 @@
+"""Defines `kernelkiln doctor`, which checks this machine and the model's endpoint."""
+
 from typing import Annotated
 
 from typer import Exit, Option

@@ -1,3 +1,5 @@
+"""Defines `kernelkiln export`, which writes a run's winners as a package."""
+
 import shlex
 from pathlib import Path
 from typing import Annotated

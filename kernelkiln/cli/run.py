@@ -1,3 +1,5 @@
+"""Defines `kernelkiln run`, which starts or resumes a search for kernels."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""Defines `kernelkiln show`, which reports on a run."""
+
 import contextlib
 import gc
 import sys

@@ -1,3 +1,5 @@
+"""Defines `kernelkiln tasks`, which lists and checks tasks."""
+
 import json
 import os
 import shlex

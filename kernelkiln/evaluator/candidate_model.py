@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._functorch import config as functorch_config
 
 from kernelkiln.evaluator import backward, loading
 from kernelkiln.evaluator.backends import backend_of
@@ -30,6 +29,7 @@ from kernelkiln.records import Case, Gradients, Kernel, Task, Weights
 from kernelkiln.runtime.kernels import replace_backend
 from kernelkiln.runtime.launch import Backend
 from kernelkiln.runtime.module_tensors import named_tensors
+from kernelkiln.runtime.torch_compat import keep_compiled_backward_buffers
 
 
 class CandidateModel:
@@ -111,7 +111,7 @@ class CandidateModel:
     def _switch_to_backward(self, model: torch.nn.Module, wanted: Gradients) -> None:
         if not self._loaded:
             # Otherwise a compiled backward could not run twice on one forward, as the wall clock needs.
-            functorch_config.donated_buffer = False
+            keep_compiled_backward_buffers()
             self._baseline_backward = backward.Autograd(model, wanted, run=self._model)
         elif self._loaded.kernel.backward:
             self._model = backward.own_backward(model, self._loaded.kernel, wanted, self._weight_mapper.pairs)

@@ -54,10 +54,14 @@ class Fault(Exception):
             reason = reason[:MAX_REASON_CHARACTERS] + "\n[cut]"
         super().__init__(reason)
         self.status, self.reason, self.code, self.error = status, reason, code, error
+        self.first_reason = reason
+        """The reason as this process first had it, before `but` added the shape or other context."""
 
     def but(self, status: Refused | None = None, reason: str | None = None) -> "Fault":
         """Returns a copy with another status or reason, and the same code."""
-        return Fault(status or self.status, reason or self.reason, self.code, self.error)
+        copy = Fault(status or self.status, reason or self.reason, self.code, self.error)
+        copy.first_reason = self.first_reason
+        return copy
 
     def verdict(self, environment: Environment | None = None) -> Verdict:
         return Verdict(status=self.status, reason=self.reason, code=self.code, environment=environment)

@@ -37,6 +37,7 @@ MAX_NAME = 120
 # A reply without code gets this file, so that it counts as a failed sample and not as a missing one.
 NO_CODE = "# The reply held no kernel.\n"
 INDENT = " " * 4
+END_OF_PASTED_PART = "# One-file exports hold a copy of all that is above this line."
 
 
 def one_file(selection: Selection) -> str:
@@ -187,9 +188,10 @@ def model_new(task_record: Task, kernel: Kernel, number: int, provenance: str, g
 
 
 def _global_state_source() -> str:
-    """Joins the export runtime's two files for global state, less the import of one by the other."""
-    source = "".join(read_source(f"exporter/export_runtime/{name}.py") for name in ("random_state", "global_state"))
-    return re.sub(r"(?m)^from kernelkiln\b.*\n", "", source)
+    """Joins the two files for global state and their part of torch_compat.py, less their imports of each other."""
+    source, _ = read_source("runtime/torch_compat.py").split(END_OF_PASTED_PART)
+    source += "".join(read_source(f"exporter/export_runtime/{name}.py") for name in ("random_state", "global_state"))
+    return re.sub(r"(?m)^from kernelkiln\S* import (\([^)]*\)|.*)\n", "", source)
 
 
 def _indented(source: str) -> str:

@@ -1,1 +1,1 @@
-"""Compares outputs and reads GPU traces. It imports only torch, so that each export can hold a copy."""
+"""Compares outputs and reads GPU traces. It imports only torch and runtime/, so that each export can hold a copy."""

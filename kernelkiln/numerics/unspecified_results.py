@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..runtime.torch_compat import TO_COPY, TorchDispatchMode, named_arguments
 from . import comparison
 from .tolerance import ErrorLimit
 
@@ -106,7 +106,7 @@ class PerturbUndefined(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in (aten._to_copy.default, aten.copy_.default):
+        if func in (TO_COPY, aten.copy_.default):
             source = args[func is aten.copy_.default]
             if source.is_floating_point() and _is_integer(result):
                 # A GPU gives 0 or an end of the type's range, and a CPU an end.
@@ -146,9 +146,3 @@ def _hashed(tensor: torch.Tensor) -> torch.Tensor:
     pattern = tensor.double().view(torch.int64)
     folded = pattern ^ (pattern >> 32)
     return folded * folded + folded
-
-
-def named_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Names the arguments that a dispatch mode got by the operator's schema, with the defaults of those left out."""
-    defaults = {argument.name: argument.default_value for argument in func._schema.arguments}
-    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs or {})

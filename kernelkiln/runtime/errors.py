@@ -20,8 +20,12 @@ class ToolchainError(RuntimeError):
 class TileCompilerError(ToolchainError):
     """This machine has no nvcc that compiles CUDA Tile C++ for its GPU."""
 
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(problem)
+        self.remedy = remedy
+
     def __str__(self) -> str:
-        return f"CUDA Tile kernels cannot be compiled here: {super().__str__()}"
+        return f"CUDA Tile kernels cannot be compiled here: {super().__str__()} {self.remedy}".rstrip()
 
 
 class TileDriverError(ToolchainError):

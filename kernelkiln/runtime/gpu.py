@@ -17,6 +17,7 @@ from .errors import DriverError, LaunchError, TileDriverError
 from .launch import PORTABLE_CLUSTER_BLOCKS, DeviceFacts, Launch
 from .signature import Parameter
 from .sources import Source
+from .torch_compat import current_raw_stream
 
 # A grid follows the batch size, so a server meets thousands of distinct launches.
 MAX_READY_LAUNCHES = 2**14
@@ -57,8 +58,7 @@ class ReadyLaunch:
         self._function = ctypes.c_void_p(int(self._loaded.function))
         self._context = ctypes.c_void_p(int(_primary_context(device)))
         self._make_current, self._submit = _library().cuCtxSetCurrent, _library().cuLaunchKernelEx
-        # The public current_stream() builds a Stream object, which costs more than the launch.
-        self._current_stream = torch._C._cuda_getCurrentRawStream
+        self._current_stream = current_raw_stream
         # Other threads run during the driver's call, so each launch takes a slot for itself.
         self._idle: list[_LaunchBuffers] = []
 

@@ -1,7 +1,8 @@
 """Finds the tensors that a module holds."""
 
 import torch
-from torch.utils._pytree import tree_leaves
+
+from .torch_compat import BUFFERS, PARAMETERS, tree_leaves
 
 
 def named_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -10,7 +11,7 @@ def named_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     held |= model.named_buffers(remove_duplicate=False)
     for prefix, inner in model.named_modules():
         for name, value in vars(inner).items():
-            leaves = [] if name in ("_parameters", "_buffers") else tree_leaves(value)
+            leaves = [] if name in (PARAMETERS, BUFFERS) else tree_leaves(value)
             for index, leaf in enumerate(leaves):
                 if isinstance(leaf, torch.Tensor):
                     held[f"{prefix}.{name}".lstrip(".") + ("" if leaf is value else f".{index}")] = leaf

@@ -16,7 +16,6 @@ VARIABLE = "KERNELKILN_NVCC"
 FIRST_VERSION = (13, 3)
 WHEELS = "cuda-toolkit[nvcc,tileiras,cccl,cudart]==13.4.3"
 OWN_FOLDER, IN_WHEELS = "share/kernelkiln/nvcc", "nvidia/cu13/bin/nvcc"
-INSTALL = " Install it with: "
 
 
 @dataclass(frozen=True)
@@ -35,16 +34,16 @@ def install_command() -> str:
 def find_nvcc() -> Nvcc:
     wanted = f"nvcc {'.'.join(map(str, FIRST_VERSION))} or newer with tileiras"
     if named := os.environ.get(VARIABLE):
-        programs, why = [named], f"{VARIABLE} names {named}, which is not {wanted}."
+        programs, why, remedy = [named], f"{VARIABLE} names {named}, which is not {wanted}.", ""
     else:
         homes = filter(None, (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"))
         installed = (str(prefix / OWN_FOLDER / IN_WHEELS) for prefix in _prefixes())
         programs = [*installed, "nvcc", *(f"{home}/bin/nvcc" for home in homes)]
-        why = f"there is no {wanted}.{INSTALL}{install_command()}"
+        why, remedy = f"there is no {wanted}.", f"Install it with: {install_command()}"
     for program in filter(None, map(shutil.which, programs)):
         if version := _version(Path(program)):
             return Nvcc(Path(program), version)
-    raise TileCompilerError(why)
+    raise TileCompilerError(why, remedy)
 
 
 def _prefixes() -> list[Path]:

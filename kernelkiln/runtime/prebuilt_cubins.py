@@ -27,7 +27,7 @@ def find(source: Source, kernel: str, arch: str) -> Binary | None:
     return None
 
 
-def keep(folder: Path, source: Source, kernel: str, arch: str, binary: Binary) -> None:
+def save(folder: Path, source: Source, kernel: str, arch: str, binary: Binary) -> None:
     (folder / arch).mkdir(parents=True, exist_ok=True)
     stem = folder / arch / _name(source, kernel)
     facts = {

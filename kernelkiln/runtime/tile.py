@@ -7,12 +7,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from .errors import CompileError, TileCompilerError
 from .nvcc import Nvcc, find_nvcc
 from .sources import Source
 from .toolchain import INCLUDE_FOLDER
+from .torch_compat import demangle
 
 SOURCE_FILE, MAIN_FILE, CUBIN_FILE = "kernel.cu", "launched.cu", "kernel.cubin"
 SIGNATURE_FILE, PROBE = "kernelkiln_signature.h", "kernelkiln_probe"
@@ -52,11 +51,11 @@ def run_nvcc(source: Source, kernel: str, flags: Sequence[str], arch: str) -> tu
     names = {name.decode(errors="replace") for name in re.findall(rb"(?<=\0)\.text\.([^\0]+)", cubin)}
     probe = next((name for name in names if PROBE in name), "")
     # Every kernel that is not a template is in the cubin, launched or not.
-    meant, _, codes = torch._C._demangle(probe).rpartition(", kernelkiln_signature::Codes")
+    meant, _, codes = demangle(probe).rpartition(", kernelkiln_signature::Codes")
     meant = re.sub(r"^\((.*)\)$", r"\1", meant.partition("<&")[2])
     for name in sorted(names - {probe}):
         # Either demangled name may lack its list of parameters.
-        shorter, longer = sorted((meant, torch._C._demangle(name)), key=len)
+        shorter, longer = sorted((meant, demangle(name)), key=len)
         if f"{longer}(".startswith(f"{shorter}("):
             return name.encode(), "".join(f"Ly{code}E" for code in re.findall(r"\d+", codes)).encode(), cubin
     raise CompileError(_misnamed(kernel))

@@ -29,6 +29,7 @@ from kernelkiln.runtime.compiler import cache_key, compile_kernel
 from kernelkiln.runtime.sources import Source
 from kernelkiln.runtime.tile import check_toolchain
 from kernelkiln.runtime.toolchain import find_toolchain
+from kernelkiln.runtime.torch_compat import skip_loading_extensions
 
 # Builds give way to the processes that are being timed.
 NICENESS = 10
@@ -90,7 +91,7 @@ class CompilerWorker:
                     keys.append(cache_key(source, kernel, arch))
             elif not prebuilt_cubins.find(source, kernel, arch):
                 with contextlib.suppress(CompileError, ToolchainError):
-                    prebuilt_cubins.keep(cubin_folder, source, kernel, arch, compile_kernel(source, kernel, arch))
+                    prebuilt_cubins.save(cubin_folder, source, kernel, arch, compile_kernel(source, kernel, arch))
 
         try:
             with ThreadPoolExecutor(os.cpu_count()) as threads:
@@ -104,7 +105,7 @@ class CompilerWorker:
         arch, prebuilt_cubins.folders = _arch(gpu), [cubin_folder] if cubin_folder else []
         for source, kernel in ((Source(*one.source), one.function) for one in wanted):
             with blame("compile_error"), contextlib.suppress(CompileError):
-                prebuilt_cubins.keep(Path(CUBINS), source, kernel, arch, compile_kernel(source, kernel, arch))
+                prebuilt_cubins.save(Path(CUBINS), source, kernel, arch, compile_kernel(source, kernel, arch))
         return find_toolchain().version
 
     def library_name(self, extension: Extension, gpu: Gpu) -> str:
@@ -164,7 +165,7 @@ def _build(extension: Extension, folder: Path, include: list[Path]) -> Extension
     folder.mkdir()
     # Otherwise torch would take a second build in this process for a new version, and rename it.
     cpp_extension.JIT_EXTENSION_VERSIONER.entries.clear()
-    cpp_extension._import_module_from_library = lambda *_: None  # loading the library would run its code here
+    skip_loading_extensions(cpp_extension)  # loading the library would run its code here
     failure = None
     with (log := folder / "log").open("wb") as file:
         os.dup2(file.fileno(), 1)  # ninja writes to this worker's stdout
@@ -174,7 +175,7 @@ def _build(extension: Extension, folder: Path, include: list[Path]) -> Extension
             getattr(cpp_extension, extension.function)(**options, build_directory=str(folder), verbose=True)
         except Exception as error:
             failure = str(error)
-    output = log.read_text(errors="replace")
+    output = log.read_text(encoding="utf-8", errors="replace")
     if failure is not None:
         return ExtensionBuild(error=_compiler_errors(output, folder) or failure)
     symbols = tuple(dict.fromkeys(KERNEL_IN_LOG.findall(output)))

@@ -13,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kernelkiln.records import Gpu
+from kernelkiln.runtime.torch_compat import NO_CUDA_FUNCTION
 
 META = torch.device("meta")
 CPU = torch.device("cpu")
@@ -34,7 +35,7 @@ NO_GPU_MESSAGES = (
     "no cuda gpus",
     "no nvidia driver",
     "dummy base class",
-    "'torch._c' has no attribute '_cuda",
+    NO_CUDA_FUNCTION.lower(),
     "fakedeviceproperties",
     "pin_memory",
     "no module named 'triton",

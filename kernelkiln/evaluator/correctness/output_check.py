@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelkiln.evaluator.correctness import special_values
 from kernelkiln.evaluator.correctness.input_variations import LARGE_FACTOR, NON_FINITE, OWN, Variation
@@ -23,6 +21,7 @@ from kernelkiln.numerics import comparison
 from kernelkiln.numerics.decision import OutputComparison
 from kernelkiln.numerics.tolerance import MIN_SHARE_OF_USUAL_SCALE, ErrorLimit
 from kernelkiln.numerics.unspecified_results import IndexChoices
+from kernelkiln.runtime.torch_compat import TorchDispatchMode
 
 # An update may be far below the tolerance of the tensor that it goes to, as a step of 1e-5 is. It is then wrong if
 # it is off by the first share of its own size, where PyTorch's is within the second.
@@ -171,7 +170,7 @@ class Decomposed(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._table = core_aten_decompositions().materialize()
+        self._table = torch.export.default_decompositions().materialize()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelkiln.evaluator.faults import Fault
+from kernelkiln.runtime.torch_compat import TorchDispatchMode, dispatch_keys, returns_alias, tree_leaves, tree_map_only
 
 # A multiple of the allocator's alignment, and longer than the stride of most overruns.
 REDZONE_BYTES = 2**14
@@ -81,7 +80,7 @@ class RedZones(TorchDispatchMode):
         if func.namespace != "aten":
             return self._enter_operator(func, args, kwargs or {})
         result = func(*args, **(kwargs or {}))
-        if any(returned.alias_info for returned in func._schema.returns):
+        if returns_alias(func):
             return result
         skipped = {0, *(_address(value) for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor))}
         is_uninitialised = func.overloadpacket.__name__ in UNINITIALISED
@@ -134,9 +133,8 @@ class RedZones(TorchDispatchMode):
         tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
         if not any(tensor.device == self._device for tensor in tensors):
             return func(*args, **kwargs)
-        backend = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, self._device.type.upper()))
         with self:
-            return func.redispatch(backend, *args, **kwargs)
+            return func.redispatch(dispatch_keys(self._device), *args, **kwargs)
 
 
 def _address(tensor: torch.Tensor) -> int:

@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelkiln.evaluator.correctness.input_variations import POSITIONS, SpecialPosition, Variation
-from kernelkiln.numerics.unspecified_results import named_arguments
+from kernelkiln.runtime.torch_compat import TorchDispatchMode, named_arguments
 
 VALUES = {"masked": -math.inf, "nan": math.nan, "inf": math.inf, "zero_rows": 0.0, "zeros": 0.0}
 # At most this many rows get them: enough to reach many lanes, warps and blocks, and to leave most rows ordinary.

@@ -9,6 +9,7 @@ from torch.nn.modules import module as hooks
 
 from kernelkiln.records import ShapeFacts, Weights
 from kernelkiln.runtime.module_tensors import named_tensors
+from kernelkiln.runtime.torch_compat import set_deterministic
 
 # A constant weight, such as a norm's gain of 1 or running mean of 0, would let a kernel ignore it.
 NOISE = 0.25
@@ -137,11 +138,11 @@ def _same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
 
 def _build_deterministically(build: Constructor) -> torch.nn.Module:
     """Builds in deterministic mode, where torch.empty gives NaN, so that two constructions can be compared."""
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    set_deterministic(True, warn_only=True)
     try:
         return build()
     finally:
-        torch._C._set_deterministic_algorithms(False)
+        set_deterministic(False)
 
 
 @contextlib.contextmanager

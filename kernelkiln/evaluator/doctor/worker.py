@@ -18,7 +18,7 @@ from kernelkiln.records import Check
 from kernelkiln.runtime import CompileError, DeviceFacts, ToolchainError
 from kernelkiln.runtime.compiler import compile_kernel
 from kernelkiln.runtime.driver import check
-from kernelkiln.runtime.nvcc import INSTALL
+from kernelkiln.runtime.errors import TileCompilerError
 from kernelkiln.runtime.sources import Source
 from kernelkiln.runtime.tile import check_toolchain
 from kernelkiln.runtime.toolchain import REMEDY, find_toolchain
@@ -138,9 +138,10 @@ def _tile(gpu: Check) -> Check:
     try:
         nvcc = check_toolchain(f"sm_{major}{minor}")
     except ToolchainError as error:
-        found, install, command = str(error.args[0]).partition(INSTALL)
         remedy = "Only --language tile needs it, and not where a run was built elsewhere."
-        return Check(name="Tile", state="absent", found=found, remedy=remedy + install + command)
+        if isinstance(error, TileCompilerError) and error.remedy:
+            remedy += f" {error.remedy}"
+        return Check(name="Tile", state="absent", found=str(error.args[0]), remedy=remedy)
     return Check(name="Tile", state="ok", found=f"nvcc {nvcc.version} at {nvcc.program}, and a test kernel compiles")
 
 

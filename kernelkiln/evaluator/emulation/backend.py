@@ -113,7 +113,7 @@ def _finding(report: Report, launch: Launch, program: HostProgram, regions: list
     line = report.line or (program.line_of(report.place) if report.place else None)
     location = f"{launch.source.name}, line {line}" if line else launch.source.name
     if why is StopCode.UNSUPPORTED:
-        return Finding(kind="unsupported", text=f"the emulator does not cover {text} ({location})")
+        return Finding(kind="unsupported", text=f"the emulator does not cover {text} ({location})", feature=text)
     thread, other = (f"thread {_index(linear, launch)}" for linear in (report.thread, report.other_thread))
     verb, opposite = ("writes", "read") if report.writes else ("reads", "wrote")
     status = STATUSES.get(why)

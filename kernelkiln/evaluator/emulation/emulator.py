@@ -132,11 +132,11 @@ class _KernelEmulation:
     passed: list[str] = field(default_factory=list)
     skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     advice: list[str] = field(default_factory=list)
+    _first_reasons: dict[str, str] = field(default_factory=dict)
 
-    def skip(self, why: str, case: Case) -> None:
-        """Reasons that differ only in the source line, which they give in brackets, are listed once."""
-        same = (known for known in self.skipped if known.partition(" (")[0] == why.partition(" (")[0])
-        self.skipped[next(same, why)].append(case.name)
+    def skip(self, why: str, case: Case, feature: str | None = None) -> None:
+        """Cases that need the same unsupported feature are listed under the first one's reason and source line."""
+        self.skipped[self._first_reasons.setdefault(feature or why, why)].append(case.name)
 
     def check_case(self, candidate: CandidateHandle[EmulationApi], case: Case, steps: int) -> int:
         """Returns the steps that it used. Raises Fault for a fault that no GPU could hide."""
@@ -177,12 +177,12 @@ class _KernelEmulation:
             else:
                 self._refuse(case, fault, outcome)
         elif finding and outcome.gave_up:
-            self.skip(finding.text, case)
+            self.skip(finding.text, case, finding.feature)
         elif outcome.kind == "undefined":
             self.advice.append(f"{fault.reason}\n{UNDEFINED}")
         elif not finding and fault.status not in ("incorrect", "rejected"):
             # The dry run found no such fault, so it comes from the CPU, or from a shape that the launcher declines.
-            self.skip("its launcher raised " + fault.reason.partition(": ")[2].partition("\n")[0], case)
+            self.skip("its launcher raised " + fault.first_reason.partition("\n")[0], case)
         elif not finding and is_right_again(reverse=True) and not is_right_again(reverse=False):
             self.advice.append(f"{ORDER} {fault.reason}")
         else:

@@ -16,6 +16,8 @@ class Finding(Record):
 
     kind: FindingKind
     text: str
+    feature: str | None = None
+    """What the emulator does not cover, where `text` also gives the source line."""
 
 
 class EmulationOutcome(Record):

@@ -11,8 +11,6 @@ from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelkiln.evaluator import loading
 from kernelkiln.evaluator.building import fake_cuda
@@ -29,6 +27,7 @@ from kernelkiln.evaluator.referee import Referee
 from kernelkiln.records import Case, Gpu, Kernel, Weights
 from kernelkiln.runtime import DeviceFacts
 from kernelkiln.runtime.launch import Backend, Launch
+from kernelkiln.runtime.torch_compat import TorchDispatchMode, tree_leaves, tree_map_only
 
 MEMORY_BYTES = 2**32
 # A call starts only if steps are left for this many like the last, which saves some for the run in reverse order.

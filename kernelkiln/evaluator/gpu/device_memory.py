@@ -14,7 +14,7 @@ from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.faults import code_of
 from kernelkiln.evaluator.gpu.memory import KERNELS_SHARE_OF_MEMORY
 from kernelkiln.evaluator.gpu.shared_buffer import BufferSlicer
-from kernelkiln.runtime import DriverError
+from kernelkiln.runtime import DriverError, torch_compat
 from kernelkiln.runtime.driver import check
 
 IPC_HANDLE_BYTES = 64
@@ -109,7 +109,7 @@ class DeviceMemory:
             time.sleep(seconds)
 
     def synchronize(self) -> None:
-        torch._C._cuda_synchronize()
+        torch_compat.synchronize()
 
     @contextlib.contextmanager
     def _freeing(self) -> Iterator[None]:

@@ -7,35 +7,29 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from kernelkiln.evaluator.building.fake_cuda import META, CudaRedirect
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu import tf32_flags
 from kernelkiln.evaluator.loading import construct, dtype_name, load_task, make_inputs
-from kernelkiln.numerics.unspecified_results import named_arguments
 from kernelkiln.records import OWN_WEIGHT, TASK_MODULE, Argument, Gradients, Shape, ShapeFacts, Task, TensorFacts
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
 from kernelkiln.runtime.module_tensors import named_tensors
+from kernelkiln.runtime.torch_compat import (
+    PRIVATE_COPY_OPERATORS,
+    TorchDispatchMode,
+    map_tensors,
+    named_arguments,
+    tree_leaves,
+    written_arguments,
+)
 from kernelkiln.tasks.source import unused_name
 from kernelkiln.tasks.text import suggest
 
 # These are in order of precision, the narrowest first.
 FLOATING_TYPES = ("bfloat16", "float16", "float32", "float64")
-COPY_OPERATORS = {
-    "clone",
-    "_to_copy",
-    "copy_",
-    "cat",
-    "stack",
-    "_unsafe_view",
-    "embedding",
-    "index",
-    "gather",
-    "repeat",
-}
+COPY_OPERATORS = {"clone", "copy_", "cat", "stack", "embedding", "index", "gather", "repeat", *PRIVATE_COPY_OPERATORS}
 FACTORY_PREFIXES = ("new_", "empty", "zeros", "ones", "full", "rand")
 # Batch norm's operators update these in training, and their schemas do not say so.
 RUNNING_STATISTICS = ("running_mean", "running_var")
@@ -52,7 +46,7 @@ def shape_facts(
         constructor_arguments = repr(list(module.get_init_inputs()))
     model = construct(module.Model, module, task, built_on)
     if built_on != run_on:  # a scalar, such as an epsilon, may be read in Python, and mixes with any device
-        model._apply(lambda tensor: tensor.to(run_on) if tensor.ndim else tensor)
+        map_tensors(model, lambda tensor: tensor.to(run_on) if tensor.ndim else tensor)
     mode.device = run_on
     values = make_inputs(module, task, run_on, keep_marks=shape.backward)
     names = _argument_names(model, len(values))
@@ -225,8 +219,7 @@ class WriteTracker(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        declared, arguments = func._schema.arguments, named_arguments(func, args, kwargs)
-        names = [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
+        arguments, names = named_arguments(func, args, kwargs), written_arguments(func)
         if arguments.get("training") or arguments.get("use_input_stats"):
             names += RUNNING_STATISTICS
         if torch.Tag.inplace_view not in func.tags:  # such as unsqueeze_, which changes no value

@@ -11,6 +11,7 @@ import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from kernelkiln.numerics.trace import CLOSE, FLUSH, JOIN, SPIN, Activity, Sample, read_samples
+from kernelkiln.runtime import torch_compat
 from kernelkiln.runtime.gpu import GpuBackend
 from kernelkiln.runtime.launch import Launch
 from kernelkiln.runtime.sources import Source
@@ -33,11 +34,11 @@ class Timer(abc.ABC):
     """Takes samples: `start`, then `time` for each call, then `finish`. Each call follows an L2 flush and a spin."""
 
     def __init__(self) -> None:
-        self._source = Source("timer.cu", Path(__file__).with_suffix(".cu").read_text())
+        self._source = Source("timer.cu", Path(__file__).with_suffix(".cu").read_text(encoding="utf-8"))
         self._backend = GpuBackend()  # a separate backend, so that markers do not count as the kernel's launches
         self._facts = self._backend.device_facts()
         self._zeros = torch.zeros(FLUSH_CACHES * self._facts.l2_bytes // 16, 4, dtype=torch.int32, device="cuda")
-        self._synchronize = torch._C._cuda_synchronize
+        self._synchronize = torch_compat.synchronize
         self._spin_seconds = MIN_SPIN_SECONDS
 
     @abc.abstractmethod
@@ -72,11 +73,8 @@ class CuptiTimer(Timer):
 
     def __init__(self) -> None:
         super().__init__()
-        autograd: Any = torch._C._autograd
-        event = autograd._KinetoEvent
-        self._events, self._demangle = autograd._ProfilerResult.events, torch._C._demangle
-        self._read_samples = read_samples
-        self._readers = (event.device_type, event.is_user_annotation, event.start_ns, event.duration_ns, event.name)
+        self._events, self._readers = torch_compat.trace_readers()
+        self._demangle, self._read_samples = torch_compat.demangle, read_samples
         self._profile: Any = None
         self._calls = 0
         self.time(lambda: None)  # compiles and loads the markers
@@ -120,7 +118,7 @@ class EventTimer(Timer):
 
     def __init__(self) -> None:
         super().__init__()
-        self._event: Any = torch._C._CudaEventBase
+        self._event: Any = torch_compat.cuda_event
         self._pairs: list[tuple[Any, Any]] = []
 
     def start(self) -> None:

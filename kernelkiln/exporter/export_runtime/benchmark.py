@@ -11,9 +11,10 @@ import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from kernelkiln.exporter.export_runtime import fallback
-from kernelkiln.exporter.export_runtime.examples import DEVICE, Example, sized_cases
+from kernelkiln.exporter.export_runtime.examples import DEVICE, BuiltCase, sized_cases
 from kernelkiln.numerics.trace import CLOSE, FLUSH, Activity, read_samples
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
+from kernelkiln.runtime.torch_compat import spin_cycles
 
 SAMPLES = 30
 FLUSH_CACHES = 4
@@ -32,7 +33,7 @@ def run(models: Sequence[Any]) -> bool:
     print(f"{'':<44}{'device':>10}{'eager':>10}{'speedup':>9}{'host':>9}{'eager':>9}")
     for model in models:
         for name, case, sizes in sized_cases(model._kiln):
-            for suffix, exported, eager in passes(Example(model, case, sizes)):
+            for suffix, exported, eager in passes(BuiltCase(model, case, sizes)):
                 kernel_us, eager_us = device_us(exported), device_us(eager)
                 device = f"{kernel_us:>10.2f}{eager_us:>10.2f}{eager_us / kernel_us:>8.2f}x" if kernel_us else "no work"
                 host = "".join(f"{us:>9.1f}" for us in host_us(exported, eager))
@@ -40,7 +41,7 @@ def run(models: Sequence[Any]) -> bool:
     return True
 
 
-def passes(example: Example) -> Iterator[tuple[str, BoundCall, BoundCall]]:
+def passes(example: BuiltCase) -> Iterator[tuple[str, BoundCall, BoundCall]]:
     """Yields a label, the exported module's call and the reference's call, for each pass that has a kernel."""
     inputs = example.inputs()
 
@@ -65,9 +66,9 @@ def device_us(call: BoundCall) -> float:
         time.sleep(TRACE_EDGE_SECONDS)
         for _ in range(SAMPLES):
             flush.sum()
-            torch.cuda._sleep(SPIN_CYCLES)
+            spin_cycles(SPIN_CYCLES)
             call()
-            torch.cuda._sleep(0)
+            spin_cycles(0)
             torch.cuda.synchronize()
         time.sleep(TRACE_EDGE_SECONDS)
     events: Any = trace.events()

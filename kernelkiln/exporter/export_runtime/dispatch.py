@@ -17,6 +17,7 @@ from kernelkiln.exporter.export_runtime.reference import parse_literal, under_au
 from kernelkiln.exporter.export_runtime.spec import OperationSpec, TensorSpec, VerifiedCase, dense_strides
 from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd
 from kernelkiln.runtime.module_tensors import named_tensors
+from kernelkiln.runtime.torch_compat import is_view
 
 MAX_REASON = 300
 # A server meets a shape for each batch size.
@@ -263,7 +264,7 @@ def as_operator_results(results: list[Any], orders: Sequence[tuple[int, ...]], g
     for result, order in zip(results, orders, strict=True):
         if result.storage_offset() or result.untyped_storage().data_ptr() in taken or not has_layout(result, order):
             result = empty_in_order(result, order).copy_(result)
-        elif list(result.stride()) != (strides := dense_strides(result.shape, order)) or result._is_view():
+        elif list(result.stride()) != (strides := dense_strides(result.shape, order)) or is_view(result):
             result = result.new_empty(0).set_(result.untyped_storage(), 0, result.shape, strides)
         taken.add(result.untyped_storage().data_ptr())
         conforming.append(result)

@@ -14,7 +14,7 @@ DEVICE = torch.device("cuda")
 WEIGHT_NOISE = 0.25
 
 
-class Example:
+class BuiltCase:
     def __init__(self, exported: Any, case: VerifiedCase, sizes: dict[str, Any]) -> None:
         self.operation: ExportedOperation = exported._kiln
         with self.operation.state.loading():

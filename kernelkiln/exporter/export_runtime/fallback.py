@@ -1,10 +1,8 @@
 """Reports a call that goes to the PyTorch reference: with one warning, or in strict mode with an error."""
 
 import warnings
-from collections.abc import Callable
-from typing import TypeVar
 
-Function = TypeVar("Function", bound=Callable[..., object])
+from kernelkiln.runtime.torch_compat import constant_when_traced
 
 strict = False
 _warned: set[tuple[str, type[Warning]]] = set()
@@ -31,12 +29,6 @@ def set_strict(enabled: bool = True) -> bool:
     global strict
     before, strict = strict, bool(enabled)
     return before
-
-
-def constant_when_traced(function: Function) -> Function:
-    """Does what `torch.compiler.assume_constant_result` does, without its import, which takes over a second."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def fall_back(name: str, reason: str) -> None:

@@ -1,7 +1,8 @@
 """Gives a task's or a launcher's code the global settings that it makes, and leaves the caller's as they were.
 
-A one-file export holds this text and random_state.py's inside a function, so neither may import anything else of
-kernelkiln's or have a `global` statement. A new setting goes in SETTINGS, and in source_analysis.CHANGED_BY.
+A one-file export holds this text, random_state.py's and the first part of torch_compat.py inside a function, so they
+may import nothing else of kernelkiln's and have no `global` statement. A new setting goes in SETTINGS, and in
+source_analysis.CHANGED_BY.
 """
 
 import contextlib
@@ -19,6 +20,18 @@ from typing import Any
 import torch
 
 from kernelkiln.exporter.export_runtime.random_state import patched, snapshot_generators, undoing_seeds
+from kernelkiln.runtime.torch_compat import (
+    INDUCTOR_DETERMINISTIC,
+    PRINT_OPTIONS,
+    default_tensor_device,
+    get_cublas_tf32,
+    get_cudnn_tf32,
+    get_fp32_precision,
+    set_cudnn_tf32,
+    set_deterministic,
+    set_fp32_precision,
+    swapped_default_device,
+)
 
 Scope = contextlib.AbstractContextManager[Any]
 SavedValue = dict[str, Any]
@@ -29,7 +42,6 @@ LOADING_SEED = 0
 MISSING = object()
 # Most settings are shared by all threads. Without the lock, two threads could restore each other's values.
 LOCK = threading.RLock()
-_torch: Any = torch
 
 
 @contextlib.contextmanager
@@ -85,14 +97,14 @@ PRECISIONS = (
 
 def _precision() -> tuple[Any, ...]:
     """Reads both of torch's TF32 APIs. The old getters raise where the two disagree, which also tells their values."""
-    new = {key: _torch._C._get_fp32_precision_getter(*key) for key in PRECISIONS}
+    new = {key: get_fp32_precision(*key) for key in PRECISIONS}
     try:
         matmul = torch.get_float32_matmul_precision()
     except RuntimeError:
-        is_reduced = _old_switch(_torch._C._get_cublas_allow_tf32, new["cuda", "matmul"])
+        is_reduced = _old_switch(get_cublas_tf32, new["cuda", "matmul"])
         matmul = ("medium" if new["mkldnn", "matmul"] == "tf32" else "high") if is_reduced else "highest"
     is_split = (new["cuda", "conv"] == "tf32") != (new["cuda", "rnn"] == "tf32")
-    return matmul, is_split or _old_switch(_torch._C._get_cudnn_allow_tf32, new["cuda", "conv"]), *new.values()
+    return matmul, is_split or _old_switch(get_cudnn_tf32, new["cuda", "conv"]), *new.values()
 
 
 def _old_switch(getter: Callable[[], bool], new: str) -> bool:
@@ -105,15 +117,14 @@ def _old_switch(getter: Callable[[], bool], new: str) -> bool:
 def _set_precision(wanted: tuple[Any, ...]) -> None:
     """Writes the old TF32 API first, since its setters write the new API's values too."""
     matmul, cudnn, *new = wanted
-    get, put = _torch._C._get_fp32_precision_getter, _torch._C._set_fp32_precision_setter
     if (now := _precision())[1] != cudnn:
-        _torch._C._set_cudnn_allow_tf32(cudnn)
+        set_cudnn_tf32(cudnn)
     if now[0] != matmul:
         torch.set_float32_matmul_precision(matmul)
     for key, value in zip(PRECISIONS, new, strict=True):
         for choice in ("none", value):  # inherit where that gives the wanted value
-            if get(*key) != value:
-                put(*key, choice)
+            if get_fp32_precision(*key) != value:
+                set_fp32_precision(*key, choice)
 
 
 def _with_tf32(matmul: bool, cudnn: bool) -> tuple[Any, ...]:
@@ -123,32 +134,13 @@ def _with_tf32(matmul: bool, cudnn: bool) -> tuple[Any, ...]:
 
 
 def _default_type() -> tuple[str, torch.dtype]:
-    return _torch._C._get_default_device(), torch.get_default_dtype()
+    return default_tensor_device(), torch.get_default_dtype()
 
 
 def _set_default_type(wanted: tuple[str, torch.dtype]) -> None:
-    if wanted[0] != _torch._C._get_default_device():
+    if wanted[0] != default_tensor_device():
         torch.set_default_tensor_type("torch.cuda.FloatTensor" if wanted[0] == "cuda" else "torch.FloatTensor")
     torch.set_default_dtype(wanted[1])
-
-
-@contextlib.contextmanager
-def _default_device(saved: SavedValue) -> Iterator[None]:
-    """Swaps the thread's stack of function modes, which holds the default device and any `with torch.device()`."""
-    devices, holder = pkgutil.resolve_name("torch.utils._device"), _torch._GLOBAL_DEVICE_CONTEXT
-    modes, current = _torch.overrides._get_current_function_mode_stack(), devices.CURRENT_DEVICE
-    before, holder.device_context = getattr(holder, "device_context", None), None
-    try:
-        if saved.get("value"):
-            torch.set_default_device(saved["value"])
-        yield
-    finally:
-        saved["value"] = holder.device_context and holder.device_context.device
-        while _torch._C._len_torch_function_stack():
-            _torch.overrides._pop_mode()
-        for mode in modes:
-            _torch.overrides._push_mode(mode)
-        holder.device_context, devices.CURRENT_DEVICE = before, current
 
 
 @contextlib.contextmanager
@@ -159,8 +151,8 @@ def _deterministic(saved: SavedValue) -> Iterator[None]:
         return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
 
     with (
-        _attribute("torch._inductor.config.deterministic", saved.setdefault("inductor", {})),
-        _swapped(read, lambda wanted: _torch._C._set_deterministic_algorithms(wanted[0], warn_only=wanted[1]), saved),
+        _attribute(INDUCTOR_DETERMINISTIC, saved.setdefault("inductor", {})),
+        _swapped(read, lambda wanted: set_deterministic(wanted[0], warn_only=wanted[1]), saved),
     ):
         yield
 
@@ -222,13 +214,12 @@ _ATTENTION = _switches(
     f"{_CUDA}fp16_bf16_reduction_math_sdp_allowed {_CUDA}allow_fp16_bf16_reduction_math_sdp",
     f"{_MHA}get_fastpath_enabled {_MHA}set_fastpath_enabled",
 )
-_PRINT_OPTIONS = vars(_torch._tensor_str.PRINT_OPTS)
 _LIBRARIES = _switches(*(f"{_CUDA}preferred_{kind}_library " * 2 for kind in ("blas", "linalg")))
 
 SETTINGS: dict[str, Callable[[SavedValue], Scope]] = {
     "precision": partial(_swapped, _precision, _set_precision, start=_with_tf32(False, True)),
     "default_dtype": partial(_swapped, _default_type, _set_default_type, start=("cpu", torch.float32)),
-    "default_device": _default_device,
+    "default_device": swapped_default_device,
     "deterministic": _deterministic,
     "attention": partial(_swapped, *_ATTENTION),
     "libraries": partial(_swapped, *_LIBRARIES),
@@ -253,7 +244,7 @@ SETTINGS: dict[str, Callable[[SavedValue], Scope]] = {
     "current_device": partial(
         _restored, lambda: torch.cuda.is_initialized() and torch.cuda.current_device(), torch.cuda.set_device
     ),
-    "printing": partial(_restored, _PRINT_OPTIONS.copy, _PRINT_OPTIONS.update),
+    "printing": partial(_restored, PRINT_OPTIONS.copy, PRINT_OPTIONS.update),
     "numpy": partial(
         _restored,
         lambda: (pkgutil.resolve_name("numpy").get_printoptions(), sys.modules["numpy"].geterr()),

@@ -6,16 +6,10 @@ from collections.abc import Iterator
 
 import torch
 
-# torch's public functions for these cost as much as the rest of a call's checks together.
-current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+from kernelkiln.runtime import torch_compat
 
-
-def current_stream(device: int) -> int:
-    return int(torch._C._cuda_getCurrentRawStream(device))
-
-
-def is_capturing() -> bool:
-    return bool(torch._C._cuda_isCurrentStreamCapturing())
+current_device, current_stream = torch_compat.current_device, torch_compat.current_raw_stream
+is_capturing = torch_compat.is_capturing
 
 
 @functools.cache

@@ -19,7 +19,6 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from kernelkiln.evaluator.building import libraries
 from kernelkiln.exporter.export_runtime import hardware
@@ -31,6 +30,7 @@ from kernelkiln.runtime import device_facts
 from kernelkiln.runtime.cache import cache_folder
 from kernelkiln.runtime.module_tensors import named_tensors
 from kernelkiln.runtime.pybind import around
+from kernelkiln.runtime.torch_compat import BUFFERS, tree_leaves, write_count
 
 # How many launchers are cached for one set of weights. Each may hold scratch space, or a packed copy of the weights.
 MIN_CACHED, MAX_CACHED, CACHE_BYTES = 4, 8192, 2**26
@@ -105,7 +105,7 @@ class _CachedLauncher:
 
 
 def _attributes(launcher: torch.nn.Module) -> list[object]:
-    return [value for part in launcher.modules() for value in (*vars(part).values(), *part._buffers.values())]
+    return [value for part in launcher.modules() for value in (*vars(part).values(), *getattr(part, BUFFERS).values())]
 
 
 class LauncherCache:
@@ -131,7 +131,7 @@ class LauncherCache:
                 return self._build(case, init, weights, device).launcher
             key = (key, call, hardware.current_stream(device.index))
             if weights:
-                versions = (_weights_epoch, [0 if weight.is_inference() else weight._version for weight in weights])
+                versions = (_weights_epoch, [0 if weight.is_inference() else write_count(weight) for weight in weights])
         found = self._cache.get(id(weights[0]) if weights else 0, {}).get(key)
         is_aliased = found is not None and found.addresses == [weight.data_ptr() for weight in weights]
         if not (found and is_aliased and (found.versions == versions or found.ignores_versions())):

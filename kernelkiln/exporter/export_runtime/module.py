@@ -12,10 +12,17 @@ from typing import Any
 import torch
 
 from kernelkiln.exporter.export_runtime import launchers
-from kernelkiln.exporter.export_runtime.fallback import constant_when_traced
 from kernelkiln.exporter.export_runtime.operation import ExportedOperation, init_text
 from kernelkiln.exporter.export_runtime.reference import constant_paths
 from kernelkiln.runtime.module_tensors import named_tensors
+from kernelkiln.runtime.torch_compat import (
+    CHILDREN,
+    HOOKS,
+    PARAMETERS,
+    WeightWatcher,
+    constant_when_traced,
+    write_count,
+)
 
 CHANGED = "a part of the module was changed, replaced or given a hook after it was built"
 CONSTANT_CHANGED = "it holds a tensor outside its state_dict that does not follow from its constructor's arguments"
@@ -24,7 +31,7 @@ TORCH_ATTRIBUTES = {*vars(torch.nn.Module())}
 EXPORT_ATTRIBUTES = {"forward", "_kiln"}
 
 
-class ExportedModule(torch.nn.Module):
+class ExportedModule(WeightWatcher):
     """Sends `forward` to the operation. It comes before the task's Model among the bases, which owns the weights."""
 
     _kiln: ExportedOperation
@@ -78,15 +85,7 @@ class ExportedModule(torch.nn.Module):
             self._kiln.use_reference(reason)
         return super().forward(*inputs, **named)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._kiln_drop_launchers()
-        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._kiln_drop_launchers()
-        super()._load_from_state_dict(*args, **kwargs)
-
-    def _kiln_drop_launchers(self) -> None:
+    def _kiln_before_new_weights(self) -> None:
         """Drops the cached launchers, which would keep the old weights' memory alive."""
         launchers.weights_may_change()
         for weight in (*self.parameters(), *self.buffers()):
@@ -104,8 +103,9 @@ class ExportedModule(torch.nn.Module):
         for path, name in self._kiln_weights:
             part: Any = self
             for step in path:
-                part = part._modules[step]
-            held.append(part._parameters[name] if name in part._parameters else getattr(part, name, None))
+                part = getattr(part, CHILDREN)[step]
+            parameters = getattr(part, PARAMETERS)
+            held.append(parameters[name] if name in parameters else getattr(part, name, None))
         return tuple(held)
 
 
@@ -113,7 +113,7 @@ class ModuleSnapshot:
     """Records one module of the tree as it was built, to notice later changes to it."""
 
     def __init__(self, name: str, module: torch.nn.Module) -> None:
-        self.path, self.children = name.split(".") if name else [], len(module._modules)
+        self.path, self.children = name.split(".") if name else [], len(getattr(module, CHILDREN))
         self.kind = type(module) if name else None
         attributes = {key: x for key, x in vars(module).items() if key not in TORCH_ATTRIBUTES and "_kiln" not in key}
         self.settings = [(key, copy.deepcopy(value)) for key, value in attributes.items() if _is_plain(value)]
@@ -129,14 +129,13 @@ class ModuleSnapshot:
         """Says how the module has changed, if it has. `training` is the mode that it must be in, if that matters."""
         module = root
         for step in self.path:
-            module = module._modules.get(step)
+            module = getattr(module, CHILDREN).get(step)
         if self.path:
-            if type(module) is not self.kind or len(module._modules) != self.children:
+            if type(module) is not self.kind or len(getattr(module, CHILDREN)) != self.children:
                 return CHANGED
-            if module._forward_hooks or module._forward_pre_hooks:
-                return CHANGED
-            if module._backward_hooks or module._backward_pre_hooks:
-                return CHANGED
+            for hooks in HOOKS:
+                if getattr(module, hooks):
+                    return CHANGED
         if training is not None and module.training != training:
             return f"the kernel was verified in {'training' if training else 'eval'} mode"
         for name, value in self.settings:
@@ -164,7 +163,7 @@ def constants_differ(model: Any) -> bool:
     constants = [held.get(path) for path in model._kiln_constants]
     if any(tensor is None or tensor.is_meta for tensor in constants):
         return True
-    stamp = [(id(t), t.data_ptr(), 0 if t.is_inference() else t._version) for t in constants if t is not None]
+    stamp = [(id(t), t.data_ptr(), 0 if t.is_inference() else write_count(t)) for t in constants if t is not None]
     if stamp != model._kiln_compared[0]:
         model._kiln_compared[:] = stamp, not _are_as_built(model, held, model._kiln_constants)
     return bool(model._kiln_compared[1])

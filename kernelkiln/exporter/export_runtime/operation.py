@@ -10,23 +10,27 @@ from torch.autograd import forward_ad
 
 from kernelkiln.exporter.export_runtime import launchers
 from kernelkiln.exporter.export_runtime.dispatch import DispatchTable, KernelCall, KernelCallCache
-from kernelkiln.exporter.export_runtime.fallback import NoKernel, constant_when_traced, fall_back
+from kernelkiln.exporter.export_runtime.fallback import NoKernel, fall_back
 from kernelkiln.exporter.export_runtime.global_state import GlobalState
 from kernelkiln.exporter.export_runtime.operators import Operators
 from kernelkiln.exporter.export_runtime.reference import FunctionalReference, parse_literal, with_defaults
 from kernelkiln.exporter.export_runtime.spec import OperationSpec
 from kernelkiln.runtime import prebuilt_cubins
+from kernelkiln.runtime.torch_compat import (
+    FORWARD_AD_LEVEL,
+    any_autocast_enabled,
+    any_requires_grad,
+    constant_when_traced,
+    dispatch_mode_count,
+    functorch_active,
+    is_jit_tracing,
+)
 
 TENSORS = (torch.Tensor, torch.nn.Parameter)
 NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat)
 WRONG_KIND = "an argument is of another kind than was verified"
 
 _is_tracing = torch.compiler.is_dynamo_compiling
-_autocast_enabled = torch._C._is_any_autocast_enabled
-_functorch_active = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_any_requires_grad = torch._C._any_requires_grad
-_is_jit_tracing = torch._C._is_tracing
 
 
 class ExportedOperation:
@@ -52,21 +56,21 @@ class ExportedOperation:
 
     def call(self, values: tuple[Any, ...], init: str) -> Any:
         """Runs the kernel. Gives None, after reporting the fallback, if the caller has to run the reference."""
-        if _autocast_enabled():
+        if any_autocast_enabled():
             return self.use_reference("the kernel was verified without autocast")
-        if _functorch_active() or forward_ad._current_level >= 0:
+        if functorch_active() or getattr(forward_ad, FORWARD_AD_LEVEL) >= 0:
             return self.use_reference("torch.func and forward-mode gradients need more than a kernel")
         if _is_tracing():
             return self._through_the_operator(values, init, TENSORS)
-        if _dispatch_modes():  # a tracing dispatch mode passes tensor subclasses of its own
+        if dispatch_mode_count():  # a tracing dispatch mode passes tensor subclasses of its own
             return self._through_the_operator(values, init, None)
         call = self.forward_call(values, init)
         if isinstance(call, NoKernel):
             if torch.compiler.is_compiling():
                 return self._through_the_operator(values, init, None)
             return self.use_reference(str(call))
-        needs_gradients = torch.is_grad_enabled() and _any_requires_grad(*values)
-        if _is_jit_tracing() or (needs_gradients and not self.operators.eager_apply):
+        needs_gradients = torch.is_grad_enabled() and any_requires_grad(*values)
+        if is_jit_tracing() or (needs_gradients and not self.operators.eager_apply):
             return self._through_the_operator(values, init, TENSORS)
         # An eager call bypasses torch's dispatcher, which would add half to its host time.
         try:

@@ -15,6 +15,7 @@ from kernelkiln.exporter.export_runtime.fallback import NoKernel, fall_back
 from kernelkiln.exporter.export_runtime.reference import FunctionalReference, parse_literal
 from kernelkiln.exporter.export_runtime.spec import TensorSpec
 from kernelkiln.runtime.gradients import OUTPUT_NAMES, as_outputs
+from kernelkiln.runtime.torch_compat import dispatch_mode_count, is_batched, is_view
 
 SCHEMA_TYPES = {"tensor": "Tensor", "number": "Scalar", "text": "str"}
 BACKWARD_ARGUMENTS = "Tensor[] outputs, Tensor?[] grad_outputs, int[] wanted, bool saved_all"
@@ -46,7 +47,7 @@ class Operators:
             @staticmethod
             def forward(ctx: Any, call: KernelCall, *arguments: Any) -> Any:
                 # Autograd would forbid writing to a view that was made in here.
-                outputs = [y.detach() if y._is_view() else y for y in as_outputs(call.forward(*arguments[:-1]))]
+                outputs = [y.detach() if is_view(y) else y for y in as_outputs(call.forward(*arguments[:-1]))]
                 save(ctx, arguments, outputs, call)
                 return outputs[0] if spec.returns_tensor else tuple(outputs)
 
@@ -165,10 +166,10 @@ class BackwardPass:
         for index in plan.saved:
             arguments[index] = saved.pop(0)
         values, init, saved_all = self._values_of(arguments), arguments[-1], not plan.dropped
-        if torch.is_grad_enabled() or any(map(_is_batched, given)):
+        if torch.is_grad_enabled() or any(map(is_batched, given)):
             self._fall_back("a kernel's gradients cannot be batched, or differentiated again", saved_all)
             found = self._reference.gradients(values, init, grads, plan.wanted, torch.is_grad_enabled())
-        elif torch._C._len_torch_dispatch_stack() or any(type(grad) is not torch.Tensor for grad in given):
+        elif dispatch_mode_count() or any(type(grad) is not torch.Tensor for grad in given):
             for index, (shape, dtype, device) in plan.dropped.items():
                 arguments[index] = torch.empty((), dtype=dtype, device=device).expand(shape)
             found = operator(*arguments, saved, grads, plan.wanted, saved_all)
@@ -234,8 +235,3 @@ class BackwardPass:
         described = [(x.shape, x.dtype, x.device) if torch.is_tensor(x) else repr(x) for x in values]
         key = (init, *described, *wanted)
         return self._calls.get(key) or self._calls.add(key, self._table.backward_call, values, init, wanted)
-
-
-def _is_batched(tensor: torch.Tensor) -> bool:
-    functorch: Any = torch._C._functorch
-    return bool(functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor))

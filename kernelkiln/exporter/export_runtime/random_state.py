@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from kernelkiln.runtime.torch_compat import snapshot_queued_seeds
+
 _TORCH_SEEDERS = ("manual_seed", "seed", "set_rng_state")
 # For each library, the functions that seed its generators.
 SEEDERS = {
@@ -34,27 +36,11 @@ def patched(path: str, replace: Callable[[Any], Any]) -> Iterator[None]:
 
 def _snapshot_cuda() -> Callable[[], None]:
     """Gives a function that restores CUDA's generators. Until CUDA starts, torch only queues changes to them."""
-    cuda: Any = torch.cuda
+    cuda = torch.cuda
     if cuda.is_initialized():
         generators = () if cuda.is_current_stream_capturing() else cuda.default_generators
         return functools.partial(_set_states, [(generator, generator.get_state()) for generator in generators])
-
-    def queued_states() -> list[Any]:
-        return [entry for entry in cuda._queued_calls if "set_rng_state" in getattr(entry[0], "__qualname__", "")]
-
-    seeds, states = dict(vars(cuda._lazy_seed_tracker)), queued_states()
-
-    def restore() -> None:
-        vars(cuda._lazy_seed_tracker).update(seeds)
-        if cuda.is_initialized():  # the code started CUDA, and its seed may have replaced the caller's in the queue
-            cuda.seed_all()
-            for call, _ in (*states, *filter(None, cuda._lazy_seed_tracker.get_calls())):
-                call()
-        else:
-            for entry in queued_states()[len(states) :]:
-                cuda._queued_calls.remove(entry)
-
-    return restore
+    return snapshot_queued_seeds()
 
 
 def _set_states(states: Sequence[tuple[torch.Generator, torch.Tensor]]) -> None:

@@ -8,17 +8,14 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from kernelkiln.exporter.export_runtime import hardware
-from kernelkiln.exporter.export_runtime.fallback import constant_when_traced
 from kernelkiln.exporter.export_runtime.spec import OperationSpec, TensorSpec, read_literal
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
 from kernelkiln.runtime.module_tensors import named_tensors
+from kernelkiln.runtime.torch_compat import constant_when_traced, include_autograd_keys, without_dispatch_modes
 from kernelkiln.tasks.sizing import with_sizes
 
-KEYS = torch._C.DispatchKey
-AUTOGRAD_KEYS = (KEYS.AutogradFunctionality, KEYS.AutogradOther, KEYS.ADInplaceOrView)
 # The judge constructs modules under this seed too, so a constructor's random tensors are the verified ones.
 SEED = 0
 
@@ -89,8 +86,7 @@ def _build(reference: FunctionalReference, init: str, device: torch.device, cast
 def under_autograd() -> Iterator[None]:
     """Turns autograd on inside an operator, where torch has turned it off in more ways than `enable_grad` undoes."""
     with contextlib.ExitStack() as stack:
-        for key in AUTOGRAD_KEYS:
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        include_autograd_keys(stack)
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast("cuda", enabled=False))
         yield
@@ -99,7 +95,7 @@ def under_autograd() -> Iterator[None]:
 @contextlib.contextmanager
 def outside_caller_modes() -> Iterator[None]:
     """Suspends the caller's modes, since a tensor that outlives the call must not be a fake or inference tensor."""
-    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+    with without_dispatch_modes(), torch.inference_mode(False), torch.no_grad():
         yield
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from kernelkiln.exporter.export_runtime import fallback
-from kernelkiln.exporter.export_runtime.examples import Example, sized_cases
+from kernelkiln.exporter.export_runtime.examples import BuiltCase, sized_cases
 from kernelkiln.numerics.comparison import widen
 from kernelkiln.numerics.decision import OutputComparison, WrongOutput
 from kernelkiln.numerics.tolerance import ErrorLimit
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
+from kernelkiln.runtime.torch_compat import spin_cycles
 
 # A spin of this many cycles outlasts the queueing of a call, so a launch on the wrong stream reads stale inputs.
 LATE_CYCLES = 10**7
@@ -22,7 +23,7 @@ LATE_CYCLES = 10**7
 class _ExampleReference:
     """Runs one pass of an example's reference, as OutputComparison asks for it."""
 
-    example: Example
+    example: BuiltCase
     step: Callable[[Any, list[Any]], list[Any]]
 
     def native(self, inputs: list[Any]) -> list[Any]:
@@ -60,7 +61,7 @@ def run(models: Sequence[Any]) -> bool:
     for model in models:
         for name, case, sizes in sized_cases(model._kiln):
             try:
-                outcome = "ok: " + ", ".join(_check(Example(model, case, sizes)))
+                outcome = "ok: " + ", ".join(_check(BuiltCase(model, case, sizes)))
             except torch.OutOfMemoryError:
                 outcome = "skipped: too little memory is free"
             except Exception as error:
@@ -69,7 +70,7 @@ def run(models: Sequence[Any]) -> bool:
     return passed
 
 
-def _check(example: Example) -> list[str]:
+def _check(example: BuiltCase) -> list[str]:
     case, checked, forward = example.case, [], _ExampleReference(example, _forward)
     if case.forward is not None:
         with torch.no_grad():
@@ -106,18 +107,18 @@ def _refill(inputs: list[Any], fresh: list[Any]) -> None:
             held.copy_(value)
 
 
-def _on_another_stream(example: Example) -> tuple[list[Any], list[Any]]:
+def _on_another_stream(example: BuiltCase) -> tuple[list[Any], list[Any]]:
     inputs, fresh = example.inputs(), example.inputs()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(LATE_CYCLES)
+        spin_cycles(LATE_CYCLES)
         _refill(inputs, fresh)
         outputs = _forward(example.model, inputs)
     torch.cuda.synchronize()
     return inputs, outputs
 
 
-def _from_a_graph(example: Example) -> tuple[list[Any], list[Any]]:
+def _from_a_graph(example: BuiltCase) -> tuple[list[Any], list[Any]]:
     inputs, graph = example.inputs(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = _forward(example.model, inputs)

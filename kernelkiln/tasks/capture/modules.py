@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from kernelkiln.runtime import torch_compat
 from kernelkiln.tasks.capture import tensors
 from kernelkiln.tasks.capture.source_writer import SourceWriter
 
@@ -79,11 +80,11 @@ class ModuleWriter:
     def attributes(self, module: torch.nn.Module) -> Iterator[tuple[str, str]]:
         if not self._weights_only:
             yield from ((name, self.argument(value)) for name, value in _attributes(module).items())
-        for name, parameter in module._parameters.items():
+        for name, parameter in getattr(module, torch_compat.PARAMETERS).items():
             yield name, "None" if parameter is None else f"torch.nn.Parameter({self.weight(parameter)})"
-        for name, buffer in module._buffers.items():
+        for name, buffer in getattr(module, torch_compat.BUFFERS).items():
             yield name, "None" if buffer is None else self._buffer(name, buffer, module)
-        for name, child in module._modules.items():
+        for name, child in getattr(module, torch_compat.CHILDREN).items():
             yield name, "None" if child is None else self._module(child)
 
     def weight(self, tensor: torch.Tensor) -> str:
@@ -92,13 +93,14 @@ class ModuleWriter:
     def _buffer(self, name: str, buffer: torch.Tensor, module: torch.nn.Module) -> str:
         if name in ("running_mean", "running_var"):  # the judge randomises these, as it does parameters
             buffer = torch.full_like(buffer, name == "running_var")
-        persistent = ", persistent=False" if name in module._non_persistent_buffers_set else ""
+        persistent = ", persistent=False" if name in getattr(module, torch_compat.NON_PERSISTENT_BUFFERS) else ""
         return f"torch.nn.Buffer({tensors.exact(buffer, self._names, f'The buffer {name}')}{persistent})"
 
     def _module(self, module: torch.nn.Module) -> str:
         kind = "torch.nn.Module" if self._weights_only else self._definitions.expression(type(module))
         if not self._weights_only:
-            is_numbered = list(module._modules) == list(map(str, range(len(module._modules))))
+            names = list(getattr(module, torch_compat.CHILDREN))
+            is_numbered = names == list(map(str, range(len(names))))
             if type(module) in (torch.nn.Sequential, torch.nn.ModuleList) and is_numbered:
                 children = _lines(f"{text}," for _, text in self.attributes(module))
                 return f"{kind}({children})" if type(module) is torch.nn.Sequential else f"{kind}([{children}])"
@@ -160,8 +162,8 @@ def traced_body(
             texts[node] = f"self.{node.name}"
         elif node.op == "output":
             lines.append(f"return {written(node.args[0])}")
-        elif node.target is not torch._C._set_grad_enabled:
-            is_operator = isinstance(node.target, torch._ops.OpOverload)
+        elif node.target is not torch_compat.TRACED_GRAD_SWITCH:
+            is_operator = isinstance(node.target, torch_compat.OpOverload)
             function = f"torch.ops.{node.target}" if is_operator else definitions.expression(node.target)
             arguments = [*map(written, node.args), *(f"{key}={written(item)}" for key, item in node.kwargs.items())]
             texts[node] = f"{node.name}_out"

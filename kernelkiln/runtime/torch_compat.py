@@ -1,0 +1,194 @@
+"""Holds every private name of torch's that kernelkiln uses. Check this file when a release of torch breaks something.
+
+It imports on CPU and CUDA builds, and loads none of torch's compilers. What a launch or an exported call needs is
+bound directly, since a Python function around it would add to each call's host time.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import _python_dispatch, _pytree
+
+_torch: Any = torch
+
+# Global settings. The public TF32 properties cover only some keys, and the public setter of deterministic mode
+# imports Inductor. The default tensor type's device and the print options have no public getter.
+get_fp32_precision, set_fp32_precision = _torch._C._get_fp32_precision_getter, _torch._C._set_fp32_precision_setter
+get_cudnn_tf32, set_cudnn_tf32 = _torch._C._get_cudnn_allow_tf32, _torch._C._set_cudnn_allow_tf32
+get_cublas_tf32 = _torch._C._get_cublas_allow_tf32
+set_deterministic = _torch._C._set_deterministic_algorithms
+INDUCTOR_DETERMINISTIC = "torch._inductor.config.deterministic"
+default_tensor_device = _torch._C._get_default_device
+PRINT_OPTIONS = vars(_torch._tensor_str.PRINT_OPTS)
+
+
+@contextlib.contextmanager
+def swapped_default_device(saved: dict[str, Any]) -> Iterator[None]:
+    """Swaps in the default device in `saved`, and restores the stack of function modes, which has no public API."""
+    from torch.utils import _device
+
+    holder = _torch._GLOBAL_DEVICE_CONTEXT
+    modes, current = _torch.overrides._get_current_function_mode_stack(), _device.CURRENT_DEVICE
+    before, holder.device_context = getattr(holder, "device_context", None), None
+    try:
+        if saved.get("value"):
+            torch.set_default_device(saved["value"])
+        yield
+    finally:
+        saved["value"] = holder.device_context and holder.device_context.device
+        while _torch._C._len_torch_function_stack():
+            _torch.overrides._pop_mode()
+        for mode in modes:
+            _torch.overrides._push_mode(mode)
+        holder.device_context, _device.CURRENT_DEVICE = before, current
+
+
+def snapshot_queued_seeds() -> Callable[[], None]:
+    """Gives a function that restores the seeds that torch queues until CUDA starts. The public getter starts CUDA."""
+    cuda = _torch.cuda
+
+    def queued_states() -> list[Any]:
+        return [entry for entry in cuda._queued_calls if "set_rng_state" in getattr(entry[0], "__qualname__", "")]
+
+    seeds, states = dict(vars(cuda._lazy_seed_tracker)), queued_states()
+
+    def restore() -> None:
+        vars(cuda._lazy_seed_tracker).update(seeds)
+        if cuda.is_initialized():  # the code started CUDA, and its seed may have replaced the caller's in the queue
+            cuda.seed_all()
+            for call, _ in (*states, *filter(None, cuda._lazy_seed_tracker.get_calls())):
+                call()
+        else:
+            for entry in queued_states()[len(states) :]:
+                cuda._queued_calls.remove(entry)
+
+    return restore
+
+
+# One-file exports hold a copy of all that is above this line.
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def _cuda_function(name: str) -> Any:
+    """Binds a function that only CUDA builds have. On other builds, calling it raises torch's AttributeError."""
+    return getattr(torch._C, name, lambda *arguments: getattr(torch._C, name)(*arguments))
+
+
+# CUDA. The public functions build objects and check their arguments in Python, which costs more than a launch, and
+# a kernel's code could patch what they call under the timer. No public function spins the GPU.
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_raw_stream: Callable[[int], int] = _cuda_function("_cuda_getCurrentRawStream")
+is_capturing: Callable[[], bool] = _cuda_function("_cuda_isCurrentStreamCapturing")
+synchronize: Callable[[], None] = _cuda_function("_cuda_synchronize")
+cuda_event = _torch._C._CudaEventBase
+spin_cycles: Callable[[int], None] = torch.cuda._sleep
+NO_CUDA_FUNCTION = "'torch._C' has no attribute '_cuda"
+
+# The modes that a call runs under. Only jit tracing has a public test, which is a Python function.
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+functorch_active = torch._C._are_functorch_transforms_active
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+any_requires_grad = torch._C._any_requires_grad
+is_jit_tracing = torch._C._is_tracing
+FORWARD_AD_LEVEL = "_current_level"  # an attribute of torch.autograd.forward_ad, which is -1 outside forward mode
+
+# A module's own tables, for getattr, which Dynamo can trace. The public iterators are Python generators that skip
+# None and repeats, and nothing public lists the hooks.
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+NON_PERSISTENT_BUFFERS = "_non_persistent_buffers_set"
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+# These have no public counterpart.
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+without_dispatch_modes = _python_dispatch._disable_current_modes
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+OpOverload = torch._ops.OpOverload
+TO_COPY, PRIVATE_COPY_OPERATORS = torch.ops.aten._to_copy.default, ("_to_copy", "_unsafe_view")
+TRACED_GRAD_SWITCH = torch._C._set_grad_enabled  # what a traced graph calls in place of torch.no_grad()
+write_count, is_view = operator.attrgetter("_version"), torch.Tensor._is_view
+demangle = torch._C._demangle
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is inside a vmap, old or new."""
+    return bool(_torch._C._functorch.is_legacy_batchedtensor(tensor) or _torch._C._functorch.is_batchedtensor(tensor))
+
+
+def named_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Names the arguments that a dispatch mode got by the operator's schema, with the defaults of those left out."""
+    defaults = {argument.name: argument.default_value for argument in func._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs or {})
+
+
+def written_arguments(func: Any) -> list[str]:
+    return [given.name for given in func._schema.arguments if given.alias_info and given.alias_info.is_write]
+
+
+def returns_alias(func: Any) -> bool:
+    return any(returned.alias_info for returned in func._schema.returns)
+
+
+def dispatch_keys(device: torch.device) -> Any:
+    """Gives the keys with which an operator's `redispatch` goes straight to its kernel for this device."""
+    return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device.type.upper()))
+
+
+def include_autograd_keys(stack: contextlib.ExitStack) -> None:
+    """Until `stack` closes, undoes the exclusions that an operator runs under, which `enable_grad` leaves in place."""
+    keys = torch._C.DispatchKey
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+        stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+
+
+def map_tensors(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Replaces each parameter and buffer. The public `to` cannot treat them differently."""
+    module._apply(convert)
+
+
+class WeightWatcher(torch.nn.Module):
+    """Tells its subclass before weights are moved, cast or loaded. torch has no hook for the first two."""
+
+    _kiln_before_new_weights: Callable[..., None]
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._kiln_before_new_weights()
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._kiln_before_new_weights()
+        super()._load_from_state_dict(*args, **kwargs)
+
+
+def trace_readers() -> tuple[Any, tuple[Any, ...]]:
+    """Gives the C functions that list a trace's events and read one. The public `events()` is Python, and patchable."""
+    event = _torch._C._autograd._KinetoEvent
+    readers = (event.device_type, event.is_user_annotation, event.start_ns, event.duration_ns, event.name)
+    return _torch._C._autograd._ProfilerResult.events, readers
+
+
+def constant_when_traced(function: Function) -> Function:
+    """Does what `torch.compiler.assume_constant_result` does, without its import, which takes over a second."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def preload_compiler() -> None:
+    """Imports the slow parts of torch.compile, without starting CUDA."""
+    import torch._dynamo
+    import torch._inductor.config  # noqa: F401
+
+
+def keep_compiled_backward_buffers() -> None:
+    """Stops a compiled backward from reusing the memory of what its forward saved. torch.compile has no such option."""
+    from torch._functorch import config
+
+    config.donated_buffer = False
+
+
+def skip_loading_extensions(cpp_extension: Any) -> None:
+    """Has torch.utils.cpp_extension only build. Each of its public functions goes on to load the library."""
+    cpp_extension._import_module_from_library = lambda *_: None
