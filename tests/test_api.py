@@ -2,9 +2,10 @@ import subprocess
 import sys
 
 import pytest
-from samples import kernel, write_kernel
+from samples import CHECKOUT, kernel, write_kernel
 
 import kernelkiln
+from kernelkiln.runs.storage.reader import open_leaderboard
 
 
 def test_every_public_name_loads():
@@ -21,3 +22,11 @@ def test_evaluate_gives_a_verdict_or_raises_for_bad_input(machine, leaky_file, t
     assert kernelkiln.evaluate(leaky_file, folder).status == "needs_gpu"
     with pytest.raises(kernelkiln.InputError, match="timeout"):
         kernelkiln.evaluate(leaky_file, folder, timeout=0)
+
+
+def test_a_task_of_an_opened_run_has_its_ties_and_its_best_seed():
+    task = kernelkiln.open_run(CHECKOUT / "runs/sixteen").task("softmax")
+    assert task.best_seed == next(attempt for attempt in task.ranking if attempt.origin == "seed")
+    assert [attempt.id for attempt in task.tied] == list(
+        open_leaderboard(CHECKOUT / "runs/sixteen").tasks["softmax"].tied
+    )

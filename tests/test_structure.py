@@ -13,7 +13,6 @@ DATA = re.compile(r"tasks/(builtin|template|tile_seeds)/|prompts/\w*examples?/")
 COMPAT = "runtime/torch_compat.py"
 MAY_USE_PRIVATE_NAMES = {
     COMPAT,
-    "evaluator/workers/forkserver.py",
     # A one-file export has no copy of the runtime.
     "exporter/templates/model_new.py.j2",
     "exporter/templates/one_file_runtime.py.j2",

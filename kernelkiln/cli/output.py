@@ -1,4 +1,4 @@
-"""Prints results to stdout (`say`) and progress to stderr (`tell`), with control characters escaped in both."""
+"""Prints results to stdout and progress to stderr, with control characters escaped in both."""
 
 import json
 import sys

@@ -9,7 +9,7 @@ from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.backends import backend_of
 from kernelkiln.evaluator.building.build_queue import Build, BuildQueue
 from kernelkiln.evaluator.emulation.emulator import Emulator
-from kernelkiln.evaluator.faults import CannotBuild, Fault
+from kernelkiln.evaluator.faults import CannotBuild, Fault, MachineFault
 from kernelkiln.evaluator.gpu.known_gpus import DEFAULT_GPU, known_gpu
 from kernelkiln.evaluator.interfaces import HardwareFactory, new_gpu_hardware
 from kernelkiln.evaluator.judge import Finalist, Judge
@@ -125,12 +125,14 @@ class Evaluator(TaskPreparer, contextlib.AbstractContextManager["Evaluator"]):
             verdicts = judge.confirm(finalists, baselines)
             if len(finalists) > 1 and any(verdict.code == "out_of_memory" for verdict in verdicts.values()):
                 # The finalists do not fit in memory together, so each is interleaved with the baseline alone.
+                self._session.faults.clear()
                 verdicts = {place: judge.confirm([finalist], baselines)[0] for place, finalist in enumerate(finalists)}
             return {place: self._unless_tool_missing(finalists[place][0], found) for place, found in verdicts.items()}
         except Fault as fault:
             if fault.status == "bad_task":
                 raise
-            raise SetupError(f"A baseline of {task.name} could not be timed again. {fault.reason}") from None
+            reason = f"A baseline of {task.name} could not be timed again. {fault.reason}"
+            raise MachineFault(reason, fault.code) from None
 
     def sanitize(self, task: Task, facts: TaskFacts, kernel: Kernel, verdict: Verdict, timeout: float) -> Verdict:
         """Runs compute-sanitizer on a kernel that passed. Returns its verdict with the outcome, or a refusal."""

@@ -19,9 +19,6 @@ from kernelkiln.evaluator.workers.client import HARNESS_SECONDS, ForkServer, Wor
 from kernelkiln.evaluator.workers.untrusted import BuildExtension, UntrustedWorker
 from kernelkiln.records import Case, Environment, Kernel, Task, TaskFacts, Weights
 
-# A shortage of memory in these calls says nothing about the size of the task.
-QUERIES = {query.__name__ for query in (RefereeApi.free_bytes, RefereeApi.memory_bytes, RefereeApi.count_processes)}
-
 Candidate = TypeVar("Candidate", bound=CandidateApi, covariant=True)
 
 
@@ -102,8 +99,7 @@ class GpuSession:
             if not isinstance(error, Fault) or error.status == "bad_task":
                 self._referee.close()
                 self._referee = self._buffer_name = None
-            is_shortage = isinstance(error, WorkerFailed) and error.code == "out_of_memory"
-            if is_shortage and call.method not in QUERIES:
+            if isinstance(error, WorkerFailed) and error.code == "task_out_of_memory":
                 self._blame_task_size()
             raise
 

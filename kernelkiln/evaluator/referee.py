@@ -147,7 +147,7 @@ class Referee:
 
     def _out_of_memory(self) -> MachineFault:
         why = "another process holds it, or the task is too large"
-        return MachineFault(f"The GPU ran out of memory for the task {self._task.name}: {why}.", "out_of_memory")
+        return MachineFault(f"The GPU ran out of memory for the task {self._task.name}: {why}.", "task_out_of_memory")
 
     @contextlib.contextmanager
     def _running_task_code(self) -> Iterator[None]:

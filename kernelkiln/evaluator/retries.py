@@ -22,7 +22,7 @@ def retry_after_shortage(work: Callable[[], Result], session: GpuSession, tasks:
     def is_worth_repeating(faults: Sequence[Fault | MachineFault]) -> bool:
         if any(fault.code == "disk_full" for fault in faults) and shutil.disk_usage(scratch).free < MIN_SCRATCH_BYTES:
             raise SetupError(f"The disk of {scratch.parent} is full, and workers write there.")
-        reasons = " ".join(fault.reason for fault in faults if fault.code == "out_of_memory")
+        reasons = " ".join(fault.reason for fault in faults if fault.code in ("out_of_memory", "task_out_of_memory"))
         if not (reasons and session.environment) or memory.asked_too_much(reasons, tasks.memory_bytes or 0):
             return False
         tasks.forget_tasks()  # the shortage may have spoilt a plan or a baseline

@@ -18,7 +18,7 @@ from kernelkiln.records import Model, Record, Settings
 from kernelkiln.tasks.text import read_toml, resolve_path, validate
 
 MODEL_VARIABLE = "KERNELKILN_MODEL"
-# These describe one model, so they are dropped when the run describe_changes to another.
+# These describe one model, so they are dropped when the run changes to another.
 PER_MODEL_KEYS = ("prices", "context_tokens", "extra_body", "api")
 # The run's results rest on these, so they stay even when they are taken out of the file.
 STICKY_KEYS = {"cold", "dtype", "scale", "backward", "protocol"}

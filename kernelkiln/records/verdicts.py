@@ -13,7 +13,14 @@ Refused = Literal["compile_error", "incorrect", "rejected", "crashed", "timeout"
 Status = Literal["passed", "needs_gpu", Refused]
 SanitizerTool = Literal["memcheck", "racecheck", "initcheck", "synccheck"]
 FaultCode = Literal[
-    "out_of_memory", "disk_full", "killed", "no_tile_compiler", "no_tile_driver", "incomplete_build", SanitizerTool
+    "out_of_memory",
+    "task_out_of_memory",
+    "disk_full",
+    "killed",
+    "no_tile_compiler",
+    "no_tile_driver",
+    "incomplete_build",
+    SanitizerTool,
 ]
 """The cause of a refusal or a wait, for the causes that code acts on. Nothing is decided from the text of a reason."""
 

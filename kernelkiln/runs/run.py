@@ -34,6 +34,16 @@ class TaskRun(Record):
     def winner(self) -> Attempt | None:
         return ranking.winner(self.attempts)
 
+    @property
+    def tied(self) -> list[Attempt]:
+        """The attempts whose times cannot be told apart from that of the first in the ranking."""
+        ranked = self.ranking
+        return [attempt for attempt in ranked[1:] if ranking.ties(attempt, ranked[0])]
+
+    @property
+    def best_seed(self) -> Attempt | None:
+        return next((attempt for attempt in self.ranking if attempt.origin == "seed"), None)
+
     def provenance(self, attempt: Attempt) -> str:
         """Returns the attempt's label, and for a tuned kernel also that of the attempt that wrote the code."""
         return lineage.provenance(attempt, {found.id: found for found in self.attempts})

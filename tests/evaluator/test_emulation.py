@@ -98,7 +98,7 @@ def test_an_unsupported_feature_needs_a_gpu_and_says_why(old, new, phrase, witho
 def test_clusters_and_launchers_that_need_a_gpu(without_gpu):
     for launch, phrase in {
         LAUNCH.replace("block=256", "block=256, cluster=1"): "does not cover clusters",
-        f"torch.cuda.Stream()\n{LAUNCH}": "could not be followed",
+        f"torch.cuda.Stream()\n{LAUNCH}": "needs a GPU to be checked",
     }.items():
         verdict = judge(without_gpu, kernel(f"y = torch.empty_like(x)\n{launch}\nreturn y"))
         assert (verdict.status, phrase in verdict.reason) == ("needs_gpu", True), verdict.reason

@@ -3,16 +3,23 @@
 import pkgutil
 from types import SimpleNamespace
 from typing import Protocol
+from unittest import mock
 
 import pytest
-from samples import LEAKY, judge, stand_in_kernel, tile_kernel
+from samples import LEAKY, judge, passed, stand_in_kernel, tile_kernel
+from scripted_pool import real
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator import Fault, retries
-from kernelkiln.evaluator.faults import CannotBuild, MemoryTaken
+from kernelkiln.evaluator.building.extension_builds import ExtensionBuilds
+from kernelkiln.evaluator.building.extensions import Extension
+from kernelkiln.evaluator.building.interfaces import new_compiler_worker
+from kernelkiln.evaluator.faults import CannotBuild, MachineFault, MemoryTaken
 from kernelkiln.evaluator.interfaces import new_candidate_worker
 from kernelkiln.evaluator.service import jobs
+from kernelkiln.evaluator.timing.baselines import measure_baselines
 from kernelkiln.evaluator.workers.calls import RemoteCall, import_name, proxy
+from kernelkiln.evaluator.workers.client import WorkerLost
 
 # Each of these once decided who was to blame.
 OUR_PHRASES = (
@@ -67,6 +74,40 @@ def test_a_shortage_is_known_by_its_code_alone(count_tries):
         count_tries("In any words.", "out_of_memory", taken=1)
     with pytest.raises(SetupError, match="is full"):
         count_tries("In any words.", "disk_full", taken=0)
+
+
+def test_a_baseline_that_runs_out_of_memory_keeps_the_code():
+    session = mock.Mock(baseline=mock.Mock(side_effect=Fault("crashed", "In any words.", "out_of_memory")))
+    with pytest.raises(MachineFault, match="could not be timed") as raised:
+        measure_baselines(session, LEAKY, real().facts, real().baselines.environment)
+    assert raised.value.code == "out_of_memory"
+
+
+def test_finalists_that_fit_only_one_at_a_time_are_not_timed_a_second_time(on_stand_in, monkeypatch):
+    sizes = []
+
+    def confirm(finalists, _):
+        sizes.append(len(finalists))
+        if len(finalists) > 1:
+            return {0: on_stand_in.refusal(Fault("crashed", "In any words.", "out_of_memory"))}
+        return {0: passed(1)}
+
+    monkeypatch.setattr(on_stand_in, "_judge", lambda *_: SimpleNamespace(confirm=confirm))
+    finalists = ((stand_in_kernel(), passed(2)),) * 2
+    job = jobs.Confirm(task=LEAKY, facts=real().facts, timeout=1, finalists=finalists, baselines=real().baselines)
+    assert jobs.perform(on_stand_in, job).verdicts == {0: passed(1), 1: passed(1)} and sizes == [2, 1, 1]
+
+
+def test_a_killed_extension_build_keeps_the_code_on_another_machine(tmp_path):
+    server = mock.MagicMock(folder=tmp_path)
+    worker = server.start_confined.return_value.__enter__.return_value
+    worker.factory, worker.exchange.side_effect = new_compiler_worker, WorkerLost("In any words.", code="killed")
+    here, there = (ExtensionBuilds(server, real().baselines.environment.gpu, False, tmp_path) for _ in range(2))
+    here.toolchain = there.toolchain = ("any", None)
+    assert here._cached(extension := Extension(function="load_inline", options={})).code == "killed"
+    there.unpack(here.pack([extension]))
+    worker.exchange.side_effect = AssertionError
+    assert there._cached(extension).code == "killed"
 
 
 class AdderApi(Protocol):

@@ -14,7 +14,7 @@ from kernelkiln.evaluator.backends import triton_hooks
 from kernelkiln.evaluator.building import libraries
 from kernelkiln.evaluator.building.cache import TRITON_ARCHIVE
 from kernelkiln.evaluator.building.extensions import BuildFailed, Extension, ExtensionBuild
-from kernelkiln.evaluator.faults import Fault, shortage_in
+from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.workers import channel
 from kernelkiln.records import LAUNCHER_FILE, Kernel, Refused
 
@@ -92,7 +92,7 @@ class FormBackend:
         if (key := extension.model_dump_json()) not in self._libraries:
             built, self.failed_build = self.build_extension(extension), None
             if built.error:
-                self.failed_build = BuildFailed("compile_error", built.error, shortage_in(built.error))
+                self.failed_build = BuildFailed("compile_error", built.error, built.code)
                 raise self.failed_build
             self.symbols.update(built.library.symbols if built.library else ())
             self._libraries[key] = self.open_library(extension.options, built.library.file if built.library else None)

@@ -12,7 +12,7 @@ from pathlib import Path
 from kernelkiln.evaluator.building.cache import cache_folder, key_of, plain_files, publish, publishing, read_folder
 from kernelkiln.evaluator.building.extensions import Extension, ExtensionBuild, Library
 from kernelkiln.evaluator.building.interfaces import new_compiler_worker
-from kernelkiln.evaluator.faults import CannotBuild, Fault
+from kernelkiln.evaluator.faults import CannotBuild, Fault, shortage_in
 from kernelkiln.evaluator.workers.client import ForkServer
 from kernelkiln.evaluator.workers.untrusted import BUILD_SECONDS, UntrustedWorker
 from kernelkiln.records import Gpu
@@ -20,8 +20,8 @@ from kernelkiln.records import Gpu
 MAX_PROBLEM_CHARACTERS = 600
 LIBRARY_FILE, SYMBOLS_FILE = "library.so", "symbols.txt"
 
-Packed = dict[str, dict[str, bytes] | str]
-"""Maps each extension's key to its files, or to its compiler's error."""
+Packed = dict[str, dict[str, bytes] | ExtensionBuild]
+"""Maps each extension's key to its files, or to its failed build."""
 
 
 class ExtensionBuilds:
@@ -47,15 +47,14 @@ class ExtensionBuilds:
     def pack(self, extensions: Sequence[Extension]) -> Packed:
         """Returns the files or errors of extensions that have been built, for another machine."""
         keys = [self._key(extension) for extension in extensions]
-        errors = {key: self._failed[key].error for key in keys if key in self._failed}
         # The empty extension goes too, as the proof that an error is the kernel's own.
-        keys += [self._key(_empty_extension(one.has_cuda)) for one in extensions if self._key(one) in errors]
-        return {key: errors.get(key) or read_folder(self._folder(key)) for key in keys}
+        keys += [self._key(_empty_extension(one.has_cuda)) for one in extensions if self._key(one) in self._failed]
+        return {key: self._failed.get(key) or read_folder(self._folder(key)) for key in keys}
 
     def unpack(self, packed: Packed) -> None:
         for key, found in packed.items():
-            if isinstance(found, str):
-                self._failed[key] = ExtensionBuild(error=found)
+            if isinstance(found, ExtensionBuild):
+                self._failed[key] = found
             elif found:
                 publish(self._folder(key), found)
 
@@ -77,10 +76,11 @@ class ExtensionBuilds:
             try:
                 built = UntrustedWorker(worker, BUILD_SECONDS).api.build_extension(extension=extension, gpu=self._gpu)
             except Fault as fault:
-                built = ExtensionBuild(error=f"The build failed. {fault.reason}")
+                built = ExtensionBuild(error=f"The build failed. {fault.reason}", code=fault.code)
             worker.end()
             if built.library is None or built.library.file not in plain_files(worker.scratch):
-                self._failed[key] = ExtensionBuild(error=built.error or "The build made no library.")
+                error = built.error or "The build made no library."
+                self._failed[key] = ExtensionBuild(error=error, code=built.code or shortage_in(error))
                 return
             shutil.rmtree(folder, ignore_errors=True)  # any files that are there have failed their checksum
             with publishing(folder) as draft:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from kernelkiln.evaluator.building import libraries
 from kernelkiln.evaluator.faults import Fault
-from kernelkiln.records import Record
+from kernelkiln.records import FaultCode, Record
 
 HEADER_SUFFIXES = (".h", ".hpp", ".cuh")
 
@@ -35,6 +35,7 @@ class Library(Record):
 class ExtensionBuild(Record):
     library: Library | None = None
     error: str | None = None
+    code: FaultCode | None = None
     obstacle: str | None = None
     """Why this machine cannot build the extension, which is no fault of the source."""
 

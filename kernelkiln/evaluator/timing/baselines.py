@@ -6,8 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from kernelkiln.errors import SetupError
-from kernelkiln.evaluator.faults import Fault
+from kernelkiln.evaluator.faults import Fault, MachineFault
 from kernelkiln.evaluator.gpu_session import GpuSession
 from kernelkiln.evaluator.pytorch_baselines import BASELINES
 from kernelkiln.evaluator.timing.sampling import THOROUGH, time_interleaved
@@ -29,7 +28,7 @@ def measure_baselines(session: GpuSession, task: Task, facts: TaskFacts, environ
             if fault.status == "bad_task":
                 raise
             if baseline == "eager":
-                raise SetupError(f"The task {task.name} could not be timed. {fault.reason}") from None
+                raise MachineFault(f"The task {task.name} could not be timed. {fault.reason}", fault.code) from None
             session.faults.append(fault)
             notes.append(f"The {baseline} baseline is missing. {fault.reason.splitlines()[0]}")
     precisions = [case.facts.precision for case in cases if case.facts.flops]

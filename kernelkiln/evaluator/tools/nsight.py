@@ -56,7 +56,7 @@ STALLS = {
         "no_instruction": "for instructions to be fetched",
         "imc_miss": "for constants and parameters",
         "branch_resolving": "on branches",
-        "wait_for_gpu": "for their last stores at exit",
+        "drain": "for their last stores at exit",
         "sleeping": "asleep",
         "not_selected": "for their turn to issue",
     }.items()

@@ -110,18 +110,16 @@ def _preload() -> None:
 
     torch.utils.cpp_extension must stay out: it starts CUDA, and a later fork could not use the GPU.
     """
-    import torch._dynamo
-    import torch._inductor.config  # noqa: F401
-
     import kernelkiln.evaluator.building.compilers
     import kernelkiln.evaluator.building.dry_run
     import kernelkiln.evaluator.emulation.workers
     import kernelkiln.evaluator.inspection.inspector
     import kernelkiln.evaluator.kernelbench.worker
     import kernelkiln.evaluator.tuning.worker  # noqa: F401
-    from kernelkiln.runtime import ToolchainError
+    from kernelkiln.runtime import ToolchainError, torch_compat
     from kernelkiln.runtime.toolchain import find_toolchain
 
+    torch_compat.preload_compiler()
     with contextlib.suppress(ToolchainError):  # the worker that needs it will say so
         find_toolchain()
         importlib.import_module("cuda.bindings.driver")

@@ -16,7 +16,8 @@ from kernelkiln.evaluator.workers.client import ForkServer
 from kernelkiln.evaluator.workers.limits import Limits
 from kernelkiln.records import Gpu, Record
 
-JUDGING_PARTS, SOURCE_SUFFIXES = ("evaluator", "records", "runtime", "tasks"), (".py", ".h", ".cu", ".cpp")
+JUDGING_PARTS = ("evaluator", "numerics", "records", "runtime", "tasks")
+SOURCE_SUFFIXES = (".py", ".h", ".cu", ".cpp")
 
 
 class ActorInfo(Record):
