@@ -79,7 +79,7 @@ def test_a_shortage_is_known_by_its_code_alone(count_tries):
 def test_a_baseline_that_runs_out_of_memory_keeps_the_code():
     session = mock.Mock(baseline=mock.Mock(side_effect=Fault("crashed", "In any words.", "out_of_memory")))
     with pytest.raises(MachineFault, match="could not be timed") as raised:
-        measure_baselines(session, LEAKY, real().facts, real().baselines.environment)
+        measure_baselines(session, LEAKY, mock.Mock(), real().baselines.environment)
     assert raised.value.code == "out_of_memory"
 
 
@@ -104,7 +104,8 @@ def test_a_killed_extension_build_keeps_the_code_on_another_machine(tmp_path):
     worker.factory, worker.exchange.side_effect = new_compiler_worker, WorkerLost("In any words.", code="killed")
     here, there = (ExtensionBuilds(server, real().baselines.environment.gpu, False, tmp_path) for _ in range(2))
     here.toolchain = there.toolchain = ("any", None)
-    assert here._cached(extension := Extension(function="load_inline", options={})).code == "killed"
+    extension = Extension(function="load_inline", options={})
+    assert here._cached(extension).code == "killed"
     there.unpack(here.pack([extension]))
     worker.exchange.side_effect = AssertionError
     assert there._cached(extension).code == "killed"
