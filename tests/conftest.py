@@ -10,8 +10,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from browsers import browser_path
-from cpu_hardware import CpuHardware, NoGpu
+from cpu_hardware import CpuHardware, NoGpu, buffer_folder
 from fake_endpoint import FakeEndpoint
 from hypothesis import settings
 from samples import CAN_CONFINE, LEAKY_SOURCE, with_made_up_baselines, write_kernel
@@ -23,14 +24,16 @@ from kernelkiln.evaluator import Evaluator
 from kernelkiln.evaluator.confinement.protections import PROTECTIONS
 from kernelkiln.pipeline.start import advance
 
+# Tests that use these start worker processes or a browser, so the quick tier leaves them out.
+SLOW_FIXTURES = {"without_gpu", "on_stand_in", "on_gpu", "verdict_of", "browser"}
+SLOW_MARKERS = {"gpu", "tile", "server", "browser"}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 
 @functools.cache
 def has_gpu():
-    import torch
-
     return torch.cuda.is_available()
 
 
@@ -43,6 +46,13 @@ def why_no_tile():
         find_nvcc()
     except ToolchainError as error:
         return str(error)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES & set(item.fixturenames) or SLOW_MARKERS & {marker.name for marker in item.iter_markers()}:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):
@@ -62,12 +72,13 @@ def isolated(tmp_path_factory):
             if name != "KERNELKILN_NVCC":
                 patch.delenv(name)
         patch.setenv("KERNELKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # The tests' tensors are small, and idle threads spin on cores that other tests need.
+        patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
         # Workers import the stand-in for a GPU from here.
         patch.setenv("KERNELKILN_READABLE", str(Path(__file__).parent))
         if not CAN_CONFINE:
             patch.setenv("KERNELKILN_UNCONFINED", ",".join(PROTECTIONS))
-        from cpu_hardware import buffer_folder
-
         buffer_folder().mkdir()
         yield
         shutil.rmtree(buffer_folder())
@@ -116,8 +127,21 @@ def verdict_of(request):
     return verdict_of
 
 
+@pytest.fixture(scope="session")
+def emulate_once(without_gpu):
+    """Runs and commands meet the same few kernels again and again, and emulating one always gives one verdict."""
+    emulate, verdicts = without_gpu._emulator.verdict, {}
+
+    def emulate_once(*arguments):
+        if (key := repr(arguments)) not in verdicts:
+            verdicts[key] = emulate(*arguments)
+        return verdicts[key]
+
+    return emulate_once
+
+
 @pytest.fixture
-def machine(monkeypatch, without_gpu):
+def machine(monkeypatch, without_gpu, emulate_once):
     """Gives runs and commands an evaluator that has already started: at first one without a GPU."""
     importlib.import_module("kernelkiln.exporter.package")  # imported later, it would keep this test's evaluator
 
@@ -125,6 +149,7 @@ def machine(monkeypatch, without_gpu):
         for module in ("evaluator.service.local_pool", "pipeline.dry_run", "evaluator"):
             monkeypatch.setattr(f"kernelkiln.{module}.Evaluator", lambda *_, **__: contextlib.nullcontext(evaluator))
 
+    monkeypatch.setattr(without_gpu._emulator, "verdict", emulate_once)
     move_to(without_gpu)
     return move_to
 

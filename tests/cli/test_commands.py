@@ -183,10 +183,11 @@ def test_export(command, tmp_path):
     assert "NVIDIA H200" in (tmp_path / "fast/README.md").read_text()
 
 
-def test_doctor_checks_each_part(command, endpoint):
+def test_doctor_checks_each_part(command, endpoint, monkeypatch):
     done = command("doctor", "--base-url", endpoint.url, "--model", "scripted")
     for message in ("driver:", "GPU:", "ok      NVRTC:", "C compiler:", "Tile:", "profiler:", "ok      endpoint:"):
         assert message in done.out
+    monkeypatch.setattr("kernelkiln.evaluator.doctor.checks.check_machine", list)
     done = command("doctor", "--base-url", endpoint.url, "--model", "scriptd")
     assert done.status == 3 and "Did you mean scripted?" in done.out
 

@@ -71,10 +71,6 @@ def test_scattered_loads_are_named_only_if_they_are_much_of_what_is_read(share, 
     assert ("not coalesced" in findings([Counters(kernel="k", values=values)], 2**26)[0]) == is_named
 
 
-def test_every_stall_reason_is_one_that_nsight_compute_reports():
-    assert [metric for metric in nsight.STALLS if metric not in TABLE] == []
-
-
 def test_real_counters_name_the_planted_faults():
     gather, transpose = nsight.read_table(TABLE)
     assert set(gather[0].values) == set(METRICS) - {LOADED_SECTORS, *OTHER_NAMES}

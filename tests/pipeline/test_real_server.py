@@ -67,10 +67,13 @@ def test_a_reply_has_its_text_and_its_counts(url, api, stream):
     assert reply.prompt_tokens > 10 and 0 < reply.completion_tokens < 60
 
 
-def test_a_run_keeps_a_reply_that_was_cut_off(url, machine, tmp_path):
-    run = kernelkiln.run("softmax", tmp_path, model=MODEL, base_url=url, attempts=1, max_tokens=16, temperature=0)
-    seed, attempt = run.attempts
-    assert (seed.status, attempt.status) == ("needs_gpu", "no_code")
+def test_a_run_keeps_a_reply_that_was_cut_off(url, machine, leaky_file, tmp_path):
+    (templates := tmp_path / "templates").mkdir()
+    for name in ("system", "guide"):  # a CPU takes half a minute to read the whole prompt
+        (templates / f"{name}.md.j2").write_text("Explain at length.")
+    options = {"model": MODEL, "base_url": url, "attempts": 1, "max_tokens": 16, "temperature": 0}
+    (attempt,) = kernelkiln.run(leaky_file, tmp_path / "run", templates=templates, **options).attempts
+    assert attempt.status == "no_code"
     assert "cut off" in attempt.reason
     assert attempt.reply.text and attempt.reply.completion_tokens == 16
     assert MODEL in attempt.label

@@ -97,9 +97,11 @@ def main() -> None:
     # A job scheduler sends SIGTERM to every process. The caller then ends the workers, so no kernel is blamed.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     control = socket.socket(fileno=int(sys.argv[1]))
+    gc.disable()  # importing torch makes little garbage, and many objects to scan
     _preload()
     installed = installed_files(project=Path(sys.argv[3])) if sys.platform == "linux" else FileAccess()
     gc.freeze()  # or each fork's first collection would copy every page of torch's objects
+    gc.enable()
     _Server(control, installed).serve()
     shutil.rmtree(sys.argv[2], ignore_errors=True)  # the caller may have been killed
     os._exit(0)  # torch takes most of a second to unload
