@@ -1,7 +1,6 @@
 import contextlib
-import fcntl
 import functools
-import importlib
+import importlib.util
 import os
 import shutil
 import sys
@@ -30,6 +29,8 @@ SLOW_MARKERS = {"gpu", "tile", "server", "browser"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+# A GPU machine may lack Playwright, which these import.
+collect_ignore = [] if importlib.util.find_spec("playwright") else ["runs/browser"]
 
 
 @functools.cache
@@ -100,19 +101,6 @@ def on_stand_in(isolated):
 def on_gpu(isolated):
     with Evaluator() as evaluator:
         yield evaluator
-
-
-@pytest.fixture
-def profiler_lock(tmp_path_factory):
-    """A GPU's counters take one profiler at a time, so tests in other processes wait for them."""
-
-    @contextlib.contextmanager
-    def held():
-        with (tmp_path_factory.getbasetemp().parent / "profiler.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
-
-    return held
 
 
 @pytest.fixture(params=["on_stand_in", pytest.param("on_gpu", marks=pytest.mark.gpu)])

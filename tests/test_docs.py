@@ -1,6 +1,5 @@
 """Checks the manual against the repository: its links, paths, command lines, code blocks and examples."""
 
-import contextlib
 import functools
 import json
 import os
@@ -183,13 +182,12 @@ def test_the_walkthrough_runs_up_to_the_export_without_a_gpu(command, steps):
 
 
 @pytest.mark.gpu
-def test_the_walkthrough_runs_whole_on_a_gpu(command, steps, machine, on_gpu, profiler_lock, tmp_path):
+def test_the_walkthrough_runs_whole_on_a_gpu(command, steps, machine, on_gpu, tmp_path):
     machine(on_gpu)
     for words in steps:
         # Nothing is exported from the recorded run, so it skips the slow steps that make a winner.
         shortcut = ["--no-confirm", "--tune", "0"] if "recorded" in words else []
-        with profiler_lock() if words[0] == "run" else contextlib.nullcontext():
-            done = command(*words, *shortcut)
+        done = command(*words, *shortcut)
         assert done.status == 0, done.out + done.err
     assert open_run("runs/mine").task("my_task").winner.origin == "seed"
     seed, reply = open_run("runs/recorded").attempts

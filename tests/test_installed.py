@@ -12,6 +12,7 @@ print(kernelkiln.__file__, *(attempt.status for attempt in run.attempts))
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_file_and_runs_the_main_job_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=CHECKOUT, check=True, capture_output=True)

@@ -21,7 +21,7 @@ from kernelkiln.evaluator.workers.client import worker_environment
 from kernelkiln.prompts.render import ONE_FILE_EXAMPLES
 from kernelkiln.tasks.kernel_reader import read_kernel
 
-pytestmark = needs_sandbox
+pytestmark = [needs_sandbox, pytest.mark.slow]
 SECRET = "DUMMY_SECRET"
 RIGHT = "\nreturn torch.where(x > 0, x, 0.1 * x)"
 

@@ -8,6 +8,7 @@ from samples import judge, kernel, module_kernel, needs_sandbox, task_of
 from kernelkiln.evaluator import Evaluator
 from kernelkiln.evaluator.confinement import landlock
 from kernelkiln.evaluator.doctor.checks import check_machine
+from kernelkiln.evaluator.gpu.hardware import GpuHardware
 from kernelkiln.prompts.render import EXAMPLE, ONE_FILE_EXAMPLES
 from kernelkiln.tasks.kernel_reader import read_kernel
 
@@ -39,21 +40,32 @@ def secret(tmp_path):
     return str(file)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_a_kernel_passes_and_is_sanitized_and_profiled_without_reading_a_secret(on_gpu, secret, profiler_lock, form):
-    judge_in_full(on_gpu, secret, profiler_lock, form)
-
-
-def test_a_kernel_is_judged_in_full_under_landlock_abi_1(monkeypatch, tmp_path, secret, profiler_lock):
+@pytest.fixture(params=[*FORMS, "triton under Landlock ABI 1"])
+def confined(request, monkeypatch, tmp_path, secret):
+    """An evaluator, and a kernel that fails unless it is confined."""
+    own = read_kernel(FORMS[request.param.split()[0]])
+    own.files["model.py"] += ATTEMPTS.format(secret=secret, pid=os.getpid())
+    if request.param in FORMS:
+        yield request.getfixturevalue("on_gpu"), own
+        return
     monkeypatch.setattr(landlock, "abi_version", lambda: 1)
     monkeypatch.setenv("KERNELKILN_CACHE", str(tmp_path / "cache"))  # so that its baselines are compiled too
     with Evaluator() as evaluator:
-        judge_in_full(evaluator, secret, profiler_lock, "triton")
+        yield evaluator, own
 
 
-def judge_in_full(on_gpu, secret, profiler_lock, form):
-    own = read_kernel(FORMS[form])
-    own.files["model.py"] += ATTEMPTS.format(secret=secret, pid=os.getpid())
+@pytest.mark.exclusive
+def test_a_kernel_is_profiled_without_reading_a_secret(confined):
+    """Nsight Compute can fail to start while other tools work on the GPU."""
+    if not GpuHardware().find_tool("ncu"):
+        pytest.skip("needs Nsight Compute")
+    on_gpu, own = confined
+    profile = on_gpu.profile(DOUBLE, on_gpu.inspect(DOUBLE), own, 120)
+    assert "DRAM" in str(profile.findings), profile
+
+
+def test_a_kernel_passes_and_is_sanitized_without_reading_a_secret(confined):
+    on_gpu, own = confined
     facts = on_gpu.inspect(DOUBLE)
     verdict = on_gpu.evaluate(DOUBLE, facts, own, 120)
     assert verdict.status == "passed", verdict.reason
@@ -63,9 +75,6 @@ def judge_in_full(on_gpu, secret, profiler_lock, form):
         pytest.skip("needs compute-sanitizer")
     sanitized = on_gpu.sanitize(DOUBLE, facts, own, verdict, 120).sanitizer
     assert sanitized.state == "passed", sanitized.detail
-    with profiler_lock():
-        profile = on_gpu.profile(DOUBLE, facts, own, 120)
-    assert "DRAM" in str(profile.findings), profile
 
 
 @pytest.mark.essential

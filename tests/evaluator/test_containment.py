@@ -132,6 +132,7 @@ def strict():
         ("os.system('for n in 1 2 3 4 5 6 7 8 9; do sleep 20 & done')", "more than 8 processes"),
     ],
 )
+@pytest.mark.slow
 def test_a_kernel_is_ended_past_a_limit(strict, line, phrase):
     verdict = judge(strict, stand_in_kernel(f"{line}\ntime.sleep(20)"))
     assert verdict.status == "rejected" and phrase in verdict.reason

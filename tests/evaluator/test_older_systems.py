@@ -15,7 +15,7 @@ from kernelkiln.evaluator.doctor.checks import check_machine
 from kernelkiln.prompts.render import ONE_FILE_EXAMPLES
 from kernelkiln.tasks.kernel_reader import read_kernel
 
-pytestmark = needs_sandbox
+pytestmark = [needs_sandbox, pytest.mark.slow]
 WITHOUT_LANDLOCK = "reads,writes,processes"
 
 

@@ -7,6 +7,7 @@ from samples import LEAKY, passed
 from kernelkiln.evaluator import Fault
 from kernelkiln.evaluator.tools import sanitizer
 from kernelkiln.evaluator.tools.replay.job import ReplayJob
+from kernelkiln.evaluator.tools.replay.runner import LIBRARY_OPERATOR
 from kernelkiln.evaluator.tools.sanitizer import SanitizerOutcome, cases_to_sanitize, conclude, first_finding
 from kernelkiln.records import Probe, SizeRange
 
@@ -90,3 +91,14 @@ def test_small_and_ragged_shapes_come_first(without_gpu):
     assert names(single, small) == [["main"], [small]]
     ranged = single.model_copy(update={"ranges": {"rows": SizeRange(min=2, max=3)}})
     assert names(ranged) == [["main with rows=2", "main with rows=3", "main"], []]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_marked"),
+    [
+        *((name, True) for name in ("mm", "addmm", "addmm_", "_addmm_activation", "_scaled_mm", "convolution")),
+        *((name, False) for name in ("empty", "empty_like", "cummax", "gamma", "view", "as_strided")),
+    ],
+)
+def test_only_libraries_results_are_marked_as_written_for_initcheck(name, is_marked):
+    assert bool(LIBRARY_OPERATOR.search(name)) == is_marked

@@ -15,6 +15,7 @@ from kernelkiln.evaluator.service.cluster.address import host_and_port
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's namespaces")
 @pytest.mark.parametrize("name", ["test_a_killed_node", "test_nodes_that_differ_join_and_fail"])
+@pytest.mark.slow
 def test_on_a_cluster(name, tmp_path):
     inner = f"{Path(__file__).with_name('on_a_cluster.py')}::{name}"
     command = cut_off(

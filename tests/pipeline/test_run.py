@@ -186,6 +186,7 @@ def test_max_minutes_stops_with_a_request_in_flight(run, endpoint):
     assert run().attempt(1).status == "needs_gpu"
 
 
+@pytest.mark.slow
 def test_max_minutes_stops_a_kernel_without_blaming_it(leaky_file, tmp_path):
     slow = write_kernel(tmp_path / "slow", kernel("time.sleep(600)"))
     result = kernelkiln.run(leaky_file, tmp_path / "run", attempts=0, seeds=slow, timeout=500, max_minutes=0.2)
@@ -251,6 +252,7 @@ def test_bad_usage_creates_nothing(run, tmp_path, options, words):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_without_nvrtc_it_still_generates_and_the_kernels_wait(endpoint, leaky_file, tmp_path, monkeypatch):
     (tmp_path / "site/cuda").mkdir(parents=True)
     (tmp_path / "site/cuda/__init__.py").touch()  # hides NVIDIA's packages, which a Mac does not get

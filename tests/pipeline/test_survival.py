@@ -28,6 +28,7 @@ def take_lines(file):
     return lines
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_twenty_points_loses_and_repeats_nothing(endpoint, tmp_path):
     chance = random.Random(5)
     write_tasks(tmp_path / "tasks", **{f"t{n}": f"x.relu() + {n}" for n in range(TASKS)})
@@ -69,6 +70,7 @@ def test_a_run_killed_at_twenty_points_loses_and_repeats_nothing(endpoint, tmp_p
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.slow
 def test_a_signal_keeps_the_reply_blames_no_kernel_and_leaves_no_worker(endpoint, leaky_file, tmp_path, number, status):
     endpoint.script(reply_with(kernel("time.sleep(600)")), Answer("", held=True))
     options = [

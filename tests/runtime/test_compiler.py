@@ -71,6 +71,7 @@ HABITS = {
 
 
 @pytest.mark.parametrize("habit", HABITS)
+@pytest.mark.slow
 def test_what_nvcc_users_write_compiles(habit):
     header, body = HABITS[habit]
     include = f"#include {header}\n" if header else ""

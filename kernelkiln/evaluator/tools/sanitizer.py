@@ -57,6 +57,7 @@ class SanitizerWorker:
         only = [part for symbol in job.symbols for part in ("--kernel-name", f"kne={symbol}")] if is_filtered else []
         command = [program, "--tool", tool, *COMMON_OPTIONS, *TOOL_OPTIONS[tool], *only]
         # torch's cache would hide an overrun inside one of its own blocks.
+        job = job.model_copy(update={"under_initcheck": tool == "initcheck"})
         run = run_under_tool(command, job, seconds, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
         errors = [line.removeprefix(PREFIX).strip() for line in run.output.splitlines() if "Error" in line]
         return SanitizerOutcome(

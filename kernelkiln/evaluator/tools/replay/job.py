@@ -28,6 +28,7 @@ class ReplayJob(Record):
     extensions: dict[str, ExtensionBuild]
     prebuilt: Path
     profiled: bool = False
+    under_initcheck: bool = False
     gradients: dict[str, Gradients] = {}
     """The keys are the names of the backward shapes."""
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,10 +18,27 @@ from kernelkiln.evaluator.tools.replay.job import FINISHED_FILE, JOB_FILE, MARKE
 from kernelkiln.runtime.gpu import GpuBackend
 from kernelkiln.runtime.launch import Launch
 from kernelkiln.runtime.sources import Source
+from kernelkiln.runtime.torch_compat import TorchDispatchMode, tree_leaves
 
 GPU = torch.device("cuda", 0)
 # The second call meets whatever the first left in scratch space.
 CALLS = 2
+LIBRARY_OPERATOR = re.compile(r"mm(_|$)|convolution|attention")
+
+
+class MarkLibraryResults(TorchDispatchMode):
+    """Rewrites the results of cuBLAS, cuDNN and attention from the host, so that initcheck knows that they are set.
+
+    It misses the writes of some of their kernels on Hopper, and would then accuse a kernel that reads the result.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.namespace == "aten" and LIBRARY_OPERATOR.search(func.overloadpacket.__name__):
+            for tensor in tree_leaves(result):
+                if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
+                    tensor.copy_(tensor.cpu())
+        return result
 
 
 def replay(sandbox: Sandbox) -> None:
@@ -31,6 +50,8 @@ def replay(sandbox: Sandbox) -> None:
     Path(STARTED_FILE).touch()
 
     torch.set_grad_enabled(False)
+    if job.under_initcheck:
+        MarkLibraryResults().__enter__()  # type: ignore[no-untyped-call]
     candidate = backend_of(job.kernel)
     candidate.build_extension = lambda one: job.extensions.get(one.model_dump_json(), ExtensionBuild(error="unbuilt"))
     candidate.load(loading.load_task(job.task, job.task.shapes[0], GPU), job.prebuilt)
