@@ -3,6 +3,7 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 from samples import CHECKOUT
 
 MAIN_JOB = """
