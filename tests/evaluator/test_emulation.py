@@ -1,12 +1,14 @@
 import gc
+import random
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 from emulated import FAULTS, FEATURES, ROWS, feature_pair, rows_kernel
 from samples import LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel, leaky_task, task_of, with_made_up_baselines
 
-from kernelkiln.evaluator.correctness import redzones
+from kernelkiln.evaluator.correctness import kernel_checks, redzones
 from kernelkiln.evaluator.emulation.program import translate
 from kernelkiln.records import SizeRange
 from kernelkiln.tasks.finder import builtin_names
@@ -31,7 +33,9 @@ def test_a_tensor_that_only_holds_the_bytes_of_old_redzones_is_not_trimmed():
 
 
 @pytest.mark.parametrize("name", builtin_names())
-def test_the_seed_kernels_are_right_and_get_no_time(name, without_gpu):
+def test_the_seed_kernels_are_right_and_get_no_time(name, without_gpu, monkeypatch):
+    # The draws are seeded, since about one in 200 puts a right softmax gradient past the limit: see docs/judge.md.
+    monkeypatch.setattr(kernel_checks, "secrets", SimpleNamespace(randbits=random.Random(0).getrandbits))
     verdict = judge(without_gpu, read_task_seeds(name)[0].kernel, read_task(name))
     assert (verdict.status, verdict.emulated, verdict.advice, verdict.time_us) == ("needs_gpu", True, (), None)
     right = verdict.reason.partition("matches the reference at ")[2].removesuffix(".").split("; ")

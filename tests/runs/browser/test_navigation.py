@@ -96,6 +96,8 @@ def test_a_phone_keeps_each_rows_name_while_its_table_scrolls(visit, key, name):
     with serving(CHECKOUT / "runs/sixteen") as server:
         page = visit(f"{server.url}#{key}")
         page.set_viewport_size({"width": 360, "height": 700})
+        if key != "overview":  # which is shown first, and has such a link too
+            expect(page.locator("h1")).to_contain_text(key.removeprefix("task-"))
         link = page.locator(".sortable").get_by_role("link", name=name, exact=True).first
         link.scroll_into_view_if_needed()
         assert page.locator(".scroll:has(.sortable)").evaluate("box => (box.scrollLeft = 400, box.scrollLeft)") == 400
