@@ -209,7 +209,7 @@ def _read_sample(path: Path) -> Kernel | Verdict:
 def _sampled(
     name: str, problem: Problem, scored: dict[int, AttemptSummary], samples: Sequence[SampleFile]
 ) -> TaskSamples:
-    """KernelBench writes no file for a reply without code, so each task is taken to have been asked as often."""
+    """Collects a task's samples. A reply without code leaves no file, so the count comes from the whole level."""
     numbers = [sample.number for sample in samples if sample.problem.level == problem.level]
     error = next(filter(None, map(_task_error, scored.values())), None)
     return TaskSamples(name, problem, error, scored, max(numbers) - min(numbers) + 1, min(numbers))

@@ -83,13 +83,13 @@ class GpuSession:
 
     @functools.cached_property
     def environment(self) -> Environment | None:
-        """None without a GPU. Its worker runs no task code, so it may cache the timer's kernels for other workers."""
+        """The GPU and its software, or None. The worker runs no task code, so it may cache the timer's kernels."""
         with self._server.start(self._new_referee) as worker:
             worker.api.open(hardware=self._hardware)
             return worker.api.environment()
 
     def _send_to_referee(self, call: RemoteCall) -> Any:
-        """A fault in the task's code may have corrupted the referee's process, so the next call gets a new one."""
+        """Calls the referee. A fault in the task's code may corrupt its process, so the next call gets a new one."""
         if self._referee is None:
             self._referee, self._buffer_name = self._server.start_for_task(self._new_referee, self._imports_of), None
             self._referee.api.open(hardware=self._hardware)
@@ -104,7 +104,7 @@ class GpuSession:
             raise
 
     def allow_imports(self, task: Task) -> None:
-        """What a worker can read is fixed when it starts, so a task that imports other modules gets new workers."""
+        """Ends the workers if this task imports other modules, since what a worker can read is fixed at its start."""
         if modules_of(task) != modules_of(self._imports_of):
             self._close_trusted_workers()
         self._imports_of = task

@@ -59,7 +59,7 @@ def _override_tf32(task: Task) -> None:
 
 @functools.lru_cache
 def _compiled(source: str, sizes: str) -> CodeType:
-    """`sizes` is a dict's repr, because 1, 1.0 and True would be the same cache key."""
+    """Compiles a task's source at these sizes. They come as a repr, since 1, 1.0 and True are one cache key."""
     return compile(with_sizes(source, ast.literal_eval(sizes)), TASK_FILE, "exec")
 
 

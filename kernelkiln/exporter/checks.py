@@ -62,7 +62,7 @@ class MissingChecks:
             return selected.verdict
 
     def _checked(self, evaluator: Evaluator, selection: Selection, selected: SelectedKernel) -> Verdict:
-        """Raises Fault for a task that does not run here. A kernel that fails gives a refusal."""
+        """Runs the missing checks, and gives the new verdict. Raises Fault for a task that does not run here."""
         verdict, task, kernel = selected.verdict, selection.task, selected.kernel
         if not (evaluator.environment and evaluator.gpu.capability == selection.environment.gpu.capability):
             return verdict

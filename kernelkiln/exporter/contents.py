@@ -55,7 +55,7 @@ class TaskExport:
 
     @property
     def kernels(self) -> list[tuple[Selection, SelectedKernel, str]]:
-        """Each kernel, between the selection that it belongs to and its folder."""
+        """Each kernel as (its selection, the kernel, its folder)."""
         pairs = [(selection, selected) for selection in self.selections for selected in selection.kernels]
         return [(*pair, kernel.folder) for pair, kernel in zip(pairs, self.spec.kernels, strict=True)]
 

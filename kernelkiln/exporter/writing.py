@@ -112,7 +112,7 @@ def _remove_if_empty(inner: Path, folder: Path) -> None:
 
 
 def _is_inside(path: Path, folder: Path) -> bool:
-    """Resolves only the path's parent: a link at the path itself is replaced, not written through."""
+    """Whether `path` is in `folder`. Only its parent is resolved, since a link is replaced, not written through."""
     return Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(folder))
 
 

@@ -70,7 +70,7 @@ class ErrorLimit:
 
     @property
     def _factor(self) -> int:
-        """The reference's error in a 16-bit type is mostly one last rounding, which varies less than a sum's."""
+        """The multiple of the reference's error to allow. A 16-bit error, mostly one last rounding, varies less."""
         return 4 if self.dtype.itemsize >= 4 else 2
 
     def _conditioning(self, condition: float) -> float:

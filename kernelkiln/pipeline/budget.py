@@ -43,7 +43,7 @@ def tokens_used(prompt: Prompt, reply: Reply, model: Model | None) -> tuple[int,
     if reply.completion_tokens is not None:
         return tokens_in, reply.completion_tokens
     if reply.finish_reason == LENGTH and model and model.max_tokens:
-        return tokens_in, model.max_tokens  # which hidden reasoning can use up without any text
+        return tokens_in, model.max_tokens  # hidden reasoning can use up the limit without any text
     return tokens_in, count_tokens(reply.text, reply.reasoning or "")
 
 

@@ -54,7 +54,7 @@ def read_run_config(
     chosen = choose_settings(file, options, earlier.settings if earlier else None, _has_asked(earlier))
     target = known_gpu(chosen.settings.gpu or DEFAULT_GPU)
     if earlier and earlier.environment:
-        target = earlier.environment.gpu  # which its prompts describe
+        target = earlier.environment.gpu  # the run's prompts describe this GPU
     examples = [example for path in chosen.learn_from for example in examples_in(open_run(path))]
     config = RunConfig(chosen, earlier, target, examples)
     _read_tasks(config, chosen.tasks if file else [*map(str, names), *chosen.tasks], file)

@@ -37,7 +37,7 @@ def winner(attempts: Sequence[AttemptOrSummary]) -> AttemptOrSummary | None:
     """Returns the attempt that has been both confirmed as the leader and sanitized, if any has."""
     fastest = next(iter(rank(attempts)), None)
     if fastest and fastest.judge == 1:
-        return fastest  # that judge confirmed nothing, and its runs keep their winners
+        return fastest  # judge 1 confirmed nothing, and its runs keep their winners
     leader = confirmed_leader(attempts)
     if leader and leader.sanitizer:
         return leader

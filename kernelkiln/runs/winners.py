@@ -48,7 +48,7 @@ def read_winners(reader: Reader, name: str | None = None) -> Winners:
 
 
 def summary(winners: Winners, verdicts: Sequence[Verdict]) -> str:
-    """Tabulates the stored and the new tasks, each over its own machine's baselines. Times are not compared."""
+    """Tabulates the stored and the new speedups, each over its own machine's baselines. Times are not compared."""
     pairs = list(zip(winners.shipped, verdicts, strict=True))
     rows = [
         {

@@ -36,7 +36,7 @@ class BackwardMethod:
 def by_autograd(
     outputs: Sequence[Any], grad_outputs: Sequence[Any], leaves: Sequence[torch.Tensor], **options: bool
 ) -> list[torch.Tensor | None]:
-    """Gives None for a leaf that the outputs do not depend on. Outputs whose gradient is None take no part."""
+    """Gives the leaves' gradients, with None for an unused leaf. Outputs whose gradient is None take no part."""
     pairs = [pair for pair in zip(outputs, grad_outputs, strict=True) if pair[1] is not None and pair[0].requires_grad]
     if not (pairs and leaves):
         return [None] * len(leaves)

@@ -14,7 +14,7 @@ folders: list[Path] = []
 
 
 def find(source: Source, kernel: str, arch: str) -> Binary | None:
-    """Gives None for a source that was edited, and for files that are missing or damaged."""
+    """Finds a kernel's prebuilt cubin. Gives None if the source was edited, or its files are missing or damaged."""
     for folder in folders:
         stem = folder / arch / _name(source, kernel)
         try:

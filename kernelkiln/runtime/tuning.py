@@ -44,7 +44,7 @@ class Tuned:
                 setattr(model_class, name, self._following(getattr(model_class, name), table))
 
     def choose(self, name: str, listed: tuple[Setting, ...]) -> Setting:
-        """Ignores a tuned value that is not listed, since the launcher may have been edited after tuning."""
+        """Gives a knob's tuned value only if it is still listed, since the launcher may be edited after tuning."""
         for values in (self._in_call.get(), self._everywhere):
             if values and (value := values.get(name, _UNSET)) in listed:
                 return listed[listed.index(value)]

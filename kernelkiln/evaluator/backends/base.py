@@ -49,7 +49,7 @@ class FormBackend:
 
     @property
     def imports_triton(self) -> bool:
-        """A file in any form may. This only spares the others a slow import."""
+        """Whether the file mentions Triton, as one in any form may. Other files are spared its slow import."""
         return "triton" in self.kernel.files.get(LAUNCHER_FILE, "") and importlib.util.find_spec("triton") is not None
 
     def load(self, task_module: ModuleType, prebuilt: Path | None = None, names: Names = None) -> None:

@@ -178,7 +178,7 @@ class BuildQueue:
         return self._missing_nvcc if code == "no_tile_compiler" else None
 
     def folder_of(self, kernel: Kernel) -> Path:
-        """The kernel's prebuilt files: Tile cubins, or a Triton cache that its code fills, and so no other may use."""
+        """The folder of a kernel's prebuilt files: Tile cubins, or a Triton cache, private since its code fills it."""
         key = key_of(self._gpu, kernel, TRITON_ARCHIVE)
         return self._cubin_folder(kernel) or cache.cache_folder(self.cache, self._server, "triton") / key
 

@@ -78,13 +78,13 @@ def archive(folder: Path, target: Path) -> None:
 
 
 class CubinStore:
-    """Holds Tile cubins, compiled here or brought by a run. It is temporary, so a run's never enter the cache."""
+    """Holds Tile cubins, compiled here or brought by a run. It is temporary, to keep a run's out of the cache."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
 
     def folder(self, kernel: Kernel) -> Path:
-        """Kernels that differ only in their launchers share a folder."""
+        """Returns the folder of a kernel's cubins. Kernels that differ only in their launchers share one."""
         (folder := self._root / kernel.cuda_digest).mkdir(parents=True, exist_ok=True)
         return folder
 

@@ -157,7 +157,7 @@ class DryRunWorker:
             if self._recorder.launches == before and self._has_extension:
                 raise _CallsExtension  # the extension may be called through torch.ops, or only at another shape
             check_kernel_launched(self._recorder.launches - before, case.shape.backward)
-            if not (wanted and kernel.backward == "autograd"):  # which needs real weights to match them
+            if not (wanted and kernel.backward == "autograd"):  # autograd needs real weights, to pair them
                 loading.check_output_shapes(returned, case.facts, self._loaded.accepts_loose_scalars)
 
     def _stub_extension(self, *_: object) -> _ExtensionStub:

@@ -41,7 +41,7 @@ class ExtensionBuild(Record):
 
 
 class BuildFailed(Fault, RuntimeError):
-    """It is a RuntimeError, as torch's is, since a kernel's file may catch that and try other flags."""
+    """An extension did not build. It is a RuntimeError, like torch's, since a kernel may catch that and retry."""
 
 
 def intercept(obtain: Callable[[Extension], object]) -> None:

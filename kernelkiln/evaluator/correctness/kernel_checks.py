@@ -249,7 +249,7 @@ class KernelChecks:
         return False
 
     def _needs_zeros_in_shared_memory(self, candidate: AnyCandidate, call: _CheckedCall) -> bool:
-        """Requires a right result on zeros every time, or an intermittent fault would be taken for this one."""
+        """Whether the call fails on poisoned shared memory and always passes on zeros, unlike a flaky kernel."""
         wrong = 0
         for _ in range(FILL_TRIES):
             if not self._is_right(candidate, replace(call, shared_byte=0)):

@@ -221,7 +221,7 @@ def _varied(tensor: torch.Tensor, variation: Variation, rng: random.Random) -> t
 
 
 def _is_repeatable(output: torch.Tensor, exact: torch.Tensor, repeated: torch.Tensor) -> bool:
-    """Allows for atomic sums, which vary in their last bits, and for indices, which may differ at a tie."""
+    """Whether a result repeats, apart from the last bits of atomic sums, and indices that differ at a tie."""
     repeats = comparison.rounding_error(output, repeated) <= MAX_REFERENCE_ERROR / 10
     return repeats and (
         not output.is_floating_point() or comparison.rounding_error(output, exact) <= MAX_REFERENCE_ERROR

@@ -11,7 +11,7 @@ from kernelkiln.evaluator.correctness.input_variations import POSITIONS, Special
 from kernelkiln.runtime.torch_compat import TorchDispatchMode, named_arguments
 
 VALUES = {"masked": -math.inf, "nan": math.nan, "inf": math.inf, "zero_rows": 0.0, "zeros": 0.0}
-# At most this many rows get them: enough to reach many lanes, warps and blocks, and to leave most rows ordinary.
+# Special values go in at most this many rows: enough to reach many lanes, warps and blocks, and leave most ordinary.
 MAX_ROWS = 32
 MAX_LISTED_INTEGERS = 16
 MAX_DESCRIBED_INPUTS = 3

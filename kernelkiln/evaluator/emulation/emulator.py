@@ -104,7 +104,7 @@ class Emulator:
         return _CannotEmulate(obstacle)
 
     def _check_cases(self, run: "_KernelEmulation", small: _SmallTask, kernel: Kernel, seconds: float) -> None:
-        """Each case gets an equal share of the steps that are left."""
+        """Emulates the kernel at each case, giving each an equal share of the steps that are left."""
         cases = [case for case in small.facts.declared(small.task) if kernel.works_at(case.shape)]
         steps = STEPS * len({case.shape.backward for case in cases})
         self._session.load_task_state(small.task, small.facts)

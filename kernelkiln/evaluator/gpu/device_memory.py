@@ -55,7 +55,7 @@ class DeviceMemory:
             raise SetupError(EXCLUSIVE_MODE)
 
     def share(self, size: int) -> tuple[str, BufferSlicer]:
-        """Allocates a buffer that another process can open, in place of the last one. Returns its name and its bytes.
+        """Allocates a buffer that another process can open, in place of the last one. Returns its name and a slicer.
 
         It comes from the driver, because torch would share a whole block of its allocator, with the answers in it.
         """

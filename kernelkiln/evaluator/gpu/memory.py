@@ -6,7 +6,7 @@ import re
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.records import JUDGES_COPIES, Task, TaskFacts
 
-# The estimate leaves out the float64 reference and the kernel's own process.
+# A factor on the estimate of memory, which leaves out the float64 reference and the kernel's own process.
 HEADROOM = 2.5
 # Other programs are blamed above this share of the memory. Our own context takes some, and so does a desktop.
 CROWDED_SHARE = 0.1

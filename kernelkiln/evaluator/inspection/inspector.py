@@ -139,7 +139,7 @@ class Inspector:
 
 def _limit_memory() -> None:
     if sys.platform == "linux":
-        torch.set_num_threads(1)  # each thread's stack would count
+        torch.set_num_threads(1)  # each thread's stack would count against the limit
         with contextlib.suppress(ValueError):  # the limit is already lower
             limit = psutil.Process().memory_info().data + MAX_CPU_BYTES
             resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))

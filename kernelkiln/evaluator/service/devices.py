@@ -24,7 +24,7 @@ class Device(NamedTuple):
 
     @property
     def is_idle(self) -> bool:
-        """Memory counts too, since a container may see none of the host's processes."""
+        """Whether the GPU is unused. Memory counts too, since a container may see none of the host's processes."""
         return not self.processes and self.used_share < CROWDED_SHARE
 
 

@@ -106,7 +106,7 @@ class LocalPool(contextlib.AbstractContextManager["LocalPool"]):
 
     @functools.cached_property
     def machine(self) -> Machine:
-        """Read this before submitting a job, since it calls the first GPU's referee."""
+        """Describes the pool. Read this before submitting a job, since it calls the first GPU's referee."""
         first, notes, slots = machine_of(self._first), list(self._choice.notes), len(self._threads)
         if left_out := len(self._choice.devices) - slots:
             notes.append(f"{left_out} of the GPUs did not start, or are unlike the {first.gpu.name}, and are left out.")

@@ -19,7 +19,7 @@ from kernelkiln.records.findings import MAX_KERNEL_NAME
 
 DURATION = "gpu__time_duration.sum"
 READ, WRITTEN = "dram__bytes_read.sum", "dram__bytes_write.sum"
-# The names on GB202 and its kin. Nsight Compute leaves out a metric that a GPU lacks.
+# The DRAM metrics' names on GB202 and related chips. Nsight Compute leaves out a metric that a GPU lacks.
 OTHER_NAMES = {"dram__bytes_op_read.sum": READ, "dram__bytes_op_write.sum": WRITTEN}
 LOADED_SECTORS, SECTOR_BYTES = "l1tex__t_sectors_pipe_lsu_mem_global_op_ld.sum", 32
 OCCUPANCY = "sm__warps_active.avg.pct_of_peak_sustained_active"

@@ -41,7 +41,7 @@ class SanitizerOutcome(Record):
 
 
 def first_finding(output: str, symbols: Collection[str]) -> str | None:
-    """Returns the first report that lies in one of `symbols`. Libraries' kernels are not the candidate's fault."""
+    """Returns the first report that lies in one of `symbols`, since a fault in a library is not the kernel's."""
     lines = [line.removeprefix(PREFIX).strip() for line in output.splitlines() if line.startswith(PREFIX)]
     for report in "\n".join(line for line in lines if line != "COMPUTE-SANITIZER").split("\n\n"):
         places = set(re.findall(r"(\S+)\+0x[0-9a-f]+", report))

@@ -28,7 +28,7 @@ FIRST_CALLS = 5
 # Of the settings within this share of the fastest, this many are timed again beside the first values.
 FINAL_MARGIN, MAX_FINALISTS = 0.05, 3
 MIN_GAIN = 0.005
-# The time limits for one setting, and for all of a kernel's.
+# The time limits for one setting, and for all the settings of a kernel.
 SETTING_SECONDS, TUNING_SECONDS = 15, 180
 # Each crash costs a new process.
 MAX_CRASHES = 4

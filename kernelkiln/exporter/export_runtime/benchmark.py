@@ -77,7 +77,7 @@ def device_us(call: BoundCall) -> float:
 
 
 def _activity(event: Any) -> Activity:
-    """torch's spin kernel serves as both markers: the long spin opens a call, and the short one closes it."""
+    """Converts a trace event. torch's spin kernel is both markers: a long spin opens a call, a short one ends it."""
     name, span = event.name, event.time_range
     if SPIN_NAME in name:
         name = FLUSH if span.elapsed_us() > SPIN_CYCLES / 1e4 else CLOSE  # true at any clock rate

@@ -20,7 +20,7 @@ from kernelkiln.runtime.module_tensors import named_tensors
 from kernelkiln.runtime.torch_compat import is_view
 
 MAX_REASON = 300
-# A server meets a shape for each batch size.
+# This is large because a server sees a new shape for each batch size.
 MAX_CACHED_CALLS = 2**14
 ROW_MAJOR = tuple(range(64))
 
@@ -189,7 +189,7 @@ class DispatchTable:
         self.launchers = [LauncherCache(spec, kernel, reference) for kernel in spec.kernels]
 
     def find(self, values: Sequence[Any], init: str, any_layout: bool = False) -> VerifiedCase:
-        """Prefers a case that was measured on this GPU's architecture."""
+        """Finds the verified case for a call, preferring one that was measured on this GPU's architecture."""
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
             raise NoKernel("a tensor is sparse or nested")
@@ -214,7 +214,7 @@ class DispatchTable:
         return KernelCall(self, case, values, init, "forward")
 
     def backward_call(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> KernelCall:
-        """Matches by shapes and dtypes alone, since a backward pass copies tensors into the verified layout."""
+        """Finds a backward call by shapes and dtypes alone, since its tensors are copied into the verified layout."""
         case = self.find(values, init, any_layout=True)
         if case.backward is None or not {*case.gradients, *case.unused}.issuperset(wanted):
             raise NoKernel("its backward kernel was not verified for these gradients")
@@ -238,7 +238,7 @@ def _has_layouts(case: VerifiedCase, values: Sequence[Any]) -> bool:
 
 
 def has_layout(tensor: torch.Tensor, order: tuple[int, ...]) -> bool:
-    """Ignores the stride of a dimension of size 1, and all strides of an empty tensor, since they are arbitrary."""
+    """Whether a tensor is dense in this order. Arbitrary strides (at size 1, or in an empty tensor) are ignored."""
     if order == ROW_MAJOR[: len(order)]:
         return tensor.is_contiguous()
     strides = zip(tensor.shape, tensor.stride(), dense_strides(tensor.shape, order), strict=True)

@@ -190,7 +190,7 @@ class BackwardPass:
         saved_all: bool,
         known: KernelCall | None = None,
     ) -> list[torch.Tensor | None]:
-        """Without `saved_all`, inputs that the kernel does not read are placeholders, or None for a `known` call."""
+        """Computes the gradients. Without `saved_all`, unread inputs are placeholders, or None for a `known` call."""
         if wanted[-1] >= len(self._spec.inputs):
             launchers.weights_may_change()
         try:
@@ -219,7 +219,7 @@ class BackwardPass:
         return _SavePlan(list(wanted), call, saved, dropped, not self._output_names.isdisjoint(needs))
 
     def _certain_call(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> KernelCall | None:
-        """Gives None wherever the reference, which reads every input, could turn out to be needed."""
+        """Gives the backward kernel's call, or None if the reference, which reads every input, might be needed."""
         numbers = (number for value in values for number in (value.shape if torch.is_tensor(value) else [value]))
         if not self._has_kernel or any(isinstance(number, torch.SymInt | torch.SymFloat) for number in numbers):
             return None

@@ -71,7 +71,7 @@ class _Sockets:
                 self._copies.append(copy)
             copy.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for name in KEEPALIVE.keys() & vars(socket):
-                with contextlib.suppress(OSError):  # some sandboxes' kernels lack one
+                with contextlib.suppress(OSError):  # some sandboxes lack one of these options
                     copy.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), KEEPALIVE[name])
             if self.is_cut:
                 self.cut()

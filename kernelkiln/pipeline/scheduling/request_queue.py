@@ -20,7 +20,7 @@ PAUSE_SECONDS = 5
 
 
 class RequestQueue:
-    """After a failure the queue sends nothing more, and its requests stay in the run for the next command."""
+    """Queues requests and sends them. After a failure it sends no more, and the rest wait for the next command."""
 
     def __init__(
         self,

@@ -39,7 +39,7 @@ class AttemptQuota:
         return f"no gain in {since} replies" if since >= self._patience else None
 
     def note(self, tree: Tree) -> None:
-        """Recounts the task's spare attempts. It gives any only once its winner stands, since a refusal restarts it."""
+        """Recounts a task's spare attempts. It has none until its winner is settled, since a refusal restarts it."""
         balance = self._attempts - tree.asked
         if balance > 0 and not (self.why_stopped(tree) and _is_settled(tree)):
             balance = 0

@@ -86,7 +86,7 @@ class _SearchHistory:
         self._try: dict[int, int] = {}
         self._best_of_try: dict[int, AttemptSummary] = {}
         for node in nodes:
-            parent = node.parent if node.parent in self._approach else None  # a rewritten request's can be later
+            parent = node.parent if node.parent in self._approach else None  # a rewritten request's may be newer
             self._approach[node.id] = self._approach[parent] if parent else node.id
             continues = node.intent == "repair" or node.origin == "tuned"
             first = self._try[node.id] = self._try[parent] if parent and continues else node.id

@@ -52,7 +52,7 @@ def _cells(data: Mapping[str, Any], columns: Sequence[str]) -> list[object]:
 
 
 def _escape_formula(value: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running a model's text as a formula."""
+    """Adds an apostrophe to text that starts like a formula, so that a spreadsheet does not run a model's text."""
     return f"'{value}" if value.lstrip().startswith(FORMULA_STARTS) else value
 
 

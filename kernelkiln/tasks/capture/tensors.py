@@ -6,7 +6,7 @@ import torch
 
 from kernelkiln.errors import InputError
 
-# The task's text goes into every prompt.
+# The most values that are written out for a tensor, since the task's text goes into every prompt.
 MAX_WRITTEN_VALUES = 1024
 # Integers count as indices into a size if they come within this many times their mean spacing of both its ends.
 MAX_GAPS = 10

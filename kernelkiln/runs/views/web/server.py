@@ -33,7 +33,7 @@ NEEDS_TOKEN = "Open the whole address that kernelkiln show --serve printed. It c
 
 
 class RunServer(ThreadingHTTPServer):
-    """Requires its token at the start of every path. Browsers would send a cookie to the host's other ports too."""
+    """Serves only paths that start with its token. A cookie would also be sent to the host's other ports."""
 
     def __init__(self, path: Path, port: int) -> None:
         self.run_path, self.token = path, secrets.token_hex(TOKEN_BYTES)
