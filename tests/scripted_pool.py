@@ -8,6 +8,7 @@ import itertools
 import re
 from concurrent.futures import Future
 
+from pydantic import TypeAdapter
 from samples import REAL_RUN, reply_with
 
 from kernelkiln.evaluator.service import Machine, jobs
@@ -15,6 +16,7 @@ from kernelkiln.evaluator.tuning.launcher import with_settings
 from kernelkiln.records import Kernel, LaunchFacts, Profile, Sanitized, Score, TaskFacts, Timing, Tuning, Verdict
 from kernelkiln.runs.storage.store import open_run
 
+RESULTS = TypeAdapter(jobs.JobResult)
 FLOOR_US, PYTORCH_US, TUNED_SHARE = 10, 100, 0.9
 _marks = itertools.count()
 TASK = """\
@@ -126,7 +128,7 @@ class RemotePool(ScriptedPool):
 
     def perform(self, job):
         result = super().perform(jobs.JOBS.validate_json(job.model_dump_json()))
-        return jobs.RESULTS.validate_json(result.model_dump_json())
+        return RESULTS.validate_json(result.model_dump_json())
 
 
 def _result(like, time_us):

@@ -9,7 +9,7 @@ from kernelkiln.cli.options import BackwardOption, BaseUrlOption, DTypeOption, G
 from kernelkiln.cli.output import print_result, tell
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Settings
-from kernelkiln.runs.storage.reader import Reader
+from kernelkiln.runs.storage.reader import open_leaderboard
 from kernelkiln.runs.views.run_summary import closing_text
 
 DEFAULTS = Settings()
@@ -107,10 +107,9 @@ def command(
     except (KeyboardInterrupt, Terminated) as stop:
         tell(f"Interrupted. {HOW_TO_RESUME}")
         raise Exit(TERMINATED if isinstance(stop, Terminated) else INTERRUPTED) from None
-    with Reader(out) as reader:
-        run = reader.leaderboard()
-        has_samples = run.settings.protocol and run.entries
-        if all(task.error for task in run.tasks.values()) and not has_samples:
-            raise InputError("No task of this run can be used.")
-        target = run.environment.gpu if run.environment else known_gpu(run.settings.gpu or DEFAULT_GPU)
-        print_result(closing_text(run, reader.attempt, target))
+    run = open_leaderboard(out)
+    has_samples = run.settings.protocol and run.entries
+    if all(task.error for task in run.tasks.values()) and not has_samples:
+        raise InputError("No task of this run can be used.")
+    target = run.environment.gpu if run.environment else known_gpu(run.settings.gpu or DEFAULT_GPU)
+    print_result(closing_text(run, target))

@@ -89,7 +89,8 @@ def judge_pairs(
                 inspected[key] = jobs.JobFailed.from_refusal(fault.verdict())
         if not isinstance(found := inspected[key], jobs.Prepared):
             return found
-        job = jobs.Evaluate(task=found.task, facts=found.facts, kernel=kernel, timeout=timeout, cubins=tuple(cubins))
+        own = tuple(stored for stored in cubins if stored.source == kernel.cuda_digest)
+        job = jobs.Evaluate(task=found.task, facts=found.facts, kernel=kernel, timeout=timeout, cubins=own)
         pool.start_build(job)
         return job
 

@@ -66,8 +66,8 @@ class Evaluator(TaskPreparer, contextlib.AbstractContextManager["Evaluator"]):
     def start_confined(self, factory: Callable[[], Api], task: Task | None = None) -> Worker[Api]:
         return self._server.start_confined(factory, task)
 
-    def start_for_task(self, factory: Callable[[], Api], task: Task | None = None) -> Worker[Api]:
-        return self._server.start_for_task(factory, task)
+    def start_for_task(self, factory: Callable[[], Api]) -> Worker[Api]:
+        return self._server.start_for_task(factory, None)
 
     def binaries(
         self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, gpu: Gpu

@@ -123,7 +123,7 @@ class Judge:
             with contextlib.ExitStack() as stack:
                 for kernel, _ in finalists:
                     waiting = self.session.candidate(new_candidate_worker, self.timeout, self.builds.extensions.build)
-                    candidates.append(stack.enter_context(waiting))
+                    candidates.append(stack.enter_context(waiting))  # first, so that a fault in loading is blamed on it
                     candidates[-1].load(kernel, self.builds.folder_of(kernel))
                 for case in self.facts.timed(self.task):
                     name = baselines.shapes[case.name].fastest

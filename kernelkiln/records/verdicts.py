@@ -31,8 +31,6 @@ Weights = Literal["by_name", "by_value", "packed", "same_seed"]
 # The alignment that the widest common load needs, and the one that torch's allocator gives.
 VECTOR_BYTES, ALLOCATOR_BYTES = 16, 512
 
-# How the reason starts when a sanitizer's finding refuses a kernel.
-SANITIZER_FINDING = "compute-sanitizer's {} found a fault"
 OLDER_JUDGE = "older judge"
 
 

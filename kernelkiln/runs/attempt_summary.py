@@ -9,6 +9,7 @@ from pydantic.dataclasses import dataclass
 from kernelkiln.records import (
     JUDGE_VERSION,
     Attempt,
+    FaultCode,
     Intent,
     Interval,
     Language,
@@ -90,6 +91,7 @@ class AttemptSummary:
     marks: tuple[str, ...] = ()
     baselines: BaselineTimes | None = None
     largest_error: float | None = None
+    code: FaultCode | None = None
     inherited_from: int | None = None
     built_for: tuple[int, int] | None = None
     built_with: str | None = None
@@ -147,7 +149,7 @@ SUMMARY_JSON = TypeAdapter(AttemptSummary)
 # `Run` holds whole attempts. They have the attributes that ranking and lineage read, so those functions take either.
 AttemptOrSummary = TypeVar("AttemptOrSummary", Attempt, AttemptSummary)
 _ATTEMPT_FIELDS = {field.name for field in dataclasses.fields(AttemptSummary)} & {*Attempt.model_fields, *dir(Attempt)}
-_VERDICT_FIELDS = ("marks", "largest_error", "inherited_from", "built_for", "built_with", "is_provisional")
+_VERDICT_FIELDS = ("marks", "largest_error", "code", "inherited_from", "built_for", "built_with", "is_provisional")
 
 
 def shapes_data(verdict: Verdict | None) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from staged_runs import refused, staged
 
 from kernelkiln import open_run
 from kernelkiln.evaluator.gpu.known_gpus import known_gpu
-from kernelkiln.runs.storage.reader import Reader
+from kernelkiln.runs.storage.reader import open_leaderboard
 from kernelkiln.runs.views import run_summary
 
 
@@ -54,8 +54,7 @@ def test_a_summary_without_a_gpu_hides_no_failure_and_counts_no_other_build(tmp_
         builder.attempt("t", refused("compile_error", environment=None))
         for build in ({"built_for": (9, 0)}, {"built_for": (8, 0)}, {"built_for": (9, 0), "code": "killed"}):
             builder.attempt("t", refused("needs_gpu", environment=None, **build))
-    with Reader(tmp_path) as reader:
-        text = run_summary.closing_text(reader.leaderboard(), reader.attempt, known_gpu("H100"))
+    text = run_summary.closing_text(open_leaderboard(tmp_path), known_gpu("H100"))
     assert "1 compile_error" in text and "with no error: 1 reply." in text
     assert text.endswith(f"kernelkiln show {tmp_path}")
 

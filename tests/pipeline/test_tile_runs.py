@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 from samples import LEAKY, TILE_RUN, judge, reply_with, tile_kernel
-from scripted_pool import outcome, replies
+from scripted_pool import RESULTS, outcome, replies
 
 import kernelkiln
 from kernelkiln.errors import InputError, SetupError
@@ -187,7 +187,7 @@ def test_a_run_cannot_name_a_place_outside_the_cubin_store(path):
 @given(st.binary())
 def test_cubins_go_through_a_jobs_json(content):
     result = jobs.Judged(verdicts={}, cubins=[Cubins(source="a" * 64, files={f"sm_90a/{'0' * 24}.cubin": content})])
-    assert jobs.RESULTS.validate_json(result.model_dump_json()) == result
+    assert RESULTS.validate_json(result.model_dump_json()) == result
 
 
 @given(st.lists(st.integers(2, 4), max_size=4))

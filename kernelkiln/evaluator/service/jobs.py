@@ -164,7 +164,7 @@ Job = Annotated[
     Prepare | Evaluate | Tune | ProfileKernel | Confirm | Sanitize | ScoreSample, Field(discriminator="kind")
 ]
 JobResult = Annotated[Prepared | Judged | TuneResult | Diagnosed | Scored | JobFailed, Field(discriminator="kind")]
-JOBS, RESULTS = TypeAdapter[Job](Job), TypeAdapter[JobResult](JobResult)
+JOBS = TypeAdapter[Job](Job)
 
 
 def perform(evaluator: Evaluator, job: Job) -> JobResult:

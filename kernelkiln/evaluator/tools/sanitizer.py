@@ -11,7 +11,6 @@ from kernelkiln.evaluator.tools.replay.job import ReplayJob, run_under_tool, sta
 from kernelkiln.evaluator.workers.client import ForkServer
 from kernelkiln.evaluator.workers.untrusted import UntrustedWorker
 from kernelkiln.records import Case, Kernel, Record, Sanitized, SanitizerTool, Shape, Task, TaskFacts, Verdict
-from kernelkiln.records.verdicts import SANITIZER_FINDING
 
 PREFIX = "========="
 COMMON_OPTIONS = (
@@ -26,6 +25,7 @@ TOOL_OPTIONS: dict[SanitizerTool, tuple[str, ...]] = {
     "synccheck": (),
 }
 MAX_FINDING_LINES = 8
+SANITIZER_FINDING = "compute-sanitizer's {} found a fault"
 SANITIZER = "compute-sanitizer"
 # The time limits of each tool. Shapes go from small to large. Those that it did not finish get a longer try, since the
 # host may have been busy, and the verdict names any that are left then.

@@ -3,10 +3,9 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
-from kernelkiln.records import RECORDED_MODEL, Attempt, Gpu, Settings
+from kernelkiln.records import RECORDED_MODEL, Gpu, Settings
 from kernelkiln.runs.attempt_summary import AttemptSummary
 from kernelkiln.runs.kernelbench.metrics import metrics_of
 from kernelkiln.runs.kernelbench.samples import awaits_score
@@ -29,13 +28,13 @@ def request_files(folder: Path) -> list[Path]:
     return sorted(found, key=lambda file: (len(file.name), file.name))
 
 
-def closing_text(run: Leaderboard, read_attempt: Callable[[int], Attempt], target: Gpu) -> str:
+def closing_text(run: Leaderboard, target: Gpu) -> str:
     """Builds all that `kernelkiln run` prints at its end. `target` is the GPU that it builds for without one."""
     waiting = [one for one in run.entries if one.status == "needs_gpu" and not one.same_as]
     is_unmeasured = bool(waiting) and not run.environment
     lines, steps = findings(run), next_steps(run, with_views=not is_unmeasured)
     if is_unmeasured:
-        lines += ["", *_work_without_gpu(waiting, read_attempt, target)]
+        lines += ["", *_work_without_gpu(waiting, target)]
         if any(attempt.failed for attempt in run.entries) or not EXAMPLE_RUN.is_dir():
             steps.append(f"See each attempt's verdict: kernelkiln show {shlex.quote(str(run.folder))}")
         if EXAMPLE_RUN.is_dir():
@@ -46,11 +45,10 @@ def closing_text(run: Leaderboard, read_attempt: Callable[[int], Attempt], targe
     return "\n".join([*lines, "", "Next:", *(f"- {step}" for step in steps)])
 
 
-def _work_without_gpu(waiting: list[AttemptSummary], read_attempt: Callable[[int], Attempt], target: Gpu) -> list[str]:
+def _work_without_gpu(waiting: list[AttemptSummary], target: Gpu) -> list[str]:
     """Counts what was compiled and emulated of the kernels that wait for a GPU, from what their verdicts record."""
-    verdicts = ((one, read_attempt(one.id).verdict) for one in waiting)
     # A verdict that waits for a GPU has a fault code only if its build was incomplete.
-    compiled = [one for one, found in verdicts if found and found.built_for == target.capability and not found.code]
+    compiled = [one for one in waiting if one.built_for == target.capability and not one.code]
     emulated = [one for one in waiting if one.emulated]
     unchecked = counted(len(waiting) - len(emulated), "kernel")
     return [
