@@ -101,7 +101,18 @@ def command(
         raise InputError("Missing option --out: name the run's folder.")
     try:
         with progress_display() as display:
-            advance(tasks, out, options, seeds, replies or [], max_minutes, display.tell, watch=display.watch)
+            # The closing text counts the kernels that only wait for a GPU.
+            advance(
+                tasks,
+                out,
+                options,
+                seeds,
+                replies or [],
+                max_minutes,
+                display.tell,
+                watch=display.watch,
+                logs_waiting=False,
+            )
     except SetupError as error:
         raise SetupError(f"{error}\n{HOW_TO_RESUME}") from None
     except (KeyboardInterrupt, Terminated) as stop:

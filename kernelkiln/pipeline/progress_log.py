@@ -15,8 +15,9 @@ def shortened(text: str) -> str:
 
 
 class ProgressLog:
-    def __init__(self, progress: ProgressCallback) -> None:
-        self._progress = progress
+    def __init__(self, progress: ProgressCallback, logs_waiting: bool = True) -> None:
+        """Without `logs_waiting`, a kernel that only waits for a GPU gets no line."""
+        self._progress, self._logs_waiting = progress, logs_waiting
         self._lines: list[str] = []
 
     def add(self, *lines: str) -> None:
@@ -27,10 +28,10 @@ class ProgressLog:
         self.add(f"{attempt.task}: attempt {attempt.id}{kind}: {text}")
 
     def add_verdict(self, attempt: Attempt, success_text: str | None = None) -> None:
+        has_finding = attempt.advice or (attempt.verdict and attempt.verdict.code)
         if attempt.speedup:
             self.add_for_attempt(attempt, success_text or f"passed, {attempt.speedup:.2f}x, unconfirmed")
-        # A kernel that only waits for a GPU gets no line, since the closing summary counts those.
-        elif attempt.status != "needs_gpu" or attempt.advice or (attempt.verdict and attempt.verdict.code):
+        elif self._logs_waiting or attempt.status != "needs_gpu" or has_finding:
             reason = f"Advice: {attempt.advice[0]}" if attempt.advice and attempt.waiting else attempt.reason
             self.add_for_attempt(attempt, f"{attempt.status}: {shortened(reason)}")
 

@@ -64,9 +64,10 @@ def advance(
     progress: ProgressCallback = lambda _: None,
     open_pool: OpenPool | None = None,
     watch: OnStatus | None = None,
+    logs_waiting: bool = True,
 ) -> None:
     """Works as `run` does, without reading the whole run back at the end."""
-    began, log = time.monotonic(), ProgressLog(progress)
+    began, log = time.monotonic(), ProgressLog(progress, logs_waiting)
     if max_minutes is not None and not max_minutes > 0:
         raise InputError("--max-minutes must be above 0.")
     files = [Path(path) for path in _listed(replies)]

@@ -42,7 +42,7 @@ def test_the_demos_summary_is_short_and_claims_only_what_was_done(command, monke
     assert "Compiled for NVIDIA H100 with no error: 2 replies and 1 seed kernel." in done.out
     assert "Emulated on the CPU, at small shapes: 0 replies and 1 seed kernel." in done.out
     assert "Nothing was timed. The results of 2 kernels are unchecked." in done.out
-    assert len(done.out.splitlines()) <= 10
+    assert len(done.out.splitlines()) <= 10 and "needs_gpu" not in done.err
     resume, example = re.findall(r": kernelkiln (.*)", done.out)
     assert (resume, example) == (f"run --out {tmp_path / 'r'}", "show runs/sixteen")
     assert "Tasks with a winner: 16 of 16" in command(*example.split()).out

@@ -193,6 +193,13 @@ def test_max_minutes_stops_a_kernel_without_blaming_it(leaky_file, tmp_path):
     assert result.attempt(1).status == "needs_build"
 
 
+def test_a_program_hears_of_a_kernel_that_waits_for_a_gpu(run, endpoint):
+    endpoint.script(GOOD)
+    notes = []
+    run(attempts=1, progress=notes.append)
+    assert "attempt 1: needs_gpu: It builds for NVIDIA H100. Emulated on the CPU" in "\n".join(notes)
+
+
 def test_a_bad_task_costs_no_request_and_can_be_fixed(run, endpoint, leaky_file):
     leaky_file.write_text(LEAKY_SOURCE.replace("0.1", "slope"))
     assert "NameError" in run(attempts=1).tasks["leaky"].error

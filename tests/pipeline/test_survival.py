@@ -133,7 +133,7 @@ def test_a_full_disk_stops_the_run_whole(search, endpoint, tmp_path, monkeypatch
 
 
 def test_a_reader_works_at_every_step_of_a_run(machine, endpoint, leaky_file, tmp_path):
-    endpoint.script(reply_with(kernel("return [")))
+    endpoint.script(reply_with(kernel()))
     seen, folder = [], tmp_path / "run"
 
     def read(_):
@@ -141,4 +141,4 @@ def test_a_reader_works_at_every_step_of_a_run(machine, endpoint, leaky_file, tm
 
     seed = write_kernel(tmp_path / "seed", kernel("return ("))
     kernelkiln.run(leaky_file, folder, model="m", base_url=endpoint.url, attempts=1, seeds=seed, progress=read)
-    assert ["compile_error", "needs_reply"] in seen and seen[-1] == ["compile_error", "compile_error"]
+    assert ["compile_error", "needs_reply"] in seen and seen[-1] == ["compile_error", "needs_gpu"]
