@@ -48,9 +48,9 @@ def write(folder: Path, tasks: int) -> None:
     real, chance = open_run(TRAINING_RUN), random.Random(0)
     part = real.task("softmax")
     models = [attempt for attempt in part.attempts if attempt.origin == "model"]
-    with staged(folder, real.environment) as stage_inputs, stage_inputs.store.transaction():
+    with staged(folder, real.environment) as builder, builder.store.transaction():
         for name in (f"task{n}" for n in range(tasks)):
-            stage_inputs.store.put_task(part.task.model_copy(update={"name": name}), part.facts)
+            builder.store.put_task(part.task.model_copy(update={"name": name}), part.facts)
             earlier, best = [], chance.uniform(0.6, 1.2)
             for place in range(count := ATTEMPTS // tasks):
                 like = chance.choice(models)
@@ -62,7 +62,7 @@ def write(folder: Path, tasks: int) -> None:
                     verdict = refused(status, reason.format(chance.randrange(999)), environment=real.environment)
                 parent = chance.choice(earlier[-10:]) if earlier and chance.random() < 0.8 else None
                 texts = {column: getattr(like, column) for column in ("idea", "prompt", "reply", "kernel")}
-                earlier.append(stage_inputs.attempt(name, verdict, parent=parent, **texts))
+                earlier.append(builder.attempt(name, verdict, parent=parent, **texts))
 
 
 def seconds(action: Callable[[], object], repeats: int = REPEATS) -> str:

@@ -141,9 +141,9 @@ def _sample_source(task_run: TaskRun, attempt: Attempt) -> str:
 
 def _problems(run: Run) -> dict[str, Problem]:
     """Numbers all the run's tasks, so that a task's level and number do not depend on which are exported."""
-    shipped = {task_run.problem: name for name, task_run in reversed(run.tasks.items()) if task_run.problem}
-    spare = (problem for number in itertools.count(1) if (problem := Problem(OTHER_LEVEL, number)) not in shipped)
-    numbered = {name: problem for problem, name in shipped.items()}
+    by_problem = {task_run.problem: name for name, task_run in reversed(run.tasks.items()) if task_run.problem}
+    spare = (problem for number in itertools.count(1) if (problem := Problem(OTHER_LEVEL, number)) not in by_problem)
+    numbered = {name: problem for problem, name in by_problem.items()}
     return {name: numbered.get(name) or next(spare) for name in run.tasks}
 
 

@@ -42,7 +42,7 @@ def package_name(folder: Path) -> str:
 def check_folder_name(folder: Path) -> None:
     """Refuses a folder that would hide a module, since Python imports any folder on its path as an empty package."""
     whole = folder.resolve()
-    on_path = {Path(selection).resolve() for selection in ("", *sys.path)}
+    on_path = {Path(entry).resolve() for entry in ("", *sys.path)}
     for level in (level for level in (whole, *whole.parents) if level.parent in on_path and level.name.isidentifier()):
         if level != whole and level.exists():
             continue

@@ -50,15 +50,15 @@ def choose(
     selections: dict[str, list[Selection]] = {}
     skipped: dict[str, str] = {}
     for name in dict.fromkeys(names or [name for run in runs for name in run.tasks]):
-        shipped = [run for run in runs if name in run.tasks] or runs[:1]
-        if len({(run.task(name).task.source, run.task(name).task.training) for run in shipped}) > 1:
+        holders = [run for run in runs if name in run.tasks] or runs[:1]
+        if len({(run.task(name).task.source, run.task(name).task.training) for run in holders}) > 1:
             raise InputError(f"The runs hold different tasks under the name {name}. Export them apart.")
-        for run in shipped:
+        for run in holders:
             try:
                 found = _select(run, run.task(name), allow_slower)
                 selections.setdefault(name, []).append(found)
             except CannotExport as error:
-                skipped[name if len(shipped) == 1 else f"{name} of {run.folder}"] = str(error)
+                skipped[name if len(holders) == 1 else f"{name} of {run.folder}"] = str(error)
     return selections, skipped
 
 

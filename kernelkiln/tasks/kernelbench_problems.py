@@ -48,16 +48,16 @@ def sample_files(folder: Path) -> list[SampleFile]:
 def problems_in(path: Path) -> dict[Problem, Path]:
     """Finds the problems in a checkout of KernelBench, in its folder of levels, in one level or in one file."""
     inside = [found for found in path.glob("KernelBench/level*") if found.is_dir()] if path.is_dir() else []
-    shipped: dict[Problem, list[Path]] = defaultdict(list)
+    by_problem: dict[Problem, list[Path]] = defaultdict(list)
     for task in (task for top in inside or [path] for task in find_tasks(top)):
         if problem := problem_at(task):
-            shipped[problem].append(task)
-    for problem, (first, *others) in shipped.items():
+            by_problem[problem].append(task)
+    for problem, (first, *others) in by_problem.items():
         if others:
             raise InputError(f"{first} and {others[0]} are both problem {problem.number} of level {problem.level}.")
-    if not shipped:
+    if not by_problem:
         raise InputError(f"{path} holds no task that is named as KernelBench's are, such as level1/19_ReLU.py.")
-    return {problem: paths[0] for problem, paths in sorted(shipped.items())}
+    return {problem: paths[0] for problem, paths in sorted(by_problem.items())}
 
 
 def tasks_for(samples: Sequence[SampleFile], path: Path) -> dict[Problem, Path]:

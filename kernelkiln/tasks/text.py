@@ -12,7 +12,6 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from markdown_it import MarkdownIt
 from pydantic import BaseModel, ValidationError
 
 from kernelkiln.errors import InputError
@@ -57,6 +56,10 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
 def read_code(path: Path) -> str:
     """Reads a source file. Of a model's answer pasted as Markdown, it gives the longest code block."""
     text = read_text(path)
+    if "```" not in text and "~~~" not in text:
+        return text
+    from markdown_it import MarkdownIt  # here, since every command imports this file
+
     tokens = MarkdownIt("zero").enable("fence").parse(text)
     blocks = [(token.map[0], token.content) for token in tokens if token.type == "fence" and token.map]
     if not blocks or any(map(STRING_OR_COMMENT.search, text.split("\n")[: blocks[0][0]])):

@@ -13,7 +13,7 @@ def attempt(number, time_us, origin="model", **fields):
     return Attempt(id=number, task="t", origin=origin, verdict=verdict.model_copy(update=fields))
 
 
-def wait_for_scrub(first_times, true_times):
+def settle(first_times, true_times):
     """Confirms as a run does, with each second measurement exact."""
     attempts = [attempt(number, time) for number, time in enumerate(first_times)]
     while finalists := ranking.finalists(attempts):
@@ -27,14 +27,14 @@ def wait_for_scrub(first_times, true_times):
 @given(st.lists(st.tuples(st.floats(50, 200), st.floats(0.3, 1)), min_size=1, max_size=9))
 def test_a_lucky_first_measurement_wins_nothing(kernels):
     true_times = [time for time, _ in kernels]
-    chosen = wait_for_scrub([time * luck for time, luck in kernels], true_times)
+    chosen = settle([time * luck for time, luck in kernels], true_times)
     assert true_times[chosen] <= 1.03 * min(true_times)
 
 
 @given(st.lists(st.tuples(st.floats(-0.004, 0.004), st.floats(-0.004, 0.004)), min_size=1, max_size=9))
 def test_a_kernel_never_loses_to_its_own_copies(noise):
     first, second = ([100 * (1 + pair[side]) for pair in noise] for side in (0, 1))
-    assert wait_for_scrub(first, second) == 0
+    assert settle(first, second) == 0
 
 
 def test_a_tie_goes_to_a_seed():

@@ -29,7 +29,7 @@ from kernelkiln.records import LAUNCHER_FILE, Case, Cubins, FaultCode, Gpu, Kern
 SPARE_CORES = 2
 # The memory that one build takes: nvcc and g++ together, on torch's full headers.
 BUILD_BYTES = 6 * 2**30
-CUBINS, LIBRARIES = "cubins", "libraries"
+CUBINS, LIBRARIES = "cubins", "libraries"  # CUBINS repeats runtime.cache's, since importing that loads torch
 
 Build = Future[str | None]
 """Raises Fault, or gives why the kernel needs a GPU before its dry run's checks can be finished."""
