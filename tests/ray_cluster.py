@@ -12,6 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 ADDRESS = "127.0.0.1:6379"
 # Ending `unshare` ends every process inside.
 OWN_PROCESSES = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
@@ -58,8 +60,12 @@ class Cluster:
 
     def kill(self, name):
         """All its processes at once, with no warning."""
+        (init,) = psutil.Process(self._nodes[name].pid).children()
         self._nodes[name].kill()
         self._nodes[name].wait()
+        # Its actors can still answer for a moment. A namespace's first process ends only after all the others.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            wait_for(lambda: init.status() == psutil.STATUS_ZOMBIE)
 
     def stop(self):
         for node in reversed(self._nodes.values()):
