@@ -17,7 +17,8 @@ from sixteen import RUN, holder
 from torch.profiler import ProfilerActivity, profile
 
 import kernelkiln
-from kernelkiln.evaluator.loading import construct, load_task, make_inputs
+from kernelkiln.evaluator.loading import construct, make_inputs
+from kernelkiln.evaluator.task_source import load_task
 from kernelkiln.evaluator.timing.timer import CuptiTimer
 from kernelkiln.runs.views.terminal import table
 

@@ -16,7 +16,7 @@ import torch
 from plain_process import GPU, as_judged, device_us
 
 import kernelkiln
-from kernelkiln.evaluator.loading import load_task
+from kernelkiln.evaluator.task_source import load_task
 from kernelkiln.evaluator.timing.timer import CuptiTimer
 from kernelkiln.records import Shape
 from kernelkiln.runs import ranking

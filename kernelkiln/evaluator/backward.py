@@ -77,6 +77,10 @@ def own_backward(model: Any, kernel: Kernel, facts: Gradients, paths: Mapping[st
         method = BackwardMethod(type(model).backward, facts.inputs)
     except (TypeError, AttributeError) as error:
         raise Fault("rejected", str(error)) from None
-    return lambda *values: tuple(
-        as_outputs(model.backward(*method.arguments(*split(facts, values), facts.returns_tensor)))
-    )
+
+    def run(*values: Any) -> tuple[Any, ...]:
+        inputs, outputs, grads = split(facts, values)
+        output, grad = (outputs[0], grads[0]) if facts.returns_tensor else (tuple(outputs), tuple(grads))
+        return tuple(as_outputs(model.backward(*method.arguments(inputs, output, grad, {}))))
+
+    return run

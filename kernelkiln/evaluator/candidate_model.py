@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kernelkiln.evaluator import backward, loading
+from kernelkiln.evaluator import backward, loading, task_source
 from kernelkiln.evaluator.backends import backend_of
 from kernelkiln.evaluator.backends.base import FormBackend
 from kernelkiln.evaluator.confinement import sandbox
@@ -73,14 +73,14 @@ class CandidateModel:
         self._memory_bytes = self._hardware.limit_memory()
         self._loaded = backend_of(kernel)
         with self._running():
-            self._loaded.load(loading.load_task(self._task, self._task.shapes[0], self._hardware.device), prebuilt)
+            self._loaded.load(task_source.load_task(self._task, self._task.shapes[0], self._hardware.device), prebuilt)
 
     def load_case(self, case: Case) -> list[str]:
         """Builds the module for one shape. Returns the weights that must not be randomised."""
         device, self._captured = self._hardware.device, None
         self._case, self._buffer, self._earlier = case, SharedBuffer(case.facts, self._window, device), EarlierResults()
         with self._running():
-            module = loading.load_task(self._task, case.shape, device)
+            module = task_source.load_task(self._task, case.shape, device)
             own_class = self._loaded.model_class(module) if self._loaded else module.Model
             build, self._original = (
                 functools.partial(loading.construct, found, module, self._task, device)

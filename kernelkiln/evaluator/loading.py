@@ -1,73 +1,24 @@
-"""Runs a task's source inside a worker, and checks what a `forward` returns."""
+"""Builds a task's module and inputs inside a worker, and checks what a `forward` returns."""
 
 import ast
-import functools
-import linecache
-import sys
-from collections.abc import Callable, Iterator
-from types import CodeType, ModuleType
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
 import torch
 
-from kernelkiln.evaluator.faults import TASK_FILE, Fault
-from kernelkiln.evaluator.gpu.tf32_flags import set_tf32
-from kernelkiln.records import TASK_MODULE, Shape, ShapeFacts, Task, TensorFacts, Tf32
+from kernelkiln.evaluator.faults import Fault
+from kernelkiln.evaluator.task_source import CONSTRUCTION_SEED, override_tf32, seed
+from kernelkiln.records import ShapeFacts, Task, TensorFacts
 from kernelkiln.runtime.gradients import as_outputs
-from kernelkiln.tasks.sizing import with_sizes
-
-# Reference and kernel are built under one seed, so that their weights can be matched by value.
-CONSTRUCTION_SEED = 0
-
-
-def seed(number: int, device: torch.device) -> None:
-    """Seeds torch. `torch.manual_seed` is slower: it takes a stack trace for each kind of device not in use."""
-    torch.default_generator.manual_seed(number)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(number)
-
-
-def load_task(task: Task, shape: Shape, device: torch.device) -> ModuleType:
-    """Runs the task's source, with a shape's sizes in place of its own, as a new module."""
-    module = sys.modules[TASK_MODULE] = ModuleType(TASK_MODULE)
-    # Tracebacks need the source's lines, and so does code that reads its own source, such as torch.jit.script.
-    linecache.cache[TASK_FILE] = (len(task.source), None, task.source.splitlines(keepends=True), TASK_FILE)
-    seed(CONSTRUCTION_SEED, device)
-    with device:
-        exec(_compiled(task.source, repr(shape.sizes)), module.__dict__)
-    _override_tf32(task)
-    if "get_init_inputs" in vars(module):
-        vars(module)["get_init_inputs"] = functools.partial(_init_inputs, module.get_init_inputs)
-    return module
-
-
-def _init_inputs(get_init_inputs: Callable[[], object]) -> list[Any]:
-    """Refuses other containers: unpacked, a dict gives its keys, a string its letters, and a set any order."""
-    values = get_init_inputs()
-    if not isinstance(values, list | tuple | range | Iterator):
-        wanted = "a list of the constructor's arguments in their order, or [] if there are none"
-        raise Fault("bad_task", f"get_init_inputs() must return {wanted}, not a {type(values).__name__}.")
-    return list(values)
-
-
-def _override_tf32(task: Task) -> None:
-    """Applies the task's TF32 setting, which replaces whatever its source or its constructor has set."""
-    if task.tf32 is not None:
-        set_tf32(Tf32(task.tf32, task.tf32))
-
-
-@functools.lru_cache
-def _compiled(source: str, sizes: str) -> CodeType:
-    """Compiles a task's source at these sizes. They come as a repr, since 1, 1.0 and True are one cache key."""
-    return compile(with_sizes(source, ast.literal_eval(sizes)), TASK_FILE, "exec")
 
 
 def construct(model_class: Any, task_module: ModuleType, task: Task, device: torch.device) -> torch.nn.Module:
     seed(CONSTRUCTION_SEED, device)
     with device:
         model: torch.nn.Module = model_class(*task_module.get_init_inputs())
-    _override_tf32(task)
+    override_tf32(task)
     model = model.to(device, getattr(torch, task.dtype) if task.dtype else None)
     return model.train() if task.training else model.eval()
 

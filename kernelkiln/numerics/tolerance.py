@@ -38,6 +38,8 @@ class ErrorLimit:
     dtype: torch.dtype
     tf32: bool = False
     chosen: TaskTolerance | None = None
+    autocast: torch.dtype | None = None
+    """The type of the matmuls behind this output, if autocast narrows them."""
 
     @property
     def minimum(self) -> float:
@@ -45,8 +47,8 @@ class ErrorLimit:
             return 0
         if self.chosen:
             return self.chosen.rtol
-        tf32_minimum = TF32_MINIMUM if self.tf32 else 0
-        return max(MINIMUM_LIMITS.get(self.dtype, 2 * torch.finfo(self.dtype).eps), tf32_minimum)
+        of_matmuls = MINIMUM_LIMITS[self.autocast] if self.autocast else TF32_MINIMUM if self.tf32 else 0
+        return max(MINIMUM_LIMITS.get(self.dtype, 2 * torch.finfo(self.dtype).eps), of_matmuls)
 
     @property
     def fixed_scale(self) -> float | None:

@@ -9,8 +9,10 @@ from kernelkiln.records.cubins import Cubins
 from kernelkiln.records.facts import (
     JUDGES_COPIES,
     OWN_WEIGHT,
+    Alias,
     Argument,
     Case,
+    DropoutDraw,
     Gradients,
     ShapeFacts,
     TaskFacts,
@@ -46,6 +48,7 @@ from kernelkiln.records.settings import (
 from kernelkiln.records.tasks import (
     MAX_SHAPES,
     TASK_MODULE,
+    AutocastType,
     Domain,
     DType,
     Shape,

@@ -1,5 +1,7 @@
-"""Defines what inspecting a task finds at each shape."""
+"""Defines what inspecting a task finds at each shape. `ShapeFacts` is the one record of all that a call does."""
 
+import math
+import re
 from typing import NamedTuple
 
 from kernelkiln.records.base import Record
@@ -13,24 +15,69 @@ JUDGES_COPIES = 3
 
 
 class TensorFacts(Record):
+    """An input has the strides that the task gives it, which may leave gaps or be 0. Other tensors are dense."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: str
     size_bytes: int
+    """The bytes of its distinct elements."""
+
+    @property
+    def distinct_shape(self) -> tuple[int, ...]:
+        """The shape without the repeats of an expanded dimension."""
+        return tuple(size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def span_bytes(self) -> int:
+        """The bytes from its first element to the end of its last, gaps included."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.size_bytes and (last + 1) * (self.size_bytes // math.prod(self.distinct_shape))
+
+    @property
+    def is_dense(self) -> bool:
+        return not self.size_bytes or (self.span_bytes, self.distinct_shape) == (self.size_bytes, self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        strides = [stride for size, stride in zip(self.shape, self.strides, strict=True) if size > 1]
+        return self.is_dense and strides == sorted(strides, reverse=True)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
 class Argument(Record):
-    """An argument of `forward`: a tensor, or else a Python literal."""
+    """A leaf of `forward`'s arguments: a tensor, named by its path as in `cache.keys[0]`, or a whole literal."""
 
     name: str
     tensor: TensorFacts | None = None
     literal: str | None = None
 
+    @property
+    def parameter(self) -> str:
+        """The name of the argument that holds this leaf."""
+        return re.split(r"[.\[]", self.name, maxsplit=1)[0]
+
     def __str__(self) -> str:
         return f"{self.name}: {self.tensor}" if self.tensor else f"{self.name} = {self.literal}"
+
+
+class Alias(Record):
+    """Says that an output is a view of an input or of the module's tensor, with the output's own shape and dtype."""
+
+    of: str
+    """The input's name, or `self.NAME`."""
+    strides: tuple[int, ...]
+    offset: int
+    """The distance from the first element of that tensor to the output's, in the output's elements."""
+
+
+class DropoutDraw(Record):
+    """One mask that the reference draws. Its place among a call's draws is `draw` in runtime/dropout.py."""
+
+    shape: tuple[int, ...]
+    p: float
 
 
 class Gradients(Record):
@@ -39,6 +86,7 @@ class Gradients(Record):
     of: tuple[str, ...]
     """The names of inputs, then of parameters."""
     inputs: tuple[str, ...]
+    """The names of the forward's inputs, which are leaves."""
     outputs: int
     through: tuple[int, ...]
     """The positions of the outputs that have a gradient."""
@@ -59,13 +107,15 @@ class Tf32(NamedTuple):
 
 
 class ShapeFacts(Record):
+    """One call of the reference at one shape. The judge, the prompt, the floor and the export all read this."""
+
     name: str
     constructor_arguments: str
     inputs: tuple[Argument, ...]
     state: dict[str, TensorFacts]
     outputs: tuple[TensorFacts, ...]
     returns_tensor: bool
-    """False where `forward` returns a tuple or list."""
+    """Whether `forward` returns one tensor, and stores nothing in its arguments."""
     has_modes: bool
     """Whether training mode might change what the module does."""
     flops: int = 0
@@ -85,6 +135,19 @@ class ShapeFacts(Record):
     tf32: Tf32 = Tf32()
     """The flags that the task's source and settings leave in a new process."""
     backward: Gradients | None = None
+    structure: str | None = None
+    """How the forward call's `inputs` and `outputs` are nested, as the JSON of runtime/call_structure.py.
+
+    None where the inputs are the positional arguments, and the result is a tensor or a flat tuple or list of them.
+    """
+    output_names: tuple[str, ...] = ()
+    """With a `structure`, the paths of the forward's outputs: `output['logits']`, or `cache.keys` if it is assigned."""
+    outline: tuple[str, ...] = ()
+    """With a `structure`, lines that show it to a reader."""
+    aliases: dict[int, Alias] = {}
+    """The outputs that are views, by their positions."""
+    dropouts: tuple[DropoutDraw, ...] = ()
+    autocast: str | None = None
 
     @property
     def updated_state(self) -> dict[str, TensorFacts]:
@@ -103,14 +166,22 @@ class ShapeFacts(Record):
             return f"The updated {list(self.writes)[place - len(self.outputs)]}"
         if self.backward:
             return f"The gradient of {self.backward.of[place]}"
+        if self.output_names and not self.returns_tensor:
+            return f"The value of {self.output_names[place]}"
         return f"Output {place}" if len(self.outputs) > 1 else "The output"
+
+    @property
+    def matmul_autocast(self) -> str | None:
+        """The type in which autocast runs the reference's matmuls. Wider outputs are only as precise as that."""
+        return self.autocast if self.flops else None
 
     @property
     def result_precision(self) -> str:
         """The precision that the outputs are held to."""
-        types = dict.fromkeys(output.dtype for output in self.outputs if "float" in output.dtype)
+        results = (*self.outputs, *self.writes.values())
+        types = dict.fromkeys(result.dtype for result in results if "float" in result.dtype)
         names = ("tf32" if self.precision == "tf32" and name == "float32" else name for name in types)
-        return " and ".join(names) or "exact"
+        return self.matmul_autocast or " and ".join(names) or "exact"
 
     @property
     def all_flops(self) -> int:
@@ -123,18 +194,17 @@ class ShapeFacts(Record):
 
     @property
     def bytes_moved(self) -> int:
-        """The bytes moved if each input and parameter is read once, and each output is written once."""
-        return self._bytes(self.drawn_inputs)
+        """The bytes moved if each input and parameter is read whole, and each result is written whole, once."""
+        read = [argument.tensor for argument in self.drawn_inputs if argument.tensor]
+        made = [output for place, output in enumerate(self.outputs) if place not in self.aliases]
+        return sum(tensor.size_bytes for tensor in (*read, *self.state.values(), *made, *self.writes.values()))
 
     @property
     def bytes_held(self) -> int:
         """The bytes of the inputs, weights and outputs. Updated state counts twice: before a call and after."""
         updated = sum(tensor.size_bytes * (1 + (name not in self.state)) for name, tensor in self.updated_state.items())
-        return self._bytes(self.inputs) + updated
-
-    def _bytes(self, inputs: tuple[Argument, ...]) -> int:
-        read = [argument.tensor for argument in inputs if argument.tensor]
-        return sum(tensor.size_bytes for tensor in (*read, *self.state.values(), *self.outputs))
+        given = [argument.tensor for argument in self.inputs if argument.tensor]
+        return updated + sum(tensor.span_bytes for tensor in (*given, *self.state.values(), *self.outputs))
 
 
 class Case(Record):

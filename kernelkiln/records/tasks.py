@@ -15,6 +15,7 @@ _Real = Annotated[StrictFloat, Field(allow_inf_nan=False)]
 Size = StrictInt | StrictBool | _Real | StrictStr | None | tuple[StrictInt | _Real, ...]
 """A size is mostly a whole number, though some formats also vary an epsilon or a mode with the shape."""
 DType = Literal["float16", "bfloat16", "float32", "float64"]
+AutocastType = Literal["float16", "bfloat16"]
 Scale = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -77,6 +78,10 @@ class Task(Record):
 
     name: str
     source: str
+    files: dict[str, str] = {}
+    """The text of the Python files beside the task's that it imports, by their paths from its folder."""
+    baselines: dict[str, str] = {}
+    """The source of each further implementation to beat, by its name."""
     description: str = ""
     shapes: tuple[Shape, ...] = (Shape(name="default"),)
     domains: dict[str, Domain] = {}
@@ -85,6 +90,8 @@ class Task(Record):
     """None keeps torch's own setting: on for convolutions, and off for matmuls."""
     tolerance: Tolerance | None = None
     training: bool = False
+    autocast: AutocastType | None = None
+    """The type of the `torch.autocast` that `forward` runs under."""
     dtype: DType | None = None
     """The type that the module and its floating-point inputs are cast to."""
     scale: Scale | None = None

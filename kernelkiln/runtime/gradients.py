@@ -1,7 +1,8 @@
 """Asks a module for its gradients. The judge and an export share this, so that both call a backward pass alike."""
 
+import contextvars
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,28 +10,55 @@ import torch
 # A backward method asks for the forward's output as `output`, or as `result` if an input already has that name.
 OUTPUT_NAMES = ("output", "result")
 
+_saved = contextvars.ContextVar[dict[str, torch.Tensor] | None]("saved", default=None)
+
 
 def as_outputs(returned: object) -> list[Any]:
     return list(returned) if isinstance(returned, (tuple, list)) else [returned]
 
 
+def save_for_backward(**tensors: torch.Tensor) -> None:
+    """Keeps tensors of this `forward` call. `backward` gets each through a parameter of the same name."""
+    for name, tensor in tensors.items():
+        if type(tensor) is not torch.Tensor:
+            raise TypeError(f"save_for_backward takes tensors, and {name} is a {type(tensor).__name__}.")
+    if (saved := _saved.get()) is not None:
+        saved.update(tensors)
+
+
+def call_saving(forward: Callable[..., Any], *inputs: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+    """Calls a launcher's forward. Gives its result, and what it passed to `save_for_backward`."""
+    saved: dict[str, torch.Tensor] = {}
+    before = _saved.set(saved)
+    try:
+        return forward(*inputs), saved
+    finally:
+        _saved.reset(before)
+
+
 class BackwardMethod:
     """Calls `backward(self, grad_output, ...)`, whose other parameters name what it needs of the forward call."""
 
-    def __init__(self, method: Callable[..., Any], input_names: Sequence[str]) -> None:
+    def __init__(self, method: Callable[..., Any], argument_names: Sequence[str]) -> None:
         """`method` is the unbound function, so its first parameter is `self`."""
-        self._places: list[int | None] = []
-        for name in list(inspect.signature(method).parameters)[2:]:
-            if name not in (*input_names, *OUTPUT_NAMES):
-                known = ", ".join([*input_names, "result" if "output" in input_names else "output"])
-                raise TypeError(f"backward asks for {name}. After the output's gradient it can have: {known}.")
-            self._places.append(input_names.index(name) if name in input_names else None)
+        self._names, self._argument_names = list(inspect.signature(method).parameters)[2:], tuple(argument_names)
+        self.saved_names = tuple(name for name in self._names if name not in (*argument_names, *OUTPUT_NAMES))
+        """The parameters that `forward` has to save."""
 
     def arguments(
-        self, inputs: Sequence[Any], outputs: Sequence[Any], grad_outputs: Sequence[Any], returns_tensor: bool
+        self, arguments: Sequence[Any], output: Any, grad_output: Any, saved: Mapping[str, torch.Tensor]
     ) -> list[Any]:
-        output, grad_output = (outputs[0], grad_outputs[0]) if returns_tensor else (tuple(outputs), tuple(grad_outputs))
-        return [grad_output, *[output if index is None else inputs[index] for index in self._places]]
+        """Orders the method's arguments. `arguments` are the forward's; `grad_output` is nested as `output` is."""
+        for name in self.saved_names:
+            if name not in saved:
+                output_name = "result" if "output" in self._argument_names else "output"
+                known = ", ".join([*self._argument_names, output_name, *saved])
+                raise TypeError(
+                    f"backward asks for {name}. After the output's gradient it can have: {known}, "
+                    "and any other tensor that forward passes to save_for_backward."
+                )
+        given = {**saved, "output": output, "result": output, **dict(zip(self._argument_names, arguments, strict=True))}
+        return [grad_output, *[given[name] for name in self._names]]
 
 
 def by_autograd(

@@ -4,6 +4,7 @@ It imports on CPU and CUDA builds, and loads none of torch's compilers. What a l
 bound directly, since a Python function around it would add to each call's host time.
 """
 
+import collections
 import contextlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -111,6 +112,30 @@ TO_COPY, PRIVATE_COPY_OPERATORS = torch.ops.aten._to_copy.default, ("_to_copy", 
 TRACED_GRAD_SWITCH = torch._C._set_grad_enabled  # what a traced graph calls in place of torch.no_grad()
 write_count, is_view = operator.attrgetter("_version"), torch.Tensor._is_view
 demangle = torch._C._demangle
+
+
+def pytree_definition(kind: type) -> Any:
+    """Gives the functions by which torch's pytrees flatten and rebuild a class of container, or None if it is none."""
+    registered: Any = collections.namedtuple if _pytree.is_namedtuple_class(kind) else kind
+    return _pytree.SUPPORTED_NODES.get(registered)
+
+
+def cuda_autocast_operators() -> list[str]:
+    """Names the operators whose arguments autocast casts on a GPU, as `aten::NAME.OVERLOAD`."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return [name for name in torch._C._dispatch_get_all_op_names() if has_kernel(name, "AutocastCUDA")]
+
+
+# This is the autocast key of a device that kernelkiln never runs on, so it is free for imitating CUDA's.
+SPARE_AUTOCAST_KEY = "AutocastIPU"
+
+
+def spare_autocast(enabled: bool) -> Any:
+    """Gives a context in which operators on any device do, or do not, pass through SPARE_AUTOCAST_KEY."""
+    key = getattr(torch._C.DispatchKey, SPARE_AUTOCAST_KEY)
+    if enabled:
+        return torch._C._IncludeDispatchKeyGuard(key)
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))
 
 
 def is_batched(tensor: torch.Tensor) -> bool:

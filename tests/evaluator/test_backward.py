@@ -5,7 +5,7 @@ from samples import GAIN, GAIN_CONSTRUCTOR, autograd_kernel, gain_kernel, judge,
 from kernelkiln.evaluator import Fault
 from kernelkiln.evaluator.backward import Autograd
 from kernelkiln.evaluator.gpu.known_gpus import known_gpu
-from kernelkiln.evaluator.loading import load_task
+from kernelkiln.evaluator.task_source import load_task
 from kernelkiln.prompts.render import PromptContext, PromptRenderer
 from kernelkiln.records import Kernel, SizeRange
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds

@@ -10,7 +10,7 @@ from exported import export_of, on_stand_in_gpu
 from samples import CHECKOUT, judge
 
 import kernelkiln
-from kernelkiln.evaluator import loading
+from kernelkiln.evaluator import loading, task_source
 from kernelkiln.runs.storage.reader import open_leaderboard
 from kernelkiln.runs.views.run_summary import next_steps
 from kernelkiln.tasks.finder import builtin_names
@@ -77,7 +77,7 @@ def test_a_seed_exports_and_runs_at_its_shapes(name, without_gpu, tmp_path):
     """The chosen tasks have weights, a cast that leaves integers alone, and several outputs."""
     task, cpu = read_task(name), torch.device("cpu")
     package = on_stand_in_gpu(export_of(tmp_path, without_gpu, task, read_task_seeds(name)[0].kernel))
-    source = loading.load_task(task, task.shapes[1], cpu)
+    source = task_source.load_task(task, task.shapes[1], cpu)
     model = loading.construct(importlib.import_module(f"{package.__name__}.{name}").Model, source, task, cpu)
     model(*loading.make_inputs(source, task, cpu))
     assert [kernel.partition("<")[0] for kernel in package.gpu.launched] == [name]

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from kernelkiln.evaluator import backward, loading
+from kernelkiln.evaluator import backward, loading, task_source
 from kernelkiln.evaluator.backends import backend_of, triton_hooks
 from kernelkiln.evaluator.building.fake_cuda import META, FakeCudaTensors, fake_device_queries, needs_real_gpu
 from kernelkiln.evaluator.building.interfaces import WantedKernel
@@ -89,7 +89,7 @@ class DryRunWorker:
             with blame("crashed"), torch.no_grad():
                 if self._loaded.imports_triton:
                     triton_hooks.compile_only(gpu, self._recorder.count)
-                self._loaded.load(loading.load_task(task, required[0].shape, META), prebuilt)
+                self._loaded.load(task_source.load_task(task, required[0].shape, META), prebuilt)
             for case in required:
                 self._run_launcher(task, case)
         except _CallsExtension:
@@ -115,7 +115,7 @@ class DryRunWorker:
 
         def knobs_under(setting: Setting) -> list[Knob]:
             with contextlib.suppress(Fault), blame("crashed"):
-                recorder = load_with(self._loaded, loading.load_task(task, case.shape, META), setting)
+                recorder = load_with(self._loaded, task_source.load_task(task, case.shape, META), setting)
                 self._run_launcher(task, case)
                 return [knob for knob in recorder.knobs() if case.shape in task.timed_shapes or not knob.by_shape]
             return []
@@ -148,7 +148,7 @@ class DryRunWorker:
         if not kernel.works_at(case.shape):
             return
         with at_shape(case.name), blame("crashed"), torch.no_grad():
-            module = loading.load_task(task, case.shape, META)
+            module = task_source.load_task(task, case.shape, META)
             model: Any = loading.construct(self._loaded.model_class(module), module, task, META)
             weights.prepare(model)
             model = backward.own_backward(model, kernel, wanted) if wanted else model

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernelkiln.evaluator import backward, loading
+from kernelkiln.evaluator import backward, loading, task_source
 from kernelkiln.evaluator.correctness import special_values, weights
 from kernelkiln.evaluator.correctness.input_variations import INTEGER_ENDS, NON_FINITE, OWN, POSITIONS, Variation, vary
 from kernelkiln.evaluator.correctness.results import checksum
@@ -41,7 +41,7 @@ class Reference:
     ) -> None:
         self.task, self.facts, self._device = task, case.facts, device
         tf32_flags.reset_defaults()
-        self._module = loading.load_task(task, case.shape, device)
+        self._module = task_source.load_task(task, case.shape, device)
         self.model = loading.construct(self._module.Model, self._module, task, device)
         tf32_flags.set_tf32(case.facts.tf32)
         _seed(seed, device)
@@ -209,7 +209,7 @@ class Reference:
 def _seed(seed: int | None, device: torch.device) -> None:
     """Seeds every generator, by default with a secret, since the kernel's process has the task's source too."""
     seed = secrets.randbits(63) if seed is None else seed
-    loading.seed(seed, device)
+    task_source.seed(seed, device)
     random.seed(seed)
     np.random.seed(seed % 2**32)
 

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kernelkiln.evaluator import loading
+from kernelkiln.evaluator import task_source
 from kernelkiln.evaluator.building import fake_cuda
 from kernelkiln.evaluator.building.fake_cuda import CPU, FakeCudaTensors
 from kernelkiln.evaluator.candidate_worker import CandidateWorker
@@ -185,7 +185,7 @@ class EmulatedCandidateWorker(CandidateWorker):
                 self._was_interrupted = False
                 self._backend.reload()
                 with self._running():
-                    self._loaded.load(loading.load_task(self._task, case.shape, fake_cuda.CPU))
+                    self._loaded.load(task_source.load_task(self._task, case.shape, fake_cuda.CPU))
             return super().load_case(case)
 
     def load_weights(self, baseline: str | None) -> Weights:

@@ -12,7 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode, flop_registry
 from kernelkiln.evaluator.building.fake_cuda import META, CudaRedirect
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu import tf32_flags
-from kernelkiln.evaluator.loading import construct, dtype_name, load_task, make_inputs
+from kernelkiln.evaluator.loading import construct, dtype_name, make_inputs
+from kernelkiln.evaluator.task_source import load_task
 from kernelkiln.records import OWN_WEIGHT, TASK_MODULE, Argument, Gradients, Shape, ShapeFacts, Task, TensorFacts
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
 from kernelkiln.runtime.module_tensors import named_tensors

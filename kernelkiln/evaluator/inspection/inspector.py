@@ -16,7 +16,8 @@ from kernelkiln.evaluator.correctness.rules import at_shape
 from kernelkiln.evaluator.faults import Fault, blame
 from kernelkiln.evaluator.inspection.facts import shape_facts
 from kernelkiln.evaluator.inspection.shapes import neighbours, shapes_in_range, shrink
-from kernelkiln.evaluator.loading import load_task, make_inputs
+from kernelkiln.evaluator.loading import make_inputs
+from kernelkiln.evaluator.task_source import load_task
 from kernelkiln.records import Case, Gpu, Shape, ShapeFacts, Size, Task, TaskFacts, Unscaled
 from kernelkiln.tasks.source import free_size_names, size_names
 

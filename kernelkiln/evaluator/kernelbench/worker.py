@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kernelkiln.evaluator import loading
+from kernelkiln.evaluator import task_source
 from kernelkiln.evaluator.backends import backend_of
 from kernelkiln.evaluator.building.fake_cuda import CPU
 from kernelkiln.evaluator.correctness import weights
@@ -33,7 +33,7 @@ class Scorer:
         self._hardware, self._precision = pkgutil.resolve_name(hardware)(), task.dtype or "float32"
         replace_backend(self._hardware.backend)
         with blame("crashed"):
-            self._module = loading.load_task(task.model_copy(update={"tf32": None}), AS_WRITTEN, CPU)
+            self._module = task_source.load_task(task.model_copy(update={"tf32": None}), AS_WRITTEN, CPU)
         # These are taken now, since a sample may define its own.
         self._get_inputs, self._reference_class = self._module.get_inputs, self._module.Model
 
@@ -72,7 +72,7 @@ class Scorer:
 
     @torch.no_grad()
     def _first_fault(self, reference: Any, sample: Any) -> str | None:
-        loading.seed(SEED, self._hardware.device)
+        task_source.seed(SEED, self._hardware.device)
         seeds = [int(torch.randint(0, 2**32 - 1, (1,))) for _ in range(TRIALS)]
         for trial, seed in enumerate(seeds, start=1):
             if fault := self._fault(reference, sample, seed):
@@ -82,7 +82,7 @@ class Scorer:
     def _fault(self, reference: Any, sample: Any, seed: int) -> str | None:
         try:
             inputs = self._drawn(self._get_inputs, seed)
-            loading.seed(seed, self._hardware.device)
+            task_source.seed(seed, self._hardware.device)
             expected = reference(*inputs)
             self._hardware.synchronize()
         except Exception as error:
@@ -129,12 +129,12 @@ class Scorer:
     @torch.no_grad()
     def _construct(self, model_class: Any, arguments: list[Any]) -> Any:
         """Builds a module on the CPU, in training mode. Only the seed makes the two modules' weights agree."""
-        loading.seed(SEED, self._hardware.device)
+        task_source.seed(SEED, self._hardware.device)
         return model_class(*arguments)
 
     def _drawn(self, draw: Callable[[], list[Any]], seed: int = SEED) -> list[Any]:
         """Draws arguments under a seed, and casts every tensor, integer tensors too, as KernelBench does."""
-        loading.seed(seed, self._hardware.device)
+        task_source.seed(seed, self._hardware.device)
         return [self._placed(value) if isinstance(value, torch.Tensor) else value for value in draw()]
 
     def _placed(self, held: Any) -> Any:

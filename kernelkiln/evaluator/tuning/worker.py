@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from kernelkiln.evaluator import loading
+from kernelkiln.evaluator import task_source
 from kernelkiln.evaluator.backends.base import FormBackend
 from kernelkiln.evaluator.candidate_worker import CandidateWorker
 from kernelkiln.evaluator.tuning.launcher import Setting, ShapeKeys
@@ -61,7 +61,7 @@ class TuningWorker(CandidateWorker):
     def load_setting(self, setting: Setting) -> None:
         assert self._loaded
         with self._running():
-            task_module = loading.load_task(self._task, self._task.shapes[0], self._hardware.device)
+            task_module = task_source.load_task(self._task, self._task.shapes[0], self._hardware.device)
             self._recorder = load_with(self._loaded, task_module, setting)
 
     def shapes(self) -> ShapeKeys:

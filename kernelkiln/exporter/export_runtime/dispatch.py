@@ -100,7 +100,8 @@ class KernelCall:
 
     def _by_method(self, launcher: Any, inputs: Sequence[Any], outputs: list[Any], grads: list[Any]) -> list[Any]:
         method = _backward_method(type(launcher).backward, self._spec.inputs)
-        return as_outputs(launcher.backward(*method.arguments(inputs, outputs, grads, self._spec.returns_tensor)))
+        output, grad = (outputs[0], grads[0]) if self._spec.returns_tensor else (tuple(outputs), tuple(grads))
+        return as_outputs(launcher.backward(*method.arguments(inputs, output, grad, {})))
 
     def _by_autograd(self, launcher: Any, inputs: Sequence[Any], outputs: list[Any], grads: list[Any]) -> list[Any]:
         held = named_tensors(launcher)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kernelkiln.evaluator import backward, loading
+from kernelkiln.evaluator import backward, loading, task_source
 from kernelkiln.evaluator.backends import backend_of
 from kernelkiln.evaluator.building.extensions import ExtensionBuild
 from kernelkiln.evaluator.confinement.sandbox import Sandbox
@@ -54,9 +54,9 @@ def replay(sandbox: Sandbox) -> None:
         MarkLibraryResults().__enter__()  # type: ignore[no-untyped-call]
     candidate = backend_of(job.kernel)
     candidate.build_extension = lambda one: job.extensions.get(one.model_dump_json(), ExtensionBuild(error="unbuilt"))
-    candidate.load(loading.load_task(job.task, job.task.shapes[0], GPU), job.prebuilt)
+    candidate.load(task_source.load_task(job.task, job.task.shapes[0], GPU), job.prebuilt)
     for shape in job.shapes:
-        module = loading.load_task(job.task, shape, GPU)
+        module = task_source.load_task(job.task, shape, GPU)
         model = loading.construct(candidate.model_class(module), module, job.task, GPU)
         weights.prepare(model)
         wanted = job.gradients.get(shape.name)

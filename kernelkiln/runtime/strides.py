@@ -1,0 +1,22 @@
+"""Copies tensors that have gaps, as a slice does, or that repeat their elements, as `expand` gives."""
+
+import torch
+
+
+def distinct(tensor: torch.Tensor, like: torch.Tensor | None = None) -> torch.Tensor:
+    """Views a tensor without the repeats along each dimension that it, or `like`, is expanded over."""
+    for dimension, stride in enumerate((tensor if like is None else like).stride()):
+        if not stride and tensor.shape[dimension] > 1:
+            tensor = tensor.narrow(dimension, 0, 1)
+    return tensor
+
+
+def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Does as `target.copy_(source)`, which torch refuses for an expanded target."""
+    distinct(target).copy_(distinct(source, like=target))
+    return target
+
+
+def clone_with_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """Does as `clone`, which would close gaps and write out repeats."""
+    return copy_into(tensor.new_empty_strided(tensor.shape, tensor.stride()), tensor)
