@@ -32,6 +32,7 @@ from kernelkiln.records.measurements import (
     ShapeBaselines,
     ShapeResult,
     Timing,
+    Work,
     weighted_geomean,
 )
 from kernelkiln.records.settings import (

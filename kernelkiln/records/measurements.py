@@ -13,7 +13,7 @@ from kernelkiln.records.facts import ShapeFacts
 from kernelkiln.records.findings import LaunchFacts
 
 # Raise this when a rule or the timing changes so that earlier verdicts cannot be ranked with new ones.
-JUDGE_VERSION = 3
+JUDGE_VERSION = 4
 
 # The probability that the true median lies outside its interval, on each side.
 TAIL = 0.025
@@ -114,6 +114,11 @@ class Timing(Record):
     wall_us: Positive
     own_share: float | None = None
     """The part of the GPU's work that the candidate's own kernels did, where the timer can tell."""
+    peak_bytes: int | None = Field(None, ge=0)
+    """The most GPU memory that a call holds beyond its inputs and weights, with its outputs and kept scratch space.
+
+    At a backward shape it covers a forward call and the backward call after it, with what the first saved.
+    """
 
     @property
     def interval_us(self) -> Interval:
@@ -130,10 +135,24 @@ class Timing(Record):
         return (high - low) / self.median_us
 
 
+class Work(Record):
+    """The bytes that a call must read and write, and the floating-point operations of its matmuls and convolutions."""
+
+    bytes_moved: int
+    flops: int
+
+    @staticmethod
+    def dense(facts: ShapeFacts) -> "Work":
+        """Returns the work of a call that needs every element of its tensors."""
+        return Work(bytes_moved=facts.bytes_moved, flops=facts.flops)
+
+
 class ShapeBaselines(Record):
     timings: dict[str, Timing]
     floor_us: float
     """The longer of the times that the task's bytes and its operations take at the measured rates."""
+    work: Work | None = None
+    """What the floor counts. Before version 4 of the judge, it counted every element."""
 
     @property
     def fastest(self) -> str:
@@ -153,7 +172,13 @@ class Baselines(Record):
     def has_soft_floor(self, facts: ShapeFacts) -> bool:
         """Whether float32 matmuls set the floor. cuBLAS runs those without tensor cores, so a kernel may beat it."""
         rate = self.tflop_per_s.get("float32") if facts.precision == "float32" else None
-        return rate is not None and facts.flops / rate / 1e3 > facts.bytes_moved / self.copy_gb_per_s
+        work = self.work_of(facts)
+        return rate is not None and work.flops / rate / 1e3 > work.bytes_moved / self.copy_gb_per_s
+
+    def work_of(self, facts: ShapeFacts) -> Work:
+        """Returns the work that a shape's floor counts."""
+        timed = self.shapes.get(facts.name)
+        return (timed and timed.work) or Work.dense(facts)
 
 
 class ShapeResult(Record):
@@ -164,6 +189,7 @@ class ShapeResult(Record):
     floor_us: float
     fastest_baseline: Annotated[Timing | None, Shared] = None
     least_baseline_wall_us: float | None = None
+    baselines_peak_bytes: dict[str, int] = {}
     less_work: bool = False
     """The kernel twice took well under the floor, so it skips work or has a cheaper algorithm than the reference."""
     launches: Annotated[tuple[LaunchFacts, ...], Shared] = ()
