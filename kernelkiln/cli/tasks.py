@@ -90,7 +90,9 @@ def _task_data(task: Task, facts: TaskFacts) -> dict[str, Any]:
         }
         for shape, shape_facts in zip(task.shapes, facts.shapes.values(), strict=True)
     ]
-    return {"description": task.description, "shapes": shapes, **task.model_dump(include={"ranges", "scale"})}
+    names = {"baselines": list(task.baselines), "files": [*task.files, *task.data]}
+    settings = task.model_dump(include={"ranges", "scale", "autocast"})
+    return {"description": task.description, "shapes": shapes, **settings, **names}
 
 
 def _task_text(data: dict[str, Any]) -> str:
@@ -107,6 +109,8 @@ def _task_text(data: dict[str, Any]) -> str:
         for shape in data["shapes"]
     ]
     remarks = [f"{name} from {limits['min']} to {limits['max']}" for name, limits in data["ranges"].items()]
+    remarks += [f"under autocast to {data['autocast']}"] if data["autocast"] else []
+    remarks += [f"{kind}: {', '.join(data[kind])}" for kind in ("files", "baselines") if data[kind]]
     below = "".join(f"  {remark}\n" for remark in filter(None, (*remarks, data["too_large"])))
     return f"{data['name']}  {data['description']}".rstrip() + f"\n{table(rows)}\n{below}"
 

@@ -47,9 +47,13 @@ from kernelkiln.records.settings import (
     Settings,
 )
 from kernelkiln.records.tasks import (
+    BASELINE_NAME,
+    MAX_DATA_BYTES,
     MAX_SHAPES,
+    PYTORCH_BASELINE_NAMES,
     TASK_MODULE,
     AutocastType,
+    DataFile,
     Domain,
     DType,
     Shape,

@@ -3,13 +3,17 @@
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, model_validator
+from pydantic import AfterValidator, Field, StrictBool, StrictFloat, StrictInt, StrictStr, model_validator
 
 from kernelkiln.records.base import Positive, Record
 
 TASK_MODULE = "kernelkiln_task"
 MAX_SHAPES = 256
 BACKWARD_SUFFIX = ", backward"
+PYTORCH_BASELINE_NAMES = ("eager", "compile", "tuned", "max-autotune")
+BASELINE_NAME = r"\w[\w.+-]{0,39}"
+# A run stores a task's data files, and each GPU's workers get a copy.
+MAX_DATA_BYTES = 512 * 2**20
 
 _Real = Annotated[StrictFloat, Field(allow_inf_nan=False)]
 Size = StrictInt | StrictBool | _Real | StrictStr | None | tuple[StrictInt | _Real, ...]
@@ -73,14 +77,40 @@ class Unscaled(Record):
     ranges: dict[str, SizeRange]
 
 
+def is_plain_path(path: str) -> bool:
+    """Whether a path stays inside the folder that it starts from, and names no hidden file."""
+    return path.isprintable() and "\\" not in path and all(part and part[0] != "." for part in path.split("/"))
+
+
+def _plain_path(path: str) -> str:
+    if not is_plain_path(path):
+        raise ValueError("it must be a path inside the task's folder")
+    return path
+
+
+TaskPath = Annotated[str, AfterValidator(_plain_path)]
+"""A path from a task's folder. Files are written at these paths, and a run may come from anyone."""
+
+
+class DataFile(Record):
+    """A file that a task reads. `tasks/data_files.py` finds its content."""
+
+    sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
+    size: int = Field(ge=0, le=MAX_DATA_BYTES)
+
+
 class Task(Record):
     """A PyTorch operation to write kernels for: the source of its `Model`, its shapes and its settings."""
 
     name: str
     source: str
-    files: dict[str, str] = {}
+    file_name: TaskPath = "task.py"
+    """The name by which its neighbours know the task's own file."""
+    files: dict[TaskPath, str] = {}
     """The text of the Python files beside the task's that it imports, by their paths from its folder."""
-    baselines: dict[str, str] = {}
+    data: dict[TaskPath, DataFile] = {}
+    """The other files that its code names, by their paths from its folder."""
+    baselines: dict[Annotated[str, Field(pattern=f"^{BASELINE_NAME}$")], str] = {}
     """The source of each further implementation to beat, by its name."""
     description: str = ""
     shapes: tuple[Shape, ...] = (Shape(name="default"),)

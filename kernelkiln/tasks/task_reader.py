@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kernelkiln.errors import InputError
 from kernelkiln.records import LAUNCHER_FILE, MAX_SHAPES, TASK_MODULE, Seed, Settings, Task
+from kernelkiln.tasks.baselines import read_baselines
 from kernelkiln.tasks.finder import BUILTIN, detect_format, locate_task, main_file, task_files, task_name
 from kernelkiln.tasks.formats import folder, robust_kbench, sol_execbench
 from kernelkiln.tasks.formats.folder import SETTINGS_FILE, TASK_FILE, TaskSettings
@@ -20,7 +21,7 @@ TILE_SEEDS = dict.fromkeys(("softmax", "softmax_wide"), Path(__file__).with_name
 TASK_KEYS = set(TaskSettings.model_fields)
 RUN_KEYS = {"tasks", "base_url", "learn_from", *Settings.model_fields} - TASK_KEYS
 # The keys that only a task's settings have. Other programs' files have a description or a dtype too.
-TASK_ONLY_KEYS = {"shapes", "ranges", "domains", "tolerance", "tf32"}
+TASK_ONLY_KEYS = {"shapes", "ranges", "domains", "tolerance", "tf32", "autocast"}
 SETTING_LINE = re.compile(rf"""(?m)^[ \t\["']*(?:{"|".join(sorted(TASK_KEYS))})["']?\s*[=:.\]]""")
 OTHER_SUFFIXES = ("", ".txt", ".tml", ".tom", ".yaml", ".yml", ".json", ".ini", ".cfg", ".conf")
 # The least difflib similarity of a misspelt file name, such as that of "tsak" to "task".
@@ -39,7 +40,7 @@ def read_task(name: str | Path) -> Task:
         task = folder.read(file, task_name(path), _find_settings(file))
     if len(task.forward_shapes) > MAX_SHAPES:
         raise InputError(f"{path} has {len(task.forward_shapes)} shapes, and the limit is {MAX_SHAPES}.")
-    return task
+    return task.model_copy(update={"baselines": read_baselines(path)}) if path.is_dir() else task
 
 
 def read_task_seeds(name: str | Path) -> list[Seed]:

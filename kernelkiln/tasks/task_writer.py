@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kernelkiln.errors import InputError
-from kernelkiln.tasks.formats.folder import SETTINGS_FILE, TASK_FILE
+from kernelkiln.records import Task
+from kernelkiln.tasks.baselines import BASELINES_FOLDER
+from kernelkiln.tasks.data_files import content_of
+from kernelkiln.tasks.formats.folder import SETTINGS_FILE, TASK_FILE, settings_text
 from kernelkiln.tasks.text import files_named_like
 
 TEMPLATE = Path(__file__).with_name("template")
@@ -22,15 +25,33 @@ def refuse_to_overwrite(folder: Path) -> None:
             raise InputError(f"{file} exists, and is left as it is. Name a new folder.")
 
 
-def write_task(folder: Path, files: Mapping[str, str]) -> None:
+def folder_contents(task: Task) -> dict[str, str | bytes]:
+    """Gives the files of a folder from which `read_task` reads this task back, by their paths."""
+    return {
+        task.file_name: task.source,
+        SETTINGS_FILE: settings_text(task.as_requested),
+        **{f"{BASELINES_FOLDER}/{name}.py": source for name, source in task.baselines.items()},
+        **task.files,
+        **{path: content_of(task, path) for path in task.data},
+    }
+
+
+def write_task(folder: Path, files: Mapping[str, str | bytes]) -> None:
+    """Writes new files at their paths from `folder`, or none of them."""
     refuse_to_overwrite(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as undo:  # half a task would be in the way of the next try
-            for name, text in files.items():
-                with (folder / name).open("x", encoding="utf-8") as file:
+            for name, content in files.items():
+                for inner in (folder / parent for parent in reversed(Path(name).parents)):
+                    if not inner.is_dir():
+                        inner.mkdir()
+                        undo.callback(inner.rmdir)
+                with (folder / name).open("xb") as file:
                     undo.callback((folder / name).unlink)
-                    file.write(text)
+                    file.write(content.encode() if isinstance(content, str) else content)
             undo.pop_all()
+    except FileExistsError as error:
+        raise InputError(f"{error.filename} exists, and is left as it is. Name a new folder.") from None
     except OSError as error:
         raise InputError(f"Cannot write a task to {folder}: {error.strerror}.") from None

@@ -117,6 +117,12 @@ def files_named_like(wanted: Path) -> list[Path]:
     return [wanted.parent / other for other in candidates if normalized_name(other) == name]
 
 
+def refuse_link_out_of(folder: Path, file: Path) -> None:
+    """Raises InputError if a task's file is elsewhere in truth, since it would be copied to a run and an export."""
+    if not Path(os.path.realpath(file)).is_relative_to(folder.resolve()):
+        raise InputError(f"{file} is a link out of the task's folder, and those are not followed. Copy the file there.")
+
+
 def names_in(folder: Path) -> list[str]:
     """Lists a folder's entries in order. A folder that is missing or cannot be listed has none."""
     with contextlib.suppress(OSError):

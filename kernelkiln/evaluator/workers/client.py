@@ -78,7 +78,7 @@ class WorkerFailed(MachineFault):
 
 
 def modules_of(task: Task | None) -> TaskModules:
-    return modules_for(task.source if task else "")
+    return modules_for("\n".join([task.source, *task.files.values(), *task.baselines.values()]) if task else "")
 
 
 def worker_environment() -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt
 
 from kernelkiln.errors import InputError
-from kernelkiln.records import Domain, DType, Record, Shape, Size, SizeRange, Task, Tolerance
+from kernelkiln.records import AutocastType, Domain, DType, Record, Shape, Size, SizeRange, Task, Tolerance
 from kernelkiln.tasks.source import parse_task, size_names
 from kernelkiln.tasks.text import read_code, read_toml, suggest, toml_string, validate
 
@@ -42,6 +42,7 @@ class TaskSettings(Record):
     tf32: StrictBool | None = None
     tolerance: Tolerance | None = None
     training: StrictBool = False
+    autocast: AutocastType | None = None
     backward: StrictBool = False
 
 
