@@ -35,6 +35,7 @@ from kernelkiln.records.measurements import (
     Work,
     weighted_geomean,
 )
+from kernelkiln.records.peak_memory import Preference, is_leaner
 from kernelkiln.records.settings import (
     DEFAULT_TIMEOUT,
     RECORDED_MODEL,
