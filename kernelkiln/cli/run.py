@@ -61,6 +61,9 @@ def command(
         str | None, Option(metavar="STAGE", help="With 'replied', collect replies without judging them or using a GPU.")
     ] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Build and judge on this Ray cluster.")] = None,
+    prefer: Annotated[
+        str | None, Option(metavar="WHAT", help="Rank by speed (default), or by peak memory and then by speed.")
+    ] = None,
     policy: Annotated[str | None, Option(metavar="NAME", help="Search by tree (default), chain or best-of-n.")] = None,
     patience: Annotated[
         int | None,
@@ -76,7 +79,7 @@ def command(
     cold: Annotated[bool | None, Option("--cold", help="Show the model no seeds and no other task's winners.")] = None,
     devices: Annotated[str | None, Option(metavar="0,1", help="The GPUs to use. Default: every idle one.")] = None,
     confirm: Annotated[
-        bool | None, Option(help="Re-time and sanitize the fastest kernels now (default), or in a later command.")
+        bool | None, Option(help="Re-time and sanitize the best kernels now (default), or in a later command.")
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the first prompt and a cost estimate, and stop.")] = False,
     dtype: DTypeOption = None,

@@ -157,6 +157,7 @@ def _check_protocol(settings: Settings, tasks: Iterable[Task], has_seeds: bool, 
     if not settings.protocol:
         return
     refused = {"--tune": settings.tune > 1, "--seed": has_seeds, "--learn-from": has_examples}
+    refused["--prefer memory"] = settings.prefer == "memory"
     if option := next((option for option, is_given in refused.items() if is_given), None):
         raise InputError(f"The KernelBench protocol scores the model's own samples, so it takes no {option}.")
     if settings.model == RECORDED_MODEL:

@@ -6,6 +6,7 @@ from kernelkiln.records.base import Record, Shared
 from kernelkiln.records.kernelbench import Score
 from kernelkiln.records.kernels import Kernel, Language
 from kernelkiln.records.measurements import Interval
+from kernelkiln.records.peak_memory import Preference
 from kernelkiln.records.tasks import Task
 from kernelkiln.records.verdicts import Sanitized, Status, Verdict
 
@@ -27,6 +28,8 @@ class Prompt(Record):
     """How often the request was changed: made shorter, or given to another model."""
     language: Language = "cuda"
     """The language that the prompt asks for."""
+    prefer: Preference = "speed"
+    """What the prompt asks the model to put first."""
     broken_tries: tuple[BrokenTry, ...] = ()
     """Broken tries are kept with the request, so that budgets count them even if no reply ever comes."""
 
@@ -86,6 +89,8 @@ class Attempt(Record):
     """An earlier attempt with the same code. This one has its verdict, and no place in the ranking."""
     verdict: Verdict | None = None
     kernelbench: Score | None = None
+    prefer: Preference = "speed"
+    """What the attempt is ranked by. This is the run's present setting, whatever its prompt asked for."""
 
     @property
     def status(self) -> Status | Literal["no_code", "needs_reply", "needs_build"]:
@@ -119,6 +124,16 @@ class Attempt(Record):
     @property
     def shapes_us(self) -> tuple[float, ...]:
         return tuple(result.timing.median_us for result in self.verdict.results) if self.verdict else ()
+
+    @property
+    def peak_bytes(self) -> int | None:
+        return self.verdict.peak_bytes if self.verdict else None
+
+    @property
+    def shapes_peak_bytes(self) -> tuple[int | None, ...]:
+        """The peak memory at each timed shape. It is empty unless all were measured."""
+        results = self.verdict.results if self.verdict and self.peak_bytes is not None else ()
+        return tuple(result.timing.peak_bytes for result in results)
 
     @property
     def judge(self) -> int | None:

@@ -27,6 +27,8 @@ class Tuning(Record):
     chosen: dict[str, str] = {}
     """The chosen setting as text, for each shape where one beat the first values."""
     failures: tuple[str, ...] = ()
+    knobs: tuple[str, ...] = ()
+    """The names of the `tune()` settings that had values to choose from. Runs before format 9 did not store them."""
 
     def __str__(self) -> str:
         chosen = "; ".join(f"{setting} at shape {shape}" for shape, setting in self.chosen.items())

@@ -15,6 +15,7 @@ from pydantic import (
 from kernelkiln.records.attempts import Intent, Reply
 from kernelkiln.records.base import Positive, Record
 from kernelkiln.records.kernels import Language
+from kernelkiln.records.peak_memory import Preference
 from kernelkiln.records.tasks import DType, Scale
 
 DEFAULT_TIMEOUT = 60.0
@@ -148,6 +149,8 @@ class Settings(ModelOptions):
     budget: Budget = Budget()
     language: Language = "cuda"
     protocol: Literal["kernelbench"] | None = None
+    prefer: Preference = "speed"
+    """With "memory", kernels are ranked by peak memory, and time decides among those that tie."""
     policy: Policy = "tree"
     patience: int = Field(default=8, ge=0)
     tune: int = Field(default=24, ge=0, le=MAX_TUNED_SETTINGS)
@@ -173,7 +176,7 @@ class Settings(ModelOptions):
     def _normalize_dtype(cls, name: object) -> object:
         return DTYPE_NAMES.get(short := name.removeprefix("torch."), short) if isinstance(name, str) else name
 
-    @field_validator("policy", "language", "protocol", mode="before")
+    @field_validator("policy", "language", "protocol", "prefer", mode="before")
     @classmethod
     def _normalize_choice(cls, name: object) -> object:
         return name.lower().replace("-", "_") if isinstance(name, str) else name

@@ -8,6 +8,7 @@ from pydantic import model_validator
 from kernelkiln.records.base import Record, Shared
 from kernelkiln.records.findings import Profile, Tuning
 from kernelkiln.records.measurements import JUDGE_VERSION, Environment, Interval, ShapeResult, Timing, weighted_geomean
+from kernelkiln.records.peak_memory import highest_peak
 
 Refused = Literal["compile_error", "incorrect", "rejected", "crashed", "timeout", "bad_task"]
 Status = Literal["passed", "needs_gpu", Refused]
@@ -149,6 +150,16 @@ class Verdict(Record):
         if not (own and theirs):
             return None
         return "faster" if own.beats(theirs) else "slower" if theirs.beats(own) else "same"
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The peak memory of a call, at the timed shape where it is highest."""
+        return highest_peak(result.timing.peak_bytes for result in self.results)
+
+    @property
+    def baseline_peak_bytes(self) -> int | None:
+        """As `peak_bytes`, for whichever PyTorch baseline needs least at each shape."""
+        return highest_peak(min(result.baselines_peak_bytes.values(), default=None) for result in self.results)
 
     @property
     def diagnoses(self) -> dict[str, list[str]]:

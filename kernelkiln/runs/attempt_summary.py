@@ -14,6 +14,7 @@ from kernelkiln.records import (
     Interval,
     Language,
     Positive,
+    Preference,
     Record,
     Reply,
     Sanitized,
@@ -25,7 +26,9 @@ from kernelkiln.records import (
 
 # The run file caches each summary. Raise this when a summary would come out otherwise: for a new field, mark or rule
 # for intervals. A new judge raises it too, since the last one's verdicts then get the mark "older judge".
-SUMMARY_VERSION = 2 + JUDGE_VERSION
+SUMMARY_VERSION = 3 + JUDGE_VERSION
+# The baselines that are the reference under torch.compile. A task's own baselines have other names.
+COMPILED_BASELINES = ("compile", "tuned", "max-autotune")
 
 
 class BaselineTimes(Record):
@@ -33,7 +36,7 @@ class BaselineTimes(Record):
 
     eager_us: float | None
     compile_us: float | None
-    """This takes the faster of plain and tuned torch.compile at each shape."""
+    """This takes the fastest mode of torch.compile at each shape."""
     floor_us: float | None
 
     @classmethod
@@ -43,7 +46,7 @@ class BaselineTimes(Record):
             return weighted_geomean(known) if len(known) == len(times_us) else None
 
         baselines = [result.baselines_us for result in verdict.results]
-        compiled = ([us for name, us in found.items() if name != "eager"] for found in baselines)
+        compiled = ([us for name, us in found.items() if name in COMPILED_BASELINES] for found in baselines)
         return cls(
             eager_us=mean([found.get("eager") for found in baselines]),
             compile_us=mean([min(times_us, default=None) for times_us in compiled]),
@@ -81,15 +84,20 @@ class AttemptSummary:
     interval_us: Interval | None = None
     speedup: Positive | None = None
     shapes_us: tuple[float, ...] = ()
+    peak_bytes: int | None = None
+    shapes_peak_bytes: tuple[int | None, ...] = ()
+    prefer: Preference = "speed"
     judge: int | None = None
     confirmed_in: int | None = None
     sanitizer: Sanitized | None = None
     kernelbench: Score | None = None
     asked_in: Language | None = None
+    asked_to_prefer: Preference = "speed"
     has_kernel: bool = False
     # The rest come from the verdict.
     marks: tuple[str, ...] = ()
     baselines: BaselineTimes | None = None
+    baseline_peak_bytes: int | None = None
     largest_error: float | None = None
     code: FaultCode | None = None
     inherited_from: int | None = None
@@ -104,16 +112,20 @@ class AttemptSummary:
     def __post_init__(self) -> None:
         if len({bool(figure) for figure in (self.time_us, self.interval_us, self.speedup, self.shapes_us)}) > 1:
             raise ValueError("a summary holds either all of its times or none")
+        if len(self.shapes_peak_bytes) != (0 if self.peak_bytes is None else len(self.shapes_us)):
+            raise ValueError("a summary holds either the peak memory at each timed shape or none")
 
     @classmethod
     def of(cls, attempt: Attempt) -> Self:
         fields: dict[str, Any] = {name: getattr(attempt, name) for name in _ATTEMPT_FIELDS}
         fields["reply"] = attempt.reply.model_copy(update={"text": "", "reasoning": None}) if attempt.reply else None
         fields["asked_in"] = attempt.prompt.language if attempt.prompt else None
+        fields["asked_to_prefer"] = attempt.prompt.prefer if attempt.prompt else "speed"
         if verdict := attempt.verdict:
             fields |= {name: getattr(verdict, name) for name in _VERDICT_FIELDS}
             fields |= {
                 "baselines": BaselineTimes.of(verdict) if verdict.results else None,
+                "baseline_peak_bytes": verdict.baseline_peak_bytes,
                 "ties_pytorch": verdict.against_pytorch == "same",
                 "is_at_limit": bool(verdict.results) and all(result.is_at_limit for result in verdict.results),
                 "is_advised": bool(verdict.advice),
@@ -169,6 +181,8 @@ def _shape_data(result: ShapeResult) -> dict[str, Any]:
         "baseline_wall_us": result.least_baseline_wall_us,
         "speedup": result.speedup,
         "baselines_us": result.baselines_us,
+        "peak_bytes": result.timing.peak_bytes,
+        "baselines_peak_bytes": result.baselines_peak_bytes,
         "floor_us": result.floor_us,
         "share_of_limit": result.share_of_limit,
         "less_work": result.less_work,

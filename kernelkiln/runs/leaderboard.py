@@ -32,21 +32,28 @@ class TaskLeaderboard:
     def ranking(self) -> list[AttemptSummary]:
         return ranking.ranking(self.entries.values(), self.winner)
 
+    @cached_property
+    def tiers(self) -> dict[int, int]:
+        return ranking.tiers(self.ranking)
+
     @property
     def leader(self) -> AttemptSummary | None:
-        """The winner, or else the fastest attempt."""
+        """The winner, or else the best attempt."""
         return next(iter(self.ranking), None)
 
     @cached_property
     def tied(self) -> dict[int, AttemptSummary]:
-        return {attempt.id: attempt for attempt in self.ranking[1:] if ranking.ties(attempt, self.ranking[0])}
+        tied = ranking.tied_with(self.leader, self.ranking[1:], self.tiers) if self.leader else []
+        return {attempt.id: attempt for attempt in tied}
 
     @cached_property
     def challengers(self) -> dict[int, AttemptSummary]:
-        """The attempts that are clearly faster than the winner, which stands until one is confirmed and sanitized."""
-        winner_us = (self.winner.time_us or 0) if self.winner else 0
-        faster = (attempt for attempt in self.ranking if attempt.time_us and attempt.time_us < winner_us)
-        return {attempt.id: attempt for attempt in faster if attempt.id not in self.tied}
+        """The attempts that are clearly better than the winner, which stands until one is confirmed and sanitized."""
+        if not self.winner:
+            return {}
+        to_beat = self.tiers[self.winner.id], self.winner.time_us
+        ahead = (attempt for attempt in self.ranking if (self.tiers[attempt.id], attempt.time_us) < to_beat)
+        return {attempt.id: attempt for attempt in ahead if attempt.id not in self.tied}
 
     @property
     def doubt(self) -> str:
@@ -69,7 +76,7 @@ class TaskLeaderboard:
         ranks = {attempt.id: 1 for attempt in (*self.ranking[:1], *self.tied.values())}
         head = None
         for attempt in [attempt for attempt in self.ranking if attempt.id not in ranks]:
-            if head and ranking.ties(attempt, head):
+            if head and ranking.tied_with(head, [attempt], self.tiers):
                 ranks[attempt.id] = ranks[head.id]
             else:
                 head, ranks[attempt.id] = attempt, len(ranks) + 1

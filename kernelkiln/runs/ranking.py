@@ -1,23 +1,52 @@
-"""Decides which attempt leads, ties or wins, and which must be measured again before that is known."""
+"""Decides which attempt leads, ties or wins, and which must be measured again before that is known.
 
-from collections.abc import Iterable, Sequence
+Attempts fall into tiers, and times are compared only within one. A run that prefers speed has a single tier.
+"""
 
-from kernelkiln.records import Attempt, Interval, Shape
+from collections.abc import Iterable, Mapping, Sequence
+
+from kernelkiln.records import Attempt, Interval, Shape, ShapeResult, is_leaner, weighted_geomean
 from kernelkiln.runs.attempt_summary import AttemptOrSummary, AttemptSummary
+from kernelkiln.runs.views.formatting import memory
 
 # Each finalist keeps a process on the GPU throughout their interleaved measurement.
 MAX_FINALISTS = 3
 # What a second kernel must gain at a shape to be worth shipping. Both exceed the noise between two processes.
 SHAPE_GAIN, SHAPE_GAIN_US = 0.03, 0.2
 
+Tiers = Mapping[int, int]
+
+
+def tiers(attempts: Iterable[AttemptOrSummary]) -> dict[int, int]:
+    """Returns the tier of each attempt that passed, by id. The best tier is 0.
+
+    Where the run prefers memory, a tier is the leanest attempt of those left, and all whose peaks tie with its peak.
+    So a series of ties cannot lead away from the leanest.
+    """
+    peaks = {attempt.id: _ranked_peak(attempt) for attempt in attempts if attempt.time_us}
+    heads: list[int | None] = []
+    tier_of_peak = {}
+    for peak in sorted(set(peaks.values()), key=lambda peak: (peak is None, peak)):
+        if not heads or is_leaner(heads[-1], peak):
+            heads.append(peak)
+        tier_of_peak[peak] = len(heads) - 1
+    return {number: tier_of_peak[peak] for number, peak in peaks.items()}
+
 
 def rank(attempts: Iterable[AttemptOrSummary]) -> list[AttemptOrSummary]:
-    """Returns the attempts that passed on a GPU, without copies, fastest first."""
-    passed = (attempt for attempt in attempts if attempt.time_us and not attempt.same_as)
-    return sorted(passed, key=lambda attempt: (attempt.time_us, attempt.id))
+    """Returns the attempts that passed on a GPU, without copies: by tier, and in a tier the fastest first."""
+    passed = [attempt for attempt in attempts if attempt.time_us and not attempt.same_as]
+    tier = tiers(passed)
+    return sorted(passed, key=lambda attempt: (tier[attempt.id], attempt.time_us, attempt.id))
+
+
+def tied_with(first: AttemptOrSummary, others: Iterable[AttemptOrSummary], tier: Tiers) -> list[AttemptOrSummary]:
+    """Returns those of the others that are in the tier of `first`, and whose times tie with its time."""
+    return [other for other in others if tier[other.id] == tier[first.id] and ties(other, first)]
 
 
 def ties(first: AttemptOrSummary, second: AttemptOrSummary) -> bool:
+    """Whether the two attempts' times cannot be told apart."""
     return not (_interval(first).beats(_interval(second)) or _interval(second).beats(_interval(first)))
 
 
@@ -27,10 +56,10 @@ def last_confirmation(attempts: Iterable[AttemptOrSummary]) -> int:
 
 
 def confirmed_leader(attempts: Sequence[AttemptOrSummary]) -> AttemptOrSummary | None:
-    """Returns the latest measurement's fastest attempt, or a seed or an earlier attempt that ties with it."""
+    """Returns the latest measurement's best attempt, or a seed or an earlier attempt that ties with it."""
     last = last_confirmation(attempts)
-    measured = rank(attempt for attempt in attempts if last and _confirmation(attempt) == last)
-    return min((attempt for attempt in measured if ties(attempt, measured[0])), key=_seniority, default=None)
+    measured = [attempt for attempt in rank(attempts) if last and _confirmation(attempt) == last]
+    return min(tied_with(measured[0], measured, tiers(attempts)), key=_seniority) if measured else None
 
 
 def winner(attempts: Sequence[AttemptOrSummary]) -> AttemptOrSummary | None:
@@ -46,37 +75,42 @@ def winner(attempts: Sequence[AttemptOrSummary]) -> AttemptOrSummary | None:
 
 
 def ranking(attempts: Iterable[AttemptOrSummary], first: AttemptOrSummary | None) -> list[AttemptOrSummary]:
-    """Returns the attempts that passed: `first`, which is their winner, and then the others from the fastest."""
+    """Returns the attempts that passed: `first`, which is their winner, and then the others by rank."""
     return sorted(rank(attempts), key=lambda attempt: attempt is not first)
 
 
 def finalists(attempts: Sequence[AttemptSummary]) -> list[AttemptSummary]:
     """Returns the attempts to measure together next. Each challenges once, unless it lost to one later refused."""
-    leader, last = confirmed_leader(attempts), last_confirmation(attempts)
+    leader, last, tier = confirmed_leader(attempts), last_confirmation(attempts), tiers(attempts)
 
     def challenges(attempt: AttemptSummary) -> bool:
         if not leader:
             return True
+        to_beat = tier[leader.id], _interval(leader).low
         if not _confirmation(attempt):
-            return (attempt.time_us or 0) < _interval(leader).low
+            return (tier[attempt.id], attempt.time_us or 0) < to_beat
         # The bound on `last` ends the measurements even for kernels whose times swing.
-        return _confirmation(attempt) < last < 2 * len(attempts) and _interval(attempt).beats(_interval(leader))
+        is_ahead = (tier[attempt.id], _interval(attempt).high) < to_beat
+        return is_ahead and _confirmation(attempt) < last < 2 * len(attempts)
 
     challengers = list(filter(challenges, rank(attempts)))
     if not challengers:
         return []
-    fastest, *others = challengers
-    tied = sorted((attempt for attempt in others if ties(attempt, fastest)), key=_seniority)
-    return [*filter(None, [leader]), fastest, *tied][:MAX_FINALISTS]
+    best, *others = challengers
+    tied = sorted(tied_with(best, others, tier), key=_seniority)
+    return [*filter(None, [leader]), best, *tied][:MAX_FINALISTS]
 
 
 def by_shape(first: AttemptOrSummary, others: Sequence[AttemptOrSummary]) -> list[AttemptOrSummary]:
-    """Returns an attempt for each timed shape: `first`, unless one of the others is clearly faster there."""
-    chosen = []
+    """Returns an attempt for each timed shape: `first`, unless one of the others is clearly better there."""
+    chosen, attempts = [], [first, *others]
     for place, time_us in enumerate(first.shapes_us):
-        best = min(others, key=lambda attempt: attempt.shapes_us[place], default=first)
-        gain_us = time_us - best.shapes_us[place]
-        chosen.append(best if gain_us > max(SHAPE_GAIN * time_us, SHAPE_GAIN_US) else first)
+        peaks = {attempt.id: _ranked_peak(attempt, place) for attempt in attempts}
+        least = min((peak for peak in peaks.values() if peak is not None), default=None)
+        lean = [attempt for attempt in attempts if not is_leaner(least, peaks[attempt.id])]
+        best = min(lean, key=lambda attempt: attempt.shapes_us[place])
+        is_faster = time_us - best.shapes_us[place] > max(SHAPE_GAIN * time_us, SHAPE_GAIN_US)
+        chosen.append(best if is_faster or lean[0] is not first else first)
     return chosen
 
 
@@ -116,6 +150,39 @@ def is_settled(attempts: Sequence[AttemptSummary]) -> bool:
 
 def awaits_confirming(attempts: Sequence[AttemptSummary]) -> bool:
     return bool(rank(attempts)) and not is_settled(attempts)
+
+
+def loss_to_pytorch(attempt: Attempt) -> str | None:
+    """Says how a kernel is worse than PyTorch by the run's preference, in words that follow "it", or returns None.
+
+    Where the run prefers memory, a kernel may be slower than the baselines that need clearly more.
+    """
+    verdict = attempt.verdict
+    assert verdict and verdict.speedup
+    own, theirs = _ranked_peak(attempt), verdict.baseline_peak_bytes
+    speedup = verdict.speedup
+    if own is not None and theirs is not None:
+        if is_leaner(own, theirs):
+            return None
+        if is_leaner(theirs, own):
+            return f"needs more memory than PyTorch ({memory(own)} against {memory(theirs)})"
+        speedup = weighted_geomean((_speedup_at_like_memory(result, own), result.weight) for result in verdict.results)
+    saving = "" if own is None or theirs is None else " and saves no memory"
+    return f"is slower than PyTorch ({speedup:.3f}x){saving}" if speedup < 1 else None
+
+
+def _speedup_at_like_memory(result: ShapeResult, peak_bytes: int) -> float:
+    """Returns the speedup over the fastest baseline that does not need clearly more than `peak_bytes`."""
+    peaks = result.baselines_peak_bytes
+    alike = [time_us for name, time_us in result.baselines_us.items() if not is_leaner(peak_bytes, peaks.get(name))]
+    return min(alike or result.baselines_us.values()) / result.timing.median_us
+
+
+def _ranked_peak(attempt: Attempt | AttemptSummary, place: int | None = None) -> int | None:
+    """Returns the peak memory over all timed shapes, or at one. It is None where the run does not rank by it."""
+    if attempt.prefer != "memory" or attempt.peak_bytes is None:
+        return None
+    return attempt.peak_bytes if place is None else attempt.shapes_peak_bytes[place]
 
 
 def _seniority(attempt: Attempt | AttemptSummary) -> tuple[bool, int]:

@@ -27,7 +27,7 @@ class TaskRun(Record):
 
     @property
     def ranking(self) -> list[Attempt]:
-        """The attempts that passed on a GPU, without copies: the winner, then the others from the fastest."""
+        """The attempts that passed on a GPU, without copies: the winner, then the others by rank."""
         return ranking.ranking(self.attempts, self.winner)
 
     @property
@@ -36,9 +36,9 @@ class TaskRun(Record):
 
     @property
     def tied(self) -> list[Attempt]:
-        """The attempts whose times cannot be told apart from that of the first in the ranking."""
+        """The attempts that cannot be told apart from the first in the ranking."""
         ranked = self.ranking
-        return [attempt for attempt in ranked[1:] if ranking.ties(attempt, ranked[0])]
+        return ranking.tied_with(ranked[0], ranked[1:], ranking.tiers(ranked)) if ranked else []
 
     @property
     def best_seed(self) -> Attempt | None:

@@ -3,12 +3,13 @@
 A policy never returns a `barred` move, which is one whose prompt does not fit. It can always fall back on a proposal.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from kernelkiln.pipeline.search.tree import champion, improves_on
-from kernelkiln.records import Intent, Policy
+from kernelkiln.records import Intent, Policy, is_leaner
 from kernelkiln.runs import lineage
 from kernelkiln.runs.attempt_summary import AttemptSummary
 
@@ -19,7 +20,7 @@ PRIORS: dict[Intent, float] = {"speed_up": 0.5, "merge": 0.35, "propose": 0.3}
 PRIOR_TRIES = 2
 # Each later request multiplies a try's weight by this, so that an intent that failed early gets another turn.
 DECAY = 0.8
-# A kernel's priority as a parent is divided by 1 + FAILED_CHILD_PENALTY for each speed-up of it that was no faster,
+# A kernel's priority as a parent is divided by 1 + FAILED_CHILD_PENALTY for each speed-up of it that was no better,
 # and multiplied by RUNNER_UP_WEIGHT unless it is the best of its approach.
 FAILED_CHILD_PENALTY, RUNNER_UP_WEIGHT = 0.5, 0.6
 # A merge needs a second kernel that is this much faster at some shape, or another approach this near overall.
@@ -65,6 +66,17 @@ def tree(nodes: Sequence[AttemptSummary], barred: Collection[Move]) -> Move:
         moves.append(Move("merge", best.id, merge_partner.id))
     success_rates = history.success_rates()
     return max((move for move in moves if move not in barred), key=lambda move: success_rates[move.intent])
+
+
+def _needs_more_memory(node: AttemptSummary, best: AttemptSummary) -> bool:
+    return node.prefer == "memory" and is_leaner(best.peak_bytes, node.peak_bytes)
+
+
+def _share_of_best(node: AttemptSummary, best: AttemptSummary) -> float:
+    """Returns the best kernel's figure over this one's: that of peak memory if it sets them apart, or else of time."""
+    if _needs_more_memory(node, best):
+        return (best.peak_bytes or 0) / (node.peak_bytes or math.inf)
+    return (best.time_us or 0) / (node.time_us or 1)
 
 
 POLICIES: dict[Policy, Callable[[Sequence[AttemptSummary], Collection[Move]], Move]] = {
@@ -115,7 +127,7 @@ class _SearchHistory:
                 yield Move("repair", node.id)
 
     def priority(self, node: AttemptSummary, best: AttemptSummary) -> float:
-        nearness = 1 if node is best else min(0.99, (best.time_us or 0) / (node.time_us or 1)) ** 2
+        nearness = 1 if node is best else min(0.99, _share_of_best(node, best)) ** 2
         leads = node is best or self._leaders[self._approach[node.id]] is node
         penalty = 1 + FAILED_CHILD_PENALTY * self._failed_children[node.id]
         return nearness * (1 if leads else RUNNER_UP_WEIGHT) / penalty
@@ -130,7 +142,7 @@ class _SearchHistory:
         def is_complementary(node: AttemptSummary) -> bool:
             is_other = self._approach[node.id] not in {self._approach[number] for number in ancestors}
             is_near = (node.time_us or 0) <= (1 + NEAR) * (best.time_us or 0)
-            return gain(node) > SHAPE_GAIN or (is_other and is_near)
+            return gain(node) > SHAPE_GAIN or (is_other and is_near and not _needs_more_memory(node, best))
 
         fresh = (node for node in self.candidates if node is not best and {best.id, node.id} not in merged)
         return max(filter(is_complementary, fresh), key=gain, default=None)

@@ -25,7 +25,7 @@ class PromptBuilder:
     def __init__(self, settings: Settings, gpu: Gpu, similar: SimilarKernels | None) -> None:
         self._prompter, self._gpu, self._similar = PromptRenderer(settings.templates, settings.hints), gpu, similar
         self._hides_history = settings.policy == "best_of_n"
-        self._protocol = settings.protocol
+        self._protocol, self._prefer = settings.protocol, settings.prefer
         self._templates_unchecked = bool(settings.templates)
         self._refused: dict[str | None, int] = {}
 
@@ -40,7 +40,7 @@ class PromptBuilder:
         for brief in self._briefs(tree, move):
             size = prompt_tokens(prompt := self._prompter.render(brief))
             if size <= room and size < refused:
-                fitting = prompt
+                fitting = prompt.model_copy(update={"prefer": self._prefer})
                 if size <= SHARE_OF_REFUSED * refused:
                     break
         return fitting

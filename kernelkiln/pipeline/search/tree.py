@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from kernelkiln.evaluator.tuning.launcher import is_tunable
 from kernelkiln.prompts.feedback import ledger_line
-from kernelkiln.records import Attempt, Cubins, Kernel, Prompt, Score, Settings, Verdict
+from kernelkiln.records import Attempt, Cubins, Kernel, Prompt, Score, Settings, ShapeFacts, Verdict, is_leaner
 from kernelkiln.records.fingerprint import fingerprint
+from kernelkiln.runs import ranking
 from kernelkiln.runs.attempt_summary import AttemptSummary
 from kernelkiln.runs.run import TaskRun
 from kernelkiln.runs.storage.store import Store
@@ -24,6 +25,7 @@ class Tree:
 
     def __init__(self, store: Store, stored: TaskRun, settings: Settings) -> None:
         self._store, self._cold, self.language = store, settings.cold, settings.language
+        self._prefer = settings.prefer
         self._follows_protocol = settings.protocol is not None
         self.name, self.task, self.facts = stored.task.name, stored.task, stored.facts
         self.baselines, self.error = stored.baselines, stored.error
@@ -60,6 +62,26 @@ class Tree:
     def is_usable(self) -> bool:
         """Whether the task can take requests. KernelBench scores samples for some tasks that the judge cannot use."""
         return not self.error or (self._follows_protocol and self.facts is not None)
+
+    @property
+    def is_at_limit(self) -> bool:
+        """Whether no kernel could beat the best one: in time, and in peak memory too if the run prefers that."""
+        best, facts, baselines = self.champion, self.facts, self.baselines
+        if not (best and best.is_at_limit):
+            return False
+        if facts and baselines and any(map(baselines.has_soft_floor, facts.shapes.values())):
+            return False
+        if self._prefer == "speed":
+            return True
+        least_bytes = [_new_output_bytes(case.facts) for case in facts.timed(self.task)] if facts else []
+        return not is_leaner(max(least_bytes, default=0), best.peak_bytes)
+
+    @property
+    def replies_without_gain(self) -> int:
+        """The replies since the best kernel. Those asked for under another preference had another aim."""
+        best = self.champion.id if self.champion else 0
+        later = (node for node in self.visible if node.origin == "model" and node.id > best)
+        return sum(not node.waiting and node.asked_to_prefer == self._prefer for node in later)
 
     def attempt(self, number: int) -> Attempt:
         return self._cache(self._recent.get(number) or self._store.attempt(number))
@@ -128,16 +150,27 @@ class Tree:
         return self._originals
 
 
+def _new_output_bytes(facts: ShapeFacts) -> int:
+    """Returns the bytes of the outputs that are not views, which every kernel must allocate."""
+    return sum(output.size_bytes for place, output in enumerate(facts.outputs) if place not in facts.aliases)
+
+
 def improves_on(attempt: AttemptSummary, other: AttemptSummary | None) -> bool:
-    if not attempt.time_us:
-        return False
-    return not (other and other.time_us) or attempt.time_us < (1 - MIN_GAIN) * other.time_us
+    """Whether an attempt is clearly better by the run's preference. Among peaks that tie, time decides."""
+    if not (attempt.time_us and other and other.time_us):
+        return bool(attempt.time_us)
+    if attempt.prefer == "memory":
+        if is_leaner(attempt.peak_bytes, other.peak_bytes):
+            return True
+        if is_leaner(other.peak_bytes, attempt.peak_bytes):
+            return False
+    return attempt.time_us < (1 - MIN_GAIN) * other.time_us
 
 
 def champion(attempts: Iterable[AttemptSummary]) -> AttemptSummary | None:
-    """Returns the last attempt that improved on the best before it. Unlike the fastest, it ignores noise."""
-    best = None
+    """Returns the last attempt of the best tier that improved on those before it, so that noise changes nothing."""
+    best, tier = None, ranking.tiers(attempts := list(attempts))
     for attempt in attempts:
-        if improves_on(attempt, best):
+        if tier.get(attempt.id) == 0 and improves_on(attempt, best):
             best = attempt
     return best

@@ -14,6 +14,7 @@ from kernelkiln.records import (
     Environment,
     Example,
     Kernel,
+    Preference,
     Problem,
     Prompt,
     Record,
@@ -62,6 +63,12 @@ class RunQueries(Database):
         return self._parse(Settings, self._run["settings"])
 
     @property
+    def prefer(self) -> Preference:
+        """The setting that every attempt carries, so that whatever ranks attempts goes by it."""
+        with self._translated_errors():
+            return _preference(self._run["settings"])
+
+    @property
     def environment(self) -> Environment | None:
         with self._translated_errors():
             return _environment(stored) if (stored := self._run["environment"]) else None
@@ -90,7 +97,7 @@ class RunQueries(Database):
     def read_task(self, name: str, texts: bool = True) -> TaskRun:
         """Reads one task. Without `texts`, prompts, replies and kernels hold no text, which saves most memory."""
         with self.transaction():
-            environment = self.environment
+            environment, prefer = self.environment, self.prefer
             (row,) = self._rows("SELECT * FROM tasks WHERE name = ?", name)
             measured = self._rows("SELECT record FROM baselines WHERE task = ?", name)
             attempts = self._rows("SELECT * FROM attempts WHERE task = ? ORDER BY id", name)
@@ -104,7 +111,7 @@ class RunQueries(Database):
         with self._translated_errors():
             baselines = (Baselines.model_validate_json(found["record"]) for found in measured)
             latest = _latest(verdicts, environment)
-            read = (_attempt(found, latest, scores, refused) for found in attempts)
+            read = (_attempt(found | {"prefer": prefer}, latest, scores, refused) for found in attempts)
             return TaskRun(
                 task=Task.model_validate_json(row["spec"]),
                 facts=TaskFacts.model_validate_json(row["facts"]) if row["facts"] else None,
@@ -121,6 +128,7 @@ class RunQueries(Database):
             (row,) = self._rows("SELECT * FROM attempts WHERE id = ?", number)
             query = "SELECT attempt, record FROM verdicts WHERE attempt = ? ORDER BY id"
             verdicts = _latest(self._rows(query, row["same_as"] or number), self.environment)
+            row["prefer"] = self.prefer
             return _attempt(row, verdicts, self._scores("attempt = ?", number), self._refusals_in(row["task"]))
 
     def cubins(self, kernels: Iterable[Kernel | None]) -> tuple[Cubins, ...]:
@@ -176,6 +184,11 @@ def problem_in(task_row: dict[str, Any]) -> Problem | None:
 @functools.lru_cache
 def _environment(stored: str) -> Environment:
     return Environment.model_validate_json(stored)
+
+
+@functools.lru_cache(maxsize=4)
+def _preference(settings: str) -> Preference:
+    return Settings.model_validate_json(settings).prefer
 
 
 def _counts(verdict: Verdict, environment: Environment | None) -> bool:

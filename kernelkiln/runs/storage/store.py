@@ -70,7 +70,10 @@ class Store(RunQueries):
             self._add_missing_summaries()
 
     def set_settings(self, settings: Settings) -> None:
-        self._write("UPDATE run SET settings = ?", settings)
+        with self.transaction():
+            if settings.prefer != self.prefer:
+                self._mark_changed("SELECT id FROM attempts")
+            self._write("UPDATE run SET settings = ?", settings)
 
     def set_environment(self, environment: Environment) -> None:
         with self.transaction():

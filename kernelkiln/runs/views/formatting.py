@@ -4,6 +4,7 @@ from kernelkiln.records import JUDGE_VERSION, Environment, Interval, ShapeResult
 
 Row = dict[str, str]
 
+MEMORY_UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
 PROBE_HEADINGS = {
     "wrong": "Outside the task, it is silently wrong on:",
     "crashed": "Outside the task, it crashes on:",
@@ -65,6 +66,15 @@ def figure(value: float | None, unit: str = "") -> str:
     if value is None:
         return ""
     return f"{value:.2g}{unit}" if 0 < value < 0.1 else f"{value:.2f}{unit}"
+
+
+def memory(size_bytes: int | None) -> str:
+    """Formats a count of bytes to about three digits, as in `1.5 GiB`."""
+    if size_bytes is None:
+        return ""
+    unit, factor = next((pair for pair in MEMORY_UNITS.items() if size_bytes >= pair[1]), ("B", 1))
+    count = size_bytes / factor
+    return f"{count:.0f} {unit}" if count >= 100 else f"{count:.3g} {unit}"
 
 
 def share(value: float | None) -> str:

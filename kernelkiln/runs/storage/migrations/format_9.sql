@@ -1,0 +1,1 @@
+-- From format 8 to 9. The tables stay. Records gain fields, which earlier versions would take for damage.
