@@ -88,7 +88,8 @@ def _read_tasks(config: RunConfig, names: Sequence[str], file: Path | None) -> N
         if not task.source:  # it was never read
             config.unreadable[name] = str(stored[name].error)
             continue
-        task = _apply_settings(task.model_copy(update={"name": name}), config.chosen, stored.get(name))
+        task = _as_first_read(task.model_copy(update={"name": name}), stored.get(name))
+        task = _apply_settings(task, config.chosen, stored.get(name))
         if config.tasks.setdefault(name, task) != task:
             raise InputError(f"Two different tasks are named {name}. Rename one.")
         _check_unchanged(task, stored.get(name))
@@ -126,6 +127,15 @@ def _match_tasks(pattern: str, file: Path | None, stored: Collection[str]) -> It
         yield from ((name, None) for name in own)
     if paths or builtin:
         yield from named_tasks(*(paths or builtin)).items()
+
+
+def _as_first_read(task: Task, known: TaskRun | None) -> Task:
+    """Keeps a task that has worked without neighbour files as it is, since runs before format 9 stored none."""
+    if not known or known.task.source != task.source or known.task.files or known.task.data:
+        return task
+    if known.error and (task.files or task.data):
+        return task  # they may be what it lacked
+    return task.model_copy(update={"files": {}, "data": {}, "file_name": known.task.file_name})
 
 
 def _apply_settings(task: Task, choices: ChosenSettings, known: TaskRun | None) -> Task:

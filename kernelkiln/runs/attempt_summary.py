@@ -23,12 +23,13 @@ from kernelkiln.records import (
     Verdict,
     weighted_geomean,
 )
+from kernelkiln.records.tasks import PYTORCH_BASELINE_NAMES
 
 # The run file caches each summary. Raise this when a summary would come out otherwise: for a new field, mark or rule
 # for intervals. A new judge raises it too, since the last one's verdicts then get the mark "older judge".
 SUMMARY_VERSION = 3 + JUDGE_VERSION
 # The baselines that are the reference under torch.compile. A task's own baselines have other names.
-COMPILED_BASELINES = ("compile", "tuned", "max-autotune")
+COMPILED_BASELINES = set(PYTORCH_BASELINE_NAMES) - {"eager"}
 
 
 class BaselineTimes(Record):

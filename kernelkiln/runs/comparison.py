@@ -10,7 +10,7 @@ from kernelkiln.runs.storage.reader import Reader
 
 ComparisonOutcome = Literal["faster", "slower", "same", "unclear"]
 # These fields of a task change nothing that is judged.
-IGNORED_FIELDS = {"name", "description", "unscaled"}
+IGNORED_FIELDS = {"name", "file_name", "description", "unscaled"}
 
 
 class Match(NamedTuple):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from kernelkiln.pipeline.search.tree import Tree
-from kernelkiln.records import Example
+from kernelkiln.records import Example, Task
 from kernelkiln.runs.run import Run
 
 # Tasks are similar from this Jaccard index of their operations.
@@ -45,6 +45,11 @@ def similarity(first: str, second: str) -> float:
     return 1 if first == second else len(one & other) / (len(one | other) or 1)
 
 
+def _code(task: Task) -> str:
+    """Returns a task's source with that of its neighbours, which may hold all of its operations."""
+    return "\n".join([task.source, *task.files.values()])
+
+
 def examples_in(run: Run) -> Iterator[Example]:
     for task in run.tasks.values():
         winner = task.winner
@@ -65,7 +70,7 @@ class SimilarKernels:
             others: list[Tree | Example] = [found for found in self._trees.values() if found is not tree]
             stored = (example for example in self._stored if example.kernel.language == tree.language)
             others += sorted(stored, key=lambda example: -example.speedup)
-            scored = [(similarity(tree.task.source, other.task.source), other) for other in others]
+            scored = [(similarity(_code(tree.task), _code(other.task)), other) for other in others]
             scored.sort(key=lambda pair: -pair[0])
             self._nearest[tree.name] = [other for score, other in scored if score >= MIN_SIMILARITY]
         chosen: dict[str, Example] = {}
@@ -73,7 +78,7 @@ class SimilarKernels:
             if len(chosen) >= most:
                 break
             if example := other if isinstance(other, Example) else self._best_of(other):
-                chosen.setdefault(example.task.source, example)
+                chosen.setdefault(_code(example.task), example)
         return list(chosen.values())
 
     def _best_of(self, tree: Tree) -> Example | None:

@@ -26,9 +26,11 @@ from kernelkiln.records import (
     TaskFacts,
     Verdict,
 )
+from kernelkiln.records.tasks import MAX_DATA_BYTES
 from kernelkiln.runs.code_refusals import inherited_refusal
 from kernelkiln.runs.run import Run, TaskRun
 from kernelkiln.runs.storage.database import Database
+from kernelkiln.tasks import data_files
 
 # This bounds all the cubins of one read. A cubin has tens of kilobytes, but a forged one can unpack to any size.
 MAX_CUBIN_BYTES = 2**28
@@ -113,7 +115,7 @@ class RunQueries(Database):
             latest = _latest(verdicts, environment)
             read = (_attempt(found | {"prefer": prefer}, latest, scores, refused) for found in attempts)
             return TaskRun(
-                task=Task.model_validate_json(row["spec"]),
+                task=self._with_data(Task.model_validate_json(row["spec"])),
                 facts=TaskFacts.model_validate_json(row["facts"]) if row["facts"] else None,
                 error=row["error"],
                 stopped=row["stopped"],
@@ -153,6 +155,18 @@ class RunQueries(Database):
     def requests(self) -> set[int]:
         return {row["id"] for row in self._rows("SELECT id FROM attempts WHERE origin = 'model'")}
 
+    def task_data(self, sha256: str) -> bytes:
+        """Reads a task's data file. It is empty if the run lacks it."""
+        query = "SELECT content FROM task_data WHERE sha256 = ? AND typeof(content) = 'blob' AND length(content) <= ?"
+        return next((row["content"] for row in self._rows(query, sha256, MAX_DATA_BYTES)), b"")
+
+    def _with_data(self, task: Task) -> Task:
+        """Makes the run's copies of a task's data files findable, also once this connection is closed."""
+        for file in task.data.values():
+            run_file = self._file.resolve()
+            data_files.offer(file, run_file, functools.partial(_read_task_data, run_file, file.sha256))
+        return task
+
     def _scores(self, where: str, value: object) -> dict[int, Score]:
         """Returns each attempt's last score in the run's environment."""
         rows = self._rows(f"SELECT * FROM scores WHERE {where} ORDER BY id", value)
@@ -179,6 +193,12 @@ class RunQueries(Database):
 
 def problem_in(task_row: dict[str, Any]) -> Problem | None:
     return None if task_row["level"] is None else Problem(task_row["level"], task_row["problem"])
+
+
+def _read_task_data(run_file: Path, sha256: str) -> bytes:
+    run_file.stat()  # SQLite would create a file that is gone
+    with RunQueries(run_file) as run:
+        return run.task_data(sha256)
 
 
 @functools.lru_cache

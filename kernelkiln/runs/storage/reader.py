@@ -61,7 +61,8 @@ class Reader(Store):
         raise no_attempt(self.path, number, self._rows("SELECT count(*) AS count FROM attempts")[0]["count"])
 
     def task(self, name: str) -> Task:
-        return self._parse(Task, self._rows("SELECT spec FROM tasks WHERE name = ?", name)[0]["spec"])
+        (row,) = self._rows("SELECT spec FROM tasks WHERE name = ?", name)
+        return self._with_data(self._parse(Task, row["spec"]))
 
     def leading_verdict(self, leaderboard: TaskLeaderboard) -> Verdict | None:
         return self.attempt(leaderboard.leader.id).verdict if leaderboard.leader else None

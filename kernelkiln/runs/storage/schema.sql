@@ -18,6 +18,12 @@ CREATE TABLE tasks (
     out_of_budget INTEGER NOT NULL DEFAULT 0  -- 1 if a budget is why it stopped
 );
 
+-- The content of the tasks' data files, which a Task names by digest.
+CREATE TABLE task_data (
+    sha256  TEXT PRIMARY KEY,
+    content BLOB NOT NULL
+);
+
 CREATE TABLE baselines (
     id     INTEGER PRIMARY KEY,
     task   TEXT NOT NULL REFERENCES tasks,

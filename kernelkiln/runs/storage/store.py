@@ -25,6 +25,7 @@ from kernelkiln.runs.run import Run
 from kernelkiln.runs.storage.file_checks import check_side_files
 from kernelkiln.runs.storage.queries import RunQueries
 from kernelkiln.runs.storage.writer_lock import writer_lock
+from kernelkiln.tasks import data_files
 
 RUN_FILE = "run.sqlite"
 UNSUMMARIZED = "SELECT id FROM attempts WHERE coalesce(task = ?, 1) EXCEPT SELECT attempt FROM entries WHERE version=?"
@@ -84,11 +85,15 @@ class Store(RunQueries):
         self._write("UPDATE run SET seconds = ?", seconds)
 
     def put_task(self, task: Task, facts: TaskFacts | None = None, error: str | None = None) -> None:
-        self._write(
-            "INSERT INTO tasks (name, spec, facts, error) VALUES (?, ?, ?, ?) ON CONFLICT (name) "
-            "DO UPDATE SET spec = excluded.spec, facts = excluded.facts, error = excluded.error",
-            *(task.name, task, facts, error),
-        )
+        with self.transaction():
+            for path, file in task.data.items():
+                if not self._rows("SELECT 1 FROM task_data WHERE sha256 = ?", file.sha256):
+                    self._write("INSERT INTO task_data VALUES (?, ?)", file.sha256, data_files.content_of(task, path))
+            self._write(
+                "INSERT INTO tasks (name, spec, facts, error) VALUES (?, ?, ?, ?) ON CONFLICT (name) "
+                "DO UPDATE SET spec = excluded.spec, facts = excluded.facts, error = excluded.error",
+                *(task.name, self._with_data(task), facts, error),
+            )
 
     def set_stopped(self, task: str, why: str | None, out_of_budget: bool = False) -> None:
         query = "UPDATE tasks SET stopped = ?, out_of_budget = ? WHERE name = ? AND stopped IS NOT ?"
