@@ -1,14 +1,19 @@
 """Runs a backward pass as an ordinary call, whose arguments are the inputs, the outputs' gradients and the outputs."""
 
+import abc
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
+from kernelkiln.evaluator import loading
 from kernelkiln.evaluator.faults import Fault
-from kernelkiln.records import OWN_WEIGHT, Gradients, Kernel
-from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd
+from kernelkiln.records import OWN_WEIGHT, Gradients, Kernel, ShapeFacts
+from kernelkiln.runtime.call_structure import build
+from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd, call_saving
 from kernelkiln.runtime.module_tensors import named_tensors
+from kernelkiln.runtime.torch_compat import tree_leaves
 
 Runner = Callable[..., Any]
 
@@ -34,53 +39,96 @@ def joined(facts: Gradients, inputs: Sequence[Any], returned: object) -> list[An
     return [*inputs, *(torch.randn_like(outputs[index]) for index in facts.through), *outputs]
 
 
-class Autograd:
-    """Computes a module's gradients with torch's autograd. `run`, such as a compiled copy, replaces its forward."""
+@dataclass(frozen=True)
+class PendingCall:
+    """The part of a call that is timed. At a backward shape, any forward pass that it needs has run."""
+
+    run: Callable[[], Any]
+    saved: Mapping[str, torch.Tensor] | None = None
+    """What the launcher's forward saved, if it ran."""
+
+
+class GradientFunction(abc.ABC):
+    """Gives the gradients for a backward shape's flat arguments."""
+
+    def __call__(self, *values: Any) -> Any:
+        return self.after_forward(values).run()
+
+    @abc.abstractmethod
+    def after_forward(self, values: Sequence[Any]) -> PendingCall: ...
+
+
+class Autograd(GradientFunction):
+    """Computes a module's gradients with torch's autograd. `forward` runs the module on flat inputs."""
 
     def __init__(
         self,
         model: torch.nn.Module,
+        forward: Runner,
         facts: Gradients,
         paths: Mapping[str, str] | None = None,
-        run: Runner | None = None,
+        retain_graph: bool = False,
     ) -> None:
-        self._run, self._facts = model if run is None else run, facts
+        self._forward, self._facts, self._retain_graph = forward, facts, retain_graph
         tensors, names = named_tensors(model), (name.removeprefix(OWN_WEIGHT) for name in facts.weights)
         self._weights = [tensors.get((paths or {}).get(name, name)) for name in names]
 
-    def __call__(self, *values: Any) -> tuple[torch.Tensor | None, ...]:
-        return self.after_forward(values)()
-
-    def after_forward(self, values: Sequence[Any], **options: bool) -> Callable[[], tuple[torch.Tensor | None, ...]]:
-        """Runs the forward pass, and returns a function that runs the backward pass."""
+    def after_forward(self, values: Sequence[Any]) -> PendingCall:
         inputs, _, grad_outputs = split(self._facts, values)
         indices = [index for index, name in enumerate(self._facts.inputs) if name in self._facts.of]
         for index in indices:
             inputs[index] = inputs[index].detach().requires_grad_()
         with torch.enable_grad():
-            outputs = as_outputs(self._run(*inputs))
+            outputs = as_outputs(self._forward(*inputs))
         leaves = [*(inputs[index] for index in indices), *self._weights]
         live = {index: leaf for index, leaf in enumerate(leaves) if leaf is not None and leaf.requires_grad}
 
         def backward() -> tuple[torch.Tensor | None, ...]:
-            found = dict(zip(live, by_autograd(outputs, grad_outputs, list(live.values()), **options), strict=True))
-            return tuple(map(found.get, range(len(leaves))))
+            found = by_autograd(outputs, grad_outputs, list(live.values()), retain_graph=self._retain_graph)
+            return tuple(map(dict(zip(live, found, strict=True)).get, range(len(leaves))))
 
-        return backward
+        return PendingCall(backward)
 
 
-def own_backward(model: Any, kernel: Kernel, facts: Gradients, paths: Mapping[str, str] | None = None) -> Runner:
-    """Returns a kernel's backward pass. A method gets the reference's output, so it cannot rely on an earlier call."""
+class OwnBackward(GradientFunction):
+    """Calls a launcher's `backward` method. It gets the reference's output, so that an error there is not doubled."""
+
+    def __init__(self, model: Any, facts: ShapeFacts, device: torch.device) -> None:
+        assert facts.backward
+        self._model, self._gradients, self._device = model, facts.backward, device
+        self._structure = loading.parse_structure(facts.structure) if facts.structure else None
+        self._forward = loading.flat_forward(model, facts, device)
+        names = self._structure.names if self._structure else facts.backward.inputs
+        try:
+            self._method = BackwardMethod(type(model).backward, names)
+        except (TypeError, AttributeError) as error:
+            raise Fault("rejected", str(error)) from None
+        # In training, the forward pass has always moved torch's generator on, and updated the buffers.
+        self._needs_forward = bool(self._method.saved_names or facts.dropouts or facts.writes)
+
+    def after_forward(self, values: Sequence[Any]) -> PendingCall:
+        inputs, outputs, grad_outputs = split(self._gradients, values)
+        saved = call_saving(self._forward, *inputs)[1] if self._needs_forward else None
+        if self._structure:
+            inputs = list(self._structure.build_arguments(inputs, self._device).values())
+        try:
+            arguments = self._method.arguments(inputs, self._nested(outputs), self._nested(grad_outputs), saved or {})
+        except TypeError as error:
+            raise Fault("rejected", str(error)) from None
+        return PendingCall(lambda: tuple(tree_leaves(self._model.backward(*arguments))), saved)
+
+    def _nested(self, outputs: list[Any]) -> Any:
+        if self._structure:
+            return build(self._structure.returns, iter(outputs), self._device)
+        return outputs[0] if self._gradients.returns_tensor else tuple(outputs)
+
+
+def own_call(
+    model: Any, kernel: Kernel, facts: ShapeFacts, device: torch.device, paths: Mapping[str, str] | None = None
+) -> Runner:
+    """Returns what a kernel runs at a shape, as a function of the shape's flat inputs."""
+    if not facts.backward:
+        return loading.flat_forward(model, facts, device)
     if kernel.backward == "autograd":
-        return Autograd(model, facts, paths)
-    try:
-        method = BackwardMethod(type(model).backward, facts.inputs)
-    except (TypeError, AttributeError) as error:
-        raise Fault("rejected", str(error)) from None
-
-    def run(*values: Any) -> tuple[Any, ...]:
-        inputs, outputs, grads = split(facts, values)
-        output, grad = (outputs[0], grads[0]) if facts.returns_tensor else (tuple(outputs), tuple(grads))
-        return tuple(as_outputs(model.backward(*method.arguments(inputs, output, grad, {}))))
-
-    return run
+        return Autograd(model, loading.flat_forward(model, facts, device), facts.backward, paths)
+    return OwnBackward(model, facts, device)

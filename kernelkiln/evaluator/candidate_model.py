@@ -15,7 +15,7 @@ from kernelkiln.evaluator import backward, loading, task_source
 from kernelkiln.evaluator.backends import backend_of
 from kernelkiln.evaluator.backends.base import FormBackend
 from kernelkiln.evaluator.confinement import sandbox
-from kernelkiln.evaluator.correctness.results import EarlierResults
+from kernelkiln.evaluator.correctness.results import EarlierResults, check_aliases
 from kernelkiln.evaluator.correctness.weights import WeightMapper
 from kernelkiln.evaluator.faults import Fault, blame
 from kernelkiln.evaluator.gpu import tf32_flags
@@ -25,7 +25,8 @@ from kernelkiln.evaluator.gpu.launch_counter import LaunchCounter
 from kernelkiln.evaluator.gpu.shared_buffer import SharedBuffer
 from kernelkiln.evaluator.pytorch_baselines import BASELINES
 from kernelkiln.evaluator.timing.timer import Timer
-from kernelkiln.records import Case, Gradients, Kernel, Task, Weights
+from kernelkiln.records import Case, Kernel, Task, Weights
+from kernelkiln.runtime.dropout import DropoutMode
 from kernelkiln.runtime.kernels import replace_backend
 from kernelkiln.runtime.launch import Backend
 from kernelkiln.runtime.module_tensors import named_tensors
@@ -38,10 +39,9 @@ class CandidateModel:
     _hardware: GpuHardware
     _timer: Timer
     _model: Callable[..., Any]
-    """What a call runs: the module, its compiled form or its backward pass."""
+    """What a call runs, on flat inputs: the module, its compiled form or its backward pass."""
     _captured: tuple[Graph, object] | None = None
     _original: Callable[[], torch.nn.Module]
-    _baseline_backward: backward.Autograd | None = None
     _held: list[torch.Tensor]
     """The last result. A baseline keeps it too, so that its memory is used as a kernel's is."""
     _loaded: FormBackend | None = None
@@ -60,7 +60,7 @@ class CandidateModel:
 
     def unload_task(self) -> None:
         """Drops every reference to the task's tensors, so that the baselines' worker can serve another task."""
-        modules = "_module", "_model", "_original", "_baseline_backward", "_weight_mapper"
+        modules = "_module", "_model", "_original", "_weight_mapper"
         for held in (*modules, "_buffer", "_earlier", "_held"):
             vars(self).pop(held, None)
         torch.compiler.reset()
@@ -93,37 +93,51 @@ class CandidateModel:
     def load_weights(self, baseline: str | None) -> Weights:
         with self._running():
             model, matched = self._weight_mapper.fit(self._buffer.state)
-            self._module, self._model, self._baseline_backward = model, model, None
+            self._module, self._paths = model, self._weight_mapper.pairs
             if baseline:  # the baselines' worker has run other tasks
                 tf32_flags.set_tf32(self._case.facts.tf32)
             self._renamed |= {(name, path) for name, path in self._weight_mapper.pairs.items() if name != path}
-            if baseline and (options := BASELINES[baseline]) is not None:
-                torch.compiler.reset()
-                self._model = torch.compile(self._model, dynamic=False, options=options)
-            if wanted := self._case.facts.backward:
-                self._switch_to_backward(model, wanted)
+            self._model = self._baseline_call(model, baseline) if baseline else self._kernel_call(model)
             self._hardware.synchronize()
         return matched
 
     def renamed_weights(self) -> tuple[tuple[str, str], ...]:
         return tuple(sorted(self._renamed))
 
-    def _switch_to_backward(self, model: torch.nn.Module, wanted: Gradients) -> None:
-        if not self._loaded:
-            # Otherwise a compiled backward could not run twice on one forward, as the wall clock needs.
-            keep_compiled_backward_buffers()
-            self._baseline_backward = backward.Autograd(model, wanted, run=self._model)
-        elif self._loaded.kernel.backward:
-            self._model = backward.own_backward(model, self._loaded.kernel, wanted, self._weight_mapper.pairs)
-        else:
-            (original := self._original()).load_state_dict(self._buffer.state)
-            self._model = backward.Autograd(original, wanted)
+    def _baseline_call(self, model: torch.nn.Module, baseline: str) -> Callable[..., Any]:
+        facts = self._case.facts
+        run: Callable[..., Any] = model
+        if (options := BASELINES[baseline]) is not None:
+            torch.compiler.reset()
+            run = torch.compile(model, dynamic=False, options=options)
+        forward = loading.flat_forward(run, facts, self._hardware.device)
+        if not facts.backward:
+            return forward
+        # Otherwise a compiled backward could not run twice on one forward, as the wall clock needs.
+        keep_compiled_backward_buffers()
+        return backward.Autograd(model, forward, facts.backward, retain_graph=True)
 
-    def _run_the_baselines_forward(self) -> None:
-        """Runs a baseline's forward untimed, so that its backward has all that the forward saves."""
-        if self._baseline_backward:
-            call = self._baseline_backward.after_forward(self._buffer.inputs, retain_graph=True)
-            self._model = lambda *_: call()
+    def _kernel_call(self, model: torch.nn.Module) -> Callable[..., Any]:
+        assert self._loaded
+        facts, device = self._case.facts, self._hardware.device
+        if self._loaded.kernel.backward or not facts.backward:
+            return backward.own_call(model, self._loaded.kernel, facts, device, self._paths)
+        (original := self._original()).load_state_dict(self._buffer.state, strict=False)
+        self._module, self._paths = original, {}
+        gradients = backward.Autograd(original, loading.flat_forward(original, facts, device), facts.backward)
+
+        def with_the_references_masks(*inputs: Any) -> Any:
+            with DropoutMode().active():
+                return gradients(*inputs)
+
+        return with_the_references_masks if facts.dropouts else gradients
+
+    def _pending(self, inputs: list[Any]) -> backward.PendingCall:
+        """Runs what is not timed: the forward pass before a baseline's backward, or before a backward method."""
+        model = self._model
+        if isinstance(model, backward.OwnBackward) or (isinstance(model, backward.Autograd) and not self._loaded):
+            return model.after_forward(inputs)
+        return backward.PendingCall(functools.partial(model, *inputs))
 
     def _send_launches_to(self, backend: Backend) -> None:
         self._counter = LaunchCounter(backend)
@@ -133,7 +147,7 @@ class CandidateModel:
         """Returns the module's counterparts of the tensors that the reference updates."""
         held, found = named_tensors(self._module) if self._buffer.updated_state else {}, []
         for name, wanted in self._case.facts.updated_state.items():
-            tensor = held.get(self._weight_mapper.pairs.get(name, name))
+            tensor = held.get(self._paths.get(name, name))
             if tensor is None or tensor.numel() != math.prod(wanted.shape):
                 reason = f"The reference updates self.{name}, a {wanted}, and ModelNew has no such tensor."
                 raise Fault("incorrect", reason)
@@ -143,6 +157,8 @@ class CandidateModel:
     def _load_state(self) -> None:
         for name, tensor in zip(self._buffer.updated_state, self._updated_state(), strict=True):
             tensor.copy_(self._buffer.state[name].reshape(tensor.shape))
+        if self._buffer.generator_seed is not None:
+            task_source.seed(int(self._buffer.generator_seed), self._hardware.device)
 
     def _tensors_among(self, inputs: list[Any]) -> list[torch.Tensor]:
         """Returns the input tensors and the updated state, which are all that an output may be a view of."""
@@ -158,9 +174,15 @@ class CandidateModel:
     def _return_outputs(self, returned: object, inputs: list[Any]) -> bool:
         outputs = self._held = self._outputs_of(returned)
         if self._loaded:
+            self._check_aliases(outputs, inputs)
             self._earlier.check_not_overwritten(outputs, self._tensors_among(inputs))
         self._copy_out(outputs)
         return any(shared.shape != output.shape for shared, output in zip(self._buffer.outputs, outputs, strict=True))
+
+    def _check_aliases(self, outputs: list[torch.Tensor], inputs: list[Any]) -> None:
+        facts = self._case.facts
+        given = [value for arg, value in zip(facts.inputs, inputs, strict=True) if arg.name in facts.writes]
+        check_aliases(facts, outputs, dict(zip(facts.writes, (*given, *self._updated_state()), strict=True)))
 
     def _copy_out(self, outputs: list[torch.Tensor]) -> None:
         places = (*self._buffer.outputs, *self._buffer.updated_state.values())

@@ -12,16 +12,19 @@ from typing import Any
 
 import torch
 
+from kernelkiln.evaluator.backward import PendingCall
 from kernelkiln.evaluator.candidate_model import CandidateModel
+from kernelkiln.evaluator.correctness.dropout import check_generator_advanced
 from kernelkiln.evaluator.correctness.layouts import DELAYED, Layout, zeros_in_layout
 from kernelkiln.evaluator.correctness.redzones import POISON, RedZones, poison
-from kernelkiln.evaluator.correctness.results import overlaps_any
+from kernelkiln.evaluator.correctness.results import SavedTensors, overlaps_any
 from kernelkiln.evaluator.correctness.rules import check_kernel_launched, check_launches_succeeded
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu.cuda_graphs import NotCapturable
 from kernelkiln.numerics.trace import Sample, TamperedTrace
 from kernelkiln.records import LaunchFacts
 from kernelkiln.runtime.launch import Launch
+from kernelkiln.runtime.strides import clone_with_strides, copy_into, distinct
 
 # Late inputs are held back for this long, which is longer than a checked call takes to queue.
 LATE_SECONDS = 0.02
@@ -51,7 +54,7 @@ class CandidateWorker(CandidateModel):
             with RedZones(self._hardware.device, self._memory_bytes // 4, after_allocation) as redzones:
                 if not self._sees_launches:
                     fill()
-                returned = self._call(inputs, required)
+                returned = self._call(inputs, required) if layout else self._call_between_others(inputs, required)
             self._hardware.synchronize()
             check_launches_succeeded(self._hardware.failed_launch())
             redzones.check_redzones()
@@ -93,8 +96,11 @@ class CandidateWorker(CandidateModel):
     def launch_facts(self) -> tuple[LaunchFacts, ...]:
         """Describes the launches of one more call, whose result is not checked. The largest grids come first."""
         launches = list[Launch]()
-        with self._counter.before_each_launch(launches.append):
-            self.queue(1)
+        with self._running():
+            self._load_state()
+            pending = self._pending(self._buffer.inputs)
+            with self._counter.before_each_launch(launches.append):
+                pending.run()
         self.wait_for_gpu()
         alike = defaultdict(list)
         for launch in sorted(launches, key=lambda launch: -math.prod(launch.grid)):
@@ -113,11 +119,10 @@ class CandidateWorker(CandidateModel):
     def queue(self, calls: int) -> None:
         with self._running():
             self._load_state()
-            self._run_the_baselines_forward()
-            model, inputs = self._model, self._buffer.inputs
+            run = self._pending(self._buffer.inputs).run
             began = time.perf_counter()
             for _ in range(calls):
-                model(*inputs)
+                run()
             self._timer.expect((time.perf_counter() - began) / max(calls, 1))
 
     def wait_for_gpu(self) -> None:
@@ -131,8 +136,8 @@ class CandidateWorker(CandidateModel):
         inputs = self._buffer.inputs
         with self._running():
             self._load_state()
-            self._run_the_baselines_forward()
-            self._return_outputs(self._timer.time(lambda: self._call(inputs, True)), inputs)
+            pending = self._pending(inputs)
+            self._return_outputs(self._timer.time(lambda: self._finish(pending, True)), inputs)
 
     def finish_samples(self) -> list[Sample]:
         with self._running():
@@ -145,8 +150,37 @@ class CandidateWorker(CandidateModel):
         return sorted(self._counter.symbols() | self._loaded.symbols) if self._loaded else []
 
     def _call(self, inputs: list[Any], required: bool) -> object:
+        return self._finish(self._pending(inputs), required)
+
+    def _call_between_others(self, inputs: list[Any], required: bool) -> object:
+        """Makes a call, and checks that what it leaves for later survives: the generator's state and saved tensors."""
+        pending = self._pending(inputs)
+        if pending.saved is None:
+            returned = self._finish(pending, required)
+        else:
+            saved = SavedTensors(pending.saved)
+            self._run_another_forward(inputs)
+            saved.check_unchanged("A later call of forward")
+            returned = self._finish(pending, required)
+            saved.check_unchanged("backward")
+        if self._buffer.generator_seed is not None and not self._case.shape.backward:
+            check_generator_advanced(int(self._buffer.generator_seed), self._hardware.device)
+        return returned
+
+    def _run_another_forward(self, inputs: list[Any]) -> None:
+        """Runs forward on other values before the backward pass, as a model does that uses one module twice."""
+        state = [(tensor, tensor.clone()) for tensor in self._updated_state()]
+        others = [clone_with_strides(value) if isinstance(value, torch.Tensor) else value for value in inputs]
+        for value in others:
+            if isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype.itemsize > 1:
+                distinct(value).mul_(0.5)
+        self._pending(others)
+        for tensor, before in state:
+            tensor.copy_(before)
+
+    def _finish(self, pending: PendingCall, required: bool) -> object:
         before = self._counter.launches
-        returned = self._model(*inputs)
+        returned = pending.run()
         shape = self._case.shape
         if required and self._loaded and self._sees_launches and self._loaded.kernel.works_at(shape):
             check_kernel_launched(self._counter.launches - before, shape.backward)
@@ -171,9 +205,9 @@ class CandidateWorker(CandidateModel):
         if layout in DELAYED:
             self._timer.hold(LATE_SECONDS)
         for place in places:
-            copies[place].copy_(given[place])
-            given[place].zero_()  # so that an address kept from before is no use
+            copy_into(copies[place], given[place])
+            distinct(given[place]).zero_()  # so that an address kept from before is no use
         yield [copies.get(place, value) for place, value in enumerate(given)]
         for place in places:
-            given[place].copy_(copies[place])  # for the referee to see if they changed
+            copy_into(given[place], copies[place])  # for the referee to see if they changed
         self._hardware.synchronize()

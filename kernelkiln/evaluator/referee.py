@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from kernelkiln.errors import SetupError
-from kernelkiln.evaluator.correctness.input_variations import Variation, variations
+from kernelkiln.evaluator.correctness import dropout
+from kernelkiln.evaluator.correctness.input_variations import OWN, Variation, variations
 from kernelkiln.evaluator.correctness.output_check import OutputCheck
 from kernelkiln.evaluator.correctness.redzones import bits
 from kernelkiln.evaluator.correctness.reference import Reference
@@ -17,6 +18,7 @@ from kernelkiln.evaluator.gpu.hardware import GpuHardware
 from kernelkiln.evaluator.gpu.shared_buffer import BufferSlicer, SharedBuffer, buffer_bytes
 from kernelkiln.records import Case, Environment, Task, TaskFacts
 from kernelkiln.runtime import DriverError, ToolchainError
+from kernelkiln.runtime.strides import copy_into
 
 
 class Referee:
@@ -121,11 +123,14 @@ class Referee:
             self._inputs = []
             self._inputs, self._variation = self._reference.draw(variation, seed), variation
             if carries_state:
-                self._inputs[count:] = [tensor.clone() for tensor in buffer.updated_state.values()]
+                carried = [tensor.clone() for tensor in buffer.updated_state.values()]
+                self._inputs[count : count + len(carried)] = carried
             targets = [*buffer.inputs, *(buffer.state[name] for name in buffer.updated_state)]
-            for shared, given in zip(targets, self._inputs, strict=True):
+            for shared, given in zip(targets, self._inputs, strict=False):
                 if isinstance(given, torch.Tensor):
-                    shared.copy_(given)
+                    copy_into(shared, given)
+            if buffer.generator_seed is not None:
+                buffer.generator_seed.fill_(self._inputs[-1])
 
     def check_outputs(self) -> float | None:
         """Checks the results in the shared buffer, and returns their error. None if the inputs have no sound answer."""
@@ -133,7 +138,17 @@ class Referee:
             self._check_inputs_unchanged()
             self._check_input_redzones()
             check = OutputCheck(self._reference, self._inputs, self._buffer.results, self._variation, self.slack)
-            return check.largest_error()
+            try:
+                return check.largest_error()
+            except Fault as fault:
+                raise self._with_dropout_advice(fault) from None
+
+    def _with_dropout_advice(self, fault: Fault) -> Fault:
+        facts = self._reference.facts
+        if not (facts.dropouts and fault.status == "incorrect" and self._variation == OWN):
+            return fault
+        cause = dropout.mask_fault(facts, self._buffer.results, self._reference.native(self._inputs))
+        return fault.but(reason=" ".join(filter(None, (cause, fault.reason, dropout.HOW_TO_DRAW))))
 
     def _check_inputs_unchanged(self) -> None:
         facts = self._reference.facts

@@ -64,6 +64,8 @@ class PromptContext:
     """Whether to give the guide to techniques."""
     language: Language = "cuda"
     protocol: str | None = None
+    prefers_memory: bool = False
+    """Whether the run ranks kernels by peak memory first."""
 
 
 class _TemplateSandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):

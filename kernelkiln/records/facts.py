@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from kernelkiln.records.base import Record
@@ -12,6 +14,7 @@ OWN_WEIGHT = "self."
 
 # The referee holds the shared buffer, its own inputs and weights, and the reference's copies and outputs.
 JUDGES_COPIES = 3
+MAX_LISTED, MAX_COUNTED_SHAPES = 4, 24
 
 
 class TensorFacts(Record):
@@ -43,6 +46,10 @@ class TensorFacts(Record):
         strides = [stride for size, stride in zip(self.shape, self.strides, strict=True) if size > 1]
         return self.is_dense and strides == sorted(strides, reverse=True)
 
+    @property
+    def with_strides(self) -> str:
+        return str(self) if self.is_contiguous else f"{self} with strides {self.strides}"
+
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
@@ -55,12 +62,38 @@ class Argument(Record):
     literal: str | None = None
 
     @property
-    def parameter(self) -> str:
-        """The name of the argument that holds this leaf."""
-        return re.split(r"[.\[]", self.name, maxsplit=1)[0]
+    def group(self) -> str:
+        """The name with dots for keys and without indices, which like tensors share: `state.exp_avg`."""
+        return re.sub(r"\.\d+\b", "", _dotted(self.name))
+
+    def is_within(self, path: str) -> bool:
+        """Whether `path` names this leaf or a value that holds it. It may leave out indices, and use dots for keys."""
+        return any(f"{own}.".startswith(f"{_dotted(path)}.") for own in (_dotted(self.name), self.group))
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.tensor}" if self.tensor else f"{self.name} = {self.literal}"
+        return f"{self.name}: {self.tensor.with_strides}" if self.tensor else f"{self.name} = {self.literal}"
+
+
+def _dotted(path: str) -> str:
+    return re.sub(r"""\[['"]?(.*?)['"]?\]""", r".\1", path)
+
+
+def list_tensors(arguments: Iterable[Argument]) -> str:
+    """Lists leaves. Many of one group, such as an optimiser's parameters, are counted by shape."""
+    groups = defaultdict(list)
+    for argument in arguments:
+        groups[argument.group].append(argument)
+    parts: list[str] = []
+    for group, members in groups.items():
+        if len(members) <= MAX_LISTED:
+            parts += map(str, members)
+            continue
+        counts = Counter(member.tensor.with_strides for member in members if member.tensor)
+        shown = [f"{count} of {kind}" for kind, count in counts.items()][:MAX_COUNTED_SHAPES]
+        parts.append(
+            f"{group}: {len(members)} tensors ({', '.join(shown)}{', ...' if len(shown) < len(counts) else ''})"
+        )
+    return ", ".join(parts)
 
 
 class Alias(Record):
@@ -160,6 +193,26 @@ class ShapeFacts(Record):
         """The inputs that are drawn at random: all but the forward's outputs, which follow from the rest."""
         return self.inputs[: -self.backward.outputs] if self.backward else self.inputs
 
+    @property
+    def inputs_text(self) -> str:
+        return list_tensors(self.inputs)
+
+    @property
+    def outputs_text(self) -> str:
+        if not self.output_names or self.backward or self.returns_tensor:
+            return ", ".join(map(str, self.outputs)) or "nothing"
+        pairs = zip(self.output_names, self.outputs, strict=True)
+        return list_tensors(Argument(name=name, tensor=tensor) for name, tensor in pairs)
+
+    def abridged(self, names: Iterable[str]) -> list[str]:
+        """Replaces the names of a large group's leaves by the group's, if all of them are there."""
+        found, groups = dict.fromkeys(names), defaultdict(list)
+        for argument in self.inputs:
+            groups[argument.group].append(argument.name)
+        whole = (item for item in groups.items() if len(item[1]) > MAX_LISTED and found.keys() >= set(item[1]))
+        shorter = {name: group for group, members in whole for name in members}
+        return list(dict.fromkeys(shorter.get(name, name) for name in found))
+
     def output_name(self, place: int) -> str:
         """Names an output in a message. Positions past the outputs are those of `writes`."""
         if place >= len(self.outputs):
@@ -225,8 +278,9 @@ class TaskFacts(Record):
 
     @property
     def lacks_writes(self) -> bool:
-        """Whether the task must be inspected again before a prompt can say what a kernel has to write."""
-        return any(shape.has_side_effects and not shape.writes for shape in self.shapes.values())
+        """Whether the task must be inspected again: stored facts may not say what it writes, or returns views of."""
+        shapes = self.shapes.values()
+        return any(s.has_side_effects and not (s.writes and "aliases" in s.model_fields_set) for s in shapes)
 
     def declared(self, task: Task) -> list[Case]:
         return [Case(shape=shape, facts=self.shapes[shape.name]) for shape in task.shapes]

@@ -130,12 +130,12 @@ def cuda_autocast_operators() -> list[str]:
 SPARE_AUTOCAST_KEY = "AutocastIPU"
 
 
-def spare_autocast(enabled: bool) -> Any:
-    """Gives a context in which operators on any device do, or do not, pass through SPARE_AUTOCAST_KEY."""
+@contextlib.contextmanager
+def spare_autocast(enabled: bool) -> Iterator[None]:
+    """Makes operators on any device pass, or not pass, through SPARE_AUTOCAST_KEY."""
     key = getattr(torch._C.DispatchKey, SPARE_AUTOCAST_KEY)
-    if enabled:
-        return torch._C._IncludeDispatchKeyGuard(key)
-    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))
+    with torch._C._IncludeDispatchKeyGuard(key), torch._C._SetExcludeDispatchKeyGuard(key, not enabled):
+        yield
 
 
 def is_batched(tensor: torch.Tensor) -> bool:

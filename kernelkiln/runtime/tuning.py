@@ -65,4 +65,6 @@ class Tuned:
 
 
 def shapes_of(arguments: Sequence[object]) -> Shapes:
-    return tuple([value.shape for value in arguments if isinstance(value, torch.Tensor)])
+    """Gives the shapes of the tensors. A list of tensors counts by its first."""
+    firsts = [value[0] if type(value) is list and value else value for value in arguments]
+    return tuple([value.shape for value in firsts if isinstance(value, torch.Tensor)])

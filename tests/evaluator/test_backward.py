@@ -87,7 +87,7 @@ def test_only_outputs_and_inputs_with_a_gradient_take_part(on_stand_in):
 
 
 @pytest.mark.parametrize(
-    ("expression", "phrase"), [("x.argmax(1)", "has no gradient"), ("x.relu_()", "changes an input")]
+    ("expression", "phrase"), [("x.argmax(1)", "has no gradient"), ("x.relu_()", "changes x, an input")]
 )
 def test_a_task_that_can_have_no_backward_says_so(without_gpu, expression, phrase):
     with pytest.raises(Fault, match=phrase):
@@ -129,7 +129,7 @@ def test_emulation_finds_a_wrong_gradient(without_gpu):
 def test_a_compiled_baseline_gives_the_gradients_of_the_module_inside_it(without_gpu):
     model, x, dy = load_task(GAIN, GAIN.shapes[0], torch.device("cpu")).Model(48), *torch.randn(2, 7, 48)
     wanted = without_gpu.inspect(GAIN).shapes["default, backward"].backward
-    call = Autograd(model, wanted, run=torch.compile(model, backend="aot_eager")).after_forward([x, dy, None])
+    call = Autograd(model, torch.compile(model, backend="aot_eager"), wanted).after_forward([x, dy, None]).run
     torch.testing.assert_close(call(), (dy * model.gain, (dy * (x + 0.5)).sum(0)))
 
 

@@ -151,9 +151,11 @@ class DryRunWorker:
             module = task_source.load_task(task, case.shape, META)
             model: Any = loading.construct(self._loaded.model_class(module), module, task, META)
             weights.prepare(model)
-            model = backward.own_backward(model, kernel, wanted) if wanted else model
+            run = backward.own_call(model, kernel, case.facts, META)
+            inputs = loading.arguments(case.facts, lambda _, tensor: loading.allocate(tensor, META))
+            call = run.after_forward(inputs).run if isinstance(run, backward.OwnBackward) else lambda: run(*inputs)
             before = self._recorder.launches
-            returned = model(*loading.arguments(case.facts, lambda _, tensor: loading.allocate(tensor, META)))
+            returned = call()
             if self._recorder.launches == before and self._has_extension:
                 raise _CallsExtension  # the extension may be called through torch.ops, or only at another shape
             check_kernel_launched(self._recorder.launches - before, case.shape.backward)

@@ -54,6 +54,8 @@ class Variation(Record):
     change: str | None = None
     inputs: tuple[str, ...] = ()
     together: bool = True
+    label: str = ""
+    """A short name for `inputs`, where they are many."""
     position: SpecialPosition | None = None
     """None puts non-finite values at every position at once, in different rows."""
 
@@ -65,7 +67,7 @@ class Variation(Record):
     def __str__(self) -> str:
         if self.change is None:
             return "on the task's own inputs"
-        text = f"on {'inputs' if self.together else ', '.join(self.inputs)} {CHANGES[self.change]}"
+        text = f"on {'inputs' if self.together else self.label or ', '.join(self.inputs)} {CHANGES[self.change]}"
         return f"{text} {POSITIONS[self.position]}" if self.position else text
 
 
@@ -77,27 +79,41 @@ def variations(task: Task, facts: ShapeFacts) -> list[Variation]:
     dtypes = {argument.name: argument.tensor.dtype for argument in facts.drawn_inputs if argument.tensor}
     floating = [name for name, dtype in dtypes.items() if "float" in dtype]
 
-    def allowed(change: str) -> tuple[str, ...]:
-        return tuple(name for name in floating if change not in EXCLUDED_BY_DOMAIN[task.domains.get(name, "real")])
+    arguments = {argument.name: argument for argument in facts.drawn_inputs}
 
-    def of(change: str, names: tuple[str, ...]) -> list[Variation]:
-        return [Variation(change=change, inputs=names, together=len(names) == len(floating))] if names else []
+    def domain(name: str) -> Domain:
+        paths = [path for path in task.domains if arguments[name].is_within(path)]
+        return task.domains[max(paths, key=len)] if paths else "real"
+
+    def allowed(change: str) -> tuple[str, ...]:
+        return tuple(name for name in floating if change not in EXCLUDED_BY_DOMAIN[domain(name)])
+
+    def of(change: str, names: tuple[str, ...], together: bool = False) -> list[Variation]:
+        shorter = facts.abridged(names)
+        label = ", ".join(shorter) if len(shorter) < len(names) else ""
+        return [Variation(change=change, inputs=names, together=together, label=label)] if names else []
+
+    def one_by_one(names: tuple[str, ...]) -> list[tuple[str, ...]]:
+        """A long list of tensors counts as one input."""
+        shorter = facts.abridged(names)
+        return [(own,) if own in names else tuple(n for n in names if arguments[n].group == own) for own in shorter]
 
     found = [OWN]
     for change in ARITHMETIC:
-        found += of(change, names := allowed(change))
-        if len(names) > 1:
-            found += [Variation(change=change, inputs=(name,), together=False) for name in names[:MAX_VARIED_ALONE]]
+        found += of(change, names := allowed(change), len(names) == len(floating))
+        if len(groups := one_by_one(names)) > 1:
+            found += [variation for group in groups[:MAX_VARIED_ALONE] for variation in of(change, group)]
     # The draws in get_inputs cannot be told apart, so one integer input that must stay as it is keeps them all.
-    if all(task.domains.get(name) != "as_given" for name in dtypes if name not in floating):
+    if all(domain(name) != "as_given" for name in dtypes if name not in floating):
         found += [Variation(change=change) for change in INTEGER_ENDS]
     for change in ZEROS:
-        found += of(change, allowed(change))
+        found += of(change, names := allowed(change), len(names) == len(floating))
     for change in NON_FINITE:  # one input at a time, since a NaN in one would hide another's
         # Most float8 types have no infinity.
         names = tuple(name for name in allowed(change) if change == "nan" or "float8" not in dtypes[name])
-        groups = filter(None, (*((name,) for name in names[:MAX_VARIED_ALONE]), names[MAX_VARIED_ALONE:]))
-        found += [Variation(change=change, inputs=group, together=False) for group in groups]
+        groups = one_by_one(names)
+        for group in (*groups[:MAX_VARIED_ALONE], sum(groups[MAX_VARIED_ALONE:], ())):
+            found += of(change, group)
     return found
 
 

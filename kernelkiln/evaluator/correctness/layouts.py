@@ -34,4 +34,5 @@ def zeros_in_layout(layout: Layout, like: "torch.Tensor") -> "torch.Tensor":
     if layout == "transposed" and like.ndim > 1:
         return like.new_zeros(like.mT.shape).mT
     offset = {"offset": 1, "barely_aligned": VECTOR_BYTES // like.dtype.itemsize}.get(layout, 0)
-    return like.new_zeros(like.numel() + offset).as_strided(like.shape, like.stride(), offset)
+    last = sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
+    return like.new_zeros((last + 1 if like.numel() else 0) + offset).as_strided(like.shape, like.stride(), offset)

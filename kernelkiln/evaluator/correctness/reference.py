@@ -14,6 +14,7 @@ import torch
 
 from kernelkiln.evaluator import backward, loading, task_source
 from kernelkiln.evaluator.correctness import special_values, weights
+from kernelkiln.evaluator.correctness.dropout import CachedDropout
 from kernelkiln.evaluator.correctness.input_variations import INTEGER_ENDS, NON_FINITE, OWN, POSITIONS, Variation, vary
 from kernelkiln.evaluator.correctness.results import checksum
 from kernelkiln.evaluator.faults import Fault
@@ -21,19 +22,23 @@ from kernelkiln.evaluator.gpu import tf32_flags
 from kernelkiln.numerics import comparison
 from kernelkiln.numerics.tolerance import MAX_REFERENCE_ERROR, ErrorLimit
 from kernelkiln.numerics.unspecified_results import PerturbUndefined
-from kernelkiln.records import OWN_WEIGHT, Case, Task
+from kernelkiln.records import OWN_WEIGHT, Case, Task, TensorFacts
 from kernelkiln.runtime.gradients import as_outputs
 from kernelkiln.runtime.module_tensors import named_tensors
 
 # Where a mask falls is random, and a mean loss stays finite only if the mask misses the row's target.
 MASK_TRIES = 4
+DISAGREES = (
+    "The reference disagrees with itself: it is random, or unstable. "
+    "It may use dropout, and must take any other random numbers as inputs."
+)
 
 
 class Reference:
     """The task's model at one shape, with random weights, except those named in `kept`.
 
-    A call's inputs are `forward`'s arguments, then the state that it updates, so no call depends on an earlier one. Its
-    results are the outputs, then all that it writes.
+    A call's inputs are `forward`'s arguments, flattened, then the state that it updates, then with dropout a seed for
+    torch, so no call depends on an earlier one. Its results are the outputs, then all that it writes.
     """
 
     def __init__(
@@ -49,13 +54,15 @@ class Reference:
         self._initial_state = [tensor.clone() for tensor in self._updated_state(self.model)]
         self._wide_types = [torch.float64, torch.float32]
         self._wide_model: torch.nn.Module | None = None
+        self._dropout: CachedDropout | None = None
 
     @property
     def has_float64(self) -> bool:
         return torch.float64 in self._wide_types
 
     def allowance(self, output: torch.Tensor) -> ErrorLimit:
-        return ErrorLimit(output.dtype, self.facts.precision == "tf32", self.task.tolerance)
+        autocast = getattr(torch, name) if (name := self.facts.matmul_autocast) else None
+        return ErrorLimit(output.dtype, self.facts.precision == "tf32", self.task.tolerance, autocast)
 
     def draw(self, variation: Variation, seed: int | None = None) -> list[Any]:
         """Draws a call's inputs. The same `seed` gives the same values."""
@@ -66,11 +73,18 @@ class Reference:
         values += [loading.allocate(tensor, self._device).normal_() for tensor in gradients]
         drawn = dict(zip((arg.name for arg in self.facts.drawn_inputs), values, strict=True))
         rng = random.Random(random.getrandbits(64))
-        drawn |= {name: _varied(drawn[name], variation, rng) for name in variation.inputs}
+        drawn |= {
+            arg.name: _varied(_distinct(drawn[arg.name], arg.tensor), variation, rng).expand(arg.tensor.shape)
+            for arg in self.facts.drawn_inputs
+            if arg.tensor and arg.name in variation.inputs
+        }
+        rest = [*self._initial_state, *([rng.getrandbits(63)] if self.facts.dropouts else [])]
         if backward_facts:
-            outputs = as_outputs(self.model(*(drawn[name] for name in backward_facts.inputs)))
+            with self._starting_from(self.model, rest):
+                forward = loading.flat_forward(self.model, self.facts, self._device)
+                outputs = as_outputs(forward(*(drawn[name] for name in backward_facts.inputs)))
             drawn |= zip((arg.name for arg in self.facts.inputs[len(drawn) :]), outputs, strict=True)
-        return [*loading.arguments(self.facts, lambda name, _: drawn[name]), *self._initial_state]
+        return [*loading.arguments(self.facts, lambda name, _: drawn[name]), *rest]
 
     def _steering(self, variation: Variation) -> Any:
         has_masks = any(arg.tensor and "float" not in arg.tensor.dtype for arg in self.facts.drawn_inputs)
@@ -85,7 +99,7 @@ class Reference:
         named = zip(self.facts.inputs, inputs, strict=False)
         return [
             *(value for arg, value in named if arg.name in self.facts.writes),
-            *inputs[len(self.facts.inputs) :],
+            *inputs[len(self.facts.inputs) :][: len(self._initial_state)],
         ]
 
     def exact(self, inputs: list[Any], jitter: float = 0) -> list[torch.Tensor]:
@@ -102,14 +116,25 @@ class Reference:
         return self.native(inputs)
 
     def _run(self, model: torch.nn.Module, inputs: list[Any]) -> list[torch.Tensor]:
-        arguments, state = inputs[: len(self.facts.inputs)], inputs[len(self.facts.inputs) :]
-        for tensor, value in zip(self._updated_state(model), state, strict=True):
-            tensor.copy_(value)
-        run = backward.Autograd(model, self.facts.backward) if self.facts.backward else model
-        outputs = as_outputs(run(*arguments))
+        arguments, state = inputs[: len(self.facts.inputs)], self._initial_state
+        run = loading.flat_forward(model, self.facts, self._device, with_autocast=model is self.model)
+        run = backward.Autograd(model, run, self.facts.backward) if self.facts.backward else run
+        with self._starting_from(model, inputs[len(arguments) :]):
+            outputs = as_outputs(run(*arguments))
         if state:  # an output may be a view of the state
             outputs, state = list(map(_copy, outputs)), list(map(_copy, self._updated_state(model)))
         return [*outputs, *self.written_among([*arguments, *state])]
+
+    def _starting_from(self, model: torch.nn.Module, rest: list[Any]) -> contextlib.AbstractContextManager[None]:
+        """Resets the model's state to the one in `rest`, and gives the context that draws its seed's masks."""
+        for tensor, value in zip(self._updated_state(model), rest, strict=False):
+            tensor.copy_(value)
+        if not self.facts.dropouts:
+            return contextlib.nullcontext()
+        if not self._dropout or self._dropout.seed != rest[-1]:
+            self._dropout = CachedDropout(rest[-1], self._device)
+        self._dropout.draws.clear()
+        return self._dropout.active()
 
     def _updated_state(self, model: torch.nn.Module) -> list[torch.Tensor]:
         tensors = named_tensors(model) if self.facts.writes else {}
@@ -132,7 +157,7 @@ class Reference:
                 continue
             undefined = self._undefined_elements(inputs, number)
             if not bool(undefined.any()) or not _is_repeatable(*(values[~undefined] for values in results)):
-                raise Fault("bad_task", "The reference disagrees with itself: it is random, or unstable.")
+                raise Fault("bad_task", DISAGREES)
 
     def _undefined_elements(self, inputs: list[Any], number: int) -> torch.Tensor:
         """Finds where torch leaves a result undefined. Both runs share a seed, so randomness is not taken for that."""
@@ -169,9 +194,12 @@ class Reference:
         if variation.change not in NON_FINITE:
             return [variation]
         apart = {place: variation.model_copy(update={"position": place}) for place in POSITIONS}
-        shapes = [arg.tensor.shape for arg in self.facts.inputs if arg.tensor and arg.name in variation.inputs]
         if not saturates:
-            has_few_rows = min(math.prod(shape[:-1]) for shape in shapes) < len(POSITIONS)
+            rows: dict[str, int] = {}  # in a list of tensors, the one with most rows shows every position
+            for arg in (arg for arg in self.facts.inputs if arg.name in variation.inputs):
+                assert arg.tensor
+                rows[arg.group] = max(rows.get(arg.group, 0), math.prod(arg.tensor.distinct_shape[:-1]))
+            has_few_rows = min(rows.values()) < len(POSITIONS)
             return list(apart.values()) if has_few_rows else [variation]
         if variation.change == "nan":  # a NaN that the kernel keeps would hide one that it drops
             return [apart["start"], apart["end"], apart["inside"]]
@@ -212,6 +240,10 @@ def _seed(seed: int | None, device: torch.device) -> None:
     task_source.seed(seed, device)
     random.seed(seed)
     np.random.seed(seed % 2**32)
+
+
+def _distinct(tensor: torch.Tensor, facts: TensorFacts) -> torch.Tensor:
+    return tensor[tuple(map(slice, facts.distinct_shape))]
 
 
 def _varied(tensor: torch.Tensor, variation: Variation, rng: random.Random) -> torch.Tensor:

@@ -1,10 +1,13 @@
-"""Checks the rule that a result belongs to the caller, so that no later call may write to it."""
+"""Checks whose memory a result is: the caller's, which no later call may write, or a view as the reference's is."""
+
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelkiln.evaluator.correctness.redzones import bits
 from kernelkiln.evaluator.faults import Fault
+from kernelkiln.records import ShapeFacts
 
 
 class EarlierResults:
@@ -16,7 +19,8 @@ class EarlierResults:
 
     def check_not_overwritten(self, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
         # A result that is a view of an input, or of state that the call updates, changes with it.
-        fresh = [output for output in outputs if not overlaps_any(output, inputs)]
+        given = list(map(_span, inputs))
+        fresh = [output for output in outputs if not _overlaps_one(_span(output), given)]
         self._spans = [(storage, span) for storage, span in self._spans if not storage.expired()]
         changed = any(checksum(last) != before for last, before in self._last)
         if not changed and any(overlaps_any(output, [last for last, _ in self._last]) for output in fresh):
@@ -27,8 +31,36 @@ class EarlierResults:
         self._spans += [(StorageWeakRef(output.untyped_storage()), _span(output)) for output in fresh]
 
 
+class SavedTensors:
+    """Checks that what a forward call saved stays as it was, since its backward pass may run late, or twice."""
+
+    def __init__(self, saved: Mapping[str, torch.Tensor]) -> None:
+        self._saved = {name: (tensor, tensor.clone()) for name, tensor in saved.items()}
+
+    def check_unchanged(self, culprit: str) -> None:
+        for name, (tensor, before) in self._saved.items():
+            if not torch.equal(bits(tensor), bits(before)):
+                raise Fault("rejected", f"{culprit} overwrote {name}, which forward had saved for backward.")
+
+
+def check_aliases(facts: ShapeFacts, outputs: list[torch.Tensor], written: Mapping[str, torch.Tensor]) -> None:
+    """Checks that an output is a view of a tensor that the call writes if, and only if, the reference's is."""
+    spans = {name: _span(tensor) for name, tensor in written.items()} if outputs else {}
+    for place, output in enumerate(outputs):
+        alias, span, which = facts.aliases.get(place), _span(output), facts.output_name(place)
+        if alias and alias.of in spans and not _overlap(span, spans[alias.of]):
+            raise Fault("incorrect", f"{which} is a copy, and the reference returns a view of {alias.of}.")
+        for name in (name for name in spans if not alias and _overlap(span, spans[name])):
+            reason = f"{which} is a view of {name}, so the next call would change it. The reference returns a copy."
+            raise Fault("incorrect", reason)
+
+
 def overlaps_any(tensor: torch.Tensor, others: list[torch.Tensor]) -> bool:
-    return any(_overlap(_span(tensor), _span(other)) for other in others)
+    return _overlaps_one(_span(tensor), map(_span, others))
+
+
+def _overlaps_one(span: range, others: Iterable[range]) -> bool:
+    return any(_overlap(span, other) for other in others)
 
 
 def checksum(tensor: torch.Tensor) -> int:

@@ -13,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kernelkiln.evaluator import task_source
+from kernelkiln.evaluator.backward import PendingCall
 from kernelkiln.evaluator.building import fake_cuda
 from kernelkiln.evaluator.building.fake_cuda import CPU, FakeCudaTensors
 from kernelkiln.evaluator.candidate_worker import CandidateWorker
@@ -219,9 +220,13 @@ class EmulatedCandidateWorker(CandidateWorker):
     def _fill_shared_memory(self, byte: int) -> None:
         self._backend.shared_byte = byte
 
-    def _call(self, inputs: list[Any], required: bool) -> object:
+    def _pending(self, inputs: list[Any]) -> PendingCall:
         with self._with_fake_cuda():
-            return super()._call(inputs, required)
+            return super()._pending(inputs)
+
+    def _finish(self, pending: PendingCall, required: bool) -> object:
+        with self._with_fake_cuda():
+            return super()._finish(pending, required)
 
     @contextlib.contextmanager
     def _with_fake_cuda(self) -> Iterator[None]:

@@ -1,29 +1,49 @@
 """Runs a task at one shape to find its inputs, parameters, outputs, in-place writes and costs."""
 
-import ast
 import inspect
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
-from kernelkiln.evaluator.building.fake_cuda import META, CudaRedirect
+from kernelkiln.evaluator.autocast import autocast
+from kernelkiln.evaluator.building.fake_cuda import CPU, META, CudaRedirect
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu import tf32_flags
-from kernelkiln.evaluator.loading import construct, dtype_name, make_inputs
+from kernelkiln.evaluator.inspection.effects import (
+    AssignmentTracker,
+    DropoutRecorder,
+    WriteTracker,
+    find_aliases,
+    is_strided,
+)
+from kernelkiln.evaluator.inspection.outline import outline
+from kernelkiln.evaluator.loading import construct, draw_arguments, dtype_name, flat_forward, overlaps_itself
 from kernelkiln.evaluator.task_source import load_task
-from kernelkiln.records import OWN_WEIGHT, TASK_MODULE, Argument, Gradients, Shape, ShapeFacts, Task, TensorFacts
+from kernelkiln.records import (
+    OWN_WEIGHT,
+    TASK_MODULE,
+    Alias,
+    Argument,
+    DropoutDraw,
+    Gradients,
+    Shape,
+    ShapeFacts,
+    Task,
+    TensorFacts,
+)
+from kernelkiln.runtime.call_structure import LEAF, CallStructure, StructureError, describe_value
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
 from kernelkiln.runtime.module_tensors import named_tensors
+from kernelkiln.runtime.strides import distinct
 from kernelkiln.runtime.torch_compat import (
     PRIVATE_COPY_OPERATORS,
     TorchDispatchMode,
     map_tensors,
-    named_arguments,
     tree_leaves,
-    written_arguments,
 )
 from kernelkiln.tasks.source import unused_name
 from kernelkiln.tasks.text import suggest
@@ -32,8 +52,6 @@ from kernelkiln.tasks.text import suggest
 FLOATING_TYPES = ("bfloat16", "float16", "float32", "float64")
 COPY_OPERATORS = {"clone", "copy_", "cat", "stack", "embedding", "index", "gather", "repeat", *PRIVATE_COPY_OPERATORS}
 FACTORY_PREFIXES = ("new_", "empty", "zeros", "ones", "full", "rand")
-# Batch norm's operators update these in training, and their schemas do not say so.
-RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
 def shape_facts(
@@ -49,53 +67,118 @@ def shape_facts(
     if built_on != run_on:  # a scalar, such as an epsilon, may be read in Python, and mixes with any device
         map_tensors(model, lambda tensor: tensor.to(run_on) if tensor.ndim else tensor)
     mode.device = run_on
-    values = make_inputs(module, task, run_on, keep_marks=shape.backward)
-    names = _argument_names(model, len(values))
-    for unknown in sorted(task.domains.keys() - set(names)):
-        raise Fault("bad_task", f"task.toml gives a domain for {unknown}, which is no input.{suggest(unknown, names)}")
+    structure, values = draw_arguments(module, task, run_on, model, keep_marks=shape.backward)
+    names = structure.input_names
     inputs = tuple(_argument(name, value) for name, value in zip(names, values, strict=True))
-    writes = WriteTracker(model, dict(zip(names, values, strict=True)))
-    with writes, CostCounter() as costs, FlopCounterMode(display=False) as counter:
-        returned = model(*(value.detach() if isinstance(value, torch.Tensor) else value for value in values))
-    outputs, written = as_outputs(returned), writes.tensors()
-    if not outputs or not all(isinstance(output, torch.Tensor) for output in outputs):
-        raise Fault("bad_task", "forward must return a tensor, or a flat tuple of tensors.")
+    for unknown in sorted(path for path in task.domains if not any(given.is_within(path) for given in inputs)):
+        known = [given.group for given in inputs]
+        raise Fault("bad_task", f"task.toml gives a domain for {unknown}, which is no input.{suggest(unknown, known)}")
+    given = dict(zip(names, values, strict=True))
+    held = {OWN_WEIGHT + name: tensor for name, tensor in named_tensors(model).items()}
+    writes = WriteTracker(model, given)
+    with writes, CostCounter() as costs, FlopCounterMode(display=False) as counter, DropoutRecorder() as dropout:
+        structure, returned, outputs = _call(model, structure, values, task, run_on)
+    written, aliases = writes.tensors(), find_aliases(outputs, given | held)
+    if not (outputs or written):
+        raise Fault("bad_task", "forward returns no tensor and writes none, so a kernel would have nothing to do.")
     if any(output.is_complex() for output in outputs):
         raise Fault("bad_task", "Complex outputs are not supported; return torch.view_as_real of them.")
-    again = outputs if run_on == META else as_outputs(model(*make_inputs(module, task, run_on)))
-    if [output.shape for output in again] != [output.shape for output in outputs]:
-        raise Fault("bad_task", "The shape of its output depends on its inputs' values, which is not supported.")
+    if run_on != META:
+        aliases = _check_another_draw(module, model, task, (structure, outputs, aliases), held)
+    is_flat = _is_flat(structure)
     facts = ShapeFacts(
         name=shape.name,
         constructor_arguments=constructor_arguments,
         inputs=inputs,
         state={name: _tensor_facts(tensor) for name, tensor in model.state_dict().items()},
         outputs=tuple(map(_tensor_facts, outputs)),
-        returns_tensor=isinstance(returned, torch.Tensor),
-        has_modes="training" in task.source or any(map(_reads_its_mode, model.modules())),
-        container="tuple" if isinstance(returned, torch.Tensor) else type(returned).__name__,
+        returns_tensor=structure.returns_tensor,
+        has_modes=any("training" in text for text in (task.source, *task.files.values()))
+        or any(map(_reads_its_mode, model.modules())),
+        container=type(returned).__name__ if isinstance(returned, tuple | list) else "tuple",
         has_side_effects=bool(written),
         writes={name: _tensor_facts(tensor) for name, tensor in written.items()},
         tf32=tf32_flags.tf32_settings(),
         flops=counter.get_total_flops(),
         other_flops=costs.flops,
         peak_bytes=costs.peak_bytes,
-        precision=_precision(model, [*values, *outputs], map(str, counter.get_flop_counts().get("Global", ()))),
+        precision=(task.autocast if counter.get_total_flops() else None)
+        or _precision(model, [*values, *outputs], map(str, counter.get_flop_counts().get("Global", ()))),
+        structure=None if is_flat else structure.to_json(),
+        output_names=() if is_flat else tuple(structure.output_names),
+        outline=() if is_flat else outline(structure),
+        aliases=aliases,
+        dropouts=tuple(DropoutDraw(shape=shape, p=p) for shape, p in dropout.draws),
+        autocast=task.autocast,
     )
-    return _backward_facts(facts, model, dict(zip(names, values, strict=True))) if shape.backward else facts
+    if shape.backward and structure.assignments:
+        raise Fault(
+            "bad_task", f"The reference assigns to {structure.assignments[0].name}, so it can have no backward."
+        )
+    return _backward_facts(facts, model, given, run_on) if shape.backward else facts
 
 
-def _backward_facts(forward: ShapeFacts, model: torch.nn.Module, values: dict[str, Any]) -> ShapeFacts:
+def _call(
+    model: torch.nn.Module, structure: CallStructure, values: list[Any], task: Task, device: torch.device
+) -> tuple[CallStructure, Any, list[torch.Tensor]]:
+    """Runs the reference. Gives the structure with its results added, what it returned, and the outputs."""
+    arguments = structure.build_arguments(
+        [value.detach() if torch.is_tensor(value) else value for value in values], device
+    )
+    assigned, outputs = AssignmentTracker(structure, arguments), list[torch.Tensor]()
+    with autocast(task.autocast, device):
+        returned = structure.call(model, arguments)
+    try:
+        returns = describe_value(returned, "output", outputs)
+        return structure._replace(returns=returns, assignments=assigned.assignments(outputs)), returned, outputs
+    except StructureError as error:
+        raise Fault("bad_task", f"After forward, {error}") from None
+
+
+def _check_another_draw(
+    module: ModuleType,
+    model: torch.nn.Module,
+    task: Task,
+    first: tuple[CallStructure, list[torch.Tensor], dict[int, Alias]],
+    held: dict[str, torch.Tensor],
+) -> dict[int, Alias]:
+    """Refuses a task whose results are of another form on other values. Gives the aliases that stay as they were."""
+    structure, values = draw_arguments(module, task, CPU, model)
+    structure, _, outputs = _call(model, structure, values, task, CPU)
+    if [output.shape for output in outputs] != [output.shape for output in first[1]]:
+        raise Fault("bad_task", "The shape of its output depends on its inputs' values, which is not supported.")
+    if structure != first[0]:
+        raise Fault("bad_task", "A Python value among its inputs or results changes between calls. Make it a tensor.")
+    again = find_aliases(outputs, dict(zip(structure.input_names, values, strict=True)) | held)
+    return {place: alias for place, alias in first[2].items() if again.get(place) == alias}
+
+
+def _is_flat(structure: CallStructure) -> bool:
+    """Whether the arguments are positional leaves, and the result is a tensor or a sequence of them."""
+    returns = structure.returns
+    is_sequence = returns.keys == tuple(range(len(returns.keys))) and set(returns.children) == {LEAF}
+    is_positional = structure.positional == len(structure.names) and set(structure.arguments) <= {LEAF}
+    is_dict = returns.text.lower().endswith("dict")
+    return is_positional and not structure.assignments and (returns == LEAF or (is_sequence and not is_dict))
+
+
+def _backward_facts(
+    forward: ShapeFacts, model: torch.nn.Module, values: dict[str, Any], device: torch.device
+) -> ShapeFacts:
     """Inspects the backward pass. It covers the parameters, and the inputs with `requires_grad`, or else all inputs."""
-    if forward.has_side_effects:
-        raise Fault("bad_task", "The reference changes an input, a buffer or a parameter, so it can have no backward.")
+    for name in (
+        name
+        for name in forward.writes
+        if name in values or name.removeprefix(OWN_WEIGHT) in dict(model.named_parameters())
+    ):
+        raise Fault("bad_task", f"The reference changes {name}, an input or a parameter, so it can have no backward.")
     floating = {name: value for name, value in values.items() if torch.is_tensor(value) and value.is_floating_point()}
     marked = {name: value for name, value in floating.items() if value.requires_grad}
     leaves = {name: value.requires_grad_() for name, value in (marked or floating).items()}
     leaves |= {OWN_WEIGHT + name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     with CostCounter() as costs:
         with torch.enable_grad():
-            outputs = as_outputs(model(*values.values()))
+            outputs = as_outputs(flat_forward(model, forward, device)(*values.values()))
         seeds = [torch.empty_like(output) if output.requires_grad else None for output in outputs]
         costs.flops = 0
         with FlopCounterMode(display=False) as counter:
@@ -115,6 +198,7 @@ def _backward_facts(forward: ShapeFacts, model: torch.nn.Module, values: dict[st
             "inputs": (*forward.inputs, *added),
             "outputs": tuple(_tensor_facts(leaves[name]) for name in with_gradient),
             "returns_tensor": False,
+            "aliases": {},
             "flops": counter.get_total_flops(),
             "other_flops": costs.flops,
             "peak_bytes": costs.peak_bytes,
@@ -153,21 +237,14 @@ def _precision(model: torch.nn.Module, values: list[object], operations: Iterabl
     return "tf32" if narrowest == "float32" and allowed else narrowest
 
 
-def _argument_names(model: torch.nn.Module, count: int) -> list[str]:
-    parameters = inspect.signature(model.forward).parameters.values()
-    named = [found.name for found in parameters if found.kind <= found.POSITIONAL_OR_KEYWORD]
-    return [named[index] if index < len(named) else f"input{index}" for index in range(count)]
-
-
 def _argument(name: str, value: object) -> Argument:
-    if isinstance(value, torch.Tensor):
-        return Argument(name=name, tensor=_tensor_facts(value))
-    try:
-        ast.literal_eval(repr(value))
-    except (ValueError, SyntaxError):
-        kind = type(value).__name__
-        raise Fault("bad_task", f"The input {name} is a {kind}; inputs must be tensors or literals.") from None
-    return Argument(name=name, literal=repr(value))
+    if not isinstance(value, torch.Tensor):
+        return Argument(name=name, literal=repr(value))
+    if not is_strided(value):
+        raise Fault("bad_task", f"The input {name} is sparse or nested. Pass its values and indices as tensors.")
+    dense = _tensor_facts(value)
+    real = dense.model_copy(update={"strides": value.stride(), "size_bytes": distinct(value).nbytes})
+    return Argument(name=name, tensor=dense if overlaps_itself(value) or real.is_dense else real)
 
 
 def _tensor_facts(tensor: torch.Tensor) -> TensorFacts:
@@ -191,7 +268,7 @@ class CostCounter(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func.is_view:
             return result
-        arguments, results = ([leaf for leaf in tree_leaves(tree) if _is_dense(leaf)] for tree in (args, result))
+        arguments, results = ([leaf for leaf in tree_leaves(tree) if is_strided(leaf)] for tree in (args, result))
         name = func.overloadpacket.__name__
         is_arithmetic = not (name in COPY_OPERATORS or name.startswith(FACTORY_PREFIXES))
         if arguments and is_arithmetic and func.overloadpacket not in flop_registry:
@@ -206,47 +283,3 @@ class CostCounter(TorchDispatchMode):
     def _change(self, size: int) -> None:
         self._live_bytes += size
         self.peak_bytes = max(self.peak_bytes, self._live_bytes)
-
-
-class WriteTracker(TorchDispatchMode):
-    """Finds the tensors that a call writes, by schema and storage, so that writes through views and `.data` count."""
-
-    def __init__(self, model: torch.nn.Module, inputs: Mapping[str, object]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._model, self._written = model, list[torch.UntypedStorage]()
-        self._inputs = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
-        self._held = named_tensors(model)
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        arguments, names = named_arguments(func, args, kwargs), written_arguments(func)
-        if arguments.get("training") or arguments.get("use_input_stats"):
-            names += RUNNING_STATISTICS
-        if torch.Tag.inplace_view not in func.tags:  # such as unsqueeze_, which changes no value
-            self._written += [
-                leaf.untyped_storage() for leaf in tree_leaves(list(map(arguments.get, names))) if _is_dense(leaf)
-            ]
-        return func(*args, **(kwargs or {}))
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """Returns the written tensors after the call: inputs by their names, then the module's as `self.NAME`."""
-        found = {name: tensor for name, tensor in self._inputs.items() if self._was_written(tensor)}
-        registered = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
-        stored, seen = self._model.state_dict().keys(), set[int]()
-        for name, before in self._held.items():
-            after = registered.get(name, before)
-            if (after.shape, after.dtype) != (before.shape, before.dtype):
-                if name in stored:
-                    raise Fault("bad_task", f"forward changes the shape or dtype of self.{name}. Give it a fixed size.")
-            elif id(before) not in seen and (after is not before or self._was_written(before)):
-                found[OWN_WEIGHT + name] = before
-            seen.add(id(before))
-        return found
-
-    def _was_written(self, tensor: torch.Tensor) -> bool:
-        return _is_dense(tensor) and any(tensor.untyped_storage() is storage for storage in self._written)
-
-
-def _is_dense(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided

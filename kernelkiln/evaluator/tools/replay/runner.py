@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from kernelkiln.evaluator.tools.replay.job import FINISHED_FILE, JOB_FILE, MARKE
 from kernelkiln.runtime.gpu import GpuBackend
 from kernelkiln.runtime.launch import Launch
 from kernelkiln.runtime.sources import Source
+from kernelkiln.runtime.strides import copy_into
 from kernelkiln.runtime.torch_compat import TorchDispatchMode, tree_leaves
 
 GPU = torch.device("cuda", 0)
@@ -59,16 +61,16 @@ def replay(sandbox: Sandbox) -> None:
         module = task_source.load_task(job.task, shape, GPU)
         model = loading.construct(candidate.model_class(module), module, job.task, GPU)
         weights.prepare(model)
-        wanted = job.gradients.get(shape.name)
-        run = backward.own_backward(model, job.kernel, wanted) if wanted else model
+        facts = job.facts[shape.name]
+        run = backward.own_call(model, job.kernel, facts, GPU)
         for call in range(1, CALLS + 1):
-            # Cloning makes the inputs dense, as the judge passes them.
-            inputs = loading.make_inputs(module, job.task, GPU)
-            inputs = [value.clone() if isinstance(value, torch.Tensor) else value for value in inputs]
-            if wanted:
-                inputs = backward.joined(wanted, inputs, model(*inputs))
+            drawn = zip(facts.inputs, loading.make_inputs(module, job.task, GPU), strict=False)
+            inputs = [copy_into(loading.allocate(arg.tensor, GPU), x) if arg.tensor else x for arg, x in drawn]
+            if facts.backward:
+                inputs = backward.joined(facts.backward, inputs, loading.flat_forward(model, facts, GPU)(*inputs))
+            timed = run.after_forward(inputs).run if isinstance(run, backward.OwnBackward) else partial(run, *inputs)
             with _profiling(job.profiled and call == CALLS):
-                run(*inputs)
+                timed()
                 torch.cuda.synchronize()
         with Path(FINISHED_FILE).open("a") as progress:
             progress.write(".")
