@@ -107,7 +107,7 @@ class ScriptedPool:
         return jobs.Scored(score=Score(compiled=True, correct=True, reason="Right.", **times))
 
     def tune(self, job):
-        tuning = Tuning(tried=2, chosen={"large": "threads=256"})
+        tuning = Tuning(tried=2, chosen={"large": "threads=256"}, knobs=("threads",))
         return jobs.TuneResult(tuning=tuning, kernel=with_settings(job.kernel, {"threads": "256"}, {}))
 
     def diagnose(self, job):

@@ -2,38 +2,37 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import Annotated, NamedTuple
 
 from typer import Argument, Exit, Option
 
+from kernelkiln.cli.eval_samples import evaluate_samples, summary_of, task_error
 from kernelkiln.cli.options import BackwardOption, DTypeOption, GpuOption, ProtocolOption, ScaleOption
 from kernelkiln.cli.output import print_json, print_result
 from kernelkiln.errors import InputError
-from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Cubins, Kernel, Problem, Score, Settings, Task, Verdict
-from kernelkiln.runs.attempt_summary import AttemptSummary
-from kernelkiln.runs.kernelbench.metrics import KernelBenchMetrics
-from kernelkiln.runs.kernelbench.samples import TaskSamples
-from kernelkiln.runs.kernelbench.text import metrics_text, score_cell, score_lines
+from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Cubins, Kernel, Score, Settings, Task, Verdict
+from kernelkiln.records.tuned import TunedVerdict
+from kernelkiln.runs.kernelbench.text import score_lines
 from kernelkiln.runs.storage.reader import Reader, attempt_number
 from kernelkiln.runs.storage.store import RUN_FILE, write_run
-from kernelkiln.runs.views.formatting import figure
 from kernelkiln.runs.views.json_report import score_data, verdict_data
 from kernelkiln.runs.views.terminal import one_line, verdict_text
+from kernelkiln.runs.views.tuning_report import tuned_data, tuned_text
 from kernelkiln.runs.winners import ShippedAttempt, read_winners, summary
 from kernelkiln.tasks.finder import task_name
 from kernelkiln.tasks.formats.folder import TASK_FILE
-from kernelkiln.tasks.kernel_reader import read_kernel, read_pairs
-from kernelkiln.tasks.kernelbench_problems import TASKS_FOLDER, SampleFile, sample_files, tasks_for
+from kernelkiln.tasks.kernel_reader import read_kernel, read_pairs, read_seed
+from kernelkiln.tasks.kernel_writer import check_kernel_folder
+from kernelkiln.tasks.kernelbench_problems import sample_files
 from kernelkiln.tasks.text import validate
-
-if TYPE_CHECKING:
-    from kernelkiln.evaluator.api import Outcomes
 
 KERNEL_REFUSED = 1
 # The refusals that --record stores. A timeout or a failed build may be due to this machine.
 RECORDED = ("incorrect", "rejected", "crashed")
+MAX_FOLDER_NAME = 60
 
 
 class _EvalItem(NamedTuple):
@@ -55,6 +54,12 @@ def command(
     timeout: Annotated[float, Option(metavar="S", help="Seconds that a kernel may run.")] = DEFAULT_TIMEOUT,
     gpu: GpuOption = None,
     sanitize: Annotated[bool, Option("--sanitize", help="Also run compute-sanitizer, as for a winner.")] = False,
+    tune: Annotated[bool, Option("--tune", help="Also tune its tune() settings, and judge the result.")] = False,
+    max_settings: Annotated[
+        int | None, Option(metavar="N", help=f"With --tune: settings to time per shape. Default: {Settings().tune}.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="With --tune: write the tuned kernel here.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Let --out replace a kernel's files.")] = False,
     rtol: Annotated[float | None, Option(metavar="R", help="A tolerance in place of the derived one.")] = None,
     atol: Annotated[float | None, Option(metavar="A", help="With --rtol. Default: R times the output's scale.")] = None,
     tf32: Annotated[bool | None, Option("--tf32/--no-tf32", help="Allow TF32. Default: the task's setting.")] = None,
@@ -69,18 +74,21 @@ def command(
 
     Given a folder of samples under KernelBench's file names, judge them, and score them by its rules too.
     """
-    from kernelkiln.evaluator.api import judge_pairs, task_settings
+    from kernelkiln.evaluator.api import judge_pairs, keep_tuned, task_settings, tuning_allowance
 
+    allowance = tuning_allowance(tune, max_settings, out, overwrite)
     settings = task_settings(rtol, atol, tf32, dtype=dtype, scale=scale, backward=backward)
     samples = sample_files(Path(kernel or task)) if task and not pairs_file else []
     scores = bool(validate(Settings, {"protocol": protocol}, "options").protocol or samples)
     if scores and (why := Task(name="", source="").as_set(settings).why_not_for_kernelbench):
         raise InputError(why)
+    if tune and (scores or record):
+        raise InputError("--tune goes with neither --record nor KernelBench's scoring.")
     judge = functools.partial(judge_pairs, timeout=timeout, gpu=gpu, sanitize=sanitize, settings=settings)
     if record and (settings or pairs_file or not (task and Path(task).is_dir() and _is_run(Path(task), kernel))):
         raise InputError("--record needs a run's folder, and its tasks as they are.")
     if task and samples and (kernel or not _is_run(Path(task), None)):
-        _exit_for(_evaluate_samples(samples, Path(task) if kernel else None, judge, as_json))
+        _exit_for(evaluate_samples(samples, Path(task) if kernel else None, judge, as_json))
         return
 
     winners = None
@@ -101,19 +109,17 @@ def command(
     else:
         raise InputError("Give either TASK and KERNEL, a run, a folder of KernelBench's samples, or --list PAIRS.tsv.")
 
-    pairs, verdicts = [(item.task, item.kernel) for item in items], []
-    with contextlib.closing(judge(pairs, cubins=cubins, scores=scores)) as judged:
-        for item, (verdict, score) in zip(items, judged, strict=True):
-            scored = _summary_of(verdict, score)
-            if as_json:
-                kernelbench = {"kernelbench": score_data(scored, _task_error(scored))} if scores else {}
-                print_json({**item.names, **verdict_data(verdict), **kernelbench})
-            else:
-                print_result(
-                    "\n".join([item.heading + verdict_text(verdict), *score_lines(scored, _task_error(scored))])
-                )
-                if scores and not score and verdict.status != "bad_task":
-                    print_result("KernelBench's rules need a GPU.")
+    kernels = [item.kernel if isinstance(item.kernel, Kernel) else read_kernel(item.kernel) for item in items]
+    folders = _tuned_folders(items, out, has_one_kernel=not (pairs_file or winners)) if out else []
+    for folder in folders:
+        check_kernel_folder(folder, overwrite)
+    pairs, verdicts = [(item.task, own) for item, own in zip(items, kernels, strict=True)], []
+    with contextlib.closing(judge(pairs, cubins=cubins, scores=scores, allowance=allowance)) as judged:
+        for place, (item, (verdict, score)) in enumerate(zip(items, judged, strict=True)):
+            try:
+                verdict = keep_tuned(verdict, folders[place], overwrite) if folders else verdict
+            finally:  # the tuned values are shown even if they cannot be written
+                _print_outcome(item, kernels[place], verdict, score, scores, as_json)
             if record and task and verdict.environment and verdict.status in RECORDED:
                 with write_run(Path(task)) as store:
                     store.add_verdict(item.attempt, verdict)
@@ -127,8 +133,43 @@ def command(
     _exit_for(verdicts)
 
 
+def _print_outcome(
+    item: _EvalItem, kernel: Kernel, verdict: Verdict, score: Score | None, scores: bool, as_json: bool
+) -> None:
+    scored = summary_of(verdict, score)
+    if as_json:
+        kernelbench = {"kernelbench": score_data(scored, task_error(scored))} if scores else {}
+        tuned = {"tuned": tuned_data(verdict.tuned)} if isinstance(verdict, TunedVerdict) else {}
+        print_json({**item.names, **verdict_data(verdict), **kernelbench, **tuned})
+        return
+    print_result("\n".join([item.heading + verdict_text(verdict), *score_lines(scored, task_error(scored))]))
+    if scores and not score and verdict.status != "bad_task":
+        print_result("KernelBench's rules need a GPU.")
+    if isinstance(verdict, TunedVerdict):
+        print_result(f"\n{tuned_text(verdict, kernel)}" + ("\n" if item.heading else ""))
+
+
+def _tuned_folders(items: Sequence[_EvalItem], out: Path, has_one_kernel: bool) -> list[Path]:
+    """Returns a folder for each tuned kernel: `out` itself, or else one in it named after the task and the kernel."""
+    if has_one_kernel:
+        return [out]
+    folders: dict[str, Path] = {}
+    for item in items:
+        task = task_name(item.task) if isinstance(item.task, Path) else item.task.name
+        kernel = read_seed(item.kernel).name if isinstance(item.kernel, Path) else str(item.names["kernel"])
+        name = stem = "-".join(
+            re.sub(r"[^\w-]", "_", part, flags=re.ASCII)[:MAX_FOLDER_NAME] for part in (task, kernel)
+        )
+        count = 1
+        while name.lower() in folders:
+            name = f"{stem}-{(count := count + 1)}"
+        folders[name.lower()] = out / name
+    return list(folders.values())
+
+
 def _exit_for(verdicts: Sequence[Verdict]) -> None:
-    if refusals := {verdict.status for verdict in verdicts if verdict.refused}:
+    tuned = [verdict.tuned.verdict for verdict in verdicts if isinstance(verdict, TunedVerdict)]
+    if refusals := {verdict.status for verdict in (*verdicts, *tuned) if verdict and verdict.refused}:
         raise Exit(InputError.exit_status if refusals == {"bad_task"} else KERNEL_REFUSED)
 
 
@@ -158,58 +199,3 @@ def _item_from_attempt(task: Task, attempt: Attempt, names: Mapping[str, object]
     if not attempt.kernel:
         raise InputError(f"Attempt {attempt.id} has no code to judge: its status is {attempt.status}.")
     return _EvalItem(task.as_requested, attempt.kernel, names, heading, attempt.same_as or attempt.id)
-
-
-def _evaluate_samples(
-    samples: Sequence[SampleFile], tasks_at: Path | None, judge: Callable[..., "Outcomes"], as_json: bool
-) -> list[Verdict]:
-    """Judges a folder of samples. Prints a line for each as it is judged, and then KernelBench's figures."""
-    folder = samples[0].path.parent
-    if not (tasks_at or (folder / TASKS_FOLDER).is_dir()):
-        raise InputError(f"{folder} holds samples and no tasks. Name those first: kernelkiln eval KERNELBENCH {folder}")
-    tasks = tasks_for(samples, tasks_at or folder / TASKS_FOLDER)
-    kernels = {sample: _read_sample(sample.path) for sample in samples}
-    pairs = [(tasks[sample.problem], own) for sample, own in kernels.items() if isinstance(own, Kernel)]
-    summaries: dict[Problem, dict[int, AttemptSummary]] = {problem: {} for problem in tasks}
-    verdicts = []
-    with contextlib.closing(judge(pairs, scores=True, must_score=False)) as judged:
-        for (problem, number, path), kernel in kernels.items():
-            verdict, score = next(judged) if isinstance(kernel, Kernel) else (kernel, None)
-            scored = summaries[problem][number] = _summary_of(verdict, score, has_code=isinstance(kernel, Kernel))
-            if as_json:
-                names = {"task": str(tasks[problem]), "kernel": str(path), **problem._asdict(), "sample": number}
-                print_json({**names, **verdict_data(verdict), "kernelbench": score_data(scored, _task_error(scored))})
-            else:
-                kernelbench = f"; by KernelBench's rules, {score_cell(scored)}" if score else ""
-                print_result(f"{path.name}: {verdict.status} {figure(verdict.speedup, 'x')}".rstrip() + kernelbench)
-            verdicts.append(verdict)
-    if not as_json:
-        sampled = [_sampled(task_name(tasks[problem]), problem, own, samples) for problem, own in summaries.items()]
-        print_result(f"\n{metrics_text(KernelBenchMetrics.of(sampled))}")
-    return verdicts
-
-
-def _summary_of(verdict: Verdict, score: Score | None, has_code: bool = True) -> AttemptSummary:
-    outcome = {"verdict": verdict, "kernelbench": score} if has_code else {"no_code": verdict.reason}
-    return AttemptSummary.of(Attempt.model_validate({"id": 0, "task": "", "origin": "model"} | outcome))
-
-
-def _task_error(scored: AttemptSummary) -> str | None:
-    return scored.reason if scored.status == "bad_task" else None
-
-
-def _read_sample(path: Path) -> Kernel | Verdict:
-    """Reads a sample. A file that cannot be read gives a verdict, so that only that sample fails."""
-    try:
-        return read_kernel(path)
-    except InputError as error:
-        return Verdict(status="compile_error", reason=str(error))
-
-
-def _sampled(
-    name: str, problem: Problem, scored: dict[int, AttemptSummary], samples: Sequence[SampleFile]
-) -> TaskSamples:
-    """Collects a task's samples. A reply without code leaves no file, so the count comes from the whole level."""
-    numbers = [sample.number for sample in samples if sample.problem.level == problem.level]
-    error = next(filter(None, map(_task_error, scored.values())), None)
-    return TaskSamples(name, problem, error, scored, max(numbers) - min(numbers) + 1, min(numbers))

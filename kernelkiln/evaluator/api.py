@@ -1,6 +1,7 @@
 """Judges kernels outside any run, for `eval` and `kernelkiln.evaluate`, by submitting jobs to a local pool."""
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Generator, Mapping, Sequence
@@ -14,9 +15,13 @@ from kernelkiln.evaluator.gpu.known_gpus import DEFAULT_GPU, known_gpu
 from kernelkiln.evaluator.service import jobs
 from kernelkiln.evaluator.service.devices import FIRST_VISIBLE_GPU
 from kernelkiln.evaluator.service.local_pool import LocalPool
+from kernelkiln.evaluator.tuning.standalone import not_passed, tune_kernel
 from kernelkiln.records import DEFAULT_TIMEOUT, Cubins, Kernel, Score, Settings, Task, TaskFacts, Tolerance, Verdict
+from kernelkiln.records.settings import MAX_TUNED_SETTINGS
+from kernelkiln.records.tuned import TunedVerdict
 from kernelkiln.tasks.finder import locate_task
 from kernelkiln.tasks.kernel_reader import read_kernel
+from kernelkiln.tasks.kernel_writer import check_kernel_folder, write_kernel
 from kernelkiln.tasks.task_reader import read_task
 from kernelkiln.tasks.text import validate
 
@@ -39,14 +44,43 @@ def evaluate(
     dtype: str | None = None,
     scale: float | None = None,
     backward: bool | None = None,
+    tune: bool = False,
+    max_settings: int | None = None,
+    out: str | Path | None = None,
+    overwrite: bool = False,
 ) -> Verdict:
     """Judges one kernel. `timeout` bounds its running, in seconds. `gpu` is what to build for if none is present.
 
     `scale` shrinks the task to that share of its memory. The other options replace the task's own settings.
+    With `tune`, the verdict is a `TunedVerdict`, and a tuned kernel that is faster is written to the folder `out`.
     """
+    allowance = tuning_allowance(tune, max_settings, out, overwrite)
+    if out is not None:
+        check_kernel_folder(Path(out), overwrite)
     settings = task_settings(rtol, atol, tf32, dtype=dtype, scale=scale, backward=backward)
-    ((verdict, _),) = judge_pairs([(task, kernel)], timeout, gpu, sanitize, settings)
-    return verdict
+    ((verdict, _),) = judge_pairs([(task, kernel)], timeout, gpu, sanitize, settings, allowance=allowance)
+    return verdict if out is None else keep_tuned(verdict, Path(out), overwrite)
+
+
+def tuning_allowance(tune: bool, max_settings: int | None, out: str | Path | None, overwrite: bool) -> int:
+    """Validates the options of tuning, and returns how many settings to time at each shape, or 0 for no tuning."""
+    if type(tune) is not bool:
+        raise InputError("tune is True or False. max_settings says how many settings to time.")
+    if not tune and (out is not None or max_settings is not None):
+        raise InputError(f"{'--max-settings' if out is None else '--out'} needs --tune.")
+    if overwrite and out is None:
+        raise InputError("--overwrite needs --out.")
+    if max_settings is not None and not (type(max_settings) is int and 2 <= max_settings <= MAX_TUNED_SETTINGS):
+        raise InputError(f"--max-settings must be a whole number from 2 to {MAX_TUNED_SETTINGS}.")
+    return (max_settings or Settings().tune) if tune else 0
+
+
+def keep_tuned(verdict: Verdict, folder: Path, overwrite: bool) -> Verdict:
+    """Writes the tuned kernel if there is a faster one, and returns the verdict with its folder."""
+    if not (isinstance(verdict, TunedVerdict) and verdict.tuned.kernel):
+        return verdict
+    write_kernel(folder, verdict.tuned.kernel, overwrite)
+    return TunedVerdict.of(verdict, verdict.tuned.model_copy(update={"folder": folder}))
 
 
 def task_settings(
@@ -69,11 +103,13 @@ def judge_pairs(
     cubins: Sequence[Cubins] = (),
     scores: bool = False,
     must_score: bool = True,
+    allowance: int = 0,
 ) -> Outcomes:
     """Yields the pairs' verdicts in order. A path that leads nowhere is refused before any work starts.
 
     With `scores` and a GPU, each kernel is scored by KernelBench's rules too. A task that they cannot score, such as
     one in float64, is an error if `must_score`. The GPU is idle while the caller handles a verdict.
+    With an `allowance` of settings, each kernel is tuned too, and each verdict is a `TunedVerdict`.
     """
     validate(Settings, {"timeout": timeout}, "options")
     tasks = [task if isinstance(task, Task) else locate_task(task) for task, _ in pairs]
@@ -100,9 +136,12 @@ def judge_pairs(
         while building:
             job = building.popleft()
             if not isinstance(job, jobs.Evaluate):
-                yield _verdict(job), None
+                yield (not_passed(_verdict(job)) if allowance else _verdict(job)), None
             else:
-                yield _judge(pool, job, sanitize, scores and (must_score or not job.task.why_not_for_kernelbench))
+                is_scored = scores and (must_score or not job.task.why_not_for_kernelbench)
+                verdict, score = _judge(pool, job, sanitize, is_scored)
+                do = functools.partial(_do, pool)
+                yield (tune_kernel(do, job, verdict, allowance, sanitize) if allowance else verdict), score
             building.extend(itertools.islice(upcoming, 1))
 
 

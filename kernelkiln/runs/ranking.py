@@ -103,7 +103,8 @@ def finalists(attempts: Sequence[AttemptSummary]) -> list[AttemptSummary]:
 
 def by_shape(first: AttemptOrSummary, others: Sequence[AttemptOrSummary]) -> list[AttemptOrSummary]:
     """Returns an attempt for each timed shape: `first`, unless one of the others is clearly better there."""
-    chosen, attempts = [], [first, *others]
+    attempts: list[AttemptOrSummary] = [first, *others]
+    chosen = []
     for place, time_us in enumerate(first.shapes_us):
         peaks = {attempt.id: _ranked_peak(attempt, place) for attempt in attempts}
         least = min((peak for peak in peaks.values() if peak is not None), default=None)

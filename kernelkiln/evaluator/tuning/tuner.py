@@ -8,7 +8,7 @@ import math
 import statistics
 import textwrap
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Protocol
 
 from pydantic import AfterValidator, Field
@@ -172,6 +172,7 @@ class Tuner:
         forward: dict[ShapeKeys, Setting] = {}
         backward: dict[ShapeKeys, Setting] = {}
         chosen, tried, seen = {}, 0, set()
+        knobs: dict[str, Knob] = {}
         with self._processes:
             for case in sorted(self._facts.timed(self._task), key=lambda case: -case.shape.weight):
                 shapes = tuple(given.tensor.shape for given in case.facts.inputs if given.tensor)
@@ -180,23 +181,27 @@ class Tuner:
                 if shapes in seen or self._must_stop or not is_tunable:
                     continue
                 seen.add(shapes)
-                space = self._search(case, allowance)
+                table = backward if case.shape.backward else forward
+                space = self._search(case, allowance, table)
+                knobs |= space.knobs
                 best = self._confirm_best(case, space)
                 self._decided |= {name for name, knob in space.knobs.items() if not knob.by_shape}
                 self._everywhere |= {name: value for name, value in best.items() if name in self._decided}
                 if best:
                     chosen[case.name] = describe(best)
                 own = {name: value for name, value in best.items() if name not in self._decided}
-                (backward if case.shape.backward else forward).setdefault(self._shapes, own)
+                if space.ranking:
+                    table[self._shapes] = own
                 tried += space.tried
-        tuning = Tuning(tried=tried, chosen=chosen, failures=tuple(self._failures[:MAX_FAILURES]))
+        tuning = Tuning(tried=tried, chosen=chosen, failures=tuple(self._failures[:MAX_FAILURES]), knobs=tuple(knobs))
         return tuning, with_settings(self._kernel, self._everywhere, forward, backward) if chosen else None
 
     @property
     def _must_stop(self) -> bool:
         return self._crashes >= MAX_CRASHES or time.monotonic() > self._deadline
 
-    def _search(self, case: Case, allowance: int) -> Space:
+    def _search(self, case: Case, allowance: int, taken: Container[ShapeKeys]) -> Space:
+        """Searches one shape. It finds nothing if `Tuned` could not tell its calls from those of a shape in `taken`."""
         space = Space(allowance)
         settings: list[Setting] = [{}]
         while settings and not self._must_stop:
@@ -206,6 +211,8 @@ class Tuner:
                     build.cancel()
                     continue
                 samples, knobs = self._measure(case, setting, FIRST_CALLS, build)
+                if samples and not setting and self._shapes in taken:
+                    return space
                 open_knobs = [knob for knob in knobs if knob.name not in self._decided]
                 space.note(setting, statistics.median(samples or [math.inf]), open_knobs)
             settings = space.next_round()
