@@ -53,6 +53,10 @@ def feedback(verdict: Verdict, short: bool = False) -> str:
     own = f" Its own kernels do {min(shares):.0%} of the GPU's work." if shares and min(shares) < MIN_OWN_SHARE else ""
     if verdict.lacks:
         own = f" It has no {verdict.lacks} of its own, so PyTorch did that pass for it. Write one."
+    if all(result.timing.peak_bytes is not None and result.baselines_peak_bytes for result in verdict.results):
+        header += ["peak MiB", "leanest PyTorch's peak MiB"]
+        for row, result in zip(rows, verdict.results, strict=True):
+            row += [_mebibytes(result.timing.peak_bytes or 0), _mebibytes(min(result.baselines_peak_bytes.values()))]
     parts = [f"It is right at every shape, and scores {verdict.speedup:.3f}x.{own}", _table(header, rows)]
     if not short:
         heaviest = sorted(verdict.results, key=lambda result: -result.weight)[:MAX_DIAGNOSED_SHAPES]
@@ -80,6 +84,8 @@ def ledger_line(attempt: Attempt) -> str:
         shown = verdict.results[:MAX_DIAGNOSED_SHAPES]
         times = ", ".join(f"{result.shape} {result.timing.median_us:.2f} µs" for result in shown)
         outcome = f"scores {verdict.speedup:.3f}x ({times})"
+        if attempt.prefer == "memory" and verdict.peak_bytes is not None:
+            outcome = f"peaks at {_mebibytes(verdict.peak_bytes)} MiB, and in speed {outcome}"
     elif attempt.advice:
         outcome = f"not yet run on a GPU; doubtful: {' '.join(attempt.advice[0].split())[:MAX_LEDGER_REASON]}"
     elif attempt.waiting:
@@ -93,6 +99,10 @@ def ledger_line(attempt: Attempt) -> str:
         written, asked = LANGUAGE_NAMES[attempt.language], LANGUAGE_NAMES[attempt.prompt.language]
         outcome += f" [it is in {written}, and {asked} was asked for]"
     return f"Attempt {attempt.id}{parent}: {idea} => {outcome}"
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:.1f}"
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

@@ -88,6 +88,7 @@ class PromptRenderer:
             loader=jinja2.DictLoader(self._texts), undefined=jinja2.StrictUndefined, trim_blocks=True
         )
         self._jinja.globals.update({helper.__name__: helper for helper in TEMPLATE_FUNCTIONS})
+        self._jinja.globals.update(neighbours=lambda task: task.files)
         self._jinja.globals.update(example=read_kernel(EXAMPLE), tile_example=read_kernel(TILE_EXAMPLE))
         examples = map(read_kernel, ONE_FILE_EXAMPLES.glob("*.py"))
         self._jinja.globals.update(one_file_examples={kernel.language: kernel for kernel in examples})

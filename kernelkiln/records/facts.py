@@ -194,6 +194,12 @@ class ShapeFacts(Record):
         return self.inputs[: -self.backward.outputs] if self.backward else self.inputs
 
     @property
+    def argument_names(self) -> list[str]:
+        """The names of `forward`'s arguments that hold an input."""
+        names = self.backward.inputs if self.backward else (argument.name for argument in self.inputs)
+        return list(dict.fromkeys(_dotted(name).partition(".")[0] for name in names))
+
+    @property
     def inputs_text(self) -> str:
         return list_tensors(self.inputs)
 

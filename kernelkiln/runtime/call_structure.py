@@ -6,6 +6,7 @@ their attributes, and are never registered with torch, since that would change t
 
 import ast
 import contextlib
+import copy
 import enum
 import inspect
 import json
@@ -131,7 +132,8 @@ def children_of(value: Any, name: str) -> tuple[dict[Key, Any], Any]:
     is_plain = (
         inspect.getattr_static(type(value), "__new__") is vars(object)["__new__"] or type(value) is SimpleNamespace
     )
-    if not is_plain or isinstance(value, torch.nn.Module):
+    has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__")
+    if not (is_plain and has_attributes) or isinstance(value, torch.nn.Module):
         kinds = "tensors and constants, alone or in lists, tuples, dicts, dataclasses and other plain objects"
         raise StructureError(f"{name} is a {type(value).__name__}. A call can take and return {kinds}.")
     slots = {slot: getattr(value, slot) for slot in _slots(value) if hasattr(value, slot)}
@@ -141,7 +143,8 @@ def children_of(value: Any, name: str) -> tuple[dict[Key, Any], Any]:
 def build(node: Node, leaves: Iterator[Any], device: torch.device, resolve: Resolver = pkgutil.resolve_name) -> Any:
     """Makes the value that a node describes, with the next of `leaves` at each leaf."""
     if node.kind == "leaf":
-        return next(leaves)
+        leaf = next(leaves)
+        return copy.deepcopy(leaf) if type(leaf) in (list, dict) else leaf  # the call may assign to a literal
     if node.kind == "literal":
         is_non_finite = node.text.startswith("float(")
         return float(node.text[7:-2]) if is_non_finite else ast.literal_eval(node.text)

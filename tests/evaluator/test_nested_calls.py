@@ -54,6 +54,7 @@ STEP = (
     "torch._foreach_add_(params, grads, alpha=-0.1)",
     "[[randn(n) for n in range(2, 9)] for _ in 'pg']",
 )
+FILLED = "x, cache", "cache['k'] = x * 2\ncache['n'][0] += 1\nreturn x + 1", "[randn(2, 9), {'n': [0]}]"
 APPEND = "cache, x", "cache[3] = x\nreturn cache[:4]", "[randn(8, 9), randn(9)]"
 SNAPSHOT = "cache, x", "cache[3] = x\nreturn cache.clone()", "[randn(8, 9), randn(9)]"
 SLICED = "x, gain", "x.mul_(gain)", "[randn(5, 32)[:, 8:17], randn(9).expand(5, 9)]"
@@ -67,6 +68,8 @@ CASES = {
     "assignment": (GROWING, GROWING[1], None),
     "assignment left out": (GROWING, "cache.length += 2\nreturn cache.keys.sum(0) + x.sum(0)", "of cache.keys is"),
     "counter left alone": (GROWING, GROWING[1].replace("+= len(x)", "+= 0"), "cache.length is 5, and the reference"),
+    "assignment to a literal": (FILLED, FILLED[1], None),
+    "literal left alone": (FILLED, "return x + 1", "cache['k'] is missing"),
     "list": (STEP, "for p, g in zip(params, grads): p -= 0.1 * g", None),
     "list's last left out": (STEP, "for p, g in zip(params[:-1], grads): p -= 0.1 * g", "The updated params[6] is as"),
     "result for nothing": (STEP, f"{STEP[1]}\nreturn params[0]", "is a Tensor, and the reference gives None"),

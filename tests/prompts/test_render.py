@@ -1,5 +1,5 @@
 import pytest
-from samples import ENVIRONMENT, LEAKY, kernel, passed, task_of
+from samples import CHECKOUT, ENVIRONMENT, LEAKY, kernel, passed, task_of
 
 from kernelkiln import InputError
 from kernelkiln.evaluator.gpu.known_gpus import known_gpu
@@ -129,3 +129,19 @@ def test_a_bad_template_is_named(without_gpu, tmp_path, name, text, phrase):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=phrase):
         prompt(without_gpu, "propose", prompter=PromptRenderer(read_templates(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("name", "phrases"),
+    [
+        ("kv_append", ["with strides (6144, 128, 1)", "-> nothing", "PagedCache(keys=Tensor, values=Tensor)"]),
+        ("adamw_step", ["params: 148 tensors (1 of", "in place: `params`, `exp_avgs`, `exp_avg_sqs`, `step`."]),
+        ("dropout_add_layernorm", ["p = 0.1 over [8, 1024, 768]", "torch.bfloat16)`", "save_for_backward("]),
+    ],
+)
+def test_a_prompt_says_all_that_the_call_does(without_gpu, name, phrases):
+    task = read_task(CHECKOUT / "examples" / name)
+    context = PromptContext("propose", task, without_gpu.inspect(task, False), ENVIRONMENT.gpu, prefers_memory=True)
+    text = PromptRenderer().render(context).user
+    assert [phrase for phrase in (*phrases, "Memory comes first") if phrase not in text] == []
+    assert len(text) < 14_000

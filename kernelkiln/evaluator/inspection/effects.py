@@ -1,5 +1,6 @@
 """Finds what a call does besides returning values: its writes, aliases, assignments and dropout masks."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.records import OWN_WEIGHT, Alias
 from kernelkiln.runtime.call_structure import (
+    LEAF,
     Assignment,
     CallStructure,
     Key,
@@ -93,16 +95,20 @@ class AssignmentTracker:
     """Finds what a call stores in its arguments, by comparing each container's entries before and after."""
 
     def __init__(self, structure: CallStructure, arguments: Mapping[str, Any]) -> None:
-        self._arguments, self._structure = arguments, structure
+        self._arguments, self._objects = arguments, set[Location]()
         self._before: dict[Location, dict[Key, Any]] = {}
         for name, node in zip(structure.names, structure.arguments, strict=True):
             self._note(node, arguments[name], (name,))
 
     def _note(self, node: Node, value: Any, location: Location) -> None:
-        if node.kind in ("container", "object") or (node.kind == "literal" and type(value) in (list, dict)):
-            items = self._before[location] = children_of(value, str(location[0]))[0]
-            for key, child in zip(node.keys, node.children, strict=True):
-                self._note(child, items[key], (*location, key))
+        """A literal list or dict has no nodes inside, and a call may still assign to it."""
+        if node.kind in ("container", "object") or type(value) in (list, tuple, dict):
+            with contextlib.suppress(StructureError):  # a literal may have keys of any type
+                self._before[location] = children_of(value, "")[0]
+            self._objects |= {location} if node.kind == "object" else set()
+            nodes = dict(zip(node.keys, node.children, strict=True))
+            for key, item in self._before.get(location, {}).items():
+                self._note(nodes.get(key, LEAF), item, (*location, key))
 
     def assignments(self, leaves: list[Any]) -> tuple[Assignment, ...]:
         """Describes the assignments after the call, and appends their tensors to `leaves`."""
@@ -112,7 +118,7 @@ class AssignmentTracker:
     def _changes(self, value: Any, location: Location, name: str, leaves: list[Any]) -> Iterator[Assignment]:
         if (before := self._before.get(location)) is None:
             return
-        after, is_object = children_of(value, name)[0], self._is_object(location)
+        after, is_object = children_of(value, name)[0], location in self._objects
         if before.keys() - after.keys():
             raise StructureError(f"{name} loses an entry during the call, which is not supported.")
         for key, item in after.items():
@@ -121,12 +127,6 @@ class AssignmentTracker:
                 yield from self._changes(item, (*location, key), path, leaves)
             else:
                 yield Assignment((*location, key), path, describe_value(item, path, leaves))
-
-    def _is_object(self, location: Location) -> bool:
-        node = self._structure.arguments[self._structure.names.index(str(location[0]))]
-        for key in location[1:]:
-            node = node.children[node.keys.index(key)]
-        return node.kind == "object"
 
 
 class DropoutRecorder(DropoutMode):

@@ -91,7 +91,7 @@ class Inspector:
                 except Fault as fault:
                     if "can't allocate memory" in str(fault.error):  # torch's CPU allocator raises a plain RuntimeError
                         raise Fault("bad_task", TOO_LARGE_FOR_CPU) from None
-                    if "triton.jit" in self._task.source:
+                    if any("triton.jit" in text for text in (self._task.source, *self._task.files.values())):
                         raise Fault("bad_task", RUNS_TRITON) from None
                     if len(self._devices) == 1 or not fake_cuda.needs_real_gpu(fault.error):
                         raise
