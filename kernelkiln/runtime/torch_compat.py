@@ -111,6 +111,7 @@ OpOverload = torch._ops.OpOverload
 TO_COPY, PRIVATE_COPY_OPERATORS = torch.ops.aten._to_copy.default, ("_to_copy", "_unsafe_view")
 TRACED_GRAD_SWITCH = torch._C._set_grad_enabled  # what a traced graph calls in place of torch.no_grad()
 write_count, is_view = operator.attrgetter("_version"), torch.Tensor._is_view
+SCALED_MATMULS = (torch.ops.aten._scaled_mm.default, torch.ops.aten._scaled_mm, torch._scaled_mm)
 demangle = torch._C._demangle
 
 
