@@ -10,6 +10,9 @@ import torch
 MINIMUM_LIMITS = {torch.float64: 1e-11, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 # Tensor cores truncate to TF32 where a kernel does not round first, which doubles float16's error.
 TF32_MINIMUM = 4e-3
+# This type holds every float8 and float4 value. Such an output is decoded to it, and held to its limit, once the
+# values that rounded to a neighbour have been set aside.
+QUANTISED_AS = torch.bfloat16
 
 FLOAT32_ROUNDING = 2**-23
 CONDITION_FACTOR = 32
@@ -48,7 +51,7 @@ class ErrorLimit:
         if self.chosen:
             return self.chosen.rtol
         of_matmuls = MINIMUM_LIMITS[self.autocast] if self.autocast else TF32_MINIMUM if self.tf32 else 0
-        return max(MINIMUM_LIMITS.get(self.dtype, 2 * torch.finfo(self.dtype).eps), of_matmuls)
+        return max(MINIMUM_LIMITS.get(self.dtype, MINIMUM_LIMITS[QUANTISED_AS]), of_matmuls)
 
     @property
     def fixed_scale(self) -> float | None:

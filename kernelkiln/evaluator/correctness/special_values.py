@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from kernelkiln.evaluator.correctness.input_variations import POSITIONS, SpecialPosition, Variation
+from kernelkiln.evaluator.correctness.input_variations import POSITIONS, ZEROS, SpecialPosition, Variation, vary
+from kernelkiln.evaluator.correctness.redzones import bits
+from kernelkiln.numerics.storage_types import FLOAT4_PAIR, SIGNED_TYPES, decoded, is_quantised_float, to_float8
 from kernelkiln.runtime.torch_compat import TorchDispatchMode, named_arguments
 
 VALUES = {"masked": -math.inf, "nan": math.nan, "inf": math.inf, "zero_rows": 0.0, "zeros": 0.0}
@@ -18,6 +20,19 @@ MAX_DESCRIBED_INPUTS = 3
 INTEGER_DRAWS = ("randint", "randint_like", "random_")
 # With "both_ends", one value in this many goes to each end.
 ONE_IN = 4
+FLOAT4_SIGNS = 0x88
+
+
+def varied(tensor: torch.Tensor, variation: Variation, rng: random.Random) -> torch.Tensor:
+    """Returns a floating-point input with the variation applied, as far as its dtype can hold the new values."""
+    if tensor.dtype == FLOAT4_PAIR:
+        codes = bits(tensor)
+        if variation.change == "signed":
+            codes = codes ^ (torch.randint_like(codes, 256) & FLOAT4_SIGNS)
+        return (plant(codes, variation, rng) if variation.change in ZEROS else codes).view(FLOAT4_PAIR)
+    if is_quantised_float(tensor.dtype):
+        return to_float8(varied(tensor.float(), variation, rng), tensor.dtype)
+    return plant(tensor, variation, rng) if variation.is_special else vary(tensor, variation.change)
 
 
 def plant(tensor: torch.Tensor, variation: Variation, rng: random.Random) -> torch.Tensor:
@@ -79,7 +94,7 @@ def _choose_in_rows(chosen: torch.Tensor, position: SpecialPosition | None, is_m
 
 
 def holds_value(tensor: torch.Tensor, change: str) -> torch.Tensor:
-    wide = tensor.float() if tensor.dtype.itemsize == 1 else tensor
+    wide = decoded(tensor)
     return wide.isnan() if change == "nan" else wide == VALUES[change]
 
 
@@ -92,7 +107,7 @@ def describe(inputs: Mapping[str, object], variation: Variation, shape: Sequence
         names = list(variation.inputs)
     clauses = []
     for name in [name for name in names if name in tensors][:MAX_DESCRIBED_INPUTS]:
-        tensor, shared = tensors[name], 0
+        tensor, shared = decoded(tensors[name]), 0
         most = min(len(shape), tensor.ndim - tensor.is_floating_point())
         while shared < most and tensor.shape[shared] == shape[shared]:
             shared += 1
@@ -150,6 +165,12 @@ class ExtremeDraws(TorchDispatchMode):
         return values
 
     def _steer_integers(self, values: torch.Tensor, lowest: int, highest: int) -> None:
+        if signed := SIGNED_TYPES.get(values.dtype):  # torch cannot fill these by a mask
+            half = 256**signed.itemsize // 2
+            values, lowest, highest = (
+                values.view(signed),
+                *((end + half) % (2 * half) - half for end in (lowest, highest)),
+            )
         if self._change != "both_ends":
             values.fill_(lowest if self._change == "lowest" else highest)
             return

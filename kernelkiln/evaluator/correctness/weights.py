@@ -1,12 +1,16 @@
 """Gives a kernel's module the task's randomised weights, however it names and keeps them."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.nn.modules import module as hooks
 
+from kernelkiln.evaluator.correctness import quantised_weights
+from kernelkiln.evaluator.correctness.redzones import bits
+from kernelkiln.numerics.storage_types import SIGNED_TYPES, is_quantised_float, is_wide_float
 from kernelkiln.records import ShapeFacts, Weights
 from kernelkiln.runtime.module_tensors import named_tensors
 from kernelkiln.runtime.torch_compat import set_deterministic
@@ -22,17 +26,25 @@ def randomise(model: torch.nn.Module, kept: set[str]) -> None:
     """Adds noise to a model's weights. Buffers with a pattern, such as masks, are part of the operation and stay."""
     state = model.state_dict(keep_vars=True)
     kept_ids = {id(state[name]) for name in kept if name in state}
+    quantised = [name for name, tensor in state.items() if quantised_weights.is_weight(name, tensor)]
     for name, tensor in state.items():
-        if id(tensor) in kept_ids or not (tensor.is_floating_point() and tensor.numel()):
+        if id(tensor) in kept_ids:
             continue
-        low, high = map(float, tensor.aminmax())
-        is_statistic = low == high and low in (0, 1) and (tensor.numel() > 1 or "running_" in name)
-        if isinstance(tensor, torch.nn.Parameter) or is_statistic:
-            noise = NOISE * torch.randn_like(tensor)
-            if low > 0 or high < 0:  # a variance, say, which must keep its sign
-                tensor.mul_(noise.exp())
-            else:
-                tensor.add_(noise * (float(tensor.float().square().mean().sqrt()) or 1))
+        if name in quantised:
+            quantised_weights.vary(name, tensor.detach(), _add_noise)
+        elif is_wide_float(tensor.dtype) and tensor.numel():
+            low, high = map(float, tensor.aminmax())
+            is_statistic = low == high and low in (0, 1) and (tensor.numel() > 1 or "running_" in name)
+            if isinstance(tensor, torch.nn.Parameter) or is_statistic or quantised_weights.is_scale(name, quantised):
+                _add_noise(tensor)
+
+
+def _add_noise(tensor: torch.Tensor) -> None:
+    noise, (low, high) = NOISE * torch.randn_like(tensor), map(float, tensor.aminmax())
+    if low > 0 or high < 0:  # a variance, say, which must keep its sign
+        tensor.mul_(noise.exp())
+    else:
+        tensor.add_(noise * (float(tensor.float().square().mean().sqrt()) or 1))
 
 
 def prepare(model: torch.nn.Module) -> None:
@@ -44,7 +56,9 @@ class WeightMapper:
     """Pairs the task's weights with a module's tensors: by name, else by equal values under the same seed."""
 
     def __init__(self, build: Constructor, build_original: Constructor, facts: ShapeFacts) -> None:
-        self._build, self._registered = build, list[torch.Tensor]()
+        has_float4 = any("float4" in tensor.dtype for tensor in facts.state.values())  # deterministic mode refuses it
+        self._build = build if has_float4 else functools.partial(_build_deterministically, build)
+        self._registered: list[torch.Tensor] = []
         self.pairs: dict[str, str] = {}
         """For each of the task's weights, the path of the module's tensor."""
         self.kept: list[str] = []
@@ -53,14 +67,20 @@ class WeightMapper:
             self._model = build()
             return
         with _on_registration(self._registered.append, lambda _: None):
-            self._model = _build_deterministically(build)
+            self._model = self._build()
         tensors = named_tensors(self._model)
         for name, expected in facts.state.items():
             if name in tensors and tensors[name].shape == expected.shape:
                 self.pairs[name] = name
-        if missing := [name for name in facts.state if name not in self.pairs and "float" in facts.state[name].dtype]:
-            self._pair_by_value(missing, build_original().state_dict(keep_vars=True))
-            if any(tensor.is_floating_point() for tensor in self._unpaired(self._model).values()):
+        unnamed = [name for name in facts.state if name not in self.pairs]
+        if unnamed := [name for name in unnamed if _may_be_weight(getattr(torch, facts.state[name].dtype))]:
+            original = build_original().state_dict(keep_vars=True)
+            quantised = {name for name in unnamed if quantised_weights.is_weight(name, original[name])}
+            missing = [name for name in unnamed if name in quantised or original[name].is_floating_point()]
+            self._pair_by_value(missing, original)
+            others = self._unpaired(self._model).values()
+            # A quantised weight may have been repacked into any type.
+            if any(tensor.is_floating_point() or quantised - self.pairs.keys() for tensor in others):
                 self.kept = [name for name in missing if name not in self.pairs]
 
     def fit(self, state: Mapping[str, torch.Tensor]) -> tuple[torch.nn.Module, Weights]:
@@ -88,7 +108,7 @@ class WeightMapper:
 
         for name in missing:
             values = original[name].flatten()
-            equal = [path for path, tensor in unpaired.items() if _same([tensor.flatten()], [values])]
+            equal = [path for path, tensor in unpaired.items() if _holds(tensor.flatten(), values)]
             if equal:  # several constants can be equal, so take the first of the most similar
                 self.pairs[name] = max(equal, key=lambda path: similarity(name, path))
                 unpaired = self._unpaired(self._model)
@@ -122,18 +142,38 @@ class WeightMapper:
                     _fill(*pending[id(tensor)])
 
         with _on_registration(on_tensor, on_module):
-            return _build_deterministically(self._build)
+            return self._build()
+
+
+def _may_be_weight(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype in quantised_weights.PACKED_TYPES
+
+
+def _share_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether one holds the other's values by holding its bits, as uint8 does for float8, or int32 for uint32."""
+    types = {first.dtype, second.dtype}
+    has_storage_type = any(is_quantised_float(dtype) or dtype in SIGNED_TYPES for dtype in types)
+    floats = {dtype for dtype in types if dtype.is_floating_point}
+    is_same_size = first.dtype.itemsize == second.dtype.itemsize
+    return has_storage_type and is_same_size and len(floats) < 2 and not any(map(is_wide_float, floats))
 
 
 def _fill(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    tensor.detach().copy_(value.reshape(tensor.shape))
+    target, value = tensor.detach(), value.detach()
+    if _share_bits(target, value):
+        target, value = bits(target), bits(value)
+    target.copy_(value.reshape(tensor.shape))
+
+
+def _holds(tensor: torch.Tensor, value: torch.Tensor) -> bool:
+    if _share_bits(tensor, value):
+        return torch.equal(bits(tensor.detach()), bits(value.detach()).to(tensor.device))
+    is_alike, value = (tensor.shape, tensor.dtype) == (value.shape, value.dtype), value.to(tensor.device)
+    return is_alike and bool(((tensor == value) | (tensor.isnan() & value.isnan())).all())
 
 
 def _same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
-    def alike(a: torch.Tensor, b: torch.Tensor) -> bool:
-        return (a.shape, a.dtype) == (b.shape, b.dtype) and bool(((a == b) | (a.isnan() & b.isnan())).all())
-
-    return len(first) == len(second) and all(alike(a, b.to(a.device)) for a, b in zip(first, second, strict=True))
+    return len(first) == len(second) and all(map(_holds, first, second))
 
 
 def _build_deterministically(build: Constructor) -> torch.nn.Module:
