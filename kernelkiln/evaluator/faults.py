@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kernelkiln.errors import SetupError
+from kernelkiln.evaluator.task_folder import path_in_folder, without_folder
 from kernelkiln.records import LAUNCHER_FILE, Environment, FaultCode, Refused, Verdict
 
 TASK_FILE = "task.py"
@@ -19,7 +20,11 @@ CUDA_FAULTS = {
 CONFINED_TASK = (
     "\nA task runs confined, with no network. To let it and its kernels read a file, name that in KERNELKILN_READABLE."
 )
-MISSING_MODULE = ". Install it; or if it is a file of yours, copy what is needed from it, since each file stands alone."
+MISSING_MODULE = ". Install it; or if it is a file of yours, put it beside the task's, and have the task import it."
+MISSING_FILE = (
+    "\nA task has only the files in its folder whose names it spells out, and it finds them through __file__, as in "
+    'Path(__file__).with_name("table.npy"). The name needs a suffix, and cannot start with a dot.'
+)
 # torch, the driver, cuBLAS and compilers report these in text alone.
 SHORTAGES: dict[FaultCode, re.Pattern[str]] = {
     "disk_full": re.compile("No space left on device"),
@@ -84,6 +89,7 @@ def blame(status: Refused) -> Iterator[None]:
         reason = describe(error)
         if status == "bad_task":
             reason += CONFINED_TASK if isinstance(error, PermissionError) else ""
+            reason += MISSING_FILE if isinstance(error, FileNotFoundError) else ""
         elif isinstance(error, SyntaxError) or type(error).__module__.startswith("triton.compiler"):
             status = "compile_error"
         raise Fault(status, reason, code_of(error), error) from None
@@ -110,7 +116,7 @@ def describe(error: BaseException) -> str:
     """Formats an error with the user's lines that led to it, and without our frames or local paths."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{Path(error.filename).name}, line {error.lineno}: SyntaxError: {error.msg}"
-    message = str(error).replace(f"{Path.cwd()}/", "").strip()
+    message = without_folder(str(error)).replace(f"{Path.cwd()}/", "").strip()
     if type(error).__module__.startswith("triton.compiler") and error.__cause__:
         message += f"\n{error.__cause__}"
     if message.startswith("CUDA error"):
@@ -127,7 +133,11 @@ def describe(error: BaseException) -> str:
 def format_user_frames(frames: traceback.StackSummary) -> str:
     user_files = {TASK_FILE, str(Path.cwd() / LAUNCHER_FILE)}
     return "".join(
-        f"\n  at {Path(frame.filename).name}, line {frame.lineno}" + (f": {frame.line}" if frame.line else "")
+        f"\n  at {_shown(frame.filename)}, line {frame.lineno}" + (f": {frame.line}" if frame.line else "")
         for frame in reversed(frames)
-        if frame.filename in user_files
+        if frame.filename in user_files or path_in_folder(frame.filename)
     )
+
+
+def _shown(file: str) -> str:
+    return path_in_folder(file) or Path(file).name

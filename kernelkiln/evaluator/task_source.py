@@ -1,8 +1,7 @@
-"""Runs a task's source inside a worker."""
+"""Runs a task's source, and its baselines', inside a worker."""
 
 import ast
 import functools
-import linecache
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, ModuleType
@@ -12,11 +11,15 @@ import torch
 
 from kernelkiln.evaluator.faults import TASK_FILE, Fault
 from kernelkiln.evaluator.gpu.tf32_flags import set_tf32
+from kernelkiln.evaluator.task_folder import folder_here
+from kernelkiln.evaluator.task_imports import run_file, show_lines, use_neighbours, with_absolute_imports
 from kernelkiln.records import TASK_MODULE, Shape, Task, Tf32
+from kernelkiln.tasks.baselines import BASELINES_FOLDER
 from kernelkiln.tasks.sizing import with_sizes
 
 # Reference and kernel are built under one seed, so that their weights can be matched by value.
 CONSTRUCTION_SEED = 0
+BASELINE_MODULE = "kernelkiln_baseline"
 
 
 def seed(number: int, device: torch.device) -> None:
@@ -29,14 +32,25 @@ def seed(number: int, device: torch.device) -> None:
 def load_task(task: Task, shape: Shape, device: torch.device) -> ModuleType:
     """Runs the task's source, with a shape's sizes in place of its own, as a new module."""
     module = sys.modules[TASK_MODULE] = ModuleType(TASK_MODULE)
-    # Tracebacks need the source's lines, and so does code that reads its own source, such as torch.jit.script.
-    linecache.cache[TASK_FILE] = (len(task.source), None, task.source.splitlines(keepends=True), TASK_FILE)
+    if folder := folder_here(task):
+        module.__file__ = str(folder / task.file_name)
+    use_neighbours(task, module, folder)
+    show_lines(TASK_FILE, task.source)
     seed(CONSTRUCTION_SEED, device)
     with device:
         exec(_compiled(task.source, repr(shape.sizes)), module.__dict__)
     override_tf32(task)
     if "get_init_inputs" in vars(module):
         vars(module)["get_init_inputs"] = functools.partial(_init_inputs, module.get_init_inputs)
+    return module
+
+
+def load_baseline(task: Task, name: str) -> ModuleType:
+    """Runs one of a task's baselines as a new module. Call `load_task` first, since it may import the task."""
+    module = sys.modules[BASELINE_MODULE] = ModuleType(BASELINE_MODULE)
+    folder = folder_here(task)
+    assert folder
+    run_file(module, folder, f"{BASELINES_FOLDER}/{name}.py", task.baselines[name])
     return module
 
 
@@ -58,4 +72,4 @@ def override_tf32(task: Task) -> None:
 @functools.lru_cache
 def _compiled(source: str, sizes: str) -> CodeType:
     """Compiles a task's source at these sizes. They come as a repr, since 1, 1.0 and True are one cache key."""
-    return compile(with_sizes(source, ast.literal_eval(sizes)), TASK_FILE, "exec")
+    return compile(with_absolute_imports(with_sizes(source, ast.literal_eval(sizes)), TASK_FILE), TASK_FILE, "exec")

@@ -25,10 +25,6 @@ def offer(file: DataFile, place: Hashable, read: ReadContent) -> None:
     _offers.setdefault(file.sha256, {})[place] = read
 
 
-def is_offered(file: DataFile) -> bool:
-    return file.sha256 in _offers
-
-
 def content_of(task: Task, path: str) -> bytes:
     """Reads one of a task's data files from any place that still has it unchanged."""
     file = task.data[path]

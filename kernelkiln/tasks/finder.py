@@ -7,13 +7,15 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
 from kernelkiln.errors import InputError
 from kernelkiln.tasks.formats import folder, robust_kbench, sol_execbench
-from kernelkiln.tasks.text import MAX_TEXT_BYTES, files_named_like, normalized_name, suggest
+from kernelkiln.tasks.source import REQUIRED_NAMES, parse_task
+from kernelkiln.tasks.task_files import neighbour_paths
+from kernelkiln.tasks.text import MAX_TEXT_BYTES, files_named_like, normalized_name, read_code, suggest
 
 BUILTIN = Path(__file__).with_name("builtin")
 MAX_FILES_SEARCHED = 20_000
@@ -23,6 +25,9 @@ FOLDER_FILES = (
     *(robust_kbench.TASK_FILE, robust_kbench.CONFIG_FILE),
     *(sol_execbench.DEFINITION_FILE, sol_execbench.WORKLOAD_FILE),
 )
+
+DEFINITION = re.compile(r"^(?:(?:def|class)[ \t]+)?(\w+)[ \t]*[(:=]", re.MULTILINE)
+IMPORTS_INPUTS = re.compile(r"^from [\w.]+ import (?:\([\w\s,]*|[\w ,]*)\bget_inputs\b", re.MULTILINE)
 
 FileFormat = Literal["kernelbench", "robust_kbench", "sol_execbench", "kernel"]
 
@@ -35,23 +40,45 @@ def detect_format(file: Path) -> FileFormat | None:
     """Recognises a file without parsing it, so that a task with a syntax error is still found and then reported."""
     if file.suffix.lower() not in (".py", ".json") or not file.is_file():
         return None
-    text = ""
-    with contextlib.suppress(OSError), file.open("rb") as opened:
-        head = opened.read(MAX_TEXT_BYTES)
-        text = head.decode(json.detect_encoding(head), "replace").replace("\r", "\n")
+    text = _head(file)
     if file.suffix.lower() == ".json":
         return "sol_execbench" if '"axes"' in text and '"reference"' in text else None
-    names = set(re.findall(r"^(?:(?:def|class)[ \t]+)?(\w+)[ \t]*[(:=]", text, re.MULTILINE))
+    names = set(DEFINITION.findall(text))
     if "ModelNew" in names:
         return "kernel"
     if "forward_fn" in names and "get_init_inputs" not in names:
         return "robust_kbench"
-    return "kernelbench" if "get_inputs" in names else None
+    return "kernelbench" if "get_inputs" in names or ("Model" in names and IMPORTS_INPUTS.search(text)) else None
+
+
+def _head(file: Path) -> str:
+    with contextlib.suppress(OSError), file.open("rb") as opened:
+        head = opened.read(MAX_TEXT_BYTES)
+        return head.decode(json.detect_encoding(head), "replace").replace("\r", "\n")
+    return ""
+
+
+def without_neighbours(paths: Iterable[Path]) -> list[Path]:
+    """Leaves out the files that a task among `paths` imports, unless they are whole tasks themselves."""
+    paths = list(paths)
+    files = [path for path in paths if path.suffix == ".py" and path.is_file()]
+    partial = {file for file in files if files[1:] and not {*DEFINITION.findall(_head(file))} >= {*REQUIRED_NAMES}}
+    imported: set[Path] = set()
+    for file in files if partial else ():
+        with contextlib.suppress(InputError):  # reading the task will report it
+            imported.update(neighbour_paths(file) if detect_format(file) == "kernelbench" else ())
+    for file in partial & imported:
+        with contextlib.suppress(InputError):
+            parse_task(read_code(file), file)
+            partial.remove(file)
+    return [path for path in paths if path not in partial or path not in imported]
 
 
 def task_files(path: Path) -> list[Path]:
     """Lists the task files that lie directly in a folder."""
-    return [file for file in sorted(path.glob("[!._]*")) if detect_format(file) not in (None, "kernel")]
+    return without_neighbours(
+        file for file in sorted(path.glob("[!._]*")) if detect_format(file) not in (None, "kernel")
+    )
 
 
 def main_file(path: Path) -> Path | None:
@@ -62,7 +89,7 @@ def main_file(path: Path) -> Path | None:
         if (path / name).is_file():
             return path / name
     contents = {file: detect_format(file) for file in _entries(path)}
-    tasks = [file for file, content in contents.items() if content not in (None, "kernel")]
+    tasks = without_neighbours(file for file, content in contents.items() if content not in (None, "kernel"))
     if len(tasks) != 1:
         return None
     has_more = "kernel" in contents.values() or bool(files_named_like(path / folder.SETTINGS_FILE))
@@ -95,7 +122,7 @@ def find_tasks(path: Path) -> list[Path]:
     """Lists the task at `path`, or every task in that folder at any depth."""
     if _lacks_its_task_file(path):
         return [path]  # read_task will report the missing file
-    if path.is_dir() and not main_file(path) and (inside := list(_search(path))):
+    if path.is_dir() and not main_file(path) and (inside := without_neighbours(_search(path))):
         return inside
     return [locate_task(path)]
 
@@ -123,7 +150,7 @@ def matching_tasks(pattern: str, start: Path) -> list[Path]:
         elif path.name in FOLDER_FILES or _is_task_file(path, strict=not path.name.startswith("_")):
             found.append(locate_task(path))
     folders = {path for path in found if path.is_dir()}
-    unique = dict.fromkeys(found)
+    unique = without_neighbours(dict.fromkeys(found))
     return [path for path in unique if folders.isdisjoint(path.parents) or path.name == robust_kbench.BACKWARD_FILE]
 
 

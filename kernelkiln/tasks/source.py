@@ -23,10 +23,14 @@ def parse_source(source: str, where: object) -> ast.Module:
         raise InputError(f"{where} cannot be read as Python: it has a zero byte, or is nested too deeply.") from None
 
 
-def parse_task(source: str, where: object) -> ast.Module:
+def parse_task(source: str, where: object, neighbours: Collection[str] = ()) -> ast.Module:
+    """Checks that a source defines or imports a task's names. `neighbours` are the texts of the files it imports."""
     tree = parse_source(source, where)
     defined = {node.name for node in ast.walk(tree) if isinstance(node, ast.ClassDef | ast.FunctionDef)}
-    if missing := [name for name in REQUIRED_NAMES if name not in defined | size_names(tree)]:
+    defined |= size_names(tree) | {node.asname or node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
+    if "*" in defined:
+        defined.update(*(defined_names(parse_source(text, where)) for text in neighbours))
+    if missing := [name for name in REQUIRED_NAMES if name not in defined]:
         hint = " It defines ModelNew, so it looks like a kernel." if "ModelNew" in defined else ""
         if missing == ["get_init_inputs"]:
             hint = " It gives the constructor's arguments; if there are none, add: def get_init_inputs(): return []"

@@ -10,7 +10,15 @@ from pathlib import Path
 from kernelkiln.errors import InputError
 from kernelkiln.records import LAUNCHER_FILE, MAX_SHAPES, TASK_MODULE, Seed, Settings, Task
 from kernelkiln.tasks.baselines import read_baselines
-from kernelkiln.tasks.finder import BUILTIN, detect_format, locate_task, main_file, task_files, task_name
+from kernelkiln.tasks.finder import (
+    BUILTIN,
+    detect_format,
+    locate_task,
+    main_file,
+    task_files,
+    task_name,
+    without_neighbours,
+)
 from kernelkiln.tasks.formats import folder, robust_kbench, sol_execbench
 from kernelkiln.tasks.formats.folder import SETTINGS_FILE, TASK_FILE, TaskSettings
 from kernelkiln.tasks.kernel_reader import FILE_SUFFIXES, read_kernel, read_seed
@@ -33,14 +41,16 @@ def read_task(name: str | Path) -> Task:
     path = locate_task(name)
     file = main_file(path) or path
     is_robust = detect_format(file) == "robust_kbench" or file.name == robust_kbench.TASK_FILE
+    baselines = read_baselines(path) if path.is_dir() else {}
     if (is_definition := file.suffix.lower() == ".json") or is_robust:
         _refuse_settings(file)
         task: Task = (sol_execbench if is_definition else robust_kbench).read(file, task_name(path))
+        task = task.model_copy(update={"baselines": baselines})
     else:
-        task = folder.read(file, task_name(path), _find_settings(file))
+        task = folder.read(file, task_name(path), _find_settings(file), baselines)
     if len(task.forward_shapes) > MAX_SHAPES:
         raise InputError(f"{path} has {len(task.forward_shapes)} shapes, and the limit is {MAX_SHAPES}.")
-    return task.model_copy(update={"baselines": read_baselines(path)}) if path.is_dir() else task
+    return task
 
 
 def read_task_seeds(name: str | Path) -> list[Seed]:
@@ -54,7 +64,8 @@ def read_task_seeds(name: str | Path) -> list[Seed]:
     if file.name == robust_kbench.TASK_FILE:
         paths += filter(Path.is_file, [path / robust_kbench.KERNEL_FILE])
     elif file.name != TASK_FILE and detect_format(file) == "kernelbench":  # a GPUCodeForces entry
-        paths += [entry for entry in sorted(path.glob("[!._]*")) if detect_format(entry) == "kernel"]
+        kernels = [entry for entry in sorted(path.glob("[!._]*")) if detect_format(entry) == "kernel"]
+        paths += [entry for entry in without_neighbours([file, *kernels]) if entry != file]
     return [_with_task_import(file.stem, read_seed(found)) for found in paths]
 
 

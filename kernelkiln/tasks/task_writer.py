@@ -6,9 +6,9 @@ from pathlib import Path
 
 from kernelkiln.errors import InputError
 from kernelkiln.records import Task
-from kernelkiln.tasks.baselines import BASELINES_FOLDER
 from kernelkiln.tasks.data_files import content_of
 from kernelkiln.tasks.formats.folder import SETTINGS_FILE, TASK_FILE, settings_text
+from kernelkiln.tasks.neighbours import baseline_files
 from kernelkiln.tasks.text import files_named_like
 
 TEMPLATE = Path(__file__).with_name("template")
@@ -30,7 +30,7 @@ def folder_contents(task: Task) -> dict[str, str | bytes]:
     return {
         task.file_name: task.source,
         SETTINGS_FILE: settings_text(task.as_requested),
-        **{f"{BASELINES_FOLDER}/{name}.py": source for name, source in task.baselines.items()},
+        **baseline_files(task),
         **task.files,
         **{path: content_of(task, path) for path in task.data},
     }

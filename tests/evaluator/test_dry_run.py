@@ -91,7 +91,7 @@ def test_inspection_finds_inputs_state_and_outputs(without_gpu):
     [
         (
             leaky_task("import torch", "import torch, absent"),
-            "stands alone.\n  at task.py, line 1: import torch, absent",
+            "have the task import it.\n  at task.py, line 1: import torch, absent",
         ),
         (leaky_task("[torch.rand(rows, cols)]", "torch.rand(3)"), "must return a list"),
         (leaky_task("torch.nn.functional.leaky_relu(x, 0.1)", "{'y': x}"), "must return a tensor"),

@@ -138,13 +138,15 @@ class TaskModules(Record):
     locations: tuple[Path, ...]
     """Each module's file or folder."""
     access: FileAccess
+    task_folder: str | None = None
+    """The name of the folder that holds the task's own files, if it has any."""
 
 
 @functools.lru_cache
-def modules_for(source: str) -> TaskModules:
+def modules_for(source: str, neighbours: tuple[str, ...] = ()) -> TaskModules:
     """Finds the modules outside Python's own folders that the judge and a task import, directly or in turn."""
     whole_folders = [location for name in HARNESS if (location := _locate(name))]
-    seen, pending = set(HARNESS), list(imported_names(source))
+    seen, pending = {*HARNESS, *neighbours}, list(imported_names(source))
     locations: list[Path] = []
     code: list[Path] = []
     while pending:

@@ -25,10 +25,12 @@ from kernelkiln.evaluator.confinement.allowlist import TaskModules, modules_for
 from kernelkiln.evaluator.confinement.landlock import FileAccess
 from kernelkiln.evaluator.confinement.sandbox import SHARED_MEMORY, Sandbox, find_support
 from kernelkiln.evaluator.faults import Fault, MachineFault, shortage_in
+from kernelkiln.evaluator.task_folder import TaskFolders, folder_name
 from kernelkiln.evaluator.workers import channel
 from kernelkiln.evaluator.workers.calls import Api, RemoteCall, import_name, proxy
 from kernelkiln.evaluator.workers.limits import LOG_FILE, SCRATCH, Limits
 from kernelkiln.records import FaultCode, Record, Refused, Task
+from kernelkiln.tasks.neighbours import module_paths
 
 FORK_SERVER = "kernelkiln.evaluator.workers.forkserver"
 LOG_TAIL_BYTES = 1500
@@ -78,7 +80,13 @@ class WorkerFailed(MachineFault):
 
 
 def modules_of(task: Task | None) -> TaskModules:
-    return modules_for("\n".join([task.source, *task.files.values(), *task.baselines.values()]) if task else "")
+    """Finds what a worker for this task may import and read. Tasks with the same result can share a worker."""
+    if not task:
+        return modules_for("")
+    found = modules_for(
+        "\n".join([task.source, *task.files.values(), *task.baselines.values()]), (*module_paths(task),)
+    )
+    return found.model_copy(update={"task_folder": folder_name(task)})
 
 
 def worker_environment() -> dict[str, str]:
@@ -112,7 +120,7 @@ class ForkServer:
         self.deadline = math.inf
         """Past this monotonic time, a call raises OutOfTime."""
         self.folder = Path(tempfile.mkdtemp(prefix="kernelkiln-")).resolve()
-        self._limits, self._lock = limits, threading.Lock()
+        self._limits, self._lock, self._task_folders = limits, threading.Lock(), TaskFolders(self.folder)
         self._control, child_end = socket.socketpair()
         self._ready = self._closing = False
         with child_end, (self.folder / LOG_FILE).open("wb") as log:
@@ -138,7 +146,7 @@ class ForkServer:
         if not self._own_tasks:
             protections.refuse_unless_allowed(self.gaps)
         access = FileAccess(writable_by_name=(SHARED_MEMORY,), readable=self._readable)
-        sandbox, modules = Sandbox(means=self._support, access=access), modules_of(task)
+        sandbox, modules = Sandbox(means=self._support, access=access), self._modules_of(task)
         confinement = Confinement(sandbox=sandbox, modules=modules, keeps_compiled_graphs=keeps_compiled_graphs)
         return self._start(factory, confinement)
 
@@ -159,7 +167,7 @@ class ForkServer:
             writable_at_first=tuple(writable_at_first),
             hosts_tool=hosts_tool,
         )
-        return self._start(factory, Confinement(sandbox=sandbox, modules=modules_of(task), limits=self._limits))
+        return self._start(factory, Confinement(sandbox=sandbox, modules=self._modules_of(task), limits=self._limits))
 
     @functools.cached_property
     def gaps(self) -> list[str]:
@@ -196,6 +204,10 @@ class ForkServer:
         self._process.wait()
         self._control.close()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _modules_of(self, task: Task | None) -> TaskModules:
+        self._task_folders.of(task)
+        return modules_of(task)
 
     def _start(self, factory: Callable[[], Api], confinement: Confinement | None) -> "Worker[Api]":
         parent_end, child_end = socket.socketpair()

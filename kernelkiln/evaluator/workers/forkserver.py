@@ -30,6 +30,7 @@ from kernelkiln.evaluator.confinement import libc
 from kernelkiln.evaluator.confinement.allowlist import devices, installed_files, link_modules
 from kernelkiln.evaluator.confinement.landlock import FileAccess
 from kernelkiln.evaluator.faults import Fault, code_of
+from kernelkiln.evaluator.task_folder import FOLDER_VARIABLE
 from kernelkiln.evaluator.workers import channel
 from kernelkiln.evaluator.workers.client import Confinement, StartRequest
 from kernelkiln.evaluator.workers.limits import LOG_FILE, SCRATCH, Limits, find_breaches
@@ -190,6 +191,9 @@ def confine(confinement: Confinement, installed: FileAccess, server_folder: Path
         readable=(links, _made(server_folder / "tile")),
         readable_by_name=tuple(_made(root / name) for root in (cache_folder(), server_folder) for name in BUILD_CACHES),
     )
+    if name := confinement.modules.task_folder:
+        os.environ[FOLDER_VARIABLE] = str(server_folder / name)
+        worker_files |= FileAccess(readable=(server_folder / name,))
     sandbox = confinement.sandbox
     access = sandbox.access | confinement.modules.access | installed | devices() | worker_files
     sandbox.model_copy(update={"access": access}).enter()

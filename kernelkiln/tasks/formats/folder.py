@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, StrictBool, StrictInt
 from kernelkiln.errors import InputError
 from kernelkiln.records import AutocastType, Domain, DType, Record, Shape, Size, SizeRange, Task, Tolerance
 from kernelkiln.tasks.source import parse_task, size_names
+from kernelkiln.tasks.task_files import with_files
 from kernelkiln.tasks.text import read_code, read_toml, suggest, toml_string, validate
 
 TASK_FILE, SETTINGS_FILE = "task.py", "task.toml"
@@ -46,11 +47,11 @@ class TaskSettings(Record):
     backward: StrictBool = False
 
 
-def read(file: Path, name: str, toml: Path | None) -> Task:
-    source = read_code(file)
-    known_sizes = size_names(parse_task(source, file))
+def read(file: Path, name: str, toml: Path | None, baselines: dict[str, str]) -> Task:
+    task = with_files(Task(name=name, source=read_code(file), baselines=baselines), file)
+    known_sizes = size_names(parse_task(task.source, file, task.files.values()))
     if not toml:
-        return Task(name=name, source=source)
+        return task
 
     spec = validate(TaskSettings, read_toml(toml), toml)
     uses = {f"shape {shape} sets": table.sizes.keys() | table.literals.keys() for shape, table in spec.shapes.items()}
@@ -61,8 +62,7 @@ def read(file: Path, name: str, toml: Path | None) -> Task:
     if not any(table.weight for table in tables.values()):
         raise InputError(f"{toml}: every shape has weight 0, so nothing would be timed.")
     return Task(
-        name=name,
-        source=source,
+        **task.model_dump(exclude_defaults=True),
         description=spec.description.strip(),
         shapes=tuple(
             Shape(name=shape, sizes=table.literals | table.sizes, weight=table.weight)

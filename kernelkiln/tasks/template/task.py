@@ -1,5 +1,5 @@
-# A task is a PyTorch operation and its inputs. This file stands alone: it can import installed packages,
-# but not the files beside it.
+# A task is a PyTorch operation and its inputs. This file can import installed packages and the files beside it,
+# and read a data file there, as Path(__file__).with_name("table.npy").
 
 import torch
 

@@ -15,6 +15,7 @@ from kernelkiln.evaluator.service.jobs import Job, JobResult, Prepare, kernels_o
 from kernelkiln.evaluator.workers.client import ForkServer
 from kernelkiln.evaluator.workers.limits import Limits
 from kernelkiln.records import Gpu, Record
+from kernelkiln.tasks import data_files
 
 JUDGING_PARTS = ("evaluator", "numerics", "records", "runtime", "tasks")
 SOURCE_SUFFIXES = (".py", ".h", ".cu", ".cpp")
@@ -39,6 +40,10 @@ class Actor:
     def code(self) -> str:
         """Returns the hash of this node's kernelkiln. Callers also use it to see that the actor is alive."""
         return code_digest()
+
+    def keep_data(self, content: bytes) -> None:
+        """Takes one of a task's data files, which jobs name only by its digest."""
+        data_files.offer(data_files.describe(content), Actor, lambda: content)
 
     def close(self) -> None:
         """Aborts the work that is under way."""

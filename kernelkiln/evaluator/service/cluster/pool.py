@@ -68,6 +68,7 @@ class GpuQueue:
         has_begun = False
         try:
             has_begun = bool(actor.api.code())  # an actor that died while idle is not held against the job
+            actor.send_data(queued.job.task)
             result, was_killed = actor.api.perform(queued.job, queued.built)
             gpu_failed = isinstance(result, JobFailed) and result.another_gpu_may_succeed
             if gpu_failed or was_killed:
@@ -131,6 +132,7 @@ class BuildDispatch:
 
     def _build(self, actor: ActorHandle[BuildActor], queued: QueuedJob, losses: int) -> None:
         try:
+            actor.send_data(queued.job.task)
             built = actor.api.build(queued.job)
             if any(artifacts and artifacts.refusal and artifacts.refusal[2] == "killed" for artifacts in built):
                 actor.confirm_alive()

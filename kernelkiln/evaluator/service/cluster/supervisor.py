@@ -17,6 +17,8 @@ from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.building.build_queue import BUILD_BYTES, SPARE_CORES
 from kernelkiln.evaluator.service.cluster.actors import Actor, code_digest
 from kernelkiln.evaluator.workers.calls import Api, RemoteCall, proxy
+from kernelkiln.records import Task
+from kernelkiln.tasks.data_files import content_of
 
 CLOSE_SECONDS = 10
 # A node's processes do not all die in the same instant.
@@ -94,6 +96,7 @@ class ActorHandle(Generic[Api]):
     def __init__(self, slot: ActorSlot) -> None:
         self.slot, self.gone, self.has_worked = slot, threading.Event(), False
         self._has_answered = False
+        self._data_sent, self._data_lock = set[str](), threading.Lock()
         pinned = NodeAffinitySchedulingStrategy(slot.node.id, soft=False)
         options = {"num_cpus": 0, "num_gpus": slot.gpus, "max_concurrency": slot.calls + 1}  # one for `close`
         self._actor: Any = ray.remote(slot.actor_class).options(scheduling_strategy=pinned, **options).remote()
@@ -113,6 +116,14 @@ class ActorHandle(Generic[Api]):
             raise ActorLost(_last_line(error)) from None
         self._has_answered = True
         return answer
+
+    def send_data(self, task: Task) -> None:
+        """Sends those of a task's data files that the actor has not had."""
+        with self._data_lock:
+            for path, file in task.data.items():
+                if file.sha256 not in self._data_sent:
+                    cast(Actor, self.api).keep_data(content_of(task, path))
+                    self._data_sent.add(file.sha256)
 
     def confirm_alive(self) -> None:
         """Raises ActorLost if what looked like a kernel's fault was the node going down."""
