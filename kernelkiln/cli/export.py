@@ -26,7 +26,7 @@ def command(
     all_samples: Annotated[
         bool, Option("--all", help="With --format kernelbench, write every sample instead of a package.")
     ] = False,
-    allow_slower: Annotated[bool, Option("--allow-slower", help="Export a winner that PyTorch beats.")] = False,
+    allow_slower: Annotated[bool, Option("--allow-slower", help="Also export winners that lose to PyTorch.")] = False,
     allow_unsanitized: Annotated[
         bool, Option("--allow-unsanitized", help="Export a kernel that compute-sanitizer could not check.")
     ] = False,

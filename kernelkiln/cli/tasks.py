@@ -14,6 +14,7 @@ from kernelkiln.cli.output import print_result, tell
 from kernelkiln.errors import InputError
 from kernelkiln.records import Task, TaskFacts
 from kernelkiln.runs.views.terminal import table
+from kernelkiln.tasks.exportability import export_warnings
 from kernelkiln.tasks.finder import BUILTIN, named_tasks, task_name
 from kernelkiln.tasks.task_writer import write_template
 
@@ -82,6 +83,10 @@ def _task_data(task: Task, facts: TaskFacts) -> dict[str, Any]:
             **shape.model_dump(),
             "inputs": list(map(str, shape_facts.inputs)),
             "outputs": list(map(str, shape_facts.outputs)),
+            "signature": f"{shape_facts.inputs_text} -> {shape_facts.outputs_text}",
+            "writes": shape_facts.abridged(shape_facts.writes),
+            "views": sorted({alias.of for alias in shape_facts.aliases.values()}),
+            "dropouts": [draw.p for draw in shape_facts.dropouts],
             "bytes": shape_facts.bytes_moved,
             "flops": shape_facts.all_flops,
             "product_flops": shape_facts.flops,
@@ -90,9 +95,10 @@ def _task_data(task: Task, facts: TaskFacts) -> dict[str, Any]:
         }
         for shape, shape_facts in zip(task.shapes, facts.shapes.values(), strict=True)
     ]
-    names = {"baselines": list(task.baselines), "files": [*task.files, *task.data]}
+    lists = {"baselines": list(task.baselines), "files": [*task.files, *task.data]}
+    lists["export_warnings"] = export_warnings(task, facts)
     settings = task.model_dump(include={"ranges", "scale", "autocast"})
-    return {"description": task.description, "shapes": shapes, **settings, **names}
+    return {"description": task.description, "shapes": shapes, **settings, **lists}
 
 
 def _task_text(data: dict[str, Any]) -> str:
@@ -104,13 +110,17 @@ def _task_text(data: dict[str, Any]) -> str:
             "weight": f"{shape['weight']:g}",
             "moves": _with_si_prefix(shape["bytes"], "B"),
             "computes": _with_si_prefix(shape["flops"], "FLOP"),
-            "signature": f"{', '.join(shape['inputs'])} -> {', '.join(shape['outputs'])}",
+            "signature": shape["signature"],
         }
         for shape in data["shapes"]
     ]
     remarks = [f"{name} from {limits['min']} to {limits['max']}" for name, limits in data["ranges"].items()]
+    for kind, label in {"writes": "writes", "views": "returns views of", "dropouts": "has dropout with p ="}.items():
+        found = dict.fromkeys(str(value) for shape in data["shapes"] for value in shape[kind])
+        remarks += [f"{label} {', '.join(found)}"] if found else []
     remarks += [f"under autocast to {data['autocast']}"] if data["autocast"] else []
     remarks += [f"{kind}: {', '.join(data[kind])}" for kind in ("files", "baselines") if data[kind]]
+    remarks += data["export_warnings"]
     below = "".join(f"  {remark}\n" for remark in filter(None, (*remarks, data["too_large"])))
     return f"{data['name']}  {data['description']}".rstrip() + f"\n{table(rows)}\n{below}"
 

@@ -16,6 +16,8 @@ from kernelkiln.evaluator.faults import describe
 from kernelkiln.evaluator.workers.untrusted import BUILD_SECONDS, UntrustedWorker
 from kernelkiln.exporter.contents import TaskExport, package_files, within
 from kernelkiln.exporter.selection import SelectedKernel, Selection
+from kernelkiln.exporter.stored_layouts import with_stored_layouts
+from kernelkiln.exporter.task_code import reference_sources
 from kernelkiln.exporter.writing import write
 from kernelkiln.records import Task, Verdict
 
@@ -71,7 +73,7 @@ class MissingChecks:
             return verdict
         self.progress(f"{task.name}: checking attempt {selected.attempt.id} again")
         evaluator.builds.cubin_store.put(selection.cubins)
-        facts = evaluator.inspect(task)
+        facts = with_stored_layouts(evaluator.inspect(task), selection.facts)
 
         def check() -> Verdict:
             checked = evaluator.recheck(task, facts, kernel, verdict, self.timeout) if is_older else verdict
@@ -101,7 +103,8 @@ class SelfTestWorker:
 
 def self_test(evaluator: Evaluator, package: str, operations: Sequence[TaskExport]) -> tuple[bool, str]:
     """Runs the self-test in a new, confined worker. Gives whether it passed, and its lines other than passes."""
-    tasks = Task(name=package, source="\n".join(each.selections[0].task.source for each in operations))
+    sources = (text for each in operations for text in reference_sources(each.task, each.launchers).values())
+    tasks = Task(name=package, source="\n".join(sources))  # it stands only for their imports
     with evaluator.start_confined(SelfTestWorker, tasks) as worker:
         write(folder := worker.scratch / "export", within(package, package_files(operations)))
         try:

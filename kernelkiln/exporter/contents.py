@@ -2,27 +2,24 @@
 
 import functools
 import hashlib
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import jinja2
 
-from kernelkiln.exporter import rewriting
+from kernelkiln.exporter import rewriting, task_code
 from kernelkiln.exporter.export_runtime import spec
 from kernelkiln.exporter.names import SUMMARY, parameter_name, unused
-from kernelkiln.exporter.rewriting import COPIED, KILN_FOLDER, imports_in_package, with_unique_operators
+from kernelkiln.exporter.rewriting import COPIED, KILN_FOLDER, with_unique_operators
 from kernelkiln.exporter.selection import SelectedKernel, Selection
-from kernelkiln.records import LAUNCHER_FILE
+from kernelkiln.records import LAUNCHER_FILE, Task
 from kernelkiln.runs.views.formatting import remarks, shape_rows
 
 ROOT = Path(__file__).parents[1]
 # A task's function must not hide these names of its module, nor may a parameter hide those that its body reads.
-MODULE_NAMES = ("reference", "verified", "model", "op", "cubins", "libraries")
+MODULE_NAMES = ("reference", "verified", "model", "op", "cubins", "libraries", "op_arguments", "task_files")
 FUNCTION_NAMES = ("init", "_operation")
-# Packages that a task or a kernel may import, and that torch does not bring.
-EXTRA_PACKAGES = ("numpy", "einops", "triton")
 
 Files = dict[str, str | bytes]
 
@@ -36,6 +33,14 @@ class TaskExport:
     spec: spec.OperationSpec
     binaries: dict[str, bytes] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def task(self) -> Task:
+        return self.selections[0].task
+
+    @property
+    def launchers(self) -> list[str]:
+        return [selected.kernel.files.get(LAUNCHER_FILE, "") for _, selected, _ in self.kernels]
 
     @property
     def function(self) -> str:
@@ -66,7 +71,8 @@ def as_bytes(content: str | bytes) -> bytes:
 
 def digest_of(files: Files) -> str:
     """Gives a short hash of the files' names and contents."""
-    return hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:12]
+    digests = [(name, hashlib.sha256(as_bytes(files[name])).digest()) for name in sorted(files)]
+    return hashlib.sha256(repr(digests).encode()).hexdigest()[:12]
 
 
 def read_source(file: Path | str) -> str:
@@ -81,8 +87,7 @@ def project_files(package: str, operations: Sequence[TaskExport]) -> Files:
     """Renders the installable project: the package's folder, its README and its pyproject.toml."""
     files = within(package, package_files(operations))
     kernels = [selected.kernel for each in operations for _, selected, _ in each.kernels]
-    texts = [each.selections[0].task.source for each in operations] + [k.files.get(LAUNCHER_FILE, "") for k in kernels]
-    needs = [name for name in EXTRA_PACKAGES if any(re.search(rf"(?m)^\s*(import|from) {name}\b", t) for t in texts)]
+    needs = sorted({name for each in operations for name in task_code.libraries(each.task, each.launchers)[0]})
     if any(kernel.form != "native" for kernel in kernels):
         needs += ["ninja", "setuptools"]
     project = render("pyproject.toml", package=package, needs=needs, summary=SUMMARY, digest=digest_of(files))
@@ -109,13 +114,15 @@ def _operation_files(operation: TaskExport) -> Files:
     files: Files = {
         "__init__.py": render("module.py", operation=operation),
         "verified.py": render("verified.py", spec=operation.spec),
-        "reference.py": rewriting.python_file(operation.selections[0].task.source),
+        **task_code.reference_sources(operation.task, operation.launchers),
+        **task_code.data_contents(operation.task),
         **operation.binaries,
     }
     for _, selected, folder in operation.kernels:
         sources = dict(selected.kernel.files)
         if LAUNCHER_FILE in sources:
-            sources[LAUNCHER_FILE] = imports_in_package(with_unique_operators(selected.kernel), 1 if folder else 0)
+            launcher = with_unique_operators(selected.kernel)
+            sources[LAUNCHER_FILE] = task_code.launcher_in_package(operation.task, launcher, 1 if folder else 0)
         files |= within(folder, sources | ({"__init__.py": ""} if folder else {}))
     return files
 

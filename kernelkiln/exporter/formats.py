@@ -3,27 +3,25 @@
 To add a format, add a function to WRITERS.
 """
 
-import ast
 import base64
 import hashlib
 import itertools
 import json
 import re
-import textwrap
 from collections.abc import Callable, Sequence
 
 from kernelkiln.errors import InputError
 from kernelkiln.exporter import contents, rewriting
-from kernelkiln.exporter.contents import Files, TaskExport, read_source, render, within
+from kernelkiln.exporter.contents import Files, TaskExport, render, within
 from kernelkiln.exporter.names import script_name
+from kernelkiln.exporter.one_file import has_files, model_new, why_not_one_file
 from kernelkiln.exporter.selection import Selection
-from kernelkiln.exporter.source_analysis import draws_as_it_loads, global_names, state_changes
-from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, TASK_MODULE, Attempt, Kernel, Problem, Task
+from kernelkiln.exporter.task_code import with_fixed_sizes
+from kernelkiln.records import LAUNCHER_FILE, TASK_MODULE, Attempt, Problem
 from kernelkiln.runs.lineage import source_of
 from kernelkiln.runs.run import Run, TaskRun
 from kernelkiln.tasks.formats.folder import settings_text
 from kernelkiln.tasks.kernelbench_problems import TASKS_FOLDER
-from kernelkiln.tasks.source import defined_names
 from kernelkiln.tasks.text import suggest
 
 FOLDER = "formats"
@@ -36,8 +34,6 @@ OTHER_LEVEL = 0
 MAX_NAME = 120
 # A reply without code gets this file, so that it counts as a failed sample and not as a missing one.
 NO_CODE = "# The reply held no kernel.\n"
-INDENT = " " * 4
-END_OF_PASTED_PART = "# One-file exports hold a copy of all that is above this line."
 
 
 def one_file(selection: Selection) -> str:
@@ -55,7 +51,7 @@ def _gpucodeforces(_: str, operations: Sequence[TaskExport]) -> Files:
         winner, attempts = selection.winner.attempt, {attempt.id: attempt for attempt in selection.task_run.attempts}
         prompt = source_of(winner, attempts).prompt
         entry = {
-            "example_torchcode.py": rewriting.python_file(selection.task.source),
+            "example_torchcode.py": with_fixed_sizes(selection.task),
             "example_cudacode.py": one_file(selection),
             "prompt.txt": f"{prompt.system}\n\n{prompt.user}\n" if prompt else NO_PROMPT,
             "run_code.py": render("run_code.py", task=selection.task, case=operation.spec.cases[0]),
@@ -92,9 +88,27 @@ ALIASES = {"hf": "kernels", "huggingface": "kernels"}
 FROM_SOURCE = ("kernelbench", "gpucodeforces")
 
 
+def why_not_held(name: str, operation: TaskExport) -> str | None:
+    """Names what a format cannot hold of an operation, in words that follow "cannot hold"."""
+    selection = operation.selections[0]
+    task, shapes = selection.task, selection.facts.shapes.values()
+    if name not in FROM_SOURCE:
+        return None
+    if name == "gpucodeforces":  # its script calls both modules on one flat list of inputs, and compares the results
+        unfit = {
+            "a task of several files": has_files(task),
+            "nested or named arguments and results": any(shape.structure for shape in shapes),
+            "an operation that writes its inputs or buffers": any(shape.writes for shape in shapes),
+            "dropout": any(shape.dropouts for shape in shapes),
+            "autocast": task.autocast,
+        }
+        if found := next(filter(unfit.get, unfit), None):
+            return found
+    return why_not_one_file(task, selection.winner.kernel)
+
+
 def held(name: str, operations: Sequence[TaskExport]) -> list[TaskExport]:
-    """Gives the operations that a format can hold. load_inline cannot build a Tile kernel."""
-    return [op for op in operations if name not in FROM_SOURCE or op.selections[0].winner.kernel.language != "tile"]
+    return [operation for operation in operations if not why_not_held(name, operation)]
 
 
 def known(wanted: Sequence[str]) -> list[str]:
@@ -111,6 +125,9 @@ def sample_files(run: Run, names: Sequence[str]) -> tuple[Files, int, list[str]]
     count, notes, problems = 0, [], _problems(run)
     for name in dict.fromkeys(names or run.tasks):
         task_run, problem = run.task(name), problems[name]
+        if has_files(task_run.task):
+            notes.append(f"{name}: it is left out, since a problem of KernelBench's is one file, and it has several.")
+            continue
         title = re.sub(r"^(level\d+_)?\d+_", "", re.sub(r"[^A-Za-z0-9_]", "_", name))[:MAX_NAME]
         stem = f"{TASKS_FOLDER}/level{problem.level}/{problem.number}_{title}"
         files[f"{stem}.py"] = rewriting.python_file(task_run.task.source)
@@ -151,52 +168,3 @@ def _why_left_out(attempt: Attempt) -> str | None:
     if not (attempt.kernel or attempt.no_code):
         return "the run has yet to read its reply" if attempt.reply else "it waits for its reply"
     return "load_inline cannot build Tile kernels" if attempt.kernel and attempt.language == "tile" else None
-
-
-def model_new(task_record: Task, kernel: Kernel, number: int, provenance: str, guarded: bool = True) -> str:
-    """Writes a kernel as one file with `ModelNew`, which needs only torch and, unless it is Triton, nvcc.
-
-    If `guarded`, the file leaves its importer's global settings alone.
-    """
-    launcher = rewriting.with_unique_operators(kernel) if LAUNCHER_FILE in kernel.files else ""
-    task_names = defined_names(ast.parse(task_record.source))
-    reads_the_task = TASK_MODULE in launcher or global_names(launcher) & task_names
-    task = task_record.source if reads_the_task or kernel.form == "pybind" else ""
-    (task_futures, task), (futures, launcher) = map(rewriting.without_future_imports, (task, launcher))
-    code = render(
-        "model_new.py",
-        kernel=kernel,
-        form=kernel.form,
-        task=task,
-        cuda=rewriting.python_string(kernel.files.get(CUDA_FILE, "")),
-        host=rewriting.python_string(read_source("exporter/templates/launch.cu")),
-        launcher=rewriting.imports_in_one_file(launcher),
-        has_prepare=bool(re.search(r"\bdef prepare\(", launcher)),
-        has_tensor_maps="TensorMap" in launcher,
-        pybind=read_source("runtime/pybind.py").partition('"""\n')[2],
-    )
-    changes = state_changes(task, launcher, tf32=task_record.tf32)
-    guard = _global_state_source() if guarded and (changes.names or draws_as_it_loads(task, launcher)) else ""
-    return render(
-        "one_file.py",
-        heading=f"{task_record.name}, attempt {number}: {provenance}",
-        futures=sorted({*task_futures, *futures}),
-        guard=textwrap.indent(guard, INDENT),
-        changes=changes,
-        code=_indented(code) if guard else code,
-    )
-
-
-def _global_state_source() -> str:
-    """Joins the two files for global state and their part of torch_compat.py, less their imports of each other."""
-    source, _ = read_source("runtime/torch_compat.py").split(END_OF_PASTED_PART)
-    source += "".join(read_source(f"exporter/export_runtime/{name}.py") for name in ("random_state", "global_state"))
-    return re.sub(r"(?m)^from kernelkiln\S* import (\([^)]*\)|.*)\n", "", source)
-
-
-def _indented(source: str) -> str:
-    """Indents source, except for the lines that continue a string."""
-    strings = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant | ast.JoinedStr))
-    continued = {number for node in strings for number in range(node.lineno, node.end_lineno or 0)}
-    lines = enumerate(line.decode() for line in source.encode().splitlines(keepends=True))
-    return "".join(INDENT + line if line.strip() and number not in continued else line for number, line in lines)

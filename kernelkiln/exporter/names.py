@@ -18,7 +18,7 @@ from kernelkiln.exporter.rewriting import KILN_FOLDER
 SUMMARY = "CUDA kernels exported by kernelkiln"
 # An export may import these modules where it is installed, whether or not they are installed here.
 NEEDED_MODULES = {
-    *("torch", "cuda", "nvidia", "numpy", "triton", "einops", "ninja", "setuptools", "kernelkiln"),
+    *("torch", "cuda", "nvidia", "numpy", "triton", "einops", "safetensors", "ninja", "setuptools", "kernelkiln"),
     *sys.stdlib_module_names,
 }
 # These folders lie beside the package, and hold the other formats and pip's builds.

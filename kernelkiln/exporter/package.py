@@ -9,7 +9,7 @@ from kernelkiln.errors import InputError, SetupError
 from kernelkiln.evaluator import Evaluator, Fault
 from kernelkiln.evaluator.building.build_queue import CUBINS
 from kernelkiln.evaluator.confinement.protections import Unconfined
-from kernelkiln.exporter import contents, formats, names, writing
+from kernelkiln.exporter import contents, formats, names, task_code, writing
 from kernelkiln.exporter.checks import MissingChecks, self_test
 from kernelkiln.exporter.contents import Files, TaskExport
 from kernelkiln.exporter.dispatch_table import make_spec
@@ -19,6 +19,7 @@ from kernelkiln.records.verdicts import OLDER_JUDGE
 from kernelkiln.runs.run import Run
 from kernelkiln.runs.storage.store import open_run
 from kernelkiln.runs.views.formatting import older_judge
+from kernelkiln.tasks.exportability import limits_of_export
 
 TILE_NOTE = (
     "is CUDA Tile C++, and carries its cubins. Where a call needs another, as on another architecture, "
@@ -145,8 +146,11 @@ class _Exporter:
         operation.notes = list(dict.fromkeys(operation.notes))
         self.operations[name] = operation
         for other in self._formats:
-            if not formats.held(other, [operation]):
-                self._note(name, f"it is left out of the {other} format, which cannot hold Tile kernels.")
+            if what := formats.why_not_held(other, operation):
+                self._note(name, f"it is left out of the {other} format, which cannot hold {what}.")
+        self._note(name, *limits_of_export(operation.task))
+        if unlisted := ", ".join(task_code.libraries(operation.task, operation.launchers)[1]):
+            self._note(name, f"it imports {unlisted}, which pip will not install with the package. Install that too.")
         self._note(name, *operation.notes)
 
     def files(self) -> Files:

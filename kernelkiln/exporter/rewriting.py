@@ -66,7 +66,9 @@ def imports_in_one_file(source: str) -> str:
 def without_future_imports(source: str) -> tuple[list[str], str]:
     """Takes out the `__future__` imports, which must come first in a file. Gives their features and the rest."""
     nodes = [n for n in ast.parse(source).body if isinstance(n, ast.ImportFrom) and n.module == "__future__"]
-    return [alias.name for node in nodes for alias in node.names], _replace(source, dict.fromkeys(nodes, "pass"))
+    return [alias.name for node in nodes for alias in node.names], replace_statements(
+        source, dict.fromkeys(nodes, "pass")
+    )
 
 
 def _rewritten(source: str, plain: Callable[[ast.alias], str], from_module: Callable[[ast.ImportFrom], str]) -> str:
@@ -77,10 +79,10 @@ def _rewritten(source: str, plain: Callable[[ast.alias], str], from_module: Call
         elif isinstance(node, ast.Import) and any(_is_ours(alias.name) for alias in node.names):
             each = (plain(alias) if _is_ours(alias.name) else ast.unparse(ast.Import([alias])) for alias in node.names)
             replacements[node] = "; ".join(each)
-    return _replace(source, replacements)
+    return replace_statements(source, replacements)
 
 
-def _replace(source: str, replacements: Mapping[ast.stmt, str]) -> str:
+def replace_statements(source: str, replacements: Mapping[ast.stmt, str]) -> str:
     """Replaces statements in place, so that the source keeps its comments and layout."""
     lines = source.encode().splitlines(keepends=True)
     for node in sorted(replacements, key=lambda node: (node.lineno, node.col_offset), reverse=True):

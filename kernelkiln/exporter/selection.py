@@ -9,6 +9,8 @@ from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Attempt, Cubins, Enviro
 from kernelkiln.runs import ranking
 from kernelkiln.runs.run import Run, TaskRun
 from kernelkiln.runs.storage.store import Store, run_file
+from kernelkiln.tasks.exportability import reasons_not_to_export
+from kernelkiln.tasks.model_sizes import fixed_sizes
 from kernelkiln.tasks.source import parse_source
 
 FILES_OF_FORM = {"native": {CUDA_FILE, LAUNCHER_FILE}, "module": {LAUNCHER_FILE}, "pybind": {CUDA_FILE}}
@@ -51,22 +53,29 @@ def choose(
     skipped: dict[str, str] = {}
     for name in dict.fromkeys(names or [name for run in runs for name in run.tasks]):
         holders = [run for run in runs if name in run.tasks] or runs[:1]
-        if len({(run.task(name).task.source, run.task(name).task.training) for run in holders}) > 1:
+        if len({_identity(run.task(name).task) for run in holders}) > 1:
             raise InputError(f"The runs hold different tasks under the name {name}. Export them apart.")
         for run in holders:
             try:
                 found = _select(run, run.task(name), allow_slower)
+                if name in selections and repr(fixed_sizes(found.task)) != repr(fixed_sizes(selections[name][0].task)):
+                    raise CannotExport("its Model reads a size from the top of its file, and the runs differ in that.")
                 selections.setdefault(name, []).append(found)
             except CannotExport as error:
                 skipped[name if len(holders) == 1 else f"{name} of {run.folder}"] = str(error)
     return selections, skipped
 
 
+def _identity(task: Task) -> str:
+    """Gives what must be the same in every run, since an export has one reference for them all."""
+    return repr((task.source, task.training, task.files, task.data))
+
+
 def _select(run: Run, task_run: TaskRun, allow_slower: bool) -> Selection:
     if not (task_run.ranking and task_run.facts and run.environment) or task_run.error:
         raise CannotExport("no kernel has passed on a GPU.")
     winner = task_run.winner
-    if not (winner and (speedup := winner.speedup)):
+    if not (winner and winner.speedup):
         raise CannotExport("its leader is not confirmed yet; resume the run on its GPU.")
     if not _takes_weights(winner):
         raise CannotExport(
@@ -75,8 +84,8 @@ def _select(run: Run, task_run: TaskRun, allow_slower: bool) -> Selection:
         )
     if winner.verdict and winner.verdict.lacks == "forward":
         raise CannotExport(f"its winner, attempt {winner.id}, has no forward kernel.")
-    if speedup < 1 and not allow_slower:
-        raise CannotExport(f"its best kernel is slower than PyTorch ({speedup:.3f}x); --allow-slower exports it.")
+    if (loss := ranking.loss_to_pytorch(winner)) and not allow_slower:
+        raise CannotExport(f"its best kernel {loss}; --allow-slower exports it.")
 
     shapes = ranking.shipped_shapes(winner, filter(_takes_weights, task_run.ranking), task_run.task.timed_shapes)
     kernels = []
@@ -85,6 +94,8 @@ def _select(run: Run, task_run: TaskRun, allow_slower: bool) -> Selection:
         timed = tuple(shapes[attempt.id])
         kernels.append(SelectedKernel(attempt, attempt.kernel, attempt.verdict, task_run.provenance(attempt), timed))
     _check_undamaged(task_run.task, [selected.kernel for selected in kernels])
+    if reasons := reasons_not_to_export(task_run.task, task_run.facts):
+        raise CannotExport(" Also, ".join(reasons))
     if read := sizes_read_by_the_model(task_run.task.source, task_run.task.main_shape.sizes):
         raise CannotExport(f"its Model reads {read[0]} from the top of its file, and was judged with another value.")
     return Selection(task_run, task_run.task, task_run.facts, run.environment, tuple(kernels), _cubins(run, kernels))
@@ -93,7 +104,8 @@ def _select(run: Run, task_run: TaskRun, allow_slower: bool) -> Selection:
 def _check_undamaged(task: Task, kernels: Sequence[Kernel]) -> None:
     """Refuses a task or kernel that no judge would pass, since a run file can hold anything."""
     try:
-        parse_source(task.source, "Its task")
+        for path, text in {**task.files, "Its task": task.source}.items():
+            parse_source(text, path)
         for kernel in kernels:
             if kernel.files.keys() != FILES_OF_FORM[kernel.form]:
                 raise InputError(f"A {kernel.form} kernel has the files {sorted(kernel.files)}.")

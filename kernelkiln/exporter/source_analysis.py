@@ -11,8 +11,10 @@ import symtable
 from collections.abc import Iterator, Mapping
 
 from kernelkiln.exporter.export_runtime.spec import StateChanges
-from kernelkiln.records import LAUNCHER_FILE, Kernel
+from kernelkiln.exporter.task_code import REFERENCE_FILE, launcher_in_package, reference_sources
+from kernelkiln.records import LAUNCHER_FILE, Kernel, Task
 from kernelkiln.tasks.sizing import assigned
+from kernelkiln.tasks.source import globals_read
 
 # Calls that change a list, dict, set or iterator, or that set an attribute without an assignment.
 MUTATORS = {
@@ -112,7 +114,7 @@ def global_names(source: str) -> set[str]:
     """Names the globals that the source reads and does not define."""
     table = symtable.symtable(source, "source", "exec")
     defined = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
-    return set(_globals_read(table)) - defined
+    return set(globals_read(table)) - defined
 
 
 def sizes_read_by_the_model(source: str, sizes: Mapping[str, object]) -> list[str]:
@@ -130,7 +132,7 @@ def _reached_from_the_model(source: str) -> tuple[set[str], dict[str, str]]:
         defined = [statement.name] if isinstance(statement, ast.ClassDef | ast.FunctionDef) else assigned(statement)
         for name in defined:
             table = symtable.symtable(ast.unparse(statement), "task", "exec")
-            reads.setdefault(name, set()).update(_globals_read(table))
+            reads.setdefault(name, set()).update(globals_read(table))
             literals[name] = _literal_of(name, statement)
     reached, waiting = set[str](), {"Model"}
     while waiting:
@@ -150,12 +152,6 @@ def _literal_of(name: str, statement: ast.stmt) -> str:
     except (ValueError, TypeError, IndexError):
         return ""
     return repr(tuple(value) if isinstance(value, list) else value)
-
-
-def _globals_read(table: symtable.SymbolTable) -> Iterator[str]:
-    yield from (symbol.get_name() for symbol in table.get_symbols() if symbol.is_referenced() and symbol.is_global())
-    for child in table.get_children():
-        yield from _globals_read(child)
 
 
 def _name(node: ast.AST) -> str | None:
@@ -180,6 +176,18 @@ def state_changes(*sources: str, tf32: bool | None = None) -> StateChanges:
     if "triton" in libraries:  # Triton reads its environment variables as it compiles, during a call
         in_calls |= names & {"environment"}
     return StateChanges(tuple(sorted(names)), tuple(sorted(in_calls)), tf32 if "precision" in names else None)
+
+
+def task_state_changes(task: Task, launcher: str = "") -> StateChanges:
+    """Finds the settings that a task, its neighbours and a launcher may change."""
+    if not task.files:
+        return state_changes(task.source, launcher, tf32=task.tf32)
+    # With relative imports, a neighbour is not taken for a library. Each file has names of its own.
+    sources, launcher = reference_sources(task, [launcher]), launcher_in_package(task, launcher, 0)
+    found = [state_changes(sources.pop(REFERENCE_FILE), launcher), *map(state_changes, sources.values())]
+    names = {name for changes in found for name in changes.names}
+    in_calls = {name for changes in found for name in changes.in_calls}
+    return StateChanges(tuple(sorted(names)), tuple(sorted(in_calls)), task.tf32 if "precision" in names else None)
 
 
 def draws_as_it_loads(*sources: str) -> bool:

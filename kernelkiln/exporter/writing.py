@@ -12,12 +12,11 @@ from pathlib import Path
 
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.exporter.contents import Files, as_bytes
+from kernelkiln.tasks.exportability import PLAIN_PATH
 
 MANIFEST = ".exported"
 """The manifest has a line for each file: its SHA-256, two spaces and its path. Earlier versions wrote only the path."""
 MANIFEST_LINE = re.compile(r"(?:([0-9a-f]{64})  )?(.+)")
-# Matches a path that is relative and has no step upwards, on any system.
-PLAIN_PATH = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)
 
 
 def check_room(folder: Path, names: Collection[str], overwrite: bool) -> None:

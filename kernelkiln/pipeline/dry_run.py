@@ -1,6 +1,9 @@
 """Previews a run's first prompt and estimates its cost. No model is called, and no run is written."""
 
+import contextlib
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kernelkiln.errors import InputError
@@ -12,47 +15,67 @@ from kernelkiln.pipeline.search.prompt_builder import PromptBuilder
 from kernelkiln.pipeline.search.similar import SimilarKernels
 from kernelkiln.pipeline.search.tree import Tree
 from kernelkiln.prompts.render import count_tokens, prompt_tokens
-from kernelkiln.records import RECORDED_MODEL, Prompt
+from kernelkiln.records import RECORDED_MODEL, Prompt, Task, TaskFacts
 from kernelkiln.runs.run import TaskRun
 from kernelkiln.runs.spending import amount, total_spending
 from kernelkiln.runs.storage.store import Store
+from kernelkiln.tasks.exportability import export_warnings
+from kernelkiln.tasks.neighbours import reference_files
+
+MAX_THREADS = 8
 
 
 def preview(config: RunConfig) -> str:
     if config.settings.model == RECORDED_MODEL:
         raise InputError("The recorded replies come with their prompts and cost nothing. Name a model.")
     unusable = dict(config.unreadable)
-    name, prompt = _first_prompt(config, unusable)
+    inspected = _inspect(config, unusable)
+    name, (task, facts) = next(iter(inspected.items()))
+    prompt = _first_prompt(config, task, facts)
     return "\n".join(
         [
             f"==== the first prompt for {name}\n{prompt.system}\n\n{prompt.user}\n\n==== estimate",
             *(f"{name} cannot be used: {why}" for name, why in unusable.items()),
-            *_estimate(config, prompt, prompt_tokens(prompt) - count_tokens(config.tasks[name].source), set(unusable)),
+            *(f"{name}: {warning}" for name, found in inspected.items() for warning in export_warnings(*found)),
+            *_estimate(config, prompt, prompt_tokens(prompt) - _source_tokens(task), set(unusable)),
             "With a GPU the prompt also has the baselines' times, and the seeds' unless the run is cold.",
             "Nothing was sent or written.",
         ]
     )
 
 
-def _first_prompt(config: RunConfig, unusable: dict[str, str]) -> tuple[str, Prompt]:
-    settings, store = config.settings, Store(Path(":memory:"), writer=True)
-    with Evaluator(config.target, own_tasks=not config.earlier) as evaluator, store:
-        for name, task in config.tasks.items():
+def _inspect(config: RunConfig, unusable: dict[str, str]) -> dict[str, tuple[Task, TaskFacts]]:
+    """Inspects every task, and adds those that fail to `unusable`. Raises InputError if none is left."""
+    inspected = {}
+    with Evaluator(config.target, own_tasks=not config.earlier) as evaluator, contextlib.ExitStack() as stack:
+
+        def inspect(task: Task) -> tuple[Task, TaskFacts]:
+            return (scaled := evaluator.scale(task)), evaluator.inspect(scaled, with_neighbours=False)
+
+        threads = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS))
+        stack.callback(threads.shutdown, cancel_futures=True)
+        for name, job in [(name, threads.submit(inspect, task)) for name, task in config.tasks.items()]:
             try:
-                task = evaluator.scale(task)
-                facts = evaluator.inspect(task, with_neighbours=False)
+                inspected[name] = job.result()
             except Fault as fault:
                 unusable[name] = fault.reason
-                continue
-            tree = Tree(store, TaskRun(task=task, facts=facts, error=None, baselines=None, attempts=()), settings)
-            similar = None if settings.cold else SimilarKernels({}, config.examples, config.target.name)
-            builder = PromptBuilder(settings, config.target, similar)
-            if not (prompt := builder.build(tree, Move("propose"), settings.resolved_models[0])):
-                raise InputError(
-                    f"No prompt for {name} fits in {settings.resolved_models[0].context_tokens} tokens of context."
-                )
-            return name, prompt
-    raise InputError("\n".join(f"{name}: {why}" for name, why in unusable.items()))
+    if not inspected:
+        raise InputError("\n".join(f"{name}: {why}" for name, why in unusable.items()))
+    return inspected
+
+
+def _first_prompt(config: RunConfig, task: Task, facts: TaskFacts) -> Prompt:
+    settings, model = config.settings, config.settings.resolved_models[0]
+    with Store(Path(":memory:"), writer=True) as store:
+        tree = Tree(store, TaskRun(task=task, facts=facts, error=None, baselines=None, attempts=()), settings)
+        similar = None if settings.cold else SimilarKernels({}, config.examples, config.target.name)
+        if not (prompt := PromptBuilder(settings, config.target, similar).build(tree, Move("propose"), model)):
+            raise InputError(f"No prompt for {task.name} fits in {model.context_tokens} tokens of context.")
+    return prompt
+
+
+def _source_tokens(task: Task) -> int:
+    return sum(map(count_tokens, (task.source, *reference_files(task).values())))
 
 
 def _estimate(config: RunConfig, first: Prompt, common_tokens: int, unusable: set[str]) -> Iterator[str]:
@@ -70,7 +93,7 @@ def _estimate(config: RunConfig, first: Prompt, common_tokens: int, unusable: se
         requests += (left := max(0, settings.attempts - done))
         # Each request but the first shows a kernel, or two.
         with_code = 0 if settings.policy == "best_of_n" else max(0, left if done else left - 1)
-        tokens_in += left * (common_tokens + count_tokens(task.source)) + with_code * ASSUMED_REPLY_TOKENS
+        tokens_in += left * (common_tokens + _source_tokens(task)) + with_code * ASSUMED_REPLY_TOKENS
     tokens_out = round(requests * sum(share * reply for share, reply in zip(shares, replies, strict=True)))
     basis = "this run's mean so far" if counted else "assumed, and a reasoning model takes several times that"
     yield f"{len(tasks)} {'task' if len(tasks) == 1 else 'tasks'}, and up to {requests:,} requests."

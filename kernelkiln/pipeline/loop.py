@@ -51,7 +51,7 @@ class RunLoop:
         gpu = environment.gpu if environment else machine.gpu
         similar = None if settings.cold else SimilarKernels(self._trees, store.examples, gpu.name)
         composer = RequestComposer(settings, PromptBuilder(settings, gpu, similar))
-        planner = JobPlanner(settings, machine, chosen.confirm, chosen.judges, log)
+        self._planner = planner = JobPlanner(settings, machine, chosen.confirm, chosen.judges, log)
         self._is_batch, self._routes = settings.batch, chosen.routes
         self._threads = RequestThreads(chosen.routes, self._events.put)
         self._dispatcher = JobDispatcher(pool, planner, log, self._events.put, len(machine.notes))
@@ -66,6 +66,9 @@ class RunLoop:
         """Does all that this machine can for the named tasks. A failure is raised once the rest is done."""
         trees = [self._trees[name] for name in tasks]
         self._scheduler.count_attempts(self._trees.values())
+        for tree in trees:
+            if not self._planner.needs_preparing(tree):  # the others get theirs once they are prepared
+                outcomes.warn_about_export(tree, self._log)
         self._status.begin(trees)
         with self._store.transaction():
             for tree in self._trees.values() if self._is_batch else trees:  # a batch holds every open request
@@ -131,6 +134,7 @@ class RunLoop:
                     self._requests.add(tree, attempt)
                     self._dispatcher.note_change(tree)
         if continues:
+            self._log.publish()  # a warning about a task comes before its first request
             if not self._clock.why_stopped:
                 self._requests.send()
             self._dispatcher.fill(self._scheduler.is_searching)

@@ -12,16 +12,16 @@ def with_sizes(source: str, sizes: Mapping[str, object]) -> ast.Module:
         body.append(statement)
         for name in assigned(statement):
             if name in sizes:
-                body.append(_override(name, sizes[name], statement))
+                body.append(override(name, sizes[name], statement))
     return ast.fix_missing_locations(ast.Module(body, []))
 
 
-def _override(name: str, size: object, after: ast.stmt) -> ast.stmt:
+def override(name: str, size: object, after: ast.stmt) -> ast.stmt:
     value = f"{list(size)!r} if type({name}) is list else {size!r}" if isinstance(size, tuple) else repr(size)
-    (override,) = ast.parse(f"{name} = {value}").body
-    for node in ast.walk(override):
+    (statement,) = ast.parse(f"{name} = {value}").body
+    for node in ast.walk(statement):
         ast.copy_location(node, after)
-    return override
+    return statement
 
 
 def assigned(statement: ast.stmt) -> Iterator[str]:

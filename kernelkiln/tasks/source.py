@@ -4,8 +4,9 @@ import ast
 import builtins
 import keyword
 import re
+import symtable
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from kernelkiln.errors import InputError
 from kernelkiln.tasks.sizing import assigned
@@ -43,6 +44,12 @@ def defined_names(tree: ast.Module) -> set[str]:
     names = size_names(tree) | {node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
     imports = (alias for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom) for alias in node.names)
     return names | {alias.asname or alias.name.partition(".")[0] for alias in imports}
+
+
+def globals_read(table: symtable.SymbolTable) -> Iterator[str]:
+    yield from (symbol.get_name() for symbol in table.get_symbols() if symbol.is_referenced() and symbol.is_global())
+    for child in table.get_children():
+        yield from globals_read(child)
 
 
 def unused_name(wanted: str, taken: Collection[str]) -> str:

@@ -1,11 +1,9 @@
-import shutil
 import sys
 
-import numpy as np
 import pytest
 import torch
-from safetensors.torch import save
-from samples import CAN_CONFINE, task_with_files
+from samples import CAN_CONFINE
+from several_files import task_with_files
 
 from kernelkiln.evaluator import Fault
 from kernelkiln.evaluator.task_source import load_baseline, load_task
@@ -53,7 +51,7 @@ def test_a_file_that_is_not_spelled_out_is_missing_with_advice(tmp_path, without
         without_gpu.inspect(task_of(tmp_path, source, **{"table.txt": "1"}))
 
 
-def test_workers_read_neighbours_and_data_without_the_users_folder(tmp_path, on_stand_in):
+def test_confined_workers_read_each_tasks_neighbours_and_data(tmp_path, on_stand_in):
     tasks = [task_with_files(tmp_path / f"{scale}", scale) for scale in (2, 3)]
     for task in tasks:
         facts = on_stand_in.inspect(task, with_neighbours=False)

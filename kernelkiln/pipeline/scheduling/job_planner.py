@@ -114,7 +114,9 @@ class JobPlanner:
             # A seed is a baseline, so the best one is tuned whatever its rank.
             seed = champion(node for node in nodes if node.origin == "seed")
             limit_us = (1 + TUNED_MARGIN) * ((best.time_us or 0) if best else 0)
-            untuned = (node for node in ranking.rank(tree.visible) if node.origin != "tuned")
+            # Under --prefer memory, a faster kernel that needs more memory cannot win.
+            tier = ranking.tiers(tree.visible)
+            untuned = (node for node in ranking.rank(tree.visible) if node.origin != "tuned" and tier[node.id] == 0)
             near = [node for node in untuned if (node.time_us or 0) <= limit_us][:TUNED_PLACES]
             yield from (Step("tune", (node.id,)) for node in (*near, seed) if node and node.id in tree.tunable)
         if self._profiles and best and not best.is_profiled:

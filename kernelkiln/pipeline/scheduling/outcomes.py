@@ -8,6 +8,7 @@ from kernelkiln.prompts.parse import NoCode, read_idea, read_kernel_from
 from kernelkiln.records import Attempt
 from kernelkiln.runs import ranking
 from kernelkiln.runs.storage.store import Store
+from kernelkiln.tasks.exportability import export_warnings
 
 
 def read_replies(tree: Tree, log: ProgressLog) -> None:
@@ -30,6 +31,11 @@ def read_replies(tree: Tree, log: ProgressLog) -> None:
             log.add_verdict(attempt)
 
 
+def warn_about_export(tree: Tree, log: ProgressLog) -> None:
+    if tree.facts and not tree.error:
+        log.add(*(f"{tree.name}: {warning}" for warning in export_warnings(tree.task, tree.facts)))
+
+
 def record(store: Store, tree: Tree, step: Step, result: jobs.JobResult, log: ProgressLog) -> None:
     match result:
         case jobs.Prepared():
@@ -39,6 +45,7 @@ def record(store: Store, tree: Tree, step: Step, result: jobs.JobResult, log: Pr
                 tree.baselines = result.baselines
                 store.add_baselines(tree.name, result.baselines)
             log.add(*(f"{tree.name}: {note}" for note in result.notes))
+            warn_about_export(tree, log)
         case jobs.Judged():
             for cubins in result.cubins:
                 store.add_cubins(cubins)
@@ -72,7 +79,7 @@ def _record_verdicts(tree: Tree, step: Step, result: jobs.Judged, log: ProgressL
             success_text = f"measured again, {verdict.speedup:.2f}x"
         elif step.kind == "sanitize" and verdict.sanitizer:
             leader = ranking.confirmed_leader(list(tree.nodes.values()))
-            wins = "wins" if leader and leader.id == step.attempts[place] else "is the fastest at some shape"
+            wins = "wins" if leader and leader.id == step.attempts[place] else "is the best at some shape"
             success_text = f"{wins}. {verdict.sanitizer.detail}"
         log.add_verdict(tree.add_verdict(step.attempts[place], verdict), success_text)
 

@@ -30,12 +30,11 @@ class AttemptQuota:
         self.spare = 0
 
     def why_stopped(self, tree: Tree) -> str | None:
-        best = tree.champion
-        if not (self._stops_early and best):
+        if not (self._stops_early and tree.champion):
             return None
-        if best.is_at_limit and not _has_soft_floor(tree):
+        if tree.is_at_limit:
             return "it is at the hardware's limit"
-        since = sum(node.origin == "model" and node.id > best.id and not node.waiting for node in tree.visible)
+        since = tree.replies_without_gain
         return f"no gain in {since} replies" if since >= self._patience else None
 
     def note(self, tree: Tree) -> None:
@@ -194,10 +193,6 @@ class RequestScheduler:
     def _release(self) -> None:
         self._ready |= self._on_hold
         self._on_hold = {}
-
-
-def _has_soft_floor(tree: Tree) -> bool:
-    return bool(tree.facts and tree.baselines and any(map(tree.baselines.has_soft_floor, tree.facts.shapes.values())))
 
 
 def _is_settled(tree: Tree) -> bool:
