@@ -1,5 +1,6 @@
 """Exports of tasks that have neighbours and data files, or whose Model reads the sizes at the top of its file."""
 
+import subprocess
 import sys
 import tomllib
 
@@ -32,6 +33,9 @@ def test_two_exports_carry_their_files_and_hide_no_module(tmp_path, without_gpu,
     needs = tomllib.loads((written.folder / "pyproject.toml").read_text())["project"]["dependencies"]
     assert needs[-2:] == ["numpy", "safetensors"]
     assert not written.formats and sum("cannot hold a" in note for note in written.notes) == 2
+    install = ["install", "-q", "--no-index", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site"]
+    subprocess.run([sys.executable, "-m", "pip", *install, written.folder], check=True)
+    assert all((tmp_path / "site/with_files_3/op/task_files" / path).is_file() for path in (*task.files, *task.data))
 
 
 def test_only_libraries_that_an_index_has_become_dependencies():

@@ -34,6 +34,7 @@ def test_a_run_says_so_before_its_first_request_and_again_when_resumed(command, 
             requests_before.append(len(endpoint.requests))
 
     requests_before = []
+    endpoint.script("No code.")
     run(tmp_path / "odd.py", tmp_path / "run", model="m", base_url=endpoint.url, attempts=1, progress=note)
     assert requests_before == [0] and endpoint.requests
     assert WARNING in command("run", "--out", "run", "--batch").err

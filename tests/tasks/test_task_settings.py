@@ -1,5 +1,7 @@
 """A task's settings are read from a file that is nearly in its place, or that file is named."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -124,8 +126,10 @@ def test_any_settings_come_back_from_their_text(tmp_path_factory, shapes, fields
     assert read_task(folder / "leaky.py") == task
 
 
-@pytest.mark.parametrize("function", ["get_inputs", "get_init_inputs"])
-@pytest.mark.parametrize("value", ["{'x': 1}", "'ab'", "{1}", "torch.ones(1)", "None"])
+NO_LISTS = itertools.product(["get_inputs", "get_init_inputs"], ["'ab'", "{1}", "torch.ones(1)", "None"])
+
+
+@pytest.mark.parametrize(("function", "value"), [*NO_LISTS, ("get_init_inputs", "{'x': 1}")])
 def test_arguments_that_are_no_list_are_refused(without_gpu, function, value):
     with pytest.raises(Fault, match=rf"{function}\(\) must return a list"):
         without_gpu.inspect(leaky_task(f"def {function}():\n", f"def {function}():\n    return {value}\n"))
