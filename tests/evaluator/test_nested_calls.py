@@ -69,7 +69,7 @@ CASES = {
     "assignment left out": (GROWING, "cache.length += 2\nreturn cache.keys.sum(0) + x.sum(0)", "of cache.keys is"),
     "counter left alone": (GROWING, GROWING[1].replace("+= len(x)", "+= 0"), "cache.length is 5, and the reference"),
     "assignment to a literal": (FILLED, FILLED[1], None),
-    "literal left alone": (FILLED, "return x + 1", "cache['k'] is missing"),
+    "literal left alone": (FILLED, "return x + 1", "cache['n'][0] is 0, and the reference gives 1"),
     "list": (STEP, "for p, g in zip(params, grads): p -= 0.1 * g", None),
     "list's last left out": (STEP, "for p, g in zip(params[:-1], grads): p -= 0.1 * g", "The updated params[6] is as"),
     "result for nothing": (STEP, f"{STEP[1]}\nreturn params[0]", "is a Tensor, and the reference gives None"),
