@@ -116,7 +116,9 @@ def main(run: str, scratch: Path) -> int:
         "PyTorch, another seed": train(text, 1, 1, with_pytorch),
     }
     distances = {
-        name: statistics.fmean(abs(own - theirs) for own, theirs in zip(curve.losses, curves["PyTorch"].losses, strict=True))
+        name: statistics.fmean(
+            abs(own - theirs) for own, theirs in zip(curve.losses, curves["PyTorch"].losses, strict=True)
+        )
         for name, curve in curves.items()
     }
     rows = [

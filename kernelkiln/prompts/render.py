@@ -31,6 +31,7 @@ from kernelkiln.records import (
     Verdict,
 )
 from kernelkiln.tasks.kernel_reader import read_kernel
+from kernelkiln.tasks.neighbours import reference_files
 from kernelkiln.tasks.text import read_text, suggest
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -88,7 +89,7 @@ class PromptRenderer:
             loader=jinja2.DictLoader(self._texts), undefined=jinja2.StrictUndefined, trim_blocks=True
         )
         self._jinja.globals.update({helper.__name__: helper for helper in TEMPLATE_FUNCTIONS})
-        self._jinja.globals.update(neighbours=lambda task: task.files)
+        self._jinja.globals.update(neighbours=reference_files)
         self._jinja.globals.update(example=read_kernel(EXAMPLE), tile_example=read_kernel(TILE_EXAMPLE))
         examples = map(read_kernel, ONE_FILE_EXAMPLES.glob("*.py"))
         self._jinja.globals.update(one_file_examples={kernel.language: kernel for kernel in examples})
