@@ -17,7 +17,7 @@ from kernelkiln.records import Kernel, LaunchFacts, Profile, Sanitized, Score, T
 from kernelkiln.runs.storage.store import open_run
 
 RESULTS = TypeAdapter(jobs.JobResult)
-FLOOR_US, PYTORCH_US, TUNED_SHARE = 10, 100, 0.9
+FLOOR_US, PYTORCH_US, PYTORCH_MIB, TUNED_SHARE = 10, 100, 1000, 0.9
 _marks = itertools.count()
 TASK = """\
 import torch
@@ -35,7 +35,10 @@ def get_init_inputs():
 
 
 def outcome(*stated, mark="", tunable=False):
-    """A kernel that takes the stated times at its shapes, or gets the stated status. `mark` makes it another kernel."""
+    """A kernel that takes the stated times at its shapes, or gets the stated status. `mark` makes it another kernel.
+
+    A time such as "50/8" also states a peak memory, of 8 MiB.
+    """
     cuda = f'const char* OUTCOME = "{" ".join(map(str, stated))}";\n__global__ void k{mark}() {{}}\n'
     body = "threads = tune('threads', 128, 256)" if tunable else "pass"
     return Kernel(files={"kernel.cu": cuda, "model.py": f"class ModelNew:\n    {body}\n"})
@@ -94,7 +97,7 @@ class ScriptedPool:
             return jobs.Judged(verdicts={0: verdict})
         share = TUNED_SHARE if "TUNED" in job.kernel.files["model.py"] else 1
         model = real().attempts[0].verdict.results
-        results = [_result(found, share * float(stated[min(n, len(stated) - 1)])) for n, found in enumerate(model)]
+        results = [_result(found, stated[min(n, len(stated) - 1)], share) for n, found in enumerate(model)]
         verdict = Verdict(status="passed", reason="", environment=self.machine.environment, results=results)
         return jobs.Judged(verdicts={0: verdict})
 
@@ -131,9 +134,12 @@ class RemotePool(ScriptedPool):
         return RESULTS.validate_json(result.model_dump_json())
 
 
-def _result(like, time_us):
-    timing = Timing(samples_us=[time_us] * len(like.timing.samples_us), wall_us=time_us)
+def _result(like, stated, share):
+    stated_us, _, mib = stated.partition("/")
+    time_us, peak_bytes = share * float(stated_us), int(mib) * 2**20 if mib else None
+    timing = Timing(samples_us=[time_us] * len(like.timing.samples_us), wall_us=time_us, peak_bytes=peak_bytes)
     counts = {"count": 1, "blocks": 9, "threads": 32, "registers": 32, "local_bytes": 0, "shared_bytes": 0}
     changed = {"timing": timing, "floor_us": FLOOR_US, "baselines_us": {"eager": PYTORCH_US}}
+    changed["baselines_peak_bytes"] = {"eager": PYTORCH_MIB * 2**20} if mib else {}
     launches = (LaunchFacts(kernel="k", blocks_per_sm=1, **counts),)
     return like.model_copy(update=changed | {"launches": launches, "diagnosis": ("Scripted. " * 12,) * 2})

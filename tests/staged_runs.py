@@ -24,6 +24,20 @@ def timed(time_us, environment=ENVIRONMENT, **fields):
     return verdict.model_copy(update={"results": (result.model_copy(update=baselines),), **fields})
 
 
+def with_peaks(*shapes, baselines=(("eager", 20, 100), ("compile", 10, 400)), **fields):
+    """A passing verdict from each shape's µs and peak MiB. Each baseline is a name, its µs and its peak MiB."""
+    theirs = {
+        "baselines_us": {name: time_us for name, time_us, _ in baselines},
+        "baselines_peak_bytes": {name: mib * 2**20 for name, _, mib in baselines},
+    }
+    results = []
+    for place, (time_us, mib) in enumerate(shapes):
+        (result,) = timed(time_us).results
+        timing = result.timing.model_copy(update={"peak_bytes": mib and mib * 2**20})
+        results.append(result.model_copy(update={"shape": f"shape{place}", "timing": timing, **theirs}))
+    return timed(1, results=tuple(results), **fields)
+
+
 def won(time_us, **fields):
     return timed(time_us, confirmed_in=1, sanitizer=SANITIZED, **fields)
 

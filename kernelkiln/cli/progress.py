@@ -12,7 +12,7 @@ from kernelkiln.cli.output import tell
 from kernelkiln.pipeline.budget import Charge
 from kernelkiln.pipeline.status import RunStatus, TaskStatus
 from kernelkiln.runs.spending import amount
-from kernelkiln.runs.views.formatting import Row, counted, figure, share
+from kernelkiln.runs.views.formatting import Row, counted, figure, memory, share
 from kernelkiln.runs.views.terminal import filled, one_line, plain, table
 
 # When stderr is piped, each task that has changed gets a line this often.
@@ -88,6 +88,7 @@ def _row(task: TaskStatus, status: RunStatus, unconfirmed_suffix: str) -> Row:
     return {
         "replies": f"{task.replies}/{task.wanted}",
         "best": figure(task.speedup, "x" if task.is_confirmed else f"x{unconfirmed_suffix}"),
+        "peak": memory(task.peak_bytes),
         "of limit": share(task.share_of_limit),
         "spent" if status.spent.money else "tokens": _spent(task.spent, status),
         "left": "" if task.seconds_left is None else f"~{duration(task.seconds_left)}",

@@ -81,7 +81,8 @@ def _print_leaderboard(reader: Reader, task: str | None, as_json: bool, as_csv: 
     elif task is None:
         print_result(text_report.run_text(run))
     else:
-        print_result(text_report.task_text(run, run.tasks[task], reader.leading_verdict(run.tasks[task])))
+        ranked, stored = run.tasks[task], reader.task_without_attempts(task)
+        print_result(text_report.task_text(run, ranked, stored, reader.leading_verdict(ranked)))
 
 
 def _print_attempt(detail: AttemptDetail, as_json: bool, as_csv: bool, diff: bool) -> None:

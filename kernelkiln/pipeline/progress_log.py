@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Callable
 
 from kernelkiln.records import Attempt
+from kernelkiln.runs.views.formatting import memory
 
 ProgressCallback = Callable[[str], None]
 
@@ -30,7 +31,9 @@ class ProgressLog:
     def add_verdict(self, attempt: Attempt, success_text: str | None = None) -> None:
         has_finding = attempt.advice or (attempt.verdict and attempt.verdict.code)
         if attempt.speedup:
-            self.add_for_attempt(attempt, success_text or f"passed, {attempt.speedup:.2f}x, unconfirmed")
+            shows_peak = attempt.prefer == "memory" and attempt.peak_bytes is not None
+            peak = f", peak {memory(attempt.peak_bytes)}" if shows_peak else ""
+            self.add_for_attempt(attempt, success_text or f"passed, {attempt.speedup:.2f}x{peak}, unconfirmed")
         elif self._logs_waiting or attempt.status != "needs_gpu" or has_finding:
             reason = f"Advice: {attempt.advice[0]}" if attempt.advice and attempt.waiting else attempt.reason
             self.add_for_attempt(attempt, f"{attempt.status}: {shortened(reason)}")

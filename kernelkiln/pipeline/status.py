@@ -44,6 +44,8 @@ class TaskStatus(NamedTuple):
     streamed_tokens: int = 0
     """About how many tokens have come of the replies that are still arriving."""
     is_queued: bool = False
+    peak_bytes: int | None = None
+    """The leader's peak memory, where the run ranks by it."""
 
 
 class RunStatus(NamedTuple):
@@ -118,6 +120,7 @@ class StatusTracker:
             seconds_left=seconds_left(wanted - replies, done, searched, limit) if is_asking else None,
             streamed_tokens=self._threads.streamed_tokens(tree.name),
             is_queued=busy == QUEUED,
+            peak_bytes=best.peak_bytes if best and best.prefer == "memory" else None,
         )
 
     def _replies(self, tree: Tree) -> int:

@@ -8,7 +8,7 @@ from kernelkiln.records import Attempt, Environment, Task, Verdict
 from kernelkiln.runs import ranking
 from kernelkiln.runs.storage.reader import Reader
 from kernelkiln.runs.totals import mean_speedup
-from kernelkiln.runs.views.formatting import counted, figure
+from kernelkiln.runs.views.formatting import counted, figure, memory
 from kernelkiln.runs.views.terminal import filled, table
 
 
@@ -57,6 +57,8 @@ def summary(winners: Winners, verdicts: Sequence[Verdict]) -> str:
             "role": holder.role,
             "in the run": figure(holder.attempt.speedup, "x"),
             "here": figure(verdict.speedup, "x") or verdict.status,
+            "peak in the run": memory(holder.attempt.peak_bytes),
+            "peak here": memory(verdict.peak_bytes),
             "marks here": ", ".join(verdict.marks),
         }
         for holder, verdict in pairs

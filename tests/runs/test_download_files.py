@@ -37,15 +37,16 @@ def test_every_built_in_task_reads_back():
 
 
 def test_each_field_of_a_task_is_accounted_for():
-    """If this fails, write the new field in settings_text or in the command."""
-    assert Task.model_fields.keys() - TaskSettings.model_fields.keys() == {"name", "source", "scale", "unscaled"}
+    """If this fails, write the new field in settings_text, in folder_contents or in the command."""
+    others = Task.model_fields.keys() - TaskSettings.model_fields.keys()
+    assert others == {"name", "source", "scale", "unscaled", "file_name", "files", "baselines", "data"}
 
 
 @pytest.mark.parametrize("code", [kernel(), *OTHER_FORMS.values()], ids=lambda code: code.form)
 def test_the_command_names_the_kernel_in_any_form(tmp_path, code):
     detail = attempt_detail(tmp_path / "run", code=code)
     for file in downloads(detail):
-        (tmp_path / file.name).write_text(file.text)
+        (tmp_path / file.name).write_text(file.content)
     assert read_kernel(tmp_path / reproduction(detail).command.split()[3]) == code
 
 
@@ -71,4 +72,4 @@ def test_a_run_cannot_choose_a_downloads_name(tmp_path):
     code = Kernel(files=kernel().files | dict.fromkeys(["../.bashrc", "sitecustomize.py", "task.py"], "dummy"))
     found = downloads(attempt_detail(tmp_path, code=code))
     names = ["evaluation-1.json", "task.py", "task.toml", "kernel.cu", "model.py", "profile-1.json"]
-    assert [file.name for file in found] == names and "dummy" not in [file.text for file in found]
+    assert [file.name for file in found] == names and "dummy" not in [file.content for file in found]

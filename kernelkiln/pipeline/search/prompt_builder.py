@@ -56,6 +56,7 @@ class PromptBuilder:
             tree.baselines,
             language=tree.language,
             protocol=self._protocol,
+            prefers_memory=self._prefer == "memory",
         )
         if self._templates_unchecked:
             self._templates_unchecked = False

@@ -99,9 +99,7 @@ class RunQueries(Database):
     def read_task(self, name: str, texts: bool = True) -> TaskRun:
         """Reads one task. Without `texts`, prompts, replies and kernels hold no text, which saves most memory."""
         with self.transaction():
-            environment, prefer = self.environment, self.prefer
-            (row,) = self._rows("SELECT * FROM tasks WHERE name = ?", name)
-            measured = self._rows("SELECT record FROM baselines WHERE task = ?", name)
+            environment, prefer, stored = self.environment, self.prefer, self.task_without_attempts(name)
             attempts = self._rows("SELECT * FROM attempts WHERE task = ? ORDER BY id", name)
             verdicts = self._rows(
                 "SELECT attempt, record FROM verdicts JOIN attempts ON attempt = attempts.id "
@@ -111,9 +109,17 @@ class RunQueries(Database):
             scores = self._scores("attempt IN (SELECT id FROM attempts WHERE task = ?)", name)
             refused = self._refusals_in(name)
         with self._translated_errors():
-            baselines = (Baselines.model_validate_json(found["record"]) for found in measured)
             latest = _latest(verdicts, environment)
             read = (_attempt(found | {"prefer": prefer}, latest, scores, refused) for found in attempts)
+            return stored.model_copy(update={"attempts": tuple(read if texts else map(_without_texts, read))})
+
+    def task_without_attempts(self, name: str) -> TaskRun:
+        with self.transaction():
+            environment = self.environment
+            (row,) = self._rows("SELECT * FROM tasks WHERE name = ?", name)
+            measured = self._rows("SELECT record FROM baselines WHERE task = ?", name)
+        with self._translated_errors():
+            baselines = (Baselines.model_validate_json(found["record"]) for found in measured)
             return TaskRun(
                 task=self._with_data(Task.model_validate_json(row["spec"])),
                 facts=TaskFacts.model_validate_json(row["facts"]) if row["facts"] else None,
@@ -122,7 +128,7 @@ class RunQueries(Database):
                 out_of_budget=bool(row["out_of_budget"]),
                 problem=problem_in(row),
                 baselines=next((found for found in baselines if found.environment == environment), None),
-                attempts=tuple(read if texts else map(_without_texts, read)),
+                attempts=(),
             )
 
     def attempt(self, number: int) -> Attempt:

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from kernelkiln.runs.views.json_report import LEADER_FIELDS
+from kernelkiln.runs.views.json_report import LEADER_FIELDS, MEMORY_FIELDS
 
 # New columns go at the end, for programs that read them by position.
 COLUMNS = (
@@ -22,16 +22,19 @@ FORMULA_STARTS = (*"=+-@", *"\uff1d\uff0b\uff0d\uff20")
 
 
 def attempts_csv(attempts: Iterable[Mapping[str, Any]]) -> str:
-    header = [*_header(COLUMNS), *(f"kernelbench_{column}" for column in SCORE_COLUMNS)]
-    rows = ([*_cells(data, COLUMNS), *_cells(data.get("kernelbench") or {}, SCORE_COLUMNS)] for data in attempts)
+    header = [*_header(COLUMNS), *(f"kernelbench_{column}" for column in SCORE_COLUMNS), *MEMORY_FIELDS]
+    rows = (
+        [*_cells(data, COLUMNS), *_cells(data.get("kernelbench") or {}, SCORE_COLUMNS), *_cells(data, MEMORY_FIELDS)]
+        for data in attempts
+    )
     return _csv(header, rows)
 
 
 def matches_csv(matches: Iterable[Mapping[str, Any]]) -> str:
-    fields = ("id", *LEADER_FIELDS)
-    header = [*MATCH_COLUMNS, *(f"{side}_{name}" for side in "ab" for name in _header(fields))]
+    groups = [(side, fields) for fields in (("id", *LEADER_FIELDS), MEMORY_FIELDS) for side in "ab"]
+    header = [*MATCH_COLUMNS, *(f"{side}_{name}" for side, fields in groups for name in _header(fields))]
     rows = (
-        [*_cells(match, MATCH_COLUMNS), *_cells(match["a"] or {}, fields), *_cells(match["b"] or {}, fields)]
+        [*_cells(match, MATCH_COLUMNS), *(cell for side, own in groups for cell in _cells(match[side] or {}, own))]
         for match in matches
     )
     return _csv(header, rows)

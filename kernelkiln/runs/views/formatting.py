@@ -1,10 +1,17 @@
 """Formats numbers, per-shape rows and a verdict's remarks for the terminal, the web page and an export's README."""
 
 from kernelkiln.records import JUDGE_VERSION, Environment, Interval, ShapeResult, Verdict
+from kernelkiln.records.peak_memory import MEMORY_TIE, MEMORY_TIE_BYTES, highest_peak
+from kernelkiln.records.tasks import PYTORCH_BASELINE_NAMES
 
 Row = dict[str, str]
 
 MEMORY_UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
+# What each version of the judge added, for the reader of an earlier one's verdict.
+JUDGE_CHANGES = {
+    3: "checks writes in place, special values, CUDA graphs and unwritten shared memory",
+    4: "measures peak memory, times max-autotune, and keeps lengths and routing fixed in timed calls",
+}
 PROBE_HEADINGS = {
     "wrong": "Outside the task, it is silently wrong on:",
     "crashed": "Outside the task, it crashes on:",
@@ -14,6 +21,8 @@ PROBE_HEADINGS = {
 
 
 def shape_rows(verdict: Verdict) -> list[Row]:
+    """Returns a row for each timed shape, all with the same columns. Those of memory appear if it was measured."""
+    labels, has_peaks = baseline_labels(verdict), verdict.peak_bytes is not None
     return [
         {
             "shape": result.shape,
@@ -21,13 +30,44 @@ def shape_rows(verdict: Verdict) -> list[Row]:
             "interval": span(result.timing.interval_us),
             "speedup": figure(result.speedup, "x"),
             "wall µs": figure(result.timing.wall_us) + _baseline_wall_note(result),
-            **{f"{name} µs": figure(time) for name, time in result.baselines_us.items()},
+            **(_peak_cells(result) if has_peaks else {}),
+            **{f"{label} µs": figure(result.baselines_us.get(name)) for name, label in labels.items()},
             "floor µs": figure(result.floor_us),
             "of limit": share(result.share_of_limit),
             "own": share(result.timing.own_share),
         }
         for result in verdict.results
     ]
+
+
+def baseline_labels(verdict: Verdict) -> dict[str, str]:
+    """Labels the baselines of any shape. A task's own are labelled by their files, so none reads as another column."""
+    names = dict.fromkeys(name for result in verdict.results for name in result.baselines_us)
+    return {name: name if name in PYTORCH_BASELINE_NAMES else f"{name}.py" for name in names}
+
+
+def _peak_cells(result: ShapeResult) -> Row:
+    least = min(result.baselines_peak_bytes.values(), default=None)
+    return {"peak": memory(result.timing.peak_bytes), "PyTorch peak": memory(least)}
+
+
+def peak_memory_lines(verdict: Verdict) -> list[str]:
+    """Sets the kernel's peak memory beside each baseline's, in one line, or in none if it was not measured."""
+    if verdict.peak_bytes is None:
+        return []
+    peaks = {
+        label: highest_peak(result.baselines_peak_bytes.get(name) for result in verdict.results)
+        for name, label in baseline_labels(verdict).items()
+    }
+    theirs = ", ".join(f"{label} {memory(peak)}" for label, peak in peaks.items() if peak is not None)
+    return [f"Peak memory: {memory(verdict.peak_bytes)}" + (f", against {theirs}." if theirs else ".")]
+
+
+def memory_ranking_note() -> str:
+    return (
+        f"This run ranks kernels by peak memory. Peaks within {MEMORY_TIE:.0%} or {memory(MEMORY_TIE_BYTES)} tie, "
+        "and time decides among them."
+    )
 
 
 def _baseline_wall_note(result: ShapeResult) -> str:
@@ -55,9 +95,10 @@ def remarks(verdict: Verdict) -> list[str]:
 
 
 def older_judge(environment: Environment) -> str:
+    changes = "; it ".join(change for version, change in JUDGE_CHANGES.items() if version > environment.judge)
     return (
-        f"Judged by version {environment.judge} of the judge. Version {JUDGE_VERSION} also checks writes in place, "
-        "special values, CUDA graphs and unwritten shared memory, and its baselines and floors may differ."
+        f"Judged by version {environment.judge} of the judge. Version {JUDGE_VERSION} also {changes}. "
+        "Its baselines and floors may differ."
     )
 
 

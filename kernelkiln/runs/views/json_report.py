@@ -19,6 +19,8 @@ LEADER_FIELDS = (
     "time_us", "interval_us", "speedup", "speedup_over_eager", "speedup_over_compile", "speedup_over_seed",
     "share_of_limit", "winner", "confirmed", "recorded", "marks",
 )  # fmt: skip
+# Both also report these, which come last in CSV.
+MEMORY_FIELDS = ("peak_bytes", "baseline_peak_bytes")
 # The fields of a verdict that are reported as they are stored.
 VERDICT_FIELDS = {
     "precision", "weights", "lacks", "probes", "not_capturable", "sanitizer", "scale", "emulated", "advice", "tuning",
@@ -34,6 +36,8 @@ def verdict_data(verdict: Verdict) -> dict[str, Any]:
         "speedup": verdict.speedup,
         "interval_us": verdict.interval_us,
         "against_pytorch": verdict.against_pytorch,
+        "peak_bytes": verdict.peak_bytes,
+        "baseline_peak_bytes": verdict.baseline_peak_bytes,
         "marks": verdict.marks,
         "largest_error": verdict.largest_error,
         **verdict.model_dump(mode="json", include=VERDICT_FIELDS),
@@ -64,6 +68,8 @@ def attempt_data(summary: AttemptSummary, task: TaskLeaderboard) -> dict[str, An
         "speedup_over_compile": summary.over_compile,
         "speedup_over_seed": task.over_seed(summary),
         "share_of_limit": summary.share_of_limit,
+        "peak_bytes": summary.peak_bytes,
+        "baseline_peak_bytes": summary.baseline_peak_bytes,
         "largest_error": summary.largest_error,
         "confirmed": bool(summary.confirmed_in),
         "recorded": task.source_of(summary).recorded,
@@ -177,4 +183,4 @@ def _leader_data(task: TaskLeaderboard) -> dict[str, Any] | None:
     if not task.leader:
         return None
     data = attempt_data(task.leader, task)
-    return {name: data[name] for name in ("id", *LEADER_FIELDS)}
+    return {name: data[name] for name in ("id", *LEADER_FIELDS, *MEMORY_FIELDS)}

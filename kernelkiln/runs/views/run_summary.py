@@ -1,18 +1,19 @@
 """Summarises a run: what it found, what it waits for, and what to do next. `kernelkiln run` ends with this text."""
 
+import itertools
 import re
 import shlex
 from collections import Counter
 from pathlib import Path
 
-from kernelkiln.records import RECORDED_MODEL, Gpu, Settings
+from kernelkiln.records import RECORDED_MODEL, Gpu, Settings, is_leaner
 from kernelkiln.runs.attempt_summary import AttemptSummary
 from kernelkiln.runs.kernelbench.metrics import metrics_of
 from kernelkiln.runs.kernelbench.samples import awaits_score
 from kernelkiln.runs.kernelbench.text import metrics_text
 from kernelkiln.runs.leaderboard import Leaderboard, TaskLeaderboard
 from kernelkiln.runs.ranking import awaits_confirming, specialists
-from kernelkiln.runs.views.formatting import counted, older_judge
+from kernelkiln.runs.views.formatting import counted, memory, memory_ranking_note, older_judge
 from kernelkiln.runs.views.terminal import one_line
 
 MAX_TIES_NAMED = 8
@@ -74,6 +75,8 @@ def footnotes(run: Leaderboard) -> list[str]:
     lines = [f"Spent: {run.spending}."] if run.spending.replies else []
     if run.environment:
         lines.append(f"Speedups are device time against the fastest PyTorch baseline, on {run.environment}.")
+    if run.settings.prefer == "memory":
+        lines.append(memory_ranking_note())
     if run.environment and run.environment.has_older_judge:
         lines.append(f"{older_judge(run.environment)} Resuming the run on a GPU judges it afresh.")
     if any(attempt.recorded for attempt in run.entries):
@@ -88,7 +91,9 @@ def finding(task: TaskLeaderboard) -> str:
     counts = ", ".join(f"{count} {status}" for status, count in task.statuses.most_common())
     stopped = f" Stopped: {one_line(task.stopped)}." if task.stopped else ""
     if not (winner := task.winner):
-        leads = "".join(f"; attempt {a.id} leads at {a.speedup:.2f}x, {_pending_step(a)}" for a in task.ranking[:1])
+        leads = "".join(
+            f"; attempt {a.id} leads at {a.speedup:.2f}x{_peak(a)}, {_pending_step(a)}" for a in task.ranking[:1]
+        )
         matched = sum(a.emulated and a.waiting and not a.is_advised for a in task.entries.values())
         emulated = f"; {matched} passed CPU emulation" if matched else ""
         return f"no winner yet ({counts or 'no attempts'}){leads}{emulated}.{stopped}"
@@ -97,11 +102,23 @@ def finding(task: TaskLeaderboard) -> str:
     ties = f"{len(task.tied):,} others" if len(task.tied) > MAX_TIES_NAMED else ", ".join(map(str, task.tied))
     tied = f", tied with {ties}" if ties else ""
     marks = f" Marked: {', '.join(cautions)}." if (cautions := task.cautions(winner)) else ""
-    wins = f"attempt {winner.id} wins at {winner.speedup:.2f}x PyTorch{seed}{tied}"
+    wins = f"attempt {winner.id} wins at {winner.speedup:.2f}x PyTorch{seed}{_peak(winner)}{tied}"
     loses = " PyTorch is faster." if (winner.speedup or 0) < 1 and not winner.ties_pytorch else ""
-    best = next(iter(task.challengers.values()), None)
-    challenged = f" Attempt {best.id} challenges it at {best.speedup:.2f}x, {_pending_step(best)}." if best else ""
+    if winner.prefer == "memory" and winner.peak_bytes and is_leaner(winner.baseline_peak_bytes, winner.peak_bytes):
+        loses += " PyTorch needs less memory."
+    challenged = "".join(
+        f" Attempt {best.id} challenges it at {best.speedup:.2f}x{_peak(best)}, {_pending_step(best)}."
+        for best in itertools.islice(task.challengers.values(), 1)
+    )
     return f"{wins} [{task.provenance(winner)}] ({counts}).{loses}{marks}{challenged}{stopped}"
+
+
+def _peak(attempt: AttemptSummary) -> str:
+    """Gives the peak memory where the run ranks by it."""
+    if attempt.prefer != "memory" or attempt.peak_bytes is None:
+        return ""
+    theirs = "" if attempt.baseline_peak_bytes is None else f" against PyTorch's {memory(attempt.baseline_peak_bytes)}"
+    return f", with a peak of {memory(attempt.peak_bytes)}{theirs}"
 
 
 def _pending_step(attempt: AttemptSummary) -> str:
@@ -131,7 +148,8 @@ def next_steps(run: Leaderboard, shown_folder: Path | None = None, with_views: b
     if count := sum(awaits_score(attempt) and attempt.status != "needs_reply" for attempt in samples):
         steps.append(f"{_waiting(count, 'sample')} to be scored by KernelBench's rules. With a GPU: {resume}")
     if any(awaits_confirming(list(task.entries.values())) for task in usable):
-        steps.append(f"The fastest kernel of a task waits to be confirmed. On a machine with the GPU: {resume}")
+        best = "fastest" if run.settings.prefer == "speed" else "best"
+        steps.append(f"The {best} kernel of a task waits to be confirmed. On a machine with the GPU: {resume}")
     elif any(specialists(list(task.entries.values())) for task in usable):
         steps.append(f"A kernel that may beat its winner at one shape waits to be verified. With the GPU: {resume}")
     if usable and not steps and run.settings.model != RECORDED_MODEL:

@@ -11,11 +11,23 @@ from kernelkiln.runs.failure_causes import MAX_CAUSES, failures
 from kernelkiln.runs.kernelbench.metrics import metrics_of
 from kernelkiln.runs.kernelbench.text import metrics_text, score_cell, score_lines
 from kernelkiln.runs.leaderboard import Leaderboard, TaskLeaderboard
+from kernelkiln.runs.run import TaskRun
 from kernelkiln.runs.spending import amount
 from kernelkiln.runs.totals import Totals
 from kernelkiln.runs.views.failure_reasons import demangled
-from kernelkiln.runs.views.formatting import Row, counted, figure, remarks, shape_rows, share, span
+from kernelkiln.runs.views.formatting import (
+    Row,
+    counted,
+    figure,
+    memory,
+    peak_memory_lines,
+    remarks,
+    shape_rows,
+    share,
+    span,
+)
 from kernelkiln.runs.views.run_summary import finding, findings, footnotes
+from kernelkiln.runs.views.task_description import describe_task
 from kernelkiln.runs.views.terminal import filled, one_line, table, verdict_text
 
 # With more attempts than this, the rankings would bury the overview, so each is left to `show RUN TASK`.
@@ -37,14 +49,17 @@ def run_text(run: Leaderboard) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def task_text(run: Leaderboard, task: TaskLeaderboard, verdict: Verdict | None) -> str:
+def task_text(run: Leaderboard, task: TaskLeaderboard, stored: TaskRun, verdict: Verdict | None) -> str:
     """Describes one task. `verdict` is that of its leading attempt."""
     tree = table(filled(_tree_rows(task)), IDEA_COLUMN)
     sections = [f"{one_line(task.name)}\n{_ranking(task)}", f"Lineage\n{tree}" if task.entries else ""]
+    if described := [f"  {label}: {one_line(text)}" for label, text in describe_task(stored)]:
+        sections.append("\n".join(["The task", *described]))
     if task.leader and verdict:
         role = "winner" if task.winner else "leader, which has not won yet"
         lines = [f"The {role}, attempt {task.leader.id}, by shape", table(shape_rows(verdict))]
-        sections.append("\n".join([*lines, *(f"  {line}" for line in remarks(verdict))]))
+        notes = [*map(one_line, peak_memory_lines(verdict)), *remarks(verdict)]
+        sections.append("\n".join([*lines, *(f"  {line}" for line in notes)]))
     sections += [_failures(run), "\n".join([f"{one_line(task.name)}: {finding(task)}", *footnotes(run)])]
     sections.append(_kernelbench(run))
     return "\n\n".join(filter(None, sections))
@@ -104,11 +119,11 @@ def _kernelbench(run: Leaderboard) -> str:
 
 
 def _comparison_cells(side: str, task: TaskLeaderboard | None) -> Row:
-    cells = ["", "", "", "", ""]
+    cells = [""] * 6
     if task and (best := task.leader):
-        marks = ", ".join(_leader_marks(task, best))
-        cells = [str(best.id), figure(best.time_us), span(best.interval_us), figure(best.speedup, "x"), marks]
-    headers = (f"{side} {name}" for name in ("attempt", "µs", "interval", "vs PyTorch", "marks"))
+        peak, marks = memory(best.peak_bytes), ", ".join(_leader_marks(task, best))
+        cells = [str(best.id), figure(best.time_us), span(best.interval_us), figure(best.speedup, "x"), peak, marks]
+    headers = (f"{side} {name}" for name in ("attempt", "µs", "interval", "vs PyTorch", "peak", "marks"))
     return dict(zip(headers, cells, strict=True))
 
 
@@ -129,6 +144,8 @@ def _overview_row(task: TaskLeaderboard) -> Row:
         "speedup": figure(best.speedup if best else None, "x"),
         "vs seed": figure(task.over_seed(best) if best else None, "x"),
         "of limit": share(best.share_of_limit if best else None),
+        "peak": memory(best.peak_bytes if best else None),
+        "PyTorch peak": memory(best.baseline_peak_bytes if best else None),
         "passed": f"{task.statuses['passed']}/{len(task.entries)}",
         "cost": "" if spent is None else amount(spent),
         "marks": ", ".join(_leader_marks(task, best)) if best else nothing,
@@ -178,6 +195,7 @@ def _ranking(task: TaskLeaderboard) -> str:
             "interval": span(summary.interval_us),
             "speedup": figure(summary.speedup, "x"),
             "vs seed": figure(task.over_seed(summary), "x"),
+            "peak": memory(summary.peak_bytes),
             "KernelBench": score_cell(summary),
             "marks": ", ".join(task.cautions(summary)),
             IDEA_COLUMN: _idea_or_fault(summary),
@@ -200,6 +218,7 @@ def _tree_rows(task: TaskLeaderboard) -> list[Row]:
                 "from": "+".join(str(number) for number in (summary.parent, summary.other_parent) if number),
                 "status": task.place_of(summary) or summary.status,
                 "speedup": figure(summary.speedup, "x"),
+                "peak": memory(summary.peak_bytes) if summary.prefer == "memory" else "",
                 "marks": ", ".join(task.cautions(summary)),
                 IDEA_COLUMN: _idea_or_fault(summary),
             }

@@ -1,8 +1,10 @@
 """Prepares the files on a kernel's page: highlighted listings, diffs, downloads and the command that judges them."""
 
 import functools
+import io
 import json
 import shlex
+import zipfile
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -11,31 +13,37 @@ from markupsafe import Markup, escape
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
-from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE
+from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Task
 from kernelkiln.runs.attempt_detail import AttemptDetail
 from kernelkiln.runs.views.json_report import evaluation_data
+from kernelkiln.tasks.baselines import BASELINES_FOLDER
 from kernelkiln.tasks.formats.folder import SETTINGS_FILE, TASK_FILE, settings_text
+from kernelkiln.tasks.task_writer import folder_contents
 
 # The lexers' patterns are slow on some texts past these sizes, which are then shown without colour.
 MAX_COLOURED, MAX_COLOURED_LINE = 100_000, 1000
 DIFF_KINDS = {"+": "added", "-": "removed", "@": "hunk"}
+# A task of several files is downloaded as an archive of one folder, so that a run cannot choose a download's name.
+TASK_FOLDER, TASK_ARCHIVE = "task", "task.zip"
 
 
 class Download(NamedTuple):
     label: str
     name: str
-    text: str
+    content: str | bytes
 
     @property
     def address(self) -> str:
         """Returns a data URL, so that the download works offline. Base64 would compress worse."""
-        return f"data:application/octet-stream,{quote(self.text, safe='/:,;=()*+')}"
+        return f"data:application/octet-stream,{quote(self.content, safe='/:,;=()*+')}"
 
 
 class Reproduction(NamedTuple):
     files: list[str]
     command: str
     """The command that judges the kernel as the run did, in a folder that holds `files`."""
+    data_files: list[str]
+    """The paths of the task's data files in that folder. They are too large for a page, so the user adds them."""
 
 
 def reproduction(detail: AttemptDetail) -> Reproduction | None:
@@ -48,8 +56,29 @@ def reproduction(detail: AttemptDetail) -> Reproduction | None:
         options += ["--scale", repr(task.scale)]
     if detail.attempt.kernelbench:
         options += ["--protocol", "kernelbench"]
-    arguments = ["kernelkiln", "eval", TASK_FILE, LAUNCHER_FILE if kernel.form == "module" else CUDA_FILE, *options]
-    return Reproduction([TASK_FILE, SETTINGS_FILE, *code], shlex.join(arguments))
+    files, named = ([TASK_ARCHIVE], TASK_FOLDER) if _needs_folder(task) else ([TASK_FILE, SETTINGS_FILE], TASK_FILE)
+    arguments = ["kernelkiln", "eval", named, LAUNCHER_FILE if kernel.form == "module" else CUDA_FILE, *options]
+    return Reproduction([*files, *code], shlex.join(arguments), [f"{TASK_FOLDER}/{path}" for path in task.data])
+
+
+def task_sources(task: Task) -> dict[str, str]:
+    """Returns the task's own file, its neighbours and its baselines, by their paths."""
+    baselines = {f"{BASELINES_FOLDER}/{name}.py": source for name, source in task.baselines.items()}
+    return {task.file_name: task.source, **task.files, **baselines}
+
+
+def _needs_folder(task: Task) -> bool:
+    return bool(task.files or task.baselines or task.data)
+
+
+def _task_downloads(task: Task) -> list[Download]:
+    if not _needs_folder(task):
+        settings = settings_text(task.as_requested) or "# All are defaults.\n"
+        return [Download("PyTorch", TASK_FILE, task.source), Download("Task settings", SETTINGS_FILE, settings)]
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for path, content in folder_contents(task.model_copy(update={"data": {}})).items():
+            archive.writestr(zipfile.ZipInfo(f"{TASK_FOLDER}/{path}"), content, zipfile.ZIP_DEFLATED)
+    return [Download("Task folder", TASK_ARCHIVE, packed.getvalue())]
 
 
 def _code_files(detail: AttemptDetail) -> dict[str, str]:
@@ -60,11 +89,11 @@ def _code_files(detail: AttemptDetail) -> dict[str, str]:
 
 def downloads(detail: AttemptDetail) -> list[Download]:
     attempt, verdict = detail.attempt, detail.attempt.verdict
-    evaluation = {**evaluation_data(detail), "task_settings": detail.task.model_dump(mode="json", exclude={"source"})}
+    settings = detail.task.model_dump(mode="json", exclude={"source", "files", "baselines"})
+    evaluation = {**evaluation_data(detail), "task_settings": settings}
     files = [
         Download("Evaluation", f"evaluation-{attempt.id}.json", json.dumps(evaluation, indent=2)),
-        Download("PyTorch", TASK_FILE, detail.task.source),
-        Download("Task settings", SETTINGS_FILE, settings_text(detail.task.as_requested) or "# All are defaults.\n"),
+        *_task_downloads(detail.task),
     ]
     if kernel := attempt.kernel:
         python = "Launcher" if kernel.form == "native" else "Module"

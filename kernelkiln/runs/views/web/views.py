@@ -24,8 +24,9 @@ from kernelkiln.runs.storage.reader import Reader
 from kernelkiln.runs.storage.store import RUN_FILE
 from kernelkiln.runs.totals import Totals
 from kernelkiln.runs.views.failure_reasons import demangled, reason_pieces
-from kernelkiln.runs.views.formatting import counted, figure, share
+from kernelkiln.runs.views.formatting import baseline_labels, counted, figure, memory, memory_ranking_note, share
 from kernelkiln.runs.views.run_summary import ENVIRONMENT_CHANGED, next_steps
+from kernelkiln.runs.views.task_description import describe_task
 from kernelkiln.runs.views.terminal import plain
 from kernelkiln.runs.views.web import charts, kernel_files
 
@@ -67,11 +68,14 @@ def overview(
 
 
 def task_view(reader: Reader, run: Leaderboard, task: TaskLeaderboard) -> Markup:
+    stored = reader.task_without_attempts(task.name)
     return _render(
         "task",
         run=run,
         task=task,
-        spec=reader.task(task.name),
+        spec=stored.task,
+        description=describe_task(stored),
+        sources=kernel_files.task_sources(stored.task),
         verdict=reader.leading_verdict(task),
         fastest=_fastest_by_shape(task),
         history=charts.history(task),
@@ -148,10 +152,11 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.filters |= {"figure": figure, "share": share, "counted": counted, "amount": amount}
+    templates.filters |= {"figure": figure, "share": share, "counted": counted, "amount": amount, "memory": memory}
     templates.filters |= {"grouped": "{:,}".format, "demangled": demangled, "main_result": _main_result}
     templates.globals |= {"address_of": address_of, "failures": failures, "interval_axis": charts.interval_axis}
     templates.globals |= {"code_lines": kernel_files.code_lines, "diff_lines": kernel_files.diff_lines}
     templates.globals |= {"MAX_ROWS": MAX_ROWS, "MAX_CAUSES": MAX_CAUSES, "ENVIRONMENT_CHANGED": ENVIRONMENT_CHANGED}
-    templates.globals |= {"kernelbench": kernelbench_text, "ANY_RUN": ANY_RUN}
+    templates.globals |= {"kernelbench": kernelbench_text, "ANY_RUN": ANY_RUN, "baseline_labels": baseline_labels}
+    templates.globals |= {"MEMORY_RANKING": memory_ranking_note()}
     return templates

@@ -1,0 +1,41 @@
+"""Describes what a task's call does and what it is timed against, for the terminal and the web page."""
+
+import textwrap
+
+from kernelkiln.runs.run import TaskRun
+from kernelkiln.runs.views.formatting import counted, memory
+
+# A call can have thousands of tensors, and the task's source says the rest.
+MAX_CHARACTERS = 400
+
+
+def describe_task(stored: TaskRun) -> list[tuple[str, str]]:
+    """Returns labels with their texts, leaving out what does not apply. Tensors are those of the main shape."""
+    task = stored.task
+    modes = {
+        "training mode": task.training,
+        f"autocast to {task.autocast}": task.autocast,
+        "forward and backward": task.backward,
+    }
+    lines = {"Runs": ", ".join(mode for mode, holds in modes.items() if holds)}
+    shape = max(task.forward_shapes, key=lambda shape: shape.weight, default=None)
+    if shape and (call := stored.facts.shapes.get(shape.name) if stored.facts else None):
+        rates = ", ".join(dict.fromkeys(f"{draw.p:g}" for draw in call.dropouts))
+        lines |= {
+            "Main shape": shape.name if task.forward_shapes[1:] else "",
+            "Takes": call.inputs_text,
+            "Returns": call.outputs_text,
+            "Writes in place": ", ".join(call.abridged(call.writes)),
+            "Dropout": f"{counted(len(call.dropouts), 'mask')}, at p = {rates}" if rates else "",
+        }
+    lines |= {
+        "Imports": ", ".join(task.files),
+        "Reads": ", ".join(f"{path} ({memory(file.size)})" for path, file in task.data.items()),
+        "Own baselines": ", ".join(task.baselines),
+    }
+    notes = [("Note", note) for note in stored.baselines.notes] if stored.baselines else []
+    return [(label, _abridged(text)) for label, text in (*lines.items(), *notes) if text]
+
+
+def _abridged(text: str) -> str:
+    return textwrap.shorten(text, MAX_CHARACTERS, placeholder=" …")
