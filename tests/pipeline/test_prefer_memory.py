@@ -19,8 +19,8 @@ def test_the_search_builds_on_the_leanest_kernel_and_tells_the_model(search, end
     seeds = [outcome("40/900"), outcome("80/300")]
     for prefer, best in (("speed", 3), ("Memory", 2)):
         run = search(out=prefer, seeds=seeds, attempts=2, prefer=prefer)
-        assert winner_of(run) == best and run.attempt(4).parent in (best, None)
-        assert ("peak memory" in run.attempt(3).prompt.system + run.attempt(3).prompt.user) or prefer == "speed"
+        assert winner_of(run) == best
+        assert ("ranked by their highest peak" in run.attempt(3).prompt.user) == (prefer != "speed")
     assert (run.attempt(4).intent, run.attempt(4).parent) == ("speed_up", 2)
     assert any("peak 300 MiB" in note for note in search.notes)
 

@@ -11,15 +11,20 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 from samples import CHECKOUT
+from scripted_pool import ScriptedPool
 
 from kernelkiln import InputError, SetupError, open_run
 from kernelkiln.cli import show
+from kernelkiln.evaluator.service import jobs
+from kernelkiln.pipeline.start import advance
 from kernelkiln.runs.attempt_summary import SUMMARY_VERSION, AttemptSummary, shapes_data
 from kernelkiln.runs.storage import database as database_module
 from kernelkiln.runs.storage.migrations import FORMAT
 from kernelkiln.runs.storage.reader import Reader, open_leaderboard
 from kernelkiln.runs.storage.store import Store, write_run
 from kernelkiln.runs.views.web.server import RunServer
+from kernelkiln.tasks import data_files
+from kernelkiln.tasks.task_writer import folder_contents, write_task
 
 SAMPLES = [CHECKOUT / f"tests/data/format-{number}.sqlite" for number in range(1, FORMAT + 1)]
 COMMITTED_RUNS = sorted(CHECKOUT.glob("runs/*/run.sqlite"))
@@ -104,6 +109,56 @@ def test_a_run_in_format_8_opens_whole():
     assert found == [("rejected", "racecheck", None), ("rejected", "racecheck", 1), ("passed", None, None)]
     probes = [(probe.layout, probe.shape) for probe in task.winner.verdict.probes]
     assert probes == [("barely_aligned", None), (None, "rows=3")] and task.out_of_budget
+
+
+def test_a_run_in_format_9_opens_whole():
+    """Its replies, times and peaks are scripted, and its tasks' facts are the inspector's."""
+    run = open_run(CHECKOUT / "tests/data/format-9.sqlite")
+    step, norm = run.tasks.values()
+    assert run.settings.prefer == "memory" and {
+        attempt.prompt.prefer for attempt in run.attempts if attempt.prompt
+    } == {"memory"}
+    assert (list(step.task.files), list(step.task.baselines), step.task.file_name) == (
+        ["rule.py"],
+        ["fused"],
+        "task.py",
+    )
+    assert data_files.content_of(step.task, "rate.txt") == b"0.5\n"
+    call = step.facts.shapes["default"]
+    assert call.structure and call.output_names and list(call.writes) == ["params[0]", "params[1]"]
+    assert [alias.of for alias in call.aliases.values()] == ["params[0]"]
+    call = norm.facts.shapes["default"]
+    assert (norm.task.autocast, call.autocast, [draw.p for draw in call.dropouts]) == ("bfloat16", "bfloat16", [0.25])
+    assert [attempt.peak_bytes // 2**20 for attempt in step.ranking] == [8, 8, 64] and step.winner.origin == "tuned"
+    assert step.winner.verdict.baseline_peak_bytes == 1000 * 2**20 and step.attempts[1].verdict.tuning.knobs == (
+        "threads",
+    )
+    assert step.baselines.shapes["default"].work.bytes_moved == 128
+
+
+@pytest.mark.parametrize("source", SAMPLES[:-1], ids=lambda file: file.stem)
+def test_an_older_run_resumes_with_its_tasks_named_again_as_folders(tmp_path, source):
+    """No field that a later format added counts as a change to a task, and nothing stored is lost."""
+    (folder := tmp_path / "run").mkdir()
+    before = open_run(shutil.copyfile(source, folder / "run.sqlite"))
+    for name, stored in before.tasks.items():
+        write_task(tmp_path / "tasks" / name, folder_contents(stored.task))
+    options = {"model": "m", "batch": True, "attempts": 0, "until": "replied"}
+    advance([tmp_path / "tasks" / name for name in before.tasks], folder, options, open_pool=lambda *_: pool_of(before))
+    after = open_run(folder)
+    assert after.attempts == before.attempts and after.settings.prefer == "speed"
+    assert [(own.task, own.baselines) for own in after.tasks.values()] == [
+        (own.task, own.baselines) for own in before.tasks.values()
+    ]
+
+
+def pool_of(run):
+    """A machine without a GPU, which finds the facts that the run has."""
+    pool = ScriptedPool(environment=None)
+    pool.prepare = lambda job: jobs.Prepared(
+        task=job.task, facts=run.task(job.task.name).facts.model_dump(), baselines=None
+    )
+    return pool
 
 
 def execute(file, query, *values):

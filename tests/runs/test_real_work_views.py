@@ -33,7 +33,11 @@ def write_run(folder):
     """A run that prefers memory: a winner of 25 µs and 48 MiB, and a faster kernel that needs 2 GiB."""
     tensors = (TensorFacts(shape=(n,), strides=(1,), dtype="float32", size_bytes=4 * n) for n in range(1, 601))
     inputs = [Argument(name=f"params[{place}]", tensor=tensor) for place, tensor in enumerate(tensors)]
-    changed = {"inputs": tuple(inputs), "outputs": (), "writes": {leaf.name: leaf.tensor for leaf in inputs}}
+    changed = {
+        "inputs": (*inputs, Argument(name="lr", literal="0.1")),
+        "outputs": (),
+        "writes": {leaf.name: leaf.tensor for leaf in inputs},
+    }
     with staged(folder) as builder:
         builder.store.set_settings(Settings(prefer="memory"))
         builder.store.put_task(
@@ -96,10 +100,10 @@ def test_a_baselines_name_takes_no_other_column_and_a_shape_may_lack_it():
 def test_a_task_is_described_in_a_few_lines(shown):
     described = shown("step").partition("The task\n")[2].partition("\n\n")[0]
     lines = dict(line.strip().split(": ", 1) for line in described.splitlines())
-    assert lines.pop("Takes").startswith("params: 600 tensors (1 of float32[1], ") and len(described) < 1000
     assert lines.pop("Note").startswith("The baseline wrong is left out.")
     assert lines == {
         "Runs": "training mode, autocast to bfloat16",
+        "Takes": "params: 600 float32 tensors, 704 KiB; lr = 0.1",
         "Returns": "nothing",
         "Writes in place": "params",
         "Imports": "helpers/ops.py",

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from samples import CHECKOUT
 from staged_runs import mixed_run, refused, staged, timed, won
 
+from kernelkiln.runs.storage.migrations import FORMAT
 from kernelkiln.runs.storage.reader import Reader, open_leaderboard
 from kernelkiln.runs.views.web import charts, html_file, views
 from kernelkiln.runs.views.web.kernel_files import code_lines
@@ -19,7 +20,7 @@ def written(folder, *selection):
     return re.findall(r'data-view="([^"]*)"', text), omissions, text
 
 
-@pytest.mark.parametrize("number", [1, 2, 3, 4, 5, 6, 7])
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
 def test_every_view_of_every_format_is_in_its_file_and_the_run_is_unchanged(tmp_path, number):
     file = shutil.copy(CHECKOUT / f"tests/data/format-{number}.sqlite", tmp_path / "old.sqlite")
     before, run = file.read_bytes(), open_leaderboard(file)

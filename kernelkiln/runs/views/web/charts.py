@@ -13,7 +13,7 @@ from kernelkiln.runs.leaderboard import TaskLeaderboard
 MAX_POINTS, MAX_TREE_NODES, MAX_TICKS = 600, 300, 6
 # A kernel this much slower than every reference line is drawn at the edge, or it would flatten the rest.
 OUTLIER_RATIO = 2.5
-# The plot of confidence intervals ends at this multiple of the fastest time, so that ties are visible.
+# The plot of confidence intervals ends at this multiple of the leader's time, so that ties are visible.
 INTERVAL_RANGE = 1.5
 MARGIN = 0.06
 ROUND_STEPS = ((1,), (1, 3), (1, 2, 5), (1, 1.5, 2, 3, 5, 7), (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8))
@@ -89,7 +89,7 @@ def history(task: TaskLeaderboard) -> HistoryChart | None:
         "floor": leader.baselines.floor_us,
     }
     drawn = {kind: time_us for kind, time_us in lines.items() if time_us}
-    limit_us = OUTLIER_RATIO * max(best_us, *drawn.values())
+    limit_us = OUTLIER_RATIO * max(leader.time_us or 0, *drawn.values())
     near = (attempt.time_us for attempt in attempts if attempt.time_us and attempt.time_us <= limit_us)
     axis = Axis.around([*drawn.values(), *near])
 
@@ -119,10 +119,11 @@ def history(task: TaskLeaderboard) -> HistoryChart | None:
 
 
 def interval_axis(attempts: Iterable[AttemptSummary]) -> Axis | None:
+    """Returns the axis for the intervals of ranked attempts, of which the first is the leader."""
     intervals: list[Interval] = [attempt.interval_us for attempt in attempts if attempt.interval_us]
     if not intervals:
         return None
-    limit_us = INTERVAL_RANGE * min(interval.high for interval in intervals)
+    limit_us = INTERVAL_RANGE * intervals[0].high
     return Axis.around([end for interval in intervals for end in interval if end <= limit_us])
 
 
