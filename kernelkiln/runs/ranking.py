@@ -3,6 +3,7 @@
 Attempts fall into tiers, and times are compared only within one. A run that prefers speed has a single tier.
 """
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from kernelkiln.records import Attempt, Interval, Shape, ShapeResult, is_leaner, weighted_geomean
@@ -103,8 +104,7 @@ def finalists(attempts: Sequence[AttemptSummary]) -> list[AttemptSummary]:
 
 def by_shape(first: AttemptOrSummary, others: Sequence[AttemptOrSummary]) -> list[AttemptOrSummary]:
     """Returns an attempt for each timed shape: `first`, unless one of the others is clearly better there."""
-    attempts: list[AttemptOrSummary] = [first, *others]
-    chosen = []
+    chosen, attempts = [], list(itertools.chain([first], others))
     for place, time_us in enumerate(first.shapes_us):
         peaks = {attempt.id: _ranked_peak(attempt, place) for attempt in attempts}
         least = min((peak for peak in peaks.values() if peak is not None), default=None)

@@ -143,7 +143,7 @@ def test_an_older_run_resumes_with_its_tasks_named_again_as_folders(tmp_path, so
     before = open_run(shutil.copyfile(source, folder / "run.sqlite"))
     for name, stored in before.tasks.items():
         write_task(tmp_path / "tasks" / name, folder_contents(stored.task))
-    options = {"model": "m", "batch": True, "attempts": 0, "until": "replied"}
+    options = {"model": before.settings.model and "m", "batch": True, "attempts": 0, "until": "replied"}
     advance([tmp_path / "tasks" / name for name in before.tasks], folder, options, open_pool=lambda *_: pool_of(before))
     after = open_run(folder)
     assert after.attempts == before.attempts and after.settings.prefer == "speed"
