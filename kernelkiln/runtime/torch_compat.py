@@ -113,6 +113,7 @@ TRACED_GRAD_SWITCH = torch._C._set_grad_enabled  # what a traced graph calls in 
 write_count, is_view = operator.attrgetter("_version"), torch.Tensor._is_view
 SCALED_MATMULS = (torch.ops.aten._scaled_mm.default, torch.ops.aten._scaled_mm, torch._scaled_mm)
 demangle = torch._C._demangle
+copy_each = torch._foreach_copy_
 
 
 def pytree_definition(kind: type) -> Any:
@@ -213,6 +214,13 @@ def keep_compiled_backward_buffers() -> None:
     from torch._functorch import config
 
     config.donated_buffer = False
+
+
+def reuse_compiled_backward_buffers() -> None:
+    """Lets a compiled backward reuse that memory again, as it does by default."""
+    from torch._functorch import config
+
+    config.donated_buffer = True
 
 
 def skip_loading_extensions(cpp_extension: Any) -> None:
