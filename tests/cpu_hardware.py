@@ -3,22 +3,27 @@
 Launches do nothing here: a test's launcher computes with torch, and launches only to keep the rule.
 """
 
+import contextlib
+import gc
 import hashlib
 import os
 import sys
 import tempfile
 import time
+import weakref
 from pathlib import Path
 from unittest import mock
 
 import torch
 
 from kernelkiln.evaluator.emulation.workers import HostHardware
+from kernelkiln.evaluator.gpu.device_memory import MemoryUse
 from kernelkiln.evaluator.gpu.hardware import GpuHardware
 from kernelkiln.evaluator.gpu.known_gpus import known_gpu
 from kernelkiln.numerics.trace import Sample
 from kernelkiln.records import JUDGE_VERSION, Environment
 from kernelkiln.runtime import DeviceFacts
+from kernelkiln.runtime.torch_compat import TorchDispatchMode, tree_leaves
 
 GPU = known_gpu("H100").model_copy(update={"name": "stand-in"})
 
@@ -56,6 +61,9 @@ class HostTimer:
     def start(self):
         self.samples = []
 
+    def untimed(self, call):
+        return call()
+
     def time(self, call):
         began = time.perf_counter()
         result = call()
@@ -64,6 +72,27 @@ class HostTimer:
 
     def finish(self, own_symbols):
         return self.samples
+
+
+class Allocations(TorchDispatchMode):
+    """Counts the storages that operators make, for as long as they live."""
+
+    live = peak = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        given, made = (
+            {leaf.untyped_storage() for leaf in tree_leaves(tree) if torch.is_tensor(leaf)}
+            for tree in ((args, kwargs), result)
+        )
+        for storage in made - given:
+            self.add(storage.nbytes())
+            weakref.finalize(storage, self.add, -storage.nbytes())
+        return result
+
+    def add(self, size):
+        self.live += size
+        self.peak = max(self.peak, self.live)
 
 
 class CpuHardware(HostHardware):
@@ -90,6 +119,13 @@ class CpuHardware(HostHardware):
         for _ in range(count):
             timer.time(call)
         return [sample.time_us / 1e3 for sample in timer.samples]
+
+    @contextlib.contextmanager
+    def watch_memory(self):
+        with Allocations() as allocations:
+            yield (use := MemoryUse())
+        gc.collect()
+        use.peak_bytes, use.kept_bytes = allocations.peak, allocations.live
 
     def copy_gb_per_s(self):
         return 10.0

@@ -4,6 +4,7 @@ Both take the same path, so that neither is timed on better terms.
 """
 
 import contextlib
+import functools
 import math
 import time
 from collections import defaultdict
@@ -12,15 +13,18 @@ from typing import Any
 
 import torch
 
-from kernelkiln.evaluator.backward import PendingCall
+from kernelkiln.evaluator import loading
+from kernelkiln.evaluator.backward import OwnBackward, PendingCall
 from kernelkiln.evaluator.candidate_model import CandidateModel
 from kernelkiln.evaluator.correctness.dropout import check_generator_advanced
 from kernelkiln.evaluator.correctness.layouts import DELAYED, Layout, zeros_in_layout
 from kernelkiln.evaluator.correctness.redzones import POISON, RedZones, poison
 from kernelkiln.evaluator.correctness.results import SavedTensors, overlaps_any
 from kernelkiln.evaluator.correctness.rules import check_kernel_launched, check_launches_succeeded
+from kernelkiln.evaluator.correctness.weights import WeightMapper
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu.cuda_graphs import NotCapturable
+from kernelkiln.evaluator.pytorch_baselines import BASELINES
 from kernelkiln.numerics.trace import Sample, TamperedTrace
 from kernelkiln.records import LaunchFacts
 from kernelkiln.runtime.launch import Launch
@@ -73,9 +77,12 @@ class CandidateWorker(CandidateModel):
         graph = self._hardware.graph(self._counter.backend)
         with self._running(), self._counter.before_each_launch(graph.note_launch):
             self._load_state()
+            keeper = self._keep(
+                [name for name, tensor in self._case.facts.writes.items() if "float" not in tensor.dtype]
+            )
             self._hardware.synchronize()
             try:
-                self._captured = graph, graph.capture(lambda: self._call(self._buffer.inputs, False))
+                self._captured = graph, graph.capture(lambda: self._call(self._buffer.inputs, False), keeper.restore)
             except NotCapturable as obstacle:
                 return str(obstacle)
         return None
@@ -116,13 +123,60 @@ class CandidateWorker(CandidateModel):
             return True
         return False
 
-    def queue(self, calls: int) -> None:
+    def kept_bytes(self) -> int:
+        """Replaces the module by a new one, and calls it. Returns the memory that it then keeps beside its weights."""
+        with self._running():
+            if self._baseline in BASELINES:
+                if self._case.facts.backward:
+                    self._model = self._baseline_call(self._module, repeats_backward=False)
+                self._unchecked_call()
+                return 0
+            del self._module, self._model, self._weight_mapper
+            with self._hardware.watch_memory() as weights:
+                original = self._original()
+            del original
+            with self._hardware.watch_memory() as own:
+                build = self._constructor(self._reloaded_class())
+                self._fit(WeightMapper(build, self._original, self._case.facts), repeats_backward=False)
+                self._unchecked_call()
+            return max(0, own.kept_bytes - weights.kept_bytes)
+
+    def call_bytes(self) -> int:
+        """Returns the most memory that one more call allocates. A backward pass counts with its forward pass."""
+        facts, inputs, outputs = self._case.facts, self._buffer.inputs, list[object]()
         with self._running():
             self._load_state()
+            with self._hardware.watch_memory() as call, contextlib.ExitStack() as stack:
+                if isinstance(self._model, OwnBackward):  # in training, the forward's outputs are alive meanwhile
+                    stack.enter_context(self._module.register_forward_hook(lambda *given: outputs.append(given[-1])))
+                pending = self._pending(inputs)
+                if facts.backward and isinstance(self._model, OwnBackward) and pending.saved is None:
+                    loading.flat_forward(self._module, facts, self._hardware.device)(
+                        *inputs[: len(facts.backward.inputs)]
+                    )
+                pending.run()
+            return call.peak_bytes
+
+    def prepare_queue(self, restored: tuple[str, ...] | None) -> None:
+        """Does all that the wall clock must not count.
+
+        After each call, `queue` will put back the `restored` tensors. None stands for all that a call writes.
+        """
+        with self._running():
+            self._queued = None
+            self._load_state()
             run = self._pending(self._buffer.inputs).run
+            self._queued = run, self._keep(self._case.facts.writes if restored is None else restored)
+            self._hardware.synchronize()
+
+    def queue(self, calls: int) -> None:
+        assert self._queued
+        run, keeper = self._queued
+        with self._running():
             began = time.perf_counter()
             for _ in range(calls):
                 run()
+                keeper.restore()
             self._timer.expect((time.perf_counter() - began) / max(calls, 1))
 
     def wait_for_gpu(self) -> None:
@@ -130,14 +184,19 @@ class CandidateWorker(CandidateModel):
             self._hardware.synchronize()
 
     def start_samples(self) -> None:
+        self._queued = None
         self._timer.start()
 
-    def timed_call(self) -> None:
+    def timed_call(self, restores: bool = False) -> None:
+        """Times one call. With `restores` it puts back what that wrote, for a next call on the same inputs."""
         inputs = self._buffer.inputs
         with self._running():
             self._load_state()
-            pending = self._pending(inputs)
+            keeper = self._keep(self._case.facts.writes if restores else ())
+            begin = functools.partial(self._pending, inputs)
+            pending = self._timer.untimed(begin) if self._runs_forward_first else begin()
             self._return_outputs(self._timer.time(lambda: self._finish(pending, True)), inputs)
+            keeper.restore()
 
     def finish_samples(self) -> list[Sample]:
         with self._running():
@@ -151,6 +210,11 @@ class CandidateWorker(CandidateModel):
 
     def _call(self, inputs: list[Any], required: bool) -> object:
         return self._finish(self._pending(inputs), required)
+
+    def _unchecked_call(self) -> None:
+        self._load_state()
+        self._call(self._buffer.inputs, False)
+        self._hardware.synchronize()
 
     def _call_between_others(self, inputs: list[Any], required: bool) -> object:
         """Makes a call, and checks that what it leaves for later survives: the generator's state and saved tensors."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,12 +15,17 @@ from kernelkiln.evaluator.correctness.rules import at_shape
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu import memory
 from kernelkiln.evaluator.interfaces import CandidateApi, HardwareFactory, RefereeApi, new_candidate_worker, new_referee
+from kernelkiln.evaluator.pytorch_baselines import BASELINES
+from kernelkiln.evaluator.timing.timing_plan import TimingPlan
 from kernelkiln.evaluator.workers.calls import RemoteCall, import_name, proxy
 from kernelkiln.evaluator.workers.client import HARNESS_SECONDS, ForkServer, Worker, WorkerFailed, modules_of
 from kernelkiln.evaluator.workers.untrusted import BuildExtension, UntrustedWorker
 from kernelkiln.records import Case, Environment, Kernel, Task, TaskFacts, Weights
 
 Candidate = TypeVar("Candidate", bound=CandidateApi, covariant=True)
+
+# The time limit on one of a task's own baselines. A library may compile its kernels at first use.
+TASKS_BASELINE_SECONDS = 900
 
 
 @dataclass
@@ -34,6 +40,10 @@ class CandidateHandle(Generic[Candidate]):
 
     def __post_init__(self) -> None:
         self.api: Candidate = proxy(self.worker.factory, self._send)
+
+    @property
+    def is_tasks_baseline(self) -> bool:
+        return self.baseline is not None and self.baseline not in BASELINES
 
     def load(self, kernel: Kernel, prebuilt: Path) -> None:
         self.kernel = kernel
@@ -76,6 +86,8 @@ class GpuSession:
         self._candidates: list[Worker[Any]] = []
         self._task: tuple[Task, TaskFacts] | None = None
         self._buffer_name: str | None = None
+        self._task_digest = ""
+        self._timing_plans: dict[tuple[str, str], TimingPlan] = {}
         self._imports_of: Task | None = None
         """The task whose imports the referee and the baselines' worker can read."""
         self.copy_gb_per_s = functools.cache(lambda: self.referee.copy_gb_per_s())
@@ -113,6 +125,7 @@ class GpuSession:
         self.allow_imports(task)
         if self._buffer_name is None or self._task != (task, facts):
             self._task, self._buffer_name = (task, facts), None
+            self._task_digest = hashlib.sha256(repr(self._task).encode()).hexdigest()
             self._buffer_name = self.referee.load_task_state(task=task, facts=facts)
 
     def load_case(
@@ -124,15 +137,32 @@ class GpuSession:
             unrandomised = list(itertools.chain(*kept) if randomised else case.facts.state)
             self.referee.load_case(case=case, kept=unrandomised, seed=seed)
             for candidate, names in zip(candidates, kept, strict=True):
-                matched = candidate.api.load_weights(baseline=candidate.baseline)
+                matched = candidate.api.load_weights()
                 if candidate.weights != "same_seed" and (names or matched != "by_name"):
                     candidate.weights = "same_seed" if names else matched
 
+    def timing_plan(self, case: Case) -> TimingPlan:
+        """Returns what a timed shape's calls do. The first time, the referee loads that shape unless it has."""
+        if (key := (self._task_digest, case.name)) not in self._timing_plans:
+            assert self._task
+            self.load_task_state(*self._task)
+            with at_shape(case.name):
+                self._timing_plans[key] = self.referee.make_timing_plan(case=case)
+        return self._timing_plans[key]
+
+    def forget_timing_plans(self) -> None:
+        self._timing_plans = {}
+
+    def stage_timed_inputs(self, case: Case) -> None:
+        """Stages fresh values, with the lengths, indices and masks that all timed calls at this shape have."""
+        self.referee.stage_timed_inputs(fixed=self.timing_plan(case).fixed)
+        self.referee.wait_for_scrub()
+
     def floor_us(self, case: Case) -> float:
         """The least time that the case's memory traffic or arithmetic allows on this GPU."""
-        facts = case.facts
-        computing = facts.flops / self.tflop_per_s(facts.precision) / 1e6 if facts.flops else 0
-        return max(facts.bytes_moved / self.copy_gb_per_s() / 1e3, computing)
+        work = self.timing_plan(case).work
+        computing = work.flops / self.tflop_per_s(case.facts.precision) / 1e6 if work.flops else 0
+        return max(work.bytes_moved / self.copy_gb_per_s() / 1e3, computing)
 
     def is_shared(self) -> bool:
         """Whether another program has a process on the GPU."""
@@ -167,8 +197,25 @@ class GpuSession:
             finally:
                 self._candidates.remove(worker)
 
+    def baseline(self, name: str) -> contextlib.AbstractContextManager[AnyCandidate]:
+        return self._pytorch_baseline(name) if name in BASELINES else self._tasks_baseline(name)
+
     @contextlib.contextmanager
-    def baseline(self, name: str) -> Iterator[AnyCandidate]:
+    def _tasks_baseline(self, name: str) -> Iterator[AnyCandidate]:
+        """Starts a worker that shares neither a process nor a compile cache with PyTorch's baselines."""
+        assert self._task
+        with self._server.start_for_task(new_candidate_worker, self._task[0]) as worker:
+            self._candidates.append(worker)
+            try:
+                self._attach(worker)
+                self._send_task(worker)
+                worker.api.choose_baseline(name)
+                yield CandidateHandle(UntrustedWorker(worker, TASKS_BASELINE_SECONDS), name)
+            finally:
+                self._candidates.remove(worker)
+
+    @contextlib.contextmanager
+    def _pytorch_baseline(self, name: str) -> Iterator[AnyCandidate]:
         """Lends the baselines' worker. One process serves them all until one fails, as torch.compile loads slowly."""
         if self._baselines is None or self._baselines.ended:
             task = self._imports_of
@@ -177,6 +224,7 @@ class GpuSession:
         worker = self._baselines
         try:
             self._send_task(worker)
+            worker.api.choose_baseline(name)
             yield CandidateHandle(UntrustedWorker(worker, HARNESS_SECONDS), name)
         except BaseException:
             worker.close()

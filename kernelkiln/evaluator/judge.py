@@ -16,10 +16,11 @@ from kernelkiln.evaluator.correctness.task_checks import CheckPlan
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu_session import AnyCandidate, GpuSession
 from kernelkiln.evaluator.interfaces import new_candidate_worker
+from kernelkiln.evaluator.pytorch_baselines import BASELINES
 from kernelkiln.evaluator.timing.baselines import SHARED
 from kernelkiln.evaluator.timing.criteria import baseline_to_beat, is_well_under
 from kernelkiln.evaluator.timing.diagnosis import diagnose
-from kernelkiln.evaluator.timing.sampling import QUICK, THOROUGH, time_interleaved
+from kernelkiln.evaluator.timing.sampling import QUICK, THOROUGH, time_interleaved, with_peak_bytes
 from kernelkiln.evaluator.tools.replay.job import ReplayJob
 from kernelkiln.records import (
     Baselines,
@@ -116,6 +117,22 @@ class Judge:
 
     def confirm(self, finalists: Sequence[Finalist], baselines: Baselines) -> dict[int, Verdict]:
         """Times finalists interleaved with the fastest baseline. Returns verdicts by position, or the one refusal."""
+        fastest = {shape: found.fastest for shape, found in baselines.shapes.items()}
+        try:
+            return self._confirm(finalists, baselines, fastest)
+        except Fault as fault:
+            if fault.status == "bad_task" or set(fastest.values()) <= BASELINES.keys():
+                raise
+        # The task's own baseline may need a library that this machine lacks. Its first time then stands.
+        for shape, found in baselines.shapes.items():
+            fastest[shape] = min(
+                (timing.median_us, name) for name, timing in found.timings.items() if name in BASELINES
+            )[1]
+        return self._confirm(finalists, baselines, fastest)
+
+    def _confirm(
+        self, finalists: Sequence[Finalist], baselines: Baselines, names: dict[str, str]
+    ) -> dict[int, Verdict]:
         candidates: list[AnyCandidate] = []
         results: list[list[ShapeResult]] = [[] for _ in finalists]
         shared = self.session.is_shared()
@@ -126,12 +143,13 @@ class Judge:
                     candidates.append(stack.enter_context(waiting))  # first, so that a fault in loading is blamed on it
                     candidates[-1].load(kernel, self.builds.folder_of(kernel))
                 for case in self.facts.timed(self.task):
-                    name = baselines.shapes[case.name].fastest
+                    name = names[case.name]
                     with self.session.baseline(name) as baseline:
                         *timings, fresh = time_interleaved(self.session, [*candidates, baseline], case, THOROUGH)
                     fresh = baseline_to_beat(baselines.shapes[case.name].timings[name], fresh)
                     for found, timing, (_, first) in zip(results, timings, finalists, strict=True):
                         before = first.results[len(found)]
+                        timing = timing.model_copy(update={"peak_bytes": before.timing.peak_bytes})
                         timed = _Timed(case, timing, before.less_work, before.launches)
                         found.append(_result(timed, baselines, {name: fresh}))
                 shared = shared or self.session.is_shared()
@@ -164,7 +182,7 @@ class Judge:
                 task=self.task,
                 shapes=tuple(case.shape for case in cases),
                 kernel=kernel,
-                gradients={case.name: case.facts.backward for case in cases if case.facts.backward},
+                facts={case.name: case.facts for case in cases},
                 symbols=tuple(candidate.api.symbols()),
                 extensions=extensions,
                 prebuilt=prebuilt,
@@ -185,7 +203,9 @@ class Judge:
             checks.check_case(candidate, case)
             (timing,) = time_interleaved(self.session, [candidate], case, QUICK)
         checks.check_after_timing(candidate, case)
+        self.session.stage_timed_inputs(case)
         launches = candidate.api.launch_facts()
+        timing = with_peak_bytes(self.session, candidate, case, timing)
         return _Timed(case, timing, is_well_under(timing.median_us, floor_us), launches)
 
     def _check_graph_replay(self, checks: KernelChecks, candidate: AnyCandidate, kernel: Kernel) -> str | None:
@@ -225,6 +245,9 @@ def _result(timed: _Timed, baselines: Baselines, fresh: dict[str, Timing] | None
         floor_us=current.floor_us,
         fastest_baseline=current.timings[current.fastest],
         least_baseline_wall_us=min(found.wall_us for found in current.timings.values()),
+        baselines_peak_bytes={
+            name: found.peak_bytes for name, found in current.timings.items() if found.peak_bytes is not None
+        },
         less_work=less_work,
         launches=launches,
     )

@@ -2,7 +2,9 @@
 
 import contextlib
 import pkgutil
+import sys
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,7 +18,11 @@ from kernelkiln.evaluator.correctness.reference import Reference
 from kernelkiln.evaluator.faults import Fault, MachineFault, blame, code_of, describe
 from kernelkiln.evaluator.gpu.hardware import GpuHardware
 from kernelkiln.evaluator.gpu.shared_buffer import BufferSlicer, SharedBuffer, buffer_bytes
-from kernelkiln.records import Case, Environment, Task, TaskFacts
+from kernelkiln.evaluator.timing import dropout_strength
+from kernelkiln.evaluator.timing.fixed_draws import fixing
+from kernelkiln.evaluator.timing.timing_plan import FixedDraws, TimingPlan
+from kernelkiln.evaluator.timing.timing_planner import make_timing_plan
+from kernelkiln.records import TASK_MODULE, Case, Environment, Task, TaskFacts
 from kernelkiln.runtime import DriverError, ToolchainError
 from kernelkiln.runtime.strides import copy_into
 
@@ -29,7 +35,10 @@ class Referee:
     _hardware: GpuHardware
     _task: Task
     _slicer: BufferSlicer
+    _case: Case | None = None
     _reference: Reference
+    _module: ModuleType
+    _advises_on_dropout = True
     _buffer: SharedBuffer
     _inputs: list[Any]
     _variation: Variation
@@ -67,7 +76,7 @@ class Referee:
 
     def load_task_state(self, task: Task, facts: TaskFacts) -> str:
         """Allocates the shared buffer for a task, and returns the name by which a candidate worker opens it."""
-        self._task, self._inputs = task, []
+        self._task, self._inputs, self._case = task, [], None
         try:
             name, self._slicer = self._hardware.share(buffer_bytes(facts))
         except DriverError as error:
@@ -82,6 +91,7 @@ class Referee:
         with self._running_task_code():
             self._buffer.fill_redzones()
             self._reference = Reference(self._task, case, self._hardware.device, kept, seed)
+            self._case, self._module, self._advises_on_dropout = case, sys.modules[TASK_MODULE], True
             for name, tensor in self._reference.model.state_dict().items():
                 self._buffer.state[name].copy_(tensor)
 
@@ -132,6 +142,30 @@ class Referee:
             if buffer.generator_seed is not None:
                 buffer.generator_seed.fill_(self._inputs[-1])
 
+    def make_timing_plan(self, case: Case) -> TimingPlan:
+        """Traces the reference at a shape, which it loads unless it has."""
+        if case != self._case:
+            self.load_case(case, [], None)
+        with self._running_task_code():
+            return make_timing_plan(self._task, case.facts, self._module, self._hardware.device)
+
+    def stage_timed_inputs(self, fixed: FixedDraws) -> None:
+        """Stages the task's own inputs with some draws repeated."""
+        with fixing(self._module, self._hardware.device, fixed):
+            self.stage_inputs(OWN)
+
+    def switch_to_eval_mode(self) -> None:
+        """Turns dropout off in a reference that has just been loaded."""
+        self._reference.model.eval()
+        self._advises_on_dropout = False
+
+    def check_dropout_strength(self) -> None:
+        """Checks results that come from other masks than the reference's."""
+        with self._running_task_code():
+            self._check_inputs_unchanged()
+            self._check_input_redzones()
+            dropout_strength.check(self._reference, self._inputs, self._buffer.results)
+
     def check_outputs(self) -> float | None:
         """Checks the results in the shared buffer, and returns their error. None if the inputs have no sound answer."""
         with self._running_task_code():
@@ -145,7 +179,7 @@ class Referee:
 
     def _with_dropout_advice(self, fault: Fault) -> Fault:
         facts = self._reference.facts
-        if not (facts.dropouts and fault.status == "incorrect" and self._variation == OWN):
+        if not (facts.dropouts and self._advises_on_dropout and fault.status == "incorrect" and self._variation == OWN):
             return fault
         cause = dropout.mask_fault(facts, self._buffer.results, self._reference.native(self._inputs))
         return fault.but(reason=" ".join(filter(None, (cause, fault.reason, dropout.HOW_TO_DRAW))))

@@ -12,6 +12,7 @@ from kernelkiln.evaluator.gpu.known_gpus import known_memory
 from kernelkiln.evaluator.gpu_session import GpuSession
 from kernelkiln.evaluator.interfaces import HardwareFactory, InspectorApi, new_inspector
 from kernelkiln.evaluator.timing.baselines import load_baselines, measure_baselines, save_baselines
+from kernelkiln.evaluator.timing.tasks_baselines import with_tasks_baselines
 from kernelkiln.evaluator.workers.client import ForkServer
 from kernelkiln.evaluator.workers.untrusted import UntrustedWorker
 from kernelkiln.records import Baselines, Case, Environment, Gpu, Task, TaskFacts
@@ -76,7 +77,7 @@ class TaskPreparer:
         return found
 
     def baselines(self, task: Task, facts: TaskFacts) -> Baselines:
-        """Loads or measures the PyTorch baselines, on a GPU. Raises Fault for a task that cannot be judged."""
+        """Gives PyTorch's baselines and the task's own, on a GPU. Raises Fault for a task that cannot be judged."""
         assert self.environment
         self.check(task, facts)
         if (key := repr(task)) not in self._baselines:
@@ -84,11 +85,12 @@ class TaskPreparer:
                 self._session.load_task_state(task, facts)
                 found = measure_baselines(self._session, task, facts, self.environment)
                 save_baselines(self.builds.cache, task, found)
-            self._baselines[key] = found
+            self._baselines[key] = with_tasks_baselines(self._session, task, facts, found)
         return self._baselines[key]
 
     def forget_tasks(self) -> None:
         self._plans, self._baselines = {}, {}
+        self._session.forget_timing_plans()
 
     @contextlib.contextmanager
     def _inspector(self, task: Task) -> Iterator[InspectorApi]:

@@ -114,7 +114,7 @@ class Timing(Record):
     wall_us: Positive
     own_share: float | None = None
     """The part of the GPU's work that the candidate's own kernels did, where the timer can tell."""
-    peak_bytes: int | None = Field(None, ge=0)
+    peak_bytes: int | None = Field(default=None, ge=0)
     """The most GPU memory that a call holds beyond its inputs and weights, with its outputs and kept scratch space.
 
     At a backward shape it covers a forward call and the backward call after it, with what the first saved.

@@ -183,7 +183,9 @@ def test_the_floor_of_a_matmul_is_its_operations_at_the_measured_rate(on_stand_i
 
 
 def test_a_time_well_under_the_floor_is_checked_again_and_marked(on_stand_in):
-    task = task_of("x[:, 0] + 1", inputs="torch.rand(16, 2**19)").model_copy(update={"domains": {"x": "as_given"}})
+    task = task_of("(x + 1)[:, 0].clone()", inputs="torch.rand(16, 2**19)").model_copy(
+        update={"domains": {"x": "as_given"}}
+    )
     assert "less work" in judge(on_stand_in, stand_in_kernel("return x[:, 0] + 1"), task).marks
 
 

@@ -48,8 +48,9 @@ class HostGraph(TorchDispatchMode):
         self._backend, self._steps = backend, list[Callable[[], object]]()
         self._is_recording = self._has_launch = False
 
-    def capture(self, call: Callable[[], object]) -> object:
+    def capture(self, call: Callable[[], object], reset: Callable[[], None]) -> object:
         call()
+        reset()
         self._is_recording = True
         with self, _ForbidHostReads(), mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True):
             returned = call()
@@ -189,9 +190,9 @@ class EmulatedCandidateWorker(CandidateWorker):
                     self._loaded.load(task_source.load_task(self._task, case.shape, fake_cuda.CPU))
             return super().load_case(case)
 
-    def load_weights(self, baseline: str | None) -> Weights:
+    def load_weights(self) -> Weights:
         with self._with_fake_cuda():
-            return super().load_weights(baseline)
+            return super().load_weights()
 
     def checked_call(self, layout: Layout | None = None, required: bool = True, shared_byte: int = POISON) -> bool:
         with self._within_budget():

@@ -17,8 +17,11 @@ class NotCapturable(Exception):
 
 
 class Graph(Protocol):
-    def capture(self, call: Callable[[], object]) -> object:
-        """Returns the call's outputs, which each replay writes again. Raises NotCapturable."""
+    def capture(self, call: Callable[[], object], reset: Callable[[], None]) -> object:
+        """Returns the call's outputs, which each replay writes again. Raises NotCapturable.
+
+        `reset` undoes what a warm-up call did to the state.
+        """
 
     def note_launch(self, launch: Launch) -> None: ...
 
@@ -29,10 +32,11 @@ class CudaGraph:
     def __init__(self) -> None:
         self._graph = torch.cuda.CUDAGraph()
 
-    def capture(self, call: Callable[[], object]) -> object:
+    def capture(self, call: Callable[[], object], reset: Callable[[], None]) -> object:
         # torch.cuda.graph would also collect garbage and empty the allocator's cache, which takes longer than the rest.
         with torch.cuda.stream(_blocking_stream()), warnings.catch_warnings(action="ignore"):
             call()  # a warm-up, so that its set-up for a new stream is not captured
+            reset()
             torch.cuda.synchronize()
             try:
                 self._graph.capture_begin()

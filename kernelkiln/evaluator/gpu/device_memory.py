@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,6 +40,14 @@ def _needing_ipc() -> Iterator[None]:
         if code_of(error) == "out_of_memory":
             raise
         raise SetupError(NO_IPC.format(error)) from None
+
+
+@dataclass
+class MemoryUse:
+    """What some code allocated: the most at once, and what is left after it. Both are set when the code ends."""
+
+    peak_bytes: int = 0
+    kept_bytes: int = 0
 
 
 class DeviceMemory:
@@ -95,6 +105,22 @@ class DeviceMemory:
         """Caps this process's memory, to leave the rest to the referee. Returns the cap in bytes."""
         torch.cuda.set_per_process_memory_fraction(KERNELS_SHARE_OF_MEMORY)
         return int(KERNELS_SHARE_OF_MEMORY * self.memory_bytes())
+
+    @contextlib.contextmanager
+    def watch_memory(self) -> Iterator[MemoryUse]:
+        """Watches torch's allocator. It counts bytes as asked for, since a block's size depends on earlier calls."""
+        kind = "requested_bytes" if torch.cuda.get_allocator_backend() == "native" else "allocated_bytes"
+
+        def settled() -> dict[str, int]:
+            gc.collect()
+            self.synchronize()
+            return {when: torch.cuda.memory_stats()[f"{kind}.all.{when}"] for when in ("current", "peak")}
+
+        before, use = settled()["current"], MemoryUse()
+        torch.cuda.reset_peak_memory_stats()
+        yield use
+        after = settled()
+        use.peak_bytes, use.kept_bytes = (max(0, after[when] - before) for when in ("peak", "current"))
 
     def release_cached_memory(self) -> None:
         """Frees torch's cached memory if the GPU is more than half full, since another process may need it."""

@@ -1,4 +1,4 @@
-"""Measures a task's PyTorch baselines, and caches them on disk."""
+"""Measures PyTorch's baselines for a task, and caches them on disk."""
 
 import contextlib
 import hashlib
@@ -8,11 +8,12 @@ from pydantic import ValidationError
 
 from kernelkiln.evaluator.faults import Fault, MachineFault
 from kernelkiln.evaluator.gpu_session import GpuSession
-from kernelkiln.evaluator.pytorch_baselines import BASELINES
-from kernelkiln.evaluator.timing.sampling import THOROUGH, time_interleaved
+from kernelkiln.evaluator.pytorch_baselines import BASELINES, is_timed_at
+from kernelkiln.evaluator.timing.sampling import THOROUGH, time_interleaved, with_peak_bytes
 from kernelkiln.records import Baselines, Environment, ShapeBaselines, Task, TaskFacts, Timing
 
 SHARED = "Another process was on the GPU while the baselines were measured."
+NOT_TRACED = "the reference could not be traced, so the floor counts every element and no lengths are kept fixed."
 
 
 def measure_baselines(session: GpuSession, task: Task, facts: TaskFacts, environment: Environment) -> Baselines:
@@ -20,10 +21,14 @@ def measure_baselines(session: GpuSession, task: Task, facts: TaskFacts, environ
     timings: dict[str, dict[str, Timing]] = {case.name: {} for case in cases}
     notes, shared = [], session.is_shared()
     for baseline in BASELINES:
+        if not (own_cases := [case for case in cases if is_timed_at(baseline, case.facts)]):
+            continue
         try:
             with session.baseline(baseline) as candidate:
-                for case in cases:
-                    (timings[case.name][baseline],) = time_interleaved(session, [candidate], case, THOROUGH)
+                for case in own_cases:
+                    (timing,) = time_interleaved(session, [candidate], case, THOROUGH)
+                    timings[case.name][baseline] = timing  # the time stands even if the next step fails
+                    timings[case.name][baseline] = with_peak_bytes(session, candidate, case, timing)
         except Fault as fault:
             if fault.status == "bad_task":
                 raise
@@ -31,13 +36,19 @@ def measure_baselines(session: GpuSession, task: Task, facts: TaskFacts, environ
                 raise MachineFault(f"The task {task.name} could not be timed. {fault.reason}", fault.code) from None
             session.faults.append(fault)
             notes.append(f"The {baseline} baseline is missing. {fault.reason.splitlines()[0]}")
+    for case in cases:
+        if problem := session.timing_plan(case).problem:
+            notes.append(f"At shape {case.name}, {NOT_TRACED} {problem}")
     precisions = [case.facts.precision for case in cases if case.facts.flops]
     return Baselines(
         environment=environment,
         copy_gb_per_s=session.copy_gb_per_s(),
         tflop_per_s={precision: session.tflop_per_s(precision) for precision in precisions},
         shapes={
-            case.name: ShapeBaselines(timings=timings[case.name], floor_us=session.floor_us(case)) for case in cases
+            case.name: ShapeBaselines(
+                timings=timings[case.name], floor_us=session.floor_us(case), work=session.timing_plan(case).work
+            )
+            for case in cases
         },
         notes=(*notes, SHARED) if shared or session.is_shared() else tuple(notes),
     )
@@ -59,5 +70,5 @@ def save_baselines(cache: Path, task: Task, baselines: Baselines) -> None:
 
 
 def _file(cache: Path, task: Task, environment: Environment) -> Path:
-    timed = task.model_dump_json(exclude={"name", "description"})
+    timed = task.model_dump_json(exclude={"name", "description", "baselines"})
     return cache / "baselines" / f"{hashlib.sha256((timed + environment.model_dump_json()).encode()).hexdigest()}.json"

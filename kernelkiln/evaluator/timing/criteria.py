@@ -1,12 +1,13 @@
 """Decides from timing samples whether there are enough, whether to believe them, and whether a rule was broken."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from kernelkiln.evaluator.correctness.rules import check_kernel_launched
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.numerics.trace import Sample
+from kernelkiln.records import TensorFacts
 from kernelkiln.records.measurements import Timing, median_interval
 
 # The median's interval is tight at this width. The GPU's clock steps by 32 ns, so short kernels get two steps.
@@ -47,15 +48,21 @@ def is_well_under(time_us: float, floor_us: float) -> bool:
     return time_us < WELL_UNDER_FLOOR * floor_us
 
 
-def agrees_with_wall(samples: Sequence[Sample], wall: WallTime) -> bool:
+def restoring_us(tensors: Collection[TensorFacts], copy_gb_per_s: float) -> float:
+    """Returns the most that putting these tensors back after each call adds to the wall time."""
+    return sum(CLOCK_FACTOR * 2 * tensor.size_bytes / copy_gb_per_s / 1e3 + GAP_US for tensor in tensors)
+
+
+def agrees_with_wall(samples: Sequence[Sample], wall: WallTime, restore_us: float = 0) -> bool:
     """Whether the device times that a worker reported account for the wall time that the caller saw."""
     claimed = statistics.median(CLOCK_FACTOR * sample.time_us + GAP_US * sample.activities for sample in samples)
-    return wall.waiting_share < MIN_WAITING_SHARE or wall.call_us <= claimed
+    return wall.waiting_share < MIN_WAITING_SHARE or wall.call_us <= claimed + restore_us
 
 
 def baseline_to_beat(stored: Timing, fresh: Timing) -> Timing:
     """Takes the clearly faster timing. torch.compile's tuning varies, and an unlucky run is no kernel's gain."""
-    return stored if stored.interval_us.beats(fresh.interval_us) else fresh
+    is_faster = stored.interval_us.beats(fresh.interval_us)
+    return stored if is_faster else fresh.model_copy(update={"peak_bytes": stored.peak_bytes})
 
 
 def own_share(samples: Sequence[Sample]) -> float | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from kernelkiln.records import Baselines, Gpu, LaunchFacts, ShapeFacts, ShapeResult
+from kernelkiln.records import Baselines, Gpu, LaunchFacts, ShapeFacts, ShapeResult, Work
 from kernelkiln.records.measurements import LAUNCH_US
 
 WARP = 32
@@ -12,6 +12,8 @@ REGISTERS_PER_SM, REGISTER_UNIT = 65536, 8
 RESERVED_SHARED_BYTES = 1024
 # A kernel at this share of the hardware's limit has little left to gain. The best seed kernels reach it.
 NEAR_LIMIT = 0.97
+# A call that needs under this share of its tensors' bytes is told so.
+MOST_BYTES = 0.9
 LOW_OCCUPANCY = 0.5
 # Past a few waves, a last one that is part empty costs little.
 FEW_WAVES, WASTEFUL_TAIL = 4, 0.2
@@ -35,22 +37,33 @@ def _describe_bound(result: ShapeResult, facts: ShapeFacts, baselines: Baselines
     several = f" It makes {count} launches, each of which adds a microsecond or more." if count > 1 else ""
     if is_small:
         return f"Latency bounds this shape: one short kernel takes about {LAUNCH_US:g} µs.{several}"
+    work = baselines.work_of(facts)
     if baselines.has_soft_floor(facts):
         return (
-            f"Float32 matmuls bound this shape. It reaches {facts.flops / time_us / 1e6:.0f} TFLOP/s, and cuBLAS "
+            f"Float32 matmuls bound this shape. It reaches {work.flops / time_us / 1e6:.0f} TFLOP/s, and cuBLAS "
             f"{baselines.tflop_per_s['float32']:.0f} without tensor cores, which is no limit for a kernel.{several}"
         )
     if result.less_work:
         return f"It does less work than the reference, so the floor says nothing of it.{several}"
-    moving_us = facts.bytes_moved / baselines.copy_gb_per_s / 1e3
-    if facts.flops and not math.isclose(result.floor_us, moving_us, rel_tol=0.05):
-        rate = f"Arithmetic bounds this shape. It reaches {facts.flops / time_us / 1e6:.0f} TFLOP/s"
+    moving_us = work.bytes_moved / baselines.copy_gb_per_s / 1e3
+    if work.flops and not math.isclose(result.floor_us, moving_us, rel_tol=0.05):
+        rate = f"Arithmetic bounds this shape. It reaches {work.flops / time_us / 1e6:.0f} TFLOP/s"
     else:
-        rate = f"Memory bounds this shape. It moves the task's bytes at {facts.bytes_moved / time_us / 1e3:.0f} GB/s"
+        rate = (
+            f"Memory bounds this shape. It moves {_bytes(work, facts)} at {work.bytes_moved / time_us / 1e3:.0f} GB/s"
+        )
     conclusion = "so little is left to gain" if result.share_of_limit >= NEAR_LIMIT else "so there is room"
     if result.share_of_limit >= NEAR_LIMIT and _loses_to_baseline(result):
         conclusion = "but PyTorch is faster, so there is room"
     return f"{rate}, {result.share_of_limit:.0%} of the limit, {conclusion}.{several}"
+
+
+def _bytes(work: Work, facts: ShapeFacts) -> str:
+    if work.bytes_moved > MOST_BYTES * facts.bytes_moved:
+        return "the task's bytes"
+    return (
+        f"the bytes that it needs, {work.bytes_moved / 1e6:.3g} MB of the tensors' {facts.bytes_moved / 1e6:,.0f} MB,"
+    )
 
 
 def _describe_launch(launch: LaunchFacts, gpu: Gpu, has_room: bool) -> Iterator[str]:

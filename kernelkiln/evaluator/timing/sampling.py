@@ -1,4 +1,4 @@
-"""Times candidates at a shape, interleaved. Every call gets fresh inputs, and a kernel's every result is checked."""
+"""Times candidates at a shape, interleaved. Every call gets fresh values, and a kernel's every result is checked."""
 
 import math
 import statistics
@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelkiln.evaluator.correctness.input_variations import OWN
 from kernelkiln.evaluator.correctness.rules import at_shape, on_a_later_call
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu_session import AnyCandidate, GpuSession
@@ -47,9 +46,7 @@ def time_interleaved(
 ) -> list[Timing]:
     session.load_case(candidates, case)
     with at_shape(case.name, "while being timed"):
-        session.referee.stage_inputs(OWN)
-        session.referee.wait_for_scrub()
-        walls = [_initial_wall(candidate) for candidate in candidates]
+        walls = [_initial_wall(session, candidate, case) for candidate in candidates]
         batch = SLOW_BATCH if max(wall.call_us for wall in walls) > SLOW_CALL_US else BATCH
         samples: list[list[Sample]] = [[] for _ in candidates]
         deadline = time.monotonic() + effort.seconds * len(candidates)
@@ -58,15 +55,25 @@ def time_interleaved(
                 taken += more
             if done >= effort.min_batches and (all(map(criteria.is_tight, samples)) or time.monotonic() > deadline):
                 break
-        return [_timing(session, *found) for found in zip(candidates, samples, walls, strict=True)]
+        return [_timing(session, case, *found) for found in zip(candidates, samples, walls, strict=True)]
+
+
+def with_peak_bytes(session: GpuSession, candidate: AnyCandidate, case: Case, timing: Timing) -> Timing:
+    """Measures a call's memory. The candidate's module is then a new one, so check the one that was timed first."""
+    with at_shape(case.name, "while its memory was measured"):
+        session.stage_timed_inputs(case)
+        kept_bytes = candidate.api.kept_bytes()
+        session.stage_timed_inputs(case)
+        return timing.model_copy(update={"peak_bytes": kept_bytes + candidate.api.call_bytes()})
 
 
 def unchecked_times_us(candidate: AnyCandidate, calls: int) -> list[float]:
     """Returns device times on the staged inputs, with no result checked: enough to tune by, never to report."""
+    candidate.api.prepare_queue(restored=None)
     _measure_wall(candidate, WARM_UP_CALLS)
     candidate.api.start_samples()
     for _ in range(calls):
-        candidate.api.timed_call()
+        candidate.api.timed_call(restores=True)
     samples = candidate.api.finish_samples()
     criteria.check_calls_were_traced(samples, calls)
     return [sample.time_us for sample in samples]
@@ -78,10 +85,10 @@ def _batch(session: GpuSession, candidates: Sequence[AnyCandidate], case: Case, 
     for turn in range(calls):
         first = turn % len(candidates)
         for candidate in (*candidates[first:], *candidates[:first]):
-            session.referee.stage_inputs(OWN)
-            session.referee.wait_for_scrub()
+            session.stage_timed_inputs(case)
             candidate.api.timed_call()
-            if not candidate.baseline:
+            # A library's dropout has masks of its own.
+            if candidate.kernel or (candidate.is_tasks_baseline and not case.facts.dropouts):
                 with candidate.recording_fault(), on_a_later_call():
                     session.referee.check_outputs()
     found = [candidate.api.finish_samples() for candidate in candidates]
@@ -94,7 +101,14 @@ def _batch(session: GpuSession, candidates: Sequence[AnyCandidate], case: Case, 
     return found
 
 
-def _initial_wall(candidate: AnyCandidate) -> WallTime:
+def _prepare_wall(session: GpuSession, candidate: AnyCandidate, case: Case, restored: tuple[str, ...]) -> None:
+    session.stage_timed_inputs(case)
+    candidate.api.prepare_queue(restored=restored)
+
+
+def _initial_wall(session: GpuSession, candidate: AnyCandidate, case: Case) -> WallTime:
+    """Only the state that steers a call is put back after it, since the copies count in the wall time."""
+    _prepare_wall(session, candidate, case, session.timing_plan(case).steering)
     _measure_wall(candidate, WARM_UP_CALLS)
     return _longer_wall(candidate, _measure_wall(candidate, WARM_UP_CALLS))
 
@@ -118,18 +132,30 @@ def _measure_wall(candidate: AnyCandidate, calls: int) -> WallTime:
     return WallTime((ended - began) / max(calls, 1) * 1e6, (ended - queued) / (ended - began), max(calls, 1))
 
 
-def _timing(session: GpuSession, candidate: AnyCandidate, samples: list[Sample], wall: WallTime) -> Timing:
+def _timing(session: GpuSession, case: Case, candidate: AnyCandidate, samples: list[Sample], wall: WallTime) -> Timing:
     """Makes a Timing. The kernel's process timed itself, so its samples must agree with the caller's clock."""
     times = tuple(sample.time_us for sample in samples)
-    if not (candidate.baseline or criteria.agrees_with_wall(samples, wall)):
-        wall = _remeasure_wall(session, candidate, samples, wall)
+    restore_us = _restoring_us(session, case, session.timing_plan(case).steering)
+    if not (candidate.baseline or criteria.agrees_with_wall(samples, wall, restore_us)):
+        wall = _remeasure_wall(session, case, candidate, samples, wall)
     share = None if candidate.baseline else criteria.own_share(samples)
     return Timing(samples_us=times, wall_us=wall.call_us, own_share=share)
 
 
-def _remeasure_wall(session: GpuSession, candidate: AnyCandidate, samples: list[Sample], first: WallTime) -> WallTime:
-    """Returns the shortest of further wall times. Raises Fault if no busy host or other program explains them."""
-    best, delay_us = first, 0.0
+def _restoring_us(session: GpuSession, case: Case, names: tuple[str, ...]) -> float:
+    return criteria.restoring_us([case.facts.writes[name] for name in names], session.copy_gb_per_s())
+
+
+def _remeasure_wall(
+    session: GpuSession, case: Case, candidate: AnyCandidate, samples: list[Sample], first: WallTime
+) -> WallTime:
+    """Returns the shortest of further wall times. Raises Fault if no busy host or other program explains them.
+
+    All that one call leaves for the next is now put back, since values that have grown to NaN may slow a right kernel.
+    """
+    best, delay_us, carried = first, 0.0, session.timing_plan(case).carried
+    restore_us = _restoring_us(session, case, carried)
+    _prepare_wall(session, candidate, case, carried)
     for _ in range(WALL_TRIES):
         if session.is_shared():
             return best
@@ -138,7 +164,8 @@ def _remeasure_wall(session: GpuSession, candidate: AnyCandidate, samples: list[
         wall = _measure_wall(candidate, calls)
         delay_us = max(delay_us, *(_measure_wall(candidate, 0).call_us for _ in range(EMPTY_BATCHES)))
         best = min(best, wall)
-        if any(criteria.agrees_with_wall(samples, one.without_delay(DELAY_MARGIN * delay_us)) for one in (wall, best)):
+        undelayed = (one.without_delay(DELAY_MARGIN * delay_us) for one in (wall, best))
+        if any(criteria.agrees_with_wall(samples, one, restore_us) for one in undelayed):
             return best
     with candidate.recording_fault():
         raise Fault(

@@ -50,6 +50,10 @@ class Timer(abc.ABC):
     @abc.abstractmethod
     def finish(self, own_symbols: Collection[str]) -> list[Sample]: ...
 
+    def untimed(self, call: Callable[[], Result]) -> Result:
+        """Runs what has to come just before a timed call, such as the forward pass before a backward pass."""
+        return call()
+
     def expect(self, host_seconds: float) -> None:
         """Sizes the spin for calls that take this long to queue."""
         self._spin_seconds = min(MAX_SPIN_SECONDS, MIN_SPIN_SECONDS + SPIN_MARGIN * host_seconds)
@@ -98,6 +102,18 @@ class CuptiTimer(Timer):
         self._launch_marker(JOIN)
         self._synchronize()
         self._launch_marker(CLOSE)
+        self._synchronize()
+        return result
+
+    def untimed(self, call: Callable[[], Result]) -> Result:
+        """Runs a call after a FLUSH and with no CLOSE, so that the next call's FLUSH discards its activities."""
+        self._calls += 1
+        self.hold(0)  # each marker comes once a call, so that no kernel can hide under its name
+        self._launch_marker(JOIN)
+        self._launch_marker(CLOSE)
+        self._launch_marker(FLUSH, self._zeros, 1)
+        self._synchronize()
+        result = call()
         self._synchronize()
         return result
 

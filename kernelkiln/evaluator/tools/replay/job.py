@@ -11,7 +11,7 @@ from kernelkiln.evaluator.building.extensions import ExtensionBuild
 from kernelkiln.evaluator.confinement import sandbox
 from kernelkiln.evaluator.workers.calls import Api
 from kernelkiln.evaluator.workers.client import ForkServer, Worker
-from kernelkiln.records import Gradients, Kernel, Record, Shape, ShapeFacts, Task
+from kernelkiln.records import Kernel, Record, Shape, ShapeFacts, Task
 
 JOB_FILE, STARTED_FILE, FINISHED_FILE, OUTPUT_FILE = "job.json", "started", "finished", "output.txt"
 SANDBOX_FILE = "sandbox.json"
@@ -31,8 +31,6 @@ class ReplayJob(Record):
     under_initcheck: bool = False
     facts: dict[str, ShapeFacts] = {}
     """The keys are the names of the shapes."""
-    gradients: dict[str, Gradients] = {}
-    """The keys are the names of the backward shapes."""
 
 
 class ToolRun(NamedTuple):
