@@ -45,7 +45,7 @@ class PendingCall:
 
     run: Callable[[], Any]
     saved: Mapping[str, torch.Tensor] | None = None
-    """What the launcher's forward saved, if it ran."""
+    """What the launcher's forward saved and returned, if it ran."""
 
 
 class GradientFunction(abc.ABC):
@@ -91,7 +91,7 @@ class Autograd(GradientFunction):
 
 
 class OwnBackward(GradientFunction):
-    """Calls a launcher's `backward` method. It gets the reference's output, so that an error there is not doubled."""
+    """Calls a launcher's `backward` method. It gets the reference's output, unless it needs its own forward."""
 
     def __init__(self, model: Any, facts: ShapeFacts, device: torch.device) -> None:
         assert facts.backward
@@ -108,14 +108,18 @@ class OwnBackward(GradientFunction):
 
     def after_forward(self, values: Sequence[Any]) -> PendingCall:
         inputs, outputs, grad_outputs = split(self._gradients, values)
-        saved = call_saving(self._forward, *inputs)[1] if self._needs_forward else None
+        saved, kept = dict[str, torch.Tensor](), None
+        if self._needs_forward:
+            returned, saved = call_saving(self._forward, *inputs)
+            outputs = [own.reshape(given.shape) for own, given in zip(as_outputs(returned), outputs, strict=True)]
+            kept = saved | {f"output {place}": output for place, output in enumerate(outputs)}
         if self._structure:
             inputs = list(self._structure.build_arguments(inputs, self._device).values())
         try:
-            arguments = self._method.arguments(inputs, self._nested(outputs), self._nested(grad_outputs), saved or {})
+            arguments = self._method.arguments(inputs, self._nested(outputs), self._nested(grad_outputs), saved)
         except TypeError as error:
             raise Fault("rejected", str(error)) from None
-        return PendingCall(lambda: tuple(tree_leaves(self._model.backward(*arguments))), saved)
+        return PendingCall(lambda: tuple(tree_leaves(self._model.backward(*arguments))), kept)
 
     def _nested(self, outputs: list[Any]) -> Any:
         if self._structure:

@@ -40,7 +40,7 @@ class SavedTensors:
     def check_unchanged(self, culprit: str) -> None:
         for name, (tensor, before) in self._saved.items():
             if not torch.equal(bits(tensor), bits(before)):
-                raise Fault("rejected", f"{culprit} overwrote {name}, which forward had saved for backward.")
+                raise Fault("rejected", f"{culprit} overwrote {name}, which belongs to an earlier call of forward.")
 
 
 def check_aliases(facts: ShapeFacts, outputs: list[torch.Tensor], written: Mapping[str, torch.Tensor]) -> None:
