@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
-from samples import LEAKY, stand_in_kernel
+from samples import LEAKY, stand_in_kernel, task_of
 
 from kernelkiln.evaluator.tuning.launcher import with_settings, without_settings
 from kernelkiln.evaluator.tuning.tuner import Knob, Space
-from kernelkiln.records import Kernel, Shape
+from kernelkiln.records import Kernel, Shape, Task
 
 LAUNCHER = '''\
 """A launcher."""
@@ -102,3 +102,14 @@ def test_settings_that_make_no_difference_give_no_new_kernel(on_stand_in):
     body = "from kernelkiln.runtime import tune\ntune('idle', 1, 2, 3)\nreturn x.maximum(0.1 * x)"
     tuning, tuned = on_stand_in.tune(LEAKY, on_stand_in.inspect(LEAKY), stand_in_kernel(body), 60, 24)
     assert (tuning.tried, tuning.chosen, tuned) == (3, {}, None)
+
+
+def test_lists_that_are_written_in_place_are_tuned_once_where_their_calls_look_alike(on_stand_in):
+    """`Tuned` knows a list by its first tensor, so values chosen for the longer list could never apply."""
+    source = task_of("[x.mul_(0.5) for x in xs] and None", "[torch.rand(4 + n) for n in range(count)]", "xs").source
+    shapes = (Shape(name="two", weight=2), Shape(name="three", sizes={"count": 3}))
+    task = Task(name="halve", source=f"count = 2\n{source}", shapes=shapes)
+    body = "from kernelkiln.runtime import tune\ntime.sleep(tune('rest', 0.02, 0))\nfor x in xs:\n    x.mul_(0.5)"
+    tuning, tuned = on_stand_in.tune(task, on_stand_in.inspect(task), stand_in_kernel(body, arguments="xs"), 60, 24)
+    assert (tuning.tried, tuning.chosen, tuning.knobs, tuning.failures) == (2, {"two": "rest=0"}, ("rest",), ())
+    assert "((4,),): {'rest': 0}" in tuned.files["model.py"]

@@ -1,9 +1,10 @@
 """A run that prefers memory, against the scripted pool. "50/8" is a kernel of 50 µs with a peak of 8 MiB."""
 
 import pytest
+from samples import stand_in_kernel, write_kernel
 from scripted_pool import FLOOR_US, PYTORCH_MIB, outcome, real, replies
 
-from kernelkiln import InputError
+from kernelkiln import InputError, open_run
 from kernelkiln.exporter.selection import choose
 from kernelkiln.runs.storage.reader import open_leaderboard
 
@@ -60,3 +61,14 @@ def test_an_export_takes_a_slower_winner_that_saves_memory_and_no_other(search, 
 def test_a_preference_that_cannot_hold_is_refused(search, options):
     with pytest.raises(InputError, match="prefer"):
         search(**options)
+
+
+def test_measured_peaks_decide_between_real_kernels(command, machine, on_stand_in, leaky_file, tmp_path):
+    machine(on_stand_in)
+    wasteful = stand_in_kernel("scratch = torch.empty(2**22)\nreturn x.maximum(0.1 * x)")
+    slow = stand_in_kernel("time.sleep(0.005)\nreturn x.maximum(0.1 * x)")
+    seeds = [f"--seed={write_kernel(tmp_path / name, code)}" for name, code in (("a", wasteful), ("b", slow))]
+    done = command("run", leaky_file, "--out", "run", "--attempts", 0, "--prefer", "memory", *seeds)
+    assert done.status == 0 and "attempt 2 wins" in done.out and "with a peak of" in done.out, done.out + done.err
+    first, second = open_run("run").attempts
+    assert second.peak_bytes < 2**20 and 2**24 < first.peak_bytes < 2**24 + 2**20

@@ -283,5 +283,5 @@ def test_a_kernel_that_leads_at_one_shape_is_verified_beside_the_winner(search):
     assert [(bool(own.confirmed_in), bool(own.sanitizer)) for own in run.attempts] == [(True, True)] * 2 + [
         (False, False)
     ]
-    assert run.task("relu").winner.id == 1 and any("fastest at some shape" in note for note in search.notes)
+    assert run.task("relu").winner.id == 1 and any("best at some shape" in note for note in search.notes)
     assert search() == run and not search.pool.kinds

@@ -253,7 +253,7 @@ class Tuner:
             candidate.api.checked_call()
             self._session.referee.check_outputs()
             self._shapes = candidate.api.shapes()
-            self._session.referee.wait_for_scrub()
+            self._session.stage_timed_inputs(case)
             return unchecked_times_us(candidate, calls), candidate.api.knobs()
         except Fault as fault:
             if fault.status == "bad_task":
