@@ -7,7 +7,7 @@ from scripted_pool import real
 from kernelkiln.evaluator.timing.diagnosis import diagnose
 from kernelkiln.evaluator.tools import nsight
 from kernelkiln.evaluator.tools.nsight import LOADED_SECTORS, METRICS, OTHER_NAMES, READ, Counters, findings
-from kernelkiln.records import LaunchFacts
+from kernelkiln.records import LaunchFacts, Work
 
 # Nsight Compute 2025.3 on an H200, with all but one of the metrics: a gather of stride 8, and an unpadded transpose.
 TABLE = (CHECKOUT / "tests/data/nsight-h200.csv").read_text()
@@ -45,6 +45,14 @@ def test_a_slow_kernel_is_told_why(launch, expected):
 def test_a_kernel_with_nothing_to_gain_is_not_sent_after_occupancy():
     assert "little is left" in diagnosis(128, blocks=32) and "idle" not in diagnosis(128, blocks=32)
     assert "Latency bounds" in diagnosis(2, "small", blocks=32) and "idle" not in diagnosis(2, "small", blocks=32)
+
+
+def test_the_rate_is_that_of_the_bytes_that_are_needed():
+    facts, baselines = real().facts.shapes["large"], real().baselines
+    needed = baselines.shapes["large"].model_copy(update={"work": Work(bytes_moved=50 * 10**6, flops=0)})
+    result = passed(25).results[0].model_copy(update={"floor_us": 12})
+    (said,) = diagnose(result, facts, baselines.model_copy(update={"shapes": {"large": needed}}))
+    assert "the bytes that it needs, 50 MB of the tensors' 537 MB, at 2000 GB/s" in said
 
 
 def test_a_few_percent_short_of_the_floor_or_of_pytorch_is_room():

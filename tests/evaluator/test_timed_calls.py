@@ -9,22 +9,19 @@ from kernelkiln.evaluator.timing.sampling import unchecked_times_us
 OUTPUT_BYTES = 64 * 129 * 4
 RIGHT = "return torch.nn.functional.leaky_relu(x, 0.1)"
 ONE_SHAPE = LEAKY.model_copy(update={"shapes": LEAKY.shapes[:1]})
+SCRATCH = """
+if not hasattr(self, "kept"):
+    self.kept = torch.empty(1000, device=x.device)
+if "KEPT" not in globals():
+    globals()["KEPT"] = torch.empty(2000, device=x.device)
+for_this_call = torch.empty(4000, device=x.device)
+"""
 
 
-@pytest.mark.parametrize(
-    ("before", "more_bytes"),
-    [
-        ("", 0),
-        ("scratch = torch.empty(1000, device=x.device)", 4000),
-        ("if not hasattr(self, 'kept'):\n    self.kept = torch.empty(1000, device=x.device)", 4000),
-        ("if 'KEPT' not in globals():\n    globals()['KEPT'] = torch.empty(1000, device=x.device)", 4000),
-    ],
-    ids=["output", "scratch", "attribute", "global"],
-)
-def test_peak_memory_counts_the_output_and_scratch_space_wherever_it_is_kept(verdict_of, before, more_bytes):
-    verdict = verdict_of(stand_in_kernel(f"{before}\n{RIGHT}"), ONE_SHAPE)
+def test_peak_memory_counts_the_output_and_scratch_space_wherever_it_is_kept(verdict_of):
+    verdict = verdict_of(stand_in_kernel(SCRATCH + RIGHT), ONE_SHAPE)
     assert verdict.status == "passed", verdict.reason
-    assert verdict.results[0].timing.peak_bytes == OUTPUT_BYTES + more_bytes
+    assert verdict.results[0].timing.peak_bytes == OUTPUT_BYTES + 4 * 7000
 
 
 SAVING = """

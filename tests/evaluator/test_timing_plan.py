@@ -197,7 +197,7 @@ def test_a_modules_own_position_steers_and_its_cache_is_not_read():
     constructor = 'self.register_buffer("cache", torch.zeros(32, 16))\nself.register_buffer("at", torch.tensor([3]))'
     traced = Traced("x", "self.cache[self.at] = x\nself.at = self.at + 1", "return [torch.randn(1, 16)]", constructor)
     assert traced.bytes_moved == 2 * 64 + 2 * 8
-    assert traced.plan.carried == traced.timing_plan.steering == ("self.at",)
+    assert traced.plan.carried == traced.plan.steering == ("self.at",)
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,7 @@ def test_adamw_reads_four_tensors_and_writes_three(step):
     inputs = "return [[torch.rand(size) for size in range(1, 149)] for _ in range(4)]"
     traced = Traced("params, grads, means, squares", step, inputs)
     assert traced.bytes_moved == 7 * 4 * sum(range(149))
-    assert len(traced.plan.carried) == 3 * 148 and not traced.timing_plan.steering
+    assert len(traced.plan.carried) == 3 * 148 and not traced.plan.steering
 
 
 def test_a_tensor_that_is_only_written_is_not_read():
@@ -257,7 +257,7 @@ def test_experts_that_are_masked_out_cost_no_operations():
 def test_a_reference_that_cannot_be_traced_counts_whole_and_says_why(monkeypatch):
     monkeypatch.setattr(Accesses, "count_bytes", lambda *_: 1 / 0)
     traced = Traced("x, at", "at += 1\nreturn x[at]", "return [torch.rand(99), torch.tensor([3])]")
-    assert traced.plan.work == Work.dense(traced.facts) and traced.timing_plan.steering == ("at",)
+    assert traced.plan.work == Work.dense(traced.facts) and traced.plan.steering == ("at",)
     assert "ZeroDivisionError" in traced.plan.problem
 
 
