@@ -1,7 +1,7 @@
 """What timed calls get and how much memory they hold, in real workers."""
 
 import pytest
-from samples import GAIN, LEAKY, gain_kernel, stand_in_kernel, task_of
+from samples import GAIN, LEAKY, gain_kernel, judge, stand_in_kernel, task_of
 
 from kernelkiln.evaluator.interfaces import new_candidate_worker
 from kernelkiln.evaluator.timing.sampling import unchecked_times_us
@@ -22,6 +22,12 @@ def test_peak_memory_counts_the_output_and_scratch_space_wherever_it_is_kept(ver
     verdict = verdict_of(stand_in_kernel(SCRATCH + RIGHT), ONE_SHAPE)
     assert verdict.status == "passed", verdict.reason
     assert verdict.results[0].timing.peak_bytes == OUTPUT_BYTES + 4 * 7000
+
+
+def test_a_kernel_whose_scratch_space_does_not_fit_twice_passes_without_a_figure(on_stand_in):
+    once = "if vars(os).setdefault('owner', type(self)) is not type(self):\n    raise torch.OutOfMemoryError\n"
+    verdict = judge(on_stand_in, stand_in_kernel(once + RIGHT), ONE_SHAPE)
+    assert verdict.status == "passed" and verdict.results[0].timing.peak_bytes is None, verdict.reason
 
 
 SAVING = """

@@ -27,7 +27,7 @@ def measure_baselines(session: GpuSession, task: Task, facts: TaskFacts, environ
             with session.baseline(baseline) as candidate:
                 for case in own_cases:
                     (timing,) = time_interleaved(session, [candidate], case, THOROUGH)
-                    timings[case.name][baseline] = timing  # the time stands even if the next step fails
+                    timings[case.name][baseline] = timing  # it stands even if the next step fails
                     timings[case.name][baseline] = with_peak_bytes(session, candidate, case, timing)
         except Fault as fault:
             if fault.status == "bad_task":

@@ -61,10 +61,16 @@ def time_interleaved(
 def with_peak_bytes(session: GpuSession, candidate: AnyCandidate, case: Case, timing: Timing) -> Timing:
     """Measures a call's memory. The candidate's module is then a new one, so check the one that was timed first."""
     with at_shape(case.name, "while its memory was measured"):
-        session.stage_timed_inputs(case)
-        kept_bytes = candidate.api.kept_bytes()
-        session.stage_timed_inputs(case)
-        return timing.model_copy(update={"peak_bytes": kept_bytes + candidate.api.call_bytes()})
+        try:
+            session.stage_timed_inputs(case)
+            kept_bytes = candidate.api.kept_bytes()
+            session.stage_timed_inputs(case)
+            return timing.model_copy(update={"peak_bytes": kept_bytes + candidate.api.call_bytes()})
+        except Fault as fault:
+            if fault.code != "out_of_memory" or candidate.worker.ended:
+                raise
+            candidate.at_fault = False  # the new module's scratch space may not fit beside what the launcher keeps
+            return timing
 
 
 def unchecked_times_us(candidate: AnyCandidate, calls: int) -> list[float]:
