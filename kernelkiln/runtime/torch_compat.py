@@ -114,6 +114,8 @@ write_count, is_view = operator.attrgetter("_version"), torch.Tensor._is_view
 SCALED_MATMULS = (torch.ops.aten._scaled_mm.default, torch.ops.aten._scaled_mm, torch._scaled_mm)
 demangle = torch._C._demangle
 copy_each = torch._foreach_copy_
+FakeTensor, FakeTensorMode = _torch._subclasses.FakeTensor, _torch._subclasses.FakeTensorMode
+detect_fake_mode = _torch._guards.detect_fake_mode
 
 
 def pytree_definition(kind: type) -> Any:
