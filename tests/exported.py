@@ -6,15 +6,18 @@ import os
 import secrets
 import subprocess
 import sys
+import textwrap
 import warnings
 from types import SimpleNamespace
 
 import pytest
+import torch
 from cpu_hardware import IdleBackend
-from samples import ENVIRONMENT, passed, run_with_seeds
+from samples import CHECKOUT, ENVIRONMENT, passed, run_with_seeds
 
 import kernelkiln
-from kernelkiln.records import JUDGE_VERSION, Sanitized
+from kernelkiln.records import JUDGE_VERSION, Kernel, Sanitized, Task
+from kernelkiln.tasks.task_reader import read_task
 
 WITHOUT_KERNELKILN = 'import sys\nsys.modules["kernelkiln"] = None  # so that importing it fails\n'
 
@@ -86,3 +89,50 @@ def run_without_kernelkiln(script, *paths, cwd=None):
     done = subprocess.run(command, cwd=cwd, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def example(name, **fields):
+    """A task of examples/, with its tiny shape as the only one."""
+    task = read_task(CHECKOUT / "examples" / name)
+    shapes = tuple(shape.model_copy(update={"weight": 1}) for shape in task.shapes if shape.name.startswith("tiny"))
+    return task.model_copy(update={"shapes": shapes, "baselines": {}, **fields})
+
+
+def task_from(source, **fields):
+    """A task whose source may leave out its imports and `get_init_inputs`."""
+    start = "from dataclasses import dataclass\n\nimport torch\nfrom torch import nn\n"
+    end = "" if "get_init_inputs" in source else "\n\ndef get_init_inputs():\n    return []\n"
+    return Task(name="made", source=start + textwrap.dedent(source) + end, **fields)
+
+
+def with_imports(kernel, line="from kernelkiln.runtime import dropout_mask, philox_state, save_for_backward"):
+    return kernel.model_copy(update={"files": kernel.files | {"model.py": f"{line}\n{kernel.files['model.py']}"}})
+
+
+def like_the_reference():
+    """A kernel for cpu_hardware that computes with the task's own forward, after a launch that does nothing."""
+    source = """import kernelkiln_task
+from kernelkiln.runtime import Kernels
+
+kernels = Kernels("kernel.cu")
+
+
+class ModelNew(kernelkiln_task.Model):
+    def forward(self, *args, **kwargs):
+        kernels.launch("idle", grid=1, block=1)
+        return super().forward(*args, **kwargs)
+"""
+    return Kernel(files={"kernel.cu": "__global__ void idle() {}\n", "model.py": source})
+
+
+def compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, backend="aot_eager", fullgraph=True, **options)
+
+
+def run_self_test(package, name):
+    """Runs an export's self-test on the CPU, without streams or graphs. Gives whether it passed."""
+    selftest = importlib.import_module(f"{package.__name__}._kiln.selftest")
+    package._kiln.examples.DEVICE = torch.device("cpu")
+    selftest._on_another_stream = selftest._from_a_graph = selftest._plain_call
+    return selftest.run([getattr(package, name).Model])

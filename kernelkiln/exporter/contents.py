@@ -8,13 +8,13 @@ from pathlib import Path
 
 import jinja2
 
-from kernelkiln.exporter import rewriting, task_code
+from kernelkiln.exporter import call_summary, rewriting, task_code
 from kernelkiln.exporter.export_runtime import spec
 from kernelkiln.exporter.names import SUMMARY, parameter_name, unused
 from kernelkiln.exporter.rewriting import COPIED, KILN_FOLDER, with_unique_operators
 from kernelkiln.exporter.selection import SelectedKernel, Selection
 from kernelkiln.records import LAUNCHER_FILE, Task
-from kernelkiln.runs.views.formatting import remarks, shape_rows
+from kernelkiln.runs.views.formatting import memory, remarks, shape_rows
 
 ROOT = Path(__file__).parents[1]
 # A task's function must not hide these names of its module, nor may a parameter hide those that its body reads.
@@ -136,16 +136,6 @@ def _export_runtime_files() -> Files:
     return files
 
 
-def _described(value: object) -> str:
-    if isinstance(value, spec.TensorSpec):
-        return f"{value.dtype}[{', '.join(map(_described, value.shape))}]"
-    if not isinstance(value, spec.SizeFormula):
-        return repr(value)
-    text = "*".join(value.names if value.factor == 1 else (str(value.factor), *value.names))
-    text += f"{value.offset:+}" if value.offset else ""
-    return text if value.divisor == 1 else f"({text})//{value.divisor}"
-
-
 @functools.cache
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
@@ -155,6 +145,7 @@ def _templates() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     escapes = {"plain_text": rewriting.plain_text, "markdown": rewriting.markdown, "code": rewriting.markdown_code}
-    templates.filters |= escapes | {"described": _described, "repr": repr}
+    templates.filters |= escapes | {"repr": repr}
     templates.globals |= {"shape_rows": shape_rows, "remarks": remarks, "vars": vars}
+    templates.globals |= {"call_summary": call_summary, "memory": memory}
     return templates

@@ -6,9 +6,10 @@ call. Each of its four words gives two elements 16 bits, the low half first.
 """
 
 import contextlib
+import contextvars
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ ELEMENTS_PER_COUNTER = 8
 STATE_LIMIT = 2**62
 
 aten = torch.ops.aten
+_supplied = contextvars.ContextVar[torch.Tensor | None]("philox_state", default=None)
 
 
 def philox_state(device: torch.device | str = "cuda") -> torch.Tensor:
@@ -30,7 +32,17 @@ def philox_state(device: torch.device | str = "cuda") -> torch.Tensor:
 
     Since a kernel reads them from memory, each replay of a CUDA graph gets new ones.
     """
-    return torch.randint(STATE_LIMIT, (2,), dtype=torch.int64, device=device)
+    state = _supplied.get()
+    return torch.randint(STATE_LIMIT, (2,), dtype=torch.int64, device=device) if state is None else state
+
+
+def call_with_state(state: torch.Tensor | None, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function in which `philox_state` gives `state`, if there is one, and draws nothing."""
+    before = _supplied.set(state)
+    try:
+        return function(*arguments)
+    finally:
+        _supplied.reset(before)
 
 
 def dropout_mask(state: torch.Tensor, shape: Sequence[int], p: float, draw: int = 0) -> torch.Tensor:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .torch_compat import FakeTensor
+
 # A backward method asks for the forward's output as `output`, or as `result` if an input already has that name.
 OUTPUT_NAMES = ("output", "result")
 
@@ -20,7 +22,7 @@ def as_outputs(returned: object) -> list[Any]:
 def save_for_backward(**tensors: torch.Tensor) -> None:
     """Keeps tensors of this `forward` call. `backward` gets each through a parameter of the same name."""
     for name, tensor in tensors.items():
-        if type(tensor) is not torch.Tensor:
+        if type(tensor) not in (torch.Tensor, FakeTensor):  # an export finds their shapes with fake ones
             raise TypeError(f"save_for_backward takes tensors, and {name} is a {type(tensor).__name__}.")
     if (saved := _saved.get()) is not None:
         saved.update(tensors)

@@ -5,17 +5,17 @@ import subprocess
 import sys
 
 import pytest
-from exported import as_winner, run_without_kernelkiln, won
+from exported import run_without_kernelkiln, won
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import AFFINE, GAIN, LEAKY, REAL_RUN, gain_kernel, kernel, passed, run_with_seeds, task_of
+from samples import AFFINE, GAIN, LEAKY, REAL_RUN, gain_kernel, kernel, passed, run_with_seeds
 
 import kernelkiln
 from kernelkiln import InputError, Verdict
 from kernelkiln.exporter import source_analysis
-from kernelkiln.exporter.dispatch_table import NoPattern, generalise
 from kernelkiln.exporter.export_runtime.spec import TensorSpec, VerifiedCase, read_literal
 from kernelkiln.exporter.rewriting import imports_in_one_file, imports_in_package
+from kernelkiln.exporter.size_patterns import NoPattern, generalise
 from kernelkiln.records import Sanitized
 
 
@@ -50,7 +50,6 @@ print(*(found.message for found in caught))
         (LEAKY, won(LEAKY).model_copy(update={"confirmed_in": None, "sanitizer": None}), "not confirmed"),
         (LEAKY, passed(20), "--allow-slower"),
         (AFFINE, won(AFFINE, weights="packed"), "would not follow the weights"),
-        (task_of("x.relu_()"), as_winner(passed(1)), "changes an input"),
         (LEAKY, passed(1), "has not passed compute-sanitizer"),
         (LEAKY, won(LEAKY).model_copy(update={"sanitizer": Sanitized(state="incomplete", detail="")}), "sanitizer"),
     ],

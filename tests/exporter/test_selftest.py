@@ -1,10 +1,9 @@
 """An exported package's self-test decides by the judge's rules, and its benchmark reads traces as the judge does."""
 
-import importlib
 from types import SimpleNamespace
 
 import pytest
-import torch
+from exported import run_self_test
 from samples import GAIN, gain_kernel, stand_in_kernel, task_of
 
 from kernelkiln.exporter.export_runtime import benchmark
@@ -21,16 +20,7 @@ def self_test(package_of, capsys):
     """Runs an export's self-test on the CPU, without streams or graphs. Gives whether it passed, and its output."""
 
     def self_test(task, kernel):
-        package = package_of(task, kernel)
-        selftest = importlib.import_module(f"{package.__name__}._kiln.selftest")
-        package._kiln.examples.DEVICE = torch.device("cpu")
-
-        def plain_call(example):
-            inputs = example.inputs()
-            return inputs, selftest._forward(example.model, inputs)
-
-        selftest._on_another_stream = selftest._from_a_graph = plain_call
-        return selftest.run([getattr(package, task.name).Model]), capsys.readouterr().out
+        return run_self_test(package_of(task, kernel), task.name), capsys.readouterr().out
 
     return self_test
 

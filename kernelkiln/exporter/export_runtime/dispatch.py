@@ -11,18 +11,25 @@ from typing import Any
 import torch
 
 from kernelkiln.exporter.export_runtime import fallback, hardware
-from kernelkiln.exporter.export_runtime.fallback import NoKernel
+from kernelkiln.exporter.export_runtime.fallback import InterruptedWrite, NoKernel
 from kernelkiln.exporter.export_runtime.launchers import LauncherCache
 from kernelkiln.exporter.export_runtime.reference import parse_literal, under_autograd, with_defaults
 from kernelkiln.exporter.export_runtime.spec import OperationSpec, TensorSpec, VerifiedCase, dense_strides
 from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd
 from kernelkiln.runtime.module_tensors import named_tensors
-from kernelkiln.runtime.torch_compat import is_view
+from kernelkiln.runtime.torch_compat import is_view, tree_leaves
 
 MAX_REASON = 300
 # This is large because a server sees a new shape for each batch size.
 MAX_CACHED_CALLS = 2**14
 ROW_MAJOR = tuple(range(64))
+TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+OTHER_SHAPES = "the kernel was not verified for these shapes, types or constructor arguments"
+OTHER_STRIDES = "the kernel was not verified for these strides"
+OTHER_GRADIENTS = "its backward kernel was not verified for these gradients"
+NOT_STRIDED = "a tensor is sparse or nested"
+WRONG_KIND = "an argument is of another kind than was verified"
 
 
 class KernelCall:
@@ -31,7 +38,8 @@ class KernelCall:
     def __init__(self, table: DispatchTable, case: VerifiedCase, values: Sequence[Any], init: str, step: str) -> None:
         self.case, self.launchers = case, table.launchers[getattr(case, step)]
         self.failure: str | None = None
-        self._spec, self._name, self._init, self._count = table.spec, table.name, init, len(table.spec.inputs)
+        self._spec, self._name, self._init = table.spec, table.name, init
+        self._count = len(values) - len(table.spec.weights)
         self.device = next(value.device for value in values if isinstance(value, torch.Tensor))
         self.device_index = -1 if self.device.index is None else self.device.index
         self._key: Hashable = (step, repr([getattr(value, "shape", value) for value in values[: self._count]]))
@@ -99,7 +107,7 @@ class KernelCall:
             return launcher.forward(*inputs)
 
     def _by_method(self, launcher: Any, inputs: Sequence[Any], outputs: list[Any], grads: list[Any]) -> list[Any]:
-        method = _backward_method(type(launcher).backward, self._spec.inputs)
+        method = backward_method(type(launcher).backward, self._spec.inputs)
         output, grad = (outputs[0], grads[0]) if self._spec.returns_tensor else (tuple(outputs), tuple(grads))
         return as_outputs(launcher.backward(*method.arguments(inputs, output, grad, {})))
 
@@ -111,7 +119,7 @@ class KernelCall:
         leaves = [values[index].requires_grad_() for index in self.case.gradients]
         try:
             with under_autograd(), self.launchers.state.calling():
-                outputs = as_outputs(launcher.forward(*values[: self._count]))
+                outputs = self._outputs_of(launcher, values[: self._count])
                 grads = [None if grad is None else grad.view_as(y) for grad, y in zip(grads, outputs, strict=True)]
                 found: list[Any] = by_autograd(outputs, grads, leaves)
             # The launcher may hold a weight in another shape.
@@ -119,6 +127,9 @@ class KernelCall:
         finally:
             for leaf in leaves:
                 leaf.requires_grad_(False)
+
+    def _outputs_of(self, launcher: Any, inputs: Sequence[Any]) -> list[Any]:
+        return as_outputs(launcher.forward(*inputs))
 
     def _run(self, values: Sequence[Any], step: Callable[..., Any], *more: object) -> Any:
         """Calls `step` with a launcher, on the right device and stream. Raises NoKernel if the kernel cannot run."""
@@ -137,12 +148,12 @@ class KernelCall:
                 return step(launcher, values[: self._count], *more)
             with self.launchers.lock:
                 return step(launcher, values[: self._count], *more)
-        except (NoKernel, torch.OutOfMemoryError, torch.AcceleratorError):
+        except (NoKernel, InterruptedWrite, torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:
             if hardware.is_capturing():
                 raise
-            self.failure = f"its kernel raised {type(error).__name__}: {' '.join(str(error).split())[:MAX_REASON]}"
+            self.failure = failure_text(error)
             raise NoKernel(self.failure) from error
 
     def _on_the_default_stream(self, values: Sequence[Any], step: Callable[..., Any], *more: object) -> Any:
@@ -151,7 +162,7 @@ class KernelCall:
             raise NoKernel("its kernel launches on the default stream, which a CUDA graph cannot capture")
         with hardware.on_the_default_stream():
             returned = self._run(values, step, *more)
-        for output in as_outputs(returned):
+        for output in filter(torch.is_tensor, tree_leaves(returned)):
             output.record_stream(torch.cuda.current_stream())
         return returned
 
@@ -165,7 +176,11 @@ class KernelCall:
         fallback.warn_once(self._name, message, unmeasured=True)
 
 
-_backward_method = functools.lru_cache(BackwardMethod)
+backward_method = functools.lru_cache(BackwardMethod)
+
+
+def failure_text(error: Exception) -> str:
+    return f"its kernel raised {type(error).__name__}: {' '.join(str(error).split())[:MAX_REASON]}"
 
 
 class KernelCallCache(dict[Hashable, KernelCall | NoKernel]):
@@ -191,18 +206,13 @@ class DispatchTable:
 
     def find(self, values: Sequence[Any], init: str, any_layout: bool = False) -> VerifiedCase:
         """Finds the verified case for a call, preferring one that was measured on this GPU's architecture."""
-        tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
-            raise NoKernel("a tensor is sparse or nested")
-        given = [parse_literal(init), [_described(value) for value in values]]
-        cases = [case for case, form in zip(self.spec.cases, self._patterns, strict=True) if case.holds(form, given)]
+        given = described_call(values, init)
+        cases = [case for case, form in zip(self.spec.cases, self.patterns, strict=True) if case.holds(form, given)]
         if not cases:
-            raise NoKernel("the kernel was not verified for these shapes, types or constructor arguments")
+            raise NoKernel(OTHER_SHAPES)
         if not any_layout and not (cases := [case for case in cases if _has_layouts(case, values)]):
-            raise NoKernel("the kernel was not verified for these strides")
-        devices = {tensor.device for tensor in tensors}
-        if len(devices) != 1 or not (capability := hardware.capability(*devices)):
-            raise NoKernel("the tensors are not all on one GPU")
+            raise NoKernel(OTHER_STRIDES)
+        capability = capability_of(values)
         return next((case for case in cases if case.capability == capability), cases[0])
 
     def forward_call(self, values: Sequence[Any], init: str) -> KernelCall:
@@ -218,13 +228,27 @@ class DispatchTable:
         """Finds a backward call by shapes and dtypes alone, since its tensors are copied into the verified layout."""
         case = self.find(values, init, any_layout=True)
         if case.backward is None or not {*case.gradients, *case.unused}.issuperset(wanted):
-            raise NoKernel("its backward kernel was not verified for these gradients")
+            raise NoKernel(OTHER_GRADIENTS)
         return KernelCall(self, case, values, init, "backward")
 
     @functools.cached_property
-    def _patterns(self) -> list[object]:
+    def patterns(self) -> list[object]:
+        """For each case, what `described_call` has to give."""
         cases = self.spec.cases
         return [[with_defaults(self._class, case.init, {}), list(map(_described, case.values))] for case in cases]
+
+
+def described_call(values: Sequence[Any], init: str) -> object:
+    if any(value.layout != torch.strided or value.is_nested for value in values if isinstance(value, torch.Tensor)):
+        raise NoKernel(NOT_STRIDED)
+    return [parse_literal(init), [_described(value) for value in values]]
+
+
+def capability_of(values: Sequence[Any]) -> tuple[int, int]:
+    devices = {value.device for value in values if isinstance(value, torch.Tensor)}
+    if len(devices) != 1 or not (capability := hardware.capability(*devices)):
+        raise NoKernel("the tensors are not all on one GPU")
+    return capability
 
 
 def _described(value: Any) -> object:

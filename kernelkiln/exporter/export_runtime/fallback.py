@@ -12,6 +12,10 @@ class NoKernel(Exception):
     """No kernel may run this call, so it goes to the reference. The message is the reason."""
 
 
+class InterruptedWrite(RuntimeError):
+    """A kernel that writes in place failed. The reference cannot take over, since it might repeat some writes."""
+
+
 class Unverified(RuntimeError):
     """Raised in strict mode by a call that would have gone to the PyTorch reference."""
 

@@ -24,8 +24,9 @@ from kernelkiln.evaluator.building import libraries
 from kernelkiln.exporter.export_runtime import hardware
 from kernelkiln.exporter.export_runtime.fallback import NoKernel
 from kernelkiln.exporter.export_runtime.global_state import GlobalState
-from kernelkiln.exporter.export_runtime.reference import construct, outside_caller_modes, run_task_file
+from kernelkiln.exporter.export_runtime.reference import construct, outside_caller_modes
 from kernelkiln.exporter.export_runtime.spec import KernelSpec, OperationSpec, VerifiedCase
+from kernelkiln.exporter.export_runtime.task_module import run_task_file
 from kernelkiln.runtime import device_facts
 from kernelkiln.runtime.cache import cache_folder
 from kernelkiln.runtime.module_tensors import named_tensors
@@ -97,6 +98,8 @@ class _CachedLauncher:
     versions: object = None
     prepared: list[object] | None = None
     """The launcher's attributes after `prepare`, if none of them can hold a copy of the weights' values."""
+    is_reusable: bool = True
+    """False if `prepare` read a weight that each call updates."""
 
     def ignores_versions(self) -> bool:
         """Whether it stays valid when the weights' values change. An attribute set by a call may be a packed copy."""
@@ -125,19 +128,20 @@ class LauncherCache:
     def get(self, case: VerifiedCase, init: str, weights: Tensors, device: torch.device, call: Hashable) -> Any:
         """Finds or builds a launcher on the current device. `call` names the shapes and the pass. Raises NoKernel."""
         keeps_state, versions = self.keeps_state, None
+        unwritten = self._unwritten(weights) if self._spec.updated else weights
         key: Hashable = (init, case.cast, device)
         if keeps_state:
             if hardware.is_capturing():  # the graph then replays its setup too, and has its state to itself
                 return self._build(case, init, weights, device).launcher
             key = (key, call, hardware.current_stream(device.index))
             if weights:
-                versions = (_weights_epoch, [0 if weight.is_inference() else write_count(weight) for weight in weights])
+                versions = (_weights_epoch, [0 if x.is_inference() else write_count(x) for x in unwritten])
         found = self._cache.get(id(weights[0]) if weights else 0, {}).get(key)
-        is_aliased = found is not None and found.addresses == [weight.data_ptr() for weight in weights]
+        is_aliased = found is not None and found.addresses == [weight.data_ptr() for weight in unwritten]
         if not (found and is_aliased and (found.versions == versions or found.ignores_versions())):
             with self.lock:
                 found = self._build(case, init, weights, device)
-                if self.keeps_state == keeps_state:
+                if self.keeps_state == keeps_state and found.is_reusable:
                     self._store(weights, key, found)
         found.versions = versions
         return found.launcher
@@ -150,6 +154,22 @@ class LauncherCache:
 
     def path_of(self, weight: str) -> str:
         return self.kernel.renamed.get(weight, weight)
+
+    def scratch_launcher(self, case: VerifiedCase, init: str, device: torch.device) -> Any:
+        """Builds a launcher that shares no global and no weight with those that run the caller's calls."""
+        with self.lock, outside_caller_modes():
+            launcher = self._construct(self._load(), case, init, device)
+            if prepare := getattr(launcher, "prepare", None):
+                prepare()
+        return launcher
+
+    def _unwritten(self, weights: Tensors) -> Tensors:
+        """Leaves out the weights that calls write, since each call points the launcher at those itself."""
+        return [x for name, x in zip(self._spec.weights, weights, strict=True) if name not in self._spec.updated]
+
+    def _construct(self, model_class: Any, case: VerifiedCase, init: str, device: torch.device) -> Any:
+        cast = getattr(torch, case.cast) if case.cast else None
+        return construct(model_class, self._spec, self._reference, init, device, cast).requires_grad_(False)
 
     def _store(self, weights: Tensors, key: Hashable, entry: _CachedLauncher) -> None:
         owner = id(weights[0]) if weights else 0
@@ -173,21 +193,23 @@ class LauncherCache:
         with outside_caller_modes(), building:
             # Running the file again gives this launcher globals of its own.
             model_class = self._load() if self.kernel.keeps_globals else self._loaded
-            cast = getattr(torch, case.cast) if case.cast else None
             with skipping if hardware.is_capturing() else contextlib.nullcontext():
-                launcher = construct(model_class, self._spec, init, device, cast).requires_grad_(False)
+                launcher = self._construct(model_class, case, init, device)
             aliased, has_copies = self._bind_weights(launcher, weights)
             owns_tensors = len(aliased) < len(set(map(id, named_tensors(launcher).values())))
             if owns_tensors and skipping.left_a_tensor_undrawn:
                 raise NoKernel("its constructor draws random values, which a CUDA graph would draw at each replay")
             self.keeps_state |= owns_tensors
-            with _ReadDetector(aliased) as detector:
+            held = named_tensors(launcher)
+            updated = [held[self.path_of(name)] for name in self._spec.updated]
+            with _ReadDetector(aliased) as detector, _ReadDetector(updated) as state_detector:
                 if prepare := getattr(launcher, "prepare", None):
                     prepare()
         # An extension could read the weights unseen.
         may_pack = has_copies or detector.read or self.kernel.keeps_globals or self.kernel.form != "native"
-        addresses = [weight.data_ptr() for weight in weights]
-        return _CachedLauncher(launcher, addresses, prepared=None if may_pack else _attributes(launcher))
+        addresses = [weight.data_ptr() for weight in self._unwritten(weights)]
+        prepared = None if may_pack else _attributes(launcher)
+        return _CachedLauncher(launcher, addresses, prepared=prepared, is_reusable=not state_detector.read)
 
     def _bind_weights(self, launcher: Any, weights: Tensors) -> tuple[list[torch.Tensor], bool]:
         """Points the launcher's weights at the caller's memory. Gives those tensors, and whether others were copied."""
@@ -208,6 +230,9 @@ class LauncherCache:
                 tensor.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
             else:  # the launcher keeps views of this weight, or keeps it in another layout
                 tensor.copy_(weight.reshape(tensor.shape))
+        for name in self._spec.updated:
+            if id(held.get(self.path_of(name))) not in aliased:
+                raise NoKernel(f"its launcher would update a copy of {name}")
         return list(aliased.values()), len(aliased) < len(given)
 
     @functools.cached_property

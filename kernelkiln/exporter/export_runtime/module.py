@@ -6,14 +6,15 @@ A kernel sees only the arguments and the weights, so any other change to the mod
 import copy
 import inspect
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from kernelkiln.exporter.export_runtime import launchers
-from kernelkiln.exporter.export_runtime.operation import ExportedOperation, init_text
+from kernelkiln.exporter.export_runtime.operation import init_text
 from kernelkiln.exporter.export_runtime.reference import constant_paths
+from kernelkiln.exporter.export_runtime.structured_operation import NOT_RUN
 from kernelkiln.runtime.module_tensors import named_tensors
 from kernelkiln.runtime.torch_compat import (
     CHILDREN,
@@ -28,38 +29,40 @@ CHANGED = "a part of the module was changed, replaced or given a hook after it w
 CONSTANT_CHANGED = "it holds a tensor outside its state_dict that does not follow from its constructor's arguments"
 PLAIN_TYPES = (bool, int, float, str, type(None), torch.dtype)
 TORCH_ATTRIBUTES = {*vars(torch.nn.Module())}
+MAX_CONFIG_DEPTH = 3
 EXPORT_ATTRIBUTES = {"forward", "_kiln"}
 
 
 class ExportedModule(WeightWatcher):
     """Sends `forward` to the operation. It comes before the task's Model among the bases, which owns the weights."""
 
-    _kiln: ExportedOperation
+    _kiln: Any  # a FlatOperation, or a StructuredOperation if its spec has forms
     _kiln_weights: list[tuple[list[str], str]] = []
 
     def __init_subclass__(cls) -> None:
         """Gives `forward` the signature of the task's own, by which torch.export names the inputs."""
         super().__init_subclass__()
         if "_kiln" in vars(cls):
-            base: Any = ExportedModule.forward
+            base: Any = ExportedModule._kiln_structured if cls._kiln.spec.forms else ExportedModule.forward
             forward: Any = types.FunctionType(base.__code__, base.__globals__, "forward", None, base.__closure__)
             forward.__signature__ = inspect.signature(cls._kiln.task.Model.forward)
             cls.forward = forward  # type: ignore[method-assign]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        init = init_text(self._kiln, args, kwargs)  # first, since a constructor may change its config
         super().__init__(*args, **kwargs)
         spec, original = self._kiln.spec, self._kiln.task.Model
         parts = [ModuleSnapshot(name, part) for name, part in self.named_modules()]
         self._kiln_snapshots = [part for part in parts if spec.has_modes or not part.is_empty]
         self._kiln_mode = spec.training if spec.has_modes else None
-        self._kiln_constants, self._kiln_compared = constant_paths(self), [None, True]
-        self._kiln_init, self._kiln_count = init_text(self._kiln, args, kwargs), len(spec.inputs)
+        self._kiln_constants, self._kiln_compared = constant_paths(self, spec), [None, True]
+        self._kiln_init, self._kiln_count = init, len(spec.inputs)
         parameters = inspect.signature(original.forward).parameters.values()
         self._kiln_defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._kiln_unverified = None
         find = inspect.getattr_static
         overridden = (find(type(self), name) is not find(original, name) for name in class_names(original))
-        if self._kiln_init is None or tuple(self.state_dict()) != spec.weights:
+        if self._kiln_init is None or (*self.state_dict(), *spec.outside_state_dict) != spec.weights:
             self._kiln_unverified = "the kernel was not verified for these constructor arguments"
         elif any(overridden):
             self._kiln_unverified = "a subclass overrides a part of the module"
@@ -78,11 +81,24 @@ class ExportedModule(WeightWatcher):
         if reason is None:
             if self._kiln_weights:
                 values += self._kiln_tensors()
-            returned = self._kiln.call(values, self._kiln_init)  # type: ignore[arg-type]
+            returned = self._kiln.call(values, self._kiln_init)
             if returned is not None:
                 return returned
         else:
             self._kiln.use_reference(reason)
+        return super().forward(*inputs, **named)
+
+    def _kiln_structured(self, *inputs: Any, **named: Any) -> Any:
+        """The `forward` of a structured operation."""
+        reason = self._kiln_unverified
+        for part in self._kiln_snapshots:
+            reason = reason or part.change(self, self._kiln_mode)
+        if reason is None and not (self._kiln_constants and constants_differ(self)):
+            returned = self._kiln.call(inputs, named, self._kiln_tensors(), self._kiln_init)
+            if returned is not NOT_RUN:
+                return returned
+        else:
+            self._kiln.use_reference(reason or CONSTANT_CHANGED)
         return super().forward(*inputs, **named)
 
     def _kiln_before_new_weights(self) -> None:
@@ -118,12 +134,13 @@ class ModuleSnapshot:
         attributes = {key: x for key, x in vars(module).items() if key not in TORCH_ATTRIBUTES and "_kiln" not in key}
         self.settings = [(key, copy.deepcopy(value)) for key, value in attributes.items() if _is_plain(value)]
         self.functions = [(key, value) for key, value in attributes.items() if callable(value)]
+        self.objects = [found for key, value in attributes.items() for found in _object_settings((key,), value)]
         # An instance attribute with one of these names would hide the class's own.
         self.hidden = ["forward"] if name else sorted(class_names(type(module)) - attributes.keys())
 
     @property
     def is_empty(self) -> bool:
-        return not (self.path or self.settings or self.functions or self.hidden)
+        return not (self.path or self.settings or self.objects or self.functions or self.hidden)
 
     def change(self, root: Any, training: bool | None) -> str | None:
         """Says how the module has changed, if it has. `training` is the mode that it must be in, if that matters."""
@@ -141,6 +158,13 @@ class ModuleSnapshot:
         for name, value in self.settings:
             if getattr(module, name) != value:
                 return CHANGED
+        for path, settings in self.objects:
+            held = module
+            for step in path:
+                held = getattr(held, step, None)
+            for name, value in settings:
+                if getattr(held, "__dict__", {}).get(name) != value:
+                    return CHANGED
         for name, value in self.functions:
             if getattr(module, name) is not value:
                 return CHANGED
@@ -148,6 +172,15 @@ class ModuleSnapshot:
             if name in module.__dict__:
                 return CHANGED
         return None
+
+
+def _object_settings(path: tuple[str, ...], value: Any) -> Iterator[tuple[tuple[str, ...], list[tuple[str, Any]]]]:
+    """Yields the path and the plain attributes of an object such as a config, and of the objects in it."""
+    is_plain_object = hasattr(value, "__dict__") and not isinstance(value, torch.Tensor | types.ModuleType)
+    if is_plain_object and not callable(value) and len(path) <= MAX_CONFIG_DEPTH:
+        yield path, [(name, copy.deepcopy(inner)) for name, inner in vars(value).items() if _is_plain(inner)]
+        for name, inner in vars(value).items():
+            yield from _object_settings((*path, name), inner)
 
 
 def class_names(kind: type) -> set[str]:
@@ -175,6 +208,8 @@ def _are_as_built(model: Any, held: dict[str, torch.Tensor], paths: Collection[s
 
     def same(actual: torch.Tensor, expected: torch.Tensor) -> bool:
         expected = expected.to(actual.device, actual.dtype)
+        if actual.dtype.itemsize == 1:  # torch compares neither fp8 nor packed values
+            return torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
         if actual.shape != expected.shape or not actual.is_floating_point():
             return torch.equal(actual, expected)
         # A tensor that was made on the CPU and moved can differ in its last bits.

@@ -9,13 +9,23 @@ import torch
 from torch.autograd import forward_ad
 
 from kernelkiln.exporter.export_runtime import launchers
-from kernelkiln.exporter.export_runtime.dispatch import DispatchTable, KernelCall, KernelCallCache
+from kernelkiln.exporter.export_runtime.dispatch import (
+    NOT_STRIDED,
+    TENSORS,
+    WRONG_KIND,
+    DispatchTable,
+    KernelCall,
+    KernelCallCache,
+)
 from kernelkiln.exporter.export_runtime.fallback import NoKernel, fall_back
 from kernelkiln.exporter.export_runtime.global_state import GlobalState
+from kernelkiln.exporter.export_runtime.nesting import Pattern
 from kernelkiln.exporter.export_runtime.operators import Operators
-from kernelkiln.exporter.export_runtime.reference import FunctionalReference, parse_literal, with_defaults
-from kernelkiln.exporter.export_runtime.spec import OperationSpec
+from kernelkiln.exporter.export_runtime.reference import FunctionalReference, is_readable, with_defaults
+from kernelkiln.exporter.export_runtime.spec import CONFIG_PLACEHOLDER, OperationSpec
+from kernelkiln.exporter.export_runtime.task_module import resolver
 from kernelkiln.runtime import prebuilt_cubins
+from kernelkiln.runtime.call_structure import CallStructure
 from kernelkiln.runtime.torch_compat import (
     FORWARD_AD_LEVEL,
     any_autocast_enabled,
@@ -26,40 +36,75 @@ from kernelkiln.runtime.torch_compat import (
     is_jit_tracing,
 )
 
-TENSORS = (torch.Tensor, torch.nn.Parameter)
 NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat)
-WRONG_KIND = "an argument is of another kind than was verified"
+TRANSFORMED = "torch.func and forward-mode gradients need more than a kernel"
 
 _is_tracing = torch.compiler.is_dynamo_compiling
 
 
-class ExportedOperation:
-    """Decides how each call of a task's function or Model runs: by its kernel, its operator or the reference."""
+class Operation:
+    """What every task's operation has: its reference, its verified cases and its constructor's arguments."""
+
+    op: Any
+    """The public operator."""
 
     def __init__(self, spec: OperationSpec, reference: ModuleType, state: GlobalState) -> None:
         self.spec, self.task, self.name, self.state = spec, reference, str(reference.__package__), state
-        self.reference = FunctionalReference(spec, reference.Model, state.lock)
+        self.reference = FunctionalReference(spec, reference, state.lock)
         self.table = DispatchTable(spec, reference, self.name)
-        self.operators = Operators(self.table, self.reference, self.forward_call)
-        self._calls = KernelCallCache()
-        self._alignment = max(kernel.alignment for kernel in spec.kernels)
+        configs = (CallStructure.from_json(config).arguments[0] for config in spec.configs)
+        self.configs = [Pattern(node, resolver(spec, reference)) for node in configs]
         self._container = _container(spec, reference)
         self._usual_init = _usual_inits(self)
         prebuilt_cubins.folders.append(Path(str(reference.__file__)).with_name("cubins"))
 
+    def use_reference(self, reason: str) -> Any:
+        fall_back(self.name, reason)
+        if self.spec.weights and torch.is_grad_enabled() and not _is_tracing():
+            launchers.weights_may_change()  # in training, the reference's backward would not report it
+
+    def forget(self, first_weight: object) -> None:
+        for cache in self.table.launchers:
+            cache.forget(id(first_weight))
+
+    def _init_for(self, values: tuple[Any, ...], init: Sequence[Any] | None) -> str:
+        """Writes `init` as text. Its default is that of the first verified shape whose weights have these shapes."""
+        if init is not None:
+            if (given := init_text(self, tuple(init), {})) is None:
+                raise TypeError(f"{self.name} takes only literals and verified values in init. Use its Model.")
+            return given
+        shapes = [tuple(weight.shape) for weight in values[len(self.spec.inputs) :]]
+        for verified, text in self._usual_init:
+            if verified == shapes or not self.spec.cases[0].init:
+                return text
+        raise TypeError(f"{self.name} needs init=(...), the constructor's arguments that go with these weights.")
+
+
+class FlatOperation(Operation):
+    """Runs a pure function of flat, dense arguments: by its kernel, its operator or the reference."""
+
+    def __init__(self, spec: OperationSpec, reference: ModuleType, state: GlobalState) -> None:
+        super().__init__(spec, reference, state)
+        self.operators = Operators(self.table, self.reference, self.forward_call)
+        self.op, self._calls = self.operators.forward, KernelCallCache()
+        self._alignment = max(kernel.alignment for kernel in spec.kernels)
+
     def function(self, values: tuple[Any, ...], init: Sequence[Any] | None) -> Any:
-        text = self._init_for(values) if init is None else init_text(self, tuple(init), {})
-        if text is None:
-            raise TypeError(f"{self.name} takes only literals in init. For others, use its Model.")
+        text = self._init_for(values, init)
         returned = self.call(values, text)
         return self.reference(values, text) if returned is None else returned
+
+    def op_arguments(self, values: tuple[Any, ...], init: Sequence[Any] | None) -> tuple[Any, ...]:
+        if (arguments := as_operator_values(self.operators.kinds, values, None)) is None:
+            raise TypeError(f"{self.name}.op cannot take this call: {WRONG_KIND}.")
+        return (*arguments, self._init_for(values, init))
 
     def call(self, values: tuple[Any, ...], init: str) -> Any:
         """Runs the kernel. Gives None, after reporting the fallback, if the caller has to run the reference."""
         if any_autocast_enabled():
             return self.use_reference("the kernel was verified without autocast")
         if functorch_active() or getattr(forward_ad, FORWARD_AD_LEVEL) >= 0:
-            return self.use_reference("torch.func and forward-mode gradients need more than a kernel")
+            return self.use_reference(TRANSFORMED)
         if _is_tracing():
             return self._through_the_operator(values, init, TENSORS)
         if dispatch_mode_count():  # a tracing dispatch mode passes tensor subclasses of its own
@@ -86,46 +131,36 @@ class ExportedOperation:
             for value in values:
                 if type(value) in TENSORS:
                     key += (value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % self._alignment)
-                elif _is_literal(value):
+                elif is_literal(value):
                     key += (repr(value),)
                 else:
                     return NoKernel(WRONG_KIND)
         except RuntimeError:
-            return NoKernel("a tensor is sparse or nested")
+            return NoKernel(NOT_STRIDED)
         return self._calls.get(key) or self._calls.add(key, self.table.forward_call, values, init)
 
-    def use_reference(self, reason: str) -> Any:
-        fall_back(self.name, reason)
-        if self.spec.weights and torch.is_grad_enabled() and not _is_tracing():
-            launchers.weights_may_change()  # in training, the reference's backward would not report it
-
-    def forget(self, first_weight: object) -> None:
-        for cache in self.table.launchers:
-            cache.forget(id(first_weight))
-
     def _through_the_operator(self, values: tuple[Any, ...], init: str, types: tuple[type, ...] | None) -> Any:
-        arguments = []
-        for kind, value in zip(self.operators.kinds, values, strict=True):
-            if kind == "tensor":
-                fits = isinstance(value, torch.Tensor) and (types is None or type(value) in types)
-            elif kind == "number":
-                fits = isinstance(value, NUMBERS)
-            else:
-                value = repr(value) if _is_literal(value) else None
-                fits = value is not None
-            if not fits:
-                return self.use_reference(WRONG_KIND)
-            arguments.append(value)
+        if (arguments := as_operator_values(self.operators.kinds, values, types)) is None:
+            return self.use_reference(WRONG_KIND)
         returned = self.operators.forward(*arguments, init)
         return returned if self._container is None else self._container(returned)
 
-    def _init_for(self, values: tuple[Any, ...]) -> str:
-        """Gives the constructor arguments of the first verified shape whose weights have these shapes."""
-        shapes = [tuple(weight.shape) for weight in values[len(self.spec.inputs) :]]
-        for verified, text in self._usual_init:
-            if verified == shapes or not self.spec.cases[0].init:
-                return text
-        raise TypeError(f"{self.name} needs init=(...), the constructor's arguments that go with these weights.")
+
+def as_operator_values(kinds: Sequence[str], values: Sequence[Any], types: tuple[type, ...] | None) -> list[Any] | None:
+    """Converts values for an operator. None if one is of another kind, or is a tensor of none of these `types`."""
+    arguments = []
+    for kind, value in zip(kinds, values, strict=True):
+        if kind == "tensor":
+            fits = isinstance(value, torch.Tensor) and (types is None or type(value) in types)
+        elif kind == "number":
+            fits = isinstance(value, NUMBERS)
+        else:
+            value = repr(value) if is_literal(value) else None
+            fits = value is not None
+        if not fits:
+            return None
+        arguments.append(value)
+    return arguments
 
 
 def _container(spec: OperationSpec, reference: ModuleType) -> Callable[[Sequence[Any]], Any] | None:
@@ -137,26 +172,31 @@ def _container(spec: OperationSpec, reference: ModuleType) -> Callable[[Sequence
 
 
 @constant_when_traced
-def init_text(operation: ExportedOperation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    """Writes constructor arguments as the text that the operator takes, or gives None if they are not literals."""
-    text = repr(with_defaults(operation.task.Model, args, kwargs))
-    try:
-        parse_literal(text)
-    except ValueError:
-        return None
-    return text
+def init_text(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """Writes constructor arguments as the text that the operator takes. None if one is no literal and not verified."""
+
+    def written(value: Any) -> Any:
+        same = (index for index, config in enumerate(operation.configs) if config.matches(value, [], []))
+        return next(map(CONFIG_PLACEHOLDER.format, same), value)
+
+    positional, named = with_defaults(operation.task.Model, args, kwargs)
+    text = repr((list(map(written, positional)), named))
+    return text if is_readable(text) else None
 
 
-def _usual_inits(operation: ExportedOperation) -> list[tuple[list[Any], str]]:
+def _usual_inits(operation: Operation) -> list[tuple[list[Any], str]]:
     found: list[tuple[list[Any], str]] = []
     for case in (case for case in operation.spec.cases if not case.ranges):
-        shapes = [weight.shape for weight in case.values[len(operation.spec.inputs) :]]
+        shapes = [weight.shape for weight in case.values[len(case.values) - len(operation.spec.weights) :]]
         if all(shapes != known for known, _ in found):
             found.append((shapes, repr(with_defaults(operation.task.Model, case.init, {}))))
     return found
 
 
-def _is_literal(value: object) -> bool:
+def is_literal(value: object) -> bool:
+    """A test that is quicker than call_structure's, and that Dynamo can trace."""
+    if isinstance(value, dict):
+        return is_literal(list(value.items()))
     if isinstance(value, tuple | list):
-        return all(_is_literal(inner) for inner in value)
-    return value is None or type(value) in (str, int, float, bool)
+        return all(is_literal(inner) for inner in value)
+    return value is None or type(value) in (str, int, float, bool, bytes)

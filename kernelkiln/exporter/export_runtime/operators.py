@@ -13,12 +13,41 @@ from kernelkiln.exporter.export_runtime import dispatch, launchers
 from kernelkiln.exporter.export_runtime.dispatch import DispatchTable, KernelCall, KernelCallCache
 from kernelkiln.exporter.export_runtime.fallback import NoKernel, fall_back
 from kernelkiln.exporter.export_runtime.reference import FunctionalReference, parse_literal
-from kernelkiln.exporter.export_runtime.spec import TensorSpec
+from kernelkiln.exporter.export_runtime.spec import OperationSpec, TensorSpec
 from kernelkiln.runtime.gradients import OUTPUT_NAMES, as_outputs
 from kernelkiln.runtime.torch_compat import dispatch_mode_count, is_batched, is_view
 
 SCHEMA_TYPES = {"tensor": "Tensor", "number": "Scalar", "text": "str"}
 BACKWARD_ARGUMENTS = "Tensor[] outputs, Tensor?[] grad_outputs, int[] wanted, bool saved_all"
+NOT_DIFFERENTIABLE = "a kernel's gradients cannot be batched, or differentiated again"
+MISSING_GRADIENT = "its backward kernel needs a gradient for each output"
+
+
+def new_library(table: DispatchTable) -> torch.library.Library:
+    """Opens a namespace of the operation's own, in which it has to define `forward`."""
+    stem = re.sub(r"\W", "_", f"{table.name.rpartition('.')[0]}_{table.spec.fingerprint}", flags=re.ASCII)
+    names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    namespace = next(name for name in names if not hasattr(getattr(torch.ops, name), "forward"))
+    # Library.define costs a quarter of custom_op's time a call, and does not import the compiler.
+    return torch.library.Library(namespace, "FRAGMENT")
+
+
+def define_operator(
+    library: torch.library.Library,
+    spec: OperationSpec,
+    name: str,
+    schema: str,
+    real: Callable[..., Any],
+    fake: Callable[..., Any],
+) -> Any:
+    """Defines an operator that compilers keep as it is."""
+    tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
+    if any(kernel.keeps_state for kernel in spec.kernels):
+        tags.append(torch.Tag.cudagraph_unsafe)  # Inductor's graphs allow no memory to outlive a call
+    library.define(name + schema, tags=tags)
+    library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{library.ns}::{name}", fake, lib=library)
+    return getattr(getattr(torch.ops, library.ns), name).default
 
 
 class Operators:
@@ -30,11 +59,7 @@ class Operators:
         self._gradients = BackwardPass(table, reference, self._values)
         self.kinds = (*spec.kinds, *("tensor" for _ in spec.weights))
 
-        stem = re.sub(r"\W", "_", f"{table.name.rpartition('.')[0]}_{spec.fingerprint}", flags=re.ASCII)
-        names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-        namespace = next(name for name in names if not hasattr(getattr(torch.ops, name), "forward"))
-        # Library.define costs a quarter of custom_op's time a call, and does not import the compiler.
-        self._library = torch.library.Library(namespace, "FRAGMENT")
+        self._library = new_library(table)
         given = "".join(f"{SCHEMA_TYPES[kind]} value{index}, " for index, kind in enumerate(self.kinds)) + "str init"
         returns = "Tensor" if spec.returns_tensor else "Tensor[]"
         self.forward = self._define("forward", f"({given}) -> {returns}", self._forward, self._fake_forward)
@@ -59,13 +84,7 @@ class Operators:
         """Takes a KernelCall and the operator's arguments, and does the operator's work in half the host time."""
 
     def _define(self, name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-        tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
-        if any(kernel.keeps_state for kernel in self._spec.kernels):
-            tags.append(torch.Tag.cudagraph_unsafe)  # Inductor's graphs allow no memory to outlive a call
-        self._library.define(name + schema, tags=tags)
-        self._library.impl(name, real, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"{self._library.ns}::{name}", fake, lib=self._library)
-        return getattr(getattr(torch.ops, self._library.ns), name).default
+        return define_operator(self._library, self._spec, name, schema, real, fake)
 
     def _forward(self, *arguments: Any) -> Any:
         values, init = self._values(arguments), arguments[-1]
@@ -80,7 +99,8 @@ class Operators:
         return self._returned(dispatch.as_operator_results(as_outputs(returned), orders, values))
 
     def _fake_forward(self, *arguments: Any) -> Any:
-        with _tracing_reference(arguments), torch.no_grad():
+        mode = next((value.fake_mode for value in arguments if hasattr(value, "fake_mode")), None)
+        with allowing_real_tensors(mode), torch.no_grad():
             outputs = as_outputs(self._reference(self._values(arguments), arguments[-1]))
         return self._returned(list(map(dispatch.empty_in_order, outputs, self._spec.cases[0].output_orders)))
 
@@ -109,15 +129,24 @@ class Operators:
 
 
 @contextlib.contextmanager
-def _tracing_reference(arguments: Sequence[Any]) -> Iterator[None]:
-    """Lets the reference run on fake tensors, though it holds real constants or has data-dependent sizes inside."""
+def allowing_real_tensors(mode: Any) -> Iterator[None]:
+    """Lets a module run under this fake mode, though it holds real constants or has data-dependent sizes inside."""
     with contextlib.ExitStack() as stack:
-        for mode in [value.fake_mode for value in arguments if hasattr(value, "fake_mode")][:1]:
+        if mode is not None:
             stack.callback(setattr, mode, "allow_non_fake_inputs", mode.allow_non_fake_inputs)
             mode.allow_non_fake_inputs = True
             if mode.shape_env:
                 stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         yield
+
+
+def use_reference_gradients(name: str, reason: str | None, saved_all: bool) -> None:
+    """Prepares to take gradients from the reference. An export with no backward kernel has no reason to report."""
+    if not saved_all:
+        problem = f"did not save all the inputs that the reference's gradients need, and {reason}"
+        raise RuntimeError(f"{name} {problem}. Use reference.Model here.")
+    if reason:
+        fall_back(name, reason)
 
 
 class _SavePlan(NamedTuple):
@@ -167,7 +196,7 @@ class BackwardPass:
             arguments[index] = saved.pop(0)
         values, init, saved_all = self._values_of(arguments), arguments[-1], not plan.dropped
         if torch.is_grad_enabled() or any(map(is_batched, given)):
-            self._fall_back("a kernel's gradients cannot be batched, or differentiated again", saved_all)
+            use_reference_gradients(self._table.name, NOT_DIFFERENTIABLE, saved_all)
             found = self._reference.gradients(values, init, grads, plan.wanted, torch.is_grad_enabled())
         elif dispatch_mode_count() or any(type(grad) is not torch.Tensor for grad in given):
             for index, (shape, dtype, device) in plan.dropped.items():
@@ -197,19 +226,11 @@ class BackwardPass:
             if isinstance(call := known or self._find_call(values, init, wanted), NoKernel):
                 raise NoKernel(*call.args)
             if any(grads[index] is None for index in call.case.through):
-                raise NoKernel("its backward kernel needs a gradient for each output")
+                raise NoKernel(MISSING_GRADIENT)
             return list(map(call.backward(values, outputs, grads).get, wanted))
         except NoKernel as reason:
-            self._fall_back(str(reason) if self._has_kernel else None, saved_all)
+            use_reference_gradients(self._table.name, str(reason) if self._has_kernel else None, saved_all)
             return self._reference.gradients(values, init, grads, wanted)
-
-    def _fall_back(self, reason: str | None, saved_all: bool) -> None:
-        """Prepares to take gradients from the reference. An export with no backward kernel gives no warning."""
-        if not saved_all:
-            problem = f"did not save all the inputs that the reference's gradients need, and {reason}"
-            raise RuntimeError(f"{self._table.name} {problem}. Use reference.Model here.")
-        if reason:
-            fall_back(self._table.name, reason)
 
     def _plan(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> _SavePlan:
         call, names = self._certain_call(values, init, wanted), self._spec.inputs

@@ -1,39 +1,59 @@
 """Checks each kernel on this GPU against the reference, by the judge's rules for a task's own inputs."""
 
+import contextlib
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from kernelkiln.exporter.export_runtime import fallback
+from kernelkiln.exporter.export_runtime import examples, fallback
 from kernelkiln.exporter.export_runtime.examples import BuiltCase, sized_cases
 from kernelkiln.numerics.comparison import widen
 from kernelkiln.numerics.decision import OutputComparison, WrongOutput
 from kernelkiln.numerics.tolerance import ErrorLimit
-from kernelkiln.runtime.gradients import as_outputs, by_autograd
+from kernelkiln.numerics.wide_run import WideRun, cast_floats
+from kernelkiln.runtime.dropout import DropoutMode, philox_state
+from kernelkiln.runtime.gradients import by_autograd
+from kernelkiln.runtime.strides import copy_into
 from kernelkiln.runtime.torch_compat import spin_cycles
 
 # A spin of this many cycles outlasts the queueing of a call, so a launch on the wrong stream reads stale inputs.
 LATE_CYCLES = 10**7
 
 
+Step = Callable[[BuiltCase, Any, list[Any], bool], list[Any]]
+"""Runs one pass of a module on inputs, with or without the case's autocast."""
+
+
+class _Call(NamedTuple):
+    """What the exported module was given, as it was before any write, and what came of it."""
+
+    inputs: list[Any]
+    state: torch.Tensor | None
+    results: list[Any]
+
+
 @dataclass
 class _ExampleReference:
-    """Runs one pass of an example's reference, as OutputComparison asks for it."""
+    """Runs one pass of an example's reference, as OutputComparison asks for it, with the kernel's dropout masks."""
 
     example: BuiltCase
-    step: Callable[[Any, list[Any]], list[Any]]
+    step: Step
+    call: _Call
 
     def native(self, inputs: list[Any]) -> list[Any]:
-        return self.step(self.example.reference, inputs)
+        return self._run(self.example.reference, inputs, True)
 
     def exact(self, inputs: list[Any], jitter: float = 0) -> list[Any]:
         for dtype in (torch.float64, torch.float32):
             try:
-                wide = copy.deepcopy(self.example.reference).to(dtype)
-                return self.step(wide, [widen(value, dtype, jitter) for value in inputs])
+                wide = cast_floats(copy.deepcopy(self.example.reference), dtype)
+                widened = [widen(value, dtype, jitter) for value in inputs]
+                with WideRun(dtype):
+                    return self._run(wide, widened, False)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError:  # the reference does not run in this dtype
@@ -41,9 +61,17 @@ class _ExampleReference:
         return self.native(inputs)
 
     def allowance(self, output: torch.Tensor) -> ErrorLimit:
-        return ErrorLimit(output.dtype, self.example.case.tf32, self.example.operation.spec.tolerance)
+        case = self.example.case
+        autocast = getattr(torch, case.autocast) if case.autocast and case.has_matmuls else None
+        return ErrorLimit(output.dtype, case.tf32, self.example.operation.spec.tolerance, autocast)
 
-    def check(self, inputs: list[Any], results: list[Any], what: str) -> None:
+    def _run(self, model: Any, inputs: list[Any], with_autocast: bool) -> list[Any]:
+        self.example.reset(model)
+        with contextlib.nullcontext() if self.call.state is None else DropoutMode(self.call.state).active():
+            return self.step(self.example, model, self.example.writable(inputs), with_autocast)
+
+    def check(self, what: str) -> None:
+        inputs, _, results = self.call
         try:
             for result, native in zip(results, self.native(inputs), strict=True):
                 if (result.shape, result.dtype) != (native.shape, native.dtype):
@@ -71,58 +99,79 @@ def run(models: Sequence[Any]) -> bool:
 
 
 def _check(example: BuiltCase) -> list[str]:
-    case, checked, forward = example.case, [], _ExampleReference(example, _forward)
+    case, checked = example.case, []
     if case.forward is not None:
         with torch.no_grad():
-            inputs = example.inputs()
-            forward.check(inputs, _forward(example.model, inputs), "forward")
-            forward.check(*_on_another_stream(example), "on another stream")
+            _ExampleReference(example, _forward, _plain_call(example)).check("forward")
+            _ExampleReference(example, _forward, _on_another_stream(example)).check("on another stream")
             checked += ["forward", "another stream"]
             if (kernel := example.operation.spec.kernels[case.forward]).follows_the_stream and kernel.capturable:
-                forward.check(*_from_a_graph(example), "in a CUDA graph")
+                _ExampleReference(example, _forward, _from_a_graph(example)).check("in a CUDA graph")
                 checked.append("graph replay")
     if case.backward is not None:
-        inputs, seed = example.inputs(), torch.seed()
-
-        def gradients(model: Any, given: list[Any]) -> list[Any]:
-            given, leaves = example.with_gradients(model, given)
-            outputs = as_outputs(model(*given))
-            # Every run gets the same values, which each dtype holds exactly. The jitter needs the global generator.
-            generator = torch.Generator(outputs[0].device).manual_seed(seed)
-            drawn = (torch.randn(output.shape, generator=generator, device=output.device) for output in outputs)
-            return by_autograd(outputs, [x.bfloat16().to(y.dtype) for x, y in zip(drawn, outputs, strict=True)], leaves)
-
-        _ExampleReference(example, gradients).check(inputs, gradients(example.model, inputs), "backward")
+        gradients = functools.partial(_gradients, torch.seed())
+        _ExampleReference(example, gradients, _plain_call(example, gradients)).check("backward")
         checked.append("backward")
     return checked
 
 
-def _forward(model: Any, inputs: list[Any]) -> list[Any]:
-    return as_outputs(model(*inputs))
+def _forward(example: BuiltCase, model: Any, inputs: list[Any], with_autocast: bool = True) -> list[Any]:
+    return _with_writes(example, model, inputs, example.outputs(model, inputs, with_autocast))
+
+
+def _with_writes(example: BuiltCase, model: Any, inputs: list[Any], outputs: list[Any]) -> list[Any]:
+    """Gives a call's outputs and all that it wrote. They are copied if the module's next call could change them."""
+    state = example.updated_state(model)
+    return [x.detach().clone() if state else x for x in (*outputs, *example.written_inputs(inputs), *state)]
+
+
+def _gradients(seed: int, example: BuiltCase, model: Any, inputs: list[Any], with_autocast: bool) -> list[Any]:
+    inputs, leaves = example.with_gradients(model, inputs)
+    outputs = example.outputs(model, inputs, with_autocast)
+    # Every run gets the same values, which each dtype holds exactly. The jitter needs the global generator.
+    generator = torch.Generator(outputs[0].device).manual_seed(seed)
+    drawn = (torch.randn(output.shape, generator=generator, device=output.device) for output in outputs)
+    return by_autograd(outputs, [x.bfloat16().to(y.dtype) for x, y in zip(drawn, outputs, strict=True)], leaves)
+
+
+def _before_a_call(example: BuiltCase) -> torch.Tensor | None:
+    """Resets the exported module, and gives the dropout state that its next call has to draw."""
+    example.reset(example.model)
+    if not example.case.has_dropout:
+        return None
+    device = examples.DEVICE
+    with torch.random.fork_rng([torch.cuda.current_device()] if device.type == "cuda" else []):
+        return philox_state(device)
+
+
+def _plain_call(example: BuiltCase, step: Step = _forward) -> _Call:
+    inputs, state = example.inputs(), _before_a_call(example)
+    return _Call(inputs, state, step(example, example.model, example.writable(inputs), True))
 
 
 def _refill(inputs: list[Any], fresh: list[Any]) -> None:
     for held, value in zip(inputs, fresh, strict=True):
         if isinstance(held, torch.Tensor):
-            held.copy_(value)
+            copy_into(held, value)
 
 
-def _on_another_stream(example: BuiltCase) -> tuple[list[Any], list[Any]]:
-    inputs, fresh = example.inputs(), example.inputs()
+def _on_another_stream(example: BuiltCase) -> _Call:
+    held, fresh, state = example.inputs(), example.inputs(), _before_a_call(example)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         spin_cycles(LATE_CYCLES)
-        _refill(inputs, fresh)
-        outputs = _forward(example.model, inputs)
+        _refill(held, fresh)
+        results = _forward(example, example.model, held)
     torch.cuda.synchronize()
-    return inputs, outputs
+    return _Call(fresh, state, results)
 
 
-def _from_a_graph(example: BuiltCase) -> tuple[list[Any], list[Any]]:
-    inputs, graph = example.inputs(), torch.cuda.CUDAGraph()
+def _from_a_graph(example: BuiltCase) -> _Call:
+    held, graph = example.inputs(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        outputs = _forward(example.model, inputs)
+        outputs = example.outputs(example.model, held)
     for _ in range(2):
-        _refill(inputs, example.inputs())
+        _refill(held, fresh := example.inputs())
+        state = _before_a_call(example)
         graph.replay()
-    return inputs, [output.clone() for output in outputs]
+    return _Call(fresh, state, [x.clone() for x in _with_writes(example, example.model, held, outputs)])

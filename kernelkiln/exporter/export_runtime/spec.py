@@ -2,12 +2,19 @@
 
 import ast
 import math
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 ArgumentKind = Literal["tensor", "number", "text"]
 """How an argument crosses torch's dispatcher. A literal that is no number goes as the text of its `repr`."""
+
+# torch's schemas take at most 64 arguments, and an operator has some of its own beside the task's.
+MAX_OPERATOR_VALUES = 54
+CONFIG_PLACEHOLDER = "<config {}>"
+"""Stands for a constructor's argument that is no literal, by its index in `OperationSpec.configs`."""
+SYMBOLIC_TYPES = {"SymInt": int, "SymFloat": float, "SymBool": bool}
 
 
 @dataclass(frozen=True)
@@ -27,11 +34,22 @@ class SizeFormula:
         return len(self.names) == 1 and self.divisor == 1
 
 
+def evaluated(numbers: Iterable[int | SizeFormula], sizes: Mapping[str, int]) -> list[int]:
+    return [number.at(sizes) if isinstance(number, SizeFormula) else number for number in numbers]
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     dtype: str
     shape: tuple[int | SizeFormula, ...]
-    order: tuple[int, ...]  # the dimensions from outermost to innermost in memory; the tensor is dense
+    order: tuple[int, ...]  # the dimensions from outermost to innermost in memory
+    strides: tuple[int | SizeFormula, ...] | None = None  # None if it is dense in that order
+    offset: int | SizeFormula = 0  # of an output that is a view, from the first element of the tensor that it views
+
+    def strides_at(self, sizes: Mapping[str, int]) -> list[int]:
+        if self.strides is None:
+            return dense_strides(evaluated(self.shape, sizes), self.order)
+        return evaluated(self.strides, sizes)
 
 
 class StateChanges(NamedTuple):
@@ -58,6 +76,21 @@ class KernelSpec:
 
 
 @dataclass(frozen=True)
+class FormSpec:
+    """What the shapes that share an operator have in common: the call's nesting, its writes and its views.
+
+    A call's values are its inputs, which are the leaves of its arguments, and then the weights.
+    """
+
+    arguments: tuple[str, ...]
+    structure: str | None  # as in ShapeFacts
+    inputs: tuple[str, ...]
+    kinds: tuple[ArgumentKind, ...]
+    written: tuple[int, ...]  # indices of values
+    views: tuple[int | None, ...]  # for each output, the index of the value that it is a view of
+
+
+@dataclass(frozen=True)
 class VerifiedCase:
     """One shape, or one range of shapes, on which the judge passed a kernel."""
 
@@ -75,18 +108,36 @@ class VerifiedCase:
     ranges: Mapping[str, tuple[int, int, int]] = field(default_factory=dict)  # each size's minimum, maximum and step
     cast: str | None = None
     tf32: bool = False
+    form: int = 0  # an index into OperationSpec.forms; this and the fields below are set only where there are any
+    outputs: tuple[TensorSpec, ...] = ()
+    autocast: str | None = None
+    has_matmuls: bool = False
+    has_dropout: bool = False
 
     def holds(self, pattern: object, given: object) -> bool:
-        """Whether `given` is this case's `pattern`, for some sizes within its ranges."""
-        pairs = list(_leaves(pattern, given))
+        return self.sizes_for(pattern, given) is not None
+
+    def sizes_for(self, pattern: object, given: object) -> dict[str, int] | None:
+        """Finds the sizes within this case's ranges at which its `pattern` is `given`, if there are any.
+
+        Comparing a symbolic number adds a guard to the graph that is being traced, so those are compared last.
+        """
+        pairs = sorted(_leaves(pattern, given), key=lambda pair: type(pair[1]).__name__ in SYMBOLIC_TYPES)
         sized = [(size, value) for size, value in pairs if isinstance(size, SizeFormula)]
-        if any(type(value) is not int for _, value in sized):
-            return False
-        if any((type(a), a) != (type(b), b) for a, b in pairs if not isinstance(a, SizeFormula)):
-            return False
-        sizes = {size.names[0]: (value - size.offset) // size.factor for size, value in sized if size.is_invertible}
-        inside = all(sizes[name] in range(low, high + 1, step) for name, (low, high, step) in self.ranges.items())
-        return inside and all(size.at(sizes) == value for size, value in sized)
+        if any(_plain_type(value) is not int for _, value in sized):
+            return None
+        if any(type(a) is not _plain_type(b) or a != b for a, b in pairs if not isinstance(a, SizeFormula)):
+            return None
+        invertible = (pair for pair in reversed(sized) if pair[0].is_invertible)
+        sizes = {size.names[0]: (value - size.offset) // size.factor for size, value in invertible}
+        for name, (low, high, step) in self.ranges.items():
+            if not low <= sizes[name] <= high or (sizes[name] - low) % step != 0:
+                return None
+        return sizes if all(size.at(sizes) == value for size, value in sized) else None
+
+
+def _plain_type(value: object) -> type:
+    return SYMBOLIC_TYPES.get(type(value).__name__, type(value))
 
 
 @dataclass(frozen=True)
@@ -101,9 +152,8 @@ class OperationSpec:
 
     name: str
     fingerprint: str
-    inputs: tuple[str, ...]
-    kinds: tuple[ArgumentKind, ...]
-    weights: tuple[str, ...]
+    inputs: tuple[str, ...]  # the names of forward's arguments at the main shape
+    weights: tuple[str, ...]  # the state_dict, then any other tensor of the module's that a call writes or returns
     container: str | None  # the name of the type that holds the outputs, or None for a single tensor
     state_changes: StateChanges
     training: bool
@@ -112,6 +162,12 @@ class OperationSpec:
     kernels: tuple[KernelSpec, ...]
     cases: tuple[VerifiedCase, ...]  # the first is the task's main shape
     load_sizes: Mapping[str, Any]  # the sizes that a module or pybind kernel sees among the task's globals
+    kinds: tuple[ArgumentKind, ...] = ()  # of the inputs, if there are no forms
+    forms: tuple[FormSpec, ...] = ()  # none for a pure function of flat, dense arguments, which has a faster path
+    updated: tuple[str, ...] = ()  # the weights that a call writes
+    outside_state_dict: tuple[str, ...] = ()  # the weights that are not in it
+    configs: tuple[str, ...] = ()  # each a CallStructure's JSON, whose one argument is one of the constructor's
+    neighbours: tuple[str, ...] = ()  # the top-level names of the modules that were beside the task's file
 
     @property
     def returns_tensor(self) -> bool:
@@ -148,10 +204,27 @@ def read_literal(text: str, named: Callable[[str], Any]) -> Any:
         raise ValueError(str(error)) from None
 
 
-def dense_strides(shape: tuple[int, ...], order: tuple[int, ...]) -> list[int]:
+def dense_strides(shape: Sequence[int], order: tuple[int, ...]) -> list[int]:
     """Gives the strides for this order of dimensions, or row-major ones if the order is for another rank."""
     strides, step = [0] * len(shape), 1
     for dimension in reversed(order if len(order) == len(shape) else range(len(shape))):
         strides[dimension] = step
-        step *= max(shape[dimension], 1)
+        step = step * max(shape[dimension], 1)
     return strides
+
+
+def operator_groups(form: FormSpec, weights: int) -> list[int | list[int]]:
+    """Gives, for each of an operator's arguments, the index of the value that it is, or those of a list of tensors.
+
+    Where the values are too many, each argument's written tensors become a list, and so do its others.
+    """
+    kinds, written = (*form.kinds, *["tensor"] * weights), set(form.written)
+    if len(kinds) <= MAX_OPERATOR_VALUES:
+        return list(range(len(kinds)))
+    for owners in ([re.split(r"[.\[]", name)[0] for name in form.inputs], [""] * len(form.inputs)):
+        groups: dict[object, list[int]] = {}
+        for index, (kind, owner) in enumerate(zip(kinds, [*owners, *["self"] * weights], strict=True)):
+            groups.setdefault((owner, index in written) if kind == "tensor" else index, []).append(index)
+        if len(groups) <= MAX_OPERATOR_VALUES:
+            break
+    return [group if len(group) > 1 else group[0] for group in groups.values()]

@@ -1,0 +1,156 @@
+"""Exported operations with nested arguments and results, assignments, and a config in their constructor."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from exported import compiled, falls_back, like_the_reference, run_self_test, task_from, with_imports
+from samples import stand_in_kernel
+
+from kernelkiln.records import Shape
+
+NESTED = task_from("""
+    parts = 2
+
+    @dataclass
+    class Batch:
+        rows: list
+        scale: float
+        dtype: torch.dtype
+
+    @dataclass(frozen=True)
+    class Result:
+        total: torch.Tensor
+        count: int
+        extras: dict
+
+    class Model(nn.Module):
+        def forward(self, batch, mask=None, *, shift, power=1):
+            total = sum(batch.rows).to(batch.dtype) * batch.scale + shift["by"]
+            return Result(total**power, len(batch.rows), {"low": total.min(0), "none": None}), batch
+
+    def get_inputs():
+        rows = [torch.rand(4, 8) for _ in range(parts)]
+        return {"batch": Batch(rows, 0.5, torch.float64), "shift": {"by": torch.rand(8)}}
+    """).model_copy(update={"shapes": (Shape(name="two"), Shape(name="three", sizes={"parts": 3}))})
+
+
+@dataclass
+class Batch:
+    rows: list
+    scale: float
+    dtype: torch.dtype = torch.float64
+
+
+def entries(result):
+    return vars(result[0]) | {"low": result[0].extras["low"].indices, "class": type(result[0]).__name__ == "Result"}
+
+
+def test_nested_values_go_in_and_come_out(package_of):
+    package = package_of(NESTED, like_the_reference())
+    model, original, shift = package.made.Model(), package.made.reference.Model(), {"by": torch.rand(8)}
+    calls = [
+        lambda batch: model(batch, shift=shift),
+        lambda batch: model(shift=shift, power=1, batch=batch, mask=None),
+        lambda batch: package.made.made(batch, shift),
+    ]
+    for call in (*calls, compiled(calls[1])):
+        for parts in (2, 3):
+            batch = Batch([torch.rand(4, 8) for _ in range(parts)], 0.5)
+            torch.testing.assert_close(entries(result := call(batch)), entries(original(batch, shift=shift)))
+            assert result[1] is batch
+    assert len(package.gpu.launched) == 8
+    rows, extended = batch.rows, Batch(batch.rows, 0.5)
+    extended.more = 1
+    others = [
+        Batch(rows, 0.25),
+        Batch(rows * 2, 0.5),
+        Batch(tuple(rows), 0.5),
+        Batch(rows, 0.5, torch.float32),
+        extended,
+    ]
+    for other, named in [*((other, {}) for other in others), (batch, {"power": 2}), (batch, {"mask": rows[0]})]:
+        result = falls_back(package, lambda: model(other, shift=shift, **named), "nested otherwise")  # noqa: B023
+        torch.testing.assert_close(entries(result), entries(original(other, shift=shift, **named)))
+    package.set_strict(False)
+    torch.testing.assert_close(entries(compiled(calls[2])(others[0])), entries(original(others[0], shift=shift)))
+    assert len(package.gpu.launched) == 8
+    assert run_self_test(package, "made")
+
+
+def test_a_backward_gets_and_gives_nested_values(package_of):
+    task = task_from("""
+        class Model(nn.Module):
+            def forward(self, pair):
+                return {"product": pair[0] * pair[1], "first": pair[0].T, "fixed": pair[1].detach()}
+
+        def get_inputs():
+            return [(torch.rand(4, 8), torch.rand(4, 8))]
+        """).with_backward()
+    method = """
+def backward(self, grads, pair):
+    kernels.launch("idle", grid=1, block=1)
+    return [(grads["product"] * pair[1] + grads["first"].T, grads["product"] * pair[0])]
+"""
+    body = 'return {"product": pair[0] * pair[1], "first": pair[0].T, "fixed": pair[1]}'
+    package = package_of(task, with_imports(stand_in_kernel(body, arguments="pair", members=method)))
+    a, b = pair = tuple(torch.rand(4, 8, requires_grad=True) for _ in range(2))
+    for call in (package.made.made, compiled(package.made.made)):
+        result = call(pair)
+        assert not result["fixed"].requires_grad
+        grads = torch.autograd.grad(result["product"].sum() + 3 * result["first"].sum(), pair)
+        torch.testing.assert_close(grads, (b + 3, a))
+    assert len(package.gpu.launched) == 4
+
+
+@pytest.mark.parametrize("kind", ["DynamicCache", "StaticCache"])
+def test_a_real_transformers_cache_is_updated(package_of, kind):
+    transformers = pytest.importorskip("transformers")
+    task = task_from(f"""
+        import transformers
+        from transformers.modeling_outputs import BaseModelOutput
+
+        def make_cache():
+            config = transformers.LlamaConfig(num_hidden_layers=2, num_attention_heads=2, hidden_size=16)
+            cache = transformers.{kind}(config=config{", max_cache_len=8" if kind == "StaticCache" else ""})
+            for layer in range(2):
+                cache.update(torch.ones(1, 2, 3, 8), torch.ones(1, 2, 3, 8), layer)
+            return cache
+
+        class Model(nn.Module):
+            def forward(self, k, cache):
+                keys, values = cache.update(k, k * 2, 1)
+                return BaseModelOutput(last_hidden_state=keys + values, attentions=(keys,))
+
+        def get_inputs():
+            return [torch.rand(1, 2, 1, 8), make_cache()]
+        """)
+    package, k = package_of(task, like_the_reference()), torch.rand(1, 2, 1, 8)
+    model, reference = package.made.Model(), package.made.reference
+    for call in (model, compiled(model)):
+        ours, theirs = reference.make_cache(), reference.make_cache()
+        result, expected = call(k, ours), reference.Model()(k, theirs)
+        assert type(result) is transformers.modeling_outputs.BaseModelOutput and ours.get_seq_length(1) == 4
+        torch.testing.assert_close(
+            (result.to_tuple(), ours.layers[1].values), (expected.to_tuple(), theirs.layers[1].values)
+        )
+    assert len(package.gpu.launched) == 2
+
+
+def test_assignments_reach_the_callers_objects(package_of):
+    task = task_from("""
+        class Model(nn.Module):
+            def forward(self, x, history):
+                history["rows"].append(x * 2)
+                history["last"], history["count"] = x, history["count"] + 1
+
+        def get_inputs():
+            return [torch.rand(8), {"rows": [torch.rand(8)], "count": 1}]
+        """)
+    package, x = package_of(task, like_the_reference()), torch.rand(8)
+    for call in (package.made.made, compiled(package.made.Model())):
+        history = {"rows": [x + 1], "count": 1}
+        assert call(x, history) is None and history["last"] is x
+        torch.testing.assert_close(history, {"rows": [x + 1, x * 2], "count": 2, "last": x})
+    falls_back(package, lambda: package.made.made(x, history), "nested otherwise")
+    assert history["count"] == 3 and len(package.gpu.launched) == 2
