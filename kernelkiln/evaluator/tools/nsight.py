@@ -120,15 +120,17 @@ def profile(server: ForkServer, judge: Judge, kernel: Kernel) -> Profile:
     cases = [case for case in judge.facts.timed(judge.task) if kernel.works_at(case.shape)]
     cases = sorted(cases, key=lambda case: -case.shape.weight)[:MAX_PROFILED_SHAPES]
     try:
-        job = judge.replay_job(kernel, cases).model_copy(update={"profiled": True})
+        plans = {case.name: judge.session.timing_plan(case) for case in cases}
+        fixed = {name: plan.fixed for name, plan in plans.items()}
+        job = judge.replay_job(kernel, cases).model_copy(update={"profiled": True, "fixed": fixed})
         with start_tool_worker(server, NsightWorker, judge.task) as worker:
             reading = UntrustedWorker(worker, 2 * SECONDS).api.run(program=program, job=job)
     except Fault as fault:
         return Profile(problem=fault.reason[:MAX_PROBLEM_CHARACTERS])
     if not reading.works:
         raise ProfilerUnavailable(reading.problem)
-    shapes = zip(cases, reading.shapes, strict=False)
-    found = {case.name: lines for case, launches in shapes if (lines := findings(launches, case.facts.bytes_moved))}
+    shapes = zip(plans.items(), reading.shapes, strict=False)
+    found = {name: lines for (name, plan), launches in shapes if (lines := findings(launches, plan.work.bytes_moved))}
     return Profile(findings=found, problem=None if found else reading.problem)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from kernelkiln.evaluator.building.extensions import ExtensionBuild
 from kernelkiln.evaluator.confinement import sandbox
+from kernelkiln.evaluator.timing.timing_plan import FixedDraws
 from kernelkiln.evaluator.workers.calls import Api
 from kernelkiln.evaluator.workers.client import ForkServer, Worker
 from kernelkiln.records import Kernel, Record, Shape, ShapeFacts, Task
@@ -29,8 +30,10 @@ class ReplayJob(Record):
     prebuilt: Path
     profiled: bool = False
     under_initcheck: bool = False
-    facts: dict[str, ShapeFacts] = {}
+    facts: dict[str, ShapeFacts]
     """The keys are the names of the shapes."""
+    fixed: dict[str, FixedDraws] = {}
+    """The draws that a profile repeats at each shape, so that it sees the work that was timed."""
 
 
 class ToolRun(NamedTuple):

@@ -15,6 +15,8 @@ from kernelkiln.evaluator.backends import backend_of
 from kernelkiln.evaluator.building.extensions import ExtensionBuild
 from kernelkiln.evaluator.confinement.sandbox import Sandbox
 from kernelkiln.evaluator.correctness import weights
+from kernelkiln.evaluator.timing.fixed_draws import fixing
+from kernelkiln.evaluator.timing.timing_plan import FixedDraws
 from kernelkiln.evaluator.tools.replay.job import FINISHED_FILE, JOB_FILE, MARKER, STARTED_FILE, ReplayJob
 from kernelkiln.runtime.gpu import GpuBackend
 from kernelkiln.runtime.launch import Launch
@@ -64,7 +66,8 @@ def replay(sandbox: Sandbox) -> None:
         facts = job.facts[shape.name]
         run = backward.own_call(model, job.kernel, facts, GPU)
         for call in range(1, CALLS + 1):
-            drawn = zip(facts.inputs, loading.make_inputs(module, job.task, GPU), strict=False)
+            with fixing(module, GPU, job.fixed.get(shape.name, FixedDraws())):
+                drawn = zip(facts.inputs, loading.make_inputs(module, job.task, GPU), strict=False)
             inputs = [copy_into(loading.allocate(arg.tensor, GPU), x) if arg.tensor else x for arg, x in drawn]
             if facts.backward:
                 inputs = backward.joined(facts.backward, inputs, loading.flat_forward(model, facts, GPU)(*inputs))
