@@ -13,6 +13,8 @@ import torch
 from kernelkiln.evaluator.autocast import autocast
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.task_source import CONSTRUCTION_SEED, override_tf32, seed
+from kernelkiln.numerics.storage_types import is_wide_float
+from kernelkiln.numerics.wide_run import cast_floats
 from kernelkiln.records import ShapeFacts, Task, TensorFacts
 from kernelkiln.runtime.call_structure import LEAF, CallStructure, StructureError, describe_value, is_literal
 from kernelkiln.runtime.gradients import as_outputs
@@ -26,7 +28,7 @@ def construct(model_class: Any, task_module: ModuleType, task: Task, device: tor
     with device:
         model: torch.nn.Module = model_class(*task_module.get_init_inputs())
     override_tf32(task)
-    model = model.to(device, getattr(torch, task.dtype) if task.dtype else None)
+    model = cast_floats(model.to(device), getattr(torch, task.dtype)) if task.dtype else model.to(device)
     return model.train() if task.training else model.eval()
 
 
@@ -65,7 +67,7 @@ def draw_arguments(
         raise Fault("bad_task", f"get_inputs() gives {len(leaves)} tensors, and the limit is {MAX_INPUTS}.")
 
     def on_device(tensor: torch.Tensor) -> torch.Tensor:
-        dtype = getattr(torch, task.dtype) if task.dtype and tensor.is_floating_point() else None
+        dtype = getattr(torch, task.dtype) if task.dtype and is_wide_float(tensor.dtype) else None
         moved = tensor.detach().to(device, dtype)
         if moved.layout == torch.strided and moved.stride() != tensor.stride() and not overlaps_itself(tensor):
             moved = copy_into(moved.new_empty_strided(tensor.shape, tensor.stride()), moved)

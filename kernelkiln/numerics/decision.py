@@ -1,14 +1,15 @@
 """Decides whether one call's outputs match the reference's. The judge and an export's self-test both call this."""
 
-import contextlib
-import functools
-from typing import Any, Protocol
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from . import comparison
-from .tolerance import CONDITION_FACTOR, FLOAT32_ROUNDING, ErrorLimit
-from .unspecified_results import IndexChoices, PerturbUndefined, review_choices
+from . import comparison, storage_types
+from .choice_search import ChoiceSearch
+from .reference_runs import ReferenceRuns, RunnableReference
+from .tolerance import LOOSEST_LIMIT, MINIMUM_LIMITS, QUANTISED_AS
 
 # Jittering the inputs moves a quotient of two of them across a step at least one time in four. After this many tries
 # in a row that explain no further value, the chance that a right value is left unexplained is under 1e-7.
@@ -18,104 +19,218 @@ JUMP_LIMITS = 10
 # 16-bit inputs lie exactly on a step far more often than real numbers do: in int8 quantisation, up to this share of a
 # row. In a gradient, one value on the other side of a step moves a whole row.
 MAX_SHARE_ON_STEPS = 0.25
+# Where a few values cancel, one run of PyTorch can be lucky. So before a refusal it runs on this many nearby inputs,
+# and its second worst error counts. The worst may come from a step.
+NEARBY_RUNS = 8
+# The number of quantised values that round the other way may be this many standard deviations above its mean.
+ROUNDING_DEVIATIONS = 5
+TOO_MANY_TIES = (
+    " The reference has more ways to break these rows' ties than can be tried, so if that is the only difference,"
+    " take the lowest index first."
+)
 
 
 class WrongOutput(Exception):
     """An output is further from the reference's than rounding, ties or steps explain."""
 
 
-class RunnableReference(Protocol):
-    """Runs `native` in the task's dtype, and `exact` in a wider one on inputs moved by the share `jitter`."""
+class Unspecified(NamedTuple):
+    """Marks the places in a result where any value is accepted. `expected` replaces the reference's result."""
 
-    def native(self, inputs: list[Any]) -> list[torch.Tensor]: ...
-    def exact(self, inputs: list[Any], jitter: float = 0) -> list[torch.Tensor]: ...
-    def allowance(self, output: torch.Tensor) -> ErrorLimit: ...
+    free: torch.Tensor
+    expected: torch.Tensor
+
+
+class _Excess(NamedTuple):
+    error: float
+    limit: float
+    scale: float
+    condition: float
 
 
 class OutputComparison:
-    """The rules for a task's own inputs. The judge's subclass adds those for varied inputs and special values."""
+    """The rules for a task's own inputs. The judge's subclass adds those for varied inputs and special values.
+
+    `names` are the results' names in messages.
+    """
 
     has_special_values = False
+    has_own_inputs = True
     slack: float = 1
     """Multiplies the error limit."""
 
     def __init__(
-        self, reference: RunnableReference, inputs: list[Any], outputs: list[torch.Tensor], is_backward: bool
+        self,
+        reference: RunnableReference,
+        inputs: list[Any],
+        outputs: list[torch.Tensor],
+        is_backward: bool,
+        names: Sequence[str] = (),
     ) -> None:
-        self._reference, self._inputs, self._outputs, self._is_backward = reference, inputs, outputs, is_backward
-        self._kernel_indices: dict[int, torch.Tensor] = {}
+        self._inputs, self._stored, self._is_backward = inputs, outputs, is_backward
+        self._names = names or [f"Result {number + 1}" for number in range(len(outputs))]
+        self._outputs = list(map(storage_types.decoded, outputs))
+        self._allowances = list(map(reference.allowance, self._outputs))
+        self._runs = ReferenceRuns(reference, inputs)
+        self._before: dict[int, torch.Tensor] = {}
+        """What each tensor that is written in place held before the call."""
         self._index_faults: dict[int, str] = {}
-        self._exacts = reference.exact(inputs)
+        self._search: ChoiceSearch | None = None
+        self._unspecified: dict[int, Unspecified] = {}
 
     def errors(self) -> list[float | None]:
         """Gives each output's scaled error, or None where the inputs decide nothing. Raises for a wrong output."""
-        pairs = zip(self._outputs, self._exacts, strict=True)
-        if any(not output.is_floating_point() and not torch.equal(output, exact) for output, exact in pairs):
-            self._break_ties_as_the_kernel_did()
-        return [self._error(number) for number in range(len(self._outputs))]
+        errors = self._measure()
+        has_other_integers = any(e and not y.is_floating_point() for e, y in zip(errors, self._outputs, strict=True))
+        if has_other_integers and self._choose_as_the_kernel_did():
+            errors = self._measure()
+        excesses = self._apply_limits(errors)
+        if excesses and self._choose_as_the_kernel_did():
+            excesses = self._apply_limits(errors := self._measure())
+        self._allow_for_luck(excesses)
+        for number, excess in excesses.items():
+            errors[number] = self._excuse(number, excesses.keys(), excess)
+        if self.has_own_inputs:
+            self._check_quantised_rounding()
+        return errors
 
-    def _error(self, number: int) -> float | None:
-        output, exact = self._outputs[number], self._exacts[number]
-        allowance = self._reference.allowance(output)
-        measure = comparison.largest_error_where_finite if self.has_special_values else comparison.largest_error
-        if (error := measure(output, exact, allowance.fixed_scale)) <= allowance.minimum:
-            return error  # most outputs pass here, with no further run of the reference
+    def _measure(self) -> list[float | None]:
+        """Gives each output's error. Most calls pass on this, with no further run of the reference."""
+        results = []
+        for number, (exact, allowance) in enumerate(zip(self._runs.exact, self._allowances, strict=True)):
+            scale: comparison.Scale | None = allowance.fixed_scale if exact.is_floating_point() else 0
+            scale = comparison.scale_of(exact, self._before.get(number)) if scale is None else scale
+            results.append((self._snapped(number, self._outputs[number], exact), exact, scale))
+        return list(comparison.largest_errors(results, self.has_special_values))
 
-        scale = self._scale(number) if allowance.fixed_scale is None else allowance.fixed_scale
-        native = self._natives[number]
-        jittered = self._jittered[number].to(torch.float64 if output.is_floating_point() else output.dtype)
-        if self.has_special_values:
-            output, exact, native, jittered = self._zero_unspecified(number, scale, native, jittered)
-        reference_error, condition = (comparison.rounding_error(run, exact, scale) for run in (native, jittered))
-        if self._is_inconclusive(number, allowance.is_sound(reference_error, condition)):
+    def _apply_limits(self, errors: list[float | None]) -> dict[int, _Excess]:
+        """Measures again each output that is past its minimum limit, and gives those that are past their full one."""
+        numbers = [number for number, error in enumerate(errors) if error and error > self._allowances[number].minimum]
+        self._unspecified = self._find_unspecified(numbers) if numbers and self.has_special_values else {}
+        excesses = {}
+        for number in numbers:
+            allowance, scale, runs = self._allowances[number], self._scale(number), self._runs
+            output, exact, *variants = self._comparable(number, runs.rounded[number], runs.jittered[number])
+            reference_error, condition = (comparison.rounding_error(run, exact, scale) for run in variants)
+            limit = self.slack * allowance.limit(reference_error, condition)
+            errors[number] = error = comparison.largest_error(output, exact, scale)
+            if self._is_inconclusive(number, allowance.is_sound(reference_error, condition)):
+                errors[number] = None
+            elif error > limit and torch.equal(self._outputs[number], runs.native[number]) and not allowance.chosen:
+                errors[number] = 0.0
+            elif error > limit:
+                excesses[number] = _Excess(error, limit, scale, condition)
+        return excesses
+
+    def _allow_for_luck(self, excesses: dict[int, _Excess]) -> None:
+        """Drops the excesses that are within the limit which PyTorch's error on nearby inputs gives."""
+        found: dict[int, list[float]] = {
+            number: []
+            for number, excess in excesses.items()
+            if excess.error <= self.slack * LOOSEST_LIMIT and not self._allowances[number].chosen
+        }
+        for native, exact in self._runs.on_nearby_inputs(NEARBY_RUNS if found else 0):
+            for number, samples in found.items():
+                if native[number].shape == exact[number].shape == self._outputs[number].shape:
+                    samples.append(self._error_of_a_run(number, native[number], exact[number], excesses[number].scale))
+        for number, samples in found.items():
+            allowance, excess = self._allowances[number], excesses[number]
+            sound = sorted(error for error in samples if allowance.is_sound(error, 0))
+            if len(sound) > 1 and excess.error <= self.slack * allowance.limit(sound[-2], excess.condition):
+                del excesses[number]
+
+    def _excuse(self, number: int, wrong: Collection[int], excess: _Excess) -> float | None:
+        """Gives the limit if an output is past it only at steps or undefined values. Otherwise raises."""
+        if self._search and self._search.has_too_many_outcomes and self._is_inconclusive(number, is_sound=False):
             return None
-        limit = self.slack * allowance.limit(reference_error, condition)
-        if (error := comparison.largest_error(output, exact, scale)) <= limit:
-            return error
-        if torch.equal(output, native) and not allowance.chosen:
-            return 0.0
-        if not self.has_special_values:
-            output, exact = self._zero_unspecified(number, scale)
-        if self._only_crossed_steps(number, output, exact, limit, scale):
-            return limit
-        raise self._failure(number, output, exact, limit, scale)
+        if not (self._unspecified or self.has_special_values):
+            self._unspecified = self._find_unspecified(wrong)
+        output, exact = self._comparable(number)
+        if self._only_crossed_steps(number, output, exact, excess.limit, excess.scale):
+            return excess.limit
+        raise self._failure(number, self._describe(number, output, exact, excess.limit, excess.scale))
 
     def _scale(self, number: int) -> float:
-        return comparison.root_mean_square(self._exacts[number])
+        """A tensor that is written in part, such as a cache, has the scale of the values that are written."""
+        fixed = self._allowances[number].fixed_scale
+        return float(
+            comparison.scale_of(self._runs.exact[number], self._before.get(number)) if fixed is None else fixed
+        )
 
     def _is_inconclusive(self, number: int, is_sound: bool) -> bool:
         """The task's own inputs always decide, however ill-conditioned they are."""
         return False
 
-    def _failure(self, number: int, output: torch.Tensor, exact: torch.Tensor, limit: float, scale: float) -> Exception:
-        symptom = f"{self._index_faults[number]}. It " if number in self._index_faults else ""
-        return WrongOutput(f"Result {number + 1} {symptom}{comparison.describe_mismatch(output, exact, limit, scale)}")
+    def _describe(self, number: int, output: torch.Tensor, exact: torch.Tensor, limit: float, scale: float) -> str:
+        """Says what is wrong with an output, in words that follow its name."""
+        symptom, text = (
+            self._symptom(number, output, exact, scale),
+            comparison.describe_mismatch(output, exact, limit, scale),
+        )
+        advice = TOO_MANY_TIES if self._search and self._search.has_too_many_outcomes else ""
+        return (f"{symptom}. It {text}" if symptom else text) + advice
 
-    def _expected(self, number: int, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
-        """Gives the expected result, and a mask of the places where any value is accepted."""
-        exact, limit = self._exacts[number], self._reference.allowance(self._outputs[number]).minimum
-        with IndexChoices(self._kernel_indices), PerturbUndefined():
-            perturbed = self._reference.exact(self._inputs)[number]
-        return exact, comparison.differs(perturbed, exact, limit, scale)
+    def _symptom(self, number: int, output: torch.Tensor, exact: torch.Tensor, scale: float) -> str | None:
+        return self._index_faults.get(number)
 
-    def _zero_unspecified(self, number: int, scale: float, *variants: torch.Tensor) -> list[torch.Tensor]:
+    def _failure(self, number: int, description: str) -> Exception:
+        return WrongOutput(f"{self._names[number]} {description}")
+
+    def _find_unspecified(self, numbers: Collection[int]) -> dict[int, Unspecified]:
+        """Finds the places where any value is accepted, with one run of the reference for all these results."""
+        perturbed, found = self._runs.with_undefined_values_changed(), {}
+        for number in numbers:
+            exact, limit = self._runs.exact[number], self._allowances[number].minimum
+            found[number] = Unspecified(comparison.differs(perturbed[number], exact, limit, self._scale(number)), exact)
+        return found
+
+    def _comparable(self, number: int, *variants: torch.Tensor) -> list[torch.Tensor]:
         """Gives the kernel's result, the expected one and `variants`, with zeros where any value is accepted."""
-        output, exact = self._outputs[number], self._exacts[number]
-        if number in self._index_faults:
-            return [output, exact, *variants]
-        expected, free = self._expected(number, scale)
-        if not (self.has_special_values or bool(free.any())):
-            return [output, exact, *variants]
-        patched = (torch.where(comparison.is_finite(exact), run, expected.to(run.dtype)) for run in variants)
+        exact = self._runs.exact[number]
+        output, *others = (self._snapped(number, run, exact) for run in (self._outputs[number], *variants))
+        if number in self._index_faults or number not in self._unspecified:
+            return [output, exact, *others]
+        free, expected = self._unspecified[number]
+        patched = (torch.where(exact.isfinite(), run, expected.to(run.dtype)) for run in others)
         return [torch.where(free, run.new_zeros(()), run) for run in (output, expected, *patched)]
 
-    def _break_ties_as_the_kernel_did(self) -> None:
-        with IndexChoices() as exact:
-            exacts = self._reference.exact(self._inputs)
-        with IndexChoices() as rounded:
-            self._reference.native(self._inputs)
-        self._kernel_indices, self._index_faults = review_choices(self._outputs, exacts, exact, rounded)
-        self._exacts = self._exact(jitter=0)
+    def _snapped(self, number: int, result: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+        """Sets aside the float8 or float4 values that rounded to a neighbour. Another rule counts those."""
+        is_users = self._allowances[number].chosen
+        return result if is_users else storage_types.snapped(result, exact, self._stored[number].dtype)
+
+    def _error_of_a_run(self, number: int, run: torch.Tensor, exact: torch.Tensor, scale: float) -> float:
+        """Gives a run's rounding error, over the values that are finite and specified."""
+        counts = run.isfinite() & exact.isfinite()
+        if number in self._unspecified:
+            counts &= ~self._unspecified[number].free
+        kept = (
+            torch.where(counts, values, values.new_zeros(())) for values in (self._snapped(number, run, exact), exact)
+        )
+        return comparison.rounding_error(next(kept), next(kept), scale)
+
+    def _choose_as_the_kernel_did(self) -> bool:
+        """Has the reference follow the kernel's valid choices among ties and at thresholds, if it has not yet."""
+        if self._search or not self._runs.choices:
+            return False
+        runs, limits = self._runs, []
+        for number, allowance in enumerate(self._allowances):
+            scale, variants = self._scale(number), (runs.rounded[number], runs.jittered[number])
+            errors = (self._error_of_a_run(number, run, runs.exact[number], scale) for run in variants)
+            limits.append((self.slack * allowance.limit(*errors), scale))
+
+        def excess(number: int, exact: torch.Tensor) -> torch.Tensor:
+            (limit, scale), output = limits[number], self._outputs[number]
+            if exact.shape != output.shape:
+                return torch.ones_like(output, dtype=torch.float64)
+            errors = comparison.errors_of(self._snapped(number, output, exact), exact, scale, self.has_special_values)
+            return errors.masked_fill_(errors <= limit, 0).clamp_(max=1)
+
+        self._search = search = ChoiceSearch(runs.run_exact, self._outputs, excess, *runs.leeway())
+        search.search()
+        returned, self._index_faults = search.review_returned_indices()
+        self._runs = runs.following(search.results, search.made, returned)
+        return True
 
     def _only_crossed_steps(
         self, number: int, output: torch.Tensor, exact: torch.Tensor, limit: float, scale: float
@@ -123,31 +238,51 @@ class OutputComparison:
         """Whether each wrong value is what a step, such as floor or a threshold, gives for inputs within rounding."""
         if (places := comparison.few_wrong_places(output, exact, limit, scale, MAX_SHARE_ON_STEPS)) is None:
             return False
-        variant, tries = self._natives, 0
-        while tries < JUMP_TRIES:
+        variant, tries = self._runs.native, 0
+        while len(places) and tries < JUMP_TRIES:
             got, expected, other = (tensor.reshape(-1)[places] for tensor in (output, exact, variant[number]))
-            moved, apart = comparison.errors_of(other, expected, scale), comparison.errors_of(got, other, scale)
+            moved = comparison.errors_of(other, expected, scale)
+            apart = comparison.errors_of(self._snapped(number, got, other), other, scale)
             jumped = moved > JUMP_LIMITS * limit
             if self._is_backward:  # one crossing moves many gradients, by amounts large and small
                 jumped |= ((moved > limit) & (moved > JUMP_LIMITS * apart)).any()
             if not len(left := places[~(jumped & (apart <= limit))]):
                 return True
             places, tries = left, tries + 1 if len(left) == len(places) else 0
-            variant = self._exact(CONDITION_FACTOR * FLOAT32_ROUNDING)
-        return False
+            variant = self._runs.within_rounding()
+        return not len(places)
 
-    @functools.cached_property
-    def _natives(self) -> list[torch.Tensor]:
-        with self._with_kernel_indices():
-            return self._reference.native(self._inputs)
+    def _check_quantised_rounding(self) -> None:
+        """Refuses float8 or float4 values that are a neighbour of the reference's more often than rounding explains.
 
-    @functools.cached_property
-    def _jittered(self) -> list[torch.Tensor]:
-        return self._exact(FLOAT32_ROUNDING)
+        A relative error of e before the cast moves about e / eps of the values. Truncation moves half of them.
+        """
+        for number, (stored, output) in enumerate(zip(self._stored, self._outputs, strict=True)):
+            if not storage_types.is_quantised_float(stored.dtype) or self._allowances[number].chosen:
+                continue
+            exact, before = self._runs.exact[number], self._before.get(number)
 
-    def _exact(self, jitter: float) -> list[torch.Tensor]:
-        with self._with_kernel_indices():
-            return self._reference.exact(self._inputs, jitter)
+            def is_neighbour(run: torch.Tensor, number: int = number, exact: torch.Tensor = exact) -> torch.Tensor:
+                return (run != exact) & (self._snapped(number, run, exact) == exact)
 
-    def _with_kernel_indices(self) -> contextlib.AbstractContextManager[object]:
-        return IndexChoices(self._kernel_indices) if self._kernel_indices else contextlib.nullcontext()
+            blank = 0 if before is None else storage_types.decoded(before)
+            is_written, is_off = ((exact != blank) | (output != blank)) & exact.isfinite(), is_neighbour(output)
+            written, off = comparison.to_host([is_written.sum(), is_off.sum()])
+            expected = self.slack * written * MINIMUM_LIMITS[QUANTISED_AS] / storage_types.spacing(stored.dtype)[0]
+            if off <= _at_most(expected):
+                continue
+            # PyTorch may round as often, and values may lie exactly on a step, of which jitter moves half.
+            native, on_steps = (
+                is_neighbour(run[number]).sum() for run in (self._runs.rounded, self._runs.within_rounding())
+            )
+            if off > _at_most(max(expected, 2 * float(native), expected + 2 * float(on_steps))):
+                smaller = float((is_off & (output.abs() < exact.abs())).sum()) / off
+                raise self._failure(
+                    number,
+                    f"has {off:.0f} of {written:.0f} values one step from the reference's, {smaller:.0%} of them "
+                    "nearer to zero. Rounding explains far fewer: check the scale, and round as the reference does.",
+                )
+
+
+def _at_most(expected: float) -> float:
+    return expected + ROUNDING_DEVIATIONS * math.sqrt(expected) + 1

@@ -47,7 +47,9 @@ def spacing(dtype: torch.dtype) -> tuple[float, float]:
 
 
 def snapped(values: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Replaces each decoded value by the exact one, if the two are neighbours in the quantised `dtype`."""
+    """Replaces each decoded value by the exact one, if `dtype` is quantised and the two are neighbours in it."""
+    if not is_quantised_float(dtype):
+        return values
     (eps, tiny), got, expected = spacing(dtype), values.float(), exact.float()
     # The next value is between a half and the whole of this away, and the one after is further.
     reach = torch.minimum(got.abs(), expected.abs()).clamp_(min=tiny).mul_(eps)

@@ -22,6 +22,8 @@ TF32_CONDITION_FACTOR = 2**13
 MAX_CONDITION_ALLOWANCE = 0.032
 # Past this, the reference is no answer at all: it is random, or has lost every digit.
 MAX_REFERENCE_ERROR = 0.1
+# No derived limit is above this.
+LOOSEST_LIMIT = 4 * MAX_REFERENCE_ERROR
 # Varied inputs can make outputs vanish. exp(x) - 1 and the like then keep only their absolute accuracy,
 # so the scale stays above this share of the one on the task's own inputs.
 MIN_SHARE_OF_USUAL_SCALE = 0.01

@@ -37,6 +37,12 @@ EXCLUDED_BY_DOMAIN: dict[Domain, tuple[str, ...]] = {
     "finite_positive": ("signed", "negative", *NON_FINITE),
     "as_given": tuple(CHANGES),
 }
+# The changes whose values a type cannot hold. E8M0 has only powers of two, and float4 goes from 0.5 to 6.
+EXCLUDED_BY_DTYPE: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2fnuz"), ("shifted", "negative", "masked", "inf")),
+    "float8_e8m0fnu": ("signed", "shifted", "negative", "masked", "inf", *ZEROS),
+    "float4_e2m1fn_x2": ("large", "tiny", "shifted", "negative", *NON_FINITE),
+}
 
 SpecialPosition = Literal["start", "end", "inside", "row"]
 """Where non-finite values go along a row, which is the last dimension."""
@@ -86,7 +92,10 @@ def variations(task: Task, facts: ShapeFacts) -> list[Variation]:
         return task.domains[max(paths, key=len)] if paths else "real"
 
     def allowed(change: str) -> tuple[str, ...]:
-        return tuple(name for name in floating if change not in EXCLUDED_BY_DOMAIN[domain(name)])
+        excluded = {
+            name: EXCLUDED_BY_DOMAIN[domain(name)] + EXCLUDED_BY_DTYPE.get(dtypes[name], ()) for name in floating
+        }
+        return tuple(name for name in floating if change not in excluded[name])
 
     def of(change: str, names: tuple[str, ...], together: bool = False) -> list[Variation]:
         shorter = facts.abridged(names)
@@ -109,9 +118,7 @@ def variations(task: Task, facts: ShapeFacts) -> list[Variation]:
     for change in ZEROS:
         found += of(change, names := allowed(change), len(names) == len(floating))
     for change in NON_FINITE:  # one input at a time, since a NaN in one would hide another's
-        # Most float8 types have no infinity.
-        names = tuple(name for name in allowed(change) if change == "nan" or "float8" not in dtypes[name])
-        groups = one_by_one(names)
+        groups = one_by_one(allowed(change))
         for group in (*groups[:MAX_VARIED_ALONE], sum(groups[MAX_VARIED_ALONE:], ())):
             found += of(change, group)
     return found

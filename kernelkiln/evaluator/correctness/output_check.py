@@ -6,7 +6,7 @@ and for special values, where a kernel must agree with PyTorch wherever PyTorch 
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -15,136 +15,188 @@ from kernelkiln.evaluator.correctness import special_values
 from kernelkiln.evaluator.correctness.input_variations import LARGE_FACTOR, NON_FINITE, OWN, Variation
 from kernelkiln.evaluator.correctness.redzones import bits, is_poison
 from kernelkiln.evaluator.correctness.reference import Reference
+from kernelkiln.evaluator.correctness.update_check import Update, first_wrong_update
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu.tf32_flags import without_cudnn
 from kernelkiln.numerics import comparison
-from kernelkiln.numerics.decision import OutputComparison
+from kernelkiln.numerics.choice_modes import OtherTies
+from kernelkiln.numerics.decision import OutputComparison, Unspecified
+from kernelkiln.numerics.storage_types import decoded, is_quantised_float, is_wide_float, to_float8
 from kernelkiln.numerics.tolerance import MIN_SHARE_OF_USUAL_SCALE, ErrorLimit
-from kernelkiln.numerics.unspecified_results import IndexChoices
 from kernelkiln.runtime.torch_compat import TorchDispatchMode
 
-# An update may be far below the tolerance of the tensor that it goes to, as a step of 1e-5 is. It is then wrong if
-# it is off by the first share of its own size, where PyTorch's is within the second.
-WRONG_UPDATE, SOUND_UPDATE = 0.5, 0.05
 # Two runs of one computation are closer than this, relative to the value, even where the reference works in float32.
 REPEAT_ERROR = 1e-6
 NARROWER_TYPES = (torch.bfloat16, torch.float16)
+MAX_DESCRIBED_STRIDES = 2
+UNWRITTEN = "is as it was before the call, and the reference writes it in place"
 
 
 class OutputCheck(OutputComparison):
     """The judge's comparison. `inputs` end with the state before the call, and `outputs` with all that it wrote."""
 
-    _reference: Reference
-
     def __init__(
         self, reference: Reference, inputs: list[Any], outputs: list[torch.Tensor], variation: Variation, slack: float
     ) -> None:
         super().__init__(reference, inputs, outputs, bool(reference.facts.backward))
-        self.slack, self.has_special_values, self._variation = slack, variation.is_special, variation
+        self._reference, self.slack, self._variation = reference, slack, variation
+        self.has_special_values, self.has_own_inputs = variation.is_special, variation == OWN
         self._before = dict(enumerate(reference.written_among(inputs), start=len(reference.facts.outputs)))
 
     def largest_error(self) -> float | None:
         """Gives None where the reference has no dependable answer on varied inputs. Raises Fault for a wrong result."""
         errors = self.errors()
-        for number in self._before if self._variation == OWN else ():
-            self._check_update(number)
+        if not self.has_special_values:
+            self._check_updates([number for number in self._before if errors[number] is not None])
         return None if None in errors else max(filter(None, errors), default=0.0)
 
     def _scale(self, number: int) -> float:
+        if self.has_own_inputs or self._allowances[number].fixed_scale is not None:
+            return super()._scale(number)
         # Special values can leave a handful of finite results, too few to have a scale of their own.
         share = 1 if self.has_special_values else MIN_SHARE_OF_USUAL_SCALE
-        least = 0 if self._variation == OWN else share * self._reference.usual_scales[number]
-        return max(super()._scale(number), least)
+        return max(super()._scale(number), share * self._reference.usual_scales[number])
 
     def _is_inconclusive(self, number: int, is_sound: bool) -> bool:
         """Varied inputs decide nothing if they are ill-conditioned, or are ordinary and make the reference give NaN."""
+        if self.has_own_inputs or not is_sound or self.has_special_values:
+            return not (self.has_own_inputs or is_sound)
+        is_nan = self._runs.exact[number].isnan()
         # A tensor that is written in part keeps the NaN that it came with.
-        was_nan = self._before[number].isnan() if number in self._before else torch.tensor(False)
-        has_new_nan = not self.has_special_values and bool((self._exacts[number].isnan() & ~was_nan).any())
-        return self._variation != OWN and (has_new_nan or not is_sound)
+        return bool((is_nan & ~decoded(self._before[number]).isnan() if number in self._before else is_nan).any())
 
-    def _expected(self, number: int, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    def _find_unspecified(self, numbers: Collection[int]) -> dict[int, Unspecified]:
         """Applies the rules for special values. No variant's results are kept, since they can be gigabytes."""
-        exact, free = super()._expected(number, scale)
+        found, runs = super()._find_unspecified(numbers), self._runs
         if not self.has_special_values:
-            return exact, free
-        output = self._outputs[number]
-        is_finite, should_be = comparison.is_finite(output), comparison.is_finite(exact)
-        free |= ~is_finite & ~should_be
-        for variant in (self._natives[number], *self._decomposed(number)):
-            free |= comparison.differs(variant, exact, comparison.JUMP, scale)
-        # Three or more tied scores have more outcomes than two runs can show, so the whole row is left free.
-        limit = self._reference.allowance(output).minimum
-        tied = comparison.differs(self._with_other_ties(number), exact, limit, scale)
-        free |= tied.any(-1, keepdim=True) if tied.ndim > 1 else tied
-        if self._variation.change not in NON_FINITE or not bool((is_finite & ~should_be & ~free).any()):
-            return exact, free
-        # The reference may reach a value that it does not depend on, as 0 * NaN under a causal mask.
-        ordinary = self._with_finite_values(number, 1)
-        independent = ~should_be & comparison.is_finite(ordinary)
+            return found
+        scales = {number: self._scale(number) for number in numbers}
+
+        def differing(variant: list[torch.Tensor], number: int, limit: float) -> torch.Tensor:
+            exact = runs.exact[number]
+            return comparison.differs(self._snapped(number, variant[number], exact), exact, limit, scales[number])
+
+        for variant in (runs.native, *self._decomposed()):
+            for number, (free, exact) in found.items():
+                free |= differing(variant, number, comparison.JUMP) | ~(
+                    self._outputs[number].isfinite() | exact.isfinite()
+                )
+        if runs.choices:
+            with OtherTies(runs.returned):
+                variant = runs.run_exact()
+            # Three or more tied scores have more outcomes than two runs can show, so the whole row is left free.
+            for number, (free, _) in found.items():
+                tied = differing(variant, number, self._allowances[number].minimum)
+                free |= tied.any(-1, keepdim=True) if tied.ndim > 1 else tied
+        del variant
+        return found | self._where_independent(found) if self._variation.change in NON_FINITE else found
+
+    def _where_independent(self, found: dict[int, Unspecified]) -> dict[int, Unspecified]:
+        """Expects a finite input's value where the reference spreads NaN needlessly, as 0 * NaN under a mask."""
+        found = {
+            number: Unspecified(free, exact)
+            for number, (free, exact) in found.items()
+            if bool((self._outputs[number].isfinite() & ~exact.isfinite() & ~free).any())
+        }
+        if not found:
+            return {}
+        ordinary = self._with_finite_values(1, found)
+        masks = {number: ~exact.isfinite() & ordinary[number].isfinite() for number, (_, exact) in found.items()}
         for size in (LARGE_FACTOR, -LARGE_FACTOR):
-            independent &= ~comparison.differs(self._with_finite_values(number, size), ordinary, REPEAT_ERROR, 0)
-        return torch.where(independent, ordinary, exact), free
+            for number, other in self._with_finite_values(size, found).items():
+                masks[number] &= ~comparison.differs(other, ordinary[number], REPEAT_ERROR, 0)
+        return {
+            number: Unspecified(free, torch.where(masks[number], ordinary[number], exact))
+            for number, (free, exact) in found.items()
+        }
 
-    def _with_other_ties(self, number: int) -> torch.Tensor:
-        with IndexChoices(self._kernel_indices, prefers_last=True):
-            return self._reference.exact(self._inputs)[number]
-
-    def _decomposed(self, number: int) -> list[torch.Tensor]:
+    def _decomposed(self) -> list[list[torch.Tensor]]:
         """Runs the reference unfused and without cuDNN, whose FFT and Winograd convolutions spread a NaN, if it can."""
-        with contextlib.suppress(Exception), without_cudnn(), IndexChoices(self._kernel_indices), Decomposed():
-            return [self._reference.native(self._inputs)[number]]
+        with contextlib.suppress(Exception), without_cudnn(), self._runs.repeating(self._runs.returned), Decomposed():
+            return [self._runs.run_native()]
         return []
 
-    def _with_finite_values(self, number: int, size: float) -> torch.Tensor:
+    def _with_finite_values(self, size: float, numbers: Collection[int]) -> dict[int, torch.Tensor]:
         """Runs the reference with random values of about this size in place of the special ones."""
-        names, inputs = [given.name for given in self._reference.facts.inputs], list(self._inputs)
-        for place in map(names.index, self._variation.inputs):
-            tensor = inputs[place]
-            values = (size * (1 + torch.rand(tensor.shape, device=tensor.device))).to(tensor.dtype)
-            inputs[place] = torch.where(special_values.holds_value(tensor, str(self._variation.change)), values, tensor)
-        with IndexChoices(self._kernel_indices):
-            return self._reference.exact(inputs)[number]
-
-    def _check_update(self, number: int) -> None:
-        output, exact, before = self._outputs[number], self._exacts[number], self._before[number]
-        if not output.is_floating_point():
-            return
-
-        def distance(tensor: torch.Tensor) -> float:
-            return comparison.root_mean_square(tensor.double() - exact)
-
-        size = distance(before)
-        if distance(output) > WRONG_UPDATE * size and distance(self._natives[number]) < SOUND_UPDATE * size:
-            how = f"is off by {distance(output) / size:.0%} of the change that the reference makes to it"
-            which = self._reference.facts.output_name(number)
-            raise Fault("incorrect", f"{which} {self._if_unwritten(number) or how}.")
-
-    def _if_unwritten(self, number: int) -> str | None:
-        output = self._outputs[number]
-        if number in self._before and torch.equal(bits(output), bits(self._before[number].to(output.dtype))):
-            return "is as it was before the call, and the reference writes it in place"
-        return None
-
-    def _failure(self, number: int, output: torch.Tensor, exact: torch.Tensor, limit: float, scale: float) -> Exception:
-        facts, error = self._reference.facts, comparison.largest_error(output, exact, scale)
-        which, mismatch = facts.output_name(number), comparison.describe_mismatch(output, exact, limit, scale)
-        symptom = (
-            self._index_faults.get(number)
-            or self._if_unwritten(number)
-            or _symptom(output, exact, self._inputs, error, self.has_special_values)
+        places, inputs = (
+            {given.name: place for place, given in enumerate(self._reference.facts.inputs)},
+            list(self._inputs),
         )
-        text = f"{which} {symptom}. It {mismatch}" if symptom else f"{which} {mismatch}"
+        for place in (places[name] for name in self._variation.inputs):
+            tensor = inputs[place]
+            values, given = size * (1 + torch.rand(tensor.shape, device=tensor.device)), decoded(tensor)
+            values = torch.where(special_values.holds_value(given, str(self._variation.change)), values, given)
+            inputs[place] = (
+                to_float8(values, tensor.dtype) if is_quantised_float(tensor.dtype) else values.to(tensor.dtype)
+            )
+        with self._runs.repeating(self._runs.returned):
+            results = self._reference.exact(inputs)
+        return {number: decoded(results[number]) for number in numbers}
+
+    def _check_updates(self, numbers: list[int]) -> None:
+        updates = {
+            number: Update(self._before[number], self._outputs[number], self._allowances[number], self.slack)
+            for number in numbers
+            if is_wide_float(self._stored[number].dtype)
+        }
+        if wrong := first_wrong_update(updates, self._runs, self.has_own_inputs):
+            number, description = wrong
+            raise self._failure(number, f"{UNWRITTEN}." if self._is_unwritten(number) else description)
+
+    def _is_unwritten(self, number: int) -> bool:
+        stored = self._stored[number]
+        return number in self._before and torch.equal(bits(stored), bits(self._before[number].to(stored.dtype)))
+
+    def _describe(self, number: int, output: torch.Tensor, exact: torch.Tensor, limit: float, scale: float) -> str:
+        facts, index = self._reference.facts, comparison.worst_index(output, exact, scale)
         named = {given.name: value for given, value in zip(facts.inputs, self._inputs, strict=False)}
-        index = comparison.worst_index(output, exact, scale)
-        return Fault("incorrect", text + special_values.describe(named, self._variation, output.shape, index))
+        # Of many inputs, those at the same place in their lists come first: grads[7] for params[7].
+        place = facts.output_name(number).rpartition("[")[2]
+        named = dict(sorted(named.items(), key=lambda item: item[0].rpartition("[")[2] != place))
+        text = super()._describe(number, output, exact, limit, scale)
+        if number in self._before and not self._is_unwritten(number):
+            is_wrong = comparison.differs(output, exact, limit, scale)
+            text += _misplaced_write(decoded(self._before[number]), output, exact, is_wrong)
+        return text + special_values.describe(named, self._variation, output.shape, index) + self._describe_strides()
+
+    def _describe_strides(self) -> str:
+        strided = [
+            (arg.name, arg.tensor) for arg in self._reference.facts.inputs if arg.tensor and not arg.tensor.is_dense
+        ]
+        clauses = [f"{name} has strides {list(tensor.strides)}" for name, tensor in strided[:MAX_DESCRIBED_STRIDES]]
+        return f" Not every input is contiguous: {', and '.join(clauses)}." if clauses else ""
+
+    def _symptom(self, number: int, output: torch.Tensor, exact: torch.Tensor, scale: float) -> str | None:
+        if symptom := super()._symptom(number, output, exact, scale) or (self._is_unwritten(number) and UNWRITTEN):
+            return symptom
+        is_wrong = comparison.differs(output, exact, self._allowances[number].minimum, scale)
+        poisoned = is_poison(stored := self._stored[number])
+        if unwritten := int((is_wrong & poisoned).sum()) if stored.shape == output.shape else 0:
+            passed_on = "" if output.is_cuda else ", or computed from memory that never was"  # a CPU keeps a NaN's bits
+            return (
+                f"has {unwritten} {'value that was' if unwritten == 1 else 'values that were'} never written{passed_on}"
+            )
+        return _symptom(
+            output, exact, self._inputs, comparison.largest_error(output, exact, scale), self.has_special_values
+        )
+
+    def _failure(self, number: int, description: str) -> Exception:
+        return Fault("incorrect", f"{self._reference.facts.output_name(number)} {description}")
+
+
+def _misplaced_write(before: torch.Tensor, output: torch.Tensor, exact: torch.Tensor, is_wrong: torch.Tensor) -> str:
+    """Says so if the wrong values of a tensor that is written in place were all skipped, or should all have stayed."""
+    was_kept, should_stay = ((values == before) | (values.isnan() & before.isnan()) for values in (output, exact))
+    skipped, stray = (bool((is_wrong & places).any()) for places in (was_kept, should_stay))
+    if bool((is_wrong & ~was_kept & ~should_stay).any()) or not (skipped or stray):
+        return ""
+    if skipped and stray:
+        return " It was written at other places than the reference writes."
+    return " These values were not written." if skipped else " The reference leaves these values as they were."
 
 
 def _symptom(output: torch.Tensor, exact: torch.Tensor, inputs: list[Any], error: float, special: bool) -> str | None:
     """Names the kind of bug, where the wrong values show it."""
-    if unwritten := int((is_poison(output) & (output != exact)).sum()):
-        passed_on = "" if output.is_cuda else ", or computed from memory that never was"  # a CPU keeps a NaN's bits
-        return f"has {unwritten} {'value that was' if unwritten == 1 else 'values that were'} never written{passed_on}"
     if error == math.inf and bool((exact.float().isfinite() & ~output.float().isfinite()).any()):
         causes = (
             "inf - inf, 0 * inf, 0 * NaN or 0 / 0" if special else "an overflow, or a read of stray or unwritten memory"

@@ -15,13 +15,17 @@ import torch
 from kernelkiln.evaluator import backward, loading, task_source
 from kernelkiln.evaluator.correctness import special_values, weights
 from kernelkiln.evaluator.correctness.dropout import CachedDropout
-from kernelkiln.evaluator.correctness.input_variations import INTEGER_ENDS, NON_FINITE, OWN, POSITIONS, Variation, vary
+from kernelkiln.evaluator.correctness.input_variations import INTEGER_ENDS, NON_FINITE, OWN, POSITIONS, Variation
 from kernelkiln.evaluator.correctness.results import checksum
+from kernelkiln.evaluator.correctness.special_values import varied
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu import tf32_flags
 from kernelkiln.numerics import comparison
+from kernelkiln.numerics.reference_runs import ReferenceRuns
+from kernelkiln.numerics.storage_types import decoded, snapped
 from kernelkiln.numerics.tolerance import MAX_REFERENCE_ERROR, ErrorLimit
 from kernelkiln.numerics.unspecified_results import PerturbUndefined
+from kernelkiln.numerics.wide_run import WideRun, cast_floats
 from kernelkiln.records import OWN_WEIGHT, Case, Task, TensorFacts
 from kernelkiln.runtime.gradients import as_outputs
 from kernelkiln.runtime.module_tensors import named_tensors
@@ -74,7 +78,7 @@ class Reference:
         drawn = dict(zip((arg.name for arg in self.facts.drawn_inputs), values, strict=True))
         rng = random.Random(random.getrandbits(64))
         drawn |= {
-            arg.name: _varied(_distinct(drawn[arg.name], arg.tensor), variation, rng).expand(arg.tensor.shape)
+            arg.name: varied(_distinct(drawn[arg.name], arg.tensor), variation, rng).expand(arg.tensor.shape)
             for arg in self.facts.drawn_inputs
             if arg.tensor and arg.name in variation.inputs
         }
@@ -108,8 +112,8 @@ class Reference:
             dtype = self._wide_types[0]
             try:
                 if self._wide_model is None:
-                    self._wide_model = copy.deepcopy(self.model).to(dtype)
-                with tf32_flags.tf32_set_to(False):
+                    self._wide_model = cast_floats(copy.deepcopy(self.model), dtype)
+                with tf32_flags.tf32_set_to(False), WideRun(dtype):
                     return self._run(self._wide_model, [comparison.widen(value, dtype, jitter) for value in inputs])
             except RuntimeError:  # the model fixes a dtype, an operator lacks this one, or memory ran out
                 self._wide_types, self._wide_model = self._wide_types[1:], None
@@ -147,12 +151,15 @@ class Reference:
     def check_soundness(self) -> None:
         """Refuses a task on which no comparison could tell a right kernel from a wrong one."""
         inputs = self.draw(OWN)
-        first, exacts, again = self._run_checking_writes(inputs), self.exact(inputs), self.native(inputs)
+        first, runs = self._run_checking_writes(inputs), ReferenceRuns(self, inputs)
         returned = first[: len(first) - len(self.facts.writes)]
         loading.check_output_shapes(returned[0] if self.facts.returns_tensor else returned, self.facts)
-        if any(bool(output.isnan().any()) for output in returned):
+        if any(bool(decoded(output).isnan().any()) for output in returned):
             raise Fault("bad_task", "The reference gives NaN on the task's own inputs.")
-        for number, results in enumerate(zip(first, exacts, again, strict=True)):
+        for number, (stored, *others, exact) in enumerate(
+            zip(first, runs.native, runs.rounded, runs.exact, strict=True)
+        ):
+            results = [*(snapped(run, exact, stored.dtype) for run in (decoded(stored), *others)), exact]
             if _is_repeatable(*results):
                 continue
             undefined = self._undefined_elements(inputs, number)
@@ -212,7 +219,7 @@ class Reference:
         if all(bool(comparison.is_finite(result).all()) for result in results):
             return True
         # A cache that is written may hold anything where it is unused.
-        pairs = zip(results, self.native(self.draw(OWN)), strict=True)
+        pairs = zip(map(decoded, results), map(decoded, self.native(self.draw(OWN))), strict=True)
         comparable = [(result, usual) for result, usual in pairs if not bool(usual.float().isnan().any())]
         has_infinities = any(bool(usual.float().isinf().any()) for _, usual in comparable)
         is_fine = (~values.isnan() if has_infinities else comparison.is_finite(values) for values, _ in comparable)
@@ -246,17 +253,11 @@ def _distinct(tensor: torch.Tensor, facts: TensorFacts) -> torch.Tensor:
     return tensor[tuple(map(slice, facts.distinct_shape))]
 
 
-def _varied(tensor: torch.Tensor, variation: Variation, rng: random.Random) -> torch.Tensor:
-    if tensor.dtype.itemsize == 1:  # float8 has no arithmetic
-        return _varied(tensor.float(), variation, rng).to(tensor.dtype)
-    return special_values.plant(tensor, variation, rng) if variation.is_special else vary(tensor, variation.change)
-
-
-def _is_repeatable(output: torch.Tensor, exact: torch.Tensor, repeated: torch.Tensor) -> bool:
+def _is_repeatable(output: torch.Tensor, repeated: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor) -> bool:
     """Whether a result repeats, apart from the last bits of atomic sums, and indices that differ at a tie."""
     repeats = comparison.rounding_error(output, repeated) <= MAX_REFERENCE_ERROR / 10
     return repeats and (
-        not output.is_floating_point() or comparison.rounding_error(output, exact) <= MAX_REFERENCE_ERROR
+        not output.is_floating_point() or comparison.rounding_error(rounded, exact) <= MAX_REFERENCE_ERROR
     )
 
 
