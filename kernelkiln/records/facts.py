@@ -181,6 +181,11 @@ class ShapeFacts(Record):
     """The outputs that are views, by their positions."""
     dropouts: tuple[DropoutDraw, ...] = ()
     autocast: str | None = None
+    constructor_structure: str | None = None
+    """Where `constructor_arguments` are not literals, the JSON of a CallStructure that holds them as constants.
+
+    None also if one cannot be described, as a tensor or a module cannot.
+    """
 
     @property
     def updated_state(self) -> dict[str, TensorFacts]:

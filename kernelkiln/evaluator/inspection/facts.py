@@ -35,7 +35,7 @@ from kernelkiln.records import (
     Task,
     TensorFacts,
 )
-from kernelkiln.runtime.call_structure import LEAF, CallStructure, StructureError, describe_value
+from kernelkiln.runtime.call_structure import LEAF, CallStructure, StructureError, describe_value, is_literal
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
 from kernelkiln.runtime.module_tensors import named_tensors
 from kernelkiln.runtime.strides import distinct
@@ -62,7 +62,7 @@ def shape_facts(
     mode.device = built_on
     module = load_task(task, shape, built_on)
     with built_on:
-        constructor_arguments = repr(list(module.get_init_inputs()))
+        init = list(module.get_init_inputs())
     model = construct(module.Model, module, task, built_on)
     if built_on != run_on:  # a scalar, such as an epsilon, may be read in Python, and mixes with any device
         map_tensors(model, lambda tensor: tensor.to(run_on) if tensor.ndim else tensor)
@@ -88,7 +88,8 @@ def shape_facts(
     is_flat = _is_flat(structure)
     facts = ShapeFacts(
         name=shape.name,
-        constructor_arguments=constructor_arguments,
+        constructor_arguments=repr(init),
+        constructor_structure=_constructor_structure(init),
         inputs=inputs,
         state={name: _tensor_facts(tensor) for name, tensor in model.state_dict().items()},
         outputs=tuple(map(_tensor_facts, outputs)),
@@ -116,6 +117,15 @@ def shape_facts(
             "bad_task", f"The reference assigns to {structure.assignments[0].name}, so it can have no backward."
         )
     return _backward_facts(facts, model, given, run_on) if shape.backward else facts
+
+
+def _constructor_structure(values: list[Any]) -> str | None:
+    tensors: list[Any] = []
+    try:
+        nodes = tuple(describe_value(value, "init", tensors) for value in values)
+    except StructureError:
+        return None
+    return None if tensors or is_literal(values) else CallStructure(("",) * len(nodes), nodes, len(nodes)).to_json()
 
 
 def _call(
