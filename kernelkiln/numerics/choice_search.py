@@ -19,7 +19,7 @@ MAX_RUNS = 400
 # Random orders are tried until this many in a row explain no further line. That misses one given outcome of ten, as
 # when two of five tied scores are taken, once in 37,000 times.
 RANDOM_TRIES = 100
-# A line that gave this many different results in those tries has more outcomes than can be tried.
+# A line that gave this many different results in the first of those tries has more outcomes than can be tried.
 MANY_OUTCOMES = 20
 # Halving a threshold's width this often gets below float32's resolution.
 BISECTIONS = 16
@@ -47,13 +47,14 @@ class ChoiceSearch:
         """Whether all that stays unexplained is in lines with more ways to break their ties than could be tried."""
         self._settle()
 
-    def search(self) -> None:
+    def search(self, is_thorough: bool) -> None:
+        """Unless `is_thorough`, it ends once only lines with too many outcomes are left."""
         for number in list(self.made):
             self._take_returned_indices(number)
         self._try_likely_orders()
         self._move_thresholds()
         for number in self._hidden_selections():
-            self._try_random_orders(number)
+            self._try_random_orders(number, is_thorough)
 
     def review_returned_indices(self) -> tuple[dict[int, Choice], dict[int, str]]:
         """Gives the selections that took the indices which the kernel returned, and faults by the result's number."""
@@ -152,24 +153,27 @@ class ChoiceSearch:
                 break
         return self._adopt(number, best, choice.indices)
 
-    def _try_random_orders(self, number: int) -> None:
+    def _try_random_orders(self, number: int, is_thorough: bool) -> None:
         if not isinstance(choice := self.made.get(number), Selection):
             return
-        costs, best = self._costs(choice), choice.indices
-        history: list[torch.Tensor] = []
+        costs, best, tries = self._costs(choice), choice.indices, 0
         at, tied = self._tied_lines(number, costs, best)
-        while len(at) and len(history) < RANDOM_TRIES and self._runs_left > 0:
-            indices = best.index_copy(0, at, tied.at_random(self._runs_left))
-            history.append(new_costs := self._costs(choice, self._attempt({number: indices})[0]))
-            is_explained = (new_costs == 0) & (costs > 0)
-            if bool(is_explained.any()):
-                best, costs = torch.where(is_explained[:, None], indices, best), costs.masked_fill(is_explained, 0)
-                (at, tied), history = self._tied_lines(number, costs, best), []
-        self._adopt(number, best, choice.indices)
+        # Where a result shows which scores were taken, the order has been read from it.
         shows_order = any(got.shape == choice.values.shape for _, got, _ in self._lined_up(choice))
-        if history and choice.indices.shape != choice.values.shape and not shows_order:
-            outcomes = (torch.stack(history).sort(0).values.diff(dim=0) > 0).sum(0) + 1
-            self.has_too_many_outcomes |= bool(costs.any() & (outcomes >= MANY_OUTCOMES)[costs > 0].all())
+        counts_outcomes = choice.indices.shape != choice.values.shape and not shows_order
+        history, has_many, is_hopeless = [], torch.zeros_like(costs, dtype=torch.bool), False
+        while len(at) and tries < RANDOM_TRIES and self._runs_left > 0 and (is_thorough or not is_hopeless):
+            indices, tries = best.index_copy(0, at, tied.at_random(self._runs_left)), tries + 1
+            new_costs = self._costs(choice, self._attempt({number: indices})[0])
+            if bool((is_explained := (new_costs == 0) & (costs > 0)).any()):
+                best, costs = torch.where(is_explained[:, None], indices, best), costs.masked_fill(is_explained, 0)
+                (at, tied), tries = self._tied_lines(number, costs, best), 0
+            if counts_outcomes and len(history) < RANDOM_TRIES:
+                history.append(new_costs)
+                has_many = (torch.stack(history).sort(0).values.diff(dim=0) > 0).sum(0) + 1 >= MANY_OUTCOMES
+            is_hopeless = bool(costs.any() & has_many[costs > 0].all())
+        self.has_too_many_outcomes |= is_hopeless
+        self._adopt(number, best, choice.indices)
 
     def _adopt(self, number: int, steering: torch.Tensor, before: torch.Tensor) -> bool:
         if is_new := not torch.equal(steering, before):

@@ -8,6 +8,7 @@ import torch
 
 from . import comparison, storage_types
 from .choice_search import ChoiceSearch
+from .nearby_errors import NearbyErrors
 from .reference_runs import ReferenceRuns, RunnableReference
 from .tolerance import LOOSEST_LIMIT, MINIMUM_LIMITS, QUANTISED_AS
 
@@ -19,9 +20,8 @@ JUMP_LIMITS = 10
 # 16-bit inputs lie exactly on a step far more often than real numbers do: in int8 quantisation, up to this share of a
 # row. In a gradient, one value on the other side of a step moves a whole row.
 MAX_SHARE_ON_STEPS = 0.25
-# Where a few values cancel, one run of PyTorch can be lucky. So before a refusal it runs on this many nearby inputs,
-# and its second worst error counts. The worst may come from a step.
-NEARBY_RUNS = 8
+# Where a few values cancel, one run of PyTorch can be lucky. So before a refusal it runs on this many nearby inputs.
+NEARBY_RUNS = 16
 # The number of quantised values that round the other way may be this many standard deviations above its mean.
 ROUNDING_DEVIATIONS = 5
 TOO_MANY_TIES = (
@@ -87,7 +87,7 @@ class OutputComparison:
         excesses = self._apply_limits(errors)
         if excesses and self._choose_as_the_kernel_did():
             excesses = self._apply_limits(errors := self._measure())
-        self._allow_for_luck(excesses)
+        self._allow_for_luck(errors, excesses)
         for number, excess in excesses.items():
             errors[number] = self._excuse(number, excesses.keys(), excess)
         if self.has_own_inputs:
@@ -122,22 +122,22 @@ class OutputComparison:
                 excesses[number] = _Excess(error, limit, scale, condition)
         return excesses
 
-    def _allow_for_luck(self, excesses: dict[int, _Excess]) -> None:
-        """Drops the excesses that are within the limit which PyTorch's error on nearby inputs gives."""
-        found: dict[int, list[float]] = {
-            number: []
-            for number, excess in excesses.items()
-            if excess.error <= self.slack * LOOSEST_LIMIT and not self._allowances[number].chosen
-        }
-        for native, exact in self._runs.on_nearby_inputs(NEARBY_RUNS if found else 0):
-            for number, samples in found.items():
-                if native[number].shape == exact[number].shape == self._outputs[number].shape:
-                    samples.append(self._error_of_a_run(number, native[number], exact[number], excesses[number].scale))
-        for number, samples in found.items():
-            allowance, excess = self._allowances[number], excesses[number]
-            sound = sorted(error for error in samples if allowance.is_sound(error, 0))
-            if len(sound) > 1 and excess.error <= self.slack * allowance.limit(sound[-2], excess.condition):
-                del excesses[number]
+    def _allow_for_luck(self, errors: list[float | None], excesses: dict[int, _Excess]) -> None:
+        """Drops the excesses that PyTorch's own errors on nearby inputs explain."""
+        doubts = {}
+        for number, excess in excesses.items():
+            allowance, (output, exact) = self._allowances[number], self._comparable(number)
+            if output.is_floating_point() and math.isfinite(excess.error) and not allowance.chosen:
+                doubts[number] = NearbyErrors(output, exact, excess.scale, excess.limit, allowance, self.slack)
+        for native, exact_there in self._runs.on_nearby_inputs(NEARBY_RUNS if doubts else 0):
+            for number, doubt in list(doubts.items()):
+                if native[number].shape == exact_there[number].shape == self._outputs[number].shape:
+                    doubt.add(*self._where_specified(number, native[number], exact_there[number]))
+                if doubt.explain_the_output(is_capped=self.has_own_inputs):
+                    errors[number] = min(excesses.pop(number).error, LOOSEST_LIMIT)
+                    del doubts[number]
+            if not doubts:
+                break
 
     def _excuse(self, number: int, wrong: Collection[int], excess: _Excess) -> float | None:
         """Gives the limit if an output is past it only at steps or undefined values. Otherwise raises."""
@@ -199,15 +199,14 @@ class OutputComparison:
         is_users = self._allowances[number].chosen
         return result if is_users else storage_types.snapped(result, exact, self._stored[number].dtype)
 
-    def _error_of_a_run(self, number: int, run: torch.Tensor, exact: torch.Tensor, scale: float) -> float:
-        """Gives a run's rounding error, over the values that are finite and specified."""
+    def _where_specified(self, number: int, run: torch.Tensor, exact: torch.Tensor) -> list[torch.Tensor]:
+        """Gives a run's result and the exact one, with zeros where either is not finite or any value is accepted."""
         counts = run.isfinite() & exact.isfinite()
         if number in self._unspecified:
             counts &= ~self._unspecified[number].free
-        kept = (
+        return [
             torch.where(counts, values, values.new_zeros(())) for values in (self._snapped(number, run, exact), exact)
-        )
-        return comparison.rounding_error(next(kept), next(kept), scale)
+        ]
 
     def _choose_as_the_kernel_did(self) -> bool:
         """Has the reference follow the kernel's valid choices among ties and at thresholds, if it has not yet."""
@@ -216,7 +215,8 @@ class OutputComparison:
         runs, limits = self._runs, []
         for number, allowance in enumerate(self._allowances):
             scale, variants = self._scale(number), (runs.rounded[number], runs.jittered[number])
-            errors = (self._error_of_a_run(number, run, runs.exact[number], scale) for run in variants)
+            pairs = (self._where_specified(number, run, runs.exact[number]) for run in variants)
+            errors = (comparison.rounding_error(run, exact, scale) for run, exact in pairs)
             limits.append((self.slack * allowance.limit(*errors), scale))
 
         def excess(number: int, exact: torch.Tensor) -> torch.Tensor:
@@ -227,7 +227,7 @@ class OutputComparison:
             return errors.masked_fill_(errors <= limit, 0).clamp_(max=1)
 
         self._search = search = ChoiceSearch(runs.run_exact, self._outputs, excess, *runs.leeway())
-        search.search()
+        search.search(is_thorough=self.has_own_inputs)
         returned, self._index_faults = search.review_returned_indices()
         self._runs = runs.following(search.results, search.made, returned)
         return True

@@ -76,7 +76,8 @@ class ReferenceRuns:
         """The choices behind `exact`. Most references make none."""
         if not self._native[1]:
             return {}
-        with Steered() as mode:
+        mode = Steered()
+        with mode:
             self.run_exact()
         return mode.made
 

@@ -65,18 +65,18 @@ class ErrorLimit:
             return self.minimum
         return max(
             self.minimum,
-            self._factor * min(reference_error, MAX_REFERENCE_ERROR),
+            self.factor * min(reference_error, MAX_REFERENCE_ERROR),
             min(self._conditioning(condition), MAX_CONDITION_ALLOWANCE),
         )
 
     def is_sound(self, reference_error: float, condition: float) -> bool:
         """Whether a right kernel can be expected to come within the limit."""
-        if self.chosen and self._factor * reference_error > self.chosen.rtol:
+        if self.chosen and self.factor * reference_error > self.chosen.rtol:
             return False
         return reference_error <= MAX_REFERENCE_ERROR and self._conditioning(condition) <= MAX_CONDITION_ALLOWANCE
 
     @property
-    def _factor(self) -> int:
+    def factor(self) -> int:
         """The multiple of the reference's error to allow. A 16-bit error, mostly one last rounding, varies less."""
         return 4 if self.dtype.itemsize >= 4 else 2
 
