@@ -128,6 +128,7 @@ def test_a_run_in_format_9_opens_whole():
     assert call.structure and call.output_names and list(call.writes) == ["params[0]", "params[1]"]
     assert [alias.of for alias in call.aliases.values()] == ["params[0]"]
     call = norm.facts.shapes["default"]
+    assert "float32" in call.constructor_structure and call.inputs[0].tensor.strides == (64, 1)
     assert (norm.task.autocast, call.autocast, [draw.p for draw in call.dropouts]) == ("bfloat16", "bfloat16", [0.25])
     assert [attempt.peak_bytes // 2**20 for attempt in step.ranking] == [8, 8, 64] and step.winner.origin == "tuned"
     assert step.winner.verdict.baseline_peak_bytes == 1000 * 2**20 and step.attempts[1].verdict.tuning.knobs == (
