@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelkiln.errors import InputError
-from kernelkiln.exporter.source_analysis import sizes_read_by_the_model
 from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, Attempt, Cubins, Environment, Kernel, Task, TaskFacts, Verdict
 from kernelkiln.runs import ranking
 from kernelkiln.runs.run import Run, TaskRun
@@ -96,8 +95,6 @@ def _select(run: Run, task_run: TaskRun, allow_slower: bool) -> Selection:
     _check_undamaged(task_run.task, [selected.kernel for selected in kernels])
     if reasons := reasons_not_to_export(task_run.task, task_run.facts):
         raise CannotExport(" Also, ".join(reasons))
-    if read := sizes_read_by_the_model(task_run.task.source, task_run.task.main_shape.sizes):
-        raise CannotExport(f"its Model reads {read[0]} from the top of its file, and was judged with another value.")
     return Selection(task_run, task_run.task, task_run.facts, run.environment, tuple(kernels), _cubins(run, kernels))
 
 

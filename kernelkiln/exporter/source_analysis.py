@@ -5,7 +5,6 @@ library sets up for itself as it is imported stays.
 """
 
 import ast
-import functools
 import re
 import symtable
 from collections.abc import Iterator, Mapping
@@ -13,7 +12,6 @@ from collections.abc import Iterator, Mapping
 from kernelkiln.exporter.export_runtime.spec import StateChanges
 from kernelkiln.exporter.task_code import REFERENCE_FILE, launcher_in_package, reference_sources
 from kernelkiln.records import LAUNCHER_FILE, Kernel, Task
-from kernelkiln.tasks.sizing import assigned
 from kernelkiln.tasks.source import globals_read
 
 # Calls that change a list, dict, set or iterator, or that set an attribute without an assignment.
@@ -115,43 +113,6 @@ def global_names(source: str) -> set[str]:
     table = symtable.symtable(source, "source", "exec")
     defined = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
     return set(globals_read(table)) - defined
-
-
-def sizes_read_by_the_model(source: str, sizes: Mapping[str, object]) -> list[str]:
-    """Names the `sizes` that differ from the file's own and that `Model` reads as globals."""
-    reached, literals = _reached_from_the_model(source)
-    return [name for name, value in sizes.items() if name in reached and literals.get(name) != repr(value)]
-
-
-@functools.lru_cache
-def _reached_from_the_model(source: str) -> tuple[set[str], dict[str, str]]:
-    """Gives the globals that `Model` reads, directly or not, and the `repr` of each literal at the top level."""
-    reads: dict[str, set[str]] = {}
-    literals = {}
-    for statement in ast.parse(source).body:
-        defined = [statement.name] if isinstance(statement, ast.ClassDef | ast.FunctionDef) else assigned(statement)
-        for name in defined:
-            table = symtable.symtable(ast.unparse(statement), "task", "exec")
-            reads.setdefault(name, set()).update(globals_read(table))
-            literals[name] = _literal_of(name, statement)
-    reached, waiting = set[str](), {"Model"}
-    while waiting:
-        reached |= waiting
-        waiting = {read for name in waiting for read in reads.get(name, ())} - reached
-    return reached, literals
-
-
-def _literal_of(name: str, statement: ast.stmt) -> str:
-    if not isinstance(statement, ast.Assign | ast.AnnAssign) or statement.value is None:
-        return ""
-    try:
-        value = ast.literal_eval(statement.value)
-        names = list(assigned(statement))
-        target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
-        value = value[names.index(name)] if isinstance(target, ast.Tuple) else value
-    except (ValueError, TypeError, IndexError):
-        return ""
-    return repr(tuple(value) if isinstance(value, list) else value)
 
 
 def _name(node: ast.AST) -> str | None:

@@ -38,6 +38,17 @@ def test_two_exports_carry_their_files_and_hide_no_module(tmp_path, without_gpu,
     assert all((tmp_path / "site/with_files_3/op/task_files" / path).is_file() for path in (*task.files, *task.data))
 
 
+def test_a_call_may_take_a_neighbours_dataclass(package_of):
+    helpers = "import dataclasses\n@dataclasses.dataclass\nclass Batch:\n    x: object\n"
+    task = task_of("Batch(batch.x + 1)", "Batch(torch.rand(4, 8))", "batch")
+    update = {"name": "op", "source": f"from helpers import Batch\n{task.source}", "files": {"helpers.py": helpers}}
+    launcher = stand_in_kernel("from helpers import Batch\nreturn Batch(batch.x + 1)", arguments="batch")
+    package = package_of(task.model_copy(update=update), launcher)
+    batch = package.op.reference.Batch
+    result = package.op.Model().eval()(batch(torch.ones(4, 8)))
+    assert type(result) is batch and result.x.unique().tolist() == [2] and package.gpu.launched == ["idle"]
+
+
 def test_only_libraries_that_an_index_has_become_dependencies():
     task = Task(name="op", source="import os, helpers, timm.layers, mine", files={"helpers.py": "import markdown_it"})
     launcher = "import triton\nfrom kernelkiln.runtime import Kernels"
