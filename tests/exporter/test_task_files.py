@@ -61,7 +61,9 @@ def test_a_model_that_reads_a_size_is_exported_with_the_main_shapes(write):
     written = write(task, stand_in_kernel("return x * x.shape[1]"))
     package = on_stand_in_gpu(written)
     assert package.leaky.leaky(torch.ones(64, 7)).unique().tolist() == [7] and package.gpu.launched == ["idle"]
-    assert falls_back(package, lambda: package.leaky.leaky(torch.ones(64, 129)), "").unique().tolist() == [7]
+    assert falls_back(package, lambda: package.leaky.leaky(torch.ones(64, 129)), "has no kernel").unique().tolist() == [
+        7
+    ]
     assert "reads cols from the top of its file" in " ".join(written.notes)
 
 
