@@ -1,14 +1,24 @@
 """Records, repeats and changes the choices that a run of the reference makes."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
-from .choices import Choice, ChoiceMode, Selection, Threshold, counterpart
+from ..runtime.torch_compat import TorchDispatchMode
+from .choices import Choice, ChoiceMode, Selection, Threshold, aten, counterpart
 
 # Jitter moves a score by less than this share. A score that moved further has crossed a step.
 MAX_JITTERED_MOVE = 1e-3
+# The backward operators of steps, and the position of the argument that only decides where the gradient goes.
+DECIDING_ARGUMENTS = {
+    aten.threshold_backward.default: 1,
+    aten.leaky_relu_backward.default: 1,
+    aten.hardtanh_backward.default: 1,
+    aten.max_pool2d_with_indices_backward.default: 7,
+    aten.max_pool3d_with_indices_backward.default: 7,
+}
 
 Compare = Callable[[torch.Tensor], torch.Tensor]
 
@@ -106,3 +116,26 @@ class TiesKept(Replayed):
         found = choice.selected(choice.order_with(scores, earlier.indices))
         is_plain = (choice.values == choice.values).all(1, keepdim=True)  # operators disagree on where NaN belongs
         return torch.where(is_plain, found, choice.indices)
+
+
+class Sides(TorchDispatchMode):
+    """Records in `taken` what decides the side of each ReLU or the like in a backward pass, or repeats `earlier`'s.
+
+    An activation near 0 is on either side by rounding. Its value hardly changes, but its gradient does.
+    """
+
+    def __init__(self, earlier: Sequence[torch.Tensor] | None = None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.taken: list[torch.Tensor] = []
+        self._earlier = None if earlier is None else iter(earlier)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if (place := DECIDING_ARGUMENTS.get(func)) is not None:
+            own = args[place]
+            if self._earlier is None:
+                self.taken.append(own)
+            elif (other := next(self._earlier, own)).shape == own.shape:
+                args = (*args[:place], other.to(own.dtype), *args[place + 1 :])
+        return func(*args, **(kwargs or {}))

@@ -143,12 +143,25 @@ class OutputComparison:
         """Gives the limit if an output is past it only at steps or undefined values. Otherwise raises."""
         if self._search and self._search.has_too_many_outcomes and self._is_inconclusive(number, is_sound=False):
             return None
+        if self._is_backward and (error := self._error_on_native_sides(number, excess)) is not None:
+            return error
         if not (self._unspecified or self.has_special_values):
             self._unspecified = self._find_unspecified(wrong)
         output, exact = self._comparable(number)
         if self._only_crossed_steps(number, output, exact, excess.limit, excess.scale):
             return excess.limit
         raise self._failure(number, self._describe(number, output, exact, excess.limit, excess.scale))
+
+    def _error_on_native_sides(self, number: int, excess: _Excess) -> float | None:
+        """Gives a gradient's error if it is right with each ReLU on PyTorch's side, as the forward's output shows."""
+        exact, output = self._runs.exact_on_native_sides[number], self._outputs[number]
+        if exact is self._runs.exact[number]:
+            return None
+        rounding = comparison.rounding_error(
+            *self._where_specified(number, self._runs.rounded[number], exact), excess.scale
+        )
+        (error,) = comparison.largest_errors([(output, exact, excess.scale)], self.has_special_values)
+        return error if error <= self.slack * self._allowances[number].limit(rounding, excess.condition) else None
 
     def _scale(self, number: int) -> float:
         """A tensor that is written in part, such as a cache, has the scale of the values that are written."""

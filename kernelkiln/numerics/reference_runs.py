@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from . import comparison
-from .choice_modes import Replayed, Steered, TiesKept
+from .choice_modes import Replayed, Sides, Steered, TiesKept
 from .choices import Choice, ChoiceMode, Selection
 from .storage_types import decoded, is_wide_float
 from .tolerance import CONDITION_FACTOR, FLOAT32_ROUNDING, ErrorLimit
@@ -80,6 +80,17 @@ class ReferenceRuns:
         with mode:
             self.run_exact()
         return mode.made
+
+    @functools.cached_property
+    def exact_on_native_sides(self) -> list[torch.Tensor]:
+        """The exact gradients if each ReLU or the like is on the side that it has in PyTorch's own run."""
+        sides = Sides()
+        with self.repeating(self.choices), sides:
+            self.run_native()
+        if not sides.taken:
+            return self.exact
+        with self.repeating(self.choices), Sides(sides.taken):
+            return self.run_exact()
 
     def leeway(self) -> tuple[dict[int, torch.Tensor], dict[int, float]]:
         """Gives each choice's values in the task's own dtype, and the scaled error that a kernel's may have."""

@@ -156,9 +156,8 @@ class Reference:
         loading.check_output_shapes(returned[0] if self.facts.returns_tensor else returned, self.facts)
         if any(bool(decoded(output).isnan().any()) for output in returned):
             raise Fault("bad_task", "The reference gives NaN on the task's own inputs.")
-        for number, (stored, *others, exact) in enumerate(
-            zip(first, runs.native, runs.rounded, runs.exact, strict=True)
-        ):
+        exacts = runs.exact_on_native_sides if self.facts.backward else runs.exact
+        for number, (stored, *others, exact) in enumerate(zip(first, runs.native, runs.rounded, exacts, strict=True)):
             results = [*(snapped(run, exact, stored.dtype) for run in (decoded(stored), *others)), exact]
             if _is_repeatable(*results):
                 continue
@@ -254,7 +253,7 @@ def _distinct(tensor: torch.Tensor, facts: TensorFacts) -> torch.Tensor:
 
 
 def _is_repeatable(output: torch.Tensor, repeated: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor) -> bool:
-    """Whether a result repeats, apart from the last bits of atomic sums, and indices that differ at a tie."""
+    """Whether a result repeats, apart from the last bits of atomic sums, and PyTorch's rounding leaves its digits."""
     repeats = comparison.rounding_error(output, repeated) <= MAX_REFERENCE_ERROR / 10
     return repeats and (
         not output.is_floating_point() or comparison.rounding_error(rounded, exact) <= MAX_REFERENCE_ERROR
