@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from . import comparison
+from . import batching, comparison
 from .choice_modes import Steered
 from .choices import Choice, Selection, Threshold
 from .tie_orders import TiedLines
@@ -83,7 +83,7 @@ class ChoiceSearch:
         """Sums the errors in each of a choice's lines. If no result lines up with them, each line bears all errors."""
         errors = self._errors if results is None else list(itertools.starmap(self._excess, enumerate(results)))
         lined_up = [lines.sum(1) for lines in map(choice.as_lines, errors) if lines is not None]
-        return comparison.total(lined_up or [error.sum() for error in errors]).expand(len(choice.values))
+        return batching.total(lined_up or [error.sum() for error in errors]).expand(len(choice.values))
 
     def _lined_up(self, choice: Choice) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
         for place, pair in enumerate(zip(self._outputs, self.results, strict=True)):
@@ -161,7 +161,8 @@ class ChoiceSearch:
         # Where a result shows which scores were taken, the order has been read from it.
         shows_order = any(got.shape == choice.values.shape for _, got, _ in self._lined_up(choice))
         counts_outcomes = choice.indices.shape != choice.values.shape and not shows_order
-        history, has_many, is_hopeless = [], torch.zeros_like(costs, dtype=torch.bool), False
+        history: list[torch.Tensor] = []
+        has_many, is_hopeless = torch.zeros_like(costs, dtype=torch.bool), False
         while len(at) and tries < RANDOM_TRIES and self._runs_left > 0 and (is_thorough or not is_hopeless):
             indices, tries = best.index_copy(0, at, tied.at_random(self._runs_left)), tries + 1
             new_costs = self._costs(choice, self._attempt({number: indices})[0])

@@ -1,52 +1,48 @@
 """Measures how far an output is from the reference. Large tensors are compared in chunks."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from .storage_types import FLOAT4_PAIR, decoded, is_wide_float
+from . import batching
+from .batching import chunked, flat_chunks, largest, measure_each, squares, total
+from .storage_types import decoded, is_wide_float
 
-# Keeps the float64 temporaries of a comparison to a few hundred megabytes.
-CHUNK_ELEMENTS = 2**24
 # An error past this is no rounding: the value fell on the other side of a step, or is simply wrong.
 JUMP = 0.1
 # Inputs lie within rounding of a step far more rarely than this.
 MAX_JUMP_SHARE = 1e-3
 
-Scale = float | torch.Tensor
-"""A tensor has one element. It stays on the GPU, so that computing it does not make the host wait."""
+
+class Result(NamedTuple):
+    """An output and the reference's. Its `scale` is by default `root_mean_square(exact, before)`."""
+
+    output: torch.Tensor
+    exact: torch.Tensor
+    scale: float | None = None
+    before: torch.Tensor | None = None
 
 
-def root_mean_square(exact: torch.Tensor) -> float:
-    """Takes the root mean square, counting values that are not finite as zero."""
-    return float(scale_of(exact))
+def root_mean_square(exact: torch.Tensor, before: torch.Tensor | None = None) -> float:
+    """Counts values that are not finite as zero. With `before`, only those that differ from it count, if any do."""
+    return float(_scales(*(decoded(tensor).reshape(1, -1) for tensor in (exact, before) if tensor is not None)))
 
 
-def scale_of(exact: torch.Tensor, before: torch.Tensor | None = None) -> torch.Tensor:
-    """Gives `root_mean_square` on the device. With `before`, only the values that differ from it count, if any do."""
-    squares, changed_squares, changed = [], [], []
-    for chunk, *old in chunked(exact, *(() if before is None else (before,))):
-        finite = chunk.double().nan_to_num(0, 0, 0)
-        squares.append(finite.dot(finite))
+def _scales(exact: torch.Tensor, *before: torch.Tensor) -> torch.Tensor:
+    """Gives `root_mean_square` of each row."""
+    of_all, of_changed, changed = [], [], []
+    for chunk, *old in chunked(exact, *before):
+        finite = chunk.nan_to_num(0, 0, 0) if chunk.is_floating_point() else chunk.double()
+        of_all.append(squares(finite))
         if old:
-            is_same = (chunk == old[0]) | chunk.isnan()
-            changed.append(len(chunk) - is_same.sum())
-            changed_squares.append(finite.masked_fill_(is_same, 0).dot(finite))
-    mean = total(squares) / (_count(exact) or 1)
-    if before is not None:
-        mean = torch.where((count := total(changed)) > 0, total(changed_squares) / count, mean)
-    return mean.sqrt()
-
-
-def total(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-    return sum(parts[1:], parts[0])
-
-
-def to_host(values: Sequence[torch.Tensor]) -> list[float]:
-    """Reads many one-element tensors with one wait for the GPU."""
-    return torch.stack([value.to(values[0].device, torch.float64) for value in values]).tolist() if values else []
+            is_same = (chunk == old[0]).logical_or_(chunk.isnan())
+            changed.append(chunk.shape[1] - is_same.sum(1))
+            of_changed.append(squares(finite.masked_fill_(is_same, 0)))
+    mean = total(of_all) / (exact.shape[1] or 1)
+    return (torch.where((count := total(changed)) > 0, total(of_changed) / count, mean) if before else mean).sqrt()
 
 
 def widen(value: Any, dtype: torch.dtype, jitter: float) -> Any:
@@ -75,40 +71,39 @@ def differs(first: torch.Tensor, exact: torch.Tensor, limit: float, scale: float
 
 def largest_error_where_finite(output: torch.Tensor, exact: torch.Tensor, scale: float | None) -> float:
     """Does as `largest_error`, but lets any value that is not finite match any other such value."""
-    return largest_errors([(output, exact, scale)], where_finite=True)[0]
+    return largest_errors([Result(output, exact, scale)], where_finite=True)[0]
 
 
 def largest_error(output: torch.Tensor, exact: torch.Tensor, scale: float | None = None) -> float:
     """Gives max |y - r| / (|r| + scale), or infinity for an unmatched NaN or infinity. The default scale is rms(r)."""
-    return largest_errors([(output, exact, scale)])[0]
+    return largest_errors([Result(output, exact, scale)])[0]
 
 
-def largest_errors(
-    results: Sequence[tuple[torch.Tensor, torch.Tensor, Scale | None]], where_finite: bool = False
-) -> list[float]:
-    """Gives the largest error of each (output, exact, scale). It waits for the GPU twice at most, however many."""
-    scaled = [(output, exact, scale_of(exact) if scale is None else scale) for output, exact, scale in results]
+def largest_errors(results: Sequence[Result], where_finite: bool = False) -> list[float]:
+    """Gives each result's largest error. It waits for the GPU twice at most, however many they are."""
 
-    def largest(output: torch.Tensor, exact: torch.Tensor, scale: Scale, all_finite: bool) -> torch.Tensor:
-        if not exact.numel():
-            return torch.zeros((), device=exact.device)
-        found = [
-            (
-                _scaled(y, r, scale) if all_finite and y.is_floating_point() else errors_of(y, r, scale, where_finite)
-            ).max()
-            for y, r in chunked(output, exact)
-        ]
-        return found[0] if len(found) == 1 else torch.stack(found).max()
+    def measured(some: Sequence[Result], all_finite: bool) -> list[float]:
+        def measure(
+            given: float | None, output: torch.Tensor, exact: torch.Tensor, *before: torch.Tensor
+        ) -> torch.Tensor:
+            if not (exact.numel() and output.is_floating_point()):
+                return (output != exact).any(1)
+            scale = _scales(exact, *before)[:, None] if given is None else given
+            errors = _scaled if all_finite else functools.partial(errors_of, where_finite=where_finite)
+            return largest([errors(y, r, scale).amax(1) for y, r in chunked(output, exact)])
+
+        parts = [(scale, (y, r) if before is None else (y, r, before)) for y, r, scale, before in some]
+        return measure_each(measure, parts)
 
     # The formula for finite values needs half the passes, and any other value shows in its result.
-    errors = to_host([largest(*result, all_finite=not where_finite) for result in scaled])
+    errors = measured(results, all_finite=not where_finite)
     again = [] if where_finite else [number for number, error in enumerate(errors) if not math.isfinite(error)]
-    for number, error in zip(again, to_host([largest(*scaled[number], False) for number in again]), strict=True):
+    for number, error in zip(again, measured([results[number] for number in again], False), strict=True):
         errors[number] = error
     return errors
 
 
-def _scaled(output: torch.Tensor, exact: torch.Tensor, scale: Scale) -> torch.Tensor:
+def _scaled(output: torch.Tensor, exact: torch.Tensor, scale: float | torch.Tensor) -> torch.Tensor:
     # Values too small for the output's type may be flushed to zero.
     r, floor = exact.double(), scale + torch.finfo(output.dtype).tiny
     return (output - r).abs_().div_(r.abs().add_(floor))
@@ -116,13 +111,13 @@ def _scaled(output: torch.Tensor, exact: torch.Tensor, scale: Scale) -> torch.Te
 
 def rounding_error(output: torch.Tensor, exact: torch.Tensor, scale: float | None = None) -> float:
     """Gives the largest error, leaving out a few values that fell on the other side of a step."""
-    if (largest := largest_error(output, exact, scale)) <= JUMP or largest == math.inf:
-        return largest
+    if (worst := largest_error(output, exact, scale)) <= JUMP or worst == math.inf:
+        return worst
     jumps, rest = 0, 0.0
     for _, errors in _errors(output, exact, scale):
         jumps += int((errors > JUMP).sum())
         rest = max(rest, float(errors.masked_fill_(errors > JUMP, 0).max()))
-    return rest if jumps <= MAX_JUMP_SHARE * exact.numel() else largest
+    return rest if jumps <= MAX_JUMP_SHARE * exact.numel() else worst
 
 
 def few_wrong_places(
@@ -137,7 +132,9 @@ def few_wrong_places(
     return torch.cat(places)
 
 
-def errors_of(output: torch.Tensor, exact: torch.Tensor, scale: Scale, where_finite: bool = False) -> torch.Tensor:
+def errors_of(
+    output: torch.Tensor, exact: torch.Tensor, scale: float | torch.Tensor, where_finite: bool = False
+) -> torch.Tensor:
     """Gives each value's scaled error. With `where_finite`, any value that is not finite matches any other."""
     if not output.is_floating_point():
         return (output != exact).double()
@@ -164,8 +161,8 @@ def describe_mismatch(output: torch.Tensor, exact: torch.Tensor, limit: float, s
         if len(places):
             wrong += len(places)
             first, last = start + int(places[0]) if first is None else first, start + int(places[-1])
-            if (largest := float(errors.max())) > worst:
-                worst, worst_at = largest, start + int(errors.argmax())
+            if (error := float(errors.max())) > worst:
+                worst, worst_at = error, start + int(errors.argmax())
 
     got, expected = (tensor.reshape(-1)[worst_at].item() for tensor in (output, exact))
     values = f"got {got:.8g}, expected {expected:.8g}"
@@ -179,18 +176,9 @@ def describe_mismatch(output: torch.Tensor, exact: torch.Tensor, limit: float, s
     )
 
 
-def chunked(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    """Gives the same flat part of each tensor, decoded. An empty tensor has one empty part."""
-    return zip(*(decoded(tensor).reshape(-1).split(CHUNK_ELEMENTS) for tensor in tensors), strict=True)
-
-
-def _count(tensor: torch.Tensor) -> int:
-    return tensor.numel() * (2 if tensor.dtype == FLOAT4_PAIR else 1)
-
-
 def _errors(output: torch.Tensor, exact: torch.Tensor, scale: float | None) -> Iterator[tuple[int, torch.Tensor]]:
     """Yields each chunk's offset and its elements' errors."""
     if exact.numel():
         scale = root_mean_square(exact) if scale is None else scale
-        for number, (y, r) in enumerate(chunked(output, exact)):
-            yield number * CHUNK_ELEMENTS, errors_of(y, r, scale)
+        for number, (y, r) in enumerate(flat_chunks(output, exact)):
+            yield number * batching.CHUNK_ELEMENTS, errors_of(y, r, scale)

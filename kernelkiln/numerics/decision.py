@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import comparison, storage_types
+from . import batching, comparison, storage_types
 from .choice_search import ChoiceSearch
 from .nearby_errors import NearbyErrors
 from .reference_runs import ReferenceRuns, RunnableReference
@@ -96,11 +96,14 @@ class OutputComparison:
 
     def _measure(self) -> list[float | None]:
         """Gives each output's error. Most calls pass on this, with no further run of the reference."""
-        results = []
-        for number, (exact, allowance) in enumerate(zip(self._runs.exact, self._allowances, strict=True)):
-            scale: comparison.Scale | None = allowance.fixed_scale if exact.is_floating_point() else 0
-            scale = comparison.scale_of(exact, self._before.get(number)) if scale is None else scale
-            results.append((self._snapped(number, self._outputs[number], exact), exact, scale))
+        results = [
+            comparison.Result(
+                self._snapped(number, output, exact), exact, allowance.fixed_scale, self._before.get(number)
+            )
+            for number, (output, exact, allowance) in enumerate(
+                zip(self._outputs, self._runs.exact, self._allowances, strict=True)
+            )
+        ]
         return list(comparison.largest_errors(results, self.has_special_values))
 
     def _apply_limits(self, errors: list[float | None]) -> dict[int, _Excess]:
@@ -157,17 +160,16 @@ class OutputComparison:
         exact, output = self._runs.exact_on_native_sides[number], self._outputs[number]
         if exact is self._runs.exact[number]:
             return None
-        rounding = comparison.rounding_error(
-            *self._where_specified(number, self._runs.rounded[number], exact), excess.scale
-        )
-        (error,) = comparison.largest_errors([(output, exact, excess.scale)], self.has_special_values)
+        native, expected = self._where_specified(number, self._runs.rounded[number], exact)
+        rounding = comparison.rounding_error(native, expected, excess.scale)
+        (error,) = comparison.largest_errors([comparison.Result(output, exact, excess.scale)], self.has_special_values)
         return error if error <= self.slack * self._allowances[number].limit(rounding, excess.condition) else None
 
     def _scale(self, number: int) -> float:
         """A tensor that is written in part, such as a cache, has the scale of the values that are written."""
         fixed = self._allowances[number].fixed_scale
-        return float(
-            comparison.scale_of(self._runs.exact[number], self._before.get(number)) if fixed is None else fixed
+        return (
+            comparison.root_mean_square(self._runs.exact[number], self._before.get(number)) if fixed is None else fixed
         )
 
     def _is_inconclusive(self, number: int, is_sound: bool) -> bool:
@@ -280,7 +282,7 @@ class OutputComparison:
 
             blank = 0 if before is None else storage_types.decoded(before)
             is_written, is_off = ((exact != blank) | (output != blank)) & exact.isfinite(), is_neighbour(output)
-            written, off = comparison.to_host([is_written.sum(), is_off.sum()])
+            written, off = batching.to_host([is_written.sum(), is_off.sum()])
             expected = self.slack * written * MINIMUM_LIMITS[QUANTISED_AS] / storage_types.spacing(stored.dtype)[0]
             if off <= _at_most(expected):
                 continue

@@ -1,11 +1,16 @@
 """Optimizer steps and caches: many written tensors, small changes, and few rows among many."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from function_reference import FunctionReference
 from samples import CHECKOUT, judge, stand_in_kernel, task_of
 
+from kernelkiln.evaluator.correctness.update_check import Update, first_wrong_update
+from kernelkiln.numerics.comparison import Result, largest_errors
 from kernelkiln.numerics.decision import OutputComparison
+from kernelkiln.numerics.tolerance import ErrorLimit
 from kernelkiln.records import Shape
 from kernelkiln.runtime.torch_compat import TorchDispatchMode
 from kernelkiln.tasks.task_reader import read_task
@@ -76,25 +81,37 @@ def test_one_row_of_a_large_cache_counts(on_stand_in, name, cache):
     assert not phrase or (phrase in verdict.reason and "x has strides [128, 1]" in verdict.reason)
 
 
-class CountedReads(TorchDispatchMode):
-    """Counts the operators that would make the host wait for a GPU."""
+class CountedWork(TorchDispatchMode):
+    """Counts the operators that would launch a kernel on a GPU, or wait for it."""
 
     count = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += func.overloadpacket.__name__ in ("_local_scalar_dense", "equal", "nonzero")
+        self.count += not func.is_view
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("on_steps", [False, True])
-def test_many_results_take_no_more_runs_of_the_reference_than_few(on_steps):
-    def cost(count):
-        reference = FunctionReference(lambda x: [((x + n) / 3).floor() for n in range(count)])
-        x = torch.arange(12.0) + 0.5
-        x[0] = 3 - 1e-7
-        outputs = reference.native([x]) if on_steps else [y.float() for y in reference.exact([x])]
-        with CountedReads() as reads:
-            OutputComparison(reference, [x], outputs, False).errors()
-        return reference.runs, 0 if on_steps else reads.count
+def test_many_results_take_no_more_launches_than_few():
+    def launches(count):
+        before = list(torch.randn(count, 9))
+        runs = SimpleNamespace(exact=[0.9 * tensor.double() for tensor in before])
+        results = [Result(exact.float(), exact, before=old) for exact, old in zip(runs.exact, before, strict=True)]
+        updates = [Update(result.before, result.output, ErrorLimit(torch.float32), 1) for result in results]
+        with CountedWork() as work:
+            assert max(largest_errors(results)) < 1e-7
+            assert first_wrong_update(dict(enumerate(updates)), runs, is_own=True) is None
+        return work.count
 
-    assert cost(4) == cost(40)
+    assert launches(4) == launches(400)
+
+
+def test_many_results_on_steps_take_no_more_runs_of_the_reference_than_few():
+    def runs(count):
+        reference = FunctionReference(lambda x: [(x + 1).floor() + n + x / 7 for n in range(count)])
+        x = torch.cat([torch.tensor([-1e-9]), torch.linspace(0.1, 0.9, 1999)])
+        outputs = [y * (1 + 1e-6) for y in reference.native([x])]
+        assert outputs[0][0] - reference.exact([x])[0][0] > 0.9
+        OutputComparison(reference, [x], outputs, False).errors()
+        return reference.runs
+
+    assert runs(4) == runs(40)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelkiln.numerics import comparison
+from kernelkiln.numerics import batching, comparison
 from kernelkiln.numerics.comparison import describe_mismatch, largest_error, rounding_error
 from kernelkiln.numerics.tolerance import ErrorLimit
 from kernelkiln.records import Tolerance
@@ -36,9 +36,21 @@ def test_one_wrong_value_is_found_whatever_the_chunks(place, chunk):
     output[place] += 0.01
     whole = largest_error(output, exact)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(comparison, "CHUNK_ELEMENTS", chunk)
+        patch.setattr(batching, "CHUNK_ELEMENTS", chunk)
         assert largest_error(output, exact) == pytest.approx(whole)
         assert f"1 of 500 values, from index [{place}] to [{place}]" in describe_mismatch(output, exact, 5e-5)
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from(DTYPES), st.booleans()), max_size=9), st.integers(1, 9))
+def test_results_have_the_same_errors_together_as_alone(kinds, chunk):
+    results = []
+    for seed, (size, dtype, is_written) in enumerate(kinds):
+        exact = normal(seed, size) / (seed % 3)
+        results.append(comparison.Result(exact.to(dtype), exact, before=exact * (exact > 0) if is_written else None))
+    alone = [largest_error(y, r, comparison.root_mean_square(r, before)) for y, r, _, before in results]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(batching, "CHUNK_ELEMENTS", chunk)
+        assert comparison.largest_errors(results) == pytest.approx(alone)
 
 
 @pytest.mark.parametrize(

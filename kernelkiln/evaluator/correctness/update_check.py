@@ -1,7 +1,6 @@
 """Checks the change to a tensor that is written in place, which may be far below that tensor's own tolerance.
 
-Weight decay, for one, moves a parameter by 6e-5 of itself. A call can write hundreds of tensors, so all are measured
-before the host waits for the GPU.
+Weight decay, for one, moves a parameter by 6e-5 of itself.
 """
 
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from kernelkiln.numerics import comparison
+from kernelkiln.numerics.batching import chunked, flat_chunks, largest, measure_each, squares, to_host, total
 from kernelkiln.numerics.reference_runs import ReferenceRuns
 from kernelkiln.numerics.tolerance import ErrorLimit
 
@@ -41,60 +41,69 @@ class Update:
 
 @dataclass(frozen=True)
 class _Distance:
-    """How far one run's update is from the exact one. The values stay on the GPU."""
+    """How far one run's update is from the exact one."""
 
-    norm: torch.Tensor
+    norm: float
     """The norm of the error, as a share of the update's."""
-    largest: torch.Tensor
+    largest: float
     """The largest scaled error of one value's update."""
-    excess: torch.Tensor
-    """How many more than a few values are past the limit."""
+    has_many_wrong: bool
 
 
 def first_wrong_update(updates: Mapping[int, Update], runs: ReferenceRuns, is_own: bool) -> tuple[int, str] | None:
     """Gives the number of a result whose update is wrong, and why. `is_own` says that the inputs are the task's own."""
     checked = {number: update for number, update in updates.items() if is_own or update.has_finer_limit}
-    found = [_distance(update, update.after, runs.exact[number], update.limit) for number, update in checked.items()]
-    measured = iter(comparison.to_host([value for distance in found for value in (distance.norm, distance.excess)]))
-    for (number, update), norm, excess in zip(checked.items(), measured, measured, strict=True):
+    results = [
+        (update.limit if update.has_finer_limit else None, (update.before, update.after, runs.exact[number]))
+        for number, update in checked.items()
+    ]
+    for (number, update), is_right in zip(checked.items(), measure_each(_is_surely_right, results), strict=True):
+        if is_right:
+            continue
         exact = runs.exact[number]
-        if is_own and norm > WRONG_UPDATE and _distance(update, runs.rounded[number], exact, 0).norm < SOUND_UPDATE:
-            return number, f"is off by {norm:.0%} of the change that the reference makes to it."
-        if excess > 0:
+        found = _distance(update, update.after, exact, update.limit)
+        if is_own and found.norm > WRONG_UPDATE and _distance(update, runs.rounded[number], exact).norm < SOUND_UPDATE:
+            return number, f"is off by {found.norm:.0%} of the change that the reference makes to it."
+        if found.has_many_wrong:
             rounding, condition = (
-                float(_distance(update, run[number], exact, 0).largest) for run in (runs.rounded, runs.jittered)
+                _distance(update, run[number], exact).largest for run in (runs.rounded, runs.jittered)
             )
             limit = max(update.limit, update.slack * update.allowance.limit(rounding, condition))
-            if (
-                update.allowance.is_sound(rounding, condition)
-                and _distance(update, update.after, exact, limit).excess > 0
-            ):
-                return number, _describe(update, exact, norm)
+            is_sound = update.allowance.is_sound(rounding, condition)
+            if is_sound and _distance(update, update.after, exact, limit).has_many_wrong:
+                return number, _describe(update, exact, found.norm)
     return None
 
 
-def _distance(update: Update, after: torch.Tensor, exact: torch.Tensor, limit: float) -> _Distance:
-    sizes, counts, errors, largest, wrong = [], [], [], [], []
-    for old, new in comparison.chunked(update.before, exact):
-        change = _difference(new, old)
-        sizes.append(change.dot(change))
+def _is_surely_right(limit: float | None, *matrices: torch.Tensor) -> torch.Tensor:
+    """Applies a stricter form of both rules to each row, in a third of the passes."""
+    sizes, errors, worst, width = [], [], [], matrices[0].shape[1]
+    for before, after, exact in chunked(*matrices):
+        sizes.append(squares((wide := exact.double()) - before))
+        errors.append(squares(error := wide - after))
+        if limit and width:
+            worst.append(error.abs_().sub_(wide.abs(), alpha=STORED_ROUNDINGS * torch.finfo(after.dtype).eps).amax(1))
+    is_right = total(errors) <= WRONG_UPDATE**2 * total(sizes)
+    return is_right & (largest(worst) <= limit * (total(sizes) / width).sqrt()) if limit and worst else is_right
+
+
+def _distance(update: Update, after: torch.Tensor, exact: torch.Tensor, limit: float = 0) -> _Distance:
+    sizes, counts, errors, worst, wrong = [], [], [], [], []
+    for old, new in flat_chunks(update.before, exact):
+        sizes.append(squares(change := _difference(new, old)))
         counts.append(change.count_nonzero())
-    size, changed = comparison.total(sizes), comparison.total(counts)
+    size, changed = total(sizes), total(counts)
     scale = (size / changed.clamp(min=1)).sqrt() + torch.finfo(update.after.dtype).tiny
-    for old, got, new in comparison.chunked(update.before, after, exact):
-        error = _difference(got, new).abs_()
-        errors.append(error.dot(error))
-        if update.has_finer_limit and len(error):
-            magnitude = new.abs().double().nan_to_num_(0, 0)
-            # Values past the tensor's own limit have been judged already, as steps or as undefined.
-            is_judged = error > update.allowance.minimum * (magnitude + magnitude.mean() + scale)
-            error.sub_(magnitude, alpha=STORED_ROUNDINGS * torch.finfo(update.after.dtype).eps)
-            error.div_(_difference(new, old).abs_().add_(scale))
-            largest.append(error.max())
-            wrong.append(((error > limit) & ~is_judged).sum())
-    nothing = torch.zeros_like(size)
-    excess = comparison.total(wrong) - (FEW_SHARE * changed).clamp(min=FEW_VALUES) if wrong else nothing
-    return _Distance((comparison.total(errors) / size).sqrt(), torch.stack([nothing, *largest]).max(), excess)
+    for old, got, new in flat_chunks(update.before, after, exact):
+        errors.append(squares(error := _difference(got, new).abs_()))
+        magnitude = new.abs().double().nan_to_num_(0, 0)
+        # Values past the tensor's own limit have been judged already, as steps or as undefined.
+        is_judged = error > update.allowance.minimum * (magnitude + magnitude.mean() + scale)
+        error.sub_(magnitude, alpha=STORED_ROUNDINGS * torch.finfo(update.after.dtype).eps)
+        worst.append(error.div_(_difference(new, old).abs_().add_(scale)).max())
+        wrong.append(((error > limit) & ~is_judged).sum())
+    norm, most, count, of = to_host([(total(errors) / size).sqrt(), largest(worst), total(wrong), changed])
+    return _Distance(norm, max(most, 0), update.has_finer_limit and count > max(FEW_VALUES, FEW_SHARE * of))
 
 
 def _difference(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
