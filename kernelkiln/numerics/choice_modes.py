@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..runtime.torch_compat import TorchDispatchMode
-from .choices import Choice, ChoiceMode, Selection, Threshold, aten, counterpart
+from .choices import Choice, ChoiceMode, IndexChoice, Threshold, aten, counterpart
 
 # Jitter moves a score by less than this share. A score that moved further has crossed a step.
 MAX_JITTERED_MOVE = 1e-3
@@ -37,7 +37,7 @@ class Steered(ChoiceMode):
         self.made: dict[int, Choice] = {}
         self._steering, self._widths = steering or {}, widths or {}
 
-    def select(self, number: int, choice: Selection) -> torch.Tensor | None:
+    def select(self, number: int, choice: IndexChoice) -> torch.Tensor | None:
         indices, wanted = choice.indices, self._steering.get(number)
         if wanted is not None and wanted.shape == indices.shape:
             indices = torch.where(choice.is_valid(wanted, self._widths[number])[:, None], wanted, indices)
@@ -63,7 +63,7 @@ class Replayed(ChoiceMode):
         self.values: dict[int, torch.Tensor] = {}
         self._made = made
 
-    def select(self, number: int, choice: Selection) -> torch.Tensor | None:
+    def select(self, number: int, choice: IndexChoice) -> torch.Tensor | None:
         if (earlier := counterpart(self._made, number, choice)) is None:
             return None
         self.values[number] = choice.values.clone()
@@ -80,7 +80,7 @@ class Replayed(ChoiceMode):
 class OtherTies(Replayed):
     """Repeats the choices in `made`, and breaks all other ties from the last index, except in a stable sort."""
 
-    def select(self, number: int, choice: Selection) -> torch.Tensor | None:
+    def select(self, number: int, choice: IndexChoice) -> torch.Tensor | None:
         if number in self._made or choice.stable:
             return super().select(number, choice)
         scores = choice.values
@@ -99,7 +99,7 @@ class TiesKept(Replayed):
         super().__init__(made)
         self._earlier = earlier
 
-    def select(self, number: int, choice: Selection) -> torch.Tensor | None:
+    def select(self, number: int, choice: IndexChoice) -> torch.Tensor | None:
         if number in self._made or (earlier := counterpart(self._earlier, number, choice)) is None:
             return super().select(number, choice)
         scores, before = choice.values, earlier.values

@@ -11,7 +11,7 @@ import torch
 
 from . import batching, comparison
 from .choice_modes import Steered
-from .choices import Choice, Selection, Threshold
+from .choices import Choice, IndexChoice, Threshold
 from .tie_orders import TiedLines
 
 # A search runs the reference at most this often.
@@ -61,7 +61,7 @@ class ChoiceSearch:
         taken, faults = {}, {}
         for number, place in self._returned.items():
             choice = self.made.get(number)
-            if isinstance(choice, Selection) and choice.indices.shape == self._steering[number].shape:
+            if isinstance(choice, IndexChoice) and choice.indices.shape == self._steering[number].shape:
                 found = choice.faults(self._steering[number], self._widths[number])
                 if fault := next((fault for fault, lines in found.items() if bool(lines.any())), None):
                     faults[place] = fault
@@ -92,7 +92,7 @@ class ChoiceSearch:
                 yield place, got, expected
 
     def _take_returned_indices(self, number: int) -> None:
-        if not isinstance(choice := self.made.get(number), Selection) or number not in self._widths:
+        if not isinstance(choice := self.made.get(number), IndexChoice) or number not in self._widths:
             return
         own = choice.from_lines(choice.indices)
         for place, (output, expected) in enumerate(zip(self._outputs, self.results, strict=True)):
@@ -106,13 +106,13 @@ class ChoiceSearch:
                 return
 
     def _hidden_selections(self) -> list[int]:
-        numbers = (number for number, choice in self.made.items() if isinstance(choice, Selection))
+        numbers = (number for number, choice in self.made.items() if isinstance(choice, IndexChoice))
         return [number for number in numbers if number in self._used - self._returned.keys() and number in self._widths]
 
     def _tied_lines(self, number: int, costs: torch.Tensor, indices: torch.Tensor) -> tuple[torch.Tensor, TiedLines]:
         """Finds the lines that are wrong and have a tie among or beside their selected scores."""
         choice, width = self.made[number], self._widths[number]
-        assert isinstance(choice, Selection)
+        assert isinstance(choice, IndexChoice)
         at = (costs > 0).nonzero()[:, 0]
         scores = choice.values[at]
         picked = scores.gather(1, indices[at]).sort(descending=choice.descending).values
@@ -129,7 +129,7 @@ class ChoiceSearch:
 
     def _try_orders(self, number: int, by_index: bool) -> bool:
         """Keeps each guess in the lines that it improves, and says whether there were any."""
-        if not isinstance(choice := self.made.get(number), Selection):
+        if not isinstance(choice := self.made.get(number), IndexChoice):
             return False
         costs, best = self._costs(choice), choice.indices
         at, tied = self._tied_lines(number, costs, best)
@@ -144,7 +144,7 @@ class ChoiceSearch:
             is_better = new_costs < costs
             if by_index and 2 * int((is_better & (new_costs == 0)).sum()) > int((costs > 0).sum()):
                 is_better = costs > 0  # this is the kernel's rule, and the other lines differ in a threshold too
-            if isinstance(taken, Selection) and taken.indices.shape == best.shape:
+            if isinstance(taken, IndexChoice) and taken.indices.shape == best.shape:
                 best, costs = (
                     torch.where(is_better[:, None], taken.indices, best),
                     torch.where(is_better, new_costs, costs),
@@ -154,7 +154,7 @@ class ChoiceSearch:
         return self._adopt(number, best, choice.indices)
 
     def _try_random_orders(self, number: int, is_thorough: bool) -> None:
-        if not isinstance(choice := self.made.get(number), Selection):
+        if not isinstance(choice := self.made.get(number), IndexChoice):
             return
         costs, best, tries = self._costs(choice), choice.indices, 0
         at, tied = self._tied_lines(number, costs, best)

@@ -64,7 +64,7 @@ class Threshold(Choice):
 
 
 @dataclass(frozen=True)
-class Selection(Choice):
+class IndexChoice(Choice):
     """One call of top-k, sort, argmax or the like. Its `indices` are those from place `start` in the sorted order."""
 
     indices: torch.Tensor
@@ -126,7 +126,7 @@ class ChoiceMode(TorchDispatchMode):
         self._sums: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._summed_dims: dict[torch.Size, int] = {}
 
-    def select(self, number: int, choice: Selection) -> torch.Tensor | None:
+    def select(self, number: int, choice: IndexChoice) -> torch.Tensor | None:
         """Gives the indices to use in place of the operator's own, if any."""
         return None
 
@@ -186,7 +186,7 @@ class ChoiceMode(TorchDispatchMode):
             func, 0
         )
         ordered, stable = given.get("sorted", True), bool(given.get("stable"))
-        choice = Selection(_lines(scores, dim), scores.shape, dim, indices, descending, start, ordered, stable)
+        choice = IndexChoice(_lines(scores, dim), scores.shape, dim, indices, descending, start, ordered, stable)
         number, self.count = self.count, self.count + 1
         if (other := self.select(number, choice)) is not None:
             if func not in INDICES_ONLY:
@@ -219,6 +219,6 @@ def _has_storage(value: object) -> bool:
 def counterpart(made: Mapping[int, Choice], number: int, choice: Choice) -> Any:
     """Gives another run's choice of this number, if it is the same kind of call."""
     other = made.get(number)
-    if isinstance(other, Selection) and isinstance(choice, Selection):
+    if isinstance(other, IndexChoice) and isinstance(choice, IndexChoice):
         return other if (other.shape, other.indices.shape) == (choice.shape, choice.indices.shape) else None
     return other if type(other) is type(choice) and other is not None and other.shape == choice.shape else None

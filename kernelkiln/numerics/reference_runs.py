@@ -9,7 +9,7 @@ import torch
 
 from . import comparison
 from .choice_modes import Replayed, Sides, Steered, TiesKept
-from .choices import Choice, ChoiceMode, Selection
+from .choices import Choice, ChoiceMode, IndexChoice
 from .storage_types import decoded, is_wide_float
 from .tolerance import CONDITION_FACTOR, FLOAT32_ROUNDING, ErrorLimit
 from .unspecified_results import PerturbUndefined
@@ -104,7 +104,7 @@ class ReferenceRuns:
                 comparison.largest_error_where_finite(run.get(number, choice.values), choice.values, choice.scale)
                 for run in (rounded, jittered)
             )
-            if isinstance(choice, Selection):  # scores that have not been rounded must tie exactly
+            if isinstance(choice, IndexChoice):  # scores that have not been rounded must tie exactly
                 widths[number] = allowance.limit(rounding, 0) if rounding else 0
             else:
                 widths[number] = allowance.limit(rounding, condition)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .choices import Selection
+from .choices import IndexChoice
 
 # Rows are told apart by this many of their values. The distances between them are computed this many at a time, and
 # for at most this many rows, past which one sum of each row's values must do.
@@ -16,7 +16,7 @@ ROW_FEATURES, DISTANCES_AT_ONCE, MAX_MATCHED_ROWS = 64, 2**24, 2**17
 class TiedLines:
     """Some lines of a selection: their exact scores, those in the task's own dtype, and the indices taken so far."""
 
-    choice: Selection
+    choice: IndexChoice
     scores: torch.Tensor
     rounded: torch.Tensor
     indices: torch.Tensor
