@@ -101,6 +101,7 @@ FORWARD_AD_LEVEL = "_current_level"  # an attribute of torch.autograd.forward_ad
 # None and repeats, and nothing public lists the hooks.
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 NON_PERSISTENT_BUFFERS = "_non_persistent_buffers_set"
+COMPILED_MODULE = "_orig_mod"  # the child in which the result of torch.compile holds the module that it was given
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 # These have no public counterpart.
