@@ -1,0 +1,94 @@
+"""Writes a task's `get_inputs`, which draws arguments like the examples."""
+
+import functools
+from typing import Any
+
+import torch
+
+from kernelkiln.records import Domain
+from kernelkiln.tasks.capture import input_values, layouts, nested, tensors
+from kernelkiln.tasks.capture.input_values import Bound, Hints
+from kernelkiln.tasks.capture.observation import IndexUse
+from kernelkiln.tasks.capture.original import FunctionModule, Original, parameters_of
+from kernelkiln.tasks.capture.sizes import Sizes
+from kernelkiln.tasks.capture.source_writer import SourceWriter
+
+HELPERS = {"strided(": layouts.STRIDED, "offsets(": input_values.OFFSETS}
+
+
+class InputWriter:
+    def __init__(self, original: Original, sizes: Sizes, indices: dict[nested.Location, IndexUse]) -> None:
+        self._original, self._sizes, self._indices = original, sizes, indices
+        self._example = original.examples[original.main]
+        self._everywhere = [nested.tensors_in(example) for example in original.examples]
+        self._tensors = self._everywhere[original.main]
+        self._drawn = functools.cache(self._draw)
+
+    def domains(self) -> dict[str, Domain]:
+        """Keeps the judge from scaling masks and probabilities, which would make them something else."""
+        names = self._judged_names()
+        return {
+            "".join((names[location[0]], *location[1:])): "as_given"
+            for location, tensor in self._tensors.items()
+            if input_values.is_additive_mask(tensor) or input_values.is_distribution(tensor)
+        }
+
+    def _extra(self) -> list[str]:
+        """Names the positional arguments that a module's forward takes as `*args`."""
+        module = self._original.module
+        named = sum(found.kind <= found.POSITIONAL_OR_KEYWORD for found in parameters_of(module))
+        return [] if isinstance(module, FunctionModule) else list(self._example)[named : self._original.positional]
+
+    def _judged_names(self) -> dict[str, str]:
+        return {name: f"input{index}" if name in self._extra() else name for index, name in enumerate(self._example)}
+
+    def function(self, source: SourceWriter) -> str:
+        def written(location: nested.Location, leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                is_named = (location, None) in self._sizes.formulas
+                return nested.Verbatim(self._sizes.text((location, None), leaf)) if is_named else leaf
+            text = self._drawn(location, tuple(self._dims(location)))
+            for helper in (block for call, block in HELPERS.items() if call in text):
+                source.add(helper)
+            return nested.Verbatim(text)
+
+        texts = {name: source.expression(value) for name, value in nested.rebuilt(self._example, written).items()}
+        if self._original.positional == len(texts):
+            return (
+                "def get_inputs():\n    return [\n" + "".join(f"        {own},\n" for own in texts.values()) + "    ]"
+            )
+        if extra := self._extra():
+            parameters = parameters_of(self._original.module)
+            star = next(found.name for found in parameters if found.kind == found.VAR_POSITIONAL)
+            texts[star] = f"[{', '.join(texts.pop(name) for name in extra)}]"
+        lines = "".join(f'        "{name}": {text},\n' for name, text in texts.items())
+        return f"def get_inputs():\n    return {{\n{lines}    }}"
+
+    def _dims(self, location: nested.Location) -> list[str]:
+        return [self._sizes.text((location, dim), size) for dim, size in enumerate(self._tensors[location].shape)]
+
+    def _draw(self, location: nested.Location, dims: tensors.Dims) -> str:
+        tensor = self._tensors[location]
+        values = functools.partial(input_values.drawn_like, hints=self._hints(location))
+        text = layouts.with_layout(tensor.detach(), dims, values)
+        return f"{tensors.operand(text)}.requires_grad_()" if self._original.backward and tensor.requires_grad else text
+
+    def _hints(self, location: nested.Location) -> Hints:
+        if (tensor := self._tensors[location]).is_floating_point() or tensor.is_complex():
+            return Hints({}, None, False, 0)
+        named = {
+            size: text
+            for at, table in reversed(self._tensors.items())
+            for size, text in zip(table.shape, self._dims(at), strict=True)
+            if table.is_floating_point() and size > 1 and not text.isdigit()
+        }
+        own = [tensors.readable(found[location]) for found in self._everywhere if found[location].numel()]
+        least_maximum = min((int(values.max()) for values in own), default=0)
+        if not (use := self._indices.get(location)):
+            return Hints(named, None, False, least_maximum)
+        if use.dimension:
+            text = self._sizes.text(use.dimension, use.bound)
+        else:
+            is_weight = any(use.bound in weight.shape for weight in self._original.module.state_dict().values())
+            text = str(use.bound) if is_weight else named.get(use.bound, str(use.bound))
+        return Hints(named, Bound(use.bound, text), use.stores, least_maximum)
