@@ -89,31 +89,34 @@ class DraftRunner:
                 raise Mismatch(f"it differs from the original in {name}")
 
     def compare_operations(self, sizes: Mapping[str, object], example: Arguments, expected: Counter[str]) -> None:
-        """Raises Mismatch if the original runs more operators. A decorator that computes may matter for other inputs."""
+        """Raises Mismatch if the original runs more operators, since they may matter for other inputs."""
         model, arguments = self._build(sizes, self._original.device)
         model.load_state_dict(self._original.module.state_dict())
         arguments = nested.replaced(arguments, nested.tensors_in(copy_arguments(example)))
         with InputUses({}) as uses:
             self._original.call(model, arguments)
         if missing := expected - uses.operations:
-            raise Mismatch(f"a decorator that it lacks runs {min(missing)}")
+            raise Mismatch(f"a decorator or a hook that it lacks runs {min(missing)}")
 
     def error_at(self, sizes: Mapping[str, object], device: torch.device | None) -> str | None:
         """Runs the task on its own inputs, and gives the error if there is one. `device` is where the original runs."""
+        is_small, has_integers = True, True
         try:
-            with contextlib.suppress(*([] if device == META else [Exception])):
-                model, arguments = self._build(sizes, META)
-                given = list(nested.tensors_in(arguments).values())
-                is_small = sum(tensor.numel() for tensor in (*given, *model.parameters())) <= MAX_CPU_VALUES
-                if device == META:
-                    self._call(model, arguments, META)
-                if not is_small or (device == META and all(tensor.is_floating_point() for tensor in given)):
-                    return None
-            if device:
+            model, arguments = self._build(sizes, META)
+            given = list(nested.tensors_in(arguments).values())
+            is_small = sum(tensor.numel() for tensor in (*given, *model.parameters())) <= MAX_CPU_VALUES
+            if device == META:
+                self._call(model, arguments, META)
+                has_integers = not all(tensor.is_floating_point() for tensor in given)
+        except Exception as error:
+            if device == META:
+                return first_line(error)
+        try:
+            if device and is_small and has_integers:
                 self._call(*self._build(sizes, CPU), CPU)
         except Exception as error:
-            is_gpu_only = device == META and self._original.device != CPU and isinstance(error, NotImplementedError)
-            return None if is_gpu_only else first_line(error)
+            needs_gpu = device == META and self._original.device != CPU and isinstance(error, NotImplementedError)
+            return None if needs_gpu else first_line(error)
         return None
 
     def _call(self, model: torch.nn.Module, arguments: Arguments, device: torch.device) -> None:

@@ -28,7 +28,9 @@ def floating_type(module: torch.nn.Module) -> torch.dtype | None:
 
 def constructor_arguments(module: torch.nn.Module) -> dict[str, Any] | None:
     """Reads the arguments from the module's attributes and shapes. Gives None unless they rebuild the module."""
-    parameters, kept_as = inspect.signature(type(module)).parameters, _attribute_names(type(module))
+    parameters, kept_as = dict(inspect.signature(type(module)).parameters), _attribute_names(type(module))
+    if type(module) in (torch.nn.LSTM, torch.nn.GRU):  # they pass their arguments on, after the mode
+        parameters = dict(list(inspect.signature(torch.nn.RNNBase).parameters.items())[1:])
     sizes = sorted({size for tensor in (*module.parameters(), *module.buffers()) for size in tensor.shape})
     choices: dict[str, list[Any]] = {}
     for name, parameter in parameters.items():
@@ -79,7 +81,9 @@ def _attribute_names(kind: type) -> dict[str, str]:
 
 def _structure(module: torch.nn.Module) -> object:
     def plain(inner: torch.nn.Module) -> dict[str, str]:
-        return {name: repr(getattr(value, "shape", value)) for name, value in plain_attributes(inner).items()}
+        is_torchs = origin_of(type(inner)) == "standard"  # whose private attributes follow from the others
+        held = {name: value for name, value in plain_attributes(inner).items() if not (is_torchs and name[0] == "_")}
+        return {name: repr(getattr(value, "shape", value)) for name, value in held.items()}
 
     held = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     shapes = {name: (tensor.shape, tensor.is_floating_point() or tensor.dtype) for name, tensor in held}

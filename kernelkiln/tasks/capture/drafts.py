@@ -37,6 +37,7 @@ class Draft:
     init_inputs: list[str] = field(default_factory=list)
     dtype: torch.dtype | None = None
     lacks_decorators: bool = False
+    is_traced: bool = False
     further_weights: dict[str, torch.Tensor] = field(default_factory=dict)
     """The weights that a trace found outside the original's state_dict."""
 
@@ -144,7 +145,8 @@ class Drafter:
         """Adds Model's constructor. It takes the sizes that it uses, since a kernel's module gets nothing else."""
         draft.init_inputs = writer.sizes_in(lines)
         if lines or model.bases != ["torch.nn.Module"]:
-            model.members.insert(0, constructor(draft.init_inputs, lines, model.bases))
+            arguments = [f"{name}={self.sizes.values[name][0]}" for name in draft.init_inputs]
+            model.members.insert(0, constructor(arguments, lines, model.bases))
         model.members += mode_method(self.original.module)
 
     def _function(self, source: SourceWriter, draft: Draft) -> None:
@@ -163,6 +165,7 @@ class Drafter:
 
     def _traced(self, source: SourceWriter, draft: Draft) -> None:
         forward, setup, draft.further_weights = traced_forward(self.original, source)
+        draft.is_traced = True
         writer = ModuleWriter(source, self.original.module, {}, weights_only=True)
         lines = [*writer.root_lines(), *setup]
         model = source.subclass(torch.nn.Module, "Model")

@@ -66,7 +66,7 @@ class Experiments:
         dtype = torch.float32 if is_cast else tensor.dtype  # autocast does not apply to meta tensors
         if tensor.layout != torch.strided:
             return cloned(tensor).to(self._device)
-        order = sorted(range(tensor.ndim), key=lambda dim: (-(tensor.stride(dim) or 2**63), tensor.shape[dim] == 1))
+        order = sorted(range(tensor.ndim), key=lambda dim: (-(tensor.stride()[dim] or 2**63), tensor.shape[dim] == 1))
         made = torch.empty_permuted(shape, order, dtype=dtype, device=self._device)
         if self._device == META:
             return made

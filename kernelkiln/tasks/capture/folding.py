@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from kernelkiln.tasks.capture.functions import Definition, global_names, origin_of, package_of, unwrapped
+from kernelkiln.tasks.capture.functions import ParsedCode, global_names, origin_of, package_of, unwrapped
 
 # A larger number may be a size that the task's constructor takes, so no test of it is decided here.
 MAX_FOLDED_NUMBER = 7
@@ -32,7 +32,7 @@ class Folder(ast.NodeTransformer):
 
     def __init__(
         self,
-        definition: Definition,
+        definition: ParsedCode,
         instances: Sequence[object],
         variable: Collection[str],
         is_copied: Callable[[object], bool],

@@ -101,7 +101,7 @@ def global_names(tree: ast.stmt) -> set[str]:
 
 
 @dataclass
-class Definition:
+class ParsedCode:
     """A function's or a class's syntax tree, with the values that its names have."""
 
     tree: ast.FunctionDef | ast.ClassDef
@@ -129,7 +129,7 @@ class Definition:
         return ast.unparse(ast.fix_missing_locations(tree))
 
 
-def function_definition(function: Any) -> Definition:
+def function_definition(function: Any) -> ParsedCode:
     code = function.__code__
     lines = linecache.getlines(code.co_filename, function.__globals__)
     found = [node for node in _definitions("".join(lines)) if _is_source_of(node, code)]
@@ -144,12 +144,12 @@ def function_definition(function: Any) -> Definition:
     else:
         tree, text = node, textwrap.dedent("".join(lines[code.co_firstlineno - 1 : node.end_lineno])).rstrip()
     scope = function.__globals__ | scope_of(function)
-    definition = Definition(tree, scope, module_name(function), code.co_filename, text)
+    definition = ParsedCode(tree, scope, module_name(function), code.co_filename, text)
     _bind_defaults(definition, tree.args, function)
     return definition
 
 
-def _bind_defaults(definition: Definition, arguments: ast.arguments, function: Any) -> None:
+def _bind_defaults(definition: ParsedCode, arguments: ast.arguments, function: Any) -> None:
     """Gives defaults their real values, where they name something that has since changed or gone out of scope."""
 
     def default(node: ast.expr, name: str, value: object) -> ast.expr:
@@ -172,7 +172,7 @@ def _definitions(source: str) -> list[ast.FunctionDef | ast.Lambda]:
 
 def _is_source_of(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
-        first = min(part.lineno for part in (node, *node.decorator_list))
+        first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
         return (node.name, first) == (code.co_name, code.co_firstlineno)
     if (code.co_name, code.co_firstlineno) != ("<lambda>", node.lineno):
         return False
@@ -181,7 +181,7 @@ def _is_source_of(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
     return all(start <= place <= end for place in places)
 
 
-def class_definition(kind: type) -> Definition:
+def class_definition(kind: type) -> ParsedCode:
     """Gives a whole class. A notebook keeps no source for classes, so there a dataclass is written from its fields."""
     scope = dict(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
     scope |= {base.__name__: base for base in kind.__bases__ if base.__name__ not in scope} | {kind.__name__: kind}
@@ -200,4 +200,4 @@ def class_definition(kind: type) -> Definition:
         (tree,) = ast.parse(text).body
     if not isinstance(tree, ast.ClassDef):
         raise NoSource(f"Python has no source for {kind.__name__}")
-    return Definition(tree, scope, kind.__module__, "", text)
+    return ParsedCode(tree, scope, kind.__module__, "", text)

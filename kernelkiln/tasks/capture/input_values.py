@@ -141,7 +141,7 @@ def _plain(tensor: torch.Tensor, dims: Dims, hints: Hints) -> str:
     low, high = map(int, tensors.readable(tensor).aminmax())
     if low >= 0 and (bound := _bound(low, high, tensor.numel(), hints)):
         return tensors.integers("0", bound.text, tensor, dims)
-    if 0 <= low < high and high in hints.sizes:  # lengths
+    if high in hints.sizes and 0 <= low < high and low <= max(1, MAX_GAPS * high / tensor.numel()):  # lengths
         return tensors.integers(str(min(low, 1)), f"{hints.sizes[high]} + 1", tensor, dims)
     return tensors.random_like(tensor, dims)
 
@@ -165,7 +165,8 @@ def _structured(values: torch.Tensor, dims: Dims, hints: Hints) -> str | None:
         return f"offsets({dims[0]}, {hints.sizes[high]})"
     if bool((steps == 1).all()) and (length > 1 or (not dims[-1].isdigit() and values.ndim + hints.stores > 1)):
         return _positions(values, dims, hints)
-    bound = _bound(low, high, values.numel(), hints) or Bound(high + 1, str(high + 1))
+    is_permutation = high + 1 in (length, values.numel()) and not hints.indexes
+    bound = (not is_permutation and _bound(low, high, values.numel(), hints)) or Bound(high + 1, str(high + 1))
     is_ascending = low != high and bool((steps >= 0).all())
     if (
         is_ascending

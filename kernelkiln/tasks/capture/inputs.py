@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from kernelkiln.records import Domain
+from kernelkiln.runtime.strides import distinct
 from kernelkiln.tasks.capture import input_values, layouts, nested, tensors
 from kernelkiln.tasks.capture.input_values import Bound, Hints
 from kernelkiln.tasks.capture.observation import IndexUse
@@ -67,18 +68,31 @@ class InputWriter:
     def _dims(self, location: nested.Location) -> list[str]:
         return [self._sizes.text((location, dim), size) for dim, size in enumerate(self._tensors[location].shape)]
 
+    def _richest(self, location: nested.Location) -> dict[nested.Location, torch.Tensor]:
+        """Gives the example in which a tensor shows the most structure: a causal mask of one row shows none."""
+
+        def richness(example: dict[nested.Location, torch.Tensor]) -> tuple[int, int]:
+            own = distinct(example[location])
+            return sum(size > 1 for size in own.shape), own.numel()
+
+        return max(self._everywhere, key=richness)
+
     def _draw(self, location: nested.Location, dims: tensors.Dims) -> str:
-        tensor = self._tensors[location]
-        values = functools.partial(input_values.drawn_like, hints=self._hints(location))
+        tensor, example = self._tensors[location], self._richest(location)
+
+        def values(_: torch.Tensor, own_dims: tensors.Dims) -> str:
+            rich = example[location].detach()[tuple(slice(1 if text == "1" else None) for text in own_dims)]
+            return input_values.drawn_like(rich, own_dims, self._hints(location, example))
+
         text = layouts.with_layout(tensor.detach(), dims, values)
         return f"{tensors.operand(text)}.requires_grad_()" if self._original.backward and tensor.requires_grad else text
 
-    def _hints(self, location: nested.Location) -> Hints:
+    def _hints(self, location: nested.Location, example: dict[nested.Location, torch.Tensor]) -> Hints:
         if (tensor := self._tensors[location]).is_floating_point() or tensor.is_complex():
             return Hints({}, None, False, 0)
         named = {
             size: text
-            for at, table in reversed(self._tensors.items())
+            for at, table in reversed(example.items())
             for size, text in zip(table.shape, self._dims(at), strict=True)
             if table.is_floating_point() and size > 1 and not text.isdigit()
         }
@@ -87,8 +101,8 @@ class InputWriter:
         if not (use := self._indices.get(location)):
             return Hints(named, None, False, least_maximum)
         if use.dimension:
-            text = self._sizes.text(use.dimension, use.bound)
-        else:
-            is_weight = any(use.bound in weight.shape for weight in self._original.module.state_dict().values())
-            text = str(use.bound) if is_weight else named.get(use.bound, str(use.bound))
+            size = example[use.dimension[0]].shape[use.dimension[1]]
+            return Hints(named, Bound(size, self._sizes.text(use.dimension, size)), use.stores, least_maximum)
+        is_weight = any(use.bound in weight.shape for weight in self._original.module.state_dict().values())
+        text = str(use.bound) if is_weight else named.get(use.bound, str(use.bound))
         return Hints(named, Bound(use.bound, text), use.stores, least_maximum)

@@ -26,7 +26,7 @@ def with_layout(tensor: torch.Tensor, dims: Dims, values: Callable[[torch.Tensor
     # A stride along a dimension that is always 1 has no effect.
     order = sorted(
         (dim for dim in range(tensor.ndim) if dims[dim] != "1" and tensor.stride(dim)),
-        key=lambda dim: (-tensor.stride(dim), tensor.shape[dim] == 1, dim),
+        key=lambda dim: (-tensor.stride()[dim], tensor.shape[dim] == 1, dim),
     )
     strides, step, inner = ["1"] * tensor.ndim, "1", 1
     for dim, outer in zip(order[::-1], [*order[::-1][1:], None], strict=False):

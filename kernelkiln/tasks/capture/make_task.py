@@ -173,7 +173,7 @@ class _TaskMaker:
         with running(draft := write(), original) as runner:
             for number, example in enumerate(original.examples):
                 runner.compare(sizes.of_example(number), example, self._expected[number])
-            if draft.lacks_decorators:
+            if draft.lacks_decorators or (original.has_hooks and not draft.is_traced):
                 runner.compare_operations(
                     sizes.of_example(original.main), original.examples[original.main], self._operations
                 )

@@ -92,12 +92,8 @@ class ModuleWriter:
         return wanted.has(name) or is_torchs or keeps_all
 
     def _plain(self, module: torch.nn.Module, skipped: set[str]) -> Iterator[tuple[str, str]]:
-        for name, value in plain_attributes(module).items():
-            if (
-                name in skipped
-                or not self._is_read(module, name)
-                or (self._weights_only and not torch.is_tensor(value))
-            ):
+        for name, value in () if self._weights_only else plain_attributes(module).items():
+            if name in skipped or not self._is_read(module, name):
                 continue
             try:
                 yield name, self._value(module, name, value)
@@ -118,7 +114,7 @@ class ModuleWriter:
         is_container = hasattr(value, "__getitem__") or isinstance(value, torch.nn.Module)
         if nested.is_leaf(value) or callable(value) or is_container or not hasattr(value, "__dict__"):
             return value
-        read = {}
+        read: dict[str, Any] = {}
         for name in sorted(self._source.wanted.read_from(holder)):
             with contextlib.suppress(Exception):
                 read |= {} if name.startswith("__") else {name: getattr(value, name)}

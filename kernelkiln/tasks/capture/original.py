@@ -76,6 +76,10 @@ class Original:
         held = [*nested.tensors_in(self.examples[0]).values(), *self.module.parameters()]
         return next((tensor.device for tensor in held if tensor.device.type != "cpu"), torch.device("cpu"))
 
+    @property
+    def has_hooks(self) -> bool:
+        return any(getattr(inner, table) for inner in self.module.modules() for table in torch_compat.HOOKS)
+
     def call(self, module: torch.nn.Module, arguments: Arguments, device: torch.device | None = None) -> Any:
         """Calls this module, or one like it, under the task's autocast and always from the same random state."""
         device, values = device or self.device, list(arguments.items())
@@ -91,10 +95,12 @@ class Original:
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
-        """Turns the caller's autocast and inference mode off, and restores its random state afterwards."""
+        """Suspends the caller's autocast, inference mode and default dtype, and restores its random state."""
         with contextlib.ExitStack() as stack:
             stack.callback(random.setstate, random.getstate())
             stack.enter_context(torch.random.fork_rng([self.device.index] if self.device.type == "cuda" else []))
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -139,6 +145,9 @@ def as_module(reference: Any) -> torch.nn.Module:
         module = copy.copy(owner)
         members = {"forward": reference.__func__, "__module__": type(owner).__module__}
         module.__class__ = type(type(owner).__name__, (type(owner),), members)
+        for name, value in vars(owner).items():
+            if inspect.ismethod(value) and value.__self__ is owner:
+                vars(module)[name] = types.MethodType(value.__func__, module)
         return module
     is_module = isinstance(reference, torch.nn.Module) and not inspect.isfunction(unwrapped(reference))
     if is_module and any(tensor.is_meta for tensor in named_tensors(reference).values()):
@@ -159,7 +168,7 @@ def named_examples(
     module: torch.nn.Module, examples: Sequence[object], kwargs: Mapping[str, Any]
 ) -> tuple[list[Arguments], int]:
     """Names the arguments of each example as the first's are named, and says how many go by position."""
-    named, positional = [], 0
+    named, positional = list[Arguments](), 0
     for number, example in enumerate(examples):
         if not isinstance(example, torch.Tensor | list | tuple | Mapping):
             raise InputError("example_inputs must be a tensor, a list of arguments, or a dict of them by name.")

@@ -87,6 +87,6 @@ def checked_ranges(
         if name not in kept:
             notes.append(f"{name} differs between the examples but has no range, since {reason}.")
     for name, values in sizes.values.items():
-        if name not in sizes.open and len(set(values)) > 1 and not name.rstrip("_").endswith("_value"):
+        if name in sizes.closed and len(set(values)) > 1:
             notes.append(f"{name} differs between the examples but has no range, since it cannot change alone.")
     return kept, notes

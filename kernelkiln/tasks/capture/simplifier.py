@@ -16,8 +16,8 @@ import torch
 from kernelkiln.tasks.capture import nested
 from kernelkiln.tasks.capture.folding import Folder, blocks
 from kernelkiln.tasks.capture.functions import (
-    Definition,
     NoSource,
+    ParsedCode,
     class_definition,
     function_definition,
     global_names,
@@ -46,7 +46,7 @@ class Simplifier:
         """The library's decorators that wrapped the functions so far."""
         self._modules, self._packages = modules, packages
         self._assigned = {name for code in coverage.codes for name in assigned_attributes(code)}
-        self._done: dict[tuple[object, type | None], Definition] = {}
+        self._done: dict[tuple[object, type | None], ParsedCode] = {}
 
     def is_copied(self, value: object) -> bool:
         """Whether a function's source goes into the task. A library that knows nothing of torch is imported."""
@@ -57,7 +57,7 @@ class Simplifier:
         knows_torch = "torch" in function.__globals__ or "torch" in function.__code__.co_names
         return origin == "user" or knows_torch or package_of(function) in self._packages
 
-    def function(self, value: Any, owner: type | None = None) -> Definition:
+    def function(self, value: Any, owner: type | None = None) -> ParsedCode:
         """Simplifies a function or a method of `owner`, or else its wrapper if that ran other code in its place."""
         layers = _layers(value)
         ran = [layer for layer in layers if layer.__code__ in self.coverage.codes and origin_of(layer) == "library"]
@@ -81,13 +81,13 @@ class Simplifier:
             self._leave_out_foreign_paths(definition)
         return definition
 
-    def whole_class(self, kind: type) -> Definition:
+    def whole_class(self, kind: type) -> ParsedCode:
         definition = class_definition(kind)
         _Stripper(definition, is_library=False).visit(definition.tree)
         Folder(definition, [], self._assigned, self.is_copied, prunes=False).fold()
         return definition
 
-    def _keeps(self, decorator: ast.expr, definition: Definition, wrappers: set[str]) -> bool:
+    def _keeps(self, decorator: ast.expr, definition: ParsedCode, wrappers: set[str]) -> bool:
         """`wrappers` name the decorators that wrapped the function. Any other only registered or documented it."""
         if DROPPED_DECORATORS.match(text := ast.unparse(decorator)):
             return False
@@ -99,7 +99,7 @@ class Simplifier:
         self.library_decorators.append(found)
         return self.keeps_decorators
 
-    def _leave_out_foreign_paths(self, definition: Definition) -> None:
+    def _leave_out_foreign_paths(self, definition: ParsedCode) -> None:
         """Puts an error in place of each block that never ran and that would need more than torch."""
         ran, names = self.coverage.lines[definition.file], global_names(definition.tree)
         for holder, field, block in blocks(definition.tree):
@@ -115,7 +115,7 @@ class Simplifier:
                 error.lineno = 0
                 setattr(holder, field, [error])
 
-    def _needs_only_torch(self, name: str, definition: Definition) -> bool:
+    def _needs_only_torch(self, name: str, definition: ParsedCode) -> bool:
         if name not in definition.scope:
             return hasattr(builtins, name)
         if self.is_copied(value := definition.scope[name]):
@@ -159,7 +159,7 @@ def _accept_old_keyword(tree: ast.FunctionDef, decorator: ast.expr) -> None:
 class _Stripper(ast.NodeTransformer):
     """Removes annotations and a library's docstrings, and binds the names that a function imports for itself."""
 
-    def __init__(self, definition: Definition, is_library: bool) -> None:
+    def __init__(self, definition: ParsedCode, is_library: bool) -> None:
         self._definition, self._is_library = definition, is_library
 
     def _kept(self, annotation: ast.expr | None) -> ast.expr | None:

@@ -44,12 +44,11 @@ class Sizes:
         self.values: dict[str, tuple[Any, ...]] = {}
         """Each name's value in each example."""
         self.formulas: dict[Slot, Formula] = {}
-        self.open: set[str] = set()
-        """The sizes that can change while the others stay."""
         self.tied_to_weights: list[str] = []
         search = SizeSearch(self._bundles(), self._main, read, experiments)
         names = {group: self._add(group.slots, group.values) for group in self._in_order(search.groups)}
-        self.open |= set(names.values())
+        self.open = set(names.values())
+        """The sizes that can change while the others stay."""
         rest = defaultdict[tuple[int, ...], list[Bundle]](list)
         for bundle in search.fixed:
             if not self._follow(bundle, {group: names[group] for group in names if bundle in group.followers}):
@@ -57,6 +56,8 @@ class Sizes:
         weight_sizes = {size for tensor in original.module.state_dict().values() for size in tensor.shape}
         for values, bundles in rest.items():
             self._add_fixed(values, bundles, weight_sizes, is_untested=experiments.device is None)
+        self.closed = [name for name in self.values if name not in self.open]
+        """The sizes that cannot."""
         self._add_literals()
         first = {
             str(self.formulas[slot]): self._position(slot) for slot in sorted(self.formulas, key=self._position)[::-1]

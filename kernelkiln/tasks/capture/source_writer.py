@@ -20,7 +20,7 @@ import torch
 from kernelkiln.runtime.call_structure import StructureError, children_of
 from kernelkiln.tasks.capture import nested, tensors
 from kernelkiln.tasks.capture.attribute_uses import AttributeUses
-from kernelkiln.tasks.capture.functions import Definition, NoSource, global_names, origin_of, package_of, unwrapped
+from kernelkiln.tasks.capture.functions import NoSource, ParsedCode, global_names, origin_of, package_of, unwrapped
 from kernelkiln.tasks.capture.line_wrapping import wrapped
 from kernelkiln.tasks.capture.simplifier import Simplifier, is_data
 from kernelkiln.tasks.capture.weights import FixedTensors
@@ -176,13 +176,13 @@ class SourceWriter:
         self._imports.add(statement if name == own_name else f"{statement} as {name}")
         return name
 
-    def _define(self, value: object, definition: Definition, wanted: str, further: Collection[str] = ()) -> str:
+    def _define(self, value: object, definition: ParsedCode, wanted: str, further: Collection[str] = ()) -> str:
         name, is_new = self._claim(value, wanted)
         if is_new:
             self._blocks.append(self.source_of(definition, name, further))
         return name
 
-    def source_of(self, definition: Definition, name: str, further_keywords: Collection[str] = ()) -> str:
+    def source_of(self, definition: ParsedCode, name: str, further_keywords: Collection[str] = ()) -> str:
         """Writes a definition under a name, after all that it refers to. Further keywords replace globals."""
         tree = copy.deepcopy(definition.tree)
         tree.name = name
@@ -199,7 +199,7 @@ class SourceWriter:
                 node.id = renamed.get(node.id, node.id)
         return definition.source(tree)
 
-    def _bind(self, name: str, definition: Definition) -> str:
+    def _bind(self, name: str, definition: ParsedCode) -> str:
         value = definition.scope[name]
         if isinstance(value, ModuleType):
             if origin_of(value) == "user":

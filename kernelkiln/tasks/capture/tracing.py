@@ -43,7 +43,7 @@ def traced_forward(original: Original, source: SourceWriter) -> tuple[list[str],
     seen = ", ".join("".join(at) + (".shape" if at in given else "") for at in checked)
     expected = ", ".join(source.expression(leaf.shape if at in given else leaf) for at, leaf in checked.items())
     lines = [f"if [{seen}] != [{expected}]:", '    raise ValueError("This forward was traced for other inputs.")']
-    setup, parameters = [], {}
+    setup, parameters = list[str](), dict[str, torch.Tensor]()
     for node in graph.graph.nodes:
         if node.op == "placeholder":
             texts[node] = next(inputs)

@@ -14,6 +14,7 @@ from kernelkiln.records import MAX_DATA_BYTES
 from kernelkiln.runtime.module_tensors import named_tensors
 from kernelkiln.tasks.capture import tensors
 from kernelkiln.tasks.capture.constructors import constructed_buffers
+from kernelkiln.tasks.capture.functions import NoSource
 from kernelkiln.tasks.text import suggest
 
 BUFFERS_FILE = "buffers.safetensors"
@@ -47,6 +48,11 @@ class BufferPolicy:
         for path in (path for path in named if path not in held):
             raise InputError(f"fixed_buffers names {path}, which is no buffer of the module.{suggest(path, held)}")
         self.named = {id(held[path]) for path in named}
+        self._weights = {own.untyped_storage() for own in module.parameters() if own.layout == torch.strided}
+
+    def is_learned(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor is computed from a parameter, or is a view of one."""
+        return tensor.requires_grad or tensor.untyped_storage() in self._weights
 
     def is_fixed(self, module: torch.nn.Module, name: str) -> bool:
         buffer = module.get_buffer(name)
@@ -80,6 +86,8 @@ class FixedTensors:
         return {BUFFERS_FILE: safetensors.torch.save(copies)} if copies else {}
 
     def expression(self, tensor: torch.Tensor, name: str, names: tensors.SizeNames) -> str:
+        if self.policy.is_learned(tensor):
+            raise NoSource(f"{name} holds learned values, and is no parameter")
         if text := tensors.pattern(tensor, tensors.dims_of(tensor, names)):
             return text
         is_quantised = tensor.element_size() == 1 and tensor.dtype != torch.bool and tensor.numel() > MAX_TABLE_VALUES
