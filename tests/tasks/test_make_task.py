@@ -234,6 +234,18 @@ def test_autocast_and_the_backward_pass_are_part_of_the_task(tmp_path):
     assert read_task(make_task(layer, x.float(), tmp_path / "named", autocast=torch.float16)).autocast == "float16"
 
 
+@pytest.mark.gpu
+def test_a_module_on_the_gpu_under_autocast(tmp_path):
+    module = nn.Sequential(nn.Embedding(50, 16), Block(16, Config()), nn.Dropout(0.5)).cuda()
+    ids = torch.randint(50, (12,), device="cuda")
+    before = torch.cuda.get_rng_state()
+    with torch.autocast("cuda", torch.bfloat16):
+        task = read_task(make_task(module, ids, tmp_path, ranges={"x_dim0": (2, 64)}, backward=True))
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+    assert (task.autocast, task.training, list(task.ranges)) == ("bfloat16", True, ["x_dim0"])
+    assert_computes_the_same(tmp_path, module.cpu(), x_dim0=7)
+
+
 def test_a_random_draw_that_cannot_be_judged_is_named(tmp_path):
     with pytest.warns(UserWarning, match="draws with rand_like"):
         make_task(lambda x: x + torch.rand_like(x), torch.randn(3), tmp_path)
