@@ -12,7 +12,16 @@ from typing import Any
 import torch
 
 from kernelkiln.exporter.export_runtime.spec import FormSpec
-from kernelkiln.runtime.call_structure import LEAF, CallStructure, Location, Node, Resolver, build, children_of
+from kernelkiln.runtime.call_structure import (
+    LEAF,
+    CallStructure,
+    Location,
+    Node,
+    Resolver,
+    build,
+    child_of,
+    children_of,
+)
 from kernelkiln.runtime.gradients import as_outputs
 from kernelkiln.runtime.torch_compat import pytree_definition
 
@@ -29,6 +38,8 @@ class Pattern:
         self.kind: str = node.kind
         self.keys, self.children = list(node.keys), [Pattern(child, resolve) for child in node.children]
         self.has_only_leaves = all(child == LEAF for child in node.children)
+        parts = zip(self.keys, self.children, node.children, strict=True)
+        self._with_leaves = [(key, child) for key, child, inner in parts if inner.leaf_names("")]
         self.value: Any = None
         """A constant, or the class of a container or an object."""
         self.location: Location | None = None
@@ -74,8 +85,7 @@ class Pattern:
         return bool(self.value != self.value)
 
     def _entries(self, value: Any) -> list[Any] | None:
-        name = "tuple" if isinstance(value, torch.Size) else type(value).__name__
-        if name != self.name:
+        if type(value).__name__ != self.name and not (self.name == "tuple" and isinstance(value, torch.Size)):
             return None
         if self.kind == "mapping":
             return list(value.values()) if isinstance(value, dict) and list(value.keys()) == self.keys else None
@@ -85,9 +95,16 @@ class Pattern:
             return list(value) if hasattr(value, "__len__") and len(value) == len(self.keys) else None
         if sorted(getattr(value, "__dict__", {})) != self.attributes:
             return None
-        if [slot for slot in self.slots if hasattr(value, slot) != (slot in self.keys)]:
+        if self.slots and [slot for slot in self.slots if hasattr(value, slot) != (slot in self.keys)]:
             return None
         return [getattr(value, str(key)) for key in self.keys]
+
+    def gather(self, value: Any, leaves: list[Any]) -> None:
+        """Appends the leaves of a launcher's result, which may be a tuple for a list, or a dict for an object."""
+        if self.kind == "leaf":
+            leaves.append(value)
+        for key, child in self._with_leaves:
+            child.gather(child_of(value, key), leaves)
 
     def build(self, leaves: list[Any], device: torch.device, classes: Mapping[str, Any], given: Any = None) -> Any:
         """Makes the value, with leaves from the end of `leaves`. A class in `classes` replaces the task's own."""
@@ -165,7 +182,8 @@ class Signature:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
         """Gives None if an argument is passed twice."""
-        given = {self.name_at(index): value for index, value in enumerate(args)}
+        names = self._positional if len(args) <= len(self._positional) else map(self.name_at, range(len(args)))
+        given = dict(zip(names, args, strict=False))
         given.update(kwargs)
         return given if len(given) == len(args) + len(kwargs) else None
 
@@ -182,6 +200,7 @@ class Nesting:
         structure = self.structure = CallStructure.from_json(form.structure) if form.structure else flat
         self.positional, self._resolve = structure.positional, resolve
         self._keys = [*map(signature.name_at, range(self.positional)), *structure.names[self.positional :]]
+        self._named = [(name, place) for place, name in enumerate(self._keys) if place >= self.positional]
         self._arguments = [Pattern(node, resolve) for node in structure.arguments]
         self._returns = Pattern(structure.returns, resolve)
         self._assignments = [
@@ -206,13 +225,20 @@ class Nesting:
     def flatten(self, given: Mapping[str, Any], others: list[Any]) -> list[Any] | None:
         """Gives a call's inputs, or None if it is nested otherwise or has other constants."""
         leaves: list[Any] = []
-        for name in given:
-            if name not in self._keys and not (name in self._defaults and _is_same(given[name], self._defaults[name])):
-                return None
+        count = 0
         for name, pattern in zip(self._keys, self._arguments, strict=True):
-            if name not in given and name not in self._defaults:
+            if name in given:
+                value, count = given[name], count + 1
+            elif name in self._defaults:
+                value = self._defaults[name]
+            else:
                 return None
-            if not pattern.matches(given[name] if name in given else self._defaults[name], leaves, others):
+            if pattern.kind == "leaf":
+                leaves.append(value)
+            elif not pattern.matches(value, leaves, others):
+                return None
+        for name in given if count < len(given) else ():
+            if name not in self._keys and not (name in self._defaults and _is_same(given[name], self._defaults[name])):
                 return None
         return leaves
 
@@ -221,18 +247,28 @@ class Nesting:
         if self._is_flat:
             return list(inputs)
         leaves = list(reversed(inputs))
-        return [pattern.build(leaves, device, {}) for pattern in self._arguments]
+        return [leaves.pop() if part.kind == "leaf" else part.build(leaves, device, {}) for part in self._arguments]
 
     def split(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        named = zip(self._keys[self.positional :], arguments[self.positional :], strict=True)
-        return tuple(arguments[: self.positional]), dict(named)
+        return tuple(arguments[: self.positional]), {name: arguments[place] for name, place in self._named}
 
-    def outputs_of(self, function: Callable[..., Any], inputs: Sequence[Any], device: torch.device) -> list[Any]:
-        """Calls a `forward` on flat inputs. Raises StructureError if its results are nested in another way."""
+    def outputs_of(
+        self, function: Callable[..., Any], inputs: Sequence[Any], device: torch.device, is_verified: bool = False
+    ) -> list[Any]:
+        """Calls a `forward` on flat inputs. Unless the judge verified them, raises StructureError for other results."""
         if self._is_flat:
             return as_outputs(function(*inputs))
-        arguments = dict(zip(self.structure.names, self.arguments(inputs, device), strict=True))
-        return list(self.structure.gather_outputs(self.structure.call(function, arguments), arguments))
+        arguments = self.arguments(inputs, device)
+        args, kwargs = self.split(arguments)
+        returned, outputs = function(*args, **kwargs), list[Any]()
+        if not is_verified:
+            return list(
+                self.structure.gather_outputs(returned, dict(zip(self.structure.names, arguments, strict=True)))
+            )
+        self._returns.gather(returned, outputs)
+        for location, pattern in self._assignments:
+            pattern.gather(_at(arguments[self._keys.index(str(location[0]))], location[1:]), outputs)
+        return outputs
 
     def returned(self, outputs: Sequence[Any], device: torch.device) -> Any:
         """Nests outputs, or their gradients, as a launcher's backward takes them."""
@@ -244,6 +280,8 @@ class Nesting:
         """Makes the call's assignments to the caller's arguments, and gives its result."""
         if self._is_flat:
             return outputs[0] if self._container is None else self._container(outputs)
+        if self._returns.kind in ("leaf", "literal") and not self._assignments:
+            return outputs[0] if outputs else self._returns.value
         leaves, classes = list(reversed(outputs)), {type(other).__name__: type(other) for other in others}
         returned = self._returns.build(leaves, device, classes, given)
         for location, pattern in self._assignments:

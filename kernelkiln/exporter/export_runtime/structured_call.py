@@ -124,6 +124,8 @@ class CallForm:
         return call
 
     def _key(self, values: Sequence[Any], tensors: Sequence[Any]) -> list[object]:
+        if not self._literals:
+            return list(map(_layout_of, tensors))
         if not all(is_literal(values[index]) for index in self._literals):
             raise NoKernel(dispatch.WRONG_KIND)
         return [*map(_layout_of, tensors), *[repr(values[index]) for index in self._literals]]
@@ -176,7 +178,7 @@ class StructuredCall(KernelCall):
 
     def __init__(self, form: CallForm, match: Match, values: Sequence[Any], init: str, step: str) -> None:
         super().__init__(form.table, match.case, values, init, step)
-        self.match, self._form = match, form
+        self.match, self._form, self._device_type = match, form, self.device.type
         self.overlaps: OverlapCheck | None = None
         self._read = form.read_by_backward(self.launchers.kernel)
         self._updated = {
@@ -234,13 +236,16 @@ class StructuredCall(KernelCall):
     def _run_bound(self, values: Sequence[Any], step: Callable[..., Any], *more: object) -> Any:
         """Does as `_run`, with the launcher's own tensors that calls write pointed at those among the values."""
 
+        if not self._updated:
+            return self._run(values, step, *more)
+
         def bound(launcher: Any, *arguments: Any) -> Any:
             with self.launchers.lock:
                 for index, path in self._updated.items():
                     _point_at(operator.attrgetter(path)(launcher), values[index])
                 return step(launcher, *arguments)
 
-        return self._run(values, bound if self._updated else step, *more)
+        return self._run(values, bound, *more)
 
     def _zeros(self, output: TensorSpec) -> torch.Tensor:
         return empty_dense(output, self.match.sizes, self.device).zero_()
@@ -263,8 +268,8 @@ class StructuredCall(KernelCall):
         return results
 
     def _outputs_of(self, launcher: Any, inputs: Sequence[Any]) -> list[Any]:
-        with under_autocast(self.case.autocast, self.device.type):
-            outputs = self._form.nesting.outputs_of(launcher.forward, inputs, self.device)
+        with under_autocast(self.case.autocast, self._device_type):
+            outputs = self._form.nesting.outputs_of(launcher.forward, inputs, self.device, is_verified=True)
         if self.launchers.kernel.form == "native":
             return outputs
         pairs = zip(outputs, self.case.outputs, strict=True)

@@ -134,4 +134,4 @@ def _reason(operators: FormOperators, index: int) -> str | None:
 
 def _are_on(device: torch.device, values: Sequence[Any]) -> bool:
     devices = [value for value in values if isinstance(value, torch.device)]
-    return all(given.type == device.type and given.index in (None, device.index) for given in devices)
+    return not devices or all(given.type == device.type and given.index in (None, device.index) for given in devices)

@@ -21,7 +21,7 @@ from kernelkiln.exporter.export_runtime.structured_call import CallForm, Match, 
 from kernelkiln.exporter.export_runtime.structured_gradients import Differentiation
 from kernelkiln.runtime.dropout import philox_state
 from kernelkiln.runtime.strides import clone_with_strides
-from kernelkiln.runtime.torch_compat import dispatch_mode_count
+from kernelkiln.runtime.torch_compat import any_autocast_enabled, dispatch_mode_count
 
 KERNEL_ARGUMENTS = "int number, Tensor? state"
 SAVING_ARGUMENTS = "int number, Tensor? state, int[]? kept, bool copies_before, bool copies_after"
@@ -102,12 +102,12 @@ class FormOperators:
 
     def _run(self, values: Sequence[Any], init: str) -> tuple[Match, tuple[int, ...], list[Any]]:
         """Gives the case, the positions of the outputs that have gradients, and the outputs that are no views."""
-        form, device = self._form, self._form.device_of(values)
-        autocast = current_autocast(device.type)
+        form = self._form
+        autocast = current_autocast(form.device_of(values).type) if any_autocast_enabled() else None
         call = None if dispatch_mode_count() else form.call(values, init, autocast)
         match = call.match if call else form.traced_match(values, init, autocast)
         wanted, through = self._gradients.differentiable(match, values, init)
-        state = philox_state(device) if match.case.has_dropout else None
+        state = philox_state(form.device_of(values)) if match.case.has_dropout else None
         if through and not set(through).isdisjoint(form.new_outputs):
             return match, through, self._gradients.record(match, call, values, init, state, wanted, through)
         if call and not wanted:
