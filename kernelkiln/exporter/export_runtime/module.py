@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from kernelkiln.exporter.export_runtime import launchers
-from kernelkiln.exporter.export_runtime.operation import init_text
 from kernelkiln.exporter.export_runtime.reference import constant_paths
 from kernelkiln.exporter.export_runtime.structured_operation import NOT_RUN
 from kernelkiln.runtime.module_tensors import named_tensors
@@ -49,13 +48,13 @@ class ExportedModule(WeightWatcher):
             cls.forward = forward  # type: ignore[method-assign]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        init = init_text(self._kiln, args, kwargs)  # first, since a constructor may change its config
+        init = self._kiln.init_text(args, kwargs)  # first, since a constructor may change its config
         super().__init__(*args, **kwargs)
         spec, original = self._kiln.spec, self._kiln.task.Model
         parts = [ModuleSnapshot(name, part) for name, part in self.named_modules()]
         self._kiln_snapshots = [part for part in parts if spec.has_modes or not part.is_empty]
         self._kiln_mode = spec.training if spec.has_modes else None
-        self._kiln_constants, self._kiln_compared = constant_paths(self, spec), [None, True]
+        self._kiln_constants, self._kiln_compared = constant_paths(self, spec), list[object]((None, True))
         self._kiln_init, self._kiln_count = init, len(spec.inputs)
         parameters = inspect.signature(original.forward).parameters.values()
         self._kiln_defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
@@ -76,7 +75,7 @@ class ExportedModule(WeightWatcher):
             reason = reason or (None if values else "the kernel was not verified for these arguments")
         for part in self._kiln_snapshots:
             reason = reason or part.change(self, self._kiln_mode)
-        if self._kiln_constants and reason is None and constants_differ(self):
+        if self._kiln_constants and reason is None and self._kiln_constants_differ(id(self)):
             reason = CONSTANT_CHANGED
         if reason is None:
             if self._kiln_weights:
@@ -93,13 +92,28 @@ class ExportedModule(WeightWatcher):
         reason = self._kiln_unverified
         for part in self._kiln_snapshots:
             reason = reason or part.change(self, self._kiln_mode)
-        if reason is None and not (self._kiln_constants and constants_differ(self)):
+        if reason is None and not (self._kiln_constants and self._kiln_constants_differ(id(self))):
             returned = self._kiln.call(inputs, named, self._kiln_tensors(), self._kiln_init)
             if returned is not NOT_RUN:
                 return returned
         else:
             self._kiln.use_reference(reason or CONSTANT_CHANGED)
         return super().forward(*inputs, **named)
+
+    @constant_when_traced
+    def _kiln_constants_differ(self, identity: int) -> bool:
+        """Compares the constants with the verified ones, but only after a write or a swap.
+
+        Passing the module's `identity` makes Dynamo keep the answer for this module alone.
+        """
+        held = named_tensors(self)
+        constants = [held.get(path) for path in self._kiln_constants]
+        if any(tensor is None or tensor.is_meta for tensor in constants):
+            return True
+        stamp = [(id(t), t.data_ptr(), 0 if t.is_inference() else write_count(t)) for t in constants if t is not None]
+        if stamp != self._kiln_compared[0]:
+            self._kiln_compared[:] = stamp, not _are_as_built(self, held, self._kiln_constants)
+        return bool(self._kiln_compared[1])
 
     def _kiln_before_new_weights(self) -> None:
         """Drops the cached launchers, which would keep the old weights' memory alive."""
@@ -187,19 +201,6 @@ def class_names(kind: type) -> set[str]:
     """Names the methods and class attributes that the task's own classes add to a module."""
     bases = [base for base in kind.__mro__ if base.__module__.rpartition(".")[2] == "reference"]
     return {name for base in bases for name in vars(base) if name[:2] != "__"} - EXPORT_ATTRIBUTES
-
-
-@constant_when_traced
-def constants_differ(model: Any) -> bool:
-    """Whether the module's constants differ from the verified ones. Compares again only after a write or a swap."""
-    held = named_tensors(model)
-    constants = [held.get(path) for path in model._kiln_constants]
-    if any(tensor is None or tensor.is_meta for tensor in constants):
-        return True
-    stamp = [(id(t), t.data_ptr(), 0 if t.is_inference() else write_count(t)) for t in constants if t is not None]
-    if stamp != model._kiln_compared[0]:
-        model._kiln_compared[:] = stamp, not _are_as_built(model, held, model._kiln_constants)
-    return bool(model._kiln_compared[1])
 
 
 def _are_as_built(model: Any, held: dict[str, torch.Tensor], paths: Collection[str]) -> bool:

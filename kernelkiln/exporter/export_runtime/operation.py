@@ -1,6 +1,6 @@
 """Runs one task as an operation: the kernel on calls that were verified, and the PyTorch reference on all others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -67,10 +67,26 @@ class Operation:
         for cache in self.table.launchers:
             cache.forget(id(first_weight))
 
+    def init_text(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+        """Writes constructor arguments as the text that the operator takes. None if one is no literal or config."""
+        named = {name: self._placeholder_for(value) for name, value in kwargs.items()}
+        return self._text_of(tuple([self._placeholder_for(value) for value in args]), named)
+
+    def _placeholder_for(self, value: Any) -> Any:
+        for index, config in enumerate(self.configs):
+            if config.matches(value, [], []):
+                return CONFIG_PLACEHOLDER.format(index)
+        return value
+
+    @constant_when_traced
+    def _text_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        text = repr(with_defaults(self.task.Model, args, kwargs))
+        return text if is_readable(text) else None
+
     def _init_for(self, values: tuple[Any, ...], init: Sequence[Any] | None) -> str:
         """Writes `init` as text. Its default is that of the first verified shape whose weights have these shapes."""
         if init is not None:
-            if (given := init_text(self, tuple(init), {})) is None:
+            if (given := self.init_text(init, {})) is None:
                 raise TypeError(f"{self.name} takes only literals and verified values in init. Use its Model.")
             return given
         shapes = [tuple(weight.shape) for weight in values[len(self.spec.inputs) :]]
@@ -169,19 +185,6 @@ def _container(spec: OperationSpec, reference: ModuleType) -> Callable[[Sequence
     if hasattr(named_tuple := getattr(reference, spec.container, None), "_fields"):
         return lambda outputs: named_tuple(*outputs)  # type: ignore[misc]
     return list if spec.container == "list" else getattr(torch.return_types, spec.container, tuple)
-
-
-@constant_when_traced
-def init_text(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    """Writes constructor arguments as the text that the operator takes. None if one is no literal and not verified."""
-
-    def written(value: Any) -> Any:
-        same = (index for index, config in enumerate(operation.configs) if config.matches(value, [], []))
-        return next(map(CONFIG_PLACEHOLDER.format, same), value)
-
-    positional, named = with_defaults(operation.task.Model, args, kwargs)
-    text = repr((list(map(written, positional)), named))
-    return text if is_readable(text) else None
 
 
 def _usual_inits(operation: Operation) -> list[tuple[list[Any], str]]:

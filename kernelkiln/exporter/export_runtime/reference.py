@@ -67,9 +67,10 @@ class FunctionalReference:
         return gradients_of(lambda args: as_outputs(self(args, init)), values, grad_outputs, wanted, graph)
 
     def built(self, init: str, device: torch.device, cast: torch.dtype | None) -> torch.nn.Module:
-        return self._modules[_build(self, init, device, cast)]
+        return self._modules[self._build(init, device, cast)]
 
-    def module(self, init: str, device: torch.device, cast: torch.dtype | None) -> str:
+    @constant_when_traced
+    def _build(self, init: str, device: torch.device, cast: torch.dtype | None) -> str:
         """Builds a module with all that the constructor makes but the weights, and gives its key in the cache."""
         if (key := repr((init, device, cast))) not in self._modules:
             with outside_caller_modes():
@@ -107,11 +108,6 @@ def constant_paths(model: torch.nn.Module, spec: OperationSpec) -> list[str]:
     held = named_tensors(model)
     weights = {*map(id, model.state_dict(keep_vars=True).values()), *(id(held.get(path)) for path in spec.weights)}
     return [path for path, tensor in held.items() if id(tensor) not in weights]
-
-
-@constant_when_traced
-def _build(reference: FunctionalReference, init: str, device: torch.device, cast: torch.dtype | None) -> str:
-    return reference.module(init, device, cast)
 
 
 @contextlib.contextmanager

@@ -23,7 +23,6 @@ from kernelkiln.exporter.export_runtime.structured_operators import FormOperator
 from kernelkiln.exporter.export_runtime.task_module import resolver
 from kernelkiln.runtime.torch_compat import (
     FORWARD_AD_LEVEL,
-    constant_when_traced,
     dispatch_mode_count,
     functorch_active,
     is_jit_tracing,
@@ -115,9 +114,7 @@ def _through_operators(
     if (converted := as_operator_values(form.kinds, values, TENSORS if is_compiling else None)) is None:
         return WRONG_KIND
     arguments = (*operators.packed(converted), init)
-    reason = (
-        _reason(operators, operators.find(*arguments).shape[0]) if is_compiling else operators.why_not(values, init)
-    )
+    reason = operators.reason(operators.find(*arguments).shape[0]) if is_compiling else operators.why_not(values, init)
     if reason is not None:
         return reason
     new = listed(operators.forward(*arguments))
@@ -125,11 +122,6 @@ def _through_operators(
         return new
     views = list(operators.views(*arguments) if is_compiling else operators.views_of(values, init))
     return [new.pop(0) if base is None else views.pop(0) for base in form.spec.views]
-
-
-@constant_when_traced
-def _reason(operators: FormOperators, index: int) -> str | None:
-    return operators.reasons[index]
 
 
 def _are_on(device: torch.device, values: Sequence[Any]) -> bool:

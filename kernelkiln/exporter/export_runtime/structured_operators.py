@@ -21,7 +21,7 @@ from kernelkiln.exporter.export_runtime.structured_call import CallForm, Match, 
 from kernelkiln.exporter.export_runtime.structured_gradients import Differentiation
 from kernelkiln.runtime.dropout import philox_state
 from kernelkiln.runtime.strides import clone_with_strides
-from kernelkiln.runtime.torch_compat import any_autocast_enabled, dispatch_mode_count
+from kernelkiln.runtime.torch_compat import any_autocast_enabled, constant_when_traced, dispatch_mode_count
 
 KERNEL_ARGUMENTS = "int number, Tensor? state"
 SAVING_ARGUMENTS = "int number, Tensor? state, int[]? kept, bool copies_before, bool copies_after"
@@ -42,7 +42,7 @@ class FormOperators:
         self._texts = [index for index, kind in enumerate(form.kinds) if kind == "text"]
         self._slots = max(len(form.saved_names(kernel)) for kernel in spec.kernels)
         self._gradients = Differentiation(form, self)
-        self.reasons: list[str | None] = [None]
+        self._reasons: list[str | None] = [None]
         """Why calls have no kernel. `find` answers with an index into this, as the length of an empty tensor."""
 
         reading, writing = self._declared(lambda _: ""), self._declared(self._written_annotation)
@@ -72,6 +72,10 @@ class FormOperators:
         except NoKernel as reason:
             return str(reason)
         return None
+
+    @constant_when_traced
+    def reason(self, answer: int) -> str | None:
+        return self._reasons[answer]
 
     def views_of(self, values: Sequence[Any], init: str) -> list[Any]:
         """Gives those outputs of a traced call that are views."""
@@ -136,9 +140,9 @@ class FormOperators:
         return _as_returned([outputs[place] for place in form.new_outputs])
 
     def _find(self, *arguments: Any) -> torch.Tensor:
-        if (reason := self.why_not(self._values(arguments), arguments[-1])) not in self.reasons:
-            self.reasons.append(reason)
-        return torch.empty(self.reasons.index(reason), 0)
+        if (reason := self.why_not(self._values(arguments), arguments[-1])) not in self._reasons:
+            self._reasons.append(reason)
+        return torch.empty(self._reasons.index(reason), 0)
 
     def _views(self, *arguments: Any) -> list[Any]:
         return self.views_of(self._values(arguments), arguments[-1])
