@@ -7,6 +7,7 @@ import torch
 from exported import compiled, falls_back, like_the_reference, run_self_test, task_from, with_imports
 from samples import stand_in_kernel
 
+from kernelkiln.exporter.export_runtime.nesting import TRACES_VARS
 from kernelkiln.records import Shape
 
 NESTED = task_from("""
@@ -73,8 +74,10 @@ def test_nested_values_go_in_and_come_out(package_of):
         result = falls_back(package, lambda: model(other, shift=shift, **named), "nested otherwise")  # noqa: B023
         torch.testing.assert_close(entries(result), entries(original(other, shift=shift, **named)))
     package.set_strict(False)
-    torch.testing.assert_close(entries(compiled(calls[2])(others[0])), entries(original(others[0], shift=shift)))
-    assert len(package.gpu.launched) == 8
+    (call := compiled(calls[2]))(batch)
+    for other in (others[0], extended) if TRACES_VARS else others[:1]:
+        torch.testing.assert_close(entries(call(other)), entries(original(other, shift=shift)))
+    assert len(package.gpu.launched) == 9
     assert run_self_test(package, "made")
 
 

@@ -28,6 +28,8 @@ from kernelkiln.runtime.torch_compat import pytree_definition
 CPU = torch.device("cpu")
 BUILTIN_CONTAINERS = ("list", "tuple", "dict")
 MAX_SEARCH_DEPTH = 6
+# An older Dynamo cannot list an object's attributes. It can only ask for those that it or its class is known to have.
+TRACES_VARS = torch.__version__ >= "2.13"
 
 
 class Pattern:
@@ -57,6 +59,7 @@ class Pattern:
         elif node.kind == "object":
             self.slots = list(map(str, children_of(_with_all_slots(self.value), self.name)[0]))
             self.attributes = sorted(set(self.keys) - set(self.slots))
+            self.known_names = sorted({*self.attributes, *(name for name in dir(self.value) if name[:2] != "__")})
 
     def matches(self, value: Any, leaves: list[Any], others: list[Any]) -> bool:
         """Appends the value's leaves to `leaves`, and its devices and the objects that hold them to `others`."""
@@ -93,11 +96,18 @@ class Pattern:
             if self.fields is not None and getattr(value, "_fields", None) != self.fields:
                 return None
             return list(value) if hasattr(value, "__len__") and len(value) == len(self.keys) else None
-        if sorted(getattr(value, "__dict__", {})) != self.attributes:
+        if not self._has_the_attributes(value):
             return None
         if self.slots and [slot for slot in self.slots if hasattr(value, slot) != (slot in self.keys)]:
             return None
         return [getattr(value, str(key)) for key in self.keys]
+
+    def _has_the_attributes(self, value: Any) -> bool:
+        if not hasattr(value, "__dict__"):
+            return not self.attributes
+        if TRACES_VARS or not torch.compiler.is_dynamo_compiling():
+            return sorted(list(vars(value))) == self.attributes  # noqa: C414 (Dynamo guards the keys only for `list`)
+        return [name for name in self.known_names if name in value.__dict__] == self.attributes
 
     def gather(self, value: Any, leaves: list[Any]) -> None:
         """Appends the leaves of a launcher's result, which may be a tuple for a list, or a dict for an object."""
@@ -334,12 +344,12 @@ def _is_same(value: Any, default: Any) -> bool:
     return value is default
 
 
-def tensors_in(value: Any, depth: int = 0) -> list[torch.Tensor]:
-    """Finds the tensors in arguments of any structure."""
+def tensors_in(value: Any, attributes: Sequence[str], depth: int = 0) -> list[torch.Tensor]:
+    """Finds the tensors in arguments of any structure. Of an object, it looks only at these attributes."""
     if isinstance(value, torch.Tensor):
         return [value]
-    if depth > MAX_SEARCH_DEPTH or isinstance(value, type):
-        return []
-    if not isinstance(value, list | tuple):
-        value = list((value if isinstance(value, dict) else getattr(value, "__dict__", {})).values())
-    return [tensor for item in value for tensor in tensors_in(item, depth + 1)]
+    if isinstance(value, dict):
+        value = list(value.values())
+    elif not isinstance(value, list | tuple):
+        value = [getattr(value, name) for name in attributes if depth < MAX_SEARCH_DEPTH and hasattr(value, name)]
+    return [tensor for item in value for tensor in tensors_in(item, attributes, depth + 1)]

@@ -4,6 +4,7 @@ It may nest its values, write them, return views, have strides, save tensors, dr
 it returns can then depend on the verified case, so a traced call is matched as it is traced, not inside an operator.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -42,13 +43,17 @@ class StructuredOperation(Operation):
         self._operators = [
             FormOperators(form, self._library, end) for form, end in zip(self.forms, suffixes, strict=True)
         ]
+        paths = " ".join(name for form in spec.forms for name in form.inputs)
+        self._attributes = list(dict.fromkeys(re.findall(r"\.(\w+)", paths)))
         self.op = self._operators[0].forward
 
     def function(self, values: tuple[Any, ...], init: Sequence[Any] | None) -> Any:
         text, weights = self._init_for(values, init), values[len(self.spec.inputs) :]
         args, kwargs = self.forms[0].nesting.split(values[: len(self.spec.inputs)])
         returned = self.call(args, kwargs, weights, text)
-        return self.reference.run(args, kwargs, weights, text, tensors_in(values)) if returned is NOT_RUN else returned
+        if returned is not NOT_RUN:
+            return returned
+        return self.reference.run(args, kwargs, weights, text, tensors_in(values, self._attributes))
 
     def op_arguments(self, values: tuple[Any, ...], init: Sequence[Any] | None) -> tuple[Any, ...]:
         form, count = self.forms[0], len(self.spec.inputs)
