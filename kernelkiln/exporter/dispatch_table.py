@@ -203,7 +203,18 @@ class _Table:
         try:
             return list(spec.read_literal(facts.constructor_arguments, _Name))
         except ValueError:
-            raise CannotExport("its constructor takes something other than literals.") from None
+            if facts.constructor_structure is None:
+                raise CannotExport(
+                    "the run did not record its constructor's arguments, which are no literals."
+                ) from None
+        init = []
+        for node in json.loads(facts.constructor_structure)[1]:
+            try:
+                init.append(spec.read_literal(node[1] if node[0] == "literal" else "?", _Name))
+            except ValueError:
+                config = json.dumps([["config"], [node], 1, ["leaf", "", [], [], None], []], separators=(",", ":"))
+                init.append(spec.CONFIG_PLACEHOLDER.format(_index_in(self.configs, config)))
+        return init
 
 
 def _index_in(items: list[Any], item: object) -> int:

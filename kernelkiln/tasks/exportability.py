@@ -54,8 +54,11 @@ def export_warnings(task: Task, facts: TaskFacts) -> list[str]:
 def _of_the_call(facts: ShapeFacts) -> Iterator[str]:
     if not (facts.state or facts.writes or any(given.tensor for given in facts.inputs)):
         yield "it takes no tensor, so nothing says on which device to run."
-    if not _are_literals(facts.constructor_arguments):
-        yield "its constructor takes something other than literals."
+    if not (facts.constructor_structure or _are_literals(facts.constructor_arguments)):
+        yield (
+            "its constructor takes a tensor, a module or another value that cannot be described. "
+            "Give it literals, or plain objects such as a config."
+        )
     for name in facts.updated_state:
         if name not in facts.state and name.rpartition(".")[2].isdigit():
             yield f"its reference writes self.{name}, which it keeps in a list or dict. Register that as a buffer."

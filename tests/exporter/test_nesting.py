@@ -157,3 +157,42 @@ def test_assignments_reach_the_callers_objects(package_of):
         torch.testing.assert_close(history, {"rows": [x + 1, x * 2], "count": 2, "last": x})
     falls_back(package, lambda: package.made.made(x, history), "nested otherwise")
     assert history["count"] == 3 and len(package.gpu.launched) == 2
+
+
+@dataclass
+class Config:
+    width: int
+    scale: float
+
+
+def test_a_config_must_equal_the_verified_one(package_of):
+    task = task_from("""
+        @dataclass
+        class Config:
+            width: int
+            scale: float
+
+        class Model(nn.Module):
+            def __init__(self, config, shift, last=torch.tanh):
+                super().__init__()
+                self.config, self.gain, self.last = config, nn.Parameter(torch.rand(config.width) + shift), last
+
+            def forward(self, x):
+                return self.last(x * self.gain * self.config.scale)
+
+        def get_inputs():
+            return [torch.rand(4, 8)]
+
+        def get_init_inputs():
+            return [Config(8, 0.5), 1]
+        """)
+    package, x = package_of(task, like_the_reference()), torch.rand(4, 8)
+    model = package.made.Model(config := Config(8, 0.5), shift=1)
+    for call in (model, compiled(model), lambda x: package.made.made(x, model.gain, init=(config, 1))):
+        assert torch.equal(call(x), (x * model.gain * 0.5).tanh())
+    assert len(package.gpu.launched) == 3
+    config.scale = 2.0
+    assert torch.equal(falls_back(package, lambda: model(x), "changed"), (x * model.gain * 2).tanh())
+    for other in ((config, 1), (Config(8, 0.5), 1, torch.sin)):
+        falls_back(package, lambda: package.made.Model(*other)(x), "constructor arguments")  # noqa: B023
+    assert run_self_test(package, "made")
