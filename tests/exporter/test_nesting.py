@@ -10,6 +10,8 @@ from samples import stand_in_kernel
 from kernelkiln.exporter.export_runtime.nesting import TRACES_VARS
 from kernelkiln.records import Shape
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs the PyTorch reference")
+
 NESTED = task_from("""
     parts = 2
 
@@ -79,6 +81,24 @@ def test_nested_values_go_in_and_come_out(package_of):
         torch.testing.assert_close(entries(call(other)), entries(original(other, shift=shift)))
     assert len(package.gpu.launched) == 9
     assert run_self_test(package, "made")
+
+
+def test_a_number_that_varies_under_compile_is_still_compared(package_of):
+    task = task_from("""
+        class Model(nn.Module):
+            def forward(self, x, rate, options):
+                x[options["start"] :] *= rate
+
+        def get_inputs():
+            return [torch.rand(8), 0.5, {"start": 2, "unused": torch.rand(8)}]
+        """)
+    package = package_of(task, like_the_reference())
+    package.set_strict(False)
+    call = compiled(package.made.Model())
+    for rate, start in ((0.5, 2), (0.25, 2), (0.5, 3), (0.5, 2), (0.125, 4), (0.5, 5)):
+        call(x := torch.ones(8), rate, {"start": start, "unused": torch.ones(8)})
+        assert x.tolist() == [1] * start + [rate] * (8 - start)
+    assert len(package.gpu.launched) == 2
 
 
 def test_a_backward_gets_and_gives_nested_values(package_of):

@@ -50,6 +50,7 @@ class Pattern:
             self.value = build(node, iter(()), CPU, resolve)
         elif node.text:
             self.value = resolve(node.text)
+        self._is_nan = node.text == "float('nan')"
         self.name = getattr(self.value, "__name__", "")
         if node.kind == "container":
             self.kind = "mapping" if issubclass(self.value, dict) else "sequence"
@@ -68,7 +69,7 @@ class Pattern:
             leaves.append(value)
             return True
         if kind == "literal":
-            return type(value) is type(self.value) and (value == self.value or (value != value and self._is_nan))
+            return type(value) is type(self.value) and (value != value if self._is_nan else value == self.value)
         if kind == "named":
             return value is self.value or _has_the_name_of(value, self.value)
         if kind == "device":
@@ -81,11 +82,11 @@ class Pattern:
         if self.has_only_leaves:
             leaves.extend(entries)
             return True
-        return False not in [child.matches(x, leaves, others) for child, x in zip(self.children, entries, strict=True)]
-
-    @property
-    def _is_nan(self) -> bool:
-        return bool(self.value != self.value)
+        # Only a branch makes Dynamo guard a comparison of symbolic numbers, so `all` and `in` will not do.
+        for child, entry in zip(self.children, entries, strict=True):  # noqa: SIM110
+            if not child.matches(entry, leaves, others):
+                return False
+        return True
 
     def _entries(self, value: Any) -> list[Any] | None:
         if type(value).__name__ != self.name and not (self.name == "tuple" and isinstance(value, torch.Size)):
