@@ -77,7 +77,7 @@ def test_integers_keep_their_structure(tmp_path):
     inputs = [randn(40, 3), torch.arange(6).repeat(2, 1), torch.randperm(30), torch.tensor([0, 9, 11, 40])]
     inputs += [torch.rand(50, 8).topk(3).indices, torch.randint(9, (60,)).sort().values]
     _, positions, order, offsets, experts, ids = drawn_like(inputs, tmp_path, x0_dim0=70, x1_dim1=9, x2_dim0=12)
-    assert positions.tolist() == [list(range(9))] * 2
+    assert (positions - positions[0, 0]).tolist() == [list(range(9))] * 2
     assert sorted(order.tolist()) == list(range(12))
     assert (offsets[0], offsets[-1], offsets.diff().min() >= 0) == (0, 70, True)
     assert all(len(set(row)) == 3 and max(row) < 8 for row in experts.tolist())

@@ -50,6 +50,13 @@ CASES = {
         lambda: (library("llama").apply_rotary_pos_emb, [randn(2, 4, 5, 8), randn(2, 2, 5, 8), *randn(2, 2, 5, 8)]),
         "def rotate_half",
     ),
+    "rotary table": (
+        lambda: (
+            library("llama").LlamaRotaryEmbedding(config("llama", **DECODER)),
+            [randn(2, 50, WIDTH), torch.arange(50)[None]],
+        ),
+        ".cos()",
+    ),
     "qwen3 layer": (
         lambda: (library("qwen3").Qwen3DecoderLayer(config("qwen3", **DECODER), 0).eval(), decoder_inputs()),
         "scaled_dot_product_attention(",

@@ -40,6 +40,8 @@ class Hints(NamedTuple):
     """Whether values are stored at these indices, so that a repeated one would have no defined result."""
     least_maximum: int
     """The least of its maxima over the examples."""
+    can_grow: bool = False
+    """Whether larger values than the example's are safe, since nothing in the call is indexed."""
 
 
 def is_additive_mask(tensor: torch.Tensor) -> bool:
@@ -194,12 +196,12 @@ def _is_rare(rows: int, length: int, bound: int) -> bool:
 
 
 def _positions(values: torch.Tensor, dims: Dims, hints: Hints) -> str:
-    """Writes rows that count up. They start at 0 if the example's do, and else at random."""
+    """Writes rows that count up. They start at random where that is safe, or a kernel need not read them."""
     starts = values[..., :1]
     own = [own if _varies(starts, dim) else "1" for dim, own in enumerate(dims[:-1])]
     text = f"torch.arange({dims[-1]})"
-    if latest := int(starts.max()):
-        end = f"{hints.indexes.text} - {operand(dims[-1])} + 1" if hints.indexes else latest + 1
+    if (latest := int(starts.max())) or hints.indexes or hints.can_grow:
+        end = f"{hints.indexes.text} - {operand(dims[-1])} + 1" if hints.indexes else f"{latest or dims[-1]} + 1"
         text = f"{text} + torch.randint(0, {end}, {shape([*own, '1'])})"
         if own == list(dims[:-1]):
             return text

@@ -9,7 +9,7 @@ from kernelkiln.records import Domain
 from kernelkiln.runtime.strides import distinct
 from kernelkiln.tasks.capture import input_values, layouts, nested, tensors
 from kernelkiln.tasks.capture.input_values import Bound, Hints
-from kernelkiln.tasks.capture.observation import IndexUse
+from kernelkiln.tasks.capture.observation import InputUses
 from kernelkiln.tasks.capture.original import FunctionModule, Original, parameters_of
 from kernelkiln.tasks.capture.sizes import Sizes
 from kernelkiln.tasks.capture.source_writer import SourceWriter
@@ -18,8 +18,8 @@ HELPERS = {"strided(": layouts.STRIDED, "offsets(": input_values.OFFSETS}
 
 
 class InputWriter:
-    def __init__(self, original: Original, sizes: Sizes, indices: dict[nested.Location, IndexUse]) -> None:
-        self._original, self._sizes, self._indices = original, sizes, indices
+    def __init__(self, original: Original, sizes: Sizes, uses: InputUses) -> None:
+        self._original, self._sizes, self._uses = original, sizes, uses
         self._example = original.examples[original.main]
         self._everywhere = [nested.tensors_in(example) for example in original.examples]
         self._tensors = self._everywhere[original.main]
@@ -98,8 +98,8 @@ class InputWriter:
         }
         own = [tensors.readable(found[location]) for found in self._everywhere if found[location].numel()]
         least_maximum = min((int(values.max()) for values in own), default=0)
-        if not (use := self._indices.get(location)):
-            return Hints(named, None, False, least_maximum)
+        if not (use := self._uses.indices.get(location)):
+            return Hints(named, None, False, least_maximum, can_grow=not self._uses.has_indexing)
         if use.dimension:
             size = example[use.dimension[0]].shape[use.dimension[1]]
             return Hints(named, Bound(size, self._sizes.text(use.dimension, size)), use.stores, least_maximum)

@@ -116,7 +116,7 @@ class _TaskMaker:
         for name in sorted(uses.draws):
             remedy = "Give the random values as an input, or use eval()"
             self.notes.append(
-                f"The reference draws with {name}. Only dropout can be judged, so it will be refused. {remedy}."
+                f"The reference draws with {name}. Only dropout can be judged, so it may be refused. {remedy}."
             )
         self._experiments = Experiments(original)
         self._sizes = Sizes(original, uses.read, self._experiments)
@@ -125,7 +125,7 @@ class _TaskMaker:
         self._stated = by_size(stated, self._sizes)
         for sizes in corners(spanned(self._sizes) | self._stated):  # other sizes may take other paths
             self._experiments.record(self._sizes.changes(sizes), coverage)
-        self._inputs = InputWriter(original, self._sizes, uses.indices)
+        self._inputs = InputWriter(original, self._sizes, uses)
         self._drafter = Drafter(original, self._sizes, self._inputs, coverage, policy)
 
     def _run(self, number: int, coverage: Coverage) -> Outcome:

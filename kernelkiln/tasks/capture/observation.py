@@ -67,6 +67,7 @@ class InputUses(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.read, self.indices = set[Location](), dict[Location, IndexUse]()
         self.operations: Counter[str] = Counter()
+        self.has_indexing = False
         self.draws: set[str] = set()
         """The random operators that ran, apart from dropout's."""
         self._inputs = inputs
@@ -85,6 +86,7 @@ class InputUses(TorchDispatchMode):
         self.draws |= {name} if torch.Tag.nondeterministic_seeded in func.tags and not is_dropout else set()
         self.read.update(filter(None, map(self._source, tree_leaves((args, kwargs)))))
         for table, dimension, index in _indexings(func, named_arguments(func, args, kwargs)):
+            self.has_indexing = True
             if (location := self._source(index)) and index.dtype != torch.bool and table.ndim:
                 source, dimension = self._source(table), dimension % table.ndim
                 is_whole = source and self._inputs[source].shape == table.shape
