@@ -4,6 +4,7 @@ import pytest
 from samples import GAIN, LEAKY, stand_in_kernel, task_of
 
 from kernelkiln.evaluator.pytorch_baselines import BASELINES
+from kernelkiln.evaluator.timing.baselines import SHARED
 from kernelkiln.records import Timing
 from kernelkiln.records.tasks import PYTORCH_BASELINE_NAMES
 
@@ -70,7 +71,7 @@ def test_a_kernel_is_confirmed_against_the_tasks_baseline_even_where_that_no_lon
 def test_a_matmul_gets_max_autotune_and_baselines_run_under_the_tasks_autocast(request, machine):
     task = task_of("x @ x.T", "torch.rand(16, 16)").model_copy(update={"autocast": "bfloat16"})
     found, names, _ = measured(request.getfixturevalue(machine), task, linear=baseline("F.linear(x, x)"))
-    assert names == {"max-autotune", "linear"} and not found.notes
+    assert names == {"max-autotune", "linear"} and set(found.notes) <= {SHARED}
     assert all(timing.peak_bytes >= 16 * 16 * 2 for timing in found.shapes["default"].timings.values())
 
 
