@@ -87,7 +87,7 @@ def dropout_add_layernorm(package):
         outputs = reference.norm(summed), summed
         expected = [*outputs, *torch.autograd.grad(outputs, [x, residual, *reference.parameters()], grads)]
         for own, wanted in zip(results, expected, strict=True):
-            assert float((own - wanted).float().norm() / wanted.float().norm()) < 5e-3
+            assert (own - wanted).float().norm() < 5e-3 * wanted.float().norm()
         return kept
 
     replay, results = captured(lambda: both_passes(model))
