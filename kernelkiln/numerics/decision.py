@@ -10,7 +10,7 @@ from . import batching, comparison, storage_types
 from .choice_search import ChoiceSearch
 from .nearby_errors import NearbyErrors
 from .reference_runs import ReferenceRuns, RunnableReference
-from .tolerance import LOOSEST_LIMIT, MINIMUM_LIMITS, QUANTISED_AS
+from .tolerance import LOOSEST_LIMIT, MAX_CONDITION_ALLOWANCE, MINIMUM_LIMITS, QUANTISED_AS
 
 # Jittering the inputs moves a quotient of two of them across a step at least one time in four. After this many tries
 # in a row that explain no further value, the chance that a right value is left unexplained is under 1e-7.
@@ -24,6 +24,8 @@ MAX_SHARE_ON_STEPS = 0.25
 NEARBY_RUNS = 16
 # The number of quantised values that round the other way may be this many standard deviations above its mean.
 ROUNDING_DEVIATIONS = 5
+# A root mean square varies far less between runs than a largest error does.
+TYPICAL_ERROR_FACTOR = 2
 TOO_MANY_TIES = (
     " The reference has more ways to break these rows' ties than can be tried, so if that is the only difference,"
     " take the lowest index first."
@@ -92,6 +94,7 @@ class OutputComparison:
             errors[number] = self._excuse(number, excesses.keys(), excess)
         if self.has_own_inputs:
             self._check_quantised_rounding()
+            self._check_typical_errors(errors)
         return errors
 
     def _measure(self) -> list[float | None]:
@@ -266,6 +269,20 @@ class OutputComparison:
             places, tries = left, tries + 1 if len(left) == len(places) else 0
             variant = self._runs.within_rounding()
         return not len(places)
+
+    def _check_typical_errors(self, errors: list[float | None]) -> None:
+        """Under autocast, a few ReLUs on the other side raise a gradient's limit. Its typical error must stay small."""
+        for number, (error, allowance) in enumerate(zip(errors, self._allowances, strict=True)):
+            if self._is_backward and allowance.autocast and not allowance.chosen and (error or 0) > allowance.minimum:
+                runs = self._outputs[number], self._runs.rounded[number]
+                pairs = (self._where_specified(number, run, self._runs.exact[number]) for run in runs)
+                own, theirs = (
+                    comparison.root_mean_square(run - exact) / (self._scale(number) or 1) for run, exact in pairs
+                )
+                if own > self.slack * max(TYPICAL_ERROR_FACTOR * theirs, MAX_CONDITION_ALLOWANCE):
+                    raise self._failure(
+                        number, f"is off by {own:.1%} in root mean square, and PyTorch's by {theirs:.1%}."
+                    )
 
     def _check_quantised_rounding(self) -> None:
         """Refuses float8 or float4 values that are a neighbour of the reference's more often than rounding explains.

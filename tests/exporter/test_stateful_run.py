@@ -36,9 +36,13 @@ def test_a_planted_fault_is_refused(on_gpu, fault):
     number, old, new, phrase = PLANTED[fault]
     run = kernelkiln.open_run(RUN)
     kernel, task = run.attempt(number).kernel, run.tasks[run.attempt(number).task].task
-    task = task.model_copy(update={"shapes": tuple(s.model_copy(update={"weight": 1}) for s in task.shapes if not s.weight)})
+    task = task.model_copy(
+        update={"shapes": tuple(s.model_copy(update={"weight": 1}) for s in task.shapes if not s.weight)}
+    )
     faulty = kernel.model_copy(update={"files": {name: text.replace(old, new) for name, text in kernel.files.items()}})
     facts = on_gpu.inspect(task, with_neighbours=False)
-    right, wrong = (on_gpu.evaluate(task, facts, k, 60, with_made_up_baselines(on_gpu, facts)) for k in (kernel, faulty))
+    right, wrong = (
+        on_gpu.evaluate(task, facts, k, 60, with_made_up_baselines(on_gpu, facts)) for k in (kernel, faulty)
+    )
     assert (right.status, wrong.status) == ("passed", "incorrect"), right.reason
     assert phrase in wrong.reason
