@@ -1,6 +1,7 @@
 """Reads a task in KernelBench's format with its task.toml, and writes a task's settings back as TOML."""
 
 import ast
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -80,7 +81,7 @@ def settings_text(task: Task) -> str:
     for shape in task.forward_shapes if task.forward_shapes != Task.model_fields["shapes"].default else ():
         sizes = {name: size for name, size in shape.sizes.items() if _is_count(size)}
         literals = {name: repr(size) for name, size in shape.sizes.items() if name not in sizes}
-        lines += ["", f"[shapes.{toml_string(shape.name)}]", f"sizes = {_toml(sizes)}", f"weight = {shape.weight!r}"]
+        lines += ["", f"[shapes.{_key(shape.name)}]", f"sizes = {_toml(sizes)}", f"weight = {shape.weight!r}"]
         lines += [f"literals = {_toml(literals)}"] if literals else []
     return "".join(f"{line}\n" for line in lines).lstrip()
 
@@ -89,9 +90,13 @@ def _is_count(size: object) -> bool:
     return all(type(own) is int and 0 <= own < MAX_COUNT for own in (size if isinstance(size, tuple) else [size]))
 
 
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else toml_string(name)
+
+
 def _toml(value: object) -> str:
     if isinstance(value, dict):
-        return "{" + ",".join(f" {toml_string(key)} = {_toml(own)}" for key, own in value.items()) + " }"
+        return "{" + ",".join(f" {_key(key)} = {_toml(own)}" for key, own in value.items()) + " }"
     if isinstance(value, tuple):
         return f"[{', '.join(map(_toml, value))}]"
     return toml_string(value) if isinstance(value, str) else repr(value).lower()
