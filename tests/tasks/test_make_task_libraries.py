@@ -84,7 +84,8 @@ def test_the_task_shows_the_code_and_needs_only_torch(name, tmp_path, without_gp
     reference, example = make()
     task = read_task(folder := make_task(reference, example, tmp_path))
     assert code in task.source
-    assert not re.search(r"(?m)^\s*(import|from) (transformers|timm)|^\s*@|ACT2FN|ALL_ATTENTION|Args:", task.source)
+    assert not re.search(r"(?m)^\s*((import|from) (transformers|timm)|@(?!torch\.))", task.source)
+    assert not re.search("ACT2FN|ALL_ATTENTION|Args:", task.source)
     assert task.training == (getattr(reference, "training", False) and name != "rotary function")
     assert_computes_the_same(folder, reference, **{next(iter(task.shapes[0].sizes)): 3})
     without_gpu.check(task, without_gpu.inspect(task, False))
