@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from exported import falls_back, on_stand_in_gpu, won
+from exported import falls_back, on_stand_in_gpu, with_imports, won
 from samples import AFFINE, GAIN, GAIN_CONSTRUCTOR, LEAKY, gain_kernel, kernel, run_with_seeds, stand_in_kernel, task_of
 
 import kernelkiln
@@ -254,6 +254,13 @@ def test_a_model_that_reads_its_files_sizes_runs_the_kernel_only_at_those(packag
     package = package_of(task, stand_in_kernel())
     package.leaky.leaky(torch.randn(64, 129))
     falls_back(package, lambda: package.leaky.leaky(torch.randn(3, 5)), "these shapes")
+
+
+@pytest.mark.parametrize("line", ["from kernelkiln_task import cols", "import kernelkiln_task as t; cols = t.cols"])
+def test_a_launcher_imports_the_sizes_that_it_was_judged_with(package_of, line):
+    task = LEAKY.model_copy(update={"shapes": (Shape(name="main", sizes={"cols": 5}),)})
+    package = package_of(task, with_imports(stand_in_kernel("return x * cols"), line))
+    assert package.leaky.leaky(torch.ones(64, 5)).eq(5).all()
 
 
 def test_whatever_else_the_forward_reads_is_watched(package_of):

@@ -7,7 +7,7 @@ import torch
 from exported import compiled, falls_back, like_the_reference, run_self_test, task_from, with_imports
 from samples import stand_in_kernel
 
-from kernelkiln.exporter.export_runtime.nesting import TRACES_VARS
+from kernelkiln.exporter.export_runtime.patterns import TRACES_VARS
 from kernelkiln.records import Shape
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs the PyTorch reference")

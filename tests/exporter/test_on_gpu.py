@@ -1,13 +1,16 @@
+import importlib
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from exported import as_winner, run_without_kernelkiln
-from samples import AFFINE, LEAKY, OTHER_FORMS, REAL_RUN, TILE_RUN, TRAINING_RUN, judge, kernel, run_with_seeds
+import torch
+from exported import as_winner, example, load, run_without_kernelkiln, with_imports
+from samples import AFFINE, LEAKY, OTHER_FORMS, REAL_RUN, TILE_RUN, TRAINING_RUN, judge, kernel, run_with_seeds, task_of
 
 import kernelkiln
+from kernelkiln.runtime.dropout import DropoutMode
 
 pytestmark = pytest.mark.gpu
 HERE = Path(__file__).parent
@@ -116,3 +119,92 @@ def test_a_contest_entrys_runner_passes(tmp_path):
     entries = kernelkiln.export(TRAINING_RUN, tmp_path / "out", formats="gpucodeforces", test=False).formats
     script = "import runpy\nrunpy.run_path('run_code.py', run_name='__main__')"
     assert "The results agree." in run_without_kernelkiln(script, cwd=entries["gpucodeforces"] / "softmax")
+
+
+DROPOUT_TASK = task_of("(kept := nn.functional.dropout(x, 0.25)) * kept").as_set(
+    {"backward": True, "autocast": "bfloat16"}
+)
+DROPOUT_KERNEL = kernel(
+    """
+    state, kept, y, count = philox_state(x.device), torch.empty_like(x), torch.empty_like(x), x.numel()
+    kernels.launch("drop", x, state, kept, y, count, grid=count // 256 + 1, block=256)
+    save_for_backward(state=state, kept=kept)
+    return y
+    """,
+    """#include <kernelkiln_dropout.h>
+__global__ void drop(const float* x, const int64_t* state, float* kept, float* y, int count) {
+    int i = blockIdx.x * 256 + threadIdx.x;
+    if (i < count) kept[i] = kiln::Dropout(state, 0.25f).keep(i) * x[i] / 0.75f, y[i] = kept[i] * kept[i];
+}
+__global__ void back(const float* dy, const int64_t* state, const float* kept, float* dx, int count) {
+    int i = blockIdx.x * 256 + threadIdx.x;
+    if (i < count) dx[i] = kiln::Dropout(state, 0.25f).keep(i) * 2 * dy[i] * kept[i] / 0.75f;
+}
+""",
+    members="""
+def backward(self, dy, state, kept):
+    dx, count = torch.empty_like(dy), dy.numel()
+    kernels.launch("back", dy, state, kept, dx, count, grid=count // 256 + 1, block=256)
+    return dx
+""",
+)
+APPEND_KERNEL = kernel(
+    'kernels.launch("append", k, v, cache.keys, cache.values, slots, k.stride(0), grid=len(k), block=64)',
+    """#include <cuda_bf16.h>
+using T = __nv_bfloat16;
+__global__ void append(const T* k, const T* v, T* keys, T* values, const int64_t* slots, int stride) {
+    int from = blockIdx.x * stride + threadIdx.x, to = slots[blockIdx.x] * 64 + threadIdx.x;
+    keys[to] = k[from], values[to] = v[from];
+}
+""",
+    arguments="k, v, *, cache, slots",
+)
+
+
+def self_tested(written, name):
+    """The task's module, in this process and in strict mode, after the package's test has passed."""
+    package = load(written.folder / written.package)
+    module = getattr(package, name)
+    assert importlib.import_module(f"{package.__name__}._kiln.selftest").run([module.Model])
+    torch.compiler.reset()
+    return module
+
+
+def test_dropout_keeps_one_fresh_mask_for_both_passes_in_inductors_graphs(write):
+    module = self_tested(write(DROPOUT_TASK, with_imports(DROPOUT_KERNEL), test=False), "made")
+    x, masks = (torch.rand(64, 129, device="cuda") + 1).requires_grad_(), []
+    compiled = torch.compile(lambda x: module.made(x * 1), fullgraph=True, mode="reduce-overhead")
+    with torch.autocast("cuda", torch.bfloat16):
+        torch.library.opcheck(module.op, module.op_arguments(x))
+        torch.manual_seed(0)
+        y = module.made(x)
+        torch.manual_seed(0)
+        with DropoutMode().active():
+            torch.testing.assert_close(y, module.reference.Model()(x))
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        with torch.autocast("cuda", torch.bfloat16):
+            y = compiled(x)
+        values = y.detach().clone()
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * values / x.detach())
+        masks.append(values > 0)
+    assert all(0.7 < mask.float().mean() < 0.8 for mask in masks) and len(torch.stack(masks).unique(dim=0)) == 4
+
+
+def test_a_cache_is_written_in_inductors_graphs(write):
+    module = self_tested(write(example("kv_append"), APPEND_KERNEL, test=False), "kv_append")
+    pages = [torch.zeros(3, 16, 1, 64, dtype=torch.bfloat16, device="cuda") for _ in range(4)]
+    ours, theirs = module.reference.PagedCache(*pages[:2]), module.reference.PagedCache(*pages[2:])
+    for tensor in pages[:2]:
+        torch._dynamo.mark_static_address(tensor)
+
+    def step(model, qkv, cache, slots):
+        _, k, v = (qkv * 2).split([2, 1, 1], dim=1)
+        model(k, v, cache=cache, slots=slots)
+
+    compiled, model = torch.compile(step, fullgraph=True, mode="reduce-overhead"), module.Model()
+    for _ in range(4):
+        qkv, slots = torch.randn(5, 4, 64, device="cuda").bfloat16(), torch.randperm(48, device="cuda")[:5]
+        compiled(model, qkv, ours, slots)
+        step(module.reference.Model(), qkv, theirs, slots)
+        assert torch.equal(ours.keys, theirs.keys) and torch.equal(ours.values, theirs.values)

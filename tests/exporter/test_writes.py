@@ -1,7 +1,9 @@
 """Exported operations that write their inputs or buffers, return views, or take tensors with gaps."""
 
 import copy
+import importlib
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import stand_in_kernel, task_of
 
+from kernelkiln.exporter.dispatch_table import make_spec
 from kernelkiln.exporter.export_runtime.views import OverlapCheck, by_slices
-from kernelkiln.records import SizeRange
+from kernelkiln.exporter.selection import CannotExport
+from kernelkiln.records import SizeRange, TaskFacts
 
 
 @dataclass
@@ -157,7 +161,25 @@ def test_a_launcher_that_would_write_a_copy_of_a_buffer_does_not_run(package_of)
 
 def test_the_self_test_compares_what_is_written(package_of, capsys):
     package = package_of(task_of("x.add_(1) * 2"), stand_in_kernel("return (x + 1) * 2"))
-    assert not run_self_test(package, "made") and "FAILED: WrongOutput" in capsys.readouterr().out
+    assert not run_self_test(package, "made") and "forward: The updated x is wrong" in capsys.readouterr().out
+
+
+def test_the_benchmark_starts_each_call_from_the_same_state(package_of, monkeypatch):
+    task = task_of("x[step.add_(1)]", "torch.rand(3, 8), torch.zeros(1, dtype=torch.int64)", "x, step")
+    package = package_of(task, like_the_reference())
+    benchmark = importlib.import_module(f"{package.__name__}._kiln.benchmark")
+    benchmark.examples.DEVICE = torch.device("cpu")
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    for _, *calls in benchmark.passes(benchmark.BuiltCase(package.made.Model, package.made.verified.SPEC.cases[0], {})):
+        benchmark.host_us(*calls)  # a third step would be out of bounds
+    assert len(package.gpu.launched) == benchmark.HOST_ROUNDS
+
+
+def test_a_run_from_before_views_were_recorded_is_refused_if_it_writes(without_gpu):
+    facts = without_gpu.inspect(task := task_of("x.relu_()"), with_neighbours=False)
+    old = TaskFacts.model_validate(facts.model_dump(exclude={"shapes": {"default": {"aliases"}}}))
+    with pytest.raises(CannotExport, match="Start a new run"):
+        make_spec("made", [SimpleNamespace(task=task, facts=old)], facts)
 
 
 def test_repeats_and_narrow_types_cross_the_operator(package_of):

@@ -28,7 +28,7 @@ TRACE_EDGE_SECONDS = 0.005
 BoundCall = Callable[[], object]
 
 
-class _StructuredCall:
+class _ResettableCall:
     """A forward call whose arguments are nested beforehand, and which can be made to start from the same state."""
 
     def __init__(self, example: BuiltCase, model: Any, inputs: list[Any]) -> None:
@@ -50,7 +50,7 @@ class _StructuredCall:
 
 def _reset(call: BoundCall) -> bool:
     """Puts back what a call changes. Gives whether there is any such thing."""
-    if not (isinstance(call, _StructuredCall) and call.changes_state):
+    if not (isinstance(call, _ResettableCall) and call.changes_state):
         return False
     call.reset()
     return True
@@ -75,7 +75,7 @@ def passes(example: BuiltCase) -> Iterator[tuple[str, BoundCall, BoundCall]]:
     inputs = example.inputs()
 
     def forward(model: Any) -> BoundCall:
-        return _StructuredCall(example, model, inputs) if example.form else functools.partial(model, *inputs)
+        return _ResettableCall(example, model, inputs) if example.form else functools.partial(model, *inputs)
 
     def backward(model: Any) -> BoundCall:
         given, leaves = example.with_gradients(model, inputs)

@@ -36,6 +36,8 @@ class BuiltCase:
             weight.detach().mul_(WEIGHT_NOISE * torch.randn_like(weight) + 1)
         self.model.load_state_dict(self.reference.state_dict())
         self._written = [index for index in self.form.spec.written if index < self.form.count] if self.form else []
+        inputs = self.form.spec.inputs if self.form else ()
+        self.written_names = [*(inputs[index] for index in self._written), *self.operation.spec.updated]
         self._state = [tensor.detach().clone() for tensor in self.updated_state(self.reference)]
 
     def inputs(self) -> list[Any]:

@@ -26,7 +26,7 @@ from kernelkiln.exporter.export_runtime.fallback import NoKernel
 from kernelkiln.exporter.export_runtime.global_state import GlobalState
 from kernelkiln.exporter.export_runtime.reference import construct, outside_caller_modes
 from kernelkiln.exporter.export_runtime.spec import KernelSpec, OperationSpec, VerifiedCase
-from kernelkiln.exporter.export_runtime.task_module import run_task_file
+from kernelkiln.exporter.export_runtime.task_module import builtins_with_task, run_task_file
 from kernelkiln.runtime import device_facts
 from kernelkiln.runtime.cache import cache_folder
 from kernelkiln.runtime.module_tensors import named_tensors
@@ -258,13 +258,21 @@ class LauncherCache:
         module = sys.modules[f"{package}._model"] = ModuleType(f"{package}._model")
         vars(module).update({name: value for name, value in task.items() if name[:2] != "__"})
         module.__package__, module.__file__ = package, str(folder / "model.py")
-        exec(_compiled(module.__file__), vars(module))
+        code, sizes = _compiled(module.__file__), self._spec.load_sizes
+        if any(getattr(self._reference, name, size) != size for name, size in sizes.items()) and _imports_task(code):
+            vars(module)["__builtins__"] = builtins_with_task(run_task_file(self._reference, sizes))
+        exec(code, vars(module))
         return module.ModelNew
 
 
 @functools.cache
 def _compiled(file: str) -> CodeType:
     return compile(Path(file).read_bytes(), file, "exec")
+
+
+def _imports_task(code: CodeType) -> bool:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return "reference" in code.co_names or any(map(_imports_task, inner))
 
 
 @contextlib.contextmanager

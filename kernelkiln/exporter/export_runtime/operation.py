@@ -19,8 +19,8 @@ from kernelkiln.exporter.export_runtime.dispatch import (
 )
 from kernelkiln.exporter.export_runtime.fallback import NoKernel, fall_back
 from kernelkiln.exporter.export_runtime.global_state import GlobalState
-from kernelkiln.exporter.export_runtime.nesting import Pattern
 from kernelkiln.exporter.export_runtime.operators import Operators
+from kernelkiln.exporter.export_runtime.patterns import Pattern
 from kernelkiln.exporter.export_runtime.reference import FunctionalReference, is_readable, with_defaults
 from kernelkiln.exporter.export_runtime.spec import CONFIG_PLACEHOLDER, OperationSpec
 from kernelkiln.exporter.export_runtime.task_module import resolver

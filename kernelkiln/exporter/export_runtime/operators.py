@@ -42,7 +42,7 @@ def define_operator(
 ) -> Any:
     """Defines an operator that compilers keep as it is."""
     tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
-    if any(kernel.keeps_state for kernel in spec.kernels):
+    if spec.updated or any(kernel.keeps_state for kernel in spec.kernels):
         tags.append(torch.Tag.cudagraph_unsafe)  # Inductor's graphs allow no memory to outlive a call
     library.define(name + schema, tags=tags)
     library.impl(name, real, "CompositeExplicitAutograd")

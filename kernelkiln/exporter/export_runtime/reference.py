@@ -11,6 +11,7 @@ import torch
 from kernelkiln.exporter.export_runtime import hardware
 from kernelkiln.exporter.export_runtime.spec import CONFIG_PLACEHOLDER, OperationSpec, TensorSpec, read_literal
 from kernelkiln.exporter.export_runtime.task_module import resolver
+from kernelkiln.numerics.wide_run import cast_floats
 from kernelkiln.runtime.call_structure import CallStructure
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
 from kernelkiln.runtime.module_tensors import named_tensors
@@ -190,7 +191,7 @@ def construct(
             stack.callback(generator.set_state, generator.get_state())
             generator.manual_seed(SEED)
         model = model_class(*args, **kwargs)
-    return model.to(device, cast).train(spec.training)
+    return (cast_floats(model.to(device), cast) if cast else model.to(device)).train(spec.training)
 
 
 def with_defaults(model_class: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from kernelkiln.exporter.export_runtime.operators import allowing_real_tensors
 from kernelkiln.exporter.export_runtime.reference import under_autocast
 from kernelkiln.exporter.export_runtime.spec import TensorSpec, evaluated
-from kernelkiln.exporter.export_runtime.structured_call import CallForm, Match
+from kernelkiln.exporter.export_runtime.structured_call import CallForm, MatchedCase
 from kernelkiln.runtime import Kernels, tuning
 from kernelkiln.runtime.dropout import call_with_state
 from kernelkiln.runtime.gradients import call_saving
@@ -26,7 +26,7 @@ class SavedTensor(NamedTuple):
     """If the caller has this tensor anyway, its index among the values, then the state, then the new outputs."""
 
 
-def predict_saved(form: CallForm, match: Match, values: Sequence[Any], init: str) -> list[SavedTensor] | None:
+def predict_saved(form: CallForm, match: MatchedCase, values: Sequence[Any], init: str) -> list[SavedTensor] | None:
     """Gives the tensors that the case's backward kernel names, or None if its launcher needs real ones to run.
 
     Sizes stay symbolic, and whatever the launcher decides by them becomes a guard.

@@ -28,7 +28,7 @@ Step = Callable[[BuiltCase, Any, list[Any], bool], list[Any]]
 """Runs one pass of a module on inputs, with or without the case's autocast."""
 
 
-class _Call(NamedTuple):
+class _TestedCall(NamedTuple):
     """What the exported module was given, as it was before any write, and what came of it."""
 
     inputs: list[Any]
@@ -42,7 +42,7 @@ class _ExampleReference:
 
     example: BuiltCase
     step: Step
-    call: _Call
+    call: _TestedCall
 
     def native(self, inputs: list[Any]) -> list[Any]:
         return self._run(self.example.reference, inputs, True)
@@ -77,7 +77,10 @@ class _ExampleReference:
                 if (result.shape, result.dtype) != (native.shape, native.dtype):
                     got, expected = (f"{tensor.dtype}{list(tensor.shape)}" for tensor in (result, native))
                     raise WrongOutput(f"A result is {got}, not {expected}.")
-            OutputComparison(self, inputs, results, is_backward=self.step is not _forward).errors()
+            is_backward = self.step is not _forward
+            written = [] if is_backward else [f"The updated {name}" for name in self.example.written_names]
+            names = [f"Result {number + 1}" for number in range(len(results) - len(written))]
+            OutputComparison(self, inputs, results, is_backward, names=[*names, *written]).errors()
         except WrongOutput as error:
             raise WrongOutput(f"{what}: {error}") from None
 
@@ -144,9 +147,9 @@ def _before_a_call(example: BuiltCase) -> torch.Tensor | None:
         return philox_state(device)
 
 
-def _plain_call(example: BuiltCase, step: Step = _forward) -> _Call:
+def _plain_call(example: BuiltCase, step: Step = _forward) -> _TestedCall:
     inputs, state = example.inputs(), _before_a_call(example)
-    return _Call(inputs, state, step(example, example.model, example.writable(inputs), True))
+    return _TestedCall(inputs, state, step(example, example.model, example.writable(inputs), True))
 
 
 def _refill(inputs: list[Any], fresh: list[Any]) -> None:
@@ -155,7 +158,7 @@ def _refill(inputs: list[Any], fresh: list[Any]) -> None:
             copy_into(held, value)
 
 
-def _on_another_stream(example: BuiltCase) -> _Call:
+def _on_another_stream(example: BuiltCase) -> _TestedCall:
     held, fresh, state = example.inputs(), example.inputs(), _before_a_call(example)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -163,10 +166,10 @@ def _on_another_stream(example: BuiltCase) -> _Call:
         _refill(held, fresh)
         results = _forward(example, example.model, held)
     torch.cuda.synchronize()
-    return _Call(fresh, state, results)
+    return _TestedCall(fresh, state, results)
 
 
-def _from_a_graph(example: BuiltCase) -> _Call:
+def _from_a_graph(example: BuiltCase) -> _TestedCall:
     held, graph = example.inputs(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = example.outputs(example.model, held)
@@ -174,4 +177,4 @@ def _from_a_graph(example: BuiltCase) -> _Call:
         _refill(held, fresh := example.inputs())
         state = _before_a_call(example)
         graph.replay()
-    return _Call(fresh, state, [x.clone() for x in _with_writes(example, example.model, held, outputs)])
+    return _TestedCall(fresh, state, [x.clone() for x in _with_writes(example, example.model, held, outputs)])

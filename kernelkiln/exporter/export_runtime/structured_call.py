@@ -26,7 +26,7 @@ from kernelkiln.runtime.torch_compat import tree_leaves
 _layout_of = operator.attrgetter("shape", "dtype", "device")
 
 
-class Match(NamedTuple):
+class MatchedCase(NamedTuple):
     """A verified case that holds for a call, with the values of its ranged sizes. Those may be symbolic."""
 
     number: int
@@ -57,7 +57,7 @@ class CallForm:
             raise NoKernel(dispatch.WRONG_KIND)
         return first.device
 
-    def match(self, values: Sequence[Any], init: str, autocast: str | None) -> Match:
+    def match(self, values: Sequence[Any], init: str, autocast: str | None) -> MatchedCase:
         """Prefers a case that was measured on this GPU's architecture. It reads no address, so tensors may be fake."""
         cases = [item for item in self.cases.items() if item[1].autocast == autocast]
         if not cases:
@@ -75,10 +75,10 @@ class CallForm:
             elif case.forward is None:
                 reason = "only its backward pass has a kernel"
             else:
-                return Match(number, case, sizes)
+                return MatchedCase(number, case, sizes)
         raise NoKernel(reason)
 
-    def traced_match(self, values: Sequence[Any], init: str, autocast: str | None) -> Match:
+    def traced_match(self, values: Sequence[Any], init: str, autocast: str | None) -> MatchedCase:
         """Decides for a traced call. The comparisons of symbolic sizes become guards of its graph."""
         try:
             found, tensors = self.match(values, init, autocast), [values[index] for index in self.tensors]
@@ -88,12 +88,12 @@ class CallForm:
             raise NoKernel("its sizes depend on a tensor's values") from error
         return found
 
-    def rematch(self, values: Sequence[Any], init: str, number: int) -> Match:
+    def rematch(self, values: Sequence[Any], init: str, number: int) -> MatchedCase:
         """Finds the sizes again inside an operator, for the case that was chosen as its graph was traced."""
         case = self.cases[number]
         if (sizes := case.sizes_for(self.table.patterns[number], dispatch.described_call(values, init))) is None:
             raise RuntimeError(f"{self.table.name} was traced for other shapes than these.")
-        return Match(number, case, sizes)
+        return MatchedCase(number, case, sizes)
 
     def call(self, values: Sequence[Any], init: str, autocast: str | None, step: str = "forward") -> StructuredCall:
         """Finds the kernel that runs this call's forward pass: the case's for that `step`. Every real call is here."""
@@ -136,7 +136,9 @@ class CallForm:
             call.overlaps = OverlapCheck([values[index] for index in self.tensors], self._written_tensors)
         return call
 
-    def with_views(self, match: Match, values: Sequence[Any], new: Sequence[Any], is_traced: bool = False) -> list[Any]:
+    def with_views(
+        self, match: MatchedCase, values: Sequence[Any], new: Sequence[Any], is_traced: bool = False
+    ) -> list[Any]:
         """Gives all the outputs, from those that are no views."""
         outputs, rest = [], iter(new)
         for place, base in enumerate(self.spec.views):
@@ -176,7 +178,7 @@ class CallForm:
 class StructuredCall(KernelCall):
     """A kernel bound to one verified case of a form, and to a device."""
 
-    def __init__(self, form: CallForm, match: Match, values: Sequence[Any], init: str, step: str) -> None:
+    def __init__(self, form: CallForm, match: MatchedCase, values: Sequence[Any], init: str, step: str) -> None:
         super().__init__(form.table, match.case, values, init, step)
         self.match, self._form, self._device_type = match, form, self.device.type
         self.overlaps: OverlapCheck | None = None

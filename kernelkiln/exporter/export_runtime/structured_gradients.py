@@ -13,7 +13,7 @@ from kernelkiln.exporter.export_runtime.operators import MISSING_GRADIENT, NOT_D
 from kernelkiln.exporter.export_runtime.reference import gradients_of, outside_caller_modes, under_autograd
 from kernelkiln.exporter.export_runtime.saved_tensors import predict_saved
 from kernelkiln.exporter.export_runtime.spec import KernelSpec, TensorSpec, VerifiedCase, evaluated
-from kernelkiln.exporter.export_runtime.structured_call import CallForm, Match, StructuredCall
+from kernelkiln.exporter.export_runtime.structured_call import CallForm, MatchedCase, StructuredCall
 from kernelkiln.runtime.torch_compat import any_requires_grad, dispatch_mode_count, is_batched, is_view
 
 RECORDED_WRITE = "autograd would have to record what it writes in place; call it under torch.no_grad()"
@@ -33,7 +33,7 @@ class _Plan(NamedTuple):
     """How one call runs under autograd."""
 
     owner: Differentiation
-    match: Match
+    match: MatchedCase
     init: str
     wanted: list[int]
     without_gradient: list[int]  # positions among the new outputs
@@ -65,7 +65,7 @@ class Differentiation:
         self._through: dict[object, Indices | str] = {}
         self._plans: dict[object, _Plan] = {}
 
-    def differentiable(self, match: Match, values: Sequence[Any], init: str) -> tuple[Indices, Indices]:
+    def differentiable(self, match: MatchedCase, values: Sequence[Any], init: str) -> tuple[Indices, Indices]:
         """Gives the values that need gradients, and the outputs that depend on them. Raises NoKernel."""
         if not (torch.is_grad_enabled() and any_requires_grad(*values)):
             return (), ()
@@ -81,7 +81,7 @@ class Differentiation:
             raise NoKernel(through)
         return wanted, through
 
-    def _ask_the_reference(self, match: Match, init: str, wanted: Indices) -> Indices | str:
+    def _ask_the_reference(self, match: MatchedCase, init: str, wanted: Indices) -> Indices | str:
         """Runs it on meta tensors, as it may write under `no_grad`, or detach. Text is a reason to fall back."""
         form, case = self._form, match.case
         sizes = {name: size if type(size) is int else case.sizes[name] for name, size in match.sizes.items()}
@@ -107,7 +107,7 @@ class Differentiation:
 
     def record(
         self,
-        match: Match,
+        match: MatchedCase,
         call: StructuredCall | None,
         values: Sequence[Any],
         init: str,
@@ -128,7 +128,7 @@ class Differentiation:
 
     def _plan(
         self,
-        match: Match,
+        match: MatchedCase,
         call: StructuredCall | None,
         values: Sequence[Any],
         init: str,

@@ -17,7 +17,7 @@ from kernelkiln.exporter.export_runtime.operators import SCHEMA_TYPES, define_op
 from kernelkiln.exporter.export_runtime.reference import current_autocast, parse_literal
 from kernelkiln.exporter.export_runtime.saved_tensors import predict_saved
 from kernelkiln.exporter.export_runtime.spec import operator_groups
-from kernelkiln.exporter.export_runtime.structured_call import CallForm, Match, empty_dense, to_strides
+from kernelkiln.exporter.export_runtime.structured_call import CallForm, MatchedCase, empty_dense, to_strides
 from kernelkiln.exporter.export_runtime.structured_gradients import Differentiation
 from kernelkiln.runtime.dropout import philox_state
 from kernelkiln.runtime.strides import clone_with_strides
@@ -100,11 +100,11 @@ class FormOperators:
     def backward(self, values: Sequence[Any], init: str, *more: Any) -> list[Any]:
         return list(self._backward_op(*self._arguments(values), init, *more))
 
-    def _traced(self, values: Sequence[Any], init: str) -> tuple[Match, tuple[int, ...]]:
+    def _traced(self, values: Sequence[Any], init: str) -> tuple[MatchedCase, tuple[int, ...]]:
         match = self._form.traced_match(values, init, current_autocast(self._form.device_of(values).type))
         return match, self._gradients.differentiable(match, values, init)[1]
 
-    def _run(self, values: Sequence[Any], init: str) -> tuple[Match, tuple[int, ...], list[Any]]:
+    def _run(self, values: Sequence[Any], init: str) -> tuple[MatchedCase, tuple[int, ...], list[Any]]:
         """Gives the case, the positions of the outputs that have gradients, and the outputs that are no views."""
         form = self._form
         autocast = current_autocast(form.device_of(values).type) if any_autocast_enabled() else None
@@ -122,7 +122,7 @@ class FormOperators:
             return match, through, listed(self._kernel_op(*self._arguments(values), init, match.number, state))
 
     def _with_views(
-        self, match: Match, through: Sequence[int], values: Sequence[Any], new: list[Any], is_traced: bool
+        self, match: MatchedCase, through: Sequence[int], values: Sequence[Any], new: list[Any], is_traced: bool
     ) -> list[Any]:
         outputs = self._form.with_views(match, values, new, is_traced)
         for place, base in enumerate(self._form.spec.views):
@@ -213,7 +213,7 @@ class FormOperators:
         orders = [self._form.cases[number].outputs[place].order for place in self._form.new_outputs]
         return dispatch.as_operator_results(new, orders, [*values, state]) if new else []
 
-    def _fake_outputs(self, match: Match, values: list[Any]) -> list[torch.Tensor]:
+    def _fake_outputs(self, match: MatchedCase, values: list[Any]) -> list[torch.Tensor]:
         device = self._form.device_of(values)
         return [empty_dense(match.case.outputs[place], match.sizes, device) for place in self._form.new_outputs]
 

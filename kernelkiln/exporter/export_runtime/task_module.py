@@ -1,11 +1,12 @@
 """Runs a task's file in an exported package, and finds its classes, which have other names there than in the judge."""
 
+import builtins
 import importlib
 import operator
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from kernelkiln.exporter.export_runtime.spec import OperationSpec
@@ -30,6 +31,21 @@ def resolver(spec: OperationSpec, reference: ModuleType) -> Resolver:
         return operator.attrgetter(inside)(found)
 
     return resolve
+
+
+def builtins_with_task(names: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives builtins under which a launcher imports a task with these globals, as the judge's had other sizes."""
+    task = ModuleType(names["__name__"])
+    vars(task).update(names)
+
+    def importing(name: str, scope: Any = None, local: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        if level and name == "reference":
+            return task
+        if level and not name and tuple(fromlist) == ("reference",):
+            return SimpleNamespace(reference=task)
+        return __import__(name, scope, local, fromlist, level)
+
+    return vars(builtins) | {"__import__": importing}
 
 
 def run_task_file(reference: ModuleType, sizes: Mapping[str, Any]) -> dict[str, Any]:
