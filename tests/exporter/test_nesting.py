@@ -216,3 +216,27 @@ def test_a_config_must_equal_the_verified_one(package_of):
     for other in ((config, 1), (Config(8, 0.5), 1, torch.sin)):
         falls_back(package, lambda: package.made.Model(*other)(x), "constructor arguments")  # noqa: B023
     assert run_self_test(package, "made")
+
+
+def test_a_transformers_config_builds_an_exported_module(package_of):
+    pytest.importorskip("transformers")
+    task = task_from("""
+        from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
+
+        class Model(LlamaMLP):
+            pass
+
+        def get_inputs():
+            return [torch.rand(4, 16)]
+
+        def get_init_inputs():
+            return [LlamaConfig(hidden_size=16, intermediate_size=32, num_attention_heads=2)]
+        """)
+    package, x = package_of(task, like_the_reference()), torch.rand(4, 16)
+    model = package.made.Model(*package.made.reference.get_init_inputs()).eval()
+    for call in (model, compiled(model)):
+        assert torch.equal(call(x), package.made.reference.Model.forward(model, x))
+    assert len(package.gpu.launched) == 2
+    (config,) = package.made.reference.get_init_inputs()
+    config.hidden_act = "gelu"
+    falls_back(package, lambda: package.made.Model(config).eval()(x), "constructor arguments")

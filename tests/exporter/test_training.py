@@ -189,3 +189,23 @@ def test_batch_norm_updates_its_statistics_once_a_call(package_of, has_backward)
     )
     falls_back(package, lambda: model.eval()(x), "training mode")
     assert run_self_test(package, "made")
+
+
+def test_an_autograd_function_runs_again_with_the_forwards_mask(package_of):
+    kernel = with_imports(stand_in_kernel("return Drop.apply(x)"))
+    function = """
+class Drop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.scale = dropout_mask(philox_state(x.device), x.shape, 0.5) * 2
+        return x * ctx.scale
+
+    @staticmethod
+    def backward(ctx, dy):
+        kernels.launch("idle", grid=1, block=1)
+        return dy * ctx.scale
+"""
+    kernel = kernel.model_copy(update={"files": kernel.files | {"model.py": kernel.files["model.py"] + function}})
+    package = package_of(task_of("nn.functional.dropout(x, 0.5)").with_backward(), kernel)
+    y = package.made.made(x := torch.ones(64, 129, requires_grad=True))
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y) and len(package.gpu.launched) == 3

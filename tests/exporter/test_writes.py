@@ -193,6 +193,15 @@ def test_repeats_and_narrow_types_cross_the_operator(package_of):
     assert run_self_test(package, "made")
 
 
+def test_packed_values_are_written_and_viewed_as_bytes(package_of):
+    inputs = "torch.randint(99, (4, 16), dtype=torch.uint8).view(torch.float4_e2m1fn_x2)"
+    package = package_of(task_of("x.view(torch.uint8).add_(1)[1:]", inputs), like_the_reference())
+    packed = torch.zeros(4, 16, dtype=torch.uint8)
+    result = package.made.made(packed.view(torch.float4_e2m1fn_x2))
+    assert packed.eq(1).all() and torch.equal(result, packed[1:]) and result.data_ptr() == packed[1].data_ptr()
+    assert run_self_test(package, "made")
+
+
 @st.composite
 def views_of(draw, base):
     for _ in range(draw(st.integers(0, 4))):
