@@ -54,7 +54,7 @@ def main(folder: str, scratch: Path) -> None:
         in_run = {found.verdict.results[at].shape: (found, found.shapes_us[at]) for at, found in enumerate(shipped)}
         for case in (case for case in model._kiln.spec.cases if case.name in in_run):
             # The host's times come first, since CUPTI slows launches even after it has stopped.
-            for suffix, own, eager in benchmark.passes(examples.Example(model, case, case.sizes)):
+            for suffix, own, eager in benchmark.passes(examples.BuiltCase(model, case, case.sizes)):
                 host, theirs, one = benchmark.host_us(own, eager, one_op)
                 rows.append({"task": name, "shape": case.name + suffix, "host": f"{host:.1f}"})
                 rows[-1] |= {"over eager": f"{host / theirs:.2f}x", "over one add": f"{host / one:.2f}x"}
