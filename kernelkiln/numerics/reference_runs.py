@@ -106,6 +106,8 @@ class ReferenceRuns:
             )
             if isinstance(choice, IndexChoice):  # scores that have not been rounded must tie exactly
                 widths[number] = allowance.limit(rounding, 0) if rounding else 0
+            elif not rounding and torch.equal(choice.values, choice.values.round()):  # counts add up exactly
+                widths[number] = 0
             else:
                 widths[number] = allowance.limit(rounding, condition)
         return {number: rounded.get(number, choice.values) for number, choice in self.choices.items()}, widths

@@ -15,6 +15,7 @@ LOGITS = "(2 * torch.randn(12, 900)).bfloat16(), torch.rand(12)"
 ROUTE = "(lambda top, at: (top.softmax(1)[..., None] * u[at]).sum(1))(*{})"
 EXPERTS = "torch.randn(300, 16).bfloat16(), torch.randn(16, 24).bfloat16()"
 SHUFFLED = "(lambda p: (lambda v, i: (v, p[i]))(*x[:, p].topk(3)))(torch.randperm(16, device=x.device))"
+CAPACITY = "(lambda hot: hot * (hot.cumsum(0) <= 10))((x.float() == x.float().amax(1, True)).float())"
 # A reference, its inputs, what a kernel returns, and whether that is right.
 CASES = {
     "top-p": (SAMPLE.format(SORT), LOGITS, SAMPLE.format(FROM_THE_END), True),
@@ -25,6 +26,7 @@ CASES = {
     ),
     "routing": (ROUTE.format("x.topk(3)"), EXPERTS, ROUTE.format(SHUFFLED), True),
     "routing without the last expert": (ROUTE.format("x.topk(3)"), EXPERTS, ROUTE.format("x[:, :15].topk(3)"), False),
+    "capacity off by one": (CAPACITY, EXPERTS, CAPACITY.replace("<=", "<"), False),
 }  # fmt: skip
 
 
