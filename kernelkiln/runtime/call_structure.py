@@ -38,7 +38,7 @@ class Node(NamedTuple):
 
     kind: Literal["leaf", "literal", "named", "device", "container", "object"]
     text: str = ""
-    """The `repr` of a literal, or the name of a named constant or of the value's class."""
+    """The `repr` of a literal or a torch.Size, or the name of a named constant or of the value's class."""
     keys: tuple[Key, ...] = ()
     children: tuple["Node", ...] = ()
     context: "Node | None" = None
@@ -93,7 +93,7 @@ def _constant(value: Any, name: str) -> Node | None:
     if type(value) is float:
         return Node("literal", f"float({repr(value)!r})")
     if type(value) is torch.Size:
-        return Node("literal", repr(tuple(value)))
+        return Node("literal", repr(value))
     if isinstance(value, torch.device):
         return Node("device")
     if isinstance(value, torch.dtype | torch.memory_format | torch.layout):
@@ -146,8 +146,7 @@ def build(node: Node, leaves: Iterator[Any], device: torch.device, resolve: Reso
         leaf = next(leaves)
         return copy.deepcopy(leaf) if type(leaf) in (list, dict) else leaf  # the call may assign to a literal
     if node.kind == "literal":
-        is_non_finite = node.text.startswith("float(")
-        return float(node.text[7:-2]) if is_non_finite else ast.literal_eval(node.text)
+        return _literal(node.text)
     if node.kind == "device":
         return device
     named, children = resolve(node.text), [build(child, leaves, device, resolve) for child in node.children]
@@ -161,6 +160,12 @@ def build(node: Node, leaves: Iterator[Any], device: torch.device, resolve: Reso
     return made
 
 
+def _literal(text: str) -> Any:
+    if text.startswith("torch.Size("):
+        return torch.Size(ast.literal_eval(text.removeprefix("torch.Size")))
+    return float(text[7:-2]) if text.startswith("float(") else ast.literal_eval(text)
+
+
 def child_of(value: Any, key: Key) -> Any:
     return value[key] if isinstance(value, Mapping) or isinstance(key, int) else getattr(value, key)
 
@@ -171,7 +176,7 @@ def gather(node: Node, value: Any, name: str, leaves: list[Any]) -> None:
         leaves.append(value)
     elif node.kind == "literal":
         found = _constant(value, name)
-        if found != node and not (found and node.text in ("()", "[]") and found.text in ("()", "[]")):
+        if not (found and found.kind == "literal" and _as_tuple(found.text) == _as_tuple(node.text)):
             shown = found.text if found else f"a {type(value).__name__}"
             raise StructureError(f"{name} is {shown}, and the reference gives {node.text}.")
     elif node.kind in ("container", "object"):
@@ -182,6 +187,12 @@ def gather(node: Node, value: Any, name: str, leaves: list[Any]) -> None:
             raise StructureError(f"{name} has {len(value)} items, and the reference gives {len(node.keys)}.")
         for key, child in zip(node.keys, node.children, strict=True):
             gather(child, _part(value, (key,), name + node.step(key)), name + node.step(key), leaves)
+
+
+def _as_tuple(text: str) -> str:
+    """Writes a literal list or torch.Size as a tuple, since one will do for another in a result."""
+    value = _literal(text)
+    return repr(tuple(value)) if isinstance(value, list | tuple) else text
 
 
 def _part(value: Any, location: Location, name: str) -> Any:

@@ -240,3 +240,19 @@ def test_a_transformers_config_builds_an_exported_module(package_of):
     (config,) = package.made.reference.get_init_inputs()
     config.hidden_act = "gelu"
     falls_back(package, lambda: package.made.Model(config).eval()(x), "constructor arguments")
+
+
+def test_a_size_stays_a_size(package_of):
+    task = task_from("""
+        class Model(nn.Module):
+            def forward(self, x, size):
+                return x.view(size) / size.numel(), x.shape
+
+        def get_inputs():
+            return [torch.rand(4, 6), torch.Size([3, 8])]
+        """)
+    package, x = package_of(task, like_the_reference()), torch.rand(4, 6)
+    for call in (package.made.Model(), compiled(package.made.Model())):
+        y, size = call(x, torch.Size([3, 8]))
+        assert torch.equal(y, x.view(3, 8) / 24) and size.numel() == 24
+    assert len(package.gpu.launched) == 2
