@@ -86,6 +86,11 @@ def test_a_native_kernel_is_scored_too(score):
     assert score(LEAKY, stand_in_kernel("return x.clone()")).speedup
 
 
+def test_a_score_says_when_the_rules_cannot_call_the_task(score):
+    found = score(task_of("{'y': x + 1}"), sample("{'y': x + 1}"))
+    assert not found.correct and "the task returns a dict" in found.reason and "may not fit this task" in found.reason
+
+
 def test_one_that_fails_while_timed_is_correct_and_has_no_speed(score):
     found = score(LEAKY_RELU, sample("x if self.calls < 7 else x.nothing()"))
     assert found.correct and not found.speedup and "while timed" in found.reason

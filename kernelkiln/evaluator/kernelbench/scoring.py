@@ -16,6 +16,10 @@ from kernelkiln.records import FaultCode, Kernel, Score, Task, TaskFacts
 # KernelBench's own limit. Its inputs are made on the CPU, which takes minutes for the largest.
 MIN_SECONDS = 180
 MAX_REASON_CHARACTERS = 1000
+OTHER_CALL = (
+    "KernelBench's rules may not fit this task: they pass arguments by position, "
+    "move no nested tensor to the GPU, and use no autocast."
+)
 
 
 class ScorerApi(Protocol):
@@ -56,7 +60,9 @@ class Scoring:
         except Fault as fault:
             self._faults.append(fault)
             reason += f" The reference could not be timed. {fault.reason}"
-        in_other_mode = facts.shapes[task.main_shape.name].has_modes and not task.training
+        main = facts.shapes[task.main_shape.name]
+        reason += f" {OTHER_CALL}" if not score.correct and (main.structure or main.autocast) else ""
+        in_other_mode = main.has_modes and not task.training
         own = {"reason": reason[:MAX_REASON_CHARACTERS], "eager_us": eager_us, "in_other_mode": in_other_mode}
         return score.model_copy(update=own)
 

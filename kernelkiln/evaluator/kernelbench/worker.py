@@ -94,6 +94,8 @@ class Scorer:
             self._hardware.synchronize()
             if isinstance(expected, tuple | list):
                 return "the task has several outputs, and only one tensor can be compared."
+            if not isinstance(expected, torch.Tensor):
+                return f"the task returns a {type(expected).__name__}, and only one tensor can be compared."
             if expected.shape != output.shape:
                 return f"its output has the shape {list(output.shape)}, and the reference's {list(expected.shape)}."
             tolerance = TOLERANCES[self._precision]
