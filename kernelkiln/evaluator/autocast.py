@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -21,22 +23,57 @@ PROMOTED = {
 
 @contextlib.contextmanager
 def autocast(dtype: str | None, device: torch.device) -> Iterator[None]:
-    """Does nothing without a `dtype`. Casts of weights are not cached, so that every call pays for its own."""
-    if dtype is None:
-        yield
-    elif device.type == "cuda":
-        with torch.autocast("cuda", getattr(torch, dtype), cache_enabled=False):
+    """Without a `dtype`, only the code's own blocks cast. No cast is cached, so every call pays for its own."""
+    if device.type == "cuda":
+        with torch.autocast("cuda", getattr(torch, dtype), cache_enabled=False) if dtype else contextlib.nullcontext():
             yield
     else:
-        _register_imitation()
-        before = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
-        _set_cuda_autocast(True, getattr(torch, dtype))  # torch.autocast would refuse on a machine without a GPU
-        try:
-            # A task may turn autocast off by its tensors' device type, which is "cpu" under emulation.
-            with torch.autocast("cpu", getattr(torch, dtype), cache_enabled=False), spare_autocast(True):
-                yield
-        finally:
-            _set_cuda_autocast(*before)
+        with own_blocks_imitated(device), _imitated(getattr(torch, dtype)) if dtype else contextlib.nullcontext():
+            yield
+
+
+@contextlib.contextmanager
+def own_blocks_imitated(device: torch.device) -> Iterator[None]:
+    """Has the `torch.autocast("cuda")` blocks and decorators of the code inside cast as they do on a GPU."""
+    if device.type == "cuda":
+        yield
+        return
+    kind: Any = torch.autocast
+    construct, enter, leave = kind.__init__, kind.__enter__, kind.__exit__
+    imitations = defaultdict[object, list[contextlib.ExitStack]](list)
+
+    def construct_as_with_a_gpu(block: Any, *args: Any, **kwargs: Any) -> None:
+        with mock.patch.multiple(torch.cuda, is_available=lambda: True, is_bf16_supported=lambda: True):
+            construct(block, *args, **kwargs)
+
+    def enter_imitation(block: Any) -> Any:
+        imitations[block].append(stack := contextlib.ExitStack())
+        enter(block)
+        if block.device == "cuda" and torch.is_autocast_enabled("cuda"):
+            stack.enter_context(_imitated(torch.get_autocast_dtype("cuda")))
+        return block
+
+    def leave_imitation(block: Any, *error: Any) -> Any:
+        imitations[block].pop().close()
+        return leave(block, *error)
+
+    with mock.patch.multiple(
+        kind, __init__=construct_as_with_a_gpu, __enter__=enter_imitation, __exit__=leave_imitation
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _imitated(dtype: torch.dtype) -> Iterator[None]:
+    _register_imitation()
+    before = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+    _set_cuda_autocast(True, dtype)
+    try:
+        # A task may turn autocast off by its tensors' device type, which is "cpu" under emulation.
+        with torch.autocast("cpu", dtype, cache_enabled=False), spare_autocast(True):
+            yield
+    finally:
+        _set_cuda_autocast(*before)
 
 
 def _set_cuda_autocast(enabled: bool, dtype: torch.dtype) -> None:

@@ -29,7 +29,7 @@ from kernelkiln.evaluator.gpu.shared_buffer import SharedBuffer
 from kernelkiln.evaluator.pytorch_baselines import BASELINES
 from kernelkiln.evaluator.timing.state_keeper import StateKeeper
 from kernelkiln.evaluator.timing.timer import Timer
-from kernelkiln.records import LAUNCHER_FILE, Case, Kernel, Task, Weights
+from kernelkiln.records import LAUNCHER_FILE, OWN_WEIGHT, Case, Kernel, Task, Weights
 from kernelkiln.runtime.dropout import DropoutMode
 from kernelkiln.runtime.kernels import replace_backend
 from kernelkiln.runtime.launch import Backend
@@ -49,6 +49,7 @@ class CandidateModel:
     _held: list[torch.Tensor]
     """The last result. A baseline keeps it too, so that its memory is used as a kernel's is."""
     _queued: tuple[Callable[[], object], StateKeeper] | None = None
+    _first_inputs: list[Any] | None = None
     _loaded: FormBackend | None = None
     _baseline: str | None = None
     _task_module: ModuleType
@@ -88,7 +89,7 @@ class CandidateModel:
 
     def load_case(self, case: Case) -> list[str]:
         """Builds the module for one shape. Returns the weights that must not be randomised."""
-        device, self._captured, self._queued = self._hardware.device, None, None
+        device, self._captured, self._queued, self._first_inputs = self._hardware.device, None, None, None
         self._case, self._buffer, self._earlier = case, SharedBuffer(case.facts, self._window, device), EarlierResults()
         with self._running():
             self._task_module = task_source.load_task(self._task, case.shape, device)
@@ -223,8 +224,12 @@ class CandidateModel:
             task_source.seed(int(self._buffer.generator_seed), self._hardware.device)
 
     def _tensors_among(self, inputs: list[Any]) -> list[torch.Tensor]:
-        """Returns the input tensors and the updated state, which are all that an output may be a view of."""
-        return [*(value for value in inputs if isinstance(value, torch.Tensor)), *self._updated_state()]
+        """Returns all that an output may be a view of: inputs, updated state, and weights as the reference's is."""
+        names = (alias.of for alias in self._case.facts.aliases.values())
+        viewed = [name.removeprefix(OWN_WEIGHT) for name in names if name.startswith(OWN_WEIGHT)]
+        held = named_tensors(self._module) if viewed else {}
+        weights = (held.get(self._paths.get(name, name)) for name in viewed)
+        return [value for value in (*inputs, *self._updated_state(), *weights) if isinstance(value, torch.Tensor)]
 
     def _outputs_of(self, returned: object) -> list[torch.Tensor]:
         loose_scalars = bool(self._loaded and self._loaded.accepts_loose_scalars)

@@ -223,22 +223,25 @@ class CandidateWorker(CandidateModel):
             returned = self._finish(pending, required)
         else:
             saved = SavedTensors(pending.saved)
-            self._run_another_forward(inputs)
-            saved.check_unchanged("A later call of forward")
-            returned = self._finish(pending, required)
-            saved.check_unchanged("backward")
+            with self._after_another_forward(inputs):
+                saved.check_unchanged("A later call of forward")
+                returned = self._finish(pending, required)
+                saved.check_unchanged("backward")
         if self._buffer.generator_seed is not None and not self._case.shape.backward:
             check_generator_advanced(int(self._buffer.generator_seed), self._hardware.device)
         return returned
 
-    def _run_another_forward(self, inputs: list[Any]) -> None:
-        """Runs forward on other values before the backward pass, as a model does that uses one module twice."""
+    @contextlib.contextmanager
+    def _after_another_forward(self, inputs: list[Any]) -> Iterator[None]:
+        """Runs forward again, as a model does that uses one module twice, and at the end puts the state back.
+
+        It takes this shape's first inputs, since changing these might keep their signs, or break their indices.
+        """
         state = [(tensor, tensor.clone()) for tensor in self._updated_state()]
-        others = [clone_with_strides(value) if isinstance(value, torch.Tensor) else value for value in inputs]
-        for value in others:
-            if isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype.itemsize > 1:
-                distinct(value).mul_(0.5)
-        self._pending(others)
+        if self._first_inputs is None:
+            self._first_inputs = [clone_with_strides(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+        self._pending(self._first_inputs)
+        yield
         for tensor, before in state:
             tensor.copy_(before)
 

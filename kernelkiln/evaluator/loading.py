@@ -108,7 +108,7 @@ def flat_forward(
 ) -> Callable[..., Any]:
     """Gives a function that takes the forward's `inputs` and returns its `outputs`, under the task's autocast."""
     dtype = facts.autocast if with_autocast else None
-    if not (facts.structure or dtype):
+    if device.type == "cuda" and not (facts.structure or dtype):
         return forward
     flat = parse_structure(facts.structure).flattened(forward, device) if facts.structure else forward
 

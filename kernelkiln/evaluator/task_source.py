@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from kernelkiln.evaluator.autocast import own_blocks_imitated
 from kernelkiln.evaluator.faults import TASK_FILE, Fault
 from kernelkiln.evaluator.gpu.tf32_flags import set_tf32
 from kernelkiln.evaluator.task_folder import folder_here
@@ -37,7 +38,7 @@ def load_task(task: Task, shape: Shape, device: torch.device) -> ModuleType:
     use_neighbours(task, module, folder)
     show_lines(TASK_FILE, task.source)
     seed(CONSTRUCTION_SEED, device)
-    with device:
+    with device, own_blocks_imitated(device):
         exec(_compiled(task.source, repr(shape.sizes)), module.__dict__)
     override_tf32(task)
     if "get_init_inputs" in vars(module):

@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+import samples
 from samples import stand_in_kernel
 
 from kernelkiln.evaluator import Fault
@@ -58,6 +59,9 @@ FILLED = "x, cache", "cache['k'] = x * 2\ncache['n'][0] += 1\nreturn x + 1", "[r
 APPEND = "cache, x", "cache[3] = x\nreturn cache[:4]", "[randn(8, 9), randn(9)]"
 SNAPSHOT = "cache, x", "cache[3] = x\nreturn cache.clone()", "[randn(8, 9), randn(9)]"
 SLICED = "x, gain", "x.mul_(gain)", "[randn(5, 32)[:, 8:17], randn(9).expand(5, 9)]"
+CHUNKS = "q, k, v", "q.mul_(2)\nreturn q[1], k + v", "list(randn(4, 24).chunk(3, 1))"
+COPIED = "x", "return x.contiguous().mul_(2) + x", "[randn(4, 24)[:, :8]]"
+SIZE = "x, size", "return x.view(size) / size.numel(), x.shape", "[randn(4, 6), torch.Size([3, 8])]"
 # A task, the kernel's body, and any refusal's phrase.
 CASES = {
     "keywords": (ROPE, ROPE[1], None),
@@ -76,6 +80,9 @@ CASES = {
     "view": (APPEND, APPEND[1], None),
     "copy for a view": (APPEND, APPEND[1] + ".clone()", "is a copy, and the reference returns a view of cache"),
     "view for a copy": (SNAPSHOT, "cache[3] = x\nreturn cache", "is a view of cache"),
+    "parts of one tensor": (CHUNKS, CHUNKS[1], None),
+    "write to a contiguous copy": (COPIED, "return 3 * x", None),
+    "a size": (SIZE, "return x.view(size) / size.numel(), (4, 6)", None),
     "strides": (SLICED, "x.mul_(gain)", None),
     "strides ignored": (SLICED, "x.as_strided((5, 9), (9, 1)).mul_(gain)", "x"),
     "gap written": (SLICED, "x.mul_(gain)\nx.as_strided((10,), (1,))[9:] = 0", "out of bounds, beside its input x"),
@@ -115,6 +122,20 @@ def test_the_record_has_real_strides_and_aliases(without_gpu):
     assert windows.inputs[0].tensor.is_dense and windows.structure is None
     (alias,) = facts_of(without_gpu, (APPEND[0], "cache[3] = x\nreturn cache[2:4].T", APPEND[2])).aliases.values()
     assert (alias.of, alias.strides, alias.offset) == ("cache", (1, 9), 18)
+
+
+def test_a_write_counts_for_one_input_though_others_share_its_memory(without_gpu):
+    facts = facts_of(without_gpu, CHUNKS)
+    assert (list(facts.writes), facts.aliases[0].of, facts.aliases[0].offset) == (["q"], "q", 24)
+    assert list(facts_of(without_gpu, ("a, b", "a.add_(b)", "[randn(4)] * 2")).writes) == ["a"]
+
+
+def test_an_output_may_be_a_view_of_a_weight(on_stand_in):
+    weight, results = "self.w = torch.nn.Parameter(torch.randn(129))", "x + self.w, self.w{}[:4]"
+    members = f"def __init__(self):\n    super().__init__()\n    {weight}"
+    kernel = stand_in_kernel(f"return {results.format('.detach()')}", members=members)
+    verdict = samples.judge(on_stand_in, kernel, samples.task_of(results.format(""), constructor=weight))
+    assert verdict.status == "passed", verdict.reason
 
 
 def test_a_long_list_is_varied_as_one_input_within_its_domain(without_gpu):

@@ -5,8 +5,9 @@ import textwrap
 import pytest
 import torch
 import torch.nn.functional as F
-from samples import stand_in_kernel, task_of
+from samples import judge, stand_in_kernel, task_of
 
+from kernelkiln.evaluator import Fault
 from kernelkiln.evaluator.autocast import autocast
 
 IDLE = 'kernels.launch("idle", grid=1, block=1)'
@@ -86,6 +87,73 @@ def test_backward_gets_what_its_own_forward_saved(verdict_of, name):
     assert (phrase or "") in verdict.reason
 
 
+BUFFER = "self.register_buffer('mean', torch.ones(33))"
+# The reference, a launcher's forward and backward, and what `backward` asks for.
+KEPT_ON_THE_MODULE = {
+    "signs": (
+        "x.relu() * x", "self.m = x > 0\nsave_for_backward(e=2 * x)\nreturn x.relu() * x",
+        "return grad_output * e * self.m", "e",
+    ),
+    "indices": (
+        "x.sin() * at", "self.at = at\nsave_for_backward(e=x.cos())\nreturn x.sin() * at",
+        "return grad_output * e * self.at", "e",
+    ),
+    "an updated buffer": (
+        "x * self.mean.lerp_(x.detach().mean(0), 0.1).clone()", "return x * self.mean.lerp_(x.mean(0), 0.1)",
+        "return grad_output * self.mean", "x",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", KEPT_ON_THE_MODULE)
+def test_backward_cannot_read_what_a_later_forward_replaces(on_stand_in, name):
+    reference, *parts = KEPT_ON_THE_MODULE[name]
+    task = task_of(reference, "torch.randn(8, 33), torch.randint(9, (33,))", "x, at", BUFFER)
+    task = task.model_copy(update={"domains": dict.fromkeys(("x", "at"), "as_given")}).with_backward()
+    verdict = judge(on_stand_in, training_kernel(*parts, BUFFER, arguments="x, at"), task)
+    assert verdict.status == "incorrect" and "The gradient of x" in verdict.reason, verdict.reason
+
+
+CHECKPOINT = "__import__('torch.utils.checkpoint').utils.checkpoint.checkpoint"
+# A reference in training mode, and any refusal's phrase.
+RANDOM = {
+    "a rare drop of a tiny branch": ("x + 1e-7 * x.sin() * (0.999 + torch.rand(4, 1)).floor()", "draws with rand."),
+    "slight noise": ("x + 1e-4 * torch.randn_like(x)", "draws with randn_like."),
+    "a layer drop of 0": ("x if torch.rand([]) < 0 else x.sin()", None),
+    "a fixed seed": ("x * torch.rand(8, generator=torch.Generator().manual_seed(0), device='cpu').to(x)", None),
+    "rates of 0 and 1": ("nn.functional.dropout(x.sin(), 0.0) + nn.functional.dropout(x, 1.0)", None),
+    "recurrent layers": ("self.layers(x)[0]", "self.layers has dropout between its layers"),
+    "a checkpoint": (f"{CHECKPOINT}(nn.Dropout(), x.sin(), use_reentrant=False)", "activation checkpointing"),
+}
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_randomness_that_no_kernel_can_follow_is_refused(without_gpu, name):
+    reference, phrase = RANDOM[name]
+    layers = "self.layers = nn.LSTM(8, 8, 2, dropout=0.1)" if "layers" in reference else "pass"
+    task = task_of(reference, "torch.randn(4, 8)", constructor=layers).model_copy(update={"training": True})
+    task, reason = task.with_backward(name == "a checkpoint"), None
+    try:
+        refusal = without_gpu.check(task, without_gpu.inspect(task, with_neighbours=False))
+        reason = refusal and refusal.reason
+    except Fault as fault:
+        reason = fault.reason
+    assert phrase in (reason or "") if phrase else reason is None, reason
+
+
+@pytest.mark.parametrize("setting", [None, "float16"])
+@pytest.mark.parametrize("place", ["block", "decorator"])
+def test_a_task_may_turn_autocast_on_itself(on_stand_in, place, setting):
+    task, own = task_of("x @ x.T", "torch.randn(4, 24)"), "torch.autocast('cuda', torch.bfloat16)"
+    old, new = (
+        ("return x @", f"with {own}: return x @") if place == "block" else ("def forward", f"@{own}\n    def forward")
+    )
+    settings = {"source": task.source.replace(old, new), "autocast": setting, "domains": {"x": "as_given"}}
+    kernel = stand_in_kernel("return (x.double() @ x.double().T).bfloat16()")
+    verdict = judge(on_stand_in, kernel, task.model_copy(update=settings))
+    assert (verdict.status, verdict.precision) == ("passed", setting or "bfloat16"), verdict.reason
+
+
 def test_without_a_backward_pytorch_drops_the_same_elements(verdict_of):
     verdict = verdict_of(training_kernel(FORWARD.format(DRAW)), DROPOUT.with_backward())
     assert (verdict.status, verdict.lacks) == ("passed", "backward"), verdict.reason
@@ -156,4 +224,8 @@ def test_the_imitation_of_autocast_agrees_with_cudas(device):
     x, w = torch.ones(8, 8, device=device, dtype=torch.bfloat16), torch.ones(8, 8, device=device)
     with autocast("bfloat16", x.device):
         assert [operation(x, w).dtype for operation, _ in OPERATIONS] == [dtype for _, dtype in OPERATIONS]
+    with autocast(None, x.device):
+        with torch.autocast("cuda", torch.bfloat16):
+            assert [operation(x, w).dtype for operation, _ in OPERATIONS] == [dtype for _, dtype in OPERATIONS]
+        assert x.softmax(1).dtype == torch.bfloat16
     assert (w @ w).dtype == torch.float32 and not torch.is_autocast_enabled("cuda")

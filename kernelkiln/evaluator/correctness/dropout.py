@@ -56,11 +56,11 @@ def mask_fault(facts: ShapeFacts, results: Sequence[torch.Tensor], expected: Seq
             dropped, should_be = result.float() == 0, wanted.float() == 0
             if abs(_share(should_be) - draw.p) > margin or torch.equal(dropped, should_be):
                 continue
+            rows = dropped.reshape(-1, draw.shape[-1] if draw.shape else 1)
+            if rows.shape[1] >= MIN_ROW and 0 < _share(rows[0]) < 1 and bool((rows[1:] == rows[0]).all(1).any()):
+                return "Its mask repeats from one row to another, and every element must be dropped independently."
             if abs(_share(dropped) - draw.p) > margin:
                 return f"It drops {_share(dropped):.1%} of the values, and the rate is {draw.p:.1%}."
-            rows = dropped.reshape(-1, draw.shape[-1] if draw.shape else 1)
-            if rows.shape[1] >= MIN_ROW and bool((rows[1:] == rows[0]).all(1).any()):
-                return "Its mask repeats from one row to another, and every element must be dropped independently."
             if facts.backward:
                 return "Its backward pass has another mask than the forward pass. Save the state for backward."
             return "Its mask has the right rate, and does not follow from this call's seed and offset."

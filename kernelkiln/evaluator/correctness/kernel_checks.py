@@ -92,6 +92,8 @@ class KernelChecks:
         """Checks one shape: the task's own inputs, repeated calls, varied inputs, other layouts and special values."""
         self._load_case(candidate, case)
         self._check_own_inputs_and_weights(candidate, case)
+        if case.shape.backward:  # from the second call on, a forward on other inputs comes before the backward
+            self._check_call(candidate, case, OWN)
         for number in range(2, 2 + FOLLOWING_CALLS) if case.facts.updated_state else ():
             with at_shape(case.name, f"on call {number} in a row, from the state that the last one left"):
                 self._session.referee.stage_inputs(OWN, carries_state=True)

@@ -6,7 +6,7 @@ import functools
 import math
 import random
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from kernelkiln.evaluator import backward, loading, task_source
 from kernelkiln.evaluator.correctness import special_values, weights
 from kernelkiln.evaluator.correctness.dropout import CachedDropout
 from kernelkiln.evaluator.correctness.input_variations import INTEGER_ENDS, NON_FINITE, OWN, POSITIONS, Variation
+from kernelkiln.evaluator.correctness.random_draws import RandomDraws, check_draws_do_not_matter
 from kernelkiln.evaluator.correctness.results import checksum
 from kernelkiln.evaluator.correctness.special_values import varied
 from kernelkiln.evaluator.faults import Fault
@@ -29,6 +30,7 @@ from kernelkiln.numerics.wide_run import WideRun, cast_floats
 from kernelkiln.records import OWN_WEIGHT, Case, Task, TensorFacts
 from kernelkiln.runtime.gradients import as_outputs
 from kernelkiln.runtime.module_tensors import named_tensors
+from kernelkiln.runtime.strides import copy_into
 
 # Where a mask falls is random, and a mean loss stays finite only if the mask misses the row's target.
 MASK_TRIES = 4
@@ -96,7 +98,7 @@ class Reference:
 
     def native(self, inputs: list[Any]) -> list[torch.Tensor]:
         """Runs the reference in the task's own precision, on copies of the inputs."""
-        return self._run(self.model, list(map(_copy, inputs)))
+        return self._run(self.model, self._with_strides(map(_copy, inputs)))
 
     def written_among(self, inputs: list[Any]) -> list[torch.Tensor]:
         """Returns the inputs that a call writes, in the order of its results."""
@@ -113,11 +115,21 @@ class Reference:
             try:
                 if self._wide_model is None:
                     self._wide_model = cast_floats(copy.deepcopy(self.model), dtype)
+                wide = (comparison.widen(value, dtype, jitter) for value in inputs)
                 with tf32_flags.tf32_set_to(False), WideRun(dtype):
-                    return self._run(self._wide_model, [comparison.widen(value, dtype, jitter) for value in inputs])
+                    return self._run(self._wide_model, self._with_strides(wide))
             except RuntimeError:  # the model fixes a dtype, an operator lacks this one, or memory ran out
                 self._wide_types, self._wide_model = self._wide_types[1:], None
         return self.native(inputs)
+
+    def _with_strides(self, copies: Iterable[Any]) -> list[Any]:
+        """Gives inputs their gaps and repeats back, which decide whether `contiguous` or `reshape` makes a copy."""
+        given = enumerate(argument.tensor for argument in self.facts.inputs)
+        strides = {place: tensor.strides for place, tensor in given if tensor and not tensor.is_dense}
+        return [
+            copy_into(value.new_empty_strided(value.shape, strides[place]), value) if place in strides else value
+            for place, value in enumerate(copies)
+        ]
 
     def _run(self, model: torch.nn.Module, inputs: list[Any]) -> list[torch.Tensor]:
         arguments, state = inputs[: len(self.facts.inputs)], self._initial_state
@@ -151,7 +163,9 @@ class Reference:
     def check_soundness(self) -> None:
         """Refuses a task on which no comparison could tell a right kernel from a wrong one."""
         inputs = self.draw(OWN)
-        first, runs = self._run_checking_writes(inputs), ReferenceRuns(self, inputs)
+        with RandomDraws() as draws:
+            first = self._run_checking_writes(inputs)
+        runs = ReferenceRuns(self, inputs)
         returned = first[: len(first) - len(self.facts.writes)]
         loading.check_output_shapes(returned[0] if self.facts.returns_tensor else returned, self.facts)
         if any(bool(decoded(output).isnan().any()) for output in returned):
@@ -164,6 +178,11 @@ class Reference:
             undefined = self._undefined_elements(inputs, number)
             if not bool(undefined.any()) or not _is_repeatable(*(values[~undefined] for values in results)):
                 raise Fault("bad_task", DISAGREES)
+        if draws.made:
+            # In training, a branch that is dropped at random may start out tiny, as under a layer scale, and grow.
+            is_strict = self.task.training and not self.task.tolerance
+            allowances = [ErrorLimit(y.dtype) for y in runs.exact] if is_strict else map(self.allowance, first)
+            check_draws_do_not_matter(runs.run_exact, [allowance.minimum for allowance in allowances])
 
     def _undefined_elements(self, inputs: list[Any], number: int) -> torch.Tensor:
         """Finds where torch leaves a result undefined. Both runs share a seed, so randomness is not taken for that."""
@@ -176,7 +195,7 @@ class Reference:
 
     def _run_checking_writes(self, inputs: list[Any]) -> list[torch.Tensor]:
         """Runs the reference, and refuses a write that inspection missed, which would go unchecked in every kernel."""
-        copies = list(map(_copy, inputs))
+        copies = self._with_strides(map(_copy, inputs))
         watched = {arg.name: value for arg, value in zip(self.facts.inputs, copies, strict=False) if arg.tensor}
         tensors = self.model.state_dict(keep_vars=True)
         known = set(map(id, self._updated_state(self.model)))

@@ -21,6 +21,7 @@ from kernelkiln.runtime.call_structure import (
 )
 from kernelkiln.runtime.dropout import DropoutMode
 from kernelkiln.runtime.module_tensors import named_tensors
+from kernelkiln.runtime.strides import clone_with_strides
 from kernelkiln.runtime.torch_compat import TorchDispatchMode, named_arguments, tree_leaves, written_arguments
 
 # Batch norm's operators update these in training, and their schemas do not say so.
@@ -29,6 +30,17 @@ RUNNING_STATISTICS = ("running_mean", "running_var")
 
 def is_strided(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def separated(values: Sequence[Any]) -> list[Any]:
+    """Gives each input memory of its own, as it has in the judge, so that a write or a view counts for it alone."""
+    seen, found = set[torch.UntypedStorage](), list(values)
+    for place, value in enumerate(values):
+        if is_strided(value):
+            if value.untyped_storage() in seen:
+                found[place] = clone_with_strides(value.detach()).requires_grad_(value.requires_grad)
+            seen.add(value.untyped_storage())
+    return found
 
 
 class WriteTracker(TorchDispatchMode):

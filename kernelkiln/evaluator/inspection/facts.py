@@ -1,24 +1,26 @@
 """Runs a task at one shape to find its inputs, parameters, outputs, in-place writes and costs."""
 
+import contextlib
 import inspect
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode, flop_registry
+from torch.utils.flop_counter import FlopCounterMode
 
 from kernelkiln.evaluator.autocast import autocast
 from kernelkiln.evaluator.building.fake_cuda import CPU, META, CudaRedirect
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu import tf32_flags
+from kernelkiln.evaluator.inspection.costs import CostCounter
 from kernelkiln.evaluator.inspection.effects import (
     AssignmentTracker,
     DropoutRecorder,
     WriteTracker,
     find_aliases,
     is_strided,
+    separated,
 )
 from kernelkiln.evaluator.inspection.outline import outline
 from kernelkiln.evaluator.loading import construct, draw_arguments, dtype_name, flat_forward, overlaps_itself
@@ -39,19 +41,12 @@ from kernelkiln.runtime.call_structure import LEAF, CallStructure, StructureErro
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
 from kernelkiln.runtime.module_tensors import named_tensors
 from kernelkiln.runtime.strides import distinct
-from kernelkiln.runtime.torch_compat import (
-    PRIVATE_COPY_OPERATORS,
-    TorchDispatchMode,
-    map_tensors,
-    tree_leaves,
-)
+from kernelkiln.runtime.torch_compat import map_tensors
 from kernelkiln.tasks.source import unused_name
 from kernelkiln.tasks.text import suggest
 
 # These are in order of precision, the narrowest first.
 FLOATING_TYPES = ("bfloat16", "float16", "float32", "float64")
-COPY_OPERATORS = {"clone", "copy_", "cat", "stack", "embedding", "index", "gather", "repeat", *PRIVATE_COPY_OPERATORS}
-FACTORY_PREFIXES = ("new_", "empty", "zeros", "ones", "full", "rand")
 
 
 def shape_facts(
@@ -68,16 +63,17 @@ def shape_facts(
         map_tensors(model, lambda tensor: tensor.to(run_on) if tensor.ndim else tensor)
     mode.device = run_on
     structure, values = draw_arguments(module, task, run_on, model, keep_marks=shape.backward)
-    names = structure.input_names
+    names, values = structure.input_names, separated(values)
     inputs = tuple(_argument(name, value) for name, value in zip(names, values, strict=True))
     for unknown in sorted(path for path in task.domains if not any(given.is_within(path) for given in inputs)):
         known = [given.group for given in inputs]
         raise Fault("bad_task", f"task.toml gives a domain for {unknown}, which is no input.{suggest(unknown, known)}")
     given = dict(zip(names, values, strict=True))
     held = {OWN_WEIGHT + name: tensor for name, tensor in named_tensors(model).items()}
-    writes = WriteTracker(model, given)
-    with writes, CostCounter() as costs, FlopCounterMode(display=False) as counter, DropoutRecorder() as dropout:
+    writes, counter = WriteTracker(model, given), FlopCounterMode(display=False)
+    with _frozen(model), writes, CostCounter() as costs, counter, DropoutRecorder() as dropout:
         structure, returned, outputs = _call(model, structure, values, task, run_on)
+    _check_recurrent_dropout(model)
     written, aliases = writes.tensors(), find_aliases(outputs, given | held)
     if not (outputs or written):
         raise Fault("bad_task", "forward returns no tensor and writes none, so a kernel would have nothing to do.")
@@ -119,6 +115,22 @@ def shape_facts(
     return _backward_facts(facts, model, given, run_on) if shape.backward else facts
 
 
+@contextlib.contextmanager
+def _frozen(model: torch.nn.Module) -> Iterator[None]:
+    """Torch's FLOP counter fails if a module takes or returns a view of a trainable weight while autograd is off."""
+    trainable = [weight.requires_grad_(False) for weight in model.parameters() if weight.requires_grad]
+    yield
+    for weight in trainable:
+        weight.requires_grad_()
+
+
+def _check_recurrent_dropout(model: torch.nn.Module) -> None:
+    for name, inner in model.named_modules():
+        if isinstance(inner, torch.nn.RNNBase) and inner.training and inner.dropout and inner.num_layers > 1:
+            reason = f"{OWN_WEIGHT + name if name else 'Model'} has dropout between its layers, whose masks cuDNN draws"
+            raise Fault("bad_task", f"{reason}. Use single layers with nn.Dropout between them.")
+
+
 def _constructor_structure(values: list[Any]) -> str | None:
     tensors: list[Any] = []
     try:
@@ -154,6 +166,7 @@ def _check_another_draw(
 ) -> dict[int, Alias]:
     """Refuses a task whose results are of another form on other values. Gives the aliases that stay as they were."""
     structure, values = draw_arguments(module, task, CPU, model)
+    values = separated(values)
     structure, _, outputs = _call(model, structure, values, task, CPU)
     if [output.shape for output in outputs] != [output.shape for output in first[1]]:
         raise Fault("bad_task", "The shape of its output depends on its inputs' values, which is not supported.")
@@ -191,8 +204,11 @@ def _backward_facts(
             outputs = as_outputs(flat_forward(model, forward, device)(*values.values()))
         seeds = [torch.empty_like(output) if output.requires_grad else None for output in outputs]
         costs.flops = 0
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False) as counter, DropoutRecorder() as dropout:
             found = dict(zip(leaves, by_autograd(outputs, seeds, list(leaves.values())), strict=True))
+    if dropout.draws:
+        reason = "The reference runs dropout again in its backward pass, as activation checkpointing does"
+        raise Fault("bad_task", f"{reason}. Call the function without a checkpoint, which gives the same gradients.")
     if not (with_gradient := tuple(name for name, gradient in found.items() if gradient is not None)):
         raise Fault("bad_task", "The task asks for a backward, but its output has no gradient for any input or weight.")
 
@@ -263,33 +279,3 @@ def _tensor_facts(tensor: torch.Tensor) -> TensorFacts:
     return TensorFacts(
         shape=tuple(dense.shape), strides=dense.stride(), dtype=dtype_name(dense.dtype), size_bytes=dense.nbytes
     )
-
-
-class CostCounter(TorchDispatchMode):
-    """Counts peak memory, and the FLOPs that torch's counter omits: one per element, though a softmax takes several."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.flops = self.peak_bytes = self._live_bytes = 0
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func.is_view:
-            return result
-        arguments, results = ([leaf for leaf in tree_leaves(tree) if is_strided(leaf)] for tree in (args, result))
-        name = func.overloadpacket.__name__
-        is_arithmetic = not (name in COPY_OPERATORS or name.startswith(FACTORY_PREFIXES))
-        if arguments and is_arithmetic and func.overloadpacket not in flop_registry:
-            self.flops += max(tensor.numel() for tensor in (*arguments, *results))
-        known = [tensor.untyped_storage() for tensor in arguments]
-        for storage in (tensor.untyped_storage() for tensor in results):
-            if not any(storage is other for other in known):
-                self._change(storage.nbytes())
-                weakref.finalize(storage, self._change, -storage.nbytes())
-        return result
-
-    def _change(self, size: int) -> None:
-        self._live_bytes += size
-        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
