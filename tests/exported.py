@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import secrets
+import struct
 import subprocess
 import sys
 import textwrap
@@ -41,11 +42,28 @@ def export_of(folder, evaluator, task, kernel, verdict=None, **options):
 
 
 class Counting(IdleBackend):
+    """Lists each launch's name, and its parameters as bytes. It serves a launcher's launches and a replay's alike."""
+
     def __init__(self):
-        self.launched = []
+        self.launched, self.parameters, self.not_replayed, self._ready = [], [], [], {}
 
     def launch(self, launch):
-        self.launched.append(launch.kernel)
+        self.not_replayed.append(launch.kernel)
+        (ready := self.ready_launch(launch)).submit(ready.packed(launch.arguments))
+
+    def ready_launch(self, launch):
+        def submit(parameters):
+            self.launched.append(launch.kernel)
+            self.parameters.append(parameters)
+
+        ready = SimpleNamespace(submit=submit, packed=lambda arguments: b"".join(map(as_parameter, arguments)))
+        return self._ready.setdefault((launch.kernel, launch.grid, launch.block), ready)
+
+
+def as_parameter(value):
+    if value is None or isinstance(value, torch.Tensor):
+        value = 0 if value is None else value.data_ptr()
+    return struct.pack({int: "q", float: "f"}[type(value)], value) if type(value) in (int, float) else bytes(value)
 
 
 def load(folder, name=None):
@@ -61,11 +79,14 @@ def on_stand_in_gpu(written, name=None):
     package = load(written.folder / written.package, name)
     gpu = package.gpu = SimpleNamespace(launched=[], stream=0, capturing=False, capability=ENVIRONMENT.gpu.capability)
     backend = Counting()
-    backend.launched = gpu.launched
+    backend.launched, gpu.parameters, gpu.not_replayed = gpu.launched, backend.parameters, backend.not_replayed
     importlib.import_module(f"{package.__name__}._kiln.runtime.kernels").replace_backend(backend)
     hardware = importlib.import_module(f"{package.__name__}._kiln.hardware")
     hardware.capability, hardware.current_device = lambda _: gpu.capability, lambda: -1
     hardware.current_stream, hardware.is_capturing = lambda _: gpu.stream, lambda: gpu.capturing
+    hardware.ready_launch = backend.ready_launch
+    hardware.empty_strided = lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
+    importlib.import_module(f"{package.__name__}._kiln.replay").PERIOD = 64  # the CPU allocator's alignment
     package.set_strict()
     return package
 

@@ -89,6 +89,7 @@ def _kernel(task: Task, selected: SelectedKernel, folder: str) -> spec.KernelSpe
         state_changes=source_analysis.task_state_changes(task, launcher),
         keeps_state=source_analysis.keeps_state(kernel),
         keeps_globals=source_analysis.keeps_globals(kernel),
+        recordable=source_analysis.is_recordable(kernel),
         follows_the_stream=verdict.follows_the_stream or not has_extension,
         capturable=verdict.not_capturable is None,
         backward=kernel.backward,

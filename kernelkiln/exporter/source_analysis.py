@@ -52,6 +52,13 @@ FOR_RESULTS = {
 }
 DRAWS = re.compile(r"\brand\w*$|\brandom\.|\b(normal|uniform|bernoulli)_?$|^torch\.nn\.[A-Z]\w*$")
 ASSIGNED_ATTRIBUTE = re.compile(r"(\w+(?:\.\w+)+)=")
+# With these a launcher can only compute, or do what a dry run sees: call torch's operators, and launch its kernels.
+SEEN_BY_A_DRY_RUN = re.compile(
+    r"(math|operator|functools|itertools|collections|dataclasses|enum|struct|typing|kernelkiln|kernelkiln_task)\b"
+    r"|ctypes\.(Structure|Union|Array|sizeof|c_\w+)\b"
+    r"|torch\.cuda\.(current_device|device|is_available|get_device_properties|get_device_capability)\b"
+    r"|torch\.(?!_|(cuda|accelerator|distributed|utils|compiler|jit|ops|library|Stream|Event|Generator)\b)"
+)
 SETUP_METHODS = ("__init__", "prepare")
 INPUT_FUNCTIONS = ("get_inputs", "get_init_inputs")
 
@@ -82,6 +89,17 @@ def keeps_globals(kernel: Kernel) -> bool:
         if isinstance(node, ast.Global | ast.Nonlocal) or (isinstance(node, ast.Call) and _name(node.func) in MUTATORS):
             return True
     return False
+
+
+def is_recordable(kernel: Kernel) -> bool:
+    """Whether a launcher uses no stream, clock, file or driver call, nor any other thing that a dry run would miss."""
+    tree = ast.parse(kernel.files.get(LAUNCHER_FILE, ""))
+    aliases, libraries = _aliases(tree)
+    if kernel.form != "native" or any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(tree)):
+        return False
+    outside = {*libraries, "open", "eval", "exec", "print", "__import__"}
+    uses = (use for use in _uses(tree, aliases) if re.split(r"\W", use)[0] in outside)
+    return all(map(SEEN_BY_A_DRY_RUN.match, uses))
 
 
 def _run_by_calls(tree: ast.Module) -> Iterator[ast.AST]:

@@ -141,12 +141,12 @@ class Packer:
                 code, types = NUMBERS.get((parameter.kind, parameter.size), ("", ()))
                 self._numbers.append((index, types))
                 formats += code
-        self._count, self._pack_into = len(parameters), struct.Struct(formats).pack_into
+        self._count, self._pack = len(parameters), struct.Struct(formats).pack
 
-    def pack(self, buffer: Any, arguments: Sequence[Any], device: int) -> bool:
-        """Writes the arguments into `buffer`, or gives False if one is unusual or wrong."""
+    def pack(self, arguments: Sequence[Any], device: int) -> bytes | None:
+        """Gives the arguments' bytes, or None if one is unusual or wrong."""
         if len(arguments) != self._count:
-            return False
+            return None
         values = list(arguments)
         for index, dtypes, alignment in self._pointers:
             value = values[index]
@@ -155,14 +155,13 @@ class Packer:
             elif type(value) in TENSORS and value.dtype in dtypes and value.get_device() == device:
                 address = values[index] = value.data_ptr()
                 if address % alignment:
-                    return False
+                    return None
             else:
-                return False
+                return None
         for index, types in self._numbers:
             if type(values[index]) not in types:
-                return False
+                return None
         try:
-            self._pack_into(buffer, 0, *values)
+            return self._pack(*values)
         except (struct.error, OverflowError):
-            return False
-        return True
+            return None

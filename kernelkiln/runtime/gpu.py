@@ -63,18 +63,26 @@ class ReadyLaunch:
         self._idle: list[_LaunchBuffers] = []
 
     def __call__(self, arguments: Sequence[object]) -> None:
+        self.submit(self.packed(arguments))
+
+    def packed(self, arguments: Sequence[object]) -> bytes:
+        """Checks the arguments against the kernel's parameters, and gives their bytes with no padding between them."""
+        return self._pack(arguments, self._device) or self._convert(arguments)
+
+    def submit(self, parameters: bytes) -> None:
+        """Launches on the device's current stream."""
+        if self._is_empty:
+            return
         try:
             buffers = self._idle.pop()
         except IndexError:
             buffers = _LaunchBuffers(self._launch, self._loaded)
-        if not self._pack(buffers.content, arguments, self._device):
-            buffers.content.raw = self._convert(arguments)
-        if not self._is_empty:
-            if (stream := self._current_stream(self._device)) != buffers.stream:
-                buffers.config.hStream, buffers.stream = _driver().CUstream(stream), stream
-            self._make_current(self._context)
-            if status := self._submit(buffers.config_address, self._function, buffers.pointers, None):
-                raise self._failure(_driver().CUresult(status).name)
+        buffers.content.raw = parameters
+        if (stream := self._current_stream(self._device)) != buffers.stream:
+            buffers.config.hStream, buffers.stream = _driver().CUstream(stream), stream
+        self._make_current(self._context)
+        if status := self._submit(buffers.config_address, self._function, buffers.pointers, None):
+            raise self._failure(_driver().CUresult(status).name)
         self._idle.append(buffers)
 
     def _convert(self, arguments: Sequence[object]) -> bytes:
@@ -99,8 +107,7 @@ class GpuBackend:
         return _facts(torch.cuda.current_device())
 
     def launch(self, launch: Launch) -> None:
-        config = (launch.grid, launch.block, launch.shared_bytes, launch.cluster, launch.cooperative)
-        _ready(torch.cuda.current_device(), launch.source, launch.kernel, config)(launch.arguments)
+        ready_launch(launch)(launch.arguments)
 
     def blocks_per_sm(self, source: Source, kernel: str, threads: int, shared_bytes: int) -> int:
         device = torch.cuda.current_device()
@@ -128,6 +135,12 @@ def _driver() -> Any:
 def _library() -> ctypes.CDLL:
     """Opens the driver for the two calls in each launch, where the bindings' conversions would take microseconds."""
     return ctypes.CDLL("libcuda.so.1")
+
+
+def ready_launch(launch: Launch) -> ReadyLaunch:
+    """Gives the same object for every launch on the current device that differs only in its arguments."""
+    config = (launch.grid, launch.block, launch.shared_bytes, launch.cluster, launch.cooperative)
+    return _ready(torch.cuda.current_device(), launch.source, launch.kernel, config)
 
 
 @functools.lru_cache(MAX_READY_LAUNCHES)

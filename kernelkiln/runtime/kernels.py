@@ -1,22 +1,26 @@
 """Defines `Kernels` and `device_facts`, by which a launcher runs its CUDA file and asks about the GPU."""
 
+import contextlib
+import contextvars
 import functools
 import math
 import operator
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 
 from .errors import LaunchError
 from .gpu import MAX_READY_LAUNCHES, GpuBackend, ReadyLaunch
-from .launch import Backend, DeviceFacts, Dims, Launch, to_dims
+from .launch import Backend, DeviceFacts, Launch, to_dims
 from .sources import Source
 
 _GPU = GpuBackend()
 _backend: Backend = _GPU
+Diversion = Callable[[Callable[[], Launch]], None]
+_diversion = contextvars.ContextVar[Diversion | None]("diversion", default=None)
 
 
 @functools.cache
@@ -29,6 +33,16 @@ def replace_backend(backend: Backend) -> None:
     """Sends every later launch of this process to `backend`. The evaluator counts and simulates launches this way."""
     global _backend
     _backend = backend
+
+
+@contextlib.contextmanager
+def diverting_launches(diversion: Diversion) -> Iterator[None]:
+    """Calls `diversion` in place of each launch of this thread, with a function that describes the launch."""
+    before = _diversion.set(diversion)
+    try:
+        yield
+    finally:
+        _diversion.reset(before)
 
 
 class Kernels:
@@ -59,18 +73,18 @@ class Kernels:
         `kernel` is a C++ name with its template arguments, and `shared` is dynamic shared memory in bytes.
         A Tile kernel takes only `grid`, since its compiler chooses the rest.
         """
-        key = None
+        key, config = None, (grid, block, shared, cluster, cooperative)
+        if (diversion := _diversion.get()) is not None:
+            return diversion(functools.partial(self._described, kernel, arguments, *config))
         if _backend is _GPU:
-            key = (torch.cuda.current_device(), kernel, grid, block, shared, cluster, cooperative)
+            key = (torch.cuda.current_device(), kernel, config)
             try:
                 ready = self._ready.get(key)
             except TypeError:  # a dimension was given as a list, which cannot be a key
                 ready = key = None
             if ready is not None:
                 return ready(arguments)
-        dims = to_dims("grid", grid), self._block(kernel, block)
-        cluster_dims = None if cluster is None else to_dims("cluster", cluster)
-        launch = Launch(self._source, kernel, arguments, *dims, operator.index(shared), cluster_dims, cooperative)
+        launch = self._described(kernel, arguments, *config)
         if key is None:
             return _backend.launch(launch)
         if len(self._ready) >= MAX_READY_LAUNCHES:
@@ -84,10 +98,21 @@ class Kernels:
             raise LaunchError("blocks_per_sm is not for Tile kernels. Size the grid by device_facts().sm_count.")
         return _backend.blocks_per_sm(self._source, kernel, math.prod(to_dims("block", block)), shared)
 
-    def _block(self, kernel: str, block: int | Sequence[int] | None) -> Dims:
+    def _described(
+        self,
+        kernel: str,
+        arguments: Sequence[object],
+        grid: int | Sequence[int],
+        block: int | Sequence[int] | None,
+        shared: int,
+        cluster: int | Sequence[int] | None,
+        cooperative: bool,
+    ) -> Launch:
         if block is None and not self._source.is_tile:
             raise LaunchError(f"Cannot launch {kernel}: give block=, its number of threads.")
-        return to_dims("block", 1 if block is None else block)
+        dims = to_dims("grid", grid), to_dims("block", 1 if block is None else block)
+        cluster_dims = None if cluster is None else to_dims("cluster", cluster)
+        return Launch(self._source, kernel, arguments, *dims, operator.index(shared), cluster_dims, cooperative)
 
 
 def device_facts() -> DeviceFacts:

@@ -87,6 +87,8 @@ is_capturing: Callable[[], bool] = _cuda_function("_cuda_isCurrentStreamCapturin
 synchronize: Callable[[], None] = _cuda_function("_cuda_synchronize")
 cuda_event = _torch._C._CudaEventBase
 spin_cycles: Callable[[int], None] = torch.cuda._sleep
+# This is what Inductor's code allocates with. It takes a shape, strides and a dtype, and skips the dispatcher.
+empty_on_the_current_gpu: Callable[..., torch.Tensor] = _torch._C._dynamo.guards._empty_strided_cuda
 NO_CUDA_FUNCTION = "'torch._C' has no attribute '_cuda"
 
 # The modes that a call runs under. Only jit tracing has a public test, which is a Python function.
@@ -117,6 +119,24 @@ demangle = torch._C._demangle
 copy_each = torch._foreach_copy_
 FakeTensor, FakeTensorMode = _torch._subclasses.FakeTensor, _torch._subclasses.FakeTensorMode
 detect_fake_mode = _torch._guards.detect_fake_mode
+
+
+# What a function mode sees of `torch.no_grad()` and of a version counter.
+INERT_FUNCTIONS = ("_set_grad_enabled", "_version")
+
+
+def function_name(func: Any) -> str:
+    """Names what a function mode was given. Reading a tensor's attribute comes as its descriptor's `__get__`."""
+    return getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
+
+
+def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Gives Dynamo's test, in C++, of whether its arguments have these types, dtypes, devices, shapes and strides.
+
+    The test also fails for another `requires_grad`, under other modes, and for one tensor that is given twice.
+    """
+    guards = _torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check  # type: ignore[no-any-return]
 
 
 def pytree_definition(kind: type) -> Any:

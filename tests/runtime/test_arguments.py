@@ -127,18 +127,11 @@ def test_dimensions():
 )
 def test_the_packer_writes_the_same_bytes_as_convert_or_declines(kind_and_size, value):
     kind, size = kind_and_size
-    buffer = ctypes.create_string_buffer(size)
-    if Packer([Parameter(kind, size, size, False)]).pack(buffer, [value], 0):
-        assert buffer.raw == one(kind, size, value)
+    packed = Packer([Parameter(kind, size, size, False)]).pack([value], 0)
+    assert packed is None or packed == one(kind, size, value)
 
 
 def test_the_packer_takes_only_a_fitting_tensor_on_the_current_device():
-    packer, x, buffer = (
-        Packer([Parameter(ParameterKind.FLOAT, 4, 16, True)]),
-        torch.ones(8),
-        ctypes.create_string_buffer(8),
-    )
-    assert packer.pack(buffer, [x], -1) and buffer.raw == x.data_ptr().to_bytes(8, "little")
-    assert not any(
-        packer.pack(buffer, *given) for given in (([x], 0), ([x.int()], -1), ([x[1:]], -1), ([x, x], -1), ([4], -1))
-    )
+    packer, x = Packer([Parameter(ParameterKind.FLOAT, 4, 16, True)]), torch.ones(8)
+    assert packer.pack([x], -1) == x.data_ptr().to_bytes(8, "little")
+    assert not any(packer.pack(*given) for given in (([x], 0), ([x.int()], -1), ([x[1:]], -1), ([x, x], -1), ([4], -1)))

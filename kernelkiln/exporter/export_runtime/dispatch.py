@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import weakref
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 from typing import Any
@@ -12,12 +12,14 @@ import torch
 
 from kernelkiln.exporter.export_runtime import fallback, hardware
 from kernelkiln.exporter.export_runtime.fallback import InterruptedWrite, NoKernel
+from kernelkiln.exporter.export_runtime.launcher_step import LauncherStep
 from kernelkiln.exporter.export_runtime.launchers import LauncherCache
 from kernelkiln.exporter.export_runtime.reference import parse_literal, under_autograd, with_defaults
+from kernelkiln.exporter.export_runtime.replay import MISALIGNED
 from kernelkiln.exporter.export_runtime.spec import OperationSpec, TensorSpec, VerifiedCase, dense_strides
-from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd
+from kernelkiln.runtime.gradients import OUTPUT_NAMES, BackwardMethod, as_outputs, by_autograd
 from kernelkiln.runtime.module_tensors import named_tensors
-from kernelkiln.runtime.torch_compat import is_view, tree_leaves
+from kernelkiln.runtime.torch_compat import is_view, layout_guard, tree_leaves
 
 MAX_REASON = 300
 # This is large because a server sees a new shape for each batch size.
@@ -42,10 +44,11 @@ class KernelCall:
         self._count = len(values) - len(table.spec.weights)
         self.device = next(value.device for value in values if isinstance(value, torch.Tensor))
         self.device_index = -1 if self.device.index is None else self.device.index
-        self._key: Hashable = (step, repr([getattr(value, "shape", value) for value in values[: self._count]]))
+        self._forward_step = LauncherStep(self._forward, self.launchers)
         self._shortcut: Callable[..., Any] | None = None
-        """Skips the checks of `_run`, for a launcher without weights that has worked once."""
-        self._by_stream: dict[int, weakref.ref[Any]] = {}
+        """Skips the checks of `_run`, for a launcher with neither weights nor state."""
+        self.guard: Callable[..., bool] | None = None
+        """Tells quickly whether tensors are like those of a call that came here, apart from their addresses."""
         self._gradient_shapes = [values[index].shape for index in case.gradients]
         if not self.is_measured:
             self._warn_unmeasured()
@@ -55,23 +58,37 @@ class KernelCall:
         return hardware.capability(self.device) == self.case.capability
 
     def forward(self, *values: Any) -> Any:
-        if self._shortcut is not None and hardware.current_device() == self.device_index:
-            return self._shortcut(*values)
-        return self._run(values, self._forward)
+        may_skip = self._shortcut is not None and hardware.current_device() == self.device_index
+        if may_skip and (returned := self._shortcut(*values)) is not MISALIGNED:  # type: ignore[misc]
+            return returned
+        return self._run(self._forward_step, values[: self._count], values[self._count :])
 
     def backward(self, values: Sequence[Any], outputs: Sequence[Any], grad_outputs: Sequence[Any]) -> dict[int, Any]:
         """Gives the gradients by their indices among the values. Tensors in other layouts are copied first."""
-        case, alignment, values = self.case, self.launchers.kernel.alignment, list(values)
+        case, alignment, given = self.case, self.launchers.kernel.alignment, values
+        values = [None if isinstance(value, torch.Tensor) else value for value in given]
         for index, order in self._read_by_backward:
-            values[index] = to_layout(values[index], order, alignment)
+            values[index] = to_layout(given[index], order, alignment)
         ys: list[Any] = [None] * len(grad_outputs)
         grads = list(ys)
-        for index, output in enumerate(outputs):
+        for index, output in enumerate(outputs if self._reads_outputs else ()):
             ys[index] = to_layout(output, case.output_orders[index], alignment)
         for index in case.through:
             grads[index] = to_layout(grad_outputs[index], case.output_orders[index], alignment)
-        step = self._by_method if self.launchers.kernel.backward == "method" else self._by_autograd
-        return dict(zip(case.gradients, self._run(values, step, ys, grads), strict=True))
+        found = self._run(self._backward_step, (*values[: self._count], *ys, *grads), values[self._count :])
+        return dict(zip(case.gradients, found, strict=True))
+
+    @functools.cached_property
+    def _backward_step(self) -> LauncherStep:
+        if self.launchers.kernel.backward == "method":
+            return LauncherStep(self._by_method, self.launchers)
+        return LauncherStep(self._by_autograd, self.launchers, may_record=False)
+
+    @functools.cached_property
+    def _reads_outputs(self) -> bool:
+        return any(
+            name in OUTPUT_NAMES and name not in self._spec.inputs for name in self.launchers.kernel.backward_needs
+        )
 
     @functools.cached_property
     def _read_by_backward(self) -> list[tuple[int, tuple[int, ...]]]:
@@ -83,35 +100,28 @@ class KernelCall:
             and (kernel.backward == "autograd" or index >= self._count or names[index] in kernel.backward_needs)
         ]
 
-    def _forward(self, launcher: Any, inputs: Sequence[Any]) -> Any:
+    def _forward(self, launcher: Any, *inputs: Any) -> Any:
         returned = launcher.forward(*inputs)
         if self.launchers.kernel.form == "native":
-            if not self.launchers.kernel.capturable:
-                return returned
-            if not (self._spec.weights or self.launchers.keeps_state):
-                self._shortcut = launcher.forward
-            elif not (self._spec.weights or hardware.is_capturing()):
-                self._by_stream[hardware.current_stream(self.device_index)] = weakref.ref(launcher)
-                self._shortcut = self._on_its_stream
             return returned
         pairs = zip(as_outputs(returned), self.case.output_orders, strict=True)
         outputs = [y if order else y.reshape(()) for y, order in pairs]  # the judge accepts shape (1,) for a scalar
         return outputs[0] if self._spec.returns_tensor else tuple(outputs)
 
-    def _on_its_stream(self, *inputs: Any) -> Any:
-        known = self._by_stream.get(hardware.current_stream(self.device_index))
-        launcher = None if known is None or hardware.is_capturing() else known()
-        if launcher is None:
-            return self._run(inputs, self._forward)
-        with self.launchers.lock:
-            return launcher.forward(*inputs)
+    def _parts(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], ...]:
+        """Splits a backward step's arguments into the inputs, the outputs, their gradients and the saved tensors."""
+        count, outputs = self._count, len(self.case.output_orders)
+        ends = (0, count, count + outputs, count + 2 * outputs, len(arguments))
+        return tuple([arguments[start:end] for start, end in itertools.pairwise(ends)])
 
-    def _by_method(self, launcher: Any, inputs: Sequence[Any], outputs: list[Any], grads: list[Any]) -> list[Any]:
+    def _by_method(self, launcher: Any, *arguments: Any) -> list[Any]:
+        inputs, outputs, grads, _ = self._parts(arguments)
         method = backward_method(type(launcher).backward, self._spec.inputs)
-        output, grad = (outputs[0], grads[0]) if self._spec.returns_tensor else (tuple(outputs), tuple(grads))
+        output, grad = (outputs[0], grads[0]) if self._spec.returns_tensor else (outputs, grads)
         return as_outputs(launcher.backward(*method.arguments(inputs, output, grad, {})))
 
-    def _by_autograd(self, launcher: Any, inputs: Sequence[Any], outputs: list[Any], grads: list[Any]) -> list[Any]:
+    def _by_autograd(self, launcher: Any, *arguments: Any) -> list[Any]:
+        inputs, _, grads, _ = self._parts(arguments)
         held = named_tensors(launcher)
         values: list[Any] = [*inputs, *(held.get(self.launchers.path_of(name)) for name in self._spec.weights)]
         for index in self.case.gradients:
@@ -131,23 +141,23 @@ class KernelCall:
     def _outputs_of(self, launcher: Any, inputs: Sequence[Any]) -> list[Any]:
         return as_outputs(launcher.forward(*inputs))
 
-    def _run(self, values: Sequence[Any], step: Callable[..., Any], *more: object) -> Any:
-        """Calls `step` with a launcher, on the right device and stream. Raises NoKernel if the kernel cannot run."""
+    def _run(self, step: LauncherStep, arguments: Sequence[Any], weights: Sequence[Any]) -> Any:
+        """Runs `step` with a launcher, on the right device and stream. Raises NoKernel if the kernel cannot run."""
         if self.failure:
             raise NoKernel(self.failure)
         if hardware.current_device() != self.device_index:
             with torch.cuda.device(self.device_index):
-                return self._run(values, step, *more)
-        if not self.launchers.kernel.follows_the_stream and hardware.current_stream(self.device_index):
-            return self._on_the_default_stream(values, step, *more)
-        if not self.launchers.kernel.capturable and hardware.is_capturing():
+                return self._run(step, arguments, weights)
+        launchers = self.launchers
+        if not launchers.kernel.follows_the_stream and hardware.current_stream(self.device_index):
+            return self._on_the_default_stream(step, arguments, weights)
+        if not launchers.kernel.capturable and hardware.is_capturing():
             raise NoKernel("its kernel cannot be captured in a CUDA graph")
         try:
-            launcher = self.launchers.get(self.case, self._init, values[self._count :], self.device, self._key)
-            if not self.launchers.keeps_state:
-                return step(launcher, values[: self._count], *more)
-            with self.launchers.lock:
-                return step(launcher, values[: self._count], *more)
+            if not (launchers.keeps_state or self._spec.updated):
+                return self._call(step, self._launcher(step, arguments, weights), arguments, weights)
+            with launchers.lock:
+                return self._call(step, self._launcher(step, arguments, weights), arguments, weights)
         except (NoKernel, InterruptedWrite, torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:
@@ -156,12 +166,25 @@ class KernelCall:
             self.failure = failure_text(error)
             raise NoKernel(self.failure) from error
 
-    def _on_the_default_stream(self, values: Sequence[Any], step: Callable[..., Any], *more: object) -> Any:
+    def _launcher(self, step: LauncherStep, arguments: Sequence[Any], weights: Sequence[Any]) -> Any:
+        launchers = self.launchers
+        launcher = launchers.get(self.case, self._init, weights, self.device, step)
+        if step.may_record and launcher not in step.replays and not step.count(launcher, arguments, self.device):
+            return launchers.get(self.case, self._init, weights, self.device, step)
+        if not (weights or launchers.keeps_state or self._shortcut) and step is self._forward_step:
+            is_plain = launchers.kernel.form == "native" and launchers.kernel.capturable
+            self._shortcut = step.replays.get(launcher, launcher.forward if is_plain and not step.may_record else None)
+        return launcher
+
+    def _call(self, step: LauncherStep, launcher: Any, arguments: Sequence[Any], weights: Sequence[Any]) -> Any:
+        return step(launcher, arguments)
+
+    def _on_the_default_stream(self, step: LauncherStep, arguments: Sequence[Any], weights: Sequence[Any]) -> Any:
         """Runs an extension that ignores the current stream."""
         if hardware.is_capturing():
             raise NoKernel("its kernel launches on the default stream, which a CUDA graph cannot capture")
         with hardware.on_the_default_stream():
-            returned = self._run(values, step, *more)
+            returned = self._run(step, arguments, weights)
         for output in filter(torch.is_tensor, tree_leaves(returned)):
             output.record_stream(torch.cuda.current_stream())
         return returned
@@ -185,6 +208,14 @@ def failure_text(error: Exception) -> str:
 
 class KernelCallCache(dict[Hashable, KernelCall | NoKernel]):
     """Remembers, for each set of shapes, strides and dtypes, its KernelCall or the reason why it has none."""
+
+    recent: tuple[object, Callable[..., bool], Any] = (None, bool, None)
+    """The last call that had a kernel: its key without the tensors' part, their guard, and its KernelCall."""
+
+    def remember(self, context: object, tensors: Sequence[torch.Tensor], call: KernelCall) -> None:
+        if not ((guard := call.guard) and guard(*tensors)):
+            guard = call.guard = layout_guard(tensors)
+        self.recent = context, guard, call
 
     def add(self, key: Hashable, find: Callable[..., KernelCall], *arguments: object) -> KernelCall | NoKernel:
         if len(self) >= MAX_CACHED_CALLS:

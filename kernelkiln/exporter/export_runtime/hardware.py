@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import torch
 
-from kernelkiln.runtime import torch_compat
+from kernelkiln.runtime import gpu, torch_compat
 
 current_device, current_stream = torch_compat.current_device, torch_compat.current_raw_stream
-is_capturing = torch_compat.is_capturing
+is_capturing, empty_strided = torch_compat.is_capturing, torch_compat.empty_on_the_current_gpu
+ready_launch = gpu.ready_launch
 
 
 @functools.cache

@@ -31,7 +31,7 @@ from kernelkiln.runtime import device_facts
 from kernelkiln.runtime.cache import cache_folder
 from kernelkiln.runtime.module_tensors import named_tensors
 from kernelkiln.runtime.pybind import around
-from kernelkiln.runtime.torch_compat import BUFFERS, tree_leaves, write_count
+from kernelkiln.runtime.torch_compat import BUFFERS, CHILDREN, function_name, tree_leaves, write_count
 
 # How many launchers are cached for one set of weights. Each may hold scratch space, or a packed copy of the weights.
 MIN_CACHED, MAX_CACHED, CACHE_BYTES = 4, 8192, 2**26
@@ -85,8 +85,7 @@ class _ReadDetector(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
-        if name not in READS_NO_VALUES:
+        if function_name(func) not in READS_NO_VALUES:
             self.read |= not self._watched.isdisjoint(map(id, tree_leaves((args, kwargs))))
         return func(*args, **(kwargs or {}))
 
@@ -103,12 +102,17 @@ class _CachedLauncher:
 
     def ignores_versions(self) -> bool:
         """Whether it stays valid when the weights' values change. An attribute set by a call may be a packed copy."""
-        now, before = _attributes(self.launcher), self.prepared
-        return before is not None and len(now) == len(before) and all(map(operator.is_, now, before))
+        if (before := self.prepared) is None:
+            return False
+        now = _attributes(self.launcher)
+        return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
 def _attributes(launcher: torch.nn.Module) -> list[object]:
-    return [value for part in launcher.modules() for value in (*vars(part).values(), *getattr(part, BUFFERS).values())]
+    found = [*(own := vars(launcher)).values(), *own[BUFFERS].values()]
+    for child in own[CHILDREN].values():
+        found += () if child is None else _attributes(child)
+    return found
 
 
 class LauncherCache:
@@ -119,6 +123,9 @@ class LauncherCache:
         self.state = GlobalState(*kernel.state_changes)
         self.lock = self.state.lock
         """The lock is held during a call that keeps state, since threads on one stream share its scratch space."""
+        # Each call points a launcher at the weights that it updates, and a launcher's settings could hide a dry run.
+        is_plain = not (spec.updated or kernel.state_changes.in_calls)
+        self.is_recordable = kernel.recordable and kernel.capturable and is_plain
         self._spec, self._reference = spec, reference
         self._folder = Path(str(reference.__file__)).parent
         self._libraries = self._folder / "libraries"
@@ -126,7 +133,7 @@ class LauncherCache:
         self._finalizers: dict[int, Any] = {}
 
     def get(self, case: VerifiedCase, init: str, weights: Tensors, device: torch.device, call: Hashable) -> Any:
-        """Finds or builds a launcher on the current device. `call` names the shapes and the pass. Raises NoKernel."""
+        """Finds or builds a launcher on the current device. `call` identifies layouts and pass. Raises NoKernel."""
         keeps_state, versions = self.keeps_state, None
         unwritten = self._unwritten(weights) if self._spec.updated else weights
         key: Hashable = (init, case.cast, device)
@@ -151,6 +158,12 @@ class LauncherCache:
         self._cache.pop(owner, None)
         if finalizer := self._finalizers.pop(owner, None):
             finalizer.detach()
+
+    def discard(self, launcher: Any) -> None:
+        """Drops one launcher, so that its next call gets a new one."""
+        for cached in list(self._cache.values()):
+            for key in [key for key, entry in list(cached.items()) if entry.launcher is launcher]:
+                cached.pop(key, None)
 
     def path_of(self, weight: str) -> str:
         return self.kernel.renamed.get(weight, weight)

@@ -142,6 +142,13 @@ class FlatOperation(Operation):
 
     def forward_call(self, values: Sequence[Any], init: str) -> KernelCall | NoKernel:
         """Finds the kernel for these arguments, or the reason why there is none. Every eager call passes here."""
+        known_init, guard, recent = self._calls.recent
+        if known_init == init and guard(*values):
+            addresses = 0
+            for value in values:
+                addresses |= value.data_ptr()
+            if not addresses % self._alignment:
+                return recent  # type: ignore[no-any-return]
         key: tuple[object, ...] = (init,)
         try:
             for value in values:
@@ -153,7 +160,10 @@ class FlatOperation(Operation):
                     return NoKernel(WRONG_KIND)
         except RuntimeError:
             return NoKernel(NOT_STRIDED)
-        return self._calls.get(key) or self._calls.add(key, self.table.forward_call, values, init)
+        call = self._calls.get(key) or self._calls.add(key, self.table.forward_call, values, init)
+        if isinstance(call, KernelCall) and all(type(value) in TENSORS for value in values):
+            self._calls.remember(init, values, call)
+        return call
 
     def _through_the_operator(self, values: tuple[Any, ...], init: str, types: tuple[type, ...] | None) -> Any:
         if (arguments := as_operator_values(self.operators.kinds, values, types)) is None:

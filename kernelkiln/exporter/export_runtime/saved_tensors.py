@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +12,10 @@ from kernelkiln.exporter.export_runtime.operators import allowing_real_tensors
 from kernelkiln.exporter.export_runtime.reference import under_autocast
 from kernelkiln.exporter.export_runtime.spec import TensorSpec, evaluated
 from kernelkiln.exporter.export_runtime.structured_call import CallForm, MatchedCase
-from kernelkiln.runtime import Kernels, tuning
+from kernelkiln.runtime import tuning
 from kernelkiln.runtime.dropout import call_with_state
 from kernelkiln.runtime.gradients import call_saving
+from kernelkiln.runtime.kernels import diverting_launches
 from kernelkiln.runtime.torch_compat import FakeTensorMode, detect_fake_mode, without_dispatch_modes
 
 _patching = threading.Lock()
@@ -41,7 +42,7 @@ def predict_saved(form: CallForm, match: MatchedCase, values: Sequence[Any], ini
         shape, strides = evaluated(verified.shape, match.sizes), verified.strides_at(match.sizes)
         return torch.empty_strided(shape, strides, dtype=value.dtype, device=device)
 
-    with contextlib.suppress(Exception), launchers.lock, _without_launches():
+    with contextlib.suppress(Exception), launchers.lock, diverting_launches(lambda _: None), _untuned_if_symbolic():
         launcher = launchers.scratch_launcher(case, init, device)
         with without_dispatch_modes(), mode, allowing_real_tensors(mode), _NoAddresses(), torch.no_grad():
             given = list(map(fake, case.values, values))
@@ -64,25 +65,17 @@ class _NoAddresses(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _without_launches() -> Iterator[None]:
-    """Drops this thread's launches, before they would read a symbolic grid. Other threads' go on."""
-    thread = threading.get_ident()
-
-    def in_this_thread(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
-
+def _untuned_if_symbolic() -> Iterator[None]:
+    """Tuned values are looked up by shape, and none is for a symbolic one."""
     with _patching:
-        launch, shapes_of = Kernels.launch, tuning.shapes_of
+        shapes_of = tuning.shapes_of
 
         def fixed_shapes(arguments: Sequence[object]) -> tuning.Shapes:
-            """Tuned values are looked up by shape, and none is for a symbolic one."""
             shapes = shapes_of(arguments)
             return shapes if all(type(size) is int for shape in shapes for size in shape) else ()
 
         try:
-            Kernels.launch = in_this_thread(lambda *_, **__: None, launch)  # type: ignore[method-assign]
-            tuning.shapes_of = in_this_thread(fixed_shapes, shapes_of)
+            tuning.shapes_of = fixed_shapes
             yield
         finally:
-            thread = 0  # a launcher that was loaded meanwhile may have kept the replacement
-            Kernels.launch, tuning.shapes_of = launch, shapes_of  # type: ignore[method-assign]
+            tuning.shapes_of = shapes_of

@@ -11,6 +11,7 @@ import torch
 
 from kernelkiln.exporter.export_runtime import examples, fallback
 from kernelkiln.exporter.export_runtime.examples import BuiltCase, sized_cases
+from kernelkiln.exporter.export_runtime.launcher_step import CALLS_BEFORE_RECORDING
 from kernelkiln.numerics.comparison import widen
 from kernelkiln.numerics.decision import OutputComparison, WrongOutput
 from kernelkiln.numerics.tolerance import ErrorLimit
@@ -111,9 +112,11 @@ def _check(example: BuiltCase) -> list[str]:
             if (kernel := example.operation.spec.kernels[case.forward]).follows_the_stream and kernel.capturable:
                 _ExampleReference(example, _forward, _from_a_graph(example)).check("in a CUDA graph")
                 checked.append("graph replay")
+            _ExampleReference(example, _forward, _after_many_calls(example)).check("forward, after many calls")
     if case.backward is not None:
         gradients = functools.partial(_gradients, torch.seed())
         _ExampleReference(example, gradients, _plain_call(example, gradients)).check("backward")
+        _ExampleReference(example, gradients, _after_many_calls(example, gradients)).check("backward, after many calls")
         checked.append("backward")
     return checked
 
@@ -150,6 +153,15 @@ def _before_a_call(example: BuiltCase) -> torch.Tensor | None:
 def _plain_call(example: BuiltCase, step: Step = _forward) -> _TestedCall:
     inputs, state = example.inputs(), _before_a_call(example)
     return _TestedCall(inputs, state, step(example, example.model, example.writable(inputs), True))
+
+
+def _after_many_calls(example: BuiltCase, step: Step = _forward) -> _TestedCall:
+    """Makes a call that is replayed, if the launcher can be recorded, on other tensors than were recorded."""
+    recorded = example.inputs()
+    for _ in range(CALLS_BEFORE_RECORDING):
+        example.reset(example.model)
+        step(example, example.model, example.writable(recorded), True)
+    return _plain_call(example, step)
 
 
 def _refill(inputs: list[Any], fresh: list[Any]) -> None:

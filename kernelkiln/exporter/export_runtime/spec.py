@@ -69,6 +69,7 @@ class KernelSpec:
     keeps_state: bool
     keeps_globals: bool = False  # whether some of that state may lie outside the ModelNew instance
     follows_the_stream: bool = True
+    recordable: bool = False  # whether a dry run sees all that its launcher does
     capturable: bool = True  # whether the judge could capture it in a CUDA graph
     backward: Literal["method", "autograd"] | None = None
     backward_needs: tuple[str, ...] = ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ import torch
 from kernelkiln.exporter.export_runtime import dispatch
 from kernelkiln.exporter.export_runtime.dispatch import DispatchTable, KernelCall, KernelCallCache
 from kernelkiln.exporter.export_runtime.fallback import InterruptedWrite, NoKernel
+from kernelkiln.exporter.export_runtime.launcher_step import LauncherStep
 from kernelkiln.exporter.export_runtime.nesting import Nesting
 from kernelkiln.exporter.export_runtime.operation import is_literal
 from kernelkiln.exporter.export_runtime.reference import FunctionalReference, outside_caller_modes, under_autocast
@@ -98,37 +99,41 @@ class CallForm:
     def call(self, values: Sequence[Any], init: str, autocast: str | None, step: str = "forward") -> StructuredCall:
         """Finds the kernel that runs this call's forward pass: the case's for that `step`. Every real call is here."""
         tensors = [values[index] for index in self.tensors] if self._literals else values
-        if not set(map(type, tensors)).issubset(dispatch.TENSORS):
+        literals = [values[index] for index in self._literals]
+        if not all(map(is_literal, literals)):
             raise NoKernel(dispatch.WRONG_KIND)
-        try:
-            addresses, strides = list(map(torch.Tensor.data_ptr, tensors)), map(torch.Tensor.stride, tensors)
-            key = (init, autocast, step, *self._key(values, tensors), *strides)
-        except RuntimeError:
-            raise NoKernel(dispatch.NOT_STRIDED) from None
-        call = self._calls.get(key) or self._calls.add(key, self._new_call, values, init, autocast, step)
-        if not isinstance(call, StructuredCall):
-            raise NoKernel(str(call))
+        context, (known, guard, call) = (init, autocast, step, repr(literals)), self._calls.recent
+        if context != known or not guard(*tensors):
+            call = self._by_layouts(context, values, tensors)
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
         if functools.reduce(operator.or_, addresses) % (alignment := call.launchers.kernel.alignment):
             raise NoKernel(f"a tensor is not aligned to {alignment} bytes")
         if call.overlaps and call.overlaps.finds_overlap(addresses):
             raise NoKernel(OVERLAP)
+        return call  # type: ignore[no-any-return]
+
+    def _by_layouts(self, context: tuple[Any, ...], values: Sequence[Any], tensors: Sequence[Any]) -> StructuredCall:
+        if not set(map(type, tensors)).issubset(dispatch.TENSORS):
+            raise NoKernel(dispatch.WRONG_KIND)
+        try:
+            max(map(torch.Tensor.data_ptr, tensors))  # only a strided tensor has one
+            key = (context, *map(_layout_of, tensors), *map(torch.Tensor.stride, tensors))
+        except RuntimeError:
+            raise NoKernel(dispatch.NOT_STRIDED) from None
+        call = self._calls.get(key) or self._calls.add(key, self._new_call, values, *context[:3])
+        if not isinstance(call, StructuredCall):
+            raise NoKernel(str(call))
+        self._calls.remember(context, tensors, call)
         return call
 
     def backward_call(self, values: Sequence[Any], init: str, number: int) -> StructuredCall:
         """Finds a case's backward kernel by shapes alone, since its tensors are copied into the verified layout."""
-        key = (init, number, *self._key(values, [values[index] for index in self.tensors]))
+        key = (init, number, *[_layout_of(x) if isinstance(x, torch.Tensor) else repr(x) for x in values])
         call = self._calls.get(key) or self._calls.add(
             key, lambda: StructuredCall(self, self.rematch(values, init, number), values, init, "backward")
         )
         assert isinstance(call, StructuredCall)
         return call
-
-    def _key(self, values: Sequence[Any], tensors: Sequence[Any]) -> list[object]:
-        if not self._literals:
-            return list(map(_layout_of, tensors))
-        if not all(is_literal(values[index]) for index in self._literals):
-            raise NoKernel(dispatch.WRONG_KIND)
-        return [*map(_layout_of, tensors), *[repr(values[index]) for index in self._literals]]
 
     def _new_call(self, values: Sequence[Any], init: str, autocast: str | None, step: str) -> StructuredCall:
         call = StructuredCall(self, self.match(values, init, autocast), values, init, step)
@@ -183,14 +188,13 @@ class StructuredCall(KernelCall):
         self.match, self._form, self._device_type = match, form, self.device.type
         self.overlaps: OverlapCheck | None = None
         self._read = form.read_by_backward(self.launchers.kernel)
-        self._updated = {
-            self._count + self._spec.weights.index(name): self.launchers.path_of(name) for name in self._spec.updated
-        }
+        self._saved_names = form.saved_names(self.launchers.kernel)
+        self._saved_layouts: list[object] | None = None
+        self._updated = {self._spec.weights.index(name): self.launchers.path_of(name) for name in self._spec.updated}
 
     def run(self, values: Sequence[Any], state: torch.Tensor | None) -> tuple[list[Any], dict[str, torch.Tensor]]:
         """Gives the outputs that are no views, and what the launcher saved. Raises NoKernel only before any write."""
-        outputs, saved = call_with_state(state, self._run_bound, values, self._saving_forward, values)
-        return [outputs[place] for place in self._form.new_outputs], saved
+        return self._run(self._forward_step, (state, *values[: self._count]), values[self._count :])  # type: ignore[no-any-return]
 
     def gradients(
         self,
@@ -205,7 +209,7 @@ class StructuredCall(KernelCall):
         Without the tensors that its forward saves, it runs that again.
         """
         form, case, kernel, sizes = self._form, self.case, self.launchers.kernel, self.match.sizes
-        needs_forward = bool(form.saved_names(kernel)) and not saved
+        needs_forward = bool(self._saved_names) and not saved
         if needs_forward and form.spec.written:
             raise NoKernel("its backward kernel needs saved tensors, and another forward call would repeat its writes")
 
@@ -228,37 +232,38 @@ class StructuredCall(KernelCall):
         for place in case.through:  # autograd itself takes a view's gradient to the tensor that it views
             output = case.outputs[place]
             all_grads[place] = dense(given[place], output) if place in given else self._zeros(output)
+        kept = [saved[name] for name in self._saved_names]
+        arguments = (*values[: self._count], *ys, *all_grads, *kept)
         if kernel.backward == "autograd":
-            found = call_with_state(state, self._run_bound, values, self._by_autograd, ys, all_grads)
+            found = call_with_state(state, self._run, self._backward_step, arguments, values[self._count :])
         else:
             with under_autocast(None):
-                found = self._run_bound(values, self._by_nested_method, ys, all_grads, saved)
+                found = self._run(self._step_for(kept), arguments, values[self._count :])
         return dict(zip(case.gradients, found, strict=True))
 
-    def _run_bound(self, values: Sequence[Any], step: Callable[..., Any], *more: object) -> Any:
-        """Does as `_run`, with the launcher's own tensors that calls write pointed at those among the values."""
+    def _step_for(self, saved: Sequence[torch.Tensor]) -> LauncherStep:
+        """Nothing has verified the saved tensors' layouts, so only those of the first call may be replayed."""
+        layouts: list[object] = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in saved]
+        self._saved_layouts = self._saved_layouts or layouts
+        return self._backward_step if layouts == self._saved_layouts else self._unrecorded_backward_step
 
-        if not self._updated:
-            return self._run(values, step, *more)
-
-        def bound(launcher: Any, *arguments: Any) -> Any:
-            with self.launchers.lock:
-                for index, path in self._updated.items():
-                    _point_at(operator.attrgetter(path)(launcher), values[index])
-                return step(launcher, *arguments)
-
-        return self._run(values, bound, *more)
+    @functools.cached_property
+    def _unrecorded_backward_step(self) -> LauncherStep:
+        return LauncherStep(self._by_method, self.launchers, may_record=False)
 
     def _zeros(self, output: TensorSpec) -> torch.Tensor:
         return empty_dense(output, self.match.sizes, self.device).zero_()
 
-    def _saving_forward(self, launcher: Any, inputs: Sequence[Any], values: Sequence[Any]) -> Any:
-        if not (written := self._form.spec.written):
-            return call_saving(self._outputs_of, launcher, inputs)
+    def _call(self, step: LauncherStep, launcher: Any, arguments: Sequence[Any], weights: Sequence[Any]) -> Any:
+        """Points the launcher's own tensors that calls write at the caller's, and accounts for a forward's writes."""
+        for index, path in self._updated.items():
+            _point_at(operator.attrgetter(path)(launcher), weights[index])
+        if step is not self._forward_step or not (written := self._form.spec.written):
+            return step(launcher, arguments)
         try:
-            results = call_saving(self._outputs_of, launcher, inputs)
+            results = step(launcher, arguments)
             for index, path in self._updated.items():
-                _take_assignment(launcher, path, values[index])
+                _take_assignment(launcher, path, weights[index])
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:
@@ -266,8 +271,14 @@ class StructuredCall(KernelCall):
             advice = "The tensors that it writes may be partly updated. Later calls like this run the reference"
             raise InterruptedWrite(f"{self._name} failed: {self.failure}. {advice}.") from error
         finally:
+            values = (*arguments[1:], *weights)
             torch.autograd.graph.increment_version([values[index] for index in written])
         return results
+
+    def _forward(self, launcher: Any, *arguments: Any) -> Any:
+        """Takes the dropout state, then the inputs."""
+        outputs, saved = call_with_state(arguments[0], call_saving, self._outputs_of, launcher, arguments[1:])
+        return [outputs[place] for place in self._form.new_outputs], saved
 
     def _outputs_of(self, launcher: Any, inputs: Sequence[Any]) -> list[Any]:
         with under_autocast(self.case.autocast, self._device_type):
@@ -277,19 +288,13 @@ class StructuredCall(KernelCall):
         pairs = zip(outputs, self.case.outputs, strict=True)
         return [y if verified.shape else y.reshape(()) for y, verified in pairs]  # the judge accepts (1,) for a scalar
 
-    def _by_nested_method(
-        self, launcher: Any, inputs: Sequence[Any], outputs: list[Any], grads: list[Any], saved: Mapping[str, Any]
-    ) -> list[Any]:
-        nesting, method = (
-            self._form.nesting,
-            dispatch.backward_method(type(launcher).backward, self._form.spec.arguments),
-        )
+    def _by_method(self, launcher: Any, *arguments: Any) -> list[Any]:
+        (inputs, outputs, grads, kept), nesting = self._parts(arguments), self._form.nesting
+        method = dispatch.backward_method(type(launcher).backward, self._form.spec.arguments)
         output, grad = (nesting.returned(flat, self.device) for flat in (outputs, grads))
-        return list(
-            tree_leaves(
-                launcher.backward(*method.arguments(nesting.arguments(inputs, self.device), output, grad, saved))
-            )
-        )
+        saved = dict(zip(self._saved_names, kept, strict=True))
+        given = method.arguments(nesting.arguments(inputs, self.device), output, grad, saved)
+        return list(tree_leaves(launcher.backward(*given)))
 
 
 def _point_at(held: torch.Tensor, weight: torch.Tensor) -> None:
