@@ -84,7 +84,7 @@ def on_stand_in_gpu(written, name=None):
     hardware = importlib.import_module(f"{package.__name__}._kiln.hardware")
     hardware.capability, hardware.current_device = lambda _: gpu.capability, lambda: -1
     hardware.current_stream, hardware.is_capturing = lambda _: gpu.stream, lambda: gpu.capturing
-    hardware.ready_launch = backend.ready_launch
+    hardware.ready_launch, hardware.name = backend.ready_launch, lambda _: str(gpu.capability)
     hardware.empty_strided = lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
     importlib.import_module(f"{package.__name__}._kiln.replay").PERIOD = 64  # the CPU allocator's alignment
     package.set_strict()
@@ -151,9 +151,14 @@ def compiled(function, **options):
     return torch.compile(function, backend="aot_eager", fullgraph=True, **options)
 
 
-def run_self_test(package, name):
-    """Runs an export's self-test on the CPU, without streams or graphs. Gives whether it passed."""
+def self_test_on_the_cpu(package):
+    """Gives an export's self-test, made to run without streams or graphs."""
     selftest = importlib.import_module(f"{package.__name__}._kiln.selftest")
     package._kiln.examples.DEVICE = torch.device("cpu")
     selftest._on_another_stream = selftest._from_a_graph = selftest._plain_call
-    return selftest.run([getattr(package, name).Model])
+    return selftest
+
+
+def run_self_test(package, name):
+    """Gives whether it passed."""
+    return self_test_on_the_cpu(package).run([getattr(package, name).Model])

@@ -23,6 +23,10 @@ def command(
         list[str] | None,
         Option("--format", metavar="NAME", help="An extra format: kernelbench, gpucodeforces or kernels."),
     ] = None,
+    gpus: Annotated[
+        list[str] | None,
+        Option("--gpu", metavar="NAME", help="Also carry binaries for this GPU, such as A100 or 8.9."),
+    ] = None,
     all_samples: Annotated[
         bool, Option("--all", help="With --format kernelbench, write every sample instead of a package.")
     ] = False,
@@ -43,6 +47,7 @@ def command(
         allow_slower=allow_slower,
         allow_unsanitized=allow_unsanitized,
         also=also or (),
+        gpus=gpus or (),
         formats=formats or (),
         overwrite=overwrite,
         test=test,

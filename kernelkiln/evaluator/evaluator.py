@@ -70,12 +70,12 @@ class Evaluator(TaskPreparer, contextlib.AbstractContextManager["Evaluator"]):
         return self._server.start_for_task(factory, None)
 
     def binaries(
-        self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, gpu: Gpu
+        self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, gpu: Gpu, check_launches: bool = False
     ) -> tuple[dict[str, bytes], str]:
         """Calls `BuildQueue.binaries` for a GPU that need not be the one here."""
         with contextlib.closing(BuildQueue(self._server, gpu, has_gpu=False)) as builds:
             builds.cubin_store = self.builds.cubin_store
-            return builds.binaries(task, facts, kernel, timeout)
+            return builds.binaries(task, facts, kernel, timeout, check_launches)
 
     def evaluate(
         self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, baselines: Baselines | None = None

@@ -7,24 +7,21 @@ from typing import Literal
 
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.evaluator import Evaluator, Fault
-from kernelkiln.evaluator.building.build_queue import CUBINS
 from kernelkiln.evaluator.confinement.protections import Unconfined
-from kernelkiln.exporter import contents, formats, names, task_code, writing
+from kernelkiln.evaluator.gpu.known_gpus import known_gpu
+from kernelkiln.exporter import binaries, contents, formats, names, task_code, writing
 from kernelkiln.exporter.checks import MissingChecks, self_test
 from kernelkiln.exporter.contents import Files, TaskExport
 from kernelkiln.exporter.dispatch_table import make_spec
 from kernelkiln.exporter.selection import CannotExport, Selection, choose
-from kernelkiln.records import DEFAULT_TIMEOUT, Record, TaskFacts
+from kernelkiln.records import Gpu, Record, TaskFacts
 from kernelkiln.records.verdicts import OLDER_JUDGE
 from kernelkiln.runs.run import Run
 from kernelkiln.runs.storage.store import open_run
 from kernelkiln.runs.views.formatting import older_judge
 from kernelkiln.tasks.exportability import limits_of_export
 
-TILE_NOTE = (
-    "is CUDA Tile C++, and carries its cubins. Where a call needs another, as on another architecture, "
-    "that takes nvcc 13.3 or newer; without it the reference runs."
-)
+SAMPLED_ONLY = "The task's shapes follow its range in no simple way, so only the sampled sizes run the kernel."
 
 Runs = str | Path | Run
 
@@ -60,21 +57,25 @@ def export(
     progress: Callable[[str], None] = lambda _: None,
     all_samples: bool = False,
     allow_unsanitized: bool = False,
+    gpus: Sequence[str] = (),
 ) -> Export:
     """Writes the winners of `tasks`, or of all that have one, as a package named after the folder `out`.
 
     `also` are more runs, in other types or on other GPUs. With `test`, a GPU here runs the self-test first.
     A GPU here also gives a kernel the checks that it lacks. `allow_unsanitized` exports one that stays unsanitized.
+    The package also carries binaries for `gpus`, each a name such as A100 or a compute capability.
     With `all_samples` and the kernelbench format, it writes every model-written sample in place of a package.
     """
     given = [run, *([also] if isinstance(also, Runs) else also)]
     runs = [each if isinstance(each, Run) else open_run(each) for each in given]
     named, folder = [tasks] if isinstance(tasks, str) else tasks, Path(out)
     wanted = [formats] if isinstance(formats, str) else formats
+    targets = list(map(known_gpu, [gpus] if isinstance(gpus, str) else gpus))
     names.check_folder_name(folder)
     if all_samples:
         return _export_samples(runs, named, folder, wanted, overwrite)
     exporter = _Exporter(runs, folder, wanted, progress)
+    exporter.targets = targets
     selections, exporter.skipped = choose(runs, named, allow_slower)
     exporter.must_have(selections, bool(named))
     writing.check_room(folder, ["README.md", "pyproject.toml", f"{exporter.package}/__init__.py"], overwrite)
@@ -112,6 +113,7 @@ class _Exporter:
         self._folder, self._formats, self._progress = folder, formats.known(wanted), progress
         self.package = names.package_name(folder)
         self.evaluator: Evaluator | None = None
+        self.targets: Sequence[Gpu] = ()
         self.operations: dict[str, TaskExport] = {}
         self.skipped: dict[str, str] = {}
         self._notes: list[str] = []
@@ -140,7 +142,10 @@ class _Exporter:
             self.skipped[name] = str(error)
             return
         for selection in selections:
-            self._build(operation, selection)
+            binaries.add_measured(self.evaluator, operation, selection)
+            binaries.add_others(self.evaluator, operation, selection, self.targets)
+            if selection.task.ranges and not any(case.ranges for case in operation.spec.cases):
+                operation.notes.append(SAMPLED_ONLY)
             if any(OLDER_JUDGE in selected.verdict.marks for selected in selection.kernels):
                 self._note(name, f"{older_judge(selection.environment)} Export on its GPU to have those checks.")
         operation.notes = list(dict.fromkeys(operation.notes))
@@ -205,29 +210,3 @@ class _Exporter:
         except SetupError:
             pass
         return selection.facts
-
-    def _build(self, operation: TaskExport, selection: Selection) -> None:
-        note, task, gpu = operation.notes.append, selection.task, selection.environment.gpu
-        for selected in selection.kernels:
-            who = f"Attempt {selected.attempt.id}" if selection.kernels[1:] else "It"
-            try:
-                if not self.evaluator or self.evaluator.missing_compiler:
-                    raise SetupError("this machine has no NVRTC.")
-                self.evaluator.builds.cubin_store.put(selection.cubins)
-                files, nvrtc = self.evaluator.binaries(task, selection.facts, selected.kernel, DEFAULT_TIMEOUT, gpu)
-            except (Fault, SetupError) as error:
-                stored = (cubins.files for cubins in selection.cubins if cubins.source == selected.kernel.cuda_digest)
-                if files := next(stored, {}):  # without a dry run to pick from them, all the run's cubins go in
-                    operation.binaries |= {f"{CUBINS}/{path}": content for path, content in files.items()}
-                else:
-                    note(f"{who} carries no binaries, and compiles at its first call: {error}")
-                continue
-            operation.binaries |= files
-            if selected.kernel.form != "native" and not files:
-                note(f"{who} is built at its first call, with nvcc for an extension or a C compiler for Triton.")
-            elif selected.kernel.language == "tile":
-                note(f"{who} {TILE_NOTE}")
-            elif selected.kernel.form == "native" and nvrtc != selection.environment.nvrtc:
-                note(f"{who} has cubins from NVRTC {nvrtc}, and was measured with {selection.environment.nvrtc}.")
-        if task.ranges and not any(case.ranges for case in operation.spec.cases):
-            note("The task's shapes follow its range in no simple way, so only the sampled sizes run the kernel.")

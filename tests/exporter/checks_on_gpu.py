@@ -94,6 +94,33 @@ def operation(package, name, sizes, ragged):
     assert [found.category for found in caught].count(package.FallbackWarning) == 1
 
 
+@torch.no_grad()
+def replays(package):
+    """A replay must give the bits that the launcher's own first call gave, whichever tensors and stream it is on."""
+    package.set_strict()
+    for name in package.OPERATIONS:
+        exported = getattr(package, name).Model
+        examples = importlib.import_module(f"{package.__name__}._kiln.examples")
+        for case in exported._kiln.spec.cases:
+            example = examples.BuiltCase(exported, case, dict(case.sizes))
+            model, inputs = example.model, example.inputs()
+            expected = model(*inputs)
+            torch.cuda.synchronize()
+
+            def repeat(_, model=model, inputs=inputs, expected=expected):
+                with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+                    copies = [[x.clone() for x in inputs] for _ in range(2)]
+                    return all(torch.equal(model(*copies[number % 2]), expected) for number in range(12))
+
+            with ThreadPoolExecutor(2) as threads:
+                assert all(threads.map(repeat, range(2))), (name, case.name)
+            assert exported._kiln._calls.recent[2]._forward_step.replays, (name, case.name)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                result = model(*inputs)
+            graph.replay()
+            assert torch.equal(result, expected), (name, case.name)
+
+
 def curve_of(model, loss_of, batches, rate, way):
     optimiser, curve = torch.optim.Adam(model.parameters(), rate), []
     run = torch.compile(model, fullgraph=True) if way == "compiled" else model

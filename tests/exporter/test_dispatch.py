@@ -125,14 +125,6 @@ def test_literal_arguments_must_be_the_verified_ones(package_of):
         assert torch.equal(result[1], x.argmax(1) ** power)
 
 
-def test_another_architecture_runs_the_kernel_and_says_so(package_of):
-    package = package_of(LEAKY, stand_in_kernel())
-    package.gpu.capability = (8, 0)
-    with pytest.warns(package.UnmeasuredWarning, match=r"measured at compute capability 9\.0, and not at this GPU's 8"):
-        package.leaky.leaky(torch.randn(64, 129))
-    assert package.gpu.launched
-
-
 def test_a_kernel_that_raises_gives_way_to_the_reference(package_of):
     package, x = package_of(LEAKY, stand_in_kernel("raise ValueError('no such GPU')")), torch.randn(64, 129)
     assert torch.equal(falls_back(package, lambda: package.leaky.leaky(x), "ValueError: no such GPU"), leaky(x))

@@ -5,15 +5,17 @@ import gc
 import struct
 import textwrap
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from exported import Counting, as_parameter, task_from, with_imports
+from exported import Counting, as_parameter, run_without_kernelkiln, task_from, with_imports
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from samples import kernel, task_of
+from samples import CHECKOUT, kernel, task_of
 
+import kernelkiln
 from kernelkiln.exporter.export_runtime import hardware, replay
 from kernelkiln.exporter.export_runtime.launcher_state import LauncherState
 from kernelkiln.exporter.export_runtime.launcher_step import CALLS_BEFORE_RECORDING
@@ -290,3 +292,11 @@ def test_a_flat_backward_is_replayed(package_of):
         (dx,) = torch.autograd.grad(y, x, grad := torch.ones(64, 129))
         assert package.gpu.parameters[-1] == packed(grad, y, dx)
     assert len(package.gpu.not_replayed) == 2 * CALLS_BEFORE_RECORDING
+
+
+@pytest.mark.gpu
+@pytest.mark.essential
+def test_on_a_gpu_a_replay_takes_tensor_maps_streams_graphs_and_threads(tmp_path):
+    written = kernelkiln.export(CHECKOUT / "runs/sixteen", tmp_path / "winners", ["linear_gelu", "rope"], test=False)
+    script = "import checks_on_gpu, winners\nchecks_on_gpu.replays(winners)\nprint('ok')"
+    assert run_without_kernelkiln(script, written.folder, Path(__file__).parent, cwd=written.folder).endswith("ok\n")

@@ -132,8 +132,13 @@ class BuildQueue:
             nvrtc = self.missing_nvrtc or worker.api.nvrtc_fingerprint()
         return key_of(nvrtc, self.extensions.toolchain[0], platform.machine())
 
-    def binaries(self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float) -> tuple[dict[str, bytes], str]:
-        """Returns the cubins and libraries that a kernel needs, by their paths in an export, and NVRTC's version."""
+    def binaries(
+        self, task: Task, facts: TaskFacts, kernel: Kernel, timeout: float, check_launches: bool = False
+    ) -> tuple[dict[str, bytes], str]:
+        """Returns the cubins and libraries that a kernel needs, by their paths in an export, and NVRTC's version.
+
+        With `check_launches`, raises Fault if a launch does not compile for this GPU, or exceeds its limits.
+        """
         extensions: list[Extension] = []
 
         def note(extension: Extension) -> ExtensionBuild:
@@ -143,8 +148,9 @@ class BuildQueue:
         with self._server.start_confined(new_dry_run_worker, task) as worker:
             dry_run = UntrustedWorker(worker, timeout, note)
             self._dry_run(dry_run.api, task, facts, kernel)
-            wanted = dry_run.api.wanted()
-        self._fill_cache(wanted, kernel)
+            self._fill_cache(wanted := dry_run.api.wanted(), kernel)
+            if check_launches and wanted:
+                UntrustedWorker(worker, BUILD_SECONDS).api.check_launches()
         with self._server.start_confined(new_compiler_worker) as compiler:
             compiler.seconds = BUILD_SECONDS
             version = compiler.api.write_cubins(wanted=wanted, gpu=self._gpu, cubin_folder=self._cubin_folder(kernel))

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from kernelkiln.exporter.export_runtime import fallback, hardware
+from kernelkiln.exporter.export_runtime import hardware
 from kernelkiln.exporter.export_runtime.fallback import InterruptedWrite, NoKernel
 from kernelkiln.exporter.export_runtime.launcher_step import LauncherStep
 from kernelkiln.exporter.export_runtime.launchers import LauncherCache
+from kernelkiln.exporter.export_runtime.other_architectures import ArchitectureCheck
 from kernelkiln.exporter.export_runtime.reference import parse_literal, under_autograd, with_defaults
 from kernelkiln.exporter.export_runtime.replay import MISALIGNED
 from kernelkiln.exporter.export_runtime.spec import OperationSpec, TensorSpec, VerifiedCase, dense_strides
@@ -50,8 +51,6 @@ class KernelCall:
         self.guard: Callable[..., bool] | None = None
         """Tells quickly whether tensors are like those of a call that came here, apart from their addresses."""
         self._gradient_shapes = [values[index].shape for index in case.gradients]
-        if not self.is_measured:
-            self._warn_unmeasured()
 
     @property
     def is_measured(self) -> bool:
@@ -189,15 +188,6 @@ class KernelCall:
             output.record_stream(torch.cuda.current_stream())
         return returned
 
-    def _warn_unmeasured(self) -> None:
-        capabilities = hardware.capability(self.device), self.case.capability
-        here, there = (".".join(map(str, capability or ())) for capability in capabilities)
-        message = (
-            f"{self._name} was measured at compute capability {there}, and not at this GPU's {here}. It is "
-            "compiled from source, and may be slower than PyTorch: run the package's test and benchmark here."
-        )
-        fallback.warn_once(self._name, message, unmeasured=True)
-
 
 backward_method = functools.lru_cache(BackwardMethod)
 
@@ -234,6 +224,7 @@ class DispatchTable:
     def __init__(self, spec: OperationSpec, reference: ModuleType, name: str) -> None:
         self.spec, self.name, self._class = spec, name, reference.Model
         self.launchers = [LauncherCache(spec, kernel, reference) for kernel in spec.kernels]
+        self.architectures = ArchitectureCheck(spec, reference, name)
 
     def find(self, values: Sequence[Any], init: str, any_layout: bool = False) -> VerifiedCase:
         """Finds the verified case for a call, preferring one that was measured on this GPU's architecture."""
@@ -243,8 +234,10 @@ class DispatchTable:
             raise NoKernel(OTHER_SHAPES)
         if not any_layout and not (cases := [case for case in cases if _has_layouts(case, values)]):
             raise NoKernel(OTHER_STRIDES)
-        capability = capability_of(values)
-        return next((case for case in cases if case.capability == capability), cases[0])
+        capability = hardware.capability(device := only_gpu(values))
+        found = next((case for case in cases if case.capability == capability), cases[0])
+        self.architectures.require(found, device)
+        return found
 
     def forward_call(self, values: Sequence[Any], init: str) -> KernelCall:
         case = self.find(values, init)
@@ -275,11 +268,11 @@ def described_call(values: Sequence[Any], init: str) -> object:
     return [parse_literal(init), [_described(value) for value in values]]
 
 
-def capability_of(values: Sequence[Any]) -> tuple[int, int]:
+def only_gpu(values: Sequence[Any]) -> torch.device:
     devices = {value.device for value in values if isinstance(value, torch.Tensor)}
-    if len(devices) != 1 or not (capability := hardware.capability(*devices)):
+    if len(devices) != 1 or not hardware.capability(*devices):
         raise NoKernel("the tensors are not all on one GPU")
-    return capability
+    return devices.pop()
 
 
 def _described(value: Any) -> object:

@@ -25,7 +25,7 @@ class FallbackWarning(UserWarning):
 
 
 class UnmeasuredWarning(UserWarning):
-    """A kernel runs on an architecture that it was not judged on."""
+    """A kernel passed its self-test on an architecture that it was not judged or timed on, and runs there."""
 
 
 def set_strict(enabled: bool = True) -> bool:

@@ -10,7 +10,7 @@ from kernelkiln.runtime import gpu, torch_compat
 
 current_device, current_stream = torch_compat.current_device, torch_compat.current_raw_stream
 is_capturing, empty_strided = torch_compat.is_capturing, torch_compat.empty_on_the_current_gpu
-ready_launch = gpu.ready_launch
+ready_launch, name = gpu.ready_launch, torch.cuda.get_device_name
 
 
 @functools.cache

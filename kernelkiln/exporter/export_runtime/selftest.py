@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import functools
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -88,17 +90,35 @@ class _ExampleReference:
 
 def run(models: Sequence[Any]) -> bool:
     """Prints a line for each case, and gives whether all passed. A call that would fall back fails."""
-    passed = True
+    outcomes = list(map(_passed_cases, models))
+    return None not in outcomes
+
+
+def run_for_a_caller(model: Any, device: int, answer: str) -> None:
+    """Tests one operation for a process that is about to call it. Writes the file `answer` unless a case fails."""
+    with torch.cuda.device(device):
+        if (passed := _passed_cases(model)) is not None:
+            Path(answer).write_text(json.dumps(passed), encoding="utf-8")
+
+
+def _passed_cases(model: Any) -> list[int] | None:
+    """Gives the indices of the cases that had enough memory, or None if any failed."""
+    operation, skipped, has_failed = model._kiln, [], False
     fallback.set_strict()
-    for model in models:
-        for name, case, sizes in sized_cases(model._kiln):
-            try:
-                outcome = "ok: " + ", ".join(_check(BuiltCase(model, case, sizes)))
-            except torch.OutOfMemoryError:
-                outcome = "skipped: too little memory is free"
-            except Exception as error:
-                passed, outcome = False, f"FAILED: {type(error).__name__}: {error}"
-            print(f"{model._kiln.spec.name}, {name}: {outcome}", flush=True)
+    operation.table.architectures.is_suspended = True
+    for name, case, sizes in sized_cases(operation):
+        try:
+            outcome = "ok: " + ", ".join(_check(BuiltCase(model, case, sizes)))
+        except torch.OutOfMemoryError:
+            outcome = "skipped: too little memory is free"
+            skipped.append(case)
+        except Exception as error:
+            has_failed, outcome = True, f"FAILED: {type(error).__name__}: {error}"
+        print(f"{operation.spec.name}, {name}: {outcome}", flush=True)
+    if has_failed:
+        return None
+    passed = [index for index, case in enumerate(operation.spec.cases) if case not in skipped]
+    operation.table.architectures.remember(passed, examples.DEVICE)
     return passed
 
 

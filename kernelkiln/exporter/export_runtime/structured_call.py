@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelkiln.exporter.export_runtime import dispatch
+from kernelkiln.exporter.export_runtime import dispatch, hardware
 from kernelkiln.exporter.export_runtime.dispatch import DispatchTable, KernelCall, KernelCallCache
 from kernelkiln.exporter.export_runtime.fallback import InterruptedWrite, NoKernel
 from kernelkiln.exporter.export_runtime.launcher_step import LauncherStep
@@ -66,8 +66,8 @@ class CallForm:
             raise NoKernel(
                 f"the kernel was verified {f'under autocast to {verified}' if verified else 'without autocast'}"
             )
-        given, capability = dispatch.described_call(values, init), dispatch.capability_of(values)
-        reason = dispatch.OTHER_SHAPES
+        given, device = dispatch.described_call(values, init), dispatch.only_gpu(values)
+        reason, capability = dispatch.OTHER_SHAPES, hardware.capability(device)
         for number, case in sorted(cases, key=lambda item: item[1].capability != capability):
             if (sizes := case.sizes_for(self.table.patterns[number], given)) is None:
                 continue
@@ -76,6 +76,7 @@ class CallForm:
             elif case.forward is None:
                 reason = "only its backward pass has a kernel"
             else:
+                self.table.architectures.require(case, device)
                 return MatchedCase(number, case, sizes)
         raise NoKernel(reason)
 
