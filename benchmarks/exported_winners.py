@@ -47,17 +47,13 @@ def main(folder: str, scratch: Path) -> None:
     )
     package.set_strict()
     calls, rows = [], []
-    one_op = functools.partial(torch.add, *torch.ones(2, 128, 512, device="cuda"))
     for name, module_name in exported.modules.items():
         part, model = run.tasks[name], importlib.import_module(module_name).Model
         shipped = ranking.shipped(part.winner, part.ranking)
         in_run = {found.verdict.results[at].shape: (found, found.shapes_us[at]) for at, found in enumerate(shipped)}
         for case in (case for case in model._kiln.spec.cases if case.name in in_run):
-            # The host's times come first, since CUPTI slows launches even after it has stopped.
-            for suffix, own, eager in benchmark.passes(examples.BuiltCase(model, case, case.sizes)):
-                host, theirs, one = benchmark.host_us(own, eager, one_op)
-                rows.append({"task": name, "shape": case.name + suffix, "host": f"{host:.1f}"})
-                rows[-1] |= {"over eager": f"{host / theirs:.2f}x", "over one add": f"{host / one:.2f}x"}
+            for suffix, own, _ in benchmark.passes(examples.BuiltCase(model, case, case.sizes)):
+                rows.append({"task": name, "shape": case.name + suffix})
                 attempt, run_us = in_run[case.name + suffix]
                 bare = None
                 if not suffix and attempt.kernel.form == "native":

@@ -60,12 +60,11 @@ class Cluster:
 
     def kill(self, name):
         """All its processes at once, with no warning."""
-        (init,) = psutil.Process(self._nodes[name].pid).children()
+        processes = psutil.Process(self._nodes[name].pid).children(recursive=True)
         self._nodes[name].kill()
         self._nodes[name].wait()
-        # Its actors can still answer for a moment. A namespace's first process ends only after all the others.
-        with contextlib.suppress(psutil.NoSuchProcess):
-            wait_for(lambda: init.status() == psutil.STATUS_ZOMBIE)
+        # Its actors can still answer for a moment, even after the namespace's first process shows as a zombie.
+        wait_for(lambda: not any(process.is_running() for process in processes[1:]))
 
     def stop(self):
         for node in reversed(self._nodes.values()):

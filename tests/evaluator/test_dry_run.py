@@ -94,7 +94,7 @@ def test_inspection_finds_inputs_state_and_outputs(without_gpu):
             "have the task import it.\n  at task.py, line 1: import torch, absent",
         ),
         (leaky_task("[torch.rand(rows, cols)]", "torch.rand(3)"), "must return a list"),
-        (leaky_task("torch.nn.functional.leaky_relu(x, 0.1)", "{'y': x}"), "must return a tensor"),
+        (leaky_task("torch.nn.functional.leaky_relu(x, 0.1)", "None"), "returns no tensor"),
         (task_of("x[x > 0.5]", "torch.rand(10**6)"), "shape of its output depends on its inputs' values"),
         (task_of("x / x.max().item()", "torch.rand(2**31)"), "needs more than the limit of 2 GB"),
         (LEAKY.model_copy(update={"domains": {"xx": "positive"}}), "Did you mean x?"),

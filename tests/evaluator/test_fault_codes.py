@@ -79,7 +79,7 @@ def test_a_shortage_is_known_by_its_code_alone(count_tries):
 def test_a_baseline_that_runs_out_of_memory_keeps_the_code():
     session = mock.Mock(baseline=mock.Mock(side_effect=Fault("crashed", "In any words.", "out_of_memory")))
     with pytest.raises(MachineFault, match="could not be timed") as raised:
-        measure_baselines(session, LEAKY, mock.MagicMock(), real().baselines.environment)
+        measure_baselines(session, LEAKY, mock.Mock(timed=lambda _: [mock.MagicMock()]), real().baselines.environment)
     assert raised.value.code == "out_of_memory"
 
 

@@ -46,7 +46,7 @@ def test_a_kernel_that_passes_runs_and_is_not_tested_again(write):
 
 
 def test_a_kernel_that_is_wrong_there_never_runs_in_the_callers_process(write):
-    package = on_another_architecture(write(LEAKY, stand_in_kernel("return x.relu()")))
+    package = on_another_architecture(write(LEAKY, stand_in_kernel("return 2 * x")))
     y = falls_back(package, lambda: package.leaky.leaky(-torch.ones(64, 129)), "self-test failed: WrongOutput: forward")
     assert torch.equal(y, torch.full((64, 129), -0.1)) and not package.gpu.launched
 

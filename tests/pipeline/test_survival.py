@@ -122,7 +122,7 @@ def test_a_disk_too_full_to_start_a_run_costs_no_reply(search, endpoint, monkeyp
     assert len(search(attempts=2, patience=0).attempts) == len(endpoint.requests) == 2
 
 
-@pytest.mark.parametrize("pages", [20, 28, 38])
+@pytest.mark.parametrize("pages", [22, 30, 40])
 def test_a_full_disk_stops_the_run_whole(search, endpoint, tmp_path, monkeypatch, pages):
     endpoint.improvise = lambda _: replies(50)[0]
     fill_the_disk(search, monkeypatch, pages)

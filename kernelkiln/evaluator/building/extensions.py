@@ -1,5 +1,6 @@
 """Replaces torch's `load_inline` and `load` in a kernel's process, so that builds happen in another process."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -50,6 +51,7 @@ def intercept(obtain: Callable[[Extension], object]) -> None:
     def replacement(function: Literal["load_inline", "load"]) -> Callable[..., object]:
         original = getattr(cpp_extension, function)
 
+        @functools.wraps(original)  # a second replacement reads the signature from this one
         def build(*args: object, **kwargs: object) -> object:
             options = libraries.options_of(original, *args, **kwargs)
             return obtain(_from_files(options) if function == "load" else Extension(function=function, options=options))
