@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,11 +41,13 @@ class _LaunchBuffers:
     """The memory that the driver reads during one launch."""
 
     def __init__(self, launch: Launch, loaded: _LoadedFunction) -> None:
-        self.config, self.stream = _config(launch, loaded.function), 0
-        self.config_address = ctypes.c_void_p(self.config.getPtr())
+        self.config, self.stream, self.thread = _config(launch, loaded.function), 0, 0
         self.content = ctypes.create_string_buffer(sum(loaded.packer.sizes) + 1)
         starts = itertools.accumulate(loaded.packer.sizes, initial=ctypes.addressof(self.content))
         self.pointers = (ctypes.c_void_p * (len(loaded.parameters) + 1))(*starts)
+        addresses = (self.config.getPtr(), int(loaded.function), ctypes.addressof(self.pointers))
+        self.call = (*map(ctypes.c_void_p.from_param, addresses), None)
+        """The arguments of cuLaunchKernelEx, converted once."""
 
 
 class ReadyLaunch:
@@ -55,7 +58,6 @@ class ReadyLaunch:
         self._launch, self._device = replace(launch, arguments=()), device
         self._loaded = _load(launch.source, launch.kernel, device)
         self._pack, self._is_empty = self._loaded.packer.pack, 0 in launch.grid
-        self._function = ctypes.c_void_p(int(self._loaded.function))
         self._context = ctypes.c_void_p(int(_primary_context(device)))
         self._make_current, self._submit = _library().cuCtxSetCurrent, _library().cuLaunchKernelEx
         self._current_stream = current_raw_stream
@@ -80,9 +82,12 @@ class ReadyLaunch:
         buffers.content.raw = parameters
         if (stream := self._current_stream(self._device)) != buffers.stream:
             buffers.config.hStream, buffers.stream = _driver().CUstream(stream), stream
-        self._make_current(self._context)
-        if status := self._submit(buffers.config_address, self._function, buffers.pointers, None):
-            raise self._failure(_driver().CUresult(status).name)
+        # The context needs setting only on a new thread, or if another library changed it, which fails the launch.
+        if (thread := threading.get_ident()) != buffers.thread or self._submit(*buffers.call):
+            self._make_current(self._context)
+            buffers.thread = thread
+            if status := self._submit(*buffers.call):
+                raise self._failure(_driver().CUresult(status).name)
         self._idle.append(buffers)
 
     def _convert(self, arguments: Sequence[object]) -> bytes:

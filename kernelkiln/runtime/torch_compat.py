@@ -133,7 +133,7 @@ def function_name(func: Any) -> str:
 def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Gives Dynamo's test, in C++, of whether its arguments have these types, dtypes, devices, shapes and strides.
 
-    The test also fails for another `requires_grad`, under other modes, and for one tensor that is given twice.
+    The test also fails for another `requires_grad`, under some modes, and for one tensor that is given twice.
     """
     guards = _torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return guards.check  # type: ignore[no-any-return]

@@ -102,5 +102,14 @@ def dropout_add_layernorm(package):
         torch.manual_seed(5)
         assert torch.equal(first, checked_mask(call()))
         assert abs(float((first & second).float().mean()) - 0.81) < 5 * (0.16 / first.numel()) ** 0.5
+    # The backward adds each weight's gradient atomically, so two calls differ by the rounding of a sum over 8,192 rows.
+    torch.manual_seed(5)
+    first = both_passes(model)
+    torch.manual_seed(5)
+    pairs = zip(first, both_passes(model), strict=True)
+    print("Two eager calls differ by", [float((a - b).abs().max()) for a, b in pairs])
+    tiny = module.Model(104, 0.1).to(GPU)
+    few = (values[:3, :5, :104].detach().clone().requires_grad_() for values in (x, residual))
     with torch.autocast(GPU.type, torch.bfloat16):
-        torch.library.opcheck(module.op, module.op_arguments(x, residual, *model.parameters()))
+        torch.library.opcheck(module.op, module.op_arguments(*few, *tiny.parameters()))
+        torch.library.opcheck(module.op, module.op_arguments(x, residual, *model.parameters()), rtol=1.3e-6, atol=1e-3)

@@ -14,6 +14,7 @@ from exported import Counting, as_parameter, run_without_kernelkiln, task_from, 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import CHECKOUT, kernel, task_of
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import kernelkiln
 from kernelkiln.exporter.export_runtime import hardware, replay
@@ -184,6 +185,34 @@ def test_an_export_replays_after_a_few_calls_but_not_at_another_alignment(packag
     assert len(gpu.not_replayed) == CALLS_BEFORE_RECORDING + 1
     with pytest.raises(package.Unverified, match="not aligned"):
         model(torch.ones(1 + 64 * 129)[1:].view(64, 129))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_replay_gives_way_to_each_mode_and_to_gradients(package_of):
+    package = package_of(task_of("x + 1"), launcher_of('kernels.launch("k", x, y, grid=1, block=1)'))
+    model, x = package.made.Model(), torch.ones(64, 129)
+
+    def after_replays(call):
+        for _ in range(CALLS):
+            model(x)
+        return call()
+
+    def under(mode):
+        with mode:
+            return model(x)
+
+    for reason, call in {
+        "without autocast": lambda: under(torch.autocast("cpu")),
+        "forward-mode": lambda: under(torch.autograd.forward_ad.dual_level()),
+        "torch.func": lambda: torch.vmap(lambda y: y + model(x))(torch.ones(2)),
+        "strides": lambda: model(x.t().contiguous().t()),
+        "shapes": lambda: model(x.double()),
+        "not verified": lambda: torch.jit.trace(model, x),
+    }.items():
+        with pytest.raises(package.Unverified, match=reason):
+            after_replays(call)
+    assert after_replays(lambda: model(x.clone().requires_grad_())).grad_fn
+    assert package.made.op.namespace in str(after_replays(lambda: make_fx(model)(x).graph))
 
 
 def test_a_launcher_that_counts_its_calls_never_skips_a_number(package_of):

@@ -18,7 +18,8 @@ def test_an_export_passes_opcheck_fullgraph_compilation_and_graph_replay(tmp_pat
     written = kernelkiln.export(RUN, tmp_path / "winners", [name], allow_slower=True)
     assert written.self_test == "passed", written.notes
     script = f"import stateful_checks, winners\nstateful_checks.{name}(winners)\nprint('ok')"
-    assert run_without_kernelkiln(script, written.folder, Path(__file__).parent, cwd=written.folder).endswith("ok\n")
+    print(output := run_without_kernelkiln(script, written.folder, Path(__file__).parent, cwd=written.folder))
+    assert output.endswith("ok\n")
 
 
 # An attempt, a part of its code, what replaces that, and a phrase of the refusal.

@@ -49,10 +49,22 @@ def test_the_launch_goes_to_the_current_stream_and_so_into_a_graph():
 
 def test_a_new_thread_can_launch():
     y = zeros(1)
-    thread = threading.Thread(target=lambda: kernels.launch("count<float, 1>", y, grid=1, block=5))
-    thread.start()
-    thread.join()
-    assert y.item() == 5
+    for _ in range(3):  # a later thread may get an earlier one's id
+        thread = threading.Thread(target=lambda: kernels.launch("count<float, 1>", y, grid=1, block=5))
+        thread.start()
+        thread.join()
+    assert y.item() == 15
+
+
+def test_a_launch_sets_the_context_again_after_another_library_changed_it():
+    from cuda.bindings import driver
+
+    y = zeros(1)
+    for _ in range(2):
+        kernels.launch("count<float, 1>", y, grid=1, block=5)
+        context = driver.cuCtxPopCurrent()[1]
+    driver.cuCtxSetCurrent(context)
+    assert y.item() == 10
 
 
 def test_dynamic_shared_memory_up_to_the_limit():

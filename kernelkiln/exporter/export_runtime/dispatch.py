@@ -16,7 +16,7 @@ from kernelkiln.exporter.export_runtime.launcher_step import LauncherStep
 from kernelkiln.exporter.export_runtime.launchers import LauncherCache
 from kernelkiln.exporter.export_runtime.other_architectures import ArchitectureCheck
 from kernelkiln.exporter.export_runtime.reference import parse_literal, under_autograd, with_defaults
-from kernelkiln.exporter.export_runtime.replay import MISALIGNED
+from kernelkiln.exporter.export_runtime.replay import MISALIGNED, Replay
 from kernelkiln.exporter.export_runtime.spec import OperationSpec, TensorSpec, VerifiedCase, dense_strides
 from kernelkiln.runtime.gradients import OUTPUT_NAMES, BackwardMethod, as_outputs, by_autograd
 from kernelkiln.runtime.module_tensors import named_tensors
@@ -46,8 +46,8 @@ class KernelCall:
         self.device = next(value.device for value in values if isinstance(value, torch.Tensor))
         self.device_index = -1 if self.device.index is None else self.device.index
         self._forward_step = LauncherStep(self._forward, self.launchers)
-        self._shortcut: Callable[..., Any] | None = None
-        """Skips the checks of `_run`, for a launcher with neither weights nor state."""
+        self.replay: Replay | None = None
+        """The forward pass, if it was recorded and has neither weights nor state, and so needs no check of `_run`."""
         self.guard: Callable[..., bool] | None = None
         """Tells quickly whether tensors are like those of a call that came here, apart from their addresses."""
         self._gradient_shapes = [values[index].shape for index in case.gradients]
@@ -57,8 +57,8 @@ class KernelCall:
         return hardware.capability(self.device) == self.case.capability
 
     def forward(self, *values: Any) -> Any:
-        may_skip = self._shortcut is not None and hardware.current_device() == self.device_index
-        if may_skip and (returned := self._shortcut(*values)) is not MISALIGNED:  # type: ignore[misc]
+        replay = self.replay if hardware.current_device() == self.device_index else None
+        if replay and (returned := replay(*values)) is not MISALIGNED:
             return returned
         return self._run(self._forward_step, values[: self._count], values[self._count :])
 
@@ -170,9 +170,8 @@ class KernelCall:
         launcher = launchers.get(self.case, self._init, weights, self.device, step)
         if step.may_record and launcher not in step.replays and not step.count(launcher, arguments, self.device):
             return launchers.get(self.case, self._init, weights, self.device, step)
-        if not (weights or launchers.keeps_state or self._shortcut) and step is self._forward_step:
-            is_plain = launchers.kernel.form == "native" and launchers.kernel.capturable
-            self._shortcut = step.replays.get(launcher, launcher.forward if is_plain and not step.may_record else None)
+        if not (weights or launchers.keeps_state) and step is self._forward_step:
+            self.replay = step.replays.get(launcher)
         return launcher
 
     def _call(self, step: LauncherStep, launcher: Any, arguments: Sequence[Any], weights: Sequence[Any]) -> Any:

@@ -67,8 +67,13 @@ class ExportedModule(WeightWatcher):
             self._kiln_unverified = "a subclass overrides a part of the module"
         else:
             self._kiln_weights = [(name.split(".")[:-1], name.split(".")[-1]) for name in spec.weights]
+        has_parts = self._kiln_unverified or self._kiln_snapshots or self._kiln_constants or spec.weights
+        self._kiln_bare_count = None if has_parts else self._kiln_count
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
+        if len(inputs) == self._kiln_bare_count and not named:  # each attribute of a module is slow to read
+            returned = self._kiln.call(inputs, self._kiln_init)
+            return super().forward(*inputs) if returned is None else returned
         reason, values = self._kiln_unverified, inputs
         if named or len(inputs) != self._kiln_count:
             values = self._kiln_by_position(inputs, named)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from kernelkiln.exporter.export_runtime import launchers
+from kernelkiln.exporter.export_runtime import hardware, launchers
 from kernelkiln.exporter.export_runtime.dispatch import (
     NOT_STRIDED,
     TENSORS,
@@ -22,6 +22,7 @@ from kernelkiln.exporter.export_runtime.global_state import GlobalState
 from kernelkiln.exporter.export_runtime.operators import Operators
 from kernelkiln.exporter.export_runtime.patterns import Pattern
 from kernelkiln.exporter.export_runtime.reference import FunctionalReference, is_readable, with_defaults
+from kernelkiln.exporter.export_runtime.replay import MISALIGNED, PERIOD, Replay
 from kernelkiln.exporter.export_runtime.spec import CONFIG_PLACEHOLDER, OperationSpec
 from kernelkiln.exporter.export_runtime.task_module import resolver
 from kernelkiln.runtime import prebuilt_cubins
@@ -104,6 +105,8 @@ class FlatOperation(Operation):
         self.operators = Operators(self.table, self.reference, self.forward_call)
         self.op, self._calls = self.operators.forward, KernelCallCache()
         self._alignment = max(kernel.alignment for kernel in spec.kernels)
+        self._last_replay: tuple[str | None, Callable[..., bool], int, Replay] = (None, bool, -1, bool)
+        """The last replayed call that could need no gradients: its `init`, its guard, its device and its replay."""
 
     def function(self, values: tuple[Any, ...], init: Sequence[Any] | None) -> Any:
         text = self._init_for(values, init)
@@ -125,6 +128,10 @@ class FlatOperation(Operation):
             return self._through_the_operator(values, init, TENSORS)
         if dispatch_mode_count():  # a tracing dispatch mode passes tensor subclasses of its own
             return self._through_the_operator(values, init, None)
+        known_init, guard, device, replay = self._last_replay
+        is_alike = known_init == init and guard(*values) and hardware.current_device() == device
+        if is_alike and not is_jit_tracing() and (returned := replay(*values)) is not MISALIGNED:
+            return returned if self._container is None else self._container(returned)
         call = self.forward_call(values, init)
         if isinstance(call, NoKernel):
             if torch.compiler.is_compiling():
@@ -138,6 +145,8 @@ class FlatOperation(Operation):
             returned = self.operators.eager_apply(call, *values, init) if needs_gradients else call.forward(*values)
         except NoKernel as reason:
             return self.use_reference(str(reason))
+        if call.replay and call.guard and self._alignment <= PERIOD and not any_requires_grad(*values):
+            self._last_replay = init, call.guard, call.device_index, call.replay
         return returned if self._container is None else self._container(returned)
 
     def forward_call(self, values: Sequence[Any], init: str) -> KernelCall | NoKernel:

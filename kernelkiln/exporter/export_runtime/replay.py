@@ -89,12 +89,11 @@ class _ReplayWriter:
     def __init__(self, arguments: Sequence[Any]) -> None:
         self._names: dict[str, object] = {"empty": hardware.empty_strided, "MISALIGNED": MISALIGNED}
         self._count = len(arguments)
-        self._lines = [f"def replay({', '.join(f't{number}' for number in range(self._count))}):", "moved = 0"]
+        self._lines = [f"def replay({', '.join(f't{number}' for number in range(self._count))}):"]
         for number, value in enumerate(arguments):
             if isinstance(value, torch.Tensor):
-                remainder = value.data_ptr() % PERIOD
-                self._lines.append(f"moved |= (a{number} := t{number}.data_ptr()){f' ^ {remainder}' * bool(remainder)}")
-        self._lines.append(f"if moved & {PERIOD - 1}: return MISALIGNED")
+                remainder = f"(a{number} := t{number}.data_ptr()) & {PERIOD - 1}"
+                self._lines.append(f"if {remainder} != {value.data_ptr() % PERIOD}: return MISALIGNED")
 
     def allocate(self, allocation: Allocation) -> None:
         number, layout = self._count, ", ".join(map(self._constant, allocation[:3]))
