@@ -57,7 +57,8 @@ SEEN_BY_A_DRY_RUN = re.compile(
     r"(math|operator|functools|itertools|collections|dataclasses|enum|struct|typing|kernelkiln|kernelkiln_task)\b"
     r"|ctypes\.(Structure|Union|Array|sizeof|c_\w+)\b"
     r"|torch\.cuda\.(current_device|device|is_available|get_device_properties|get_device_capability)\b"
-    r"|torch\.(?!_|(cuda|accelerator|distributed|utils|compiler|jit|ops|library|Stream|Event|Generator)\b)"
+    r"|torch\.(?!_|get_|are_|is_(?!tensor|floating_point)|Stream|Event|Generator"
+    r"|(cuda|accelerator|backends|distributed|utils|compiler|jit|ops|library)\b)"
 )
 SETUP_METHODS = ("__init__", "prepare")
 INPUT_FUNCTIONS = ("get_inputs", "get_init_inputs")

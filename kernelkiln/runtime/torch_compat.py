@@ -122,7 +122,7 @@ detect_fake_mode = _torch._guards.detect_fake_mode
 
 
 # What a function mode sees of `torch.no_grad()` and of a version counter.
-INERT_FUNCTIONS = ("_set_grad_enabled", "_version")
+SET_GRAD_MODE, WRITE_COUNT = "_set_grad_enabled", "_version"
 
 
 def function_name(func: Any) -> str:

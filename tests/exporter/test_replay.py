@@ -86,6 +86,8 @@ NOT_REPEATABLE = {
     "a list of values": lambda launch, x, y: launch(*x.tolist()),
     "a storage's address": lambda launch, x, y: launch(x.untyped_storage().data_ptr()),
     "a storage offset": lambda launch, x, y: launch(x.storage_offset()),
+    "a need for gradients": lambda launch, x, y: launch(int(x.requires_grad)),
+    "a version counter": lambda launch, x, y: launch(x[1:]._version),
     "a copy": lambda launch, x, y: launch(x[::2].contiguous()),
     "a cast": lambda launch, x, y: launch(x.to(torch.int32)),
     "a gather": lambda launch, x, y: launch(x[torch.zeros(1, dtype=torch.int64)]),
@@ -164,6 +166,7 @@ def test_any_change_of_a_launchers_state_is_seen(statement):
         ("from cuda.bindings import driver; driver.cuMemsetD8(x.data_ptr(), 0, 1)", False),
         ("import ctypes; ctypes.CDLL('libcuda.so.1')", False),
         ("n = time.time()", False),
+        ("n = torch.is_grad_enabled()", False),
         ("n = os.environ.get('N')", False),
     ],
 )

@@ -11,14 +11,16 @@ from kernelkiln.exporter.export_runtime import hardware
 from kernelkiln.runtime.gpu import ReadyLaunch
 from kernelkiln.runtime.kernels import diverting_launches
 from kernelkiln.runtime.launch import Launch
-from kernelkiln.runtime.torch_compat import INERT_FUNCTIONS, function_name, tree_leaves
+from kernelkiln.runtime.torch_compat import SET_GRAD_MODE, WRITE_COUNT, function_name, tree_leaves
 
 # All that a launcher may do with torch, if its work is to follow from its arguments' layouts and addresses alone.
 READS_LAYOUT = {
     *("shape", "size", "numel", "nelement", "dim", "ndim", "__len__", "stride", "is_contiguous", "layout"),
     *("dtype", "element_size", "itemsize", "nbytes", "is_floating_point", "is_complex"),
-    *("device", "get_device", "is_cuda", "is_inference", "requires_grad", *INERT_FUNCTIONS),
+    *("device", "get_device", "is_cuda", SET_GRAD_MODE),
 }
+# It may read these of its own tensors, which stay the same. Those of an argument vary from call to call.
+READS_OWN = {"data_ptr", "requires_grad", "is_inference", WRITE_COUNT}
 ALLOCATES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 ALLOCATES_ZEROS = {"zeros", "zeros_like", "new_zeros"}
 # Some of these copy where they must, which ends the dry run.
@@ -92,7 +94,7 @@ class DryRun(TorchFunctionMode):
         name, named = function_name(func), kwargs or {}
         if name == "data_ptr" and (place := getattr(args[0], PLACE, None)):
             return self.addresses[place.tensor] + place.offset
-        if name in READS_LAYOUT or name == "data_ptr":
+        if name in READS_LAYOUT or (name in READS_OWN and not hasattr(args[0], PLACE)):
             return func(*args, **named)
         if name in ALLOCATES | ALLOCATES_ZEROS and "out" not in named:
             return self._allocate(func(*args, **named), name in ALLOCATES_ZEROS)
