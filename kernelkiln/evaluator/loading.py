@@ -66,6 +66,9 @@ def draw_arguments(
     if len(leaves) > MAX_INPUTS:
         raise Fault("bad_task", f"get_inputs() gives {len(leaves)} tensors, and the limit is {MAX_INPUTS}.")
 
+    if any(isinstance(leaf, torch.Tensor) and leaf.is_leaf and leaf.grad is not None for leaf in leaves):
+        raise Fault("bad_task", "get_inputs() sets a tensor's .grad, which no call gets. Pass gradients as arguments.")
+
     def on_device(tensor: torch.Tensor) -> torch.Tensor:
         dtype = getattr(torch, task.dtype) if task.dtype and is_wide_float(tensor.dtype) else None
         moved = tensor.detach().to(device, dtype)

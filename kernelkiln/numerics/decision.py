@@ -170,10 +170,14 @@ class OutputComparison:
 
     def _scale(self, number: int) -> float:
         """A tensor that is written in part, such as a cache, has the scale of the values that are written."""
-        fixed = self._allowances[number].fixed_scale
-        return (
-            comparison.root_mean_square(self._runs.exact[number], self._before.get(number)) if fixed is None else fixed
-        )
+        if (fixed := self._allowances[number].fixed_scale) is not None:
+            return fixed
+        if self._is_cancelled_gradient(number):
+            return self._runs.cancelled_gradients[number]
+        return comparison.root_mean_square(self._runs.exact[number], self._before.get(number))
+
+    def _is_cancelled_gradient(self, number: int) -> bool:
+        return self._is_backward and number in self._runs.cancelled_gradients
 
     def _is_inconclusive(self, number: int, is_sound: bool) -> bool:
         """The task's own inputs always decide, however ill-conditioned they are."""

@@ -11,7 +11,7 @@ from . import comparison
 from .choice_modes import Replayed, Sides, Steered, TiesKept
 from .choices import Choice, ChoiceMode, IndexChoice
 from .storage_types import decoded, is_wide_float
-from .tolerance import CONDITION_FACTOR, FLOAT32_ROUNDING, ErrorLimit
+from .tolerance import CONDITION_FACTOR, FLOAT32_ROUNDING, MAX_REFERENCE_ERROR, MAX_ROUNDINGS_OF_ZERO, ErrorLimit
 from .unspecified_results import PerturbUndefined
 
 # Nearby inputs are smaller by up to this share, or by one rounding of a 16-bit type. That is enough to make every
@@ -91,6 +91,22 @@ class ReferenceRuns:
             return self.exact
         with self.repeating(self.choices), Sides(sides.taken):
             return self.run_exact()
+
+    @functools.cached_property
+    def cancelled_gradients(self) -> dict[int, float]:
+        """Finds the gradients that are zero in theory, such as that of a bias before a batch norm.
+
+        PyTorch gives only rounding error for them, so each gets the scale of the largest gradient.
+        """
+        scales = list(map(comparison.root_mean_square, self.exact))
+        largest = max(scales)
+        return {
+            number: largest
+            for number, (exact, scale) in enumerate(zip(self.exact, scales, strict=True))
+            if exact.dtype in MAX_ROUNDINGS_OF_ZERO
+            and scale < MAX_ROUNDINGS_OF_ZERO[exact.dtype] * torch.finfo(exact.dtype).eps * largest
+            and comparison.rounding_error(self.rounded[number], exact) > MAX_REFERENCE_ERROR
+        }
 
     def leeway(self) -> tuple[dict[int, torch.Tensor], dict[int, float]]:
         """Gives each choice's values in the task's own dtype, and the scaled error that a kernel's may have."""

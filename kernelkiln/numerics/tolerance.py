@@ -27,6 +27,8 @@ LOOSEST_LIMIT = 4 * MAX_REFERENCE_ERROR
 # Varied inputs can make outputs vanish. exp(x) - 1 and the like then keep only their absolute accuracy,
 # so the scale stays above this share of the one on the task's own inputs.
 MIN_SHARE_OF_USUAL_SCALE = 0.01
+# A gradient may be zero in theory if the wide run leaves less of it than this many of its roundings of the largest one.
+MAX_ROUNDINGS_OF_ZERO = {torch.float64: 2**18, torch.float32: 2**7}
 
 
 class TaskTolerance(Protocol):

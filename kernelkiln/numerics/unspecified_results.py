@@ -18,6 +18,11 @@ class PerturbUndefined(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._flags: list[torch.Tensor] = []
+
+    @property
+    def has_changed_values(self) -> bool:
+        return any(map(bool, self._flags))
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -27,7 +32,9 @@ class PerturbUndefined(TorchDispatchMode):
             source = args[func is aten.copy_.default]
             if source.is_floating_point() and _is_integer(result):
                 # A GPU gives 0 or an end of the type's range, and a CPU an end.
-                _computable(result).masked_fill_(~source.double().isfinite().to(result.device), 1)
+                is_undefined = ~source.double().isfinite().to(result.device)
+                _computable(result).masked_fill_(is_undefined, 1)
+                self._flags.append(is_undefined.any())
         elif (collided := _collisions(func, named_arguments(func, args, kwargs), result)) is not None:
             values = _computable(result)
             if is_quantised_float(result.dtype):
@@ -35,6 +42,7 @@ class PerturbUndefined(TorchDispatchMode):
             else:
                 other = values + 1 if _is_integer(values) else torch.where(values.isfinite(), torch.nan, 0)
             values.copy_(torch.where(collided, other, values))
+            self._flags.append(collided.any())
         return result
 
 

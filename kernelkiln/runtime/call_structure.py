@@ -133,9 +133,13 @@ def children_of(value: Any, name: str) -> tuple[dict[Key, Any], Any]:
         inspect.getattr_static(type(value), "__new__") is vars(object)["__new__"] or type(value) is SimpleNamespace
     )
     has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__")
-    if not (is_plain and has_attributes) or isinstance(value, torch.nn.Module):
+    if isinstance(value, torch.nn.Module):
+        remedy = "Make it an attribute of the model, or pass its tensors"
+        raise StructureError(f"{name} is a {type(value).__name__}, and a call can take no nn.Module. {remedy}.")
+    if not (is_plain and has_attributes):
+        kind = f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}".removeprefix("builtins.")
         kinds = "tensors and constants, alone or in lists, tuples, dicts, dataclasses and other plain objects"
-        raise StructureError(f"{name} is a {type(value).__name__}. A call can take and return {kinds}.")
+        raise StructureError(f"{name} is a {kind}. A call can take and return {kinds}.")
     slots = {slot: getattr(value, slot) for slot in _slots(value) if hasattr(value, slot)}
     return {**getattr(value, "__dict__", {}), **slots}, None
 

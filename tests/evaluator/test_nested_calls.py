@@ -138,6 +138,23 @@ def test_an_output_may_be_a_view_of_a_weight(on_stand_in):
     assert verdict.status == "passed", verdict.reason
 
 
+def test_a_table_that_the_first_call_builds_is_no_state(without_gpu):
+    body = "if not hasattr(self, 'table'):\n    self.table = Cache(torch.ones(3).mul_(2))\nreturn x * self.table.keys"
+    assert not facts_of(without_gpu, ("x", body, "[randn(3)]")).writes
+
+
+@pytest.mark.parametrize(
+    ("parts", "phrase"),
+    [
+        (("x", "x.sqrt_()", "[randn(99)]"), "The updated x has NaN"),
+        (("x", "self.step = getattr(self, 'step', 0) + 1\nreturn x * self.step", "[randn(3)]"), "number self.step"),
+    ],
+)
+def test_unsound_state_is_refused_by_name(without_gpu, parts, phrase):
+    with pytest.raises(Fault, match=phrase):
+        without_gpu.check(task := task_of(*parts), without_gpu.inspect(task, False))
+
+
 def test_a_long_list_is_varied_as_one_input_within_its_domain(without_gpu):
     task = task_of(*STEP, domains={"grads": "positive"})
     facts = without_gpu.inspect(task).shapes["default"]
@@ -151,7 +168,12 @@ def test_a_long_list_is_varied_as_one_input_within_its_domain(without_gpu):
     [
         (("x", "pass", "[randn(3)]"), "nothing to do"),
         (("x, f", "return f(x)", "[randn(3), lambda x: x]"), "f needs get_inputs.<locals>.<lambda>"),
-        (("x, f", "return f(x)", "[randn(3), torch.nn.ReLU()]"), "The input f is a ReLU"),
+        (("x, f", "return f(x)", "[randn(3), torch.nn.ReLU()]"), "f is a ReLU, and a call can take no nn.Module"),
+        (("x, s", "return x * s", "[randn(3), __import__('numpy').float32(2)]"), "The input s is a numpy.float32"),
+        (("x, *, s", "return x * s", "[randn(3)], {'s': 2}"), "does not fit forward(x, s): too many positional"),
+        (("xs", "return xs[0] + 1", "[[randn(torch.randint(1, 9999, ())) for _ in 'ab']]"), "another shape each time"),
+        (("x", "x -= x.grad", "[x := randn(3), setattr(x, 'grad', randn(3))][:1]"), "Pass gradients as arguments"),
+        (("x", "return vars(self).setdefault('cache', Cache(x * 0)).keys.add_(x) + 1", "[randn(3)]"), "neither an arg"),
         (("x", "return x[0] + 1", "[(a := [randn(3)], a.append(a))[0]]"), "x holds itself"),
         (("x", "return x + 1", "{0: randn(3)}"), "keys must be the names"),
         (("x", "return x + 1, x.sum().item()", "[randn(3)]"), "changes between calls"),

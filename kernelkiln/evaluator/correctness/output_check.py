@@ -57,6 +57,12 @@ class OutputCheck(OutputComparison):
         share = 1 if self.has_special_values else MIN_SHARE_OF_USUAL_SCALE
         return max(super()._scale(number), share * self._reference.usual_scales[number])
 
+    def _is_cancelled_gradient(self, number: int) -> bool:
+        """A gradient that vanishes only on varied inputs keeps its usual scale."""
+        return super()._is_cancelled_gradient(number) and (
+            self.has_own_inputs or number in self._reference.cancelled_gradients
+        )
+
     def _is_inconclusive(self, number: int, is_sound: bool) -> bool:
         """Varied inputs decide nothing if they are ill-conditioned, or are ordinary and make the reference give NaN."""
         if self.has_own_inputs or not is_sound or self.has_special_values:

@@ -38,6 +38,11 @@ DISAGREES = (
     "The reference disagrees with itself: it is random, or unstable. "
     "It may use dropout, and must take any other random numbers as inputs."
 )
+KEEPS_A_NUMBER = (
+    "The reference disagrees with itself, and changes the Python number self.{} from call to call. "
+    "Keep that in a buffer, or take it as a tensor."
+)
+OTHER_INPUTS = "Have get_inputs draw values that the operation can take, such as positive variances and lengths."
 
 
 class Reference:
@@ -160,24 +165,35 @@ class Reference:
     def usual_scales(self) -> list[float]:
         return [comparison.root_mean_square(output) for output in self.native(self.draw(OWN))]
 
+    @functools.cached_property
+    def cancelled_gradients(self) -> Collection[int]:
+        """The gradients that are zero in theory on the task's own inputs."""
+        return ReferenceRuns(self, self.draw(OWN)).cancelled_gradients.keys()
+
     def check_soundness(self) -> None:
         """Refuses a task on which no comparison could tell a right kernel from a wrong one."""
-        inputs = self.draw(OWN)
+        inputs, numbers = self.draw(OWN), _python_numbers(self.model)
         with RandomDraws() as draws:
             first = self._run_checking_writes(inputs)
         runs = ReferenceRuns(self, inputs)
         returned = first[: len(first) - len(self.facts.writes)]
         loading.check_output_shapes(returned[0] if self.facts.returns_tensor else returned, self.facts)
         if any(bool(decoded(output).isnan().any()) for output in returned):
-            raise Fault("bad_task", "The reference gives NaN on the task's own inputs.")
+            raise Fault("bad_task", f"The reference gives NaN on the task's own inputs. {OTHER_INPUTS}")
+        for number, before in enumerate(self.written_among(inputs), start=len(returned)):
+            if bool(decoded(first[number]).isnan().any()) and not bool(decoded(before).isnan().any()):
+                name = self.facts.output_name(number)
+                raise Fault("bad_task", f"{name} has NaN on the task's own inputs. {OTHER_INPUTS}")
+        cancelled = runs.cancelled_gradients if self.facts.backward else {}
         exacts = runs.exact_on_native_sides if self.facts.backward else runs.exact
         for number, (stored, *others, exact) in enumerate(zip(first, runs.native, runs.rounded, exacts, strict=True)):
             results = [*(snapped(run, exact, stored.dtype) for run in (decoded(stored), *others)), exact]
-            if _is_repeatable(*results):
+            if _is_repeatable(results, cancelled.get(number)):
                 continue
             undefined = self._undefined_elements(inputs, number)
-            if not bool(undefined.any()) or not _is_repeatable(*(values[~undefined] for values in results)):
-                raise Fault("bad_task", DISAGREES)
+            if not bool(undefined.any()) or not _is_repeatable([values[~undefined] for values in results]):
+                changed = sorted(name for name, _ in _python_numbers(self.model) - numbers)
+                raise Fault("bad_task", KEEPS_A_NUMBER.format(changed[0]) if changed else DISAGREES)
         if draws.made:
             # In training, a branch that is dropped at random may start out tiny, as under a layer scale, and grow.
             is_strict = self.task.training and not self.task.tolerance
@@ -186,11 +202,13 @@ class Reference:
 
     def _undefined_elements(self, inputs: list[Any], number: int) -> torch.Tensor:
         """Finds where torch leaves a result undefined. Both runs share a seed, so randomness is not taken for that."""
-        found = []
-        for mode in (contextlib.nullcontext(), PerturbUndefined()):
+        found, perturbed = [], PerturbUndefined()
+        for mode in (contextlib.nullcontext(), perturbed):
             _seed(0, self._device)
             with mode:
                 found.append(self.exact(inputs)[number])
+        if not perturbed.has_changed_values:  # the runs may still differ, by state that Python keeps
+            return torch.zeros_like(found[0], dtype=torch.bool)
         return comparison.differs(found[0], found[1], MAX_REFERENCE_ERROR / 10, comparison.root_mean_square(found[0]))
 
     def _run_checking_writes(self, inputs: list[Any]) -> list[torch.Tensor]:
@@ -271,11 +289,22 @@ def _distinct(tensor: torch.Tensor, facts: TensorFacts) -> torch.Tensor:
     return tensor[tuple(map(slice, facts.distinct_shape))]
 
 
-def _is_repeatable(output: torch.Tensor, repeated: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor) -> bool:
+def _python_numbers(model: torch.nn.Module) -> set[tuple[str, str]]:
+    """Lists the attributes that hold a number, by path, each with its value as text."""
+    return {
+        (f"{path}.{name}".lstrip("."), repr(value))
+        for path, inner in model.named_modules()
+        for name, value in vars(inner).items()
+        if type(value) in (int, float)
+    }
+
+
+def _is_repeatable(results: list[torch.Tensor], scale: float | None = None) -> bool:
     """Whether a result repeats, apart from the last bits of atomic sums, and PyTorch's rounding leaves its digits."""
-    repeats = comparison.rounding_error(output, repeated) <= MAX_REFERENCE_ERROR / 10
+    output, repeated, rounded, exact = results
+    repeats = comparison.rounding_error(output, repeated, scale) <= MAX_REFERENCE_ERROR / 10
     return repeats and (
-        not output.is_floating_point() or comparison.rounding_error(rounded, exact) <= MAX_REFERENCE_ERROR
+        not output.is_floating_point() or comparison.rounding_error(rounded, exact, scale) <= MAX_REFERENCE_ERROR
     )
 
 

@@ -1,6 +1,7 @@
 """Finds what a call does besides returning values: its writes, aliases, assignments and dropout masks."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -48,7 +49,7 @@ class WriteTracker(TorchDispatchMode):
 
     def __init__(self, model: torch.nn.Module, inputs: Mapping[str, object]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._model, self._written = model, list[torch.UntypedStorage]()
+        self._model, self._written = model, weakref.WeakSet[torch.UntypedStorage]()
         self._inputs = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
         self._held = named_tensors(model)
 
@@ -59,9 +60,9 @@ class WriteTracker(TorchDispatchMode):
         if arguments.get("training") or arguments.get("use_input_stats"):
             names += RUNNING_STATISTICS
         if torch.Tag.inplace_view not in func.tags:  # such as unsqueeze_, which changes no value
-            self._written += [
+            self._written |= {
                 leaf.untyped_storage() for leaf in tree_leaves(list(map(arguments.get, names))) if is_strided(leaf)
-            ]
+            }
         return func(*args, **(kwargs or {}))
 
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -79,8 +80,13 @@ class WriteTracker(TorchDispatchMode):
             seen.add(id(before))
         return found
 
+    def elsewhere(self, outputs: Sequence[torch.Tensor]) -> set[torch.UntypedStorage]:
+        """Returns the written storages that outlive the call, and are no input's, output's or the module's."""
+        known = (*self._inputs.values(), *outputs, *self._held.values(), *named_tensors(self._model).values())
+        return set(self._written) - {tensor.untyped_storage() for tensor in known if is_strided(tensor)}
+
     def _was_written(self, tensor: torch.Tensor) -> bool:
-        return is_strided(tensor) and any(tensor.untyped_storage() is storage for storage in self._written)
+        return is_strided(tensor) and tensor.untyped_storage() in self._written
 
 
 def find_aliases(outputs: Sequence[torch.Tensor], given: Mapping[str, object]) -> dict[int, Alias]:

@@ -47,6 +47,10 @@ from kernelkiln.tasks.text import suggest
 
 # These are in order of precision, the narrowest first.
 FLOATING_TYPES = ("bfloat16", "float16", "float32", "float64")
+HIDDEN_STATE = (
+    "forward writes a tensor that is neither an argument nor the module's own, such as a global, or the state of an "
+    "optimiser or a cache object in an attribute. Take it as an argument, or register it as a buffer."
+)
 
 
 def shape_facts(
@@ -75,12 +79,18 @@ def shape_facts(
         structure, returned, outputs = _call(model, structure, values, task, run_on)
     _check_recurrent_dropout(model)
     written, aliases = writes.tensors(), find_aliases(outputs, given | held)
+    again = _draw_again(module, model, task, run_on, inputs)
+    if elsewhere := writes.elsewhere(outputs):  # a table that the first call builds is not written by the next
+        with WriteTracker(model, {}) as later:
+            _call(model, *draw_arguments(module, task, run_on, model), task, run_on)
+        if elsewhere & later.elsewhere([]):
+            raise Fault("bad_task", HIDDEN_STATE)
     if not (outputs or written):
         raise Fault("bad_task", "forward returns no tensor and writes none, so a kernel would have nothing to do.")
     if any(output.is_complex() for output in outputs):
         raise Fault("bad_task", "Complex outputs are not supported; return torch.view_as_real of them.")
     if run_on != META:
-        aliases = _check_another_draw(module, model, task, (structure, outputs, aliases), held)
+        aliases = _check_another_draw(again, model, task, (structure, outputs, aliases), held)
     is_flat = _is_flat(structure)
     facts = ShapeFacts(
         name=shape.name,
@@ -147,6 +157,7 @@ def _call(
     arguments = structure.build_arguments(
         [value.detach() if torch.is_tensor(value) else value for value in values], device
     )
+    _check_signature(model, structure)
     assigned, outputs = AssignmentTracker(structure, arguments), list[torch.Tensor]()
     with autocast(task.autocast, device):
         returned = structure.call(model, arguments)
@@ -157,16 +168,39 @@ def _call(
         raise Fault("bad_task", f"After forward, {error}") from None
 
 
+def _check_signature(model: torch.nn.Module, structure: CallStructure) -> None:
+    signature = inspect.signature(model.forward, follow_wrapped=False)
+    try:
+        structure.call(signature.bind, dict.fromkeys(structure.names))
+    except TypeError as error:
+        reason = f"get_inputs() does not fit forward({', '.join(signature.parameters)}): {error}"
+        remedy = "Return one list of the arguments in order, or one dict of them all by name"
+        raise Fault("bad_task", f"{reason}. {remedy}.") from None
+
+
+def _draw_again(
+    module: ModuleType, model: torch.nn.Module, task: Task, device: torch.device, first: tuple[Argument, ...]
+) -> tuple[CallStructure, list[Any]]:
+    """Draws the arguments a second time, and refuses a task whose tensors then have other shapes."""
+    structure, values = draw_arguments(module, task, device, model)
+    before = {given.name: given.tensor.shape for given in first if given.tensor}
+    pairs = zip(structure.input_names, values, strict=True)
+    after = {name: tuple(value.shape) for name, value in pairs if torch.is_tensor(value)}
+    for name in (name for name in before | after if before.get(name) != after.get(name)):
+        remedy = "Give it a fixed shape: pad or concatenate ragged data, and pass the lengths as a tensor."
+        raise Fault("bad_task", f"get_inputs() gives {name} another shape each time. {remedy}")
+    return structure, separated(values)
+
+
 def _check_another_draw(
-    module: ModuleType,
+    drawn: tuple[CallStructure, list[Any]],
     model: torch.nn.Module,
     task: Task,
     first: tuple[CallStructure, list[torch.Tensor], dict[int, Alias]],
     held: dict[str, torch.Tensor],
 ) -> dict[int, Alias]:
     """Refuses a task whose results are of another form on other values. Gives the aliases that stay as they were."""
-    structure, values = draw_arguments(module, task, CPU, model)
-    values = separated(values)
+    structure, values = drawn
     structure, _, outputs = _call(model, structure, values, task, CPU)
     if [output.shape for output in outputs] != [output.shape for output in first[1]]:
         raise Fault("bad_task", "The shape of its output depends on its inputs' values, which is not supported.")
@@ -194,7 +228,8 @@ def _backward_facts(
         for name in forward.writes
         if name in values or name.removeprefix(OWN_WEIGHT) in dict(model.named_parameters())
     ):
-        raise Fault("bad_task", f"The reference changes {name}, an input or a parameter, so it can have no backward.")
+        reason = f"The reference changes {name}, an input or a parameter, so it can have no backward"
+        raise Fault("bad_task", f"{reason}. Compute it out of place, as with inplace=False.")
     floating = {name: value for name, value in values.items() if torch.is_tensor(value) and value.is_floating_point()}
     marked = {name: value for name, value in floating.items() if value.requires_grad}
     leaves = {name: value.requires_grad_() for name, value in (marked or floating).items()}
