@@ -1,15 +1,26 @@
 """Loads a task that make_task wrote, and compares it with its original."""
 
 import copy
+import importlib
 import sys
 import types
 
+import pytest
 import torch
 
 from kernelkiln.runtime.dropout import DropoutMode
 from kernelkiln.tasks.capture.nested import tensors_in
 from kernelkiln.tasks.sizing import with_sizes
 from kernelkiln.tasks.task_reader import read_task
+
+
+def library(model):
+    pytest.importorskip("transformers")
+    return importlib.import_module(f"transformers.models.{model}.modeling_{model}")
+
+
+def config(model, attention="sdpa", **settings):
+    return pytest.importorskip("transformers").AutoConfig.for_model(model, attn_implementation=attention, **settings)
 
 
 def rebuilt(folder, **sizes):
@@ -21,10 +32,10 @@ def rebuilt(folder, **sizes):
     return model.train(task.training), module.get_inputs()
 
 
-def call(function, inputs):
-    """The tensors of the result and of the arguments afterwards, with the same dropout each time."""
+def call(function, inputs, masks=None):
+    """The tensors of the result and of the arguments afterwards, with the same dropout unless `masks` is given."""
     inputs = copy.deepcopy(inputs)
-    with torch.no_grad(), DropoutMode(torch.tensor([1, 2])).active():
+    with torch.no_grad(), masks or DropoutMode(torch.tensor([1, 2])).active():
         result = function(**inputs) if isinstance(inputs, dict) else function(*inputs)
     return tensors_in({"result": result, "inputs": inputs})
 

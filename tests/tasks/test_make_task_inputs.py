@@ -98,6 +98,66 @@ def test_indices_that_are_stored_at_do_not_repeat(tmp_path):
     assert sorted(slots.tolist()) == list(range(99))
 
 
+def test_stored_values_keep_the_sizes_of_their_place(tmp_path):
+    def append(cache, keys, positions):
+        cache[torch.arange(len(keys)), :, positions] = keys
+
+    folder = make_task(append, [randn(4, 2, 32, 8), randn(3, 2, 8), torch.tensor([5, 9, 2])], tmp_path)
+    assert shapes_of(folder, cache_dim1=5, cache_dim3=6, keys_dim0=2) == [[4, 5, 32, 6], [2, 5, 6], [2]]
+
+
+@pytest.mark.parametrize(
+    ("is_used", "example", "ends"),
+    [
+        (lambda places, last: places < last, [3, 17, 9], (1, 6)),
+        (lambda places, last: last > places, [3, 0, 9], (0, 6)),
+        (lambda places, last: places <= last, [9, 9, 9], (0, 5)),
+    ],
+)
+def test_lengths_span_the_positions_that_they_are_compared_with(is_used, example, ends, tmp_path):
+    def total(pages, lengths):
+        values = pages.flatten(1)
+        return values * is_used(torch.arange(values.shape[1]), lengths[:, None])
+
+    inputs = [randn(3, 5, 4), torch.tensor(example)]
+    _, lengths = drawn_like(inputs, tmp_path, total, pages_dim0=200, pages_dim1=2, pages_dim2=3)
+    assert (lengths.min(), lengths.max()) == ends
+
+
+def test_a_fresh_optimisers_state_stays_positive_and_uniforms_stay_below_one(tmp_path):
+    inputs = [torch.zeros(500), torch.tensor([0.93]), torch.tensor([0.3, 0.6]), torch.tensor([0.02])]
+    variance, one, two, scale = drawn_like(inputs, tmp_path, x1_dim0=500, x2_dim0=500)
+    assert variance.min() > 0 and variance.std() > 0
+    assert all(0 <= own.min() < 0.1 and 0.9 < own.max() < 1 for own in (one, two))
+    assert scale.max() < 0.04
+
+
+def test_parameters_alone_do_not_take_the_gradient_from_other_inputs(tmp_path, without_gpu):
+    task = read_task(make_task(lambda x, w: x * w, [randn(3, 4), nn.Parameter(randn(4))], tmp_path, backward=True))
+    assert without_gpu.inspect(task, False).shapes["example, backward"].backward.of == ("x", "w")
+
+
+def test_a_reference_that_reads_grad_is_refused(tmp_path):
+    def step(param):
+        if param.grad is not None:
+            param.sub_(param.grad)
+
+    (param := nn.Parameter(randn(4))).grad = randn(4)
+    with pytest.raises(InputError, match="Pass gradients as arguments"):
+        make_task(step, [param], tmp_path)
+
+
+def test_a_range_that_leaves_an_equal_size_behind_is_named(tmp_path):
+    def example(batch):
+        return [randn(batch, 4, 8), randn(batch, 2, 8)]
+
+    reference, ranges = lambda q, k: (-q, -k), {"q_dim0": (1, 9)}
+    with pytest.warns(UserWarning, match="k_dim0 stays at 3"):
+        make_task(reference, example(3), tmp_path / "one", ranges=ranges)
+    folder = make_task(reference, example(3), tmp_path / "two", ranges=ranges, more_examples=[example(1)])
+    assert shapes_of(folder, q_dim0=7) == [[7, 4, 8], [7, 2, 8]]
+
+
 def test_masks_stay_masks(tmp_path):
     padding = torch.arange(7) < torch.tensor([[7], [3], [5]])
     additive = torch.zeros(3, 1, 1, 7).masked_fill(~padding[:, None, None], torch.finfo(torch.float32).min)

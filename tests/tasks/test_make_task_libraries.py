@@ -1,14 +1,10 @@
 """Tasks of transformers' and timm's modules, built from small configs."""
 
-import contextlib
-import importlib
 import re
 
 import pytest
 import torch
-from exported import export_of, load
-from made_tasks import assert_computes_the_same, call, rebuilt, shapes_of
-from samples import module_kernel
+from made_tasks import assert_computes_the_same, call, config, library, rebuilt, shapes_of
 from torch import randn
 
 from kernelkiln import make_task
@@ -19,15 +15,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:make_task")]
 WIDTH, HEAD = 32, 8
 SMALL = {"hidden_size": WIDTH, "num_attention_heads": 4, "intermediate_size": 48, "num_hidden_layers": 2}
 DECODER = {**SMALL, "num_key_value_heads": 2, "head_dim": HEAD}
-
-
-def library(model):
-    pytest.importorskip("transformers")
-    return importlib.import_module(f"transformers.models.{model}.modeling_{model}")
-
-
-def config(model, attention="sdpa", **settings):
-    return pytest.importorskip("transformers").AutoConfig.for_model(model, attn_implementation=attention, **settings)
 
 
 def timm(name):
@@ -136,17 +123,3 @@ def test_a_decorator_that_computes_is_kept(tmp_path):
     model, _ = rebuilt(make_task(rotary, [randn(2, 5, WIDTH), torch.arange(5)[None]], tmp_path))
     longer = [randn(2, 20, WIDTH), torch.arange(20)[None]]
     torch.testing.assert_close(call(model, longer), call(rotary, longer))
-
-
-@pytest.mark.filterwarnings("ignore:.*runs the PyTorch reference")
-@pytest.mark.parametrize("name", ["llama mlp", "qwen3 layer"])
-def test_the_export_loads_the_originals_weights(name, tmp_path, without_gpu, monkeypatch):
-    monkeypatch.setattr("kernelkiln.exporter.package.Evaluator", lambda: contextlib.nullcontext(without_gpu))
-    reference, example = CASES[name][0]()
-    task = read_task(folder := make_task(reference, example, tmp_path / "made"))
-    kernel = module_kernel("from kernelkiln_task import Model\n\n\nclass ModelNew(Model):\n    pass\n")
-    written = export_of(tmp_path, without_gpu, task, kernel)
-    package, (_, inputs) = load(written.folder / written.package), rebuilt(folder)
-    exported = package.made.Model().train(task.training)
-    exported.load_state_dict(reference.state_dict())
-    torch.testing.assert_close(call(exported, inputs), call(reference, inputs))

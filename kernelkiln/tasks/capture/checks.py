@@ -14,7 +14,7 @@ import torch
 
 from kernelkiln.tasks.capture import nested
 from kernelkiln.tasks.capture.drafts import Draft
-from kernelkiln.tasks.capture.experiments import CPU, META
+from kernelkiln.tasks.capture.experiments import CPU, META, CheckedStores
 from kernelkiln.tasks.capture.functions import NoSource
 from kernelkiln.tasks.capture.observation import InputUses
 from kernelkiln.tasks.capture.original import Arguments, Original, copy_arguments, parameters_of
@@ -123,7 +123,7 @@ class DraftRunner:
         if device == META and self._original.autocast:  # which does not apply to meta tensors
             floating = {at: own for at, own in nested.tensors_in(arguments).items() if own.is_floating_point()}
             model, arguments = model.float(), nested.replaced(arguments, {at: floating[at].float() for at in floating})
-        with device:
+        with device, CheckedStores():
             self._original.call(model, arguments, device)
 
 

@@ -7,10 +7,8 @@ from typing import NamedTuple
 import torch
 
 from kernelkiln.tasks.capture import tensors
-from kernelkiln.tasks.capture.tensors import Dims, cast, operand, shape
+from kernelkiln.tasks.capture.tensors import MAX_GAPS, Dims, cast, operand, shape
 
-# Integers count as indices into a size if they come within this many times their mean spacing of both its ends.
-MAX_GAPS = 10
 # Integers count as sorted, or as distinct, if random ones would be so with at most this probability.
 MAX_CHANCE = 0.01
 # An additive mask has 0 for a kept position, and this or less for a masked one.
@@ -28,6 +26,8 @@ class Bound(NamedTuple):
 
     value: int
     text: str
+    start: int = 0
+    """1 for lengths, unless an example has a length of 0."""
 
 
 class Hints(NamedTuple):
@@ -70,7 +70,17 @@ def drawn_like(tensor: torch.Tensor, dims: Dims, hints: Hints) -> str:
         return cast(f"torch.randn({shape(dims)}).softmax(-1)", tensor, torch.float32)
     if triangle := tensors.triangle(tensor, dims):
         return triangle
+    if _is_initial_state(tensor):
+        return cast(f"torch.rand({shape(dims)}) + 0.5", tensor, torch.float32)
     return tensors.random_like(tensor, dims) if tensor.is_floating_point() else _integers(tensor, dims, hints)
+
+
+def _is_initial_state(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is as `zeros` or `ones` made it. It may be a variance or a step, and so must stay positive."""
+    if not tensor.is_floating_point():
+        return False
+    least, most = map(float, tensors.readable(tensor).aminmax())
+    return least == most and least in (0, 1)
 
 
 def _mask(mask: torch.Tensor, dims: Dims) -> str:
@@ -142,7 +152,7 @@ def _integers(tensor: torch.Tensor, dims: Dims, hints: Hints) -> str:
 def _plain(tensor: torch.Tensor, dims: Dims, hints: Hints) -> str:
     low, high = map(int, tensors.readable(tensor).aminmax())
     if low >= 0 and (bound := _bound(low, high, tensor.numel(), hints)):
-        return tensors.integers("0", bound.text, tensor, dims)
+        return tensors.integers(str(bound.start), bound.text, tensor, dims)
     if high in hints.sizes and 0 <= low < high and low <= max(1, MAX_GAPS * high / tensor.numel()):  # lengths
         return tensors.integers(str(min(low, 1)), f"{hints.sizes[high]} + 1", tensor, dims)
     return tensors.random_like(tensor, dims)
@@ -161,11 +171,13 @@ def _structured(values: torch.Tensor, dims: Dims, hints: Hints) -> str | None:
     low, high = map(int, values.aminmax())
     if not values.ndim:  # a counter, such as a cache's length, which has room up to the example's value
         end = hints.indexes.text if hints.indexes else hints.least_maximum + 1
-        return f"torch.randint({0 if hints.indexes else min(hints.least_maximum, 1)}, {end}, [])"
+        return f"torch.randint({hints.indexes.start if hints.indexes else min(hints.least_maximum, 1)}, {end}, [])"
     steps, length = values.diff(), values.shape[-1]
     if values.ndim == 1 and length > 2 and not low and bool((steps >= 0).all()) and high in hints.sizes:
         return f"offsets({dims[0]}, {hints.sizes[high]})"
-    if bool((steps == 1).all()) and (length > 1 or (not dims[-1].isdigit() and values.ndim + hints.stores > 1)):
+    is_length = bool(hints.indexes and hints.indexes.start)
+    counts_up = bool((steps == 1).all()) and (length > 1 or (not dims[-1].isdigit() and values.ndim + hints.stores > 1))
+    if counts_up and not is_length:
         return _positions(values, dims, hints)
     is_permutation = high + 1 in (length, values.numel()) and not hints.indexes
     bound = (not is_permutation and _bound(low, high, values.numel(), hints)) or Bound(high + 1, str(high + 1))
@@ -176,7 +188,9 @@ def _structured(values: torch.Tensor, dims: Dims, hints: Hints) -> str | None:
         and len(steps.unique()) > 1
         and math.factorial(min(length, 9)) > 1 / MAX_CHANCE
     ):
-        return f"torch.randint(0, {bound.text}, {shape(dims)}).sort().values"
+        return f"torch.randint({bound.start}, {bound.text}, {shape(dims)}).sort().values"
+    if is_length:
+        return None
     if len(values.unique()) == values.numel() and (hints.stores or _is_rare(1, values.numel(), bound.value)):
         count = " * ".join(map(operand, dims))
         is_whole = values.numel() == bound.value and not hints.indexes

@@ -1,6 +1,7 @@
 """Writes a task's `get_inputs`, which draws arguments like the examples."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -8,22 +9,29 @@ import torch
 from kernelkiln.records import Domain
 from kernelkiln.runtime.strides import distinct
 from kernelkiln.tasks.capture import input_values, layouts, nested, tensors
+from kernelkiln.tasks.capture.experiments import Experiments
 from kernelkiln.tasks.capture.input_values import Bound, Hints
 from kernelkiln.tasks.capture.observation import InputUses
 from kernelkiln.tasks.capture.original import FunctionModule, Original, parameters_of
-from kernelkiln.tasks.capture.sizes import Sizes
+from kernelkiln.tasks.capture.sizes import Formula, Sizes
 from kernelkiln.tasks.capture.source_writer import SourceWriter
 
 HELPERS = {"strided(": layouts.STRIDED, "offsets(": input_values.OFFSETS}
 
 
 class InputWriter:
-    def __init__(self, original: Original, sizes: Sizes, uses: InputUses) -> None:
+    def __init__(self, original: Original, sizes: Sizes, uses: InputUses, experiments: Experiments) -> None:
         self._original, self._sizes, self._uses = original, sizes, uses
         self._example = original.examples[original.main]
         self._everywhere = [nested.tensors_in(example) for example in original.examples]
         self._tensors = self._everywhere[original.main]
         self._drawn = functools.cache(self._draw)
+        self._bounds_with_double = functools.cache(
+            lambda name: experiments.bounds(sizes.changes({name: 2 * sizes.values[name][original.main]}))
+        )
+        # Parameters require gradients without anyone's choice, so alone they do not leave other inputs out.
+        marked = (tensor for tensor in self._tensors.values() if not isinstance(tensor, torch.nn.Parameter))
+        self._keeps_marks = original.backward and any(tensor.requires_grad for tensor in marked)
 
     def domains(self) -> dict[str, Domain]:
         """Keeps the judge from scaling masks and probabilities, which would make them something else."""
@@ -85,7 +93,7 @@ class InputWriter:
             return input_values.drawn_like(rich, own_dims, self._hints(location, example))
 
         text = layouts.with_layout(tensor.detach(), dims, values)
-        return f"{tensors.operand(text)}.requires_grad_()" if self._original.backward and tensor.requires_grad else text
+        return f"{tensors.operand(text)}.requires_grad_()" if self._keeps_marks and tensor.requires_grad else text
 
     def _hints(self, location: nested.Location, example: dict[nested.Location, torch.Tensor]) -> Hints:
         if (tensor := self._tensors[location]).is_floating_point() or tensor.is_complex():
@@ -103,6 +111,21 @@ class InputWriter:
         if use.dimension:
             size = example[use.dimension[0]].shape[use.dimension[1]]
             return Hints(named, Bound(size, self._sizes.text(use.dimension, size)), use.stores, least_maximum)
-        is_weight = any(use.bound in weight.shape for weight in self._original.module.state_dict().values())
-        text = str(use.bound) if is_weight else named.get(use.bound, str(use.bound))
-        return Hints(named, Bound(use.bound, text), use.stores, least_maximum)
+        size = use.bound - use.is_length
+        is_weight = any(size in weight.shape for weight in self._original.module.state_dict().values())
+        text = self._product(location) or (str(size) if is_weight else named.get(size, str(size)))
+        start = int(use.is_length and all(values.min() > 0 for values in own))
+        return Hints(named, Bound(use.bound, text + " + 1" * use.is_length, start), use.stores, least_maximum)
+
+    def _product(self, location: nested.Location) -> str | None:
+        """Writes what an input indexes or counts as a product of sizes, such as pages times their length."""
+        use, sizes = self._uses.indices[location], self._sizes.of_example(self._original.main)
+        size = use.bound - use.is_length
+        names = tuple(
+            name
+            for name, value in sizes.items()
+            if name in self._sizes.open and value and not size % value
+            if self._bounds_with_double(name).get(location) == use.bound + size
+        )
+        factor, rest = divmod(size, math.prod(sizes[name] for name in names))
+        return str(Formula(names, "product", factor)) if names and not rest else None

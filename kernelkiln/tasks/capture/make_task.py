@@ -17,6 +17,7 @@ from kernelkiln.tasks.capture.experiments import Experiments
 from kernelkiln.tasks.capture.inputs import InputWriter
 from kernelkiln.tasks.capture.observation import Coverage, InputUses
 from kernelkiln.tasks.capture.original import (
+    Arguments,
     FunctionModule,
     Original,
     as_module,
@@ -24,7 +25,15 @@ from kernelkiln.tasks.capture.original import (
     copy_module,
     named_examples,
 )
-from kernelkiln.tasks.capture.ranges import Bounds, by_size, checked_ranges, corners, parse_ranges, spanned
+from kernelkiln.tasks.capture.ranges import (
+    Bounds,
+    by_size,
+    checked_ranges,
+    corners,
+    parse_ranges,
+    spanned,
+    unranged_twins,
+)
 from kernelkiln.tasks.capture.sizes import Sizes
 from kernelkiln.tasks.capture.weights import BufferPolicy
 from kernelkiln.tasks.formats.folder import SETTINGS_FILE, TASK_FILE, settings_text
@@ -103,6 +112,12 @@ def _autocast_type(given: object) -> torch.dtype | None:
     return AUTOCAST_TYPES.get(str(given).removeprefix("torch."))
 
 
+def _check_grad_is_not_read(example: Arguments, coverage: Coverage) -> None:
+    has_grad = any(tensor.is_leaf and tensor.grad is not None for tensor in nested.tensors_in(example).values())
+    if has_grad and any("grad" in code.co_names for code in coverage.codes):
+        raise InputError("The reference reads a tensor's .grad, which no call gets. Pass gradients as arguments.")
+
+
 class _TaskMaker:
     """Studies the original, then drafts tasks until one passes its checks. `notes` are what the user must be told."""
 
@@ -123,9 +138,10 @@ class _TaskMaker:
         if self._experiments.is_exhausted:
             self.notes.append("Not every tie between sizes could be tested. Check the sizes at the top of task.py.")
         self._stated = by_size(stated, self._sizes)
+        self.notes += unranged_twins(self._stated, self._sizes)
         for sizes in corners(spanned(self._sizes) | self._stated):  # other sizes may take other paths
             self._experiments.record(self._sizes.changes(sizes), coverage)
-        self._inputs = InputWriter(original, self._sizes, uses)
+        self._inputs = InputWriter(original, self._sizes, uses, self._experiments)
         self._drafter = Drafter(original, self._sizes, self._inputs, coverage, policy)
 
     def _run(self, number: int, coverage: Coverage) -> Outcome:
@@ -136,8 +152,10 @@ class _TaskMaker:
         except StructureError as error:
             raise InputError(f"The reference's {error}") from None
         except Exception as error:
+            _check_grad_is_not_read(self._original.examples[number], coverage)
             which = f" of example {number + 1}" if number else ""
             raise InputError(f"The reference fails on the example inputs{which}: {first_line(error)}") from error
+        _check_grad_is_not_read(self._original.examples[number], coverage)
         if self._original.backward and not any(name.startswith("the gradient") for name in found):
             raise InputError("backward=True, but the reference's output has no gradient for any input or weight.")
         return found

@@ -18,6 +18,8 @@ UNWATCHED_PACKAGES = {"torch", "kernelkiln", *sys.stdlib_module_names}
 DROPOUT_OPERATORS = (torch.ops.aten.bernoulli_.float, torch.ops.aten.bernoulli.p)
 # Operators with these words in their names are tagged as random, for the dropout that they may include.
 TAKE_A_DROPOUT_RATE = ("dropout", "attention", "rnn", "lstm", "gru")
+# For each comparison, the side on which a length stands in `arange < length`. On the other stands a last position.
+LENGTH_SIDES = {"lt": 1, "ge": 1, "gt": 0, "le": 0}
 
 
 @dataclass
@@ -58,10 +60,12 @@ class IndexUse(NamedTuple):
     dimension: tuple[Location, int] | None
     """The input's dimension that is indexed, if it is one."""
     stores: bool
+    is_length: bool = False
+    """Whether it says how many positions count, as in `arange(n) < length`. The bound is then `n + 1`."""
 
 
 class InputUses(TorchDispatchMode):
-    """Finds a call's operators, the inputs that it reads, and those that it uses as indices."""
+    """Finds a call's operators, the inputs that it reads, and those that it uses as indices or lengths."""
 
     def __init__(self, inputs: Mapping[Location, torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -72,6 +76,8 @@ class InputUses(TorchDispatchMode):
         """The random operators that ran, apart from dropout's."""
         self._inputs = inputs
         self._sources = {tensor.untyped_storage(): location for location, tensor in inputs.items()}
+        self._counts: dict[torch.UntypedStorage, int] = {}
+        """The length of each `arange` from 0."""
 
     def _source(self, value: object) -> Location | None:
         is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
@@ -92,11 +98,26 @@ class InputUses(TorchDispatchMode):
                 is_whole = source and self._inputs[source].shape == table.shape
                 stores = bool(written_arguments(func)) and "add" not in func.__name__
                 use = IndexUse(table.shape[dimension], (source, dimension) if source and is_whole else None, stores)
-                self.indices[location] = min(self.indices.get(location, use), use, key=lambda found: found.bound)
+                self._note(location, use)
+        if name in LENGTH_SIDES:
+            self._note_comparison(args[:2], LENGTH_SIDES[name])
         result = func(*args, **(kwargs or {}))
+        if name == "arange" and tuple(args) in ((len(result),), (0, len(result)), (0, len(result), 1)):
+            self._counts[result.untyped_storage()] = len(result)
         if func is TO_COPY and (location := self._source(args[0])) and not result.is_floating_point():
             self._sources[result.untyped_storage()] = location  # indices are often cast before they are used
         return result
+
+    def _note_comparison(self, sides: Sequence[Any], length_side: int) -> None:
+        for side, (own, other) in enumerate((sides, sides[::-1])):
+            is_integer = self._source(own) and not own.is_floating_point() and own.dtype != torch.bool
+            if is_integer and torch.is_tensor(other) and (count := self._counts.get(other.untyped_storage())):
+                is_length = side == length_side
+                self._note(self._sources[own.untyped_storage()], IndexUse(count + is_length, None, False, is_length))
+
+    def _note(self, location: Location, use: IndexUse) -> None:
+        """Keeps the narrowest use of an input, and of equal ones a store."""
+        self.indices[location] = min(self.indices.get(location, use), use, key=lambda own: (own.bound, not own.stores))
 
 
 def _indexings(func: Any, given: dict[str, Any]) -> Iterator[tuple[torch.Tensor, int, torch.Tensor]]:

@@ -47,6 +47,16 @@ def by_size(stated: Mapping[str, SizeRange], sizes: Sizes) -> dict[str, SizeRang
     return found
 
 
+def unranged_twins(stated: Mapping[str, SizeRange], sizes: Sizes) -> Iterator[str]:
+    """Notes each size that looks like one with a stated range, but can change alone, as the batches of q and k can."""
+    for name in stated:
+        for twin in (twin for twin in sizes.twins(name) if twin not in stated):
+            yield (
+                f"{name} has a range, but {twin} stays at {sizes.values[twin][0]}, since the reference runs when they "
+                "differ. If they are one size, give a further example in which both have another value."
+            )
+
+
 def spanned(sizes: Sizes) -> dict[str, SizeRange]:
     varying = {name: values for name, values in sizes.values.items() if name in sizes.open and len(set(values)) > 1}
     return {name: SizeRange(min=min(values), max=max(values)) for name, values in varying.items()}

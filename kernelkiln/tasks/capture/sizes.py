@@ -87,6 +87,16 @@ class Sizes:
         own = {_slot_name(slot): found.names[0] for slot, found in self.formulas.items() if str(found) in self.values}
         return own | {name: name for name in self.values}
 
+    def twins(self, name: str) -> list[str]:
+        """Lists the other sizes that keep this one's only value, in the same dimension of a tensor of the same rank."""
+
+        def places(size: str) -> set[tuple[int, int]]:
+            slots = (slot for slot, found in self.formulas.items() if str(found) == size)
+            return {(self._leaves[0][location].ndim, dim) for location, dim in slots if dim is not None}
+
+        equal = (other for other in sorted(self.open - {name}) if self.values[other] == self.values[name])
+        return [other for other in equal if len(set(self.values[name])) == 1 and places(other) & places(name)]
+
     def _bundles(self) -> list[Bundle]:
         found = defaultdict[tuple[object, tuple[int, ...]], list[Slot]](list)
         for location, leaf in self._leaves[0].items():

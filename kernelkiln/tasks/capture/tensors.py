@@ -10,6 +10,8 @@ import torch
 MAX_SAMPLE = 2**20
 # A spread or a mean that is within this share of the usual one is not written, nor one within a small sample's noise.
 MIN_NOISE = 0.1
+# Values count as drawn from a range if they come within this many times their mean spacing of both its ends.
+MAX_GAPS = 10
 
 SizeNames = Mapping[int, str]
 Dims = Sequence[str]
@@ -119,9 +121,11 @@ def random_like(tensor: torch.Tensor, dims: Dims, digits: int = 2) -> str:
     values = values[values != 0] if bool((values < 0).any()) else values  # a cache's unused part is zero
     noise = max(MIN_NOISE, 3 / math.sqrt(len(values) or 1))
     mean, spread = (float(values.mean()), float(values.std())) if len(values) > 1 else (0, 0)
-    if len(values) == 1 and (value := float(values)):  # a scale, say, which keeps its sign and its magnitude
+    if (spread or len(values) == 1) and _may_be_uniform(values):
+        text = f"torch.rand({shape(dims)})"
+    elif len(values) == 1 and (value := float(values)):  # a scale, say, which keeps its sign and its magnitude
         text = _affine(f"torch.rand({shape(dims)})", value, value / 2, 1, MIN_NOISE)
-    elif not spread:  # torch.zeros or torch.ones, given for its shape alone
+    elif not spread:  # one value throughout, given for its shape alone
         text = f"torch.randn({shape(dims)})"
     elif (least := float(values.min())) >= 0:
         text = _affine(f"torch.rand({shape(dims)})", float(values.max()) - least, least, digits, MIN_NOISE)
@@ -131,6 +135,12 @@ def random_like(tensor: torch.Tensor, dims: Dims, digits: int = 2) -> str:
         limits = torch.finfo(tensor.dtype)
         text = f"{operand(text)}.clamp({limits.min:g}, {limits.max:g})"
     return cast(text, tensor, torch.float32)
+
+
+def _may_be_uniform(values: torch.Tensor) -> bool:
+    """Whether `torch.rand` may have given these values. The range of a few says little about the next."""
+    (least, most), gap = map(float, values.aminmax()), MAX_GAPS / len(values)
+    return 0 <= least <= gap and 1 - min(gap, 0.5) <= most < 1
 
 
 def integers(low: str, end: str, tensor: torch.Tensor, dims: Dims) -> str:
