@@ -86,7 +86,7 @@ def _task_data(task: Task, facts: TaskFacts) -> dict[str, Any]:
             "signature": f"{shape_facts.inputs_text} -> {shape_facts.outputs_text}",
             "writes": shape_facts.abridged(shape_facts.writes),
             "views": sorted({alias.of for alias in shape_facts.aliases.values()}),
-            "dropouts": [draw.p for draw in shape_facts.dropouts],
+            "dropouts": [float(f"{draw.p:g}") for draw in shape_facts.dropouts],
             "bytes": shape_facts.bytes_moved,
             "flops": shape_facts.all_flops,
             "product_flops": shape_facts.flops,
@@ -98,6 +98,8 @@ def _task_data(task: Task, facts: TaskFacts) -> dict[str, Any]:
     lists = {"baselines": list(task.baselines), "files": [*task.files, *task.data]}
     lists["export_warnings"] = export_warnings(task, facts)
     settings = task.model_dump(include={"ranges", "scale", "autocast"})
+    has_modes = task.training or any(shape.has_modes for shape in facts.shapes.values())
+    settings["mode"] = ("training" if task.training else "eval") if has_modes else None
     return {"description": task.description, "shapes": shapes, **settings, **lists}
 
 
@@ -118,6 +120,8 @@ def _task_text(data: dict[str, Any]) -> str:
     for kind, label in {"writes": "writes", "views": "returns views of", "dropouts": "has dropout with p ="}.items():
         found = dict.fromkeys(str(value) for shape in data["shapes"] for value in shape[kind])
         remarks += [f"{label} {', '.join(found)}"] if found else []
+    modes = {"training": "in training mode", "eval": "in eval mode, unless task.toml sets training = true"}
+    remarks += [modes[data["mode"]]] if data["mode"] else []
     remarks += [f"under autocast to {data['autocast']}"] if data["autocast"] else []
     remarks += [f"{kind}: {', '.join(data[kind])}" for kind in ("files", "baselines") if data[kind]]
     remarks += data["export_warnings"]
