@@ -145,3 +145,14 @@ def test_a_prompt_says_all_that_the_call_does(without_gpu, name, phrases):
     text = PromptRenderer().render(context).user
     assert [phrase for phrase in (*phrases, "Memory comes first") if phrase not in text] == []
     assert len(text) < 14_000
+
+
+def test_a_prompt_says_how_a_launcher_reaches_a_data_file(without_gpu, tmp_path):
+    (tmp_path / "slope.txt").write_text("0.1")
+    slope = "float(__import__('pathlib').Path(__file__).with_name('slope.txt').read_text())"
+    (tmp_path / "task.py").write_text(f"SLOPE = {slope}\n{LEAKY.source}")
+    task = read_task(tmp_path)
+    text = (
+        PromptRenderer().render(PromptContext("propose", task, without_gpu.inspect(task, False), ENVIRONMENT.gpu)).user
+    )
+    assert "`slope.txt`" in text and "from kernelkiln_task import" in text

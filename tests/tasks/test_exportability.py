@@ -28,6 +28,13 @@ def test_tasks_and_a_dry_run_say_what_cannot_be_exported(command, files, endpoin
     assert f"odd: {WARNING}" in command("run", *files, *options).out
 
 
+def test_tasks_says_when_dropout_is_off(command, tmp_path):
+    (tmp_path / "drop.py").write_text(LEAKY_SOURCE.replace("leaky_relu(x, 0.1)", "dropout(-x, 0.1, self.training)"))
+    assert "in eval mode" in command("tasks", "drop.py").out
+    (tmp_path / "drop.toml").write_text("training = true")
+    assert "has dropout with p = 0.1\n  in training mode" in command("tasks", "drop.py").out
+
+
 def test_a_run_says_so_before_its_first_request_and_again_when_resumed(command, files, endpoint, tmp_path):
     def note(line):
         if WARNING in line:
