@@ -1,5 +1,6 @@
 """Decides whether one call's outputs match the reference's. The judge and an export's self-test both call this."""
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -173,11 +174,15 @@ class OutputComparison:
         if (fixed := self._allowances[number].fixed_scale) is not None:
             return fixed
         if self._is_cancelled_gradient(number):
-            return self._runs.cancelled_gradients[number]
+            return self._cancelled_gradients[number]
         return comparison.root_mean_square(self._runs.exact[number], self._before.get(number))
 
     def _is_cancelled_gradient(self, number: int) -> bool:
-        return self._is_backward and number in self._runs.cancelled_gradients
+        return number in self._cancelled_gradients
+
+    @functools.cached_property
+    def _cancelled_gradients(self) -> dict[int, float]:
+        return self._runs.cancelled_gradients(len(self._before)) if self._is_backward else {}
 
     def _is_inconclusive(self, number: int, is_sound: bool) -> bool:
         """The task's own inputs always decide, however ill-conditioned they are."""

@@ -92,17 +92,18 @@ class ReferenceRuns:
         with self.repeating(self.choices), Sides(sides.taken):
             return self.run_exact()
 
-    @functools.cached_property
-    def cancelled_gradients(self) -> dict[int, float]:
+    def cancelled_gradients(self, written: int) -> dict[int, float]:
         """Finds the gradients that are zero in theory, such as that of a bias before a batch norm.
 
-        PyTorch gives only rounding error for them, so each gets the scale of the largest gradient.
+        PyTorch gives only rounding error for them, so each gets the scale of the largest gradient. The last `written`
+        results are buffers, and no gradients.
         """
-        scales = list(map(comparison.root_mean_square, self.exact))
+        gradients = self.exact[: len(self.exact) - written]
+        scales = list(map(comparison.root_mean_square, gradients))
         largest = max(scales)
         return {
             number: largest
-            for number, (exact, scale) in enumerate(zip(self.exact, scales, strict=True))
+            for number, (exact, scale) in enumerate(zip(gradients, scales, strict=True))
             if exact.dtype in MAX_ROUNDINGS_OF_ZERO
             and scale < MAX_ROUNDINGS_OF_ZERO[exact.dtype] * torch.finfo(exact.dtype).eps * largest
             and comparison.rounding_error(self.rounded[number], exact) > MAX_REFERENCE_ERROR

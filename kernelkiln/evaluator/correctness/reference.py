@@ -168,7 +168,7 @@ class Reference:
     @functools.cached_property
     def cancelled_gradients(self) -> Collection[int]:
         """The gradients that are zero in theory on the task's own inputs."""
-        return ReferenceRuns(self, self.draw(OWN)).cancelled_gradients.keys()
+        return ReferenceRuns(self, self.draw(OWN)).cancelled_gradients(len(self.facts.writes)).keys()
 
     def check_soundness(self) -> None:
         """Refuses a task on which no comparison could tell a right kernel from a wrong one."""
@@ -184,7 +184,7 @@ class Reference:
             if bool(decoded(first[number]).isnan().any()) and not bool(decoded(before).isnan().any()):
                 name = self.facts.output_name(number)
                 raise Fault("bad_task", f"{name} has NaN on the task's own inputs. {OTHER_INPUTS}")
-        cancelled = runs.cancelled_gradients if self.facts.backward else {}
+        cancelled = runs.cancelled_gradients(len(self.facts.writes)) if self.facts.backward else {}
         exacts = runs.exact_on_native_sides if self.facts.backward else runs.exact
         for number, (stored, *others, exact) in enumerate(zip(first, runs.native, runs.rounded, exacts, strict=True)):
             results = [*(snapped(run, exact, stored.dtype) for run in (decoded(stored), *others)), exact]
