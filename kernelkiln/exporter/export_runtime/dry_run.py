@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -77,6 +77,8 @@ class DryRun(TorchFunctionMode):
         self._layouts: list[tuple[object, ...]] = []
         self._allocated: list[weakref.ref[Any]] = []
         self._was_refused = False
+        self._unreturned: dict[int, int] = {}
+        """For each allocation that no result has named yet, by its number, its index among the steps."""
 
     def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> "DryRun":
         # Each argument becomes a tensor of its own, since one tensor may be given twice.
@@ -123,6 +125,7 @@ class DryRun(TorchFunctionMode):
         if tensor.device != self._device or any(storage() is None for storage in self._allocated):
             raise self._refusal()
         self._allocated.append(weakref.ref(tensor.untyped_storage()))
+        self._unreturned[len(self.addresses)] = len(self.steps)
         self.steps.append(Allocation(tuple(tensor.shape), tensor.stride(), tensor.dtype, is_zeroed))
         return self._add(tensor)  # type: ignore[no-any-return]
 
@@ -146,6 +149,12 @@ class DryRun(TorchFunctionMode):
             return None
         if not (place := getattr(value, PLACE, None)) or value.dtype != self._layouts[place.tensor][0]:
             raise NotRepeatable
+        step = self._unreturned.pop(place.tensor, None)
+        if step is not None and value.is_contiguous() and value.nbytes == value.untyped_storage().nbytes():
+            # A reshape of a whole allocation is allocated in that shape, which saves the time of a view.
+            allocation = cast(Allocation, self.steps[step])
+            self.steps[step] = allocation._replace(shape=tuple(value.shape), strides=value.stride())
+            self._layouts[place.tensor] = _layout(value)
         if not place.offset and _layout(value) == self._layouts[place.tensor]:
             return place
         return ResultView(place.tensor, tuple(value.shape), value.stride(), place.offset // value.itemsize)
