@@ -11,12 +11,25 @@ from kernelkiln.exporter import source_analysis
 from kernelkiln.exporter.export_runtime import spec
 from kernelkiln.exporter.selection import CannotExport, SelectedKernel, Selection
 from kernelkiln.exporter.size_patterns import NoPattern, generalise, generalise_results
-from kernelkiln.records import LAUNCHER_FILE, OWN_WEIGHT, Argument, Case, ShapeFacts, Task, TaskFacts, TensorFacts
+from kernelkiln.records import (
+    LAUNCHER_FILE,
+    OWN_WEIGHT,
+    Argument,
+    Case,
+    Shape,
+    ShapeFacts,
+    Task,
+    TaskFacts,
+    TensorFacts,
+)
+from kernelkiln.records.measurements import LAUNCH_US
 from kernelkiln.tasks import model_sizes
 from kernelkiln.tasks.neighbours import neighbour_names
 
 # These are the parameters of a backward method that name neither an argument nor a saved tensor.
 OUTPUT_NAMES = ("output", "result")
+# The run measures a dense copy. torch's copy of rows with gaps between them is not vectorised, and so takes longer.
+STRIDED_COPY_SLOWDOWN = 3
 
 
 class _Name(str):
@@ -129,9 +142,7 @@ class _Table:
         yield from verified(sorted(declared, key=lambda case: case.shape != task.main_shape))
         groups = defaultdict(list)
         for case in (case for case in facts.in_range if not case.shape.backward):
-            groups[repr({name: size for name, size in case.shape.sizes.items() if name not in task.ranges})].append(
-                case
-            )
+            groups[_unranged(task, case.shape)].append(case)
         for sampled in groups.values():
             samples = verified(sampled)
             is_uniform = len(samples) == len(sampled) and len({case.form for case in samples}) == 1
@@ -171,6 +182,7 @@ class _Table:
             through=wanted.through if wanted else (),
             cast=selection.task.dtype,
             tf32=facts.precision == "tf32",
+            copy_share=_copy_share(selection, case),
         )
         return self._with_form(verified, facts, names) if self._is_structured else verified
 
@@ -216,6 +228,30 @@ class _Table:
                 config = json.dumps([["config"], [node], 1, ["leaf", "", [], [], None], []], separators=(",", ":"))
                 init.append(spec.CONFIG_PLACEHOLDER.format(_index_in(self.configs, config)))
         return init
+
+
+def _unranged(task: Task, shape: Shape) -> str:
+    return repr(sorted((name, size) for name, size in shape.sizes.items() if name not in task.ranges))
+
+
+def _copy_share(selection: Selection, case: Case) -> float:
+    """Estimates the share of its inputs' bytes that a call can copy in the time that the kernel gains on eager PyTorch.
+
+    A size in a range takes the estimate of the timed shapes with its other sizes. Without any, it is 0.
+    """
+    task, baselines = selection.task, selection.task_run.baselines
+    fixed = _unranged(task, case.shape)
+    timed = {shape.name: shape for shape in task.timed_shapes if not shape.backward}
+    names = {case.name} & timed.keys() or {name for name, shape in timed.items() if _unranged(task, shape) == fixed}
+    shares = []
+    for selected in selection.kernels:
+        for result in selected.verdict.results:
+            if baselines and result.shape in names.intersection(selected.shapes):
+                tensors = [given.tensor for given in selection.facts.shapes[result.shape].inputs if given.tensor]
+                gain_us = result.baselines_us.get("eager", 0) - result.timing.median_us - LAUNCH_US * len(tensors)
+                copy_us = 2 * sum(tensor.size_bytes for tensor in tensors) / baselines.copy_gb_per_s / 1e3
+                shares.append(gain_us / (STRIDED_COPY_SLOWDOWN * copy_us) if copy_us else 0)
+    return round(max(min(shares, default=0.0), 0.0), 3)
 
 
 def _index_in(items: list[Any], item: object) -> int:

@@ -23,7 +23,7 @@ NEEDED_MODULES = {
 }
 # These folders lie beside the package, and hold the other formats and pip's builds.
 OWN_FOLDERS = ("formats", "build", "dist")
-PACKAGE_NAMES = ("refresh_weights", "set_strict")
+PACKAGE_NAMES = ("explain", "refresh_weights", "set_strict")
 # Windows has no file or folder of these names.
 DEVICES = re.compile(r"con|prn|aux|nul|(com|lpt)\d")
 # File systems allow 255 bytes, and Python's and pip's caches add to a name.

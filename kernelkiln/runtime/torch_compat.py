@@ -125,6 +125,18 @@ detect_fake_mode = _torch._guards.detect_fake_mode
 SET_GRAD_MODE, WRITE_COUNT = "_set_grad_enabled", "_version"
 
 
+# Inside this context manager autocast is off on every device. It takes a tenth of the public one's time.
+autocast_suspended = torch._C._DisableAutocast
+
+
+def fake_mode_without_addresses() -> Any:
+    """Gives a fake mode whose tensors raise in `data_ptr`, so that no kernel is launched on a null pointer."""
+    from torch._functorch import config
+
+    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        return FakeTensorMode(allow_non_fake_inputs=True)
+
+
 def function_name(func: Any) -> str:
     """Names what a function mode was given. Reading a tensor's attribute comes as its descriptor's `__get__`."""
     return getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")

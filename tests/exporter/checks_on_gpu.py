@@ -6,6 +6,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 
 def close(result, expected):
@@ -119,6 +120,43 @@ def replays(package):
                 result = model(*inputs)
             graph.replay()
             assert torch.equal(result, expected), (name, case.name)
+
+
+@torch.no_grad()
+def ordinary_calls(package, name, device="cuda"):
+    """A reshape or a view must give the bits of the verified call. The task's small shape must be of bfloat16 rows."""
+    package.set_strict()
+    exported = getattr(package, name).Model
+    examples = importlib.import_module(f"{package.__name__}._kiln.examples")
+    case = next(case for case in exported._kiln.spec.cases if case.name == "small")
+    example = examples.BuiltCase(exported, case, dict(case.sizes))
+    model, inputs = example.model, example.inputs()
+    expected, rows = model(*inputs), len(inputs[0])
+
+    def check(call, given, ran="kernel"):
+        explained = package.explain(call, *given)
+        assert [found.ran for found in explained.decisions] == [ran], explained
+        wanted = example.reference(*given)
+        if ran == "kernel":
+            wanted = tree_map(lambda flat, own: flat.view(own.shape).to(own.dtype), expected, wanted)
+        for result in (explained.result, *(call(*given) for _ in range(12))):
+            torch.testing.assert_close(result, wanted, rtol=0, atol=0)
+
+    batched = [x.view(2, rows // 2, -1) for x in inputs]
+    last_tokens = [torch.stack((x + 1, x), 1)[:, -1:] for x in inputs]
+    check(model, batched)
+    check(torch.compile(model, fullgraph=True, backend="aot_eager"), batched)
+    check(model, [x[:, :0] for x in batched], "PyTorch")
+    check(model, last_tokens)
+    if device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            result = model(*batched)
+        graph.replay()
+        torch.testing.assert_close(result, model(*batched), rtol=0, atol=0)
+    package.set_strict(False)
+    with torch.autocast(device, torch.bfloat16), warnings.catch_warnings(action="ignore"):
+        is_cast = tree_leaves(example.reference(*batched))[0].dtype != torch.bfloat16
+        check(model, batched, "PyTorch" if is_cast else "kernel")
 
 
 def curve_of(model, loss_of, batches, rate, way):

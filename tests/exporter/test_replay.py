@@ -186,8 +186,8 @@ def test_an_export_replays_after_a_few_calls_but_not_at_another_alignment(packag
         y = model(x := torch.ones(start + 64 * 129)[start:].view(64, 129))
         assert gpu.parameters[-1] == packed(x, y, 4 * start)
     assert len(gpu.not_replayed) == CALLS_BEFORE_RECORDING + 1
-    with pytest.raises(package.Unverified, match="not aligned"):
-        model(torch.ones(1 + 64 * 129)[1:].view(64, 129))
+    model(torch.ones(1 + 64 * 129)[1:].view(64, 129))
+    assert int.from_bytes(package.gpu.parameters[-1][:8], "little") % 16 == 0
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
@@ -205,7 +205,6 @@ def test_a_replay_gives_way_to_each_mode_and_to_gradients(package_of):
             return model(x)
 
     for reason, call in {
-        "without autocast": lambda: under(torch.autocast("cpu")),
         "forward-mode": lambda: under(torch.autograd.forward_ad.dual_level()),
         "torch.func": lambda: torch.vmap(lambda y: y + model(x))(torch.ones(2)),
         "strides": lambda: model(x.t().contiguous().t()),

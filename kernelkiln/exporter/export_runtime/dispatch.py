@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kernelkiln.exporter.export_runtime import hardware
+from kernelkiln.exporter.export_runtime import explanation, hardware
 from kernelkiln.exporter.export_runtime.fallback import InterruptedWrite, NoKernel
 from kernelkiln.exporter.export_runtime.launcher_step import LauncherStep
 from kernelkiln.exporter.export_runtime.launchers import LauncherCache
@@ -31,6 +31,8 @@ TENSORS = (torch.Tensor, torch.nn.Parameter)
 OTHER_SHAPES = "the kernel was not verified for these shapes, types or constructor arguments"
 OTHER_STRIDES = "the kernel was not verified for these strides"
 OTHER_GRADIENTS = "its backward kernel was not verified for these gradients"
+ONLY_BACKWARD = "only its backward pass has a kernel"
+NOT_ALIGNED = "a tensor is not aligned to {} bytes"
 NOT_STRIDED = "a tensor is sparse or nested"
 WRONG_KIND = "an argument is of another kind than was verified"
 
@@ -50,15 +52,23 @@ class KernelCall:
         """The forward pass, if it was recorded and has neither weights nor state, and so needs no check of `_run`."""
         self.guard: Callable[..., bool] | None = None
         """Tells quickly whether tensors are like those of a call that came here, apart from their addresses."""
+        self.holds_under_autocast: dict[str, bool] = {}
+        """For each type of autocast that was tried, whether the reference computes the same under it."""
         self._gradient_shapes = [values[index].shape for index in case.gradients]
 
     @property
     def is_measured(self) -> bool:
         return hardware.capability(self.device) == self.case.capability
 
+    @property
+    def why_it_runs(self) -> str:
+        folder, elsewhere = self.launchers.kernel.folder, "" if self.is_measured else " on another architecture"
+        kernel = f"the one in {folder} is the fastest that was" if folder else "the winner was"
+        return f"{kernel} verified for {self.case.name}{elsewhere}"
+
     def forward(self, *values: Any) -> Any:
         replay = self.replay if hardware.current_device() == self.device_index else None
-        if replay and (returned := replay(*values)) is not MISALIGNED:
+        if replay and not explanation.recordings and (returned := replay(*values)) is not MISALIGNED:
             return returned
         return self._run(self._forward_step, values[: self._count], values[self._count :])
 
@@ -154,9 +164,10 @@ class KernelCall:
             raise NoKernel("its kernel cannot be captured in a CUDA graph")
         try:
             if not (launchers.keeps_state or self._spec.updated):
-                return self._call(step, self._launcher(step, arguments, weights), arguments, weights)
-            with launchers.lock:
-                return self._call(step, self._launcher(step, arguments, weights), arguments, weights)
+                returned = self._call(step, self._launcher(step, arguments, weights), arguments, weights)
+            else:
+                with launchers.lock:
+                    returned = self._call(step, self._launcher(step, arguments, weights), arguments, weights)
         except (NoKernel, InterruptedWrite, torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:
@@ -164,6 +175,11 @@ class KernelCall:
                 raise
             self.failure = failure_text(error)
             raise NoKernel(self.failure) from error
+        if explanation.recordings:
+            explanation.record(
+                self._name, "forward" if step is self._forward_step else "backward", "kernel", self.why_it_runs
+            )
+        return returned
 
     def _launcher(self, step: LauncherStep, arguments: Sequence[Any], weights: Sequence[Any]) -> Any:
         launchers = self.launchers
@@ -241,10 +257,10 @@ class DispatchTable:
     def forward_call(self, values: Sequence[Any], init: str) -> KernelCall:
         case = self.find(values, init)
         if case.forward is None:
-            raise NoKernel("only its backward pass has a kernel")
+            raise NoKernel(ONLY_BACKWARD)
         alignment = self.spec.kernels[case.forward].alignment
         if any(value.data_ptr() % alignment for value in values if isinstance(value, torch.Tensor)):
-            raise NoKernel(f"a tensor is not aligned to {alignment} bytes")
+            raise NoKernel(NOT_ALIGNED.format(alignment))
         return KernelCall(self, case, values, init, "forward")
 
     def backward_call(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> KernelCall:

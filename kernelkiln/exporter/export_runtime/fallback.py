@@ -2,7 +2,13 @@
 
 import warnings
 
+from kernelkiln.exporter.export_runtime import explanation
 from kernelkiln.runtime.torch_compat import constant_when_traced
+
+EMPTY = "the batch is empty"
+COPY_DOES_NOT_PAY = "the kernel is not known to gain enough to pay for a copy of these inputs into the verified strides"
+# PyTorch is the right choice for these calls, so they neither warn nor raise.
+CHOICES = (EMPTY, COPY_DOES_NOT_PAY)
 
 strict = False
 _warned: set[tuple[str, type[Warning]]] = set()
@@ -35,10 +41,12 @@ def set_strict(enabled: bool = True) -> bool:
     return before
 
 
-def fall_back(name: str, reason: str) -> None:
-    if strict:
-        raise Unverified(f"{name} has no kernel for this call: {reason}.")
-    warn_once(name, f"{name} runs the PyTorch reference: {reason}.")
+def fall_back(name: str, reason: str, direction: explanation.Direction = "forward") -> None:
+    if reason not in CHOICES:
+        if strict:
+            raise Unverified(f"{name} has no kernel for this call: {reason}.")
+        warn_once(name, f"{name} runs the PyTorch reference: {reason}.")
+    explanation.record(name, direction, "PyTorch", reason)
 
 
 @constant_when_traced

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from kernelkiln.exporter.export_runtime import hardware, launchers
+from kernelkiln.exporter.export_runtime import explanation, hardware, launchers
+from kernelkiln.exporter.export_runtime.adapted_call import AdaptedCall, CallFinder
 from kernelkiln.exporter.export_runtime.dispatch import (
     NOT_STRIDED,
     TENSORS,
@@ -31,6 +32,7 @@ from kernelkiln.runtime.torch_compat import (
     FORWARD_AD_LEVEL,
     any_autocast_enabled,
     any_requires_grad,
+    autocast_suspended,
     constant_when_traced,
     dispatch_mode_count,
     functorch_active,
@@ -38,6 +40,7 @@ from kernelkiln.runtime.torch_compat import (
 )
 
 NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat)
+AUTOCAST = "the kernel was verified without autocast"
 TRANSFORMED = "torch.func and forward-mode gradients need more than a kernel"
 
 _is_tracing = torch.compiler.is_dynamo_compiling
@@ -104,6 +107,7 @@ class FlatOperation(Operation):
         super().__init__(spec, reference, state)
         self.operators = Operators(self.table, self.reference, self.forward_call)
         self.op, self._calls = self.operators.forward, KernelCallCache()
+        self._finder = CallFinder(self.table, self.reference)
         self._alignment = max(kernel.alignment for kernel in spec.kernels)
         self._last_replay: tuple[str | None, Callable[..., bool], int, Replay] = (None, bool, -1, bool)
         """The last replayed call that could need no gradients: its `init`, its guard, its device and its replay."""
@@ -120,17 +124,21 @@ class FlatOperation(Operation):
 
     def call(self, values: tuple[Any, ...], init: str) -> Any:
         """Runs the kernel. Gives None, after reporting the fallback, if the caller has to run the reference."""
-        if any_autocast_enabled():
-            return self.use_reference("the kernel was verified without autocast")
         if functorch_active() or getattr(forward_ad, FORWARD_AD_LEVEL) >= 0:
             return self.use_reference(TRANSFORMED)
+        if any_autocast_enabled():
+            return self._under_autocast(values, init)
         if _is_tracing():
             return self._through_the_operator(values, init, TENSORS)
         if dispatch_mode_count():  # a tracing dispatch mode passes tensor subclasses of its own
             return self._through_the_operator(values, init, None)
         known_init, guard, device, replay = self._last_replay
         is_alike = known_init == init and guard(*values) and hardware.current_device() == device
-        if is_alike and not is_jit_tracing() and (returned := replay(*values)) is not MISALIGNED:
+        if (
+            is_alike
+            and not (is_jit_tracing() or explanation.recordings)
+            and (returned := replay(*values)) is not MISALIGNED
+        ):
             return returned if self._container is None else self._container(returned)
         call = self.forward_call(values, init)
         if isinstance(call, NoKernel):
@@ -148,6 +156,19 @@ class FlatOperation(Operation):
         if call.replay and call.guard and self._alignment <= PERIOD and not any_requires_grad(*values):
             self._last_replay = init, call.guard, call.device_index, call.replay
         return returned if self._container is None else self._container(returned)
+
+    def _under_autocast(self, values: tuple[Any, ...], init: str) -> Any:
+        """Runs the kernel only if autocast would change nothing. A traced call's sizes may vary, so it has no proof."""
+        if _is_tracing() or dispatch_mode_count() or is_jit_tracing() or torch.compiler.is_compiling():
+            return self.use_reference(AUTOCAST)
+        with autocast_suspended():  # a guard that was made without autocast fails under it
+            call = self.forward_call(values, init)
+        if isinstance(call, NoKernel):
+            return self.use_reference(str(call))
+        if not self._finder.is_unchanged_by_autocast(call, values, init):
+            return self.use_reference(AUTOCAST)
+        with autocast_suspended():
+            return self.call(values, init)
 
     def forward_call(self, values: Sequence[Any], init: str) -> KernelCall | NoKernel:
         """Finds the kernel for these arguments, or the reason why there is none. Every eager call passes here."""
@@ -169,8 +190,10 @@ class FlatOperation(Operation):
                     return NoKernel(WRONG_KIND)
         except RuntimeError:
             return NoKernel(NOT_STRIDED)
-        call = self._calls.get(key) or self._calls.add(key, self.table.forward_call, values, init)
-        if isinstance(call, KernelCall) and all(type(value) in TENSORS for value in values):
+        call = self._calls.get(key) or self._calls.add(key, self._finder.forward_call, values, init)
+        # A guard does not see addresses, and it may be an address that makes a call copy its inputs.
+        is_copied = isinstance(call, AdaptedCall) and call.copied
+        if isinstance(call, KernelCall) and not is_copied and all(type(value) in TENSORS for value in values):
             self._calls.remember(init, values, call)
         return call
 

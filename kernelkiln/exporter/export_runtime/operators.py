@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelkiln.exporter.export_runtime import dispatch, launchers
+from kernelkiln.exporter.export_runtime import dispatch, explanation, launchers
+from kernelkiln.exporter.export_runtime.adapted_call import CallFinder
 from kernelkiln.exporter.export_runtime.dispatch import DispatchTable, KernelCall, KernelCallCache
 from kernelkiln.exporter.export_runtime.fallback import NoKernel, fall_back
 from kernelkiln.exporter.export_runtime.reference import FunctionalReference, parse_literal
@@ -20,6 +21,7 @@ from kernelkiln.runtime.torch_compat import dispatch_mode_count, is_batched, is_
 SCHEMA_TYPES = {"tensor": "Tensor", "number": "Scalar", "text": "str"}
 BACKWARD_ARGUMENTS = "Tensor[] outputs, Tensor?[] grad_outputs, int[] wanted, bool saved_all"
 NOT_DIFFERENTIABLE = "a kernel's gradients cannot be batched, or differentiated again"
+NO_BACKWARD_KERNEL = "it has no backward kernel"
 MISSING_GRADIENT = "its backward kernel needs a gradient for each output"
 
 
@@ -146,7 +148,9 @@ def use_reference_gradients(name: str, reason: str | None, saved_all: bool) -> N
         problem = f"did not save all the inputs that the reference's gradients need, and {reason}"
         raise RuntimeError(f"{name} {problem}. Use reference.Model here.")
     if reason:
-        fall_back(name, reason)
+        fall_back(name, reason, "backward")
+    else:
+        explanation.record(name, "backward", "PyTorch", NO_BACKWARD_KERNEL)
 
 
 class _SavePlan(NamedTuple):
@@ -170,6 +174,7 @@ class BackwardPass:
         self._output_names = {name for name in OUTPUT_NAMES if name not in spec.inputs}
         self._all_needs = {*spec.inputs, *(name for kernel in spec.kernels for name in kernel.backward_needs)}
         self._tensors = [index for index, v in enumerate(spec.cases[0].values) if isinstance(v, TensorSpec)]
+        self._finder = CallFinder(table, reference)
         self._calls, self._plans = KernelCallCache(), dict[object, _SavePlan]()
 
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any, forward: KernelCall | None = None) -> None:
@@ -252,7 +257,7 @@ class BackwardPass:
 
     def _find_call(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> KernelCall | NoKernel:
         if not self._has_kernel:
-            return NoKernel("it has no backward kernel")
+            return NoKernel(NO_BACKWARD_KERNEL)
         described = [(x.shape, x.dtype, x.device) if torch.is_tensor(x) else repr(x) for x in values]
         key = (init, *described, *wanted)
-        return self._calls.get(key) or self._calls.add(key, self._table.backward_call, values, init, wanted)
+        return self._calls.get(key) or self._calls.add(key, self._finder.backward_call, values, init, wanted)

@@ -40,6 +40,10 @@ class FunctionalReference:
         dtypes = [getattr(torch, value.dtype) for value in main.values if isinstance(value, TensorSpec)]
         self._uncast = None if main.cast else _module_dtype(dtypes)
 
+    def with_new_modules(self) -> "FunctionalReference":
+        """Gives a copy for calls on fake tensors, which a module that caches would otherwise keep for real calls."""
+        return FunctionalReference(self._spec, self._task, self._lock)
+
     def __call__(self, values: Sequence[Any], init: str) -> Any:
         return self.run(tuple(values[: self._count]), {}, values[self._count :], init, values)
 

@@ -109,6 +109,7 @@ class VerifiedCase:
     ranges: Mapping[str, tuple[int, int, int]] = field(default_factory=dict)  # each size's minimum, maximum and step
     cast: str | None = None
     tf32: bool = False
+    copy_share: float = 0.0  # of the inputs' bytes, that a call can copy and still beat eager PyTorch
     form: int = 0  # an index into OperationSpec.forms; this and the fields below are set only where there are any
     outputs: tuple[TensorSpec, ...] = ()
     autocast: str | None = None

@@ -74,7 +74,7 @@ class CallForm:
             if not all(has_strides(values[index], case.values[index], sizes) for index in self.tensors):
                 reason = dispatch.OTHER_STRIDES
             elif case.forward is None:
-                reason = "only its backward pass has a kernel"
+                reason = dispatch.ONLY_BACKWARD
             else:
                 self.table.architectures.require(case, device)
                 return MatchedCase(number, case, sizes)
@@ -108,7 +108,7 @@ class CallForm:
             call = self._by_layouts(context, values, tensors)
         addresses = list(map(torch.Tensor.data_ptr, tensors))
         if functools.reduce(operator.or_, addresses) % (alignment := call.launchers.kernel.alignment):
-            raise NoKernel(f"a tensor is not aligned to {alignment} bytes")
+            raise NoKernel(dispatch.NOT_ALIGNED.format(alignment))
         if call.overlaps and call.overlaps.finds_overlap(addresses):
             raise NoKernel(OVERLAP)
         return call  # type: ignore[no-any-return]
