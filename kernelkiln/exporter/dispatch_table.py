@@ -28,7 +28,7 @@ from kernelkiln.tasks.neighbours import neighbour_names
 
 # These are the parameters of a backward method that name neither an argument nor a saved tensor.
 OUTPUT_NAMES = ("output", "result")
-# The run measures a dense copy. torch's copy of rows with gaps between them is not vectorised, and so takes longer.
+# The run measures a dense copy, and torch's copy of rows with gaps takes longer. This factor is a guess, not measured.
 STRIDED_COPY_SLOWDOWN = 3
 
 

@@ -111,7 +111,15 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 OpOverload = torch._ops.OpOverload
-TO_COPY, PRIVATE_COPY_OPERATORS = torch.ops.aten._to_copy.default, ("_to_copy", "_unsafe_view")
+TO_COPY = torch.ops.aten._to_copy.default
+PRIVATE_COPY_OPERATORS = CAST_NAME, UNSAFE_VIEW_NAME = "_to_copy", "_unsafe_view"
+PRIVATE_ROW_OPERATORS = (
+    "_softmax",
+    "_log_softmax",
+    "_softmax_backward_data",
+    "_log_softmax_backward_data",
+    "_fused_rms_norm",
+)
 TRACED_GRAD_SWITCH = torch._C._set_grad_enabled  # what a traced graph calls in place of torch.no_grad()
 write_count, is_view = operator.attrgetter("_version"), torch.Tensor._is_view
 SCALED_MATMULS = (torch.ops.aten._scaled_mm.default, torch.ops.aten._scaled_mm, torch._scaled_mm)

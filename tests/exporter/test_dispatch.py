@@ -109,6 +109,7 @@ def test_each_shape_and_dtype_gets_its_best_verified_kernel(tmp_path, without_gp
     for x in (torch.randn(64, 129), torch.randn(2, 129), torch.randn(2, 129).bfloat16()):
         package.leaky.Model()(x)
     assert package.gpu.launched == ["winner", "second", "half_kernel"]
+    assert "in attempt_2 is the fastest" in str(package.explain(package.leaky.leaky, torch.randn(2, 129)))
     assert "by_shape/leaky/attempt_2" in (written.folder / "README.md").read_text()
 
 

@@ -104,6 +104,16 @@ def test_a_view_is_copied_only_if_the_measured_gain_pays_for_that(tmp_path, with
     assert package.explain(package.leaky.leaky, rows[2].clone()).decisions[0].ran == "kernel"
 
 
+def test_pytorch_gives_the_gradients_of_a_view_that_is_not_copied(package_of):
+    package = package_of(OPEN_GAIN, gain_kernel())
+    model, original, cols = gain_of(package)
+    package.set_strict(False)
+    x = torch.randn(3, 5, cols, requires_grad=True)
+    with warnings.catch_warnings(action="error"):
+        assert_close(*(torch.autograd.grad(run(x[:, -1:]).square().sum(), (x, run.gain)) for run in (model, original)))
+    assert not package.gpu.launched
+
+
 def test_weights_are_never_copied(package_of):
     package = package_of(GAIN, gain_kernel())
     x, gain = package.gain.reference.get_inputs()[0], torch.randn(gain_of(package)[2], 2)[:, 0]

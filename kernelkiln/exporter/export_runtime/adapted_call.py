@@ -181,7 +181,7 @@ class CallFinder:
         return copied
 
     def _copies_pay(self, case: VerifiedCase, values: Sequence[Any], copied: dict[int, tuple[int, ...]]) -> bool:
-        """A copy that transposes is several times slower than the estimate behind `copy_share`, so it never pays."""
+        """The estimate behind `copy_share` is for copies of whole rows, so one that transposes is taken not to pay."""
         keep_rows = all(not order or values[index].stride(order[-1]) == 1 for index, order in copied.items())
         total = sum(value.nbytes for value in values[: self._count] if torch.is_tensor(value))
         return keep_rows and sum(values[index].nbytes for index in copied) <= case.copy_share * total

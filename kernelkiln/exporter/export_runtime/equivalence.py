@@ -15,6 +15,9 @@ import torch
 from kernelkiln.exporter.export_runtime.reference import outside_caller_modes, under_autocast
 from kernelkiln.runtime.gradients import as_outputs
 from kernelkiln.runtime.torch_compat import (
+    CAST_NAME,
+    PRIVATE_ROW_OPERATORS,
+    UNSAFE_VIEW_NAME,
     TorchDispatchMode,
     fake_mode_without_addresses,
     named_arguments,
@@ -24,18 +27,18 @@ from kernelkiln.runtime.torch_compat import (
 )
 
 # If one of these keeps the number and the type of the elements, it keeps their row-major order too.
-KEEP_ORDER = {"view", "_unsafe_view", "alias", "detach", "clone", "squeeze", "unsqueeze", "expand", "slice", "select"}
+KEEP_ORDER = {"view", UNSAFE_VIEW_NAME, "alias", "detach", "clone", "squeeze", "unsqueeze", "expand", "slice", "select"}
 # These lack torch's tag `pointwise` in some of its versions. A loss may also sum all its elements.
 POINTWISE = {
-    *("_to_copy", "leaky_relu", "hardtanh", "hardsigmoid", "hardswish", "softplus", "mish", "elu", "celu", "threshold"),
+    *(CAST_NAME, "leaky_relu", "hardtanh", "hardsigmoid", "hardswish", "softplus", "mish", "elu", "celu", "threshold"),
     *("huber_loss", "mse_loss", "smooth_l1_loss"),
 }
 # These treat every index before their `dim` or `normalized_shape` alike, in all their tensors.
 ALONG_DIMENSIONS = {
     *("sum", "mean", "prod", "amax", "amin", "max", "min", "argmax", "argmin", "any", "all", "logsumexp"),
     *("var", "std", "var_mean", "std_mean", "linalg_vector_norm", "cumsum", "cumprod", "topk", "sort", "glu"),
-    *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
-    *("cat", "slice", "select", "split", "split_with_sizes", "native_layer_norm", "_fused_rms_norm"),
+    *PRIVATE_ROW_OPERATORS,
+    *("cat", "slice", "select", "split", "split_with_sizes", "native_layer_norm"),
 }
 
 
