@@ -16,7 +16,6 @@ from kernelkiln.records import (
     OWN_WEIGHT,
     Argument,
     Case,
-    Shape,
     ShapeFacts,
     Task,
     TaskFacts,
@@ -142,7 +141,7 @@ class _Table:
         yield from verified(sorted(declared, key=lambda case: case.shape != task.main_shape))
         groups = defaultdict(list)
         for case in (case for case in facts.in_range if not case.shape.backward):
-            groups[_unranged(task, case.shape)].append(case)
+            groups[task.unranged_sizes(case.shape)].append(case)
         for sampled in groups.values():
             samples = verified(sampled)
             is_uniform = len(samples) == len(sampled) and len({case.form for case in samples}) == 1
@@ -230,19 +229,15 @@ class _Table:
         return init
 
 
-def _unranged(task: Task, shape: Shape) -> str:
-    return repr(sorted((name, size) for name, size in shape.sizes.items() if name not in task.ranges))
-
-
 def _copy_share(selection: Selection, case: Case) -> float:
     """Estimates the share of its inputs' bytes that a call can copy in the time that the kernel gains on eager PyTorch.
 
     A size in a range takes the estimate of the timed shapes with its other sizes. Without any, it is 0.
     """
     task, baselines = selection.task, selection.task_run.baselines
-    fixed = _unranged(task, case.shape)
+    fixed = task.unranged_sizes(case.shape)
     timed = {shape.name: shape for shape in task.timed_shapes if not shape.backward}
-    names = {case.name} & timed.keys() or {name for name, shape in timed.items() if _unranged(task, shape) == fixed}
+    names = {case.name} & timed.keys() or {name for name, shape in timed.items() if task.unranged_sizes(shape) == fixed}
     shares = []
     for selected in selection.kernels:
         for result in selected.verdict.results:

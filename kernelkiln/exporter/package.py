@@ -74,8 +74,7 @@ def export(
     names.check_folder_name(folder)
     if all_samples:
         return _export_samples(runs, named, folder, wanted, overwrite)
-    exporter = _Exporter(runs, folder, wanted, progress)
-    exporter.targets = targets
+    exporter = _Exporter(runs, folder, wanted, targets, progress)
     selections, exporter.skipped = choose(runs, named, allow_slower)
     exporter.must_have(selections, bool(named))
     writing.check_room(folder, ["README.md", "pyproject.toml", f"{exporter.package}/__init__.py"], overwrite)
@@ -108,12 +107,19 @@ def _export_samples(runs: list[Run], tasks: Sequence[str], out: Path, wanted: Se
 class _Exporter:
     """Collects an export's operations, notes and skipped tasks, as each task is checked and built."""
 
-    def __init__(self, runs: list[Run], folder: Path, wanted: Sequence[str], progress: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        runs: list[Run],
+        folder: Path,
+        wanted: Sequence[str],
+        targets: Sequence[Gpu],
+        progress: Callable[[str], None],
+    ) -> None:
         self._modules = names.module_names(name for run in runs for name in run.tasks)
         self._folder, self._formats, self._progress = folder, formats.known(wanted), progress
         self.package = names.package_name(folder)
         self.evaluator: Evaluator | None = None
-        self.targets: Sequence[Gpu] = ()
+        self._targets = targets
         self.operations: dict[str, TaskExport] = {}
         self.skipped: dict[str, str] = {}
         self._notes: list[str] = []
@@ -143,7 +149,7 @@ class _Exporter:
             return
         for selection in selections:
             binaries.add_measured(self.evaluator, operation, selection)
-            binaries.add_others(self.evaluator, operation, selection, self.targets)
+            binaries.add_others(self.evaluator, operation, selection, self._targets)
             if selection.task.ranges and not any(case.ranges for case in operation.spec.cases):
                 operation.notes.append(SAMPLED_ONLY)
             if any(OLDER_JUDGE in selected.verdict.marks for selected in selection.kernels):

@@ -141,6 +141,10 @@ class Task(Record):
     def forward_shapes(self) -> tuple[Shape, ...]:
         return tuple(shape for shape in self.shapes if not shape.backward)
 
+    def unranged_sizes(self, shape: Shape) -> frozenset[tuple[str, Size]]:
+        """Gives a shape's sizes that have no range, which all the samples of the ranges at that shape share."""
+        return frozenset(item for item in shape.sizes.items() if item[0] not in self.ranges)
+
     def with_backward(self, wanted: bool = True) -> Self:
         forward = self.forward_shapes
         return self.model_copy(update={"shapes": (*forward, *(shape.for_backward for shape in forward if wanted))})

@@ -2,7 +2,7 @@
 
 import contextvars
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,11 @@ _saved = contextvars.ContextVar[dict[str, torch.Tensor] | None]("saved", default
 
 def as_outputs(returned: object) -> list[Any]:
     return list(returned) if isinstance(returned, (tuple, list)) else [returned]
+
+
+def reads_outputs(needs: Iterable[str], argument_names: Sequence[str]) -> bool:
+    """Whether a backward method whose parameters are `needs` asks for the forward's result."""
+    return any(name in OUTPUT_NAMES and name not in argument_names for name in needs)
 
 
 def save_for_backward(**tensors: torch.Tensor) -> None:

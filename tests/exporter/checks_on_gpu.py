@@ -123,7 +123,7 @@ def replays(package):
 
 
 @torch.no_grad()
-def ordinary_calls(package, name, device="cuda"):
+def ordinary_calls(package, name):
     """A reshape or a view must give the bits of the verified call. The task's small shape must be of bfloat16 rows."""
     package.set_strict()
     exported = getattr(package, name).Model
@@ -148,13 +148,12 @@ def ordinary_calls(package, name, device="cuda"):
     check(torch.compile(model, fullgraph=True, backend="aot_eager"), batched)
     check(model, [x[:, :0] for x in batched], "PyTorch")
     check(model, last_tokens)
-    if device == "cuda":
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            result = model(*batched)
-        graph.replay()
-        torch.testing.assert_close(result, model(*batched), rtol=0, atol=0)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = model(*batched)
+    graph.replay()
+    torch.testing.assert_close(result, model(*batched), rtol=0, atol=0)
     package.set_strict(False)
-    with torch.autocast(device, torch.bfloat16), warnings.catch_warnings(action="ignore"):
+    with torch.autocast("cuda", torch.bfloat16), warnings.catch_warnings(action="ignore"):
         is_cast = tree_leaves(example.reference(*batched))[0].dtype != torch.bfloat16
         check(model, batched, "PyTorch" if is_cast else "kernel")
 

@@ -34,10 +34,10 @@ def sample_range(allowed: SizeRange, rng: random.Random) -> list[int]:
 def shapes_in_range(task: Task, rng: random.Random) -> list[Shape]:
     """Sweeps each range at each declared shape, while any other range takes random values."""
     found: dict[object, Shape] = {}
-    for base in {_fixed_sizes(shape, task): shape for shape in task.forward_shapes}.values():
+    for base in {task.unranged_sizes(shape): shape for shape in task.forward_shapes}.values():
         for sizes in _sweep(task.ranges, rng):
             shape = varied(base, sizes)
-            found[_fixed_sizes(shape, None)] = shape
+            found[frozenset(shape.sizes.items())] = shape
     return [*found.values(), *(shape.for_backward for shape in found.values() if task.backward)]
 
 
@@ -59,10 +59,6 @@ def _sweep(ranges: Mapping[str, SizeRange], rng: random.Random) -> Iterator[dict
 
 def _random_size(allowed: SizeRange, rng: random.Random) -> int:
     return rng.randrange(allowed.min, allowed.max + 1, allowed.multiple_of)
-
-
-def _fixed_sizes(shape: Shape, task: Task | None) -> frozenset[tuple[str, Size]]:
-    return frozenset(item for item in shape.sizes.items() if not (task and item[0] in task.ranges))
 
 
 def varied(base: Shape, sizes: Mapping[str, Size]) -> Shape:

@@ -106,10 +106,12 @@ class CallFinder:
         return call
 
     def backward_call(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> KernelCall:
+        """Finds a backward call by shapes and dtypes alone, since its tensors are copied into the verified layout."""
         case, flat = self._flattened(values, init)
-        call = self._table.backward_call(flat, init, wanted)
+        if case.backward is None or not {*case.gradients, *case.unused}.issuperset(wanted):
+            raise NoKernel(dispatch.OTHER_GRADIENTS)
         if all(a is b for a, b in zip(values, flat, strict=True)):
-            return call
+            return KernelCall(self._table, case, values, init, "backward")
         return AdaptedCall(self._table, self._proven(case, values, flat, init), init, "backward")
 
     def is_unchanged_by_autocast(self, call: KernelCall, values: Sequence[Any], init: str) -> bool:

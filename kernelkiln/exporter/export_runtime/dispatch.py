@@ -11,18 +11,17 @@ from typing import Any
 import torch
 
 from kernelkiln.exporter.export_runtime import explanation, hardware
-from kernelkiln.exporter.export_runtime.fallback import InterruptedWrite, NoKernel
+from kernelkiln.exporter.export_runtime.fallback import MAX_REASON, InterruptedWrite, NoKernel
 from kernelkiln.exporter.export_runtime.launcher_step import LauncherStep
 from kernelkiln.exporter.export_runtime.launchers import LauncherCache
 from kernelkiln.exporter.export_runtime.other_architectures import ArchitectureCheck
 from kernelkiln.exporter.export_runtime.reference import parse_literal, under_autograd, with_defaults
 from kernelkiln.exporter.export_runtime.replay import MISALIGNED, Replay
 from kernelkiln.exporter.export_runtime.spec import OperationSpec, TensorSpec, VerifiedCase, dense_strides
-from kernelkiln.runtime.gradients import OUTPUT_NAMES, BackwardMethod, as_outputs, by_autograd
+from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd, reads_outputs
 from kernelkiln.runtime.module_tensors import named_tensors
 from kernelkiln.runtime.torch_compat import is_view, layout_guard, tree_leaves
 
-MAX_REASON = 300
 # This is large because a server sees a new shape for each batch size.
 MAX_CACHED_CALLS = 2**14
 ROW_MAJOR = tuple(range(64))
@@ -95,9 +94,7 @@ class KernelCall:
 
     @functools.cached_property
     def _reads_outputs(self) -> bool:
-        return any(
-            name in OUTPUT_NAMES and name not in self._spec.inputs for name in self.launchers.kernel.backward_needs
-        )
+        return reads_outputs(self.launchers.kernel.backward_needs, self._spec.inputs)
 
     @functools.cached_property
     def _read_by_backward(self) -> list[tuple[int, tuple[int, ...]]]:
@@ -262,13 +259,6 @@ class DispatchTable:
         if any(value.data_ptr() % alignment for value in values if isinstance(value, torch.Tensor)):
             raise NoKernel(NOT_ALIGNED.format(alignment))
         return KernelCall(self, case, values, init, "forward")
-
-    def backward_call(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> KernelCall:
-        """Finds a backward call by shapes and dtypes alone, since its tensors are copied into the verified layout."""
-        case = self.find(values, init, any_layout=True)
-        if case.backward is None or not {*case.gradients, *case.unused}.issuperset(wanted):
-            raise NoKernel(OTHER_GRADIENTS)
-        return KernelCall(self, case, values, init, "backward")
 
     @functools.cached_property
     def patterns(self) -> list[object]:

@@ -105,9 +105,9 @@ class FlatOperation(Operation):
 
     def __init__(self, spec: OperationSpec, reference: ModuleType, state: GlobalState) -> None:
         super().__init__(spec, reference, state)
-        self.operators = Operators(self.table, self.reference, self.forward_call)
-        self.op, self._calls = self.operators.forward, KernelCallCache()
         self._finder = CallFinder(self.table, self.reference)
+        self.operators = Operators(self.table, self.reference, self._finder, self.forward_call)
+        self.op, self._calls = self.operators.forward, KernelCallCache()
         self._alignment = max(kernel.alignment for kernel in spec.kernels)
         self._last_replay: tuple[str | None, Callable[..., bool], int, Replay] = (None, bool, -1, bool)
         """The last replayed call that could need no gradients: its `init`, its guard, its device and its replay."""

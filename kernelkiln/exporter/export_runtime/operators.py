@@ -9,19 +9,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelkiln.exporter.export_runtime import dispatch, explanation, launchers
+from kernelkiln.exporter.export_runtime import dispatch, launchers
 from kernelkiln.exporter.export_runtime.adapted_call import CallFinder
 from kernelkiln.exporter.export_runtime.dispatch import DispatchTable, KernelCall, KernelCallCache
-from kernelkiln.exporter.export_runtime.fallback import NoKernel, fall_back
+from kernelkiln.exporter.export_runtime.fallback import NO_BACKWARD_KERNEL, NoKernel, fall_back
 from kernelkiln.exporter.export_runtime.reference import FunctionalReference, parse_literal
 from kernelkiln.exporter.export_runtime.spec import OperationSpec, TensorSpec
-from kernelkiln.runtime.gradients import OUTPUT_NAMES, as_outputs
+from kernelkiln.runtime.gradients import as_outputs, reads_outputs
 from kernelkiln.runtime.torch_compat import dispatch_mode_count, is_batched, is_view
 
 SCHEMA_TYPES = {"tensor": "Tensor", "number": "Scalar", "text": "str"}
 BACKWARD_ARGUMENTS = "Tensor[] outputs, Tensor?[] grad_outputs, int[] wanted, bool saved_all"
 NOT_DIFFERENTIABLE = "a kernel's gradients cannot be batched, or differentiated again"
-NO_BACKWARD_KERNEL = "it has no backward kernel"
 MISSING_GRADIENT = "its backward kernel needs a gradient for each output"
 
 
@@ -55,10 +54,12 @@ def define_operator(
 class Operators:
     """Registers both operators. Each takes the inputs, the weights, and the constructor's arguments as text."""
 
-    def __init__(self, table: DispatchTable, reference: FunctionalReference, find_call: Callable[..., Any]) -> None:
+    def __init__(
+        self, table: DispatchTable, reference: FunctionalReference, finder: CallFinder, find_call: Callable[..., Any]
+    ) -> None:
         spec = self._spec = table.spec
         self._name, self._reference, self._forward_call = table.name, reference, find_call
-        self._gradients = BackwardPass(table, reference, self._values)
+        self._gradients = BackwardPass(table, reference, finder, self._values)
         self.kinds = (*spec.kinds, *("tensor" for _ in spec.weights))
 
         self._library = new_library(table)
@@ -142,15 +143,12 @@ def allowing_real_tensors(mode: Any) -> Iterator[None]:
         yield
 
 
-def use_reference_gradients(name: str, reason: str | None, saved_all: bool) -> None:
-    """Prepares to take gradients from the reference. An export with no backward kernel has no reason to report."""
+def use_reference_gradients(name: str, reason: str, saved_all: bool) -> None:
+    """Prepares to take gradients from the reference."""
     if not saved_all:
         problem = f"did not save all the inputs that the reference's gradients need, and {reason}"
         raise RuntimeError(f"{name} {problem}. Use reference.Model here.")
-    if reason:
-        fall_back(name, reason, "backward")
-    else:
-        explanation.record(name, "backward", "PyTorch", NO_BACKWARD_KERNEL)
+    fall_back(name, reason, "backward")
 
 
 class _SavePlan(NamedTuple):
@@ -166,15 +164,15 @@ class _SavePlan(NamedTuple):
 class BackwardPass:
     """Gives an operation's gradients: from its backward kernel where that was verified, or else from the reference."""
 
-    def __init__(self, table: DispatchTable, reference: FunctionalReference, values_of: Callable[..., Any]) -> None:
+    def __init__(
+        self, table: DispatchTable, reference: FunctionalReference, finder: CallFinder, values_of: Callable[..., Any]
+    ) -> None:
         """`values_of` picks the inputs and weights out of an operator's arguments."""
         spec = self._spec = table.spec
-        self._table, self._reference, self._values_of = table, reference, values_of
+        self._table, self._reference, self._finder, self._values_of = table, reference, finder, values_of
         self._has_kernel = any(case.backward is not None for case in spec.cases)
-        self._output_names = {name for name in OUTPUT_NAMES if name not in spec.inputs}
         self._all_needs = {*spec.inputs, *(name for kernel in spec.kernels for name in kernel.backward_needs)}
         self._tensors = [index for index, v in enumerate(spec.cases[0].values) if isinstance(v, TensorSpec)]
-        self._finder = CallFinder(table, reference)
         self._calls, self._plans = KernelCallCache(), dict[object, _SavePlan]()
 
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any, forward: KernelCall | None = None) -> None:
@@ -234,7 +232,7 @@ class BackwardPass:
                 raise NoKernel(MISSING_GRADIENT)
             return list(map(call.backward(values, outputs, grads).get, wanted))
         except NoKernel as reason:
-            use_reference_gradients(self._table.name, str(reason) if self._has_kernel else None, saved_all)
+            use_reference_gradients(self._table.name, str(reason), saved_all)
             return self._reference.gradients(values, init, grads, wanted)
 
     def _plan(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> _SavePlan:
@@ -242,7 +240,7 @@ class BackwardPass:
         needs = call.launchers.kernel.backward_needs if call else self._all_needs
         saved = [index for index in self._tensors if index >= len(names) or names[index] in needs]
         dropped = {i: (values[i].shape, values[i].dtype, values[i].device) for i in self._tensors if i not in saved}
-        return _SavePlan(list(wanted), call, saved, dropped, not self._output_names.isdisjoint(needs))
+        return _SavePlan(list(wanted), call, saved, dropped, reads_outputs(needs, names))
 
     def _certain_call(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> KernelCall | None:
         """Gives the backward kernel's call, or None if the reference, which reads every input, might be needed."""

@@ -16,13 +16,12 @@ from types import ModuleType
 import torch
 
 from kernelkiln.exporter.export_runtime import fallback, hardware
-from kernelkiln.exporter.export_runtime.fallback import NoKernel
+from kernelkiln.exporter.export_runtime.fallback import MAX_REASON, NoKernel
 from kernelkiln.exporter.export_runtime.spec import OperationSpec, VerifiedCase
 from kernelkiln.runtime import cache
 
 # This leaves time to build an extension with nvcc.
 TEST_SECONDS = 600
-MAX_REASON = 300
 # The package may have been imported by its path, and under any name. This gives it a name that it surely can have.
 CHILD = """
 import importlib.util, json, sys

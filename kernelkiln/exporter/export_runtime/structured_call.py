@@ -20,7 +20,7 @@ from kernelkiln.exporter.export_runtime.reference import FunctionalReference, ou
 from kernelkiln.exporter.export_runtime.spec import KernelSpec, TensorSpec, VerifiedCase, evaluated
 from kernelkiln.exporter.export_runtime.views import OVERLAP, OverlapCheck, overlap_when_traced, view_of
 from kernelkiln.runtime.dropout import DropoutMode, call_with_state
-from kernelkiln.runtime.gradients import OUTPUT_NAMES, call_saving
+from kernelkiln.runtime.gradients import OUTPUT_NAMES, call_saving, reads_outputs
 from kernelkiln.runtime.strides import copy_into
 from kernelkiln.runtime.torch_compat import tree_leaves
 
@@ -172,7 +172,7 @@ class CallForm:
         return [name for name in kernel.backward_needs if name not in (*self.spec.arguments, *OUTPUT_NAMES)]
 
     def reads_outputs(self, kernel: KernelSpec) -> bool:
-        return any(name in OUTPUT_NAMES and name not in self.spec.arguments for name in kernel.backward_needs)
+        return reads_outputs(kernel.backward_needs, self.spec.arguments)
 
     def read_by_backward(self, kernel: KernelSpec) -> set[int]:
         """Gives the indices of the values that a kernel's backward method gets."""

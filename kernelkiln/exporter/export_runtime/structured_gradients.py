@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from kernelkiln.exporter.export_runtime import dispatch, hardware, launchers
-from kernelkiln.exporter.export_runtime.fallback import NoKernel
+from kernelkiln.exporter.export_runtime.fallback import NO_BACKWARD_KERNEL, NoKernel
 from kernelkiln.exporter.export_runtime.operators import MISSING_GRADIENT, NOT_DIFFERENTIABLE, use_reference_gradients
 from kernelkiln.exporter.export_runtime.reference import gradients_of, outside_caller_modes, under_autograd
 from kernelkiln.exporter.export_runtime.saved_tensors import predict_saved
@@ -252,7 +252,7 @@ class Differentiation:
             launchers.weights_may_change()
         try:
             if not (kernel := self._kernel(case, wanted)):
-                raise NoKernel(dispatch.OTHER_GRADIENTS)
+                raise NoKernel(dispatch.OTHER_GRADIENTS if self._has_kernel else NO_BACKWARD_KERNEL)
             if not self._has_all(case, grads):
                 raise NoKernel(MISSING_GRADIENT)
             call, by_name = (
@@ -261,7 +261,7 @@ class Differentiation:
             )
             return list(map(call.gradients(values, outputs, grads, dict(by_name), state).get, wanted))
         except NoKernel as reason:
-            use_reference_gradients(self._name, str(reason) if self._has_kernel else None, saved_all)
+            use_reference_gradients(self._name, str(reason), saved_all)
             return self._by_reference(values, init, case, state, grads, before, wanted, False)
 
     def _by_reference(
