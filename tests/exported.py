@@ -81,12 +81,12 @@ def on_stand_in_gpu(written, name=None):
     backend = Counting()
     backend.launched, gpu.parameters, gpu.not_replayed = gpu.launched, backend.parameters, backend.not_replayed
     importlib.import_module(f"{package.__name__}._kiln.runtime.kernels").replace_backend(backend)
-    hardware = importlib.import_module(f"{package.__name__}._kiln.hardware")
+    hardware = importlib.import_module(f"{package.__name__}._kiln.runtime.hardware")
     hardware.capability, hardware.current_device = lambda _: gpu.capability, lambda: -1
     hardware.current_stream, hardware.is_capturing = lambda _: gpu.stream, lambda: gpu.capturing
     hardware.ready_launch, hardware.name = backend.ready_launch, lambda _: str(gpu.capability)
     hardware.empty_strided = lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
-    importlib.import_module(f"{package.__name__}._kiln.replay").PERIOD = 64  # the CPU allocator's alignment
+    importlib.import_module(f"{package.__name__}._kiln.runtime.replay").PERIOD = 64  # the CPU allocator's alignment
     package.set_strict()
     return package
 

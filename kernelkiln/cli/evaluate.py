@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 from typer import Argument, Exit, Option
 
 from kernelkiln.cli.eval_samples import evaluate_samples, summary_of, task_error
-from kernelkiln.cli.options import BackwardOption, DTypeOption, GpuOption, ProtocolOption, ScaleOption
+from kernelkiln.cli.options import BackwardOption, DTypeOption, FixedSizesOption, GpuOption, ProtocolOption, ScaleOption
 from kernelkiln.cli.output import print_json, print_result
 from kernelkiln.errors import InputError
 from kernelkiln.records import DEFAULT_TIMEOUT, Attempt, Cubins, Kernel, Score, Settings, Task, Verdict
@@ -66,6 +66,7 @@ def command(
     dtype: DTypeOption = None,
     scale: ScaleOption = None,
     backward: BackwardOption = None,
+    fixed_sizes: FixedSizesOption = None,
     protocol: ProtocolOption = None,
     record: Annotated[bool, Option("--record", help="Given a run: store a GPU's refusals in it.")] = False,
     as_json: Annotated[bool, Option("--json", help="One line of JSON a kernel.")] = False,
@@ -77,7 +78,7 @@ def command(
     from kernelkiln.evaluator.api import judge_pairs, keep_tuned, task_settings, tuning_allowance
 
     allowance = tuning_allowance(tune, max_settings, out, overwrite)
-    settings = task_settings(rtol, atol, tf32, dtype=dtype, scale=scale, backward=backward)
+    settings = task_settings(rtol, atol, tf32, dtype=dtype, scale=scale, backward=backward, fixed_sizes=fixed_sizes)
     samples = sample_files(Path(kernel or task)) if task and not pairs_file else []
     scores = bool(validate(Settings, {"protocol": protocol}, "options").protocol or samples)
     if scores and (why := Task(name="", source="").as_set(settings).why_not_for_kernelbench):

@@ -11,6 +11,10 @@ ScaleOption = Annotated[float | None, Option(metavar="F", help="Shrink tasks to 
 BackwardOption = Annotated[
     bool | None, Option("--backward/--no-backward", help="Judge gradients too. Default: the task's setting.")
 ]
+FixedSizesOption = Annotated[
+    bool | None,
+    Option("--fixed-sizes/--open-sizes", help="Judge only the named shapes, or infer ranges for a task without any."),
+]
 ProtocolOption = Annotated[
     str | None, Option(metavar="NAME", help="With 'kernelbench', also score every kernel by KernelBench's rules.")
 ]

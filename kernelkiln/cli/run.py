@@ -5,7 +5,15 @@ from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
 
-from kernelkiln.cli.options import BackwardOption, BaseUrlOption, DTypeOption, GpuOption, ProtocolOption, ScaleOption
+from kernelkiln.cli.options import (
+    BackwardOption,
+    BaseUrlOption,
+    DTypeOption,
+    FixedSizesOption,
+    GpuOption,
+    ProtocolOption,
+    ScaleOption,
+)
 from kernelkiln.cli.output import print_result, tell
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Settings
@@ -85,6 +93,7 @@ def command(
     dtype: DTypeOption = None,
     scale: ScaleOption = None,
     backward: BackwardOption = None,
+    fixed_sizes: FixedSizesOption = None,
 ) -> None:
     """Generate, judge and refine kernels. Repeat the command to resume. Budgets and models go in a run.toml."""
     from kernelkiln.cli.progress import progress_display

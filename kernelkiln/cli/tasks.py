@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from kernelkiln.cli.options import BackwardOption, DTypeOption, GpuOption, ScaleOption
+from kernelkiln.cli.options import BackwardOption, DTypeOption, FixedSizesOption, GpuOption, ScaleOption
 from kernelkiln.cli.output import print_result, tell
 from kernelkiln.errors import InputError
-from kernelkiln.records import Task, TaskFacts
+from kernelkiln.records import FloatRange, SizeRange, Task, TaskFacts
 from kernelkiln.runs.views.terminal import table
 from kernelkiln.tasks.exportability import export_warnings
 from kernelkiln.tasks.finder import BUILTIN, named_tasks, task_name
@@ -30,6 +30,7 @@ def command(
     dtype: DTypeOption = None,
     scale: ScaleOption = None,
     backward: BackwardOption = None,
+    fixed_sizes: FixedSizesOption = None,
     gpu: GpuOption = None,
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each task.")] = False,
 ) -> None:
@@ -45,7 +46,8 @@ def command(
     from kernelkiln.evaluator.api import read_and_inspect, task_settings
     from kernelkiln.evaluator.gpu.known_gpus import DEFAULT_GPU, known_gpu
 
-    settings, found = task_settings(dtype=dtype, scale=scale, backward=backward), list[tuple[str, Path]]()
+    settings = task_settings(dtype=dtype, scale=scale, backward=backward, fixed_sizes=fixed_sizes)
+    found = list[tuple[str, Path]]()
     for path in map(Path, paths or [str(BUILTIN)]):
         try:
             found += named_tasks(path).items()
@@ -64,7 +66,7 @@ def command(
                 try:
                     task, facts = job.result()
                     if check:
-                        evaluator.check(task, facts)
+                        task, facts = evaluator.checked(task, facts)
                 except Fault as fault:
                     data |= {"error": fault.reason, "description": "", "shapes": [], "ranges": {}}
                     any_failed = True
@@ -97,7 +99,7 @@ def _task_data(task: Task, facts: TaskFacts) -> dict[str, Any]:
     ]
     lists = {"baselines": list(task.baselines), "files": [*task.files, *task.data]}
     lists["export_warnings"] = export_warnings(task, facts)
-    settings = task.model_dump(include={"ranges", "scale", "autocast"})
+    settings = task.model_dump(include={"ranges", "float_ranges", "inferred", "scale", "autocast"})
     has_modes = task.training or any(shape.has_modes for shape in facts.shapes.values())
     settings["mode"] = ("training" if task.training else "eval") if has_modes else None
     return {"description": task.description, "shapes": shapes, **settings, **lists}
@@ -116,7 +118,11 @@ def _task_text(data: dict[str, Any]) -> str:
         }
         for shape in data["shapes"]
     ]
-    remarks = [f"{name} from {limits['min']} to {limits['max']}" for name, limits in data["ranges"].items()]
+    remarks = [
+        f"{name} {record(**limits)}" + (" (inferred)" if kind in data["inferred"] else "")
+        for kind, record in (("ranges", SizeRange), ("float_ranges", FloatRange))
+        for name, limits in data[kind].items()
+    ]
     for kind, label in {"writes": "writes", "views": "returns views of", "dropouts": "has dropout with p ="}.items():
         found = dict.fromkeys(str(value) for shape in data["shapes"] for value in shape[kind])
         remarks += [f"{label} {', '.join(found)}"] if found else []

@@ -44,6 +44,7 @@ def evaluate(
     dtype: str | None = None,
     scale: float | None = None,
     backward: bool | None = None,
+    fixed_sizes: bool | None = None,
     tune: bool = False,
     max_settings: int | None = None,
     out: str | Path | None = None,
@@ -52,12 +53,13 @@ def evaluate(
     """Judges one kernel. `timeout` bounds its running, in seconds. `gpu` is what to build for if none is present.
 
     `scale` shrinks the task to that share of its memory. The other options replace the task's own settings.
+    With `fixed_sizes=False`, a task without ranges gets those that a run would infer.
     With `tune`, the verdict is a `TunedVerdict`, and a tuned kernel that is faster is written to the folder `out`.
     """
     allowance = tuning_allowance(tune, max_settings, out, overwrite)
     if out is not None:
         check_kernel_folder(Path(out), overwrite)
-    settings = task_settings(rtol, atol, tf32, dtype=dtype, scale=scale, backward=backward)
+    settings = task_settings(rtol, atol, tf32, dtype=dtype, scale=scale, backward=backward, fixed_sizes=fixed_sizes)
     ((verdict, _),) = judge_pairs([(task, kernel)], timeout, gpu, sanitize, settings, allowance=allowance)
     return verdict if out is None else keep_tuned(verdict, Path(out), overwrite)
 
@@ -115,12 +117,14 @@ def judge_pairs(
     tasks = [task if isinstance(task, Task) else locate_task(task) for task, _ in pairs]
     kernels = [kernel if isinstance(kernel, Kernel) else read_kernel(Path(kernel)) for _, kernel in pairs]
     inspected: dict[Path | int, jobs.JobResult] = {}
+    infers_ranges = (settings or {}).get("fixed_sizes") is False
 
     def start(task: Path | Task, kernel: Kernel) -> jobs.Evaluate | jobs.JobResult:
         key = id(task) if isinstance(task, Task) else task  # a task holds dicts, so it cannot be a key
         if key not in inspected:
             try:
-                inspected[key] = _do(pool, jobs.Prepare(task=_read(task, settings), inspect_only=True))
+                prepare = jobs.Prepare(task=_read(task, settings), inspect_only=True, infers_ranges=infers_ranges)
+                inspected[key] = _do(pool, prepare)
             except Fault as fault:
                 inspected[key] = jobs.JobFailed.from_refusal(fault.verdict())
         if not isinstance(found := inspected[key], jobs.Prepared):
@@ -148,8 +152,8 @@ def judge_pairs(
 def read_and_inspect(
     evaluator: Evaluator, name: Path, settings: Mapping[str, object] | None = None, with_neighbours: bool = True
 ) -> tuple[Task, TaskFacts]:
-    """Reads, scales and inspects a task. Raises Fault for any fault in its text or in its running."""
-    task = evaluator.scale(_read(name, settings))
+    """Reads and inspects a task as a run would. Raises Fault for any fault in its text or in its running."""
+    task = evaluator.with_inferred_ranges(evaluator.scale(_read(name, settings)))
     return task, evaluator.inspect(task, with_neighbours)
 
 

@@ -28,6 +28,7 @@ from kernelkiln.evaluator.pytorch_baselines import BASELINES
 from kernelkiln.numerics.trace import Sample, TamperedTrace
 from kernelkiln.records import LaunchFacts
 from kernelkiln.runtime.launch import Launch
+from kernelkiln.runtime.replay import record
 from kernelkiln.runtime.strides import clone_with_strides, copy_into, distinct
 
 # Late inputs are held back for this long, which is longer than a checked call takes to queue.
@@ -168,6 +169,19 @@ class CandidateWorker(CandidateModel):
             run = self._pending(self._buffer.inputs).run
             self._queued = run, self._keep(self._case.facts.writes if restored is None else restored)
             self._hardware.synchronize()
+
+    def replay_queued(self) -> bool:
+        """Has `queue` replay the call's launches as an export would, without the launcher. False if it cannot."""
+        assert self._queued
+        run, keeper = self._queued
+
+        def without_result() -> None:
+            run()
+
+        if not (self._loaded and self._sees_launches and (replay := record(without_result, (), self._hardware.device))):
+            return False
+        self._queued = replay, keeper
+        return True
 
     def queue(self, calls: int) -> None:
         assert self._queued

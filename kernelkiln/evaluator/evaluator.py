@@ -16,6 +16,7 @@ from kernelkiln.evaluator.judge import Finalist, Judge
 from kernelkiln.evaluator.kernelbench.scoring import Scoring
 from kernelkiln.evaluator.retries import Result, retry_after_shortage
 from kernelkiln.evaluator.task_preparer import TaskPreparer
+from kernelkiln.evaluator.timing.size_timings import time_sizes
 from kernelkiln.evaluator.tools import nsight, sanitizer
 from kernelkiln.evaluator.tuning.tuner import Tuner
 from kernelkiln.evaluator.workers.calls import Api
@@ -139,6 +140,14 @@ class Evaluator(TaskPreparer, contextlib.AbstractContextManager["Evaluator"]):
         try:
             found = sanitizer.sanitize(self._server, self._judge(task, facts, timeout), kernel, verdict)
             return verdict.model_copy(update={"sanitizer": found})
+        except Fault as fault:
+            return self._unless_tool_missing(kernel, self.refusal(fault))
+
+    def time_sizes(self, task: Task, facts: TaskFacts, kernel: Kernel, verdict: Verdict, timeout: float) -> Verdict:
+        """Times a kernel that passed beside eager PyTorch, over its ranges. Returns its verdict, or a refusal."""
+        try:
+            timings = time_sizes(self._judge(task, facts, timeout), kernel)
+            return verdict.model_copy(update={"size_timings": timings})
         except Fault as fault:
             return self._unless_tool_missing(kernel, self.refusal(fault))
 

@@ -219,8 +219,8 @@ class Judge:
     def _reason(self) -> str:
         names = [shape.name for shape in self.task.shapes]
         shapes = ("; " if "," in "".join(names) else ", ").join(names)
-        ranges = ", ".join(f"{name} from {found.min} to {found.max}" for name, found in self.task.ranges.items())
-        samples = f", and at {len(self.facts.in_range)} samples of {ranges}" if ranges else ""
+        ranges = ", ".join(self.task.range_texts)
+        samples = f", and at {len(self.facts.samples)} samples of {ranges}" if ranges else ""
         return f"It matches the reference at every shape: {shapes}{samples}."
 
 

@@ -10,6 +10,7 @@ from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu import memory
 from kernelkiln.evaluator.gpu.known_gpus import known_memory
 from kernelkiln.evaluator.gpu_session import GpuSession
+from kernelkiln.evaluator.inspection.narrowing import narrower_tasks
 from kernelkiln.evaluator.interfaces import HardwareFactory, InspectorApi, new_inspector
 from kernelkiln.evaluator.timing.baselines import load_baselines, measure_baselines, save_baselines
 from kernelkiln.evaluator.timing.tasks_baselines import with_tasks_baselines
@@ -18,6 +19,8 @@ from kernelkiln.evaluator.workers.untrusted import UntrustedWorker
 from kernelkiln.records import Baselines, Case, Environment, Gpu, Task, TaskFacts
 
 INSPECTION_SECONDS = 300
+# Ranges are inferred for a GPU of this much memory, if the one to build for is known only by its architecture.
+ASSUMED_MEMORY_BYTES = 24 * 2**30
 
 
 class TaskPreparer:
@@ -57,6 +60,23 @@ class TaskPreparer:
             return task
         with self._inspector(task) as inspector:
             return inspector.scale()
+
+    def with_inferred_ranges(self, task: Task) -> Task:
+        """Gives a task the ranges that it leaves out. Raises Fault for one that does not run."""
+        if task.fixed_sizes or task.inferred or (task.ranges and task.float_ranges):
+            return task
+        with self._inspector(task) as inspector:
+            return inspector.with_inferred_ranges(self.memory_bytes or ASSUMED_MEMORY_BYTES)
+
+    def checked(self, task: Task, facts: TaskFacts) -> tuple[Task, TaskFacts]:
+        """Does as `check`, but narrows inferred ranges in which the reference fails, and at worst drops them."""
+        for narrower in narrower_tasks(task):
+            with contextlib.suppress(Fault):
+                self.check(task, facts)
+                break
+            task, facts = narrower, self.inspect(narrower)
+        self.check(task, facts)
+        return task, facts
 
     def inspect(self, task: Task, with_neighbours: bool = True) -> TaskFacts:
         """Finds a task's inputs, outputs and costs at each shape. Raises Fault for a task that does not run."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from kernelkiln.evaluator import float_parameters
 from kernelkiln.evaluator.autocast import own_blocks_imitated
 from kernelkiln.evaluator.faults import TASK_FILE, Fault
 from kernelkiln.evaluator.gpu.tf32_flags import set_tf32
@@ -43,6 +44,8 @@ def load_task(task: Task, shape: Shape, device: torch.device) -> ModuleType:
     override_tf32(task)
     if "get_init_inputs" in vars(module):
         vars(module)["get_init_inputs"] = functools.partial(_init_inputs, module.get_init_inputs)
+    if shape.floats:
+        float_parameters.override(module, shape.floats)
     return module
 
 

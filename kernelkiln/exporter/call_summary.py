@@ -19,6 +19,15 @@ def case_arguments(operation: spec.OperationSpec, case: spec.VerifiedCase) -> st
     return ", ".join(parts) + (f"; init=[{', '.join(map(_described, case.init))}]" if case.init else "")
 
 
+def where_pytorch_runs(operation: spec.OperationSpec) -> Iterator[str]:
+    """Yields a sentence for each kind of call that runs PyTorch at some sizes, since that is faster."""
+    kinds: dict[spec.CallMode, str]
+    kinds = {"eager": "An eager call", "training": "A call that autograd records", "graph": "A CUDA graph"}
+    for mode, subject in kinds.items():
+        if names := dict.fromkeys(size.name for case in operation.cases for size in case.timed if mode in size.slower):
+            yield f"{subject} runs PyTorch, which is faster, at and near these sizes: {'; '.join(names)}."
+
+
 def written_names(operation: spec.OperationSpec) -> list[str]:
     """Names the tensors that a call writes in place at the main shape."""
     names = [_value_names(operation, form)[index] for form in operation.forms[:1] for index in form.written]

@@ -14,7 +14,7 @@ from kernelkiln.exporter.names import SUMMARY, parameter_name, unused
 from kernelkiln.exporter.rewriting import COPIED, KILN_FOLDER, with_unique_operators
 from kernelkiln.exporter.selection import SelectedKernel, Selection
 from kernelkiln.records import LAUNCHER_FILE, Task
-from kernelkiln.runs.views.formatting import memory, remarks, shape_rows
+from kernelkiln.runs.views.formatting import memory, remarks, shape_rows, size_rows
 
 ROOT = Path(__file__).parents[1]
 # A task's function must not hide these names of its module, nor may a parameter hide those that its body reads.
@@ -146,6 +146,6 @@ def _templates() -> jinja2.Environment:
     )
     escapes = {"plain_text": rewriting.plain_text, "markdown": rewriting.markdown, "code": rewriting.markdown_code}
     templates.filters |= escapes | {"repr": repr}
-    templates.globals |= {"shape_rows": shape_rows, "remarks": remarks, "vars": vars}
+    templates.globals |= {"shape_rows": shape_rows, "size_rows": size_rows, "remarks": remarks, "vars": vars}
     templates.globals |= {"call_summary": call_summary, "memory": memory}
     return templates

@@ -11,6 +11,7 @@ from kernelkiln.exporter import source_analysis
 from kernelkiln.exporter.export_runtime import spec
 from kernelkiln.exporter.selection import CannotExport, SelectedKernel, Selection
 from kernelkiln.exporter.size_patterns import NoPattern, generalise, generalise_results
+from kernelkiln.exporter.speed_table import SpeedTable
 from kernelkiln.records import (
     LAUNCHER_FILE,
     OWN_WEIGHT,
@@ -21,14 +22,11 @@ from kernelkiln.records import (
     TaskFacts,
     TensorFacts,
 )
-from kernelkiln.records.measurements import LAUNCH_US
 from kernelkiln.tasks import model_sizes
 from kernelkiln.tasks.neighbours import neighbour_names
 
 # These are the parameters of a backward method that name neither an argument nor a saved tensor.
 OUTPUT_NAMES = ("output", "result")
-# The run measures a dense copy, and torch's copy of rows with gaps takes longer. This factor is a guess, not measured.
-STRIDED_COPY_SLOWDOWN = 3
 
 
 class _Name(str):
@@ -71,8 +69,16 @@ def make_spec(name: str, selections: Sequence[Selection], fresh: TaskFacts) -> s
         updated=tuple(table.updated),
         outside_state_dict=tuple(name for name in main.updated_state if name not in main.state),
         configs=tuple(table.configs),
+        floats=_floats(selections),
         neighbours=neighbour_names(task),
     )
+
+
+def _floats(selections: Sequence[Selection]) -> dict[str, spec.FloatBounds]:
+    """Gives the ranges of float parameters that every run verified."""
+    first, *others = (selection.task.float_ranges for selection in selections)
+    shared = {name: own for name, own in first.items() if all(other.get(name) == own for other in others)}
+    return {name: spec.FloatBounds(own.min, own.max) for name, own in shared.items()}
 
 
 def _check_writes_were_judged(selection: Selection, fresh: TaskFacts) -> None:
@@ -132,10 +138,16 @@ class _Table:
         task, facts = selection.task, selection.facts
         backward = {case.name: case for case in (*facts.declared(task), *facts.in_range) if case.shape.backward}
 
+        indices = range(first_kernel, first_kernel + len(selection.kernels))
+        speeds = SpeedTable(selection, {index: self._kernels[index] for index in indices})
+
+        def one(case: Case) -> spec.VerifiedCase:
+            found = self._case(selection, case, backward.get(case.shape.for_backward.name), first_kernel)
+            return dataclasses.replace(found, timed=speeds.at_shape(case, found.forward, found.backward))
+
         def verified(cases: Sequence[Case]) -> list[spec.VerifiedCase]:
             alike = (case for case in cases if self._fits(case.facts))
-            alike = (case for case in alike if not model_sizes.is_another_operation(task, case.shape))
-            return [self._case(selection, c, backward.get(c.shape.for_backward.name), first_kernel) for c in alike]
+            return [one(case) for case in alike if not model_sizes.is_another_operation(task, case.shape)]
 
         declared = (case for case in facts.declared(task) if not case.shape.backward)
         yield from verified(sorted(declared, key=lambda case: case.shape != task.main_shape))
@@ -145,7 +157,10 @@ class _Table:
         for sampled in groups.values():
             samples = verified(sampled)
             is_uniform = len(samples) == len(sampled) and len({case.form for case in samples}) == 1
-            yield from _ranged(task, samples) if is_uniform else samples
+            for found in _ranged(task, samples) if is_uniform else samples:
+                # A structured call's two passes go together, so its ranges have the winner alone.
+                timed = speeds.over_ranges(found, not self._is_structured) if found.ranges else found.timed
+                yield dataclasses.replace(found, timed=timed)
 
     def _fits(self, facts: ShapeFacts) -> bool:
         """Whether a shape can share the main one's module and, if there are no forms, its operator."""
@@ -181,7 +196,6 @@ class _Table:
             through=wanted.through if wanted else (),
             cast=selection.task.dtype,
             tf32=facts.precision == "tf32",
-            copy_share=_copy_share(selection, case),
         )
         return self._with_form(verified, facts, names) if self._is_structured else verified
 
@@ -229,26 +243,6 @@ class _Table:
         return init
 
 
-def _copy_share(selection: Selection, case: Case) -> float:
-    """Estimates the share of its inputs' bytes that a call can copy in the time that the kernel gains on eager PyTorch.
-
-    A size in a range takes the estimate of the timed shapes with its other sizes. Without any, it is 0.
-    """
-    task, baselines = selection.task, selection.task_run.baselines
-    fixed = task.unranged_sizes(case.shape)
-    timed = {shape.name: shape for shape in task.timed_shapes if not shape.backward}
-    names = {case.name} & timed.keys() or {name for name, shape in timed.items() if task.unranged_sizes(shape) == fixed}
-    shares = []
-    for selected in selection.kernels:
-        for result in selected.verdict.results:
-            if baselines and result.shape in names.intersection(selected.shapes):
-                tensors = [given.tensor for given in selection.facts.shapes[result.shape].inputs if given.tensor]
-                gain_us = result.baselines_us.get("eager", 0) - result.timing.median_us - LAUNCH_US * len(tensors)
-                copy_us = 2 * sum(tensor.size_bytes for tensor in tensors) / baselines.copy_gb_per_s / 1e3
-                shares.append(gain_us / (STRIDED_COPY_SLOWDOWN * copy_us) if copy_us else 0)
-    return round(max(min(shares, default=0.0), 0.0), 3)
-
-
 def _index_in(items: list[Any], item: object) -> int:
     """Appends the item if it is new."""
     if item not in items:
@@ -268,10 +262,7 @@ def _ranged(task: Task, samples: list[spec.VerifiedCase]) -> list[spec.VerifiedC
     except NoPattern:
         return samples
     limits = {name: (r.min, r.max, r.multiple_of) for name, r in ranges.items() if name in used}
-    label = ", ".join(
-        f"{name} from {low} to {high}" + (f" in steps of {step}" if step > 1 else "")
-        for name, (low, high, step) in limits.items()
-    )
+    label = ", ".join(f"{name} {ranges[name]}" for name in limits)
     last = max(samples, key=lambda case: sum(case.sizes[name] for name in ranges))
     whole = dataclasses.replace(last, name=label or last.name, init=init, values=values, outputs=outputs, ranges=limits)
     return [dataclasses.replace(whole, has_dropout=any(case.has_dropout for case in samples))]

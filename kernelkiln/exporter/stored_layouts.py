@@ -31,7 +31,7 @@ def with_stored_layouts(fresh: TaskFacts, stored: TaskFacts) -> TaskFacts:
         return tuple(Case(shape=case.shape, facts=changed(case.facts)) for case in found)
 
     shapes = {name: changed(facts) for name, facts in fresh.shapes.items()}
-    return TaskFacts(shapes=shapes, in_range=cases(fresh.in_range), neighbours=cases(fresh.neighbours))
+    return TaskFacts(shapes=shapes, **{name: cases(found) for name, found in fresh if name != "shapes"})
 
 
 def _dense_like(tensor: TensorFacts, earlier: list[TensorFacts]) -> TensorFacts:

@@ -50,7 +50,13 @@ def _inspect(config: RunConfig, unusable: dict[str, str]) -> dict[str, tuple[Tas
     with Evaluator(config.target, own_tasks=not config.earlier) as evaluator, contextlib.ExitStack() as stack:
 
         def inspect(task: Task) -> tuple[Task, TaskFacts]:
-            return (scaled := evaluator.scale(task)), evaluator.inspect(scaled, with_neighbours=False)
+            stored = config.earlier.tasks.get(task.name) if config.earlier else None
+            if stored and stored.facts and stored.task.as_requested == task:
+                task = stored.task
+            else:
+                task = evaluator.scale(task)
+                task = task if config.settings.protocol else evaluator.with_inferred_ranges(task)
+            return task, evaluator.inspect(task, with_neighbours=False)
 
         threads = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS))
         stack.callback(threads.shutdown, cancel_futures=True)

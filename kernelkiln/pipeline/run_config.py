@@ -139,7 +139,7 @@ def _as_first_read(task: Task, known: TaskRun | None) -> Task:
 
 
 def _apply_settings(task: Task, choices: ChosenSettings, known: TaskRun | None) -> Task:
-    """Applies scale, dtype and backward. A stored task keeps those not given now, so one can be scaled alone."""
+    """Applies the settings for tasks. A stored task keeps those not given now, so one can be scaled alone."""
     settings, given = choices.settings, choices.given
     chosen = {"scale": None} | settings.for_tasks
     if known and known.task.source:
@@ -149,6 +149,8 @@ def _apply_settings(task: Task, choices: ChosenSettings, known: TaskRun | None) 
             chosen["dtype"] = known.task.dtype
         if "backward" not in given and settings.backward is not None:
             chosen["backward"] = known.task.backward
+        if "fixed_sizes" not in given and settings.fixed_sizes is not None:
+            chosen["fixed_sizes"] = known.task.fixed_sizes
     return task.as_set(chosen)
 
 

@@ -21,7 +21,7 @@ MODEL_VARIABLE = "KERNELKILN_MODEL"
 # These describe one model, so they are dropped when the run changes to another.
 PER_MODEL_KEYS = ("prices", "context_tokens", "extra_body", "api")
 # The run's results rest on these, so they stay even when they are taken out of the file.
-STICKY_KEYS = {"cold", "dtype", "scale", "backward", "protocol"}
+STICKY_KEYS = {"cold", "dtype", "scale", "backward", "fixed_sizes", "protocol"}
 COMMAND_ONLY_KEYS = ("out", "seed", "seeds", "replies", "max_minutes", "dry_run")
 # The run keeps these settings itself, and a user cannot set them.
 INTERNAL_KEYS = ("from_file", "destination")

@@ -284,6 +284,10 @@ class TaskFacts(Record):
     shapes: dict[str, ShapeFacts]
     in_range: tuple[Case, ...] = ()
     """Samples of the declared ranges."""
+    with_floats: tuple[Case, ...] = ()
+    """Samples of the ranges of float parameters."""
+    timed_sizes: tuple[Case, ...] = ()
+    """The sizes within the ranges at which a kernel is timed before it ships."""
     neighbours: tuple[Case, ...] = ()
     """Shapes near a declared one, which a kernel need not handle."""
 
@@ -295,6 +299,11 @@ class TaskFacts(Record):
 
     def declared(self, task: Task) -> list[Case]:
         return [Case(shape=shape, facts=self.shapes[shape.name]) for shape in task.shapes]
+
+    @property
+    def samples(self) -> tuple[Case, ...]:
+        """The cases beyond the declared shapes at which a kernel must be right."""
+        return (*self.in_range, *self.with_floats)
 
     def timed(self, task: Task) -> list[Case]:
         return [case for case in self.declared(task) if case.shape.weight]

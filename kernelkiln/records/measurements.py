@@ -11,6 +11,7 @@ from pydantic import Field
 from kernelkiln.records.base import Positive, Record, Shared
 from kernelkiln.records.facts import ShapeFacts
 from kernelkiln.records.findings import LaunchFacts
+from kernelkiln.records.tasks import Shape
 
 # Raise this when a rule or the timing changes so that earlier verdicts cannot be ranked with new ones.
 JUDGE_VERSION = 4
@@ -133,6 +134,27 @@ class Timing(Record):
         """The interquartile range as a share of the median."""
         low, _, high = statistics.quantiles(self.samples_us, n=4, method="inclusive")
         return (high - low) / self.median_us
+
+
+class SizeTiming(Record):
+    """Times at one size of a kernel that ships, and of eager PyTorch, which an export can run in its place."""
+
+    shape: Shape
+    device_us: Positive
+    eager_device_us: Positive
+    wall_us: Positive
+    """The time of each of many calls in a row: the host's or the GPU's, whichever is longer."""
+    eager_wall_us: Positive
+    replayed_wall_us: Positive | None = None
+    """The wall time when the launches are replayed without the launcher's Python, if they can be."""
+
+    @property
+    def speedup(self) -> float:
+        return self.eager_device_us / self.device_us
+
+    @property
+    def wall_speedup(self) -> float:
+        return self.eager_wall_us / (self.replayed_wall_us or self.wall_us)
 
 
 class Work(Record):

@@ -166,6 +166,7 @@ class Settings(ModelOptions):
     dtype: DType | None = None
     scale: Scale | None = None
     backward: bool | None = None
+    fixed_sizes: bool | None = None
     from_file: tuple[str, ...] = ()
     """The keys whose values a run.toml gave. One that is taken out of the file goes back to its default."""
     destination: Destination | None = None
@@ -196,6 +197,7 @@ class Settings(ModelOptions):
     def for_tasks(self) -> dict[str, object]:
         """The settings that replace a task's own."""
         chosen = {"dtype": self.dtype, "scale": None if self.scale == 1 else self.scale, "backward": self.backward}
+        chosen["fixed_sizes"] = self.fixed_sizes
         return {name: value for name, value in chosen.items() if value is not None}
 
     @property

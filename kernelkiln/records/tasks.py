@@ -31,6 +31,8 @@ class Shape(Record):
     weight: float = Field(default=1, ge=0, allow_inf_nan=False)
     backward: bool = False
     """Whether this is the backward pass at these sizes, which is checked and timed as a shape of its own."""
+    floats: dict[str, _Real] = {}
+    """For a sample of the task's `float_ranges`, the values that those parameters get."""
 
     @property
     def for_backward(self) -> Self:
@@ -52,6 +54,8 @@ class SizeRange(Record):
     min: StrictInt = Field(ge=0)
     max: StrictInt = Field(lt=2**63)
     multiple_of: StrictInt = Field(default=1, ge=1)
+    compile_time: StrictBool = False
+    """Whether a kernel may be compiled for each value, as for a width, which does not change from call to call."""
 
     @model_validator(mode="after")
     def _has_its_ends(self) -> Self:
@@ -60,6 +64,29 @@ class SizeRange(Record):
         if self.min % self.multiple_of or self.max % self.multiple_of:
             raise ValueError(f"min and max must be multiples of {self.multiple_of}")
         return self
+
+    def nearest(self, size: int) -> int:
+        """Gives the largest size of the range that is at most `size`, or else its least."""
+        return max(self.min, min(self.max, size // self.multiple_of * self.multiple_of))
+
+    def __str__(self) -> str:
+        return f"from {self.min} to {self.max}" + (f" in steps of {self.multiple_of}" if self.multiple_of > 1 else "")
+
+
+class FloatRange(Record):
+    """The values of a float parameter, such as an epsilon, that a kernel must be right for, ends included."""
+
+    min: Positive
+    max: Positive
+
+    @model_validator(mode="after")
+    def _has_its_ends(self) -> Self:
+        if self.min > self.max:
+            raise ValueError("min is above max")
+        return self
+
+    def __str__(self) -> str:
+        return f"from {self.min:g} to {self.max:g}"
 
 
 class Tolerance(Record):
@@ -116,6 +143,12 @@ class Task(Record):
     shapes: tuple[Shape, ...] = (Shape(name="default"),)
     domains: dict[str, Domain] = {}
     ranges: dict[str, SizeRange] = {}
+    float_ranges: dict[str, FloatRange] = {}
+    """By the name of a parameter of the constructor or of `forward`."""
+    fixed_sizes: bool = False
+    """Whether the task has no ranges, and gets none inferred."""
+    inferred: tuple[Literal["ranges", "float_ranges"], ...] = ()
+    """The fields that were inferred, since the task left them empty."""
     tf32: bool | None = None
     """None keeps torch's own setting: on for convolutions, and off for matmuls."""
     tolerance: Tolerance | None = None
@@ -131,7 +164,12 @@ class Task(Record):
 
     @property
     def as_requested(self) -> Self:
-        return self.model_copy(update={**dict(self.unscaled), "unscaled": None}) if self.unscaled else self
+        task = self.model_copy(update={"inferred": (), **{name: {} for name in self.inferred}})
+        return task.model_copy(update={**dict(task.unscaled), "unscaled": None}) if task.unscaled else task
+
+    @property
+    def range_texts(self) -> list[str]:
+        return [f"{name} {allowed}" for name, allowed in (*self.ranges.items(), *self.float_ranges.items())]
 
     @property
     def backward(self) -> bool:
@@ -152,6 +190,8 @@ class Task(Record):
     def as_set(self, settings: Mapping[str, object]) -> Self:
         """Returns the task with `settings` in place of its fields. `backward` adds or removes the backward shapes."""
         task = self.model_copy(update={name: value for name, value in settings.items() if name != "backward"})
+        if task.fixed_sizes:
+            task = task.model_copy(update={"ranges": {}, "float_ranges": {}, "inferred": ()})
         return task.with_backward(bool(settings["backward"])) if "backward" in settings else task
 
     @property

@@ -7,7 +7,15 @@ from pydantic import model_validator
 
 from kernelkiln.records.base import Record, Shared
 from kernelkiln.records.findings import Profile, Tuning
-from kernelkiln.records.measurements import JUDGE_VERSION, Environment, Interval, ShapeResult, Timing, weighted_geomean
+from kernelkiln.records.measurements import (
+    JUDGE_VERSION,
+    Environment,
+    Interval,
+    ShapeResult,
+    SizeTiming,
+    Timing,
+    weighted_geomean,
+)
 from kernelkiln.records.peak_memory import highest_peak
 
 Refused = Literal["compile_error", "incorrect", "rejected", "crashed", "timeout", "bad_task"]
@@ -21,6 +29,7 @@ FaultCode = Literal[
     "no_tile_compiler",
     "no_tile_driver",
     "incomplete_build",
+    "in_range",
     SanitizerTool,
 ]
 """The cause of a refusal or a wait, for the causes that code acts on. Nothing is decided from the text of a reason."""
@@ -82,6 +91,8 @@ class Verdict(Record):
     confirmed_in: int | None = None
     """The number of the interleaved measurement that these times come from."""
     sanitizer: Sanitized | None = None
+    size_timings: tuple[SizeTiming, ...] = ()
+    """These are measured for a run's winners and specialists, once they have been sanitized."""
     scale: float | None = None
     """The factor by which the task was shrunk, if it was."""
     emulated: bool = False

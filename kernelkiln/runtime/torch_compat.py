@@ -137,6 +137,17 @@ SET_GRAD_MODE, WRITE_COUNT = "_set_grad_enabled", "_version"
 autocast_suspended = torch._C._DisableAutocast
 
 
+def symbolic_size(example: int) -> tuple[Any, Any]:
+    """Gives a fake mode whose `shape_env` records guards, and a symbolic size of that environment."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    shapes, source = ShapeEnv(specialize_zero_one=False), ConstantSource("size")
+    symbol = shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
+    mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
+    return mode, shapes.create_symintnode(symbol, hint=example, source=source)
+
+
 def fake_mode_without_addresses() -> Any:
     """Gives a fake mode whose tensors raise in `data_ptr`, so that no kernel is launched on a null pointer."""
     from torch._functorch import config

@@ -17,11 +17,10 @@ from samples import CHECKOUT, kernel, task_of
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import kernelkiln
-from kernelkiln.exporter.export_runtime import hardware, replay
 from kernelkiln.exporter.export_runtime.launcher_state import LauncherState
 from kernelkiln.exporter.export_runtime.launcher_step import CALLS_BEFORE_RECORDING
 from kernelkiln.exporter.source_analysis import is_recordable
-from kernelkiln.runtime import Kernels
+from kernelkiln.runtime import Kernels, hardware, replay
 
 CPU, CALLS = torch.device("cpu"), CALLS_BEFORE_RECORDING + 4
 

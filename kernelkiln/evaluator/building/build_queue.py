@@ -148,7 +148,7 @@ class BuildQueue:
         with self._server.start_confined(new_dry_run_worker, task) as worker:
             dry_run = UntrustedWorker(worker, timeout, note)
             self._dry_run(dry_run.api, task, facts, kernel)
-            self._fill_cache(wanted := dry_run.api.wanted(), kernel)
+            self._fill_cache(wanted := dry_run.api.wanted(backend_of(kernel).stores_cubins), kernel)
             if check_launches and wanted:
                 UntrustedWorker(worker, BUILD_SECONDS).api.check_launches()
         with self._server.start_confined(new_compiler_worker) as compiler:
@@ -170,7 +170,7 @@ class BuildQueue:
             for case in (*facts.declared(task), *facts.in_range):
                 dry_run.allow(timeout)
                 dry_run.api.try_settings(task=task, case=case, allowance=allowance)
-            self._fill_cache(dry_run.api.wanted(), kernel)
+            self._fill_cache(dry_run.api.wanted(True), kernel)
 
     def missing_tool(self, kernel: Kernel, code: FaultCode | None) -> str | None:
         """Says what this machine lacks, if that is why a Tile kernel failed.
@@ -200,10 +200,11 @@ class BuildQueue:
 
         with self._server.start_confined(new_dry_run_worker, task) as worker:
             dry_run = UntrustedWorker(worker, timeout, build_extension)
-            # The probes' shapes are built where they will run, unless that machine may lack the compiler.
+            # Probes and single samples are built where they will run, unless that machine may lack the compiler.
             is_probed = self._has_gpu or backend_of(kernel).stores_cubins
             why_unfinished = self._dry_run(dry_run.api, task, facts, kernel, facts.neighbours if is_probed else ())
-            if wanted := dry_run.api.wanted():
+            dry_run.api.check_instantiations(task)
+            if wanted := dry_run.api.wanted(is_probed):
                 needs.cubins += self._fill_cache(wanted, kernel)
                 UntrustedWorker(worker, BUILD_SECONDS).api.check_launches()
             worker.end()
@@ -217,7 +218,7 @@ class BuildQueue:
     def _dry_run(
         self, api: DryRunApi, task: Task, facts: TaskFacts, kernel: Kernel, optional: Sequence[Case] = ()
     ) -> str | None:
-        required = [*facts.declared(task), *facts.in_range]
+        required = [*facts.declared(task), *facts.samples]
         return api.dry_run(task, required, list(optional), kernel, self._gpu, self._cubin_folder(kernel))
 
     def _cubin_folder(self, kernel: Kernel) -> Path | None:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import traceback
+from collections import defaultdict
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,10 @@ import torch
 from kernelkiln.evaluator import backward, loading, task_source
 from kernelkiln.evaluator.backends import backend_of, triton_hooks
 from kernelkiln.evaluator.building.fake_cuda import META, FakeCudaTensors, fake_device_queries, needs_real_gpu
+from kernelkiln.evaluator.building.instantiations import check_not_compiled_per_size
 from kernelkiln.evaluator.building.interfaces import WantedKernel
 from kernelkiln.evaluator.correctness import weights
-from kernelkiln.evaluator.correctness.rules import at_shape, check_kernel_launched
+from kernelkiln.evaluator.correctness.rules import at_a_sample, at_shape, check_kernel_launched
 from kernelkiln.evaluator.faults import Fault, blame, format_user_frames
 from kernelkiln.evaluator.tuning.launcher import Setting
 from kernelkiln.evaluator.tuning.tuner import Knob, nearest_first
@@ -82,6 +84,7 @@ class DryRunWorker:
         FakeCudaTensors(META).hold()
         self._recorder = _LaunchRecorder(DeviceFacts(**gpu.model_dump()))
         self._required = self._recorder.recorded
+        self._samples = {case.name: case.shape for case in required if case.shape not in task.shapes}
         self._loaded = backend_of(kernel)
         self._loaded.open_library = self._stub_extension
         replace_backend(self._recorder)
@@ -91,7 +94,8 @@ class DryRunWorker:
                     triton_hooks.compile_only(gpu, self._recorder.count)
                 self._loaded.load(task_source.load_task(task, required[0].shape, META), prebuilt)
             for case in required:
-                self._run_launcher(task, case)
+                with contextlib.nullcontext() if case.shape in task.shapes else at_a_sample():
+                    self._run_launcher(task, case)
         except _CallsExtension:
             return None
         except Fault as fault:
@@ -120,20 +124,43 @@ class DryRunWorker:
                 return [knob for knob in recorder.knobs() if case.shape in task.timed_shapes or not knob.by_shape]
             return []
 
-        most = len(self.wanted()) + allowance
+        most = len(self.wanted(True)) + allowance
         for _ in itertools.islice(nearest_first(knobs_under), MAX_DRY_RUN_SETTINGS):
-            if len(self.wanted()) >= most:
+            if len(self.wanted(True)) >= most:
                 break
 
-    def wanted(self) -> list[WantedKernel]:
-        unique = dict.fromkeys((recorded.launch.source, recorded.launch.kernel) for recorded in self._recorder.recorded)
-        return [WantedKernel(function=function, source=astuple(source)) for source, function in unique]
+    def wanted(self, for_every_sample: bool) -> list[WantedKernel]:
+        """Lists the instantiations to compile. Unless `for_every_sample`, it skips those of a single sampled size."""
+        shapes = self._shapes_by_instantiation()
+        self._wanted = {
+            key: None for key, names in shapes.items() if for_every_sample or not self._is_of_one_sample(names)
+        }
+        return [WantedKernel(function=function, source=astuple(source)) for source, function in self._wanted]
+
+    def check_instantiations(self, task: Task) -> None:
+        """Refuses a launcher that would compile at each new size of a batch or a sequence."""
+        names = self._shapes_by_instantiation().items()
+        alone = {min(shapes): function for (_, function), shapes in names if self._is_of_one_sample(shapes)}
+        with at_a_sample():
+            check_not_compiled_per_size(task, list(self._samples.values()), alone)
+
+    def _shapes_by_instantiation(self) -> dict[tuple[Source, str], set[str]]:
+        shapes = defaultdict(set)
+        for recorded in self._recorder.recorded:
+            shapes[recorded.launch.source, recorded.launch.kernel].add(recorded.shape)
+        return shapes
+
+    def _is_of_one_sample(self, names: set[str]) -> bool:
+        """Whether the shapes are all one sample. Its two passes, and its copies with other floats, count as one."""
+        sizes = {repr(self._samples[name].sizes) if name in self._samples else None for name in names}
+        return len(sizes) == 1 and None not in sizes
 
     def check_launches(self) -> None:
-        """Compiles each launch that the dry run saw, and checks it against the kernel's signature."""
+        """Checks each launch of the instantiations that `wanted` last gave against its kernel's signature."""
         facts = self._recorder.facts
         for recorded in self._required:
-            launch = recorded.launch
+            if ((launch := recorded.launch).source, launch.kernel) not in self._wanted:
+                continue
             with blame("crashed"):
                 binary = compile_kernel(launch.source, launch.kernel, facts.arch)
             with at_shape(recorded.shape):

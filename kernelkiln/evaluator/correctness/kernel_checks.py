@@ -12,7 +12,7 @@ from kernelkiln.evaluator.backends import backend_of
 from kernelkiln.evaluator.correctness import layouts
 from kernelkiln.evaluator.correctness.input_variations import OWN, Variation
 from kernelkiln.evaluator.correctness.layouts import Layout
-from kernelkiln.evaluator.correctness.rules import at_shape, on_a_later_call
+from kernelkiln.evaluator.correctness.rules import at_a_sample, at_shape, on_a_later_call
 from kernelkiln.evaluator.correctness.task_checks import CheckPlan
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu_session import AnyCandidate, GpuSession
@@ -83,10 +83,13 @@ class KernelChecks:
         varied = itertools.cycle(everywhere[1:] or [OWN])
         # The largest index at the largest size is where an offset overflows.
         ends = [variation for variation in everywhere if variation.change == "both_ends"]
-        for case in self._facts.in_range:
-            self._load_case(candidate, case)
-            for variation in dict.fromkeys((OWN, next(varied), *ends)):
-                self._check_call(candidate, case, variation)
+        # An epsilon shows only beside small values.
+        tiny = [variation for variation in everywhere if variation.change == "tiny"]
+        with at_a_sample(), candidate.worker.own_time_limit():
+            for case in self._facts.samples:
+                self._load_case(candidate, case)
+                for variation in dict.fromkeys((OWN, next(varied), *ends, *(tiny if case.shape.floats else ()))):
+                    self._check_call(candidate, case, variation)
 
     def check_case(self, candidate: AnyCandidate, case: Case) -> None:
         """Checks one shape: the task's own inputs, repeated calls, varied inputs, other layouts and special values."""

@@ -19,6 +19,16 @@ def at_shape(shape: str, detail: str = "") -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def at_a_sample() -> Iterator[None]:
+    """Gives a fault the code `in_range`, unless it has another: the kernel got through the named shapes."""
+    try:
+        yield
+    except Fault as fault:
+        fault.code = fault.code or "in_range"
+        raise
+
+
+@contextlib.contextmanager
 def on_a_later_call() -> Iterator[None]:
     """Wraps a check that the kernel has passed before, and says so if the result is now wrong."""
     try:

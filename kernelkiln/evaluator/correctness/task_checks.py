@@ -65,7 +65,7 @@ def make_plan(session: GpuSession, task: Task, facts: TaskFacts) -> CheckPlan:
         depends = depends or session.referee.depends_on_inputs(usable=usable[case.name])
     if not depends:
         raise _ignores_inputs(facts)
-    for case in facts.in_range:
+    for case in facts.samples:
         load(case)
         _check_reference(session, case)
     neighbours = []

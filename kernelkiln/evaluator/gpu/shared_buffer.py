@@ -30,7 +30,10 @@ def buffer_bytes(facts: TaskFacts) -> int:
         tensors = len(shape.inputs) + len(shape.state) + len(shape.outputs) + 2 * len(shape.writes) + 1
         return shape.bytes_held + redzones + ALLOCATOR_BYTES * tensors
 
-    shapes = (*facts.shapes.values(), *(case.facts for case in (*facts.in_range, *facts.neighbours)))
+    shapes = (
+        *facts.shapes.values(),
+        *(case.facts for case in (*facts.in_range, *facts.timed_sizes, *facts.neighbours)),
+    )
     return _round_up(max(map(needed, shapes)), PAGE_BYTES)
 
 

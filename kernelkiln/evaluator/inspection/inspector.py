@@ -2,10 +2,11 @@
 
 import ast
 import contextlib
+import itertools
 import random
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import psutil
 import torch
@@ -15,7 +16,10 @@ from kernelkiln.evaluator.building.fake_cuda import CPU, META
 from kernelkiln.evaluator.correctness.rules import at_shape
 from kernelkiln.evaluator.faults import Fault, blame
 from kernelkiln.evaluator.inspection.facts import shape_facts
-from kernelkiln.evaluator.inspection.shapes import neighbours, shapes_in_range, shrink
+from kernelkiln.evaluator.inspection.range_inference import RangeInference, epsilon_ranges
+from kernelkiln.evaluator.inspection.range_samples import RangeSampler
+from kernelkiln.evaluator.inspection.shapes import neighbours, shrink
+from kernelkiln.evaluator.inspection.size_guards import size_guards
 from kernelkiln.evaluator.loading import make_inputs
 from kernelkiln.evaluator.task_source import load_task
 from kernelkiln.records import Case, Gpu, Shape, ShapeFacts, Size, Task, TaskFacts, Unscaled
@@ -45,11 +49,42 @@ class Inspector:
 
     def inspect(self, with_neighbours: bool) -> TaskFacts:
         declared = [self._case(shape) for shape in self._task.shapes]
+        sampler = RangeSampler(self._task, self._values, self._case, random.SystemRandom())
+        in_range = sampler.size_samples()
         return TaskFacts(
             shapes={case.name: case.facts for case in declared},
-            in_range=tuple(map(self._case, shapes_in_range(self._task, random.SystemRandom()))),
+            in_range=tuple(map(self._case, in_range)),
+            with_floats=tuple(map(self._case, sampler.float_samples(in_range))),
+            timed_sizes=tuple(map(self._case, sampler.timed_sizes())),
             neighbours=tuple(self._neighbours()) if with_neighbours else (),
         )
+
+    def with_inferred_ranges(self, memory_bytes: int) -> Task:
+        """Infers the kinds of range that the task declares none of, and keeps those at whose samples it runs."""
+        task, main = self._task, self._case(self._task.main_shape)
+        if not task.ranges:
+            sizes = {name: size for name, size in self._free_sizes(main.shape).items() if type(size) is int}
+            ranges = RangeInference(task, main, self._try, self._guards).ranges(sizes, memory_bytes)
+            choices = (dict(itertools.islice(ranges.items(), count)) for count in range(len(ranges), 0, -1))
+            task = self._first_that_runs(task, "ranges", choices)
+        if not task.float_ranges:
+            self._mode.device = self._devices[0][0]
+            found = epsilon_ranges(load_task(task, main.shape, self._mode.device), self._mode.device)
+            task = self._first_that_runs(task, "float_ranges", [found] if found else [])
+        return task
+
+    def _first_that_runs(self, task: Task, field: str, choices: Iterable[object]) -> Task:
+        for choice in choices:
+            tried = task.model_copy(update={field: choice, "inferred": (*task.inferred, field)})
+            with contextlib.suppress(Fault):
+                sampler = RangeSampler(tried, self._values, self._case, random.Random(0))
+                if all(map(self._try, sampler.size_samples() if field == "ranges" else sampler.float_samples([]))):
+                    return tried
+        return task
+
+    def _guards(self, base: Case, other: Case, sizes: tuple[int, int]) -> Callable[[int], bool]:
+        self._mode.device = META
+        return size_guards(self._task, base, other, sizes)
 
     def scale(self) -> Task:
         """Shrinks every shape to need at most the task's `scale` times the memory that its largest shape needs."""
@@ -68,8 +103,7 @@ class Inspector:
             shapes.append(smaller.shape.model_copy(update={"weight": case.shape.weight, "backward": False}))
             for name, size in smaller.shape.sizes.items():
                 if (allowed := ranges.get(name)) and type(size) is int and size != case.shape.sizes.get(name):
-                    top = max(allowed.min, min(allowed.max, size // allowed.multiple_of * allowed.multiple_of))
-                    ranges[name] = allowed.model_copy(update={"max": top})
+                    ranges[name] = allowed.model_copy(update={"max": allowed.nearest(size)})
         unscaled = Unscaled(shapes=task.shapes, ranges=task.ranges)
         scaled = task.model_copy(update={"shapes": tuple(shapes), "ranges": ranges, "unscaled": unscaled})
         return scaled.with_backward(task.backward)

@@ -1,13 +1,11 @@
-"""Derives other shapes from a task's declared ones: samples of its ranges, neighbours to probe, and shrunk shapes."""
+"""Derives other shapes from a task's declared ones: neighbours to probe, and shrunk shapes."""
 
 import itertools
 import math
-import random
 from collections.abc import Callable, Iterator, Mapping
 
-from kernelkiln.records import Case, Shape, ShapeFacts, Size, SizeRange, Task
+from kernelkiln.records import Case, Shape, ShapeFacts, Size
 
-RANDOM_SAMPLES = 8
 # Each size that is moved by one costs two shapes, and perhaps two more compiles.
 MAX_NEIGHBOUR_SIZES = 3
 # The small neighbour's sizes are odd, and more than one warp.
@@ -22,43 +20,12 @@ SizeLocation = tuple[str, int | None]
 """A size's name, with an index if the size holds several numbers."""
 
 
-def sample_range(allowed: SizeRange, rng: random.Random) -> list[int]:
-    """Samples a range: its ends, each power of two with its neighbours, and some sizes at random."""
-    step = allowed.multiple_of
-    powers = (2**exponent // step * step for exponent in range(allowed.max.bit_length() + 1))
-    wanted = {allowed.min, allowed.max, *(power + offset for power in powers for offset in (-step, 0, step))}
-    wanted |= {_random_size(allowed, rng) for _ in range(RANDOM_SAMPLES)}
-    return sorted(size for size in wanted if allowed.min <= size <= allowed.max)
-
-
-def shapes_in_range(task: Task, rng: random.Random) -> list[Shape]:
-    """Sweeps each range at each declared shape, while any other range takes random values."""
-    found: dict[object, Shape] = {}
-    for base in {task.unranged_sizes(shape): shape for shape in task.forward_shapes}.values():
-        for sizes in _sweep(task.ranges, rng):
-            shape = varied(base, sizes)
-            found[frozenset(shape.sizes.items())] = shape
-    return [*found.values(), *(shape.for_backward for shape in found.values() if task.backward)]
-
-
 def neighbours(base: Shape, sizes: Mapping[str, int]) -> Iterator[Shape]:
     """Yields a small shape, and shapes one larger and smaller. `sizes` are those that the inputs depend on."""
     if small := {name: SMALL_SIZE for name, size in sizes.items() if size > SMALL_SIZE + 1}:
         yield varied(base, small)
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True)[:MAX_NEIGHBOUR_SIZES]:
         yield from (varied(base, {name: size}) for size in (sizes[name] + 1, sizes[name] - 1) if size > 0)
-
-
-def _sweep(ranges: Mapping[str, SizeRange], rng: random.Random) -> Iterator[dict[str, int]]:
-    for name, allowed in ranges.items():
-        for size in sample_range(allowed, rng):
-            yield {other: _random_size(ranges[other], rng) for other in ranges} | {name: size}
-    for end in ("min", "max") if ranges else ():
-        yield {name: getattr(allowed, end) for name, allowed in ranges.items()}
-
-
-def _random_size(allowed: SizeRange, rng: random.Random) -> int:
-    return rng.randrange(allowed.min, allowed.max + 1, allowed.multiple_of)
 
 
 def varied(base: Shape, sizes: Mapping[str, Size]) -> Shape:

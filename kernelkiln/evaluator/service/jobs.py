@@ -76,18 +76,22 @@ class Prepare(Record):
     kind: Literal["prepare"] = "prepare"
     task: Task
     inspect_only: bool = False
+    infers_ranges: bool = False
 
     def run(self, evaluator: Evaluator) -> Prepared | JobFailed:
         task = evaluator.scale(self.task)
+        task = evaluator.with_inferred_ranges(task) if self.infers_ranges else task
         facts = evaluator.inspect(task)  # repeated on each new GPU, since a later kernelkiln finds more
         if self.inspect_only:
             return Prepared(task=task, facts=facts, baselines=None)
         try:
-            evaluator.check(task, facts)
+            task, facts = evaluator.checked(task, facts)
             baselines = evaluator.baselines(task, facts) if evaluator.environment else None
         except Fault as fault:
             return JobFailed.from_refusal(evaluator.refusal(fault), facts)
         notes = [f"scaled to {task.scale:g}: {'; '.join(shape.name for shape in task.shapes)}"] if task.scale else []
+        if task.inferred and (self.infers_ranges or task != self.task):
+            notes.append(f"kernels must be right for {', '.join(task.range_texts)}. --fixed-sizes turns that off.")
         notes += baselines.notes if baselines else filter(None, [evaluator.too_large(task, facts)])
         return Prepared(task=task, facts=facts, baselines=baselines, notes=tuple(notes))
 
@@ -148,9 +152,14 @@ class Confirm(_TaskJob):
 class Sanitize(_KernelJob):
     kind: Literal["sanitize"] = "sanitize"
     verdict: Verdict
+    times_sizes: bool = False
+    """Whether a kernel that passes is then timed over the ranges, as one that ships is."""
 
     def run(self, evaluator: Evaluator) -> Judged | JobFailed:
-        return _judged(evaluator.sanitize(self.task, self.facts, self.kernel, self.verdict, self.timeout))
+        verdict = evaluator.sanitize(self.task, self.facts, self.kernel, self.verdict, self.timeout)
+        if self.times_sizes and verdict.results and not verdict.size_timings:
+            verdict = evaluator.time_sizes(self.task, self.facts, self.kernel, verdict, self.timeout)
+        return _judged(verdict)
 
 
 class ScoreSample(_KernelJob):

@@ -18,7 +18,7 @@ BATCH = 15
 # Calls so slow that a whole batch would take seconds get the fewest samples that give a 95% interval.
 SLOW_BATCH, SLOW_CALL_US = 6, 1e5
 WARM_UP_CALLS = 2
-WALL_SECONDS = 0.01
+WALL_SECONDS, WALL_ROUNDS = 0.01, 3
 # This is under the depth of the driver's queue, past which the host would wait at each launch.
 MAX_WALL_CALLS = 400
 # A busy host delays a message by a time that does not grow with the calls, as hidden work does. So before a kernel is
@@ -83,6 +83,20 @@ def unchecked_times_us(candidate: AnyCandidate, calls: int) -> list[float]:
     samples = candidate.api.finish_samples()
     criteria.check_calls_were_traced(samples, calls)
     return [sample.time_us for sample in samples]
+
+
+def prepare_wall(session: GpuSession, candidates: Sequence[AnyCandidate], case: Case) -> None:
+    """Readies candidates that have loaded this case for `interleaved_wall_us`."""
+    for candidate in candidates:
+        _prepare_wall(session, candidate, case, session.timing_plan(case).steering)
+        _measure_wall(candidate, WARM_UP_CALLS)
+
+
+def interleaved_wall_us(candidates: Sequence[AnyCandidate], rough_us: float) -> list[float]:
+    """Returns each candidate's least wall time a call, over rounds in which they take turns."""
+    calls = min(MAX_WALL_CALLS, math.ceil(WALL_SECONDS * 1e6 / rough_us))
+    rounds = [[_measure_wall(candidate, calls).call_us for candidate in candidates] for _ in range(WALL_ROUNDS)]
+    return list(map(min, zip(*rounds, strict=True)))
 
 
 def _batch(session: GpuSession, candidates: Sequence[AnyCandidate], case: Case, calls: int) -> list[list[Sample]]:

@@ -30,6 +30,9 @@ SANITIZER = "compute-sanitizer"
 # The time limits of each tool. Shapes go from small to large. Those that it did not finish get a longer try, since the
 # host may have been busy, and the verdict names any that are left then.
 TOOL_SECONDS, RETRY_SECONDS = 60, 120
+# The ranges are sanitized at their smallest sample and this many with odd sizes. Each is at most this fraction of the
+# largest named shape, or this small, so that together they take less time than that shape.
+RANGE_SAMPLES, SAMPLE_DIVISOR, MIN_SAMPLE_BYTES = 12, 8, 2**24
 MISSING = Sanitized(state="unavailable", detail="compute-sanitizer is not installed, so races were not looked for.")
 
 
@@ -85,10 +88,14 @@ def cases_to_sanitize(task: Task, facts: TaskFacts, verdict: Verdict) -> tuple[l
     def by_size(cases: Sequence[Case]) -> list[Case]:
         return sorted(cases, key=lambda case: case.facts.bytes_moved)
 
+    declared = facts.declared(task)
+    most_bytes = max(MIN_SAMPLE_BYTES, max(case.facts.bytes_moved for case in declared) // SAMPLE_DIVISOR)
     sampled = by_size([case for case in facts.in_range if not case.shape.backward])
-    ragged = [case for case in sampled if any(cast(int, case.shape.sizes[name]) % 2 for name in task.ranges)]
-    chosen = [case.shape.sizes for case in (*sampled[:1], *ragged[len(ragged) // 2 :][:1])]
-    required = by_size([*facts.declared(task), *(case for case in facts.in_range if case.shape.sizes in chosen)])
+    small = [case for case in sampled if case.facts.bytes_moved <= most_bytes]
+    ragged = [case for case in small if any(cast(int, case.shape.sizes[name]) % 2 for name in task.ranges)] or small
+    spread = (ragged[-1 - place * len(ragged) // RANGE_SAMPLES] for place in range(RANGE_SAMPLES if ragged else 0))
+    chosen = [case.shape.sizes for case in (*sampled[:1], *spread)]
+    required = by_size([*declared, *(case for case in facts.in_range if case.shape.sizes in chosen)])
     right = {probe.shape for probe in verdict.probes if probe.outcome == "right"}
     handled = by_size([case for case in facts.neighbours if case.name in right])
     return required, handled[:1] if sum(not case.shape.backward for case in required) == 1 else []

@@ -1,7 +1,8 @@
 """Calls a worker that runs a kernel's code. Whatever then goes wrong in it is the kernel's fault."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic
 
 from kernelkiln.evaluator.building.extensions import Extension, ExtensionBuild
@@ -34,6 +35,13 @@ class UntrustedWorker(Generic[Api]):
     def allow(self, seconds: float) -> None:
         """Restarts the time limit on running, with a new length."""
         self._limits["finish"] = self._left["finish"] = seconds
+
+    @contextlib.contextmanager
+    def own_time_limit(self) -> Iterator[None]:
+        """Gives the calls inside the whole time limit, and does not count them against the calls after."""
+        left, self._left["finish"] = self._left["finish"], self._limits["finish"]
+        yield
+        self._left["finish"] = left
 
     def send(self, call: RemoteCall) -> Any:
         message: object = call.message

@@ -102,7 +102,7 @@ class CallFinder:
         if copied and not self._keeps_result_layouts(reshape, values, init):
             raise NoKernel(dispatch.OTHER_STRIDES)
         call = AdaptedCall(self._table, reshape, init, "forward")
-        call.copied, call.copies_pay = copied, self._copies_pay(case, values, copied)
+        call.copied, call.copies_pay = copied, self._copies_pay(call, values, copied)
         return call
 
     def backward_call(self, values: Sequence[Any], init: str, wanted: Sequence[int]) -> KernelCall:
@@ -182,11 +182,12 @@ class CallFinder:
                 copied[index] = order
         return copied
 
-    def _copies_pay(self, case: VerifiedCase, values: Sequence[Any], copied: dict[int, tuple[int, ...]]) -> bool:
+    def _copies_pay(self, call: KernelCall, values: Sequence[Any], copied: dict[int, tuple[int, ...]]) -> bool:
         """The estimate behind `copy_share` is for copies of whole rows, so one that transposes is taken not to pay."""
         keep_rows = all(not order or values[index].stride(order[-1]) == 1 for index, order in copied.items())
         total = sum(value.nbytes for value in values[: self._count] if torch.is_tensor(value))
-        return keep_rows and sum(values[index].nbytes for index in copied) <= case.copy_share * total
+        share = call.timed.copy_share if call.timed else 0
+        return keep_rows and sum(values[index].nbytes for index in copied) <= share * total
 
 
 def _with_rank(value: Any, rank: int) -> Any:

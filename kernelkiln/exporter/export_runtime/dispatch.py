@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
@@ -10,16 +11,24 @@ from typing import Any
 
 import torch
 
-from kernelkiln.exporter.export_runtime import explanation, hardware
+from kernelkiln.exporter.export_runtime import explanation, fallback
 from kernelkiln.exporter.export_runtime.fallback import MAX_REASON, InterruptedWrite, NoKernel
 from kernelkiln.exporter.export_runtime.launcher_step import LauncherStep
 from kernelkiln.exporter.export_runtime.launchers import LauncherCache
 from kernelkiln.exporter.export_runtime.other_architectures import ArchitectureCheck
 from kernelkiln.exporter.export_runtime.reference import parse_literal, under_autograd, with_defaults
-from kernelkiln.exporter.export_runtime.replay import MISALIGNED, Replay
-from kernelkiln.exporter.export_runtime.spec import OperationSpec, TensorSpec, VerifiedCase, dense_strides
+from kernelkiln.exporter.export_runtime.spec import (
+    CallMode,
+    OperationSpec,
+    TensorSpec,
+    TimedSize,
+    VerifiedCase,
+    dense_strides,
+)
+from kernelkiln.runtime import hardware
 from kernelkiln.runtime.gradients import BackwardMethod, as_outputs, by_autograd, reads_outputs
 from kernelkiln.runtime.module_tensors import named_tensors
+from kernelkiln.runtime.replay import MISALIGNED, Replay
 from kernelkiln.runtime.torch_compat import is_view, layout_guard, tree_leaves
 
 # This is large because a server sees a new shape for each batch size.
@@ -40,11 +49,15 @@ class KernelCall:
     """A kernel bound to one verified case and device. It runs that case's forward or backward pass."""
 
     def __init__(self, table: DispatchTable, case: VerifiedCase, values: Sequence[Any], init: str, step: str) -> None:
-        self.case, self.launchers = case, table.launchers[getattr(case, step)]
+        self.device = next(value.device for value in values if isinstance(value, torch.Tensor))
+        self.case = case
+        self.timed = table.nearest_timed(case, values, init) if step == "forward" and self.is_measured else None
+        self.launchers = table.launchers[self.timed.kernel if self.timed else getattr(case, step)]
+        self.slower = {mode: _why_slower(self.timed, mode) for mode in self.timed.slower} if self.timed else {}
+        """For each kind of call in which PyTorch is faster, the reason to give."""
         self.failure: str | None = None
         self._spec, self._name, self._init = table.spec, table.name, init
         self._count = len(values) - len(table.spec.weights)
-        self.device = next(value.device for value in values if isinstance(value, torch.Tensor))
         self.device_index = -1 if self.device.index is None else self.device.index
         self._forward_step = LauncherStep(self._forward, self.launchers)
         self.replay: Replay | None = None
@@ -65,11 +78,23 @@ class KernelCall:
         kernel = f"the one in {folder} is the fastest that was" if folder else "the winner was"
         return f"{kernel} verified for {self.case.name}{elsewhere}"
 
+    def why_pytorch(self, needs_gradients: bool) -> str | None:
+        """Says that PyTorch is faster for an eager call that is made now, if so. Strict mode always runs the kernel."""
+        if fallback.strict:
+            return None
+        if not hardware.is_capturing():
+            return self.slower.get("training" if needs_gradients else "eager")
+        return None if needs_gradients else self.slower.get("graph")
+
     def forward(self, *values: Any) -> Any:
-        replay = self.replay if hardware.current_device() == self.device_index else None
-        if replay and not explanation.recordings and (returned := replay(*values)) is not MISALIGNED:
-            return returned
-        return self._run(self._forward_step, values[: self._count], values[self._count :])
+        inputs, weights = values[: self._count], values[self._count :]
+        if hardware.current_device() == self.device_index and not explanation.recordings:
+            replays = self.launchers.replays.get(id(weights[0]) if weights else 0)
+            if replays and (replay := replays.get(self._forward_step)):
+                if (returned := replay(inputs, weights)) is not MISALIGNED:
+                    return returned
+                replays.pop(self._forward_step, None)
+        return self._run(self._forward_step, inputs, weights)
 
     def backward(self, values: Sequence[Any], outputs: Sequence[Any], grad_outputs: Sequence[Any]) -> dict[int, Any]:
         """Gives the gradients by their indices among the values. Tensors in other layouts are copied first."""
@@ -183,12 +208,14 @@ class KernelCall:
         launcher = launchers.get(self.case, self._init, weights, self.device, step)
         if step.may_record and launcher not in step.replays and not step.count(launcher, arguments, self.device):
             return launchers.get(self.case, self._init, weights, self.device, step)
-        if not (weights or launchers.keeps_state) and step is self._forward_step:
-            self.replay = step.replays.get(launcher)
         return launcher
 
     def _call(self, step: LauncherStep, launcher: Any, arguments: Sequence[Any], weights: Sequence[Any]) -> Any:
-        return step(launcher, arguments)
+        returned = step(launcher, arguments)
+        if step is self._forward_step and (replay := step.replays.get(launcher)):
+            self.launchers.keep_replay(replay, weights, self.device, step)
+            self.replay = None if weights or self.launchers.keeps_state else replay
+        return returned
 
     def _on_the_default_stream(self, step: LauncherStep, arguments: Sequence[Any], weights: Sequence[Any]) -> Any:
         """Runs an extension that ignores the current stream."""
@@ -202,6 +229,12 @@ class KernelCall:
 
 
 backward_method = functools.lru_cache(BackwardMethod)
+
+
+def _why_slower(timed: TimedSize, mode: CallMode) -> str:
+    kind = {"eager": "wall time", "training": "wall time with autograd", "graph": "device time"}[mode]
+    theirs, ours = timed.slower[mode]
+    return f"{fallback.PYTORCH_IS_FASTER} at {timed.name}, with {theirs} against {ours} µs of {kind}"
 
 
 def failure_text(error: Exception) -> str:
@@ -260,11 +293,28 @@ class DispatchTable:
             raise NoKernel(NOT_ALIGNED.format(alignment))
         return KernelCall(self, case, values, init, "forward")
 
+    def nearest_timed(self, case: VerifiedCase, values: Sequence[Any], init: str) -> TimedSize | None:
+        if len(case.timed) <= 1:
+            return next(iter(case.timed), None)
+        pattern = next(own for other, own in zip(self.spec.cases, self.patterns, strict=True) if other is case)
+        sizes = case.sizes_for(pattern, described_call(values, init))
+        assert sizes is not None
+        return min(case.timed, key=lambda timed: timed.distance(sizes))
+
     @functools.cached_property
     def patterns(self) -> list[object]:
         """For each case, what `described_call` has to give."""
-        cases = self.spec.cases
-        return [[with_defaults(self._class, case.init, {}), list(map(_described, case.values))] for case in cases]
+        return list(map(self._pattern, self.spec.cases))
+
+    def _pattern(self, case: VerifiedCase) -> object:
+        def ranged(names: Sequence[str], values: Sequence[Any]) -> list[Any]:
+            named = itertools.zip_longest(names[: len(values)], values, fillvalue="")
+            return [self.spec.floats.get(name, value) if type(value) is float else value for name, value in named]
+
+        args, kwargs = with_defaults(self._class, case.init, {})
+        parameters = list(inspect.signature(self._class.__init__).parameters)[1:]
+        inputs = self.spec.forms[case.form].inputs if self.spec.forms else self.spec.inputs
+        return [(ranged(parameters, args), kwargs), ranged(inputs, list(map(_described, case.values)))]
 
 
 def described_call(values: Sequence[Any], init: str) -> object:

@@ -9,9 +9,10 @@ MAX_REASON = 300
 
 EMPTY = "the batch is empty"
 COPY_DOES_NOT_PAY = "the kernel is not known to gain enough to pay for a copy of these inputs into the verified strides"
+PYTORCH_IS_FASTER = "PyTorch was measured to be faster"
 NO_BACKWARD_KERNEL = "it has no backward kernel"
 # PyTorch is the right choice for these calls, so they neither warn nor raise.
-CHOICES = (EMPTY, COPY_DOES_NOT_PAY, NO_BACKWARD_KERNEL)
+CHOICES = (EMPTY, COPY_DOES_NOT_PAY, NO_BACKWARD_KERNEL, PYTORCH_IS_FASTER)
 
 strict = False
 _warned: set[tuple[str, type[Warning]]] = set()
@@ -45,7 +46,7 @@ def set_strict(enabled: bool = True) -> bool:
 
 
 def fall_back(name: str, reason: str, direction: explanation.Direction = "forward") -> None:
-    if reason not in CHOICES:
+    if not reason.startswith(CHOICES):
         if strict:
             raise Unverified(f"{name} has no kernel for this call: {reason}.")
         warn_once(name, f"{name} runs the PyTorch reference: {reason}.")

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from kernelkiln.exporter.export_runtime import hardware
 from kernelkiln.exporter.export_runtime.launcher_state import LauncherState
 from kernelkiln.exporter.export_runtime.launchers import LauncherCache
-from kernelkiln.exporter.export_runtime.replay import MISALIGNED, Replay, record
+from kernelkiln.runtime import hardware
+from kernelkiln.runtime.replay import MISALIGNED, Replay, record
 
 # Recording costs as much as dozens of calls, so a rare shape or a short-lived launcher is not worth it.
 CALLS_BEFORE_RECORDING = 8

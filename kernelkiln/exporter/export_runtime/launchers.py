@@ -21,16 +21,16 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
 from kernelkiln.evaluator.building import libraries
-from kernelkiln.exporter.export_runtime import hardware
 from kernelkiln.exporter.export_runtime.fallback import NoKernel
 from kernelkiln.exporter.export_runtime.global_state import GlobalState
-from kernelkiln.exporter.export_runtime.reference import construct, outside_caller_modes
+from kernelkiln.exporter.export_runtime.reference import construct, outside_caller_modes, with_defaults
 from kernelkiln.exporter.export_runtime.spec import KernelSpec, OperationSpec, VerifiedCase
 from kernelkiln.exporter.export_runtime.task_module import builtins_with_task, run_task_file
-from kernelkiln.runtime import device_facts
+from kernelkiln.runtime import device_facts, hardware
 from kernelkiln.runtime.cache import cache_folder
 from kernelkiln.runtime.module_tensors import named_tensors
 from kernelkiln.runtime.pybind import around
+from kernelkiln.runtime.replay import MISALIGNED, Replay
 from kernelkiln.runtime.torch_compat import BUFFERS, CHILDREN, function_name, tree_leaves, write_count
 
 # How many launchers are cached for one set of weights. Each may hold scratch space, or a packed copy of the weights.
@@ -43,6 +43,7 @@ READS_NO_VALUES = {
 }
 
 Tensors = Sequence[torch.Tensor]
+_address = torch.Tensor.data_ptr
 _weights_epoch = 0
 _patching = threading.RLock()
 _opened: dict[str, object] = {}
@@ -52,6 +53,10 @@ def weights_may_change(*_: object) -> None:
     """Has each launcher that may have packed its weights read them again at its next call."""
     global _weights_epoch
     _weights_epoch += 1
+
+
+def _versions(weights: Tensors) -> object:
+    return _weights_epoch, [0 if weight.is_inference() else write_count(weight) for weight in weights]
 
 
 @functools.cache
@@ -131,6 +136,8 @@ class LauncherCache:
         self._libraries = self._folder / "libraries"
         self._cache: dict[int, dict[Hashable, _CachedLauncher]] = {}
         self._finalizers: dict[int, Any] = {}
+        self.replays: dict[int, dict[Hashable, Callable[[Sequence[Any], Tensors], Any]]] = {}
+        """By the first weight's id and the call: a replay that first checks that `get` would give its launcher."""
 
     def get(self, case: VerifiedCase, init: str, weights: Tensors, device: torch.device, call: Hashable) -> Any:
         """Finds or builds a launcher on the current device. `call` identifies layouts and pass. Raises NoKernel."""
@@ -141,8 +148,7 @@ class LauncherCache:
             if hardware.is_capturing():  # the graph then replays its setup too, and has its state to itself
                 return self._build(case, init, weights, device).launcher
             key = (key, call, hardware.current_stream(device.index))
-            if weights:
-                versions = (_weights_epoch, [0 if x.is_inference() else write_count(x) for x in unwritten])
+            versions = _versions(unwritten) if weights else None
         found = self._cache.get(id(weights[0]) if weights else 0, {}).get(key)
         is_aliased = found is not None and found.addresses == [weight.data_ptr() for weight in unwritten]
         if not (found and is_aliased and (found.versions == versions or found.ignores_versions())):
@@ -153,14 +159,38 @@ class LauncherCache:
         found.versions = versions
         return found.launcher
 
+    def keep_replay(self, replay: Replay, weights: Tensors, device: torch.device, call: Hashable) -> None:
+        """Adds to `replays` the replay of the launcher that `get` has just given."""
+        addresses, lock, index = list(map(_address, weights)), self.lock, device.index
+        is_stateful = self.keeps_state
+        stream, versions = (hardware.current_stream(index), _versions(weights)) if is_stateful else (0, None)
+
+        def checked(arguments: Sequence[Any], given: Tensors) -> Any:
+            if list(map(_address, given)) != addresses:
+                return MISALIGNED
+            if not is_stateful:
+                return replay(*arguments)
+            if hardware.is_capturing() or hardware.current_stream(index) != stream or _versions(given) != versions:
+                return MISALIGNED
+            with lock:
+                return replay(*arguments)
+
+        owner = id(weights[0]) if weights else 0
+        if owner in self._cache and not (is_stateful and hardware.is_capturing()):
+            if len(kept := self.replays.setdefault(owner, {})) >= MAX_CACHED:
+                kept.clear()
+            kept[call] = checked
+
     def forget(self, owner: int) -> None:
         """Drops the launchers that were built for a set of weights. `owner` is the id of the first weight."""
         self._cache.pop(owner, None)
+        self.replays.pop(owner, None)
         if finalizer := self._finalizers.pop(owner, None):
             finalizer.detach()
 
     def discard(self, launcher: Any) -> None:
         """Drops one launcher, so that its next call gets a new one."""
+        self.replays.clear()
         for cached in list(self._cache.values()):
             for key in [key for key, entry in list(cached.items()) if entry.launcher is launcher]:
                 cached.pop(key, None)
@@ -182,6 +212,8 @@ class LauncherCache:
 
     def _construct(self, model_class: Any, case: VerifiedCase, init: str, device: torch.device) -> Any:
         cast = getattr(torch, case.cast) if case.cast else None
+        if init == repr(with_defaults(self._reference.Model, case.init, {})):
+            init = repr((case.init, {}))  # as the judge built it, since it may lack parameters that have defaults
         return construct(model_class, self._spec, self._reference, init, device, cast).requires_grad_(False)
 
     def _store(self, weights: Tensors, key: Hashable, entry: _CachedLauncher) -> None:
@@ -190,6 +222,7 @@ class LauncherCache:
             self._finalizers[owner] = weakref.finalize(weights[0], self.forget, owner)
         if weights and self.keeps_state:
             _hook_optimisers()
+        self.replays.pop(owner, None)
         cached = self._cache.setdefault(owner, {})
         # The newest cached launcher has been called, so it shows how much memory a launcher comes to hold.
         held = named_tensors(next(reversed(cached.values()), entry).launcher).values()

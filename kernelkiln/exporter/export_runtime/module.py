@@ -5,6 +5,7 @@ A kernel sees only the arguments and the weights, so any other change to the mod
 
 import copy
 import inspect
+import operator
 import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -156,6 +157,10 @@ class ModuleSnapshot:
         self.objects = [found for key, value in attributes.items() for found in _object_settings((key,), value)]
         # An instance attribute with one of these names would hide the class's own.
         self.hidden = ["forward"] if name else sorted(class_names(type(module)) - attributes.keys())
+        watched: dict[str, Any] = dict(self.settings) | {hooks: {} for hooks in HOOKS if name}
+        self._read, self._as_built = (operator.itemgetter(*watched) if watched else None), None
+        if self._read:
+            self._as_built = self._read(watched)
 
     @property
     def is_empty(self) -> bool:
@@ -163,20 +168,23 @@ class ModuleSnapshot:
 
     def change(self, root: Any, training: bool | None) -> str | None:
         """Says how the module has changed, if it has. `training` is the mode that it must be in, if that matters."""
-        module = root
+        module, is_traced = root, torch.compiler.is_dynamo_compiling()
         for step in self.path:
             module = getattr(module, CHILDREN).get(step)
         if self.path:
             if type(module) is not self.kind or len(getattr(module, CHILDREN)) != self.children:
                 return CHANGED
-            for hooks in HOOKS:
+            for hooks in HOOKS if is_traced else ():
                 if getattr(module, hooks):
                     return CHANGED
         if training is not None and module.training != training:
             return f"the kernel was verified in {'training' if training else 'eval'} mode"
-        for name, value in self.settings:
-            if getattr(module, name) != value:
-                return CHANGED
+        if is_traced:
+            for name, value in self.settings:
+                if getattr(module, name) != value:
+                    return CHANGED
+        elif self._read and not self._reads_as_built(module.__dict__):
+            return CHANGED
         for path, settings in self.objects:
             held = module
             for step in path:
@@ -191,6 +199,13 @@ class ModuleSnapshot:
             if name in module.__dict__:
                 return CHANGED
         return None
+
+    def _reads_as_built(self, attributes: dict[str, Any]) -> bool:
+        """Compares the settings and the hooks all at once, which is quicker than the loops that Dynamo can trace."""
+        try:
+            return bool(self._read and self._read(attributes) == self._as_built)
+        except KeyError:
+            return False
 
 
 def _object_settings(path: tuple[str, ...], value: Any) -> Iterator[tuple[tuple[str, ...], list[tuple[str, Any]]]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from kernelkiln.exporter.export_runtime import explanation, hardware, launchers
+from kernelkiln.exporter.export_runtime import explanation, fallback, launchers
 from kernelkiln.exporter.export_runtime.adapted_call import AdaptedCall, CallFinder
 from kernelkiln.exporter.export_runtime.dispatch import (
     NOT_STRIDED,
@@ -22,12 +22,17 @@ from kernelkiln.exporter.export_runtime.fallback import NoKernel, fall_back
 from kernelkiln.exporter.export_runtime.global_state import GlobalState
 from kernelkiln.exporter.export_runtime.operators import Operators
 from kernelkiln.exporter.export_runtime.patterns import Pattern
-from kernelkiln.exporter.export_runtime.reference import FunctionalReference, is_readable, with_defaults
-from kernelkiln.exporter.export_runtime.replay import MISALIGNED, PERIOD, Replay
+from kernelkiln.exporter.export_runtime.reference import (
+    FunctionalReference,
+    is_readable,
+    outside_caller_modes,
+    with_defaults,
+)
 from kernelkiln.exporter.export_runtime.spec import CONFIG_PLACEHOLDER, OperationSpec
 from kernelkiln.exporter.export_runtime.task_module import resolver
-from kernelkiln.runtime import prebuilt_cubins
+from kernelkiln.runtime import hardware, prebuilt_cubins
 from kernelkiln.runtime.call_structure import CallStructure
+from kernelkiln.runtime.replay import MISALIGNED, PERIOD, Replay
 from kernelkiln.runtime.torch_compat import (
     FORWARD_AD_LEVEL,
     any_autocast_enabled,
@@ -146,6 +151,8 @@ class FlatOperation(Operation):
                 return self._through_the_operator(values, init, None)
             return self.use_reference(str(call))
         needs_gradients = torch.is_grad_enabled() and any_requires_grad(*values)
+        if call.slower and (why := call.why_pytorch(needs_gradients)):
+            return self.use_reference(why)
         if is_jit_tracing() or (needs_gradients and not self.operators.eager_apply):
             return self._through_the_operator(values, init, TENSORS)
         # An eager call bypasses torch's dispatcher, which would add half to its host time.
@@ -153,7 +160,8 @@ class FlatOperation(Operation):
             returned = self.operators.eager_apply(call, *values, init) if needs_gradients else call.forward(*values)
         except NoKernel as reason:
             return self.use_reference(str(reason))
-        if call.replay and call.guard and self._alignment <= PERIOD and not any_requires_grad(*values):
+        is_plain = call.replay and not (any_requires_grad(*values) or "eager" in call.slower or "graph" in call.slower)
+        if is_plain and call.replay and call.guard and self._alignment <= PERIOD:
             self._last_replay = init, call.guard, call.device_index, call.replay
         return returned if self._container is None else self._container(returned)
 
@@ -190,11 +198,22 @@ class FlatOperation(Operation):
                     return NoKernel(WRONG_KIND)
         except RuntimeError:
             return NoKernel(NOT_STRIDED)
-        call = self._calls.get(key) or self._calls.add(key, self._finder.forward_call, values, init)
+        call = self._calls.get(key) or self._calls.add(key, self._new_call, values, init)
         # A guard does not see addresses, and it may be an address that makes a call copy its inputs.
         is_copied = isinstance(call, AdaptedCall) and call.copied
         if isinstance(call, KernelCall) and not is_copied and all(type(value) in TENSORS for value in values):
             self._calls.remember(init, values, call)
+        return call
+
+    def _new_call(self, values: Sequence[Any], init: str) -> KernelCall:
+        """Runs the reference once if only a graph would, since cuBLAS and cuDNN cannot start during a capture."""
+        call = self._finder.forward_call(values, init)
+        if "graph" in call.slower and "eager" not in call.slower:
+            if hardware.is_capturing():
+                del call.slower["graph"]
+            elif not fallback.strict:
+                with outside_caller_modes():
+                    self.reference(values, init)
         return call
 
     def _through_the_operator(self, values: tuple[Any, ...], init: str, types: tuple[type, ...] | None) -> Any:

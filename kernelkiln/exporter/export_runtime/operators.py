@@ -94,6 +94,9 @@ class Operators:
         try:
             if isinstance(call := self._forward_call(values, init), NoKernel):
                 raise NoKernel(*call.args)
+            # In here PyTorch would save no host time, so it must be faster on the device too.
+            if "graph" in call.slower and (why := call.why_pytorch(False)):
+                raise NoKernel(why)
             returned = call.forward(*values)
         except NoKernel as reason:
             fall_back(self._name, str(reason))

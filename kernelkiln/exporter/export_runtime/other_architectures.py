@@ -15,10 +15,10 @@ from types import ModuleType
 
 import torch
 
-from kernelkiln.exporter.export_runtime import fallback, hardware
+from kernelkiln.exporter.export_runtime import fallback
 from kernelkiln.exporter.export_runtime.fallback import MAX_REASON, NoKernel
 from kernelkiln.exporter.export_runtime.spec import OperationSpec, VerifiedCase
-from kernelkiln.runtime import cache
+from kernelkiln.runtime import cache, hardware
 
 # This leaves time to build an extension with nvcc.
 TEST_SECONDS = 600

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from kernelkiln.exporter.export_runtime import hardware
 from kernelkiln.exporter.export_runtime.spec import CONFIG_PLACEHOLDER, OperationSpec, TensorSpec, read_literal
 from kernelkiln.exporter.export_runtime.task_module import resolver
 from kernelkiln.numerics.wide_run import cast_floats
+from kernelkiln.runtime import hardware
 from kernelkiln.runtime.call_structure import CallStructure
 from kernelkiln.runtime.gradients import as_outputs, by_autograd
 from kernelkiln.runtime.module_tensors import named_tensors

@@ -92,6 +92,34 @@ class FormSpec:
 
 
 @dataclass(frozen=True)
+class FloatBounds:
+    """Stands in a pattern for a float argument that was verified over a range."""
+
+    low: float
+    high: float
+
+
+CallMode = Literal["eager", "training", "graph"]
+"""A plain call, one that autograd records, and one that a CUDA graph captures. Host time counts in the first two."""
+
+
+@dataclass(frozen=True)
+class TimedSize:
+    """What the run measured at one size, which also decides for the sizes nearest to it."""
+
+    name: str
+    sizes: Mapping[str, int]  # of the ranges, or none for a named shape's own case
+    kernel: int  # the fastest, as an index into OperationSpec.kernels
+    slower: Mapping[CallMode, tuple[float, float]]  # where PyTorch is faster: its µs and the kernel's
+    copy_share: float  # of the inputs' bytes, that a call can copy and still beat eager PyTorch
+
+    def distance(self, sizes: Mapping[str, int]) -> float:
+        """Compares the amounts of work first, and then the sizes one by one, all on a logarithmic scale."""
+        logs = [math.log(max(sizes[name], 1) / max(own, 1)) for name, own in self.sizes.items()]
+        return 2 * abs(sum(logs)) + sum(map(abs, logs))
+
+
+@dataclass(frozen=True)
 class VerifiedCase:
     """One shape, or one range of shapes, on which the judge passed a kernel."""
 
@@ -109,7 +137,7 @@ class VerifiedCase:
     ranges: Mapping[str, tuple[int, int, int]] = field(default_factory=dict)  # each size's minimum, maximum and step
     cast: str | None = None
     tf32: bool = False
-    copy_share: float = 0.0  # of the inputs' bytes, that a call can copy and still beat eager PyTorch
+    timed: tuple[TimedSize, ...] = ()
     form: int = 0  # an index into OperationSpec.forms; this and the fields below are set only where there are any
     outputs: tuple[TensorSpec, ...] = ()
     autocast: str | None = None
@@ -128,7 +156,7 @@ class VerifiedCase:
         sized = [(size, value) for size, value in pairs if isinstance(size, SizeFormula)]
         if any(_plain_type(value) is not int for _, value in sized):
             return None
-        if any(type(a) is not _plain_type(b) or a != b for a, b in pairs if not isinstance(a, SizeFormula)):
+        if not all(_matches(a, b) for a, b in pairs if not isinstance(a, SizeFormula)):
             return None
         invertible = (pair for pair in reversed(sized) if pair[0].is_invertible)
         sizes = {size.names[0]: (value - size.offset) // size.factor for size, value in invertible}
@@ -136,6 +164,12 @@ class VerifiedCase:
             if not low <= sizes[name] <= high or (sizes[name] - low) % step != 0:
                 return None
         return sizes if all(size.at(sizes) == value for size, value in sized) else None
+
+
+def _matches(verified: Any, value: Any) -> bool:
+    if isinstance(verified, FloatBounds):
+        return _plain_type(value) is float and bool(verified.low <= value <= verified.high)
+    return type(verified) is _plain_type(value) and bool(verified == value)
 
 
 def _plain_type(value: object) -> type:
@@ -169,6 +203,7 @@ class OperationSpec:
     updated: tuple[str, ...] = ()  # the weights that a call writes
     outside_state_dict: tuple[str, ...] = ()  # the weights that are not in it
     configs: tuple[str, ...] = ()  # each a CallStructure's JSON, whose one argument is one of the constructor's
+    floats: Mapping[str, FloatBounds] = field(default_factory=dict)  # by a parameter of the constructor or forward
     neighbours: tuple[str, ...] = ()  # the top-level names of the modules that were beside the task's file
 
     @property

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelkiln.exporter.export_runtime import dispatch, hardware
+from kernelkiln.exporter.export_runtime import dispatch
 from kernelkiln.exporter.export_runtime.dispatch import DispatchTable, KernelCall, KernelCallCache
 from kernelkiln.exporter.export_runtime.fallback import InterruptedWrite, NoKernel
 from kernelkiln.exporter.export_runtime.launcher_step import LauncherStep
@@ -19,6 +19,7 @@ from kernelkiln.exporter.export_runtime.operation import is_literal
 from kernelkiln.exporter.export_runtime.reference import FunctionalReference, outside_caller_modes, under_autocast
 from kernelkiln.exporter.export_runtime.spec import KernelSpec, TensorSpec, VerifiedCase, evaluated
 from kernelkiln.exporter.export_runtime.views import OVERLAP, OverlapCheck, overlap_when_traced, view_of
+from kernelkiln.runtime import hardware
 from kernelkiln.runtime.dropout import DropoutMode, call_with_state
 from kernelkiln.runtime.gradients import OUTPUT_NAMES, call_saving, reads_outputs
 from kernelkiln.runtime.strides import copy_into
@@ -68,7 +69,15 @@ class CallForm:
             )
         given, device = dispatch.described_call(values, init), dispatch.only_gpu(values)
         reason, capability = dispatch.OTHER_SHAPES, hardware.capability(device)
-        for number, case in sorted(cases, key=lambda item: item[1].capability != capability):
+        # Comparing a symbolic size with a named shape's would compile a graph for that size alone.
+        is_symbolic = any(isinstance(size, torch.SymInt) for index in self.tensors for size in values[index].shape)
+        # A forward that writes is matched again as it runs, and must then save what this case's backward reads.
+        is_symbolic &= not self.spec.written or len({case.backward for _, case in cases}) == 1
+
+        def priority(item: tuple[int, VerifiedCase]) -> tuple[bool, bool]:
+            return item[1].capability != capability, is_symbolic and not item[1].ranges
+
+        for number, case in sorted(cases, key=priority):
             if (sizes := case.sizes_for(self.table.patterns[number], given)) is None:
                 continue
             if not all(has_strides(values[index], case.values[index], sizes) for index in self.tensors):
@@ -186,6 +195,8 @@ class StructuredCall(KernelCall):
 
     def __init__(self, form: CallForm, match: MatchedCase, values: Sequence[Any], init: str, step: str) -> None:
         super().__init__(form.table, match.case, values, init, step)
+        if "eager" not in self.slower:  # a library cannot start during a capture, and a write cannot be run twice
+            self.slower.pop("graph", None)
         self.match, self._form, self._device_type = match, form, self.device.type
         self.overlaps: OverlapCheck | None = None
         self._read = form.read_by_backward(self.launchers.kernel)

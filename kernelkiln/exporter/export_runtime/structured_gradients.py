@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from kernelkiln.exporter.export_runtime import dispatch, hardware, launchers
+from kernelkiln.exporter.export_runtime import dispatch, launchers
 from kernelkiln.exporter.export_runtime.fallback import NO_BACKWARD_KERNEL, NoKernel
 from kernelkiln.exporter.export_runtime.operators import MISSING_GRADIENT, NOT_DIFFERENTIABLE, use_reference_gradients
 from kernelkiln.exporter.export_runtime.reference import gradients_of, outside_caller_modes, under_autograd
 from kernelkiln.exporter.export_runtime.saved_tensors import predict_saved
 from kernelkiln.exporter.export_runtime.spec import KernelSpec, TensorSpec, VerifiedCase, evaluated
 from kernelkiln.exporter.export_runtime.structured_call import CallForm, MatchedCase, StructuredCall
+from kernelkiln.runtime import hardware
 from kernelkiln.runtime.torch_compat import any_requires_grad, dispatch_mode_count, is_batched, is_view
 
 RECORDED_WRITE = "autograd would have to record what it writes in place; call it under torch.no_grad()"

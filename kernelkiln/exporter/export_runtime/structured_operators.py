@@ -111,6 +111,8 @@ class FormOperators:
         call = None if dispatch_mode_count() else form.call(values, init, autocast)
         match = call.match if call else form.traced_match(values, init, autocast)
         wanted, through = self._gradients.differentiable(match, values, init)
+        if call and call.slower and (why := call.why_pytorch(bool(wanted))):
+            raise NoKernel(why)
         state = philox_state(form.device_of(values)) if match.case.has_dropout else None
         if through and not set(through).isdisjoint(form.new_outputs):
             return match, through, self._gradients.record(match, call, values, init, state, wanted, through)

@@ -76,7 +76,8 @@ class JobPlanner:
 
     def job(self, tree: Tree, step: Step) -> jobs.Job:
         if step.kind == "prepare":
-            return jobs.Prepare(task=tree.task)
+            # A task keeps the ranges that it began with, since its kernels were written for those.
+            return jobs.Prepare(task=tree.task, infers_ranges=not (tree.facts or self._settings.protocol))
         first, *_ = attempts = [tree.attempt(number) for number in step.attempts]
         own: dict[str, dict[str, object]] = {
             "evaluate": {"kernel": first.kernel, "baselines": tree.baselines, "allowance": self._settings.tune},
@@ -87,7 +88,7 @@ class JobPlanner:
                 "finalists": [(found.kernel, found.verdict) for found in attempts],
                 "baselines": tree.baselines,
             },
-            "sanitize": {"kernel": first.kernel, "verdict": first.verdict},
+            "sanitize": {"kernel": first.kernel, "verdict": first.verdict, "times_sizes": True},
         }
         common = {"kind": step.kind, "task": tree.task, "facts": tree.facts, "timeout": self._settings.timeout}
         cubins = tree.cubins([found.kernel for found in attempts])

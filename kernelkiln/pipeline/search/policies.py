@@ -122,7 +122,9 @@ class _SearchHistory:
             parent = self._nodes.get(node.parent or 0)
             # Advice may be about no fault at all, so a model that has heard it and kept its design is not asked again.
             advised = node.is_advised and not (node.intent == "repair" and parent and parent.is_advised)
-            is_open = node.origin == "model" and node.id not in parents
+            # A seed that is right at the named shapes is worth extending to the ranges.
+            is_wanted = node.origin == "model" or (node.origin == "seed" and node.code == "in_range")
+            is_open = is_wanted and node.id not in parents
             if is_open and (node.is_repairable or advised) and repaired[self._try[node.id]] < MAX_REPAIRS:
                 yield Move("repair", node.id)
 

@@ -12,6 +12,7 @@ JUDGE_CHANGES = {
     3: "checks writes in place, special values, CUDA graphs and unwritten shared memory",
     4: "measures peak memory, times max-autotune, and keeps lengths and routing fixed in timed calls",
 }
+SIZES_HEADING = "By size, against eager PyTorch"
 PROBE_HEADINGS = {
     "wrong": "Outside the task, it is silently wrong on:",
     "crashed": "Outside the task, it crashes on:",
@@ -37,6 +38,22 @@ def shape_rows(verdict: Verdict) -> list[Row]:
             "own": share(result.timing.own_share),
         }
         for result in verdict.results
+    ]
+
+
+def size_rows(verdict: Verdict) -> list[Row]:
+    """Returns a row for each size at which a shipping kernel was timed beside eager PyTorch."""
+    return [
+        {
+            "size": timing.shape.name,
+            "µs": figure(timing.device_us),
+            "eager µs": figure(timing.eager_device_us),
+            "speedup": figure(timing.speedup, "x"),
+            "wall µs": figure(timing.replayed_wall_us or timing.wall_us),
+            "eager wall µs": figure(timing.eager_wall_us),
+            "wall speedup": figure(timing.wall_speedup, "x"),
+        }
+        for timing in verdict.size_timings
     ]
 
 

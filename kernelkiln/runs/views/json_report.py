@@ -24,7 +24,7 @@ MEMORY_FIELDS = ("peak_bytes", "baseline_peak_bytes")
 # The fields of a verdict that are reported as they are stored.
 VERDICT_FIELDS = {
     "precision", "weights", "lacks", "probes", "not_capturable", "sanitizer", "scale", "emulated", "advice", "tuning",
-    "profile", "notes", "environment",
+    "profile", "notes", "environment", "size_timings",
 }  # fmt: skip
 
 

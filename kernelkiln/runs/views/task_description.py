@@ -31,6 +31,7 @@ def describe_task(stored: TaskRun) -> list[tuple[str, str]]:
             "Dropout": f"{counted(len(call.dropouts), 'mask')}, at p = {rates}" if rates else "",
         }
     lines |= {
+        "Ranges": ", ".join(task.range_texts),
         "Imports": ", ".join(task.files),
         "Reads": ", ".join(f"{path} ({memory(file.size)})" for path, file in task.data.items()),
         "Own baselines": ", ".join(task.baselines),

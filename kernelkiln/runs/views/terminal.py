@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 
 from kernelkiln.records import Verdict
 from kernelkiln.runs.views.failure_reasons import demangled
-from kernelkiln.runs.views.formatting import Row, peak_memory_lines, remarks, shape_rows
+from kernelkiln.runs.views.formatting import SIZES_HEADING, Row, peak_memory_lines, remarks, shape_rows, size_rows
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 LINE_BREAKS = re.compile(r"[\t\n\u2028\u2029] *")
@@ -30,9 +30,14 @@ def verdict_text(verdict: Verdict) -> str:
         lines.append(f"{verdict.speedup:.2f}x the fastest PyTorch baseline, on {verdict.environment}.")
         lines += [table(shape_rows(verdict)), *map(one_line, peak_memory_lines(verdict))]
     lines += remarks(verdict)
+    lines += filter(None, [sizes_text(verdict)])
     for shape, findings in verdict.diagnoses.items():
         lines += [f"Diagnosis at {shape}:", *(f"  {line}" for line in findings)]
     return "\n".join([*lines, *([f"Tuning {verdict.tuning}"] if verdict.tuning else [])])
+
+
+def sizes_text(verdict: Verdict) -> str:
+    return f"{SIZES_HEADING}\n{table(size_rows(verdict))}" if verdict.size_timings else ""
 
 
 def table(rows: list[Row], text_column: str = "", fold: bool = True) -> str:

@@ -28,7 +28,7 @@ from kernelkiln.runs.views.formatting import (
 )
 from kernelkiln.runs.views.run_summary import finding, findings, footnotes
 from kernelkiln.runs.views.task_description import describe_task
-from kernelkiln.runs.views.terminal import filled, one_line, table, verdict_text
+from kernelkiln.runs.views.terminal import filled, one_line, sizes_text, table, verdict_text
 
 # With more attempts than this, the rankings would bury the overview, so each is left to `show RUN TASK`.
 MAX_ATTEMPTS_LISTED = 200
@@ -60,6 +60,7 @@ def task_text(run: Leaderboard, task: TaskLeaderboard, stored: TaskRun, verdict:
         lines = [f"The {role}, attempt {task.leader.id}, by shape", table(shape_rows(verdict))]
         notes = [*map(one_line, peak_memory_lines(verdict)), *remarks(verdict)]
         sections.append("\n".join([*lines, *(f"  {line}" for line in notes)]))
+        sections.append(sizes_text(verdict))
     sections += [_failures(run), "\n".join([f"{one_line(task.name)}: {finding(task)}", *footnotes(run)])]
     sections.append(_kernelbench(run))
     return "\n\n".join(filter(None, sections))

@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt
 
 from kernelkiln.errors import InputError
-from kernelkiln.records import AutocastType, Domain, DType, Record, Shape, Size, SizeRange, Task, Tolerance
+from kernelkiln.records import AutocastType, Domain, DType, FloatRange, Record, Shape, Size, SizeRange, Task, Tolerance
 from kernelkiln.tasks.source import parse_task, size_names
 from kernelkiln.tasks.task_files import with_files
 from kernelkiln.tasks.text import read_code, read_toml, suggest, toml_string, validate
@@ -40,6 +40,8 @@ class TaskSettings(Record):
     shapes: dict[str, _ShapeTable] = {}
     domains: dict[str, Domain] = {}
     ranges: dict[str, SizeRange] = {}
+    float_ranges: dict[str, FloatRange] = {}
+    fixed_sizes: StrictBool = False
     dtype: DType | None = None
     tf32: StrictBool | None = None
     tolerance: Tolerance | None = None
@@ -59,6 +61,8 @@ def read(file: Path, name: str, toml: Path | None, baselines: dict[str, str]) ->
     for use, sizes in (uses | {"ranges names": set(spec.ranges)}).items():
         for size in sorted(sizes - known_sizes):
             raise InputError(f"{toml}: {use} {size}, which {file.name} does not define.{suggest(size, known_sizes)}")
+    if spec.fixed_sizes and (spec.ranges or spec.float_ranges):
+        raise InputError(f"{toml}: fixed_sizes says that the task has no ranges, and it has some. Remove one of them.")
     tables = spec.shapes or {"default": _ShapeTable()}
     if not any(table.weight for table in tables.values()):
         raise InputError(f"{toml}: every shape has weight 0, so nothing would be timed.")

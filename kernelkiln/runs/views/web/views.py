@@ -24,7 +24,15 @@ from kernelkiln.runs.storage.reader import Reader
 from kernelkiln.runs.storage.store import RUN_FILE
 from kernelkiln.runs.totals import Totals
 from kernelkiln.runs.views.failure_reasons import demangled, reason_pieces
-from kernelkiln.runs.views.formatting import baseline_labels, counted, figure, memory, memory_ranking_note, share
+from kernelkiln.runs.views.formatting import (
+    SIZES_HEADING,
+    baseline_labels,
+    counted,
+    figure,
+    memory,
+    memory_ranking_note,
+    share,
+)
 from kernelkiln.runs.views.run_summary import ENVIRONMENT_CHANGED, next_steps
 from kernelkiln.runs.views.task_description import describe_task
 from kernelkiln.runs.views.terminal import plain
@@ -158,5 +166,5 @@ def _templates() -> jinja2.Environment:
     templates.globals |= {"code_lines": kernel_files.code_lines, "diff_lines": kernel_files.diff_lines}
     templates.globals |= {"MAX_ROWS": MAX_ROWS, "MAX_CAUSES": MAX_CAUSES, "ENVIRONMENT_CHANGED": ENVIRONMENT_CHANGED}
     templates.globals |= {"kernelbench": kernelbench_text, "ANY_RUN": ANY_RUN, "baseline_labels": baseline_labels}
-    templates.globals |= {"MEMORY_RANKING": memory_ranking_note()}
+    templates.globals |= {"MEMORY_RANKING": memory_ranking_note(), "SIZES_HEADING": SIZES_HEADING}
     return templates

@@ -5,9 +5,9 @@ cols = 4096
 
 
 class Model(torch.nn.Module):
-    def __init__(self, cols):
+    def __init__(self, cols, eps=1e-6):
         super().__init__()
-        self.norm = torch.nn.RMSNorm(cols, eps=1e-6)
+        self.norm = torch.nn.RMSNorm(cols, eps)
 
     def forward(self, x, residual):
         total = x + residual

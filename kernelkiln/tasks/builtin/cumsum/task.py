@@ -6,7 +6,7 @@ cols = 32768
 
 class Model(torch.nn.Module):
     def forward(self, x):
-        return torch.cumsum(x, dim=1)
+        return torch.cumsum(x, dim=-1)
 
 
 def get_inputs():

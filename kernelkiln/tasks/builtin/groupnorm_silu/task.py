@@ -7,9 +7,9 @@ width = 64
 
 
 class Model(torch.nn.Module):
-    def __init__(self, channels):
+    def __init__(self, channels, eps=1e-5):
         super().__init__()
-        self.norm = torch.nn.GroupNorm(32, channels)
+        self.norm = torch.nn.GroupNorm(32, channels, eps)
 
     def forward(self, x):
         return torch.nn.functional.silu(self.norm(x))

@@ -5,9 +5,9 @@ cols = 4096
 
 
 class Model(torch.nn.Module):
-    def __init__(self, cols):
+    def __init__(self, cols, eps=1e-5):
         super().__init__()
-        self.norm = torch.nn.LayerNorm(cols)
+        self.norm = torch.nn.LayerNorm(cols, eps)
 
     def forward(self, x):
         return self.norm(x)

@@ -6,8 +6,8 @@ cols = 4096
 
 class Model(torch.nn.Module):
     def forward(self, x, w):
-        top = x.amax(dim=1, keepdim=True)
-        return torch.log(torch.sum(w * torch.exp(x - top), dim=1)) + top.squeeze(1)
+        top = x.amax(dim=-1, keepdim=True)
+        return torch.log(torch.sum(w * torch.exp(x - top), dim=-1)) + top.squeeze(-1)
 
 
 def get_inputs():

@@ -6,7 +6,7 @@ cols = 4096
 
 class Model(torch.nn.Module):
     def forward(self, x):
-        return torch.softmax(x, dim=1)
+        return torch.softmax(x, dim=-1)
 
 
 def get_inputs():

@@ -6,7 +6,7 @@ cols = 256
 
 class Model(torch.nn.Module):
     def forward(self, logits):
-        weights, experts = torch.softmax(logits, dim=1).topk(8, dim=1)
+        weights, experts = torch.softmax(logits, dim=-1).topk(8, dim=-1)
         return weights, experts
 
 

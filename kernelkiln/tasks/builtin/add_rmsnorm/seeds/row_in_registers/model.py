@@ -9,9 +9,9 @@ MAX_VALUES = 64
 
 
 class ModelNew(torch.nn.Module):
-    def __init__(self, cols):
+    def __init__(self, cols, eps=1e-6):
         super().__init__()
-        self.norm = torch.nn.RMSNorm(cols, eps=1e-6)
+        self.norm = torch.nn.RMSNorm(cols, eps)
 
     def forward(self, x, residual):
         rows, cols = x.shape

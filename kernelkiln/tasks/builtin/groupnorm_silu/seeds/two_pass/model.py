@@ -6,9 +6,9 @@ kernels = Kernels("kernel.cu")
 
 
 class ModelNew(torch.nn.Module):
-    def __init__(self, channels):
+    def __init__(self, channels, eps=1e-5):
         super().__init__()
-        self.norm = torch.nn.GroupNorm(32, channels)
+        self.norm = torch.nn.GroupNorm(32, channels, eps)
 
     def forward(self, x):
         x, norm = x.contiguous(), self.norm

@@ -9,9 +9,9 @@ MAX_VALUES = 64
 
 
 class ModelNew(torch.nn.Module):
-    def __init__(self, cols):
+    def __init__(self, cols, eps=1e-5):
         super().__init__()
-        self.norm = torch.nn.LayerNorm(cols)
+        self.norm = torch.nn.LayerNorm(cols, eps)
 
     def forward(self, x):
         rows, cols = x.shape

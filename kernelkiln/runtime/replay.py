@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from kernelkiln.exporter.export_runtime import hardware
-from kernelkiln.exporter.export_runtime.dry_run import Allocation, DryRun, NotRepeatable, Place, ResultView
+from . import hardware
+from .dry_run import Allocation, DryRun, NotRepeatable, Place, ResultView
 
 # A replay is for arguments whose addresses leave the recorded remainders. CUDA aligns every allocation to this.
 PERIOD = 256

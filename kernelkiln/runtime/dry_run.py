@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kernelkiln.exporter.export_runtime import hardware
-from kernelkiln.runtime.gpu import ReadyLaunch
-from kernelkiln.runtime.kernels import diverting_launches
-from kernelkiln.runtime.launch import Launch
-from kernelkiln.runtime.torch_compat import SET_GRAD_MODE, WRITE_COUNT, function_name, tree_leaves
+from . import hardware
+from .gpu import ReadyLaunch
+from .kernels import diverting_launches
+from .launch import Launch
+from .torch_compat import SET_GRAD_MODE, WRITE_COUNT, function_name, tree_leaves
 
 # All that a launcher may do with torch, if its work is to follow from its arguments' layouts and addresses alone.
 READS_LAYOUT = {

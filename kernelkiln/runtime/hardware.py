@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from kernelkiln.runtime import gpu, torch_compat
+from . import gpu, torch_compat
 
 current_device, current_stream = torch_compat.current_device, torch_compat.current_raw_stream
 is_capturing, empty_strided = torch_compat.is_capturing, torch_compat.empty_on_the_current_gpu

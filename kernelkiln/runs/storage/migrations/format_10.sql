@@ -1,0 +1,1 @@
+-- From format 9 to 10. The tables stay. Records gain fields, which earlier versions would take for damage.
