@@ -39,7 +39,7 @@ def test_every_built_in_task_reads_back():
 def test_each_field_of_a_task_is_accounted_for():
     """If this fails, write the new field in settings_text, in folder_contents or in the command."""
     others = Task.model_fields.keys() - TaskSettings.model_fields.keys()
-    assert others == {"name", "source", "scale", "unscaled", "file_name", "files", "baselines", "data"}
+    assert others == {"name", "source", "scale", "unscaled", "inferred", "file_name", "files", "baselines", "data"}
 
 
 @pytest.mark.parametrize("code", [kernel(), *OTHER_FORMS.values()], ids=lambda code: code.form)

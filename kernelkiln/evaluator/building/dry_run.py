@@ -139,10 +139,11 @@ class DryRunWorker:
 
     def check_instantiations(self, task: Task) -> None:
         """Refuses a launcher that would compile at each new size of a batch or a sequence."""
-        names = self._shapes_by_instantiation().items()
-        alone = {min(shapes): function for (_, function), shapes in names if self._is_of_one_sample(shapes)}
+        launched_at: dict[str, set[str]] = {}
+        for (source, function), shapes in self._shapes_by_instantiation().items():
+            launched_at.setdefault(" ".join((function, *source.flags)), set()).update(shapes)
         with at_a_sample():
-            check_not_compiled_per_size(task, list(self._samples.values()), alone)
+            check_not_compiled_per_size(task, list(self._samples.values()), launched_at)
 
     def _shapes_by_instantiation(self) -> dict[tuple[Source, str], set[str]]:
         shapes = defaultdict(set)

@@ -27,6 +27,9 @@ def size_guards(task: Task, base: Case, other: Case, sizes: tuple[int, int]) -> 
         return lambda _: True
     # An inequality with one value comes from broadcasting or strides, and not from the reference's own branches.
     own = [guard for guard in guards if guard.free_symbols == {symbol} and getattr(guard, "rel_op", "") != "!="]
+    # `len()` and some operators take the size as a plain integer, and the trace then says nothing of other sizes.
+    if any(getattr(guard, "rel_op", "") == "==" and guard.lhs == symbol for guard in own):
+        return lambda _: True
     return lambda size: size <= MAX_UNGUARDED or all(guard.subs(symbol, size) for guard in own)
 
 

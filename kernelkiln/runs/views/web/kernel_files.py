@@ -54,6 +54,8 @@ def reproduction(detail: AttemptDetail) -> Reproduction | None:
     options = detail.eval_options
     if task.scale:
         options += ["--scale", repr(task.scale)]
+    if task.inferred:
+        options.append("--open-sizes")
     if detail.attempt.kernelbench:
         options += ["--protocol", "kernelbench"]
     files, named = ([TASK_ARCHIVE], TASK_FOLDER) if _needs_folder(task) else ([TASK_FILE, SETTINGS_FILE], TASK_FILE)
