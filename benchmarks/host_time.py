@@ -1,7 +1,8 @@
 """Times the host's share of exported calls, beside eager PyTorch's: host_time.py EXPORT SHAPE...
 
 EXPORT is a folder that `kernelkiln export` wrote. Each operation is timed at those of the named shapes that it has, as
-a `Model` beside the task's own. A softmax is also timed beside a bare `torch.softmax`.
+a `Model` beside the task's own. A softmax is also timed beside a bare `torch.softmax`, and gives the ratios that
+exporter/speed_table.py assumes.
 """
 
 import functools
@@ -9,10 +10,27 @@ import importlib
 import statistics
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from kernelkiln.runs.views.terminal import table
+
+COPIED_SHAPE = (16384, 4096)
+
+
+def assumed_ratios(benchmark: Any, model: Any, x: torch.Tensor) -> str:
+    """Measures what autograd and a copy add to a call, in calls, and how much gaps between rows slow a copy."""
+    leaf, gapped = x.detach().requires_grad_(), torch.cat([x, x], -1)[..., : x.shape[-1]]
+    with torch.enable_grad():
+        plain, recorded, copy = benchmark.host_us(lambda: model(x), lambda: model(leaf), gapped.contiguous)
+    rows, cols = COPIED_SHAPE
+    dense, wide = (torch.randn(rows, width, device=x.device) for width in (cols, 2 * cols))
+    slowdown = benchmark.device_us(wide[:, :cols].contiguous) / benchmark.device_us(dense.clone)
+    return (
+        f"Autograd adds {recorded / plain - 1:.1f} calls of host time, and a copy {copy / plain:.1f}. "
+        f"A copy of rows with gaps takes {slowdown:.1f}x a dense one's device time."
+    )
 
 
 def main(folder: Path, shapes: list[str]) -> None:
@@ -23,12 +41,14 @@ def main(folder: Path, shapes: list[str]) -> None:
     package.set_strict()
     times: dict[str, list[float]] = {}
     against_bare: dict[str, list[float]] = {}
+    softmax_call = None
     for name in package.OPERATIONS:
         module = getattr(package, name)
         for case in (case for case in module.verified.SPEC.cases if case.name in shapes):
             for suffix, own, eager in benchmark.passes(examples.BuiltCase(module.Model, case, case.sizes)):
                 times[label := f"{name}, {case.name}{suffix}"] = benchmark.host_us(own, eager)
                 if name == "softmax" and not suffix:
+                    softmax_call = own
                     function = functools.partial(module.softmax, *own.args)
                     *ours, bare = benchmark.host_us(own, function, functools.partial(torch.softmax, *own.args, 1))
                     against_bare |= {f"{label}, Model": [ours[0], bare], f"{label}, function": [ours[1], bare]}
@@ -41,6 +61,8 @@ def main(folder: Path, shapes: list[str]) -> None:
         if rows:
             print(table(rows))
     print(f"Over eager, the geometric mean is {statistics.geometric_mean(a / b for a, b in times.values()):.2f}x.")
+    if softmax_call:  # last, since tracing the GPU slows every later launch
+        print(assumed_ratios(benchmark, softmax_call.func, *softmax_call.args))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from kernelkiln.records import Baselines, Environment, Kernel, Shape, ShapeBasel
 from kernelkiln.runs.storage.store import write_run
 
 CHECKOUT = Path(__file__).parent.parent
+TUNED_RUN = CHECKOUT / "tests/data/tuned-run"
 REAL_RUN = CHECKOUT / "runs/h200"
 TRAINING_RUN = CHECKOUT / "runs/h200-training"
 TILE_RUN = CHECKOUT / "runs/tile"

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from samples import CHECKOUT, kernel, write_kernel
+from samples import TUNED_RUN, kernel, write_kernel
 
 import kernelkiln
 from kernelkiln.runs.storage.reader import open_leaderboard
@@ -25,8 +25,6 @@ def test_evaluate_gives_a_verdict_or_raises_for_bad_input(machine, leaky_file, t
 
 
 def test_a_task_of_an_opened_run_has_its_ties_and_its_best_seed():
-    task = kernelkiln.open_run(CHECKOUT / "runs/sixteen").task("softmax")
+    task = kernelkiln.open_run(TUNED_RUN).task("softmax")
     assert task.best_seed == next(attempt for attempt in task.ranking if attempt.origin == "seed")
-    assert [attempt.id for attempt in task.tied] == list(
-        open_leaderboard(CHECKOUT / "runs/sixteen").tasks["softmax"].tied
-    )
+    assert [attempt.id for attempt in task.tied] == list(open_leaderboard(TUNED_RUN).tasks["softmax"].tied)

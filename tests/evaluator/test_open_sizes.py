@@ -111,7 +111,7 @@ def ranged(given, **ranges):
 
 def test_a_kernel_that_is_wrong_only_in_the_range_is_refused_with_that_code(verdict_of):
     verdict = verdict_of(stand_in_kernel("y = x.relu()\ny[256:] = 0\nreturn y"), ranged(ROWS))
-    assert (verdict.status, verdict.code) == ("incorrect", "in_range") and "with rows=257" in verdict.reason
+    assert (verdict.status, verdict.code) == ("incorrect", "in_range") and "from index [256, " in verdict.reason
 
 
 @pytest.mark.parametrize(("eps", "status"), [("self.eps", "passed"), ("1e-6", "incorrect")])

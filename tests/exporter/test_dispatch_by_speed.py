@@ -7,7 +7,6 @@ import pytest
 import torch
 from exported import as_winner, compiled, export_of, falls_back, like_the_reference, on_stand_in_gpu, task_from, won
 from samples import passed, stand_in_kernel
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import kernelkiln
 from kernelkiln.records import FloatRange, Shape, SizeRange, SizeTiming
@@ -125,13 +124,15 @@ def test_another_epsilon_runs_the_kernel_only_within_its_range(tmp_path, without
 
 @BOTH
 def test_one_compiled_graph_serves_the_named_shape_and_the_whole_range(tmp_path, without_gpu, task):
-    package, counter = package_of(tmp_path, without_gpu, task, ()), CompileCounterWithBackend("aot_eager")
+    package = package_of(tmp_path, without_gpu, task, ())
     package.set_strict()
     torch.compiler.reset()
-    model = torch.compile(package.made.Model(), backend=counter, fullgraph=True, dynamic=True)
-    for rows in (100, 7, 999, 100, 2):
-        model(torch.randn(rows, 16))
-    assert (counter.frame_count, len(package.gpu.launched)) == (1, 5)
+    model = torch.compile(package.made.Model(), backend="aot_eager", fullgraph=True, dynamic=True)
+    model(torch.randn(100, 16))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for rows in (7, 999, 100, 2):
+            model(torch.randn(rows, 16))
+    assert len(package.gpu.launched) == 5
 
 
 def test_compiled_code_runs_pytorch_only_where_that_wins_on_the_device_too(tmp_path, without_gpu):

@@ -5,7 +5,7 @@ import sqlite3
 
 import pytest
 from exported import won
-from samples import CHECKOUT, ENVIRONMENT, LEAKY, LEAKY_CUDA, kernel
+from samples import CHECKOUT, ENVIRONMENT, LEAKY, LEAKY_CUDA, TUNED_RUN, kernel
 
 from kernelkiln import Verdict, open_run
 from kernelkiln.runs.storage.queries import INHERITABLE
@@ -78,7 +78,7 @@ def test_a_later_judges_refusal_counts_against_an_earlier_ones_pass(tmp_path, ju
 
 
 def test_the_committed_run_shows_it():
-    entries = {entry.id: entry for entry in open_leaderboard(CHECKOUT / "runs/sixteen").entries}
+    entries = {entry.id: entry for entry in open_leaderboard(TUNED_RUN).entries}
     for number, other in ((104, 85), (87, 102)):
         assert (entries[number].status, entries[number].speedup) == ("rejected", None)
         assert entries[number].reason.startswith(f"Its kernel.cu is that of attempt {other}, which was refused.")

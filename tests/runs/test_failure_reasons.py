@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import CHECKOUT
+from samples import TUNED_RUN
 from staged_runs import refused
 
 from kernelkiln.cli import show
@@ -50,6 +50,6 @@ def test_each_tools_way_to_name_a_line_is_linked_if_the_line_exists():
 
 def test_the_terminal_demangles_names_and_says_which_attempt_has_the_tuned_values(capsys):
     for number in ("102", "89"):
-        show.command(CHECKOUT / "runs/sixteen", number)
+        show.command(TUNED_RUN, number)
     text = capsys.readouterr().out
     assert "at ragged_consumer<4, 1023, 8, 1> in" in text and "Attempt 100 has the tuned values." in text

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
-from samples import CHECKOUT
+from samples import CHECKOUT, TUNED_RUN
 from scripted_pool import ScriptedPool
 
 from kernelkiln import InputError, SetupError, open_run
@@ -28,7 +28,6 @@ from kernelkiln.tasks.task_writer import folder_contents, write_task
 
 SAMPLES = [CHECKOUT / f"tests/data/format-{number}.sqlite" for number in range(1, FORMAT + 1)]
 COMMITTED_RUNS = sorted(CHECKOUT.glob("runs/*/run.sqlite"))
-SIXTEEN = CHECKOUT / "runs/sixteen"
 FORMAT_5, FORMAT_6 = (CHECKOUT / f"tests/data/format-{number}.sqlite" for number in (5, 6))
 
 
@@ -137,6 +136,17 @@ def test_a_run_in_format_9_opens_whole():
     assert step.baselines.shapes["default"].work.bytes_moved == 128
 
 
+def test_a_run_in_format_10_opens_whole():
+    """Its verdicts and times are scripted, and its tasks' ranges and facts are the inspector's."""
+    run = open_run(CHECKOUT / "tests/data/format-10.sqlite")
+    inferred, fixed = run.tasks.values()
+    assert inferred.task.inferred and inferred.task.as_requested.ranges == {} and fixed.task.fixed_sizes
+    assert [allowed.compile_time for allowed in inferred.task.ranges.values()] == [False, True]
+    assert inferred.task.float_ranges["eps"].min == 1e-12 and inferred.facts.with_floats[0].shape.floats
+    assert inferred.facts.timed_sizes and inferred.attempts[0].verdict.code == "in_range"
+    assert [timing.replayed_wall_us for timing in inferred.winner.verdict.size_timings] == [None, 9]
+
+
 @pytest.mark.parametrize("source", SAMPLES[:-1], ids=lambda file: file.stem)
 def test_an_older_run_resumes_with_its_tasks_named_again_as_folders(tmp_path, source):
     """No field that a later format added counts as a change to a task, and nothing stored is lost."""
@@ -147,7 +157,7 @@ def test_an_older_run_resumes_with_its_tasks_named_again_as_folders(tmp_path, so
     options = {"model": before.settings.model and "m", "batch": True, "attempts": 0, "until": "replied"}
     advance([tmp_path / "tasks" / name for name in before.tasks], folder, options, open_pool=lambda *_: pool_of(before))
     after = open_run(folder)
-    assert after.attempts == before.attempts and after.settings.prefer == "speed"
+    assert after.attempts == before.attempts and after.settings.prefer == before.settings.prefer
     assert [(own.task, own.baselines) for own in after.tasks.values()] == [
         (own.task, own.baselines) for own in before.tasks.values()
     ]
@@ -225,8 +235,8 @@ def test_the_copy_goes_with_its_last_reader():
         return len(os.listdir("/dev/fd"))  # noqa: PTH208
 
     before = count_open_files()
-    with Reader(SIXTEEN) as first:
-        with Reader(SIXTEEN) as second:
+    with Reader(TUNED_RUN) as first:
+        with Reader(TUNED_RUN) as second:
             second.leaderboard()
         assert count_open_files() > before and first.attempt(1)
     assert count_open_files() == before
@@ -253,7 +263,7 @@ def test_serving_copies_an_old_run_once_and_a_current_one_never(monkeypatch, sam
 
 
 def test_old_wording_becomes_fields():
-    run = open_run(SIXTEEN)
+    run = open_run(TUNED_RUN)
     found = {a.id: (a.verdict.code, a.verdict.inherited_from) for a in run.attempts if a.status == "rejected"}
     assert found == {85: ("racecheck", None), 104: ("racecheck", 85), 102: ("racecheck", None), 87: ("racecheck", 102)}
     assert {(task.stopped, task.out_of_budget) for task in run.tasks.values()} == {
@@ -264,7 +274,7 @@ def test_old_wording_becomes_fields():
     probes = {probe for attempt in run.attempts if attempt.verdict for probe in attempt.verdict.probes}
     assert all(bool(probe.layout) != bool(probe.shape) for probe in probes)
     assert {probe.name for probe in probes if probe.layout == "barely_aligned"} == {"inputs aligned to only 16 bytes"}
-    with Reader(SIXTEEN) as reader:
+    with Reader(TUNED_RUN) as reader:
         assert all("--sanitize" in reader.attempt_detail(number).command for number in found)
 
 

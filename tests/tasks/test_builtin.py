@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from exported import export_of, on_stand_in_gpu
-from samples import CHECKOUT, judge
+from samples import CHECKOUT, TUNED_RUN, judge
 
 import kernelkiln
 from kernelkiln.evaluator import loading, task_source
@@ -102,5 +102,5 @@ def test_the_manuals_table_is_that_of_the_committed_run():
     assert (printed.count("**Met.**"), printed.count("**Missed.**")) == (5, 0)
 
 
-def test_the_committed_run_says_what_it_has_yet_to_verify():
-    assert "may beat its winner at one shape" in next_steps(open_leaderboard(CHECKOUT / "runs/sixteen"))[0]
+def test_a_run_says_what_it_has_yet_to_verify():
+    assert "may beat its winner at one shape" in next_steps(open_leaderboard(TUNED_RUN))[0]

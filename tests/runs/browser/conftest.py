@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from browsers import PATIENCE_SECONDS, open_browser, serving
-from samples import CHECKOUT
+from samples import TUNED_RUN
 
 from kernelkiln.cli import show
 
@@ -21,19 +21,19 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def sixteen_page(browser):
-    with serving(CHECKOUT / "runs/sixteen") as server, contextlib.closing(browser.new_page()) as page:
+def tuned_run_page(browser):
+    with serving(TUNED_RUN) as server, contextlib.closing(browser.new_page()) as page:
         page.goto(server.url)
         yield page
 
 
 @pytest.fixture
-def sixteen(sixteen_page):
-    """Goes to a view of runs/sixteen, in a page that the file's tests share."""
+def tuned_run(tuned_run_page):
+    """Goes to a view of tests/data/tuned-run, in a page that the file's tests share."""
 
     def go(key):
-        sixteen_page.evaluate("key => location.hash = key", key)
-        return sixteen_page
+        tuned_run_page.evaluate("key => location.hash = key", key)
+        return tuned_run_page
 
     return go
 

@@ -27,8 +27,8 @@ def test_model_output_stays_text(view, tmp_path):
 
 
 @pytest.mark.parametrize(("number", "faulty"), [(104, 85), (87, 102)])
-def test_a_kernel_with_a_refused_ones_code_is_refused_and_unranked(sixteen, number, faulty):
-    page = sixteen(f"attempt-{number}")
+def test_a_kernel_with_a_refused_ones_code_is_refused_and_unranked(tuned_run, number, faulty):
+    page = tuned_run(f"attempt-{number}")
     expect(page.locator("pre.notice")).to_contain_text(f"Its kernel.cu is that of attempt {faulty}, which was refused")
     expect(page.locator(".status-line .badge").first).to_have_text("rejected")
     expect(page.locator(".status-line")).not_to_contain_text("Rank")
@@ -39,22 +39,22 @@ def test_a_kernel_with_a_refused_ones_code_is_refused_and_unranked(sixteen, numb
     expect(page.locator("h1")).to_contain_text(f"#{faulty}")
 
 
-def test_a_mean_speedup_says_what_it_is_a_mean_of(sixteen):
-    tile = fact(sixteen("task-softmax_backward"), "Over fastest PyTorch")
+def test_a_mean_speedup_says_what_it_is_a_mean_of(tuned_run):
+    tile = fact(tuned_run("task-softmax_backward"), "Over fastest PyTorch")
     expect(tile).to_have_text(re.compile(r"1.05.mean of 0.99., 1.\d\d. and 1.\d\d.\s*$"))
-    page = sixteen("overview")
+    page = tuned_run("overview")
     expect(page.locator("#tasks th").nth(2)).to_have_text("At main shape")
     for task, mean in (("swiglu", "1.07"), ("rope", "1.08")):
         expect(page.locator(f"#tasks tr:has-text('{task}') td")).to_contain_text([task, mean, "1.00"])
 
 
-def test_a_cause_of_failure_links_each_of_its_kernels_with_its_task(sixteen):
-    cause = sixteen("overview").locator(".causes li", has_text="racecheck found a fault")
+def test_a_cause_of_failure_links_each_of_its_kernels_with_its_task(tuned_run):
+    cause = tuned_run("overview").locator(".causes li", has_text="racecheck found a fault")
     expect(cause.get_by_role("link")).to_have_text(["groupnorm_silu #85", "linear_gelu #102"])
 
 
-def test_a_sanitizers_report_has_plain_names_and_links_to_its_lines(sixteen):
-    page = sixteen("attempt-102")
+def test_a_sanitizers_report_has_plain_names_and_links_to_its_lines(tuned_run):
+    page = tuned_run("attempt-102")
     expect(page.locator("h1")).to_have_text("linear_gelu #102")
     reason = page.locator("pre.notice")
     expect(reason).to_contain_text("at gemm_ragged<1001, 1027, 1023, 2, 8, 8, 1, 0> in kernel.cu:511")
@@ -68,8 +68,8 @@ def test_a_sanitizers_report_has_plain_names_and_links_to_its_lines(sixteen):
     expect(page.locator(".marked")).to_have_count(3)
 
 
-def test_tuned_values_are_shown_with_the_kernel_that_has_them(sixteen):
-    tuning = fact(page := sixteen("attempt-89"), "Tuning")
+def test_tuned_values_are_shown_with_the_kernel_that_has_them(tuned_run):
+    tuning = fact(page := tuned_run("attempt-89"), "Tuning")
     expect(tuning).to_contain_text("which #100 has. This kernel's code and figures are from before tuning.")
     expect(tuning).not_to_contain_text("load=0")
     tuning.get_by_role("link").click()

@@ -4,7 +4,7 @@ import shlex
 import pytest
 from browsers import downloaded, fact
 from playwright.sync_api import expect
-from samples import CHECKOUT, TRAINING_RUN
+from samples import CHECKOUT, TRAINING_RUN, TUNED_RUN
 
 from kernelkiln import open_run
 from kernelkiln.tasks.task_reader import read_task
@@ -39,8 +39,8 @@ def test_from_the_overview_to_a_task_a_kernel_and_its_downloads(view):
     expect(page.locator("h1")).to_have_text("softmax")
 
 
-def test_the_downloads_are_judged_as_in_the_run_by_the_command_shown(sixteen, command, tmp_path):
-    page, run = sixteen("attempt-89"), CHECKOUT / "runs/sixteen"
+def test_the_downloads_are_judged_as_in_the_run_by_the_command_shown(tuned_run, command, tmp_path):
+    page, run = tuned_run("attempt-89"), TUNED_RUN
     expect(page.locator("h1")).to_have_text("groupnorm_silu #89")
     for label in page.locator("[download]").all_inner_texts():
         name, text = downloaded(page, label)

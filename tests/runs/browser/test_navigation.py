@@ -1,7 +1,7 @@
 import pytest
 from browsers import serving, task_names
 from playwright.sync_api import expect
-from samples import CHECKOUT
+from samples import TUNED_RUN
 from staged_runs import mixed_run
 
 from kernelkiln import open_run
@@ -93,7 +93,7 @@ def test_a_filter_without_a_match_and_an_unknown_address_say_so(view, tmp_path):
 
 @pytest.mark.parametrize(("key", "name"), [("overview", "huber"), ("task-groupnorm_silu", "#89")])
 def test_a_phone_keeps_each_rows_name_while_its_table_scrolls(visit, key, name):
-    with serving(CHECKOUT / "runs/sixteen") as server:
+    with serving(TUNED_RUN) as server:
         page = visit(f"{server.url}#{key}")
         page.set_viewport_size({"width": 360, "height": 700})
         if key != "overview":  # which is shown first, and has such a link too
