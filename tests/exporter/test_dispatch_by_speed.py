@@ -78,6 +78,15 @@ def test_a_graph_goes_by_device_time_once_the_reference_has_run_outside_it(tmp_p
     assert [ran(package, rows).ran for rows in (1, 30, 31, 1000)] == ["kernel", "PyTorch", "kernel", "kernel"]
 
 
+def test_a_repeated_call_that_pytorch_ran_still_follows_strict_mode_and_capture(tmp_path, without_gpu):
+    package = package_of(tmp_path, without_gpu, FLAT)
+    model, x = package.made.Model(), torch.randn(1, 16)
+    for is_strict, package.gpu.capturing, launches in [(False, False, 0), (True, False, 1), (False, True, 1)] * 2:
+        package.set_strict(is_strict)
+        package.gpu.launched.clear()
+        assert torch.equal(model(x), x.relu() + 1e-5) and len(package.gpu.launched) == launches
+
+
 def test_a_call_that_autograd_records_pays_for_that_too(tmp_path, without_gpu):
     package = package_of(tmp_path, without_gpu, FLAT)
     assert [ran(package, rows, requires_grad=True).ran for rows in (30, 1000)] == ["PyTorch", "kernel"]

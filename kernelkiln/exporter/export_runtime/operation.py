@@ -115,7 +115,7 @@ class FlatOperation(Operation):
         self.op, self._calls = self.operators.forward, KernelCallCache()
         self._alignment = max(kernel.alignment for kernel in spec.kernels)
         self._last_replay: tuple[str | None, Callable[..., bool], int, Replay] = (None, bool, -1, bool)
-        """The last replayed call that could need no gradients: its `init`, its guard, its device and its replay."""
+        """The last call that was replayed, or left to PyTorch: its `init`, its guard, its device and its replay."""
 
     def function(self, values: tuple[Any, ...], init: Sequence[Any] | None) -> Any:
         text = self._init_for(values, init)
@@ -144,7 +144,7 @@ class FlatOperation(Operation):
             and not (is_jit_tracing() or explanation.recordings)
             and (returned := replay(*values)) is not MISALIGNED
         ):
-            return returned if self._container is None else self._container(returned)
+            return returned if self._container is None or returned is None else self._container(returned)
         call = self.forward_call(values, init)
         if isinstance(call, NoKernel):
             if torch.compiler.is_compiling():
@@ -152,6 +152,8 @@ class FlatOperation(Operation):
             return self.use_reference(str(call))
         needs_gradients = torch.is_grad_enabled() and any_requires_grad(*values)
         if call.slower and (why := call.why_pytorch(needs_gradients)):
+            if call.guard and "eager" in call.slower:
+                self._last_replay = init, call.guard, call.device_index, _leave_to_pytorch
             return self.use_reference(why)
         if is_jit_tracing() or (needs_gradients and not self.operators.eager_apply):
             return self._through_the_operator(values, init, TENSORS)
@@ -221,6 +223,12 @@ class FlatOperation(Operation):
             return self.use_reference(WRONG_KIND)
         returned = self.operators.forward(*arguments, init)
         return returned if self._container is None else self._container(returned)
+
+
+def _leave_to_pytorch(*values: torch.Tensor) -> Any:
+    """Takes a replay's place at a size where eager PyTorch is faster. MISALIGNED has the call looked up in full."""
+    needs_gradients = torch.is_grad_enabled() and any_requires_grad(*values)
+    return MISALIGNED if needs_gradients or fallback.strict or hardware.is_capturing() else None
 
 
 def as_operator_values(kinds: Sequence[str], values: Sequence[Any], types: tuple[type, ...] | None) -> list[Any] | None:
