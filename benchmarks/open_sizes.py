@@ -93,6 +93,7 @@ def main(folder: Path, earlier_folder: Path | None = None) -> None:
             found[name, case.name] = measure(package, package._kiln.examples.BuiltCase(module.Model, case, case.sizes))
         cells = {key[1]: f"{ratio:.2f}" + "*" * (not ran) for key, (ran, ratio) in found.items() if key[0] == name}
         rows[name] = {"task": name, **cells}
+        print(*rows[name].values(), file=sys.stderr)
         torch.cuda.empty_cache()
     if earlier_folder:  # last, since tracing the GPU slows every later launch
         earlier, timer = load(earlier_folder), CuptiTimer()

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,8 @@ from samples import CHECKOUT
 from kernelkiln import open_run
 from kernelkiln.cli import app
 from kernelkiln.pipeline.run_toml import choose_settings
+from kernelkiln.tasks.finder import BUILTIN
+from kernelkiln.tasks.task_reader import read_task
 
 PAGES = ["README.md", "CHANGELOG.md", *sorted(f"docs/{page.name}" for page in CHECKOUT.glob("docs/*.md"))]
 WALKTHROUGH = "docs/walkthrough.md"
@@ -97,9 +100,18 @@ def test_python_blocks_compile(page):
         compile(block, page, "exec")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml") and page != "docs/tasks.md"])
+OF_TASKS = ("docs/tasks.md", "docs/sizes.md")
+
+
+def test_the_block_of_ranges_is_a_tasks_settings(tmp_path):
+    folder = shutil.copytree(BUILTIN / "layernorm", tmp_path / "norm")
+    (folder / "task.toml").write_text(*blocks("docs/sizes.md", "toml"))
+    task = read_task(folder)
+    assert task.ranges["cols"].compile_time and task.float_ranges["eps"].max == 1e-3
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml") and page not in OF_TASKS])
 def test_toml_blocks_are_valid_run_settings(page, tmp_path):
-    """The block in docs/tasks.md holds a task's settings, and the next test reads it."""
     (tmp_path / "my_templates").mkdir()
     (tmp_path / "my_templates/guide.md.j2").write_text("Use wide loads.")
     for block in blocks(page, "toml"):

@@ -150,7 +150,7 @@ class _Table:
             return [one(case) for case in alike if not model_sizes.is_another_operation(task, case.shape)]
 
         declared = (case for case in facts.declared(task) if not case.shape.backward)
-        yield from verified(sorted(declared, key=lambda case: case.shape != task.main_shape))
+        yield from (named := verified(sorted(declared, key=lambda case: case.shape != task.main_shape)))
         groups = defaultdict(list)
         for case in (case for case in facts.in_range if not case.shape.backward):
             groups[task.unranged_sizes(case.shape)].append(case)
@@ -159,7 +159,7 @@ class _Table:
             is_uniform = len(samples) == len(sampled) and len({case.form for case in samples}) == 1
             for found in _ranged(task, samples) if is_uniform else samples:
                 # A structured call's two passes go together, so its ranges have the winner alone.
-                timed = speeds.over_ranges(found, not self._is_structured) if found.ranges else found.timed
+                timed = speeds.over_ranges(found, named, not self._is_structured) if found.ranges else found.timed
                 yield dataclasses.replace(found, timed=timed)
 
     def _fits(self, facts: ShapeFacts) -> bool:

@@ -1,6 +1,6 @@
 """Decides from a run's times what an export runs at each size: the winner, a specialist or PyTorch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kernelkiln.exporter.export_runtime import spec
@@ -47,11 +47,16 @@ class SpeedTable:
         assert forward is not None
         return (self._entry(case.shape, {}, self._times[case.name][forward], backward),)
 
-    def over_ranges(self, whole: spec.VerifiedCase, has_specialists: bool) -> tuple[spec.TimedSize, ...]:
+    def over_ranges(
+        self, whole: spec.VerifiedCase, named: Sequence[spec.VerifiedCase], has_specialists: bool
+    ) -> tuple[spec.TimedSize, ...]:
         """Gives an entry for each timed size that has this case's sizes outside the ranges."""
+        # A named shape need not set a size that has its value from the task's file.
+        solved = {case.name: whole.sizes_for(_dimensions(whole), _dimensions(case)) or {} for case in named}
         group, found = self._task.unranged_sizes(Shape(name="", sizes=dict(whole.sizes))), []
         for name, shape in self._shapes.items():
-            sizes = {key: size for key in whole.ranges if type(size := shape.sizes.get(key)) is int}
+            known = {**solved.get(name, {}), **shape.sizes}
+            sizes = {key: size for key in whole.ranges if type(size := known.get(key)) is int}
             if shape.backward or self._task.unranged_sizes(shape) != group or whole.forward not in self._times[name]:
                 continue
             assert whole.forward is not None
@@ -118,6 +123,10 @@ class SpeedTable:
         gain_us = max(own.eager_device_us, own.eager_wall_us or 0) - own.device_us - LAUNCH_US * len(tensors)
         copy_us = 2 * sum(tensor.size_bytes for tensor in tensors) / baselines.copy_gb_per_s / 1e3
         return round(min(max(gain_us / (STRIDED_COPY_SLOWDOWN * copy_us), 0), 1), 3) if copy_us else 0
+
+
+def _dimensions(case: spec.VerifiedCase) -> object:
+    return [case.init, [value.shape if isinstance(value, spec.TensorSpec) else value for value in case.values]]
 
 
 def _wall_us(timing: SizeTiming, kernel: spec.KernelSpec) -> float:

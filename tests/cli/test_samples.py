@@ -88,7 +88,8 @@ def test_samples_are_judged_with_the_settings_of_their_run(command, machine, on_
     assert part.attempts[0].status == "incorrect"
     assert command("export", "run", "--out", "all", "--format", "kernelbench", "--all").status == 0
     (file,) = tmp_path.glob("all/tasks/level0/*.py")
-    assert read_task(file) == part.task.model_copy(update={"name": file.stem}) and part.task.dtype == "float64"
+    assert read_task(file) == part.task.model_copy(update={"name": file.stem, "inferred": ()})
+    assert part.task.dtype == "float64" and part.task.inferred == ("ranges",)
 
     (tmp_path / "all/level_0_problem_1_sample_0_kernel.py").write_text(ONLY_PYTORCH)
     done = command("eval", "all")

@@ -36,7 +36,7 @@ def test_a_tensor_that_only_holds_the_bytes_of_old_redzones_is_not_trimmed():
 def test_the_seed_kernels_are_right_and_get_no_time(name, without_gpu, monkeypatch):
     # The draws are seeded, since about one in 200 puts a right softmax gradient past the limit: see docs/judge.md.
     monkeypatch.setattr(kernel_checks, "secrets", SimpleNamespace(randbits=random.Random(0).getrandbits))
-    verdict = judge(without_gpu, read_task_seeds(name)[0].kernel, read_task(name))
+    verdict = judge(without_gpu, read_task_seeds(name)[0].kernel, read_task(name).as_set({"fixed_sizes": True}))
     assert (verdict.status, verdict.emulated, verdict.advice, verdict.time_us) == ("needs_gpu", True, (), None)
     right = verdict.reason.partition("matches the reference at ")[2].removesuffix(".").split("; ")
     forward = "; ".join(shape for shape in right if "backward" not in shape)

@@ -1,21 +1,23 @@
 import pytest
-from samples import REAL_RUN, TRAINING_RUN
+from samples import CHECKOUT, REAL_RUN, TRAINING_RUN
 
 import kernelkiln
 from kernelkiln.pipeline.llm.recorded import record
 from kernelkiln.runs.storage.reader import open_leaderboard
 from kernelkiln.runs.views.text_report import run_text
 
+RECORDED_FROM = {"huber": CHECKOUT / "runs/huber", "log_weighted_sum_exp": REAL_RUN, "softmax": TRAINING_RUN}
 
-@pytest.mark.parametrize("name", ["huber", "log_weighted_sum_exp", "softmax"])
+
+@pytest.mark.parametrize("name", RECORDED_FROM)
 def test_playback_gives_the_real_runs_kernels_and_lineage_but_none_of_its_times(machine, tmp_path, name):
     kernelkiln.run(name, tmp_path, model="recorded", attempts=1)
     run = kernelkiln.run(name, tmp_path, model="recorded", attempts=99)
-    played, real = run.task(name), kernelkiln.open_run(TRAINING_RUN if name == "softmax" else REAL_RUN).task(name)
-    assert played.task == real.task
+    played, real = run.task(name), kernelkiln.open_run(RECORDED_FROM[name]).task(name)
+    assert played.task.shapes == real.task.shapes
     assert record(played) == record(real)
     assert [own.kernel for own in played.attempts] == [own.kernel for own in real.attempts if own.origin != "tuned"]
-    assert played.winner is None and not any(attempt.status == "needs_build" for attempt in played.attempts)
+    assert played.winner is None and {attempt.status for attempt in played.attempts} == {"needs_gpu"}
     assert all(attempt.label.startswith("recorded") for attempt in played.attempts[1:])
     assert run_text(open_leaderboard(run.folder)).count(" recorded ") > len(played.attempts[1:])
 

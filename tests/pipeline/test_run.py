@@ -65,7 +65,7 @@ def test_advice_goes_to_the_model_once(run, endpoint, leaky_file):
     leaky_file.write_text(LEAKY_SOURCE.replace("rows = 64", "rows = 2**20"))
     endpoint.script(WRONG, WRONG, GOOD)
     moves = [("propose", None), ("repair", 1), ("propose", None)]
-    assert lineage(run(attempts=3)) == [(*move, "needs_gpu") for move in moves]
+    assert lineage(run(attempts=3, fixed_sizes=True)) == [(*move, "needs_gpu") for move in moves]
     assert "what may be a fault" in endpoint.user_message(1) and "does not declare" in endpoint.user_message(1)
     assert "doubtful: At shape default with rows=" in endpoint.user_message(2)
 
@@ -175,7 +175,9 @@ def test_times_from_another_gpu_are_kept_apart(run, machine, on_stand_in, tmp_pa
         second = run()
     assert second.attempt(1).verdict.environment == second.tasks["leaky"].baselines.environment != first.environment
     machine(on_stand_in)
-    assert run() == first
+    back = run()
+    assert (back.attempts, back.environment) == (first.attempts, first.environment)
+    assert back.task("leaky").baselines == first.task("leaky").baselines
 
 
 def test_max_minutes_stops_with_a_request_in_flight(run, endpoint):

@@ -90,7 +90,8 @@ def test_the_committed_run_is_of_these_tasks_and_seeds():
     for name, part in run.tasks.items():
         assert part.task == read_task(name).as_set({"backward": False})
         assert (part.attempts[0].kernel == read_task_seeds(name)[0].kernel) != part.attempts[0].failed
-        assert {own.label for own in part.attempts if own.reply} == {"model-written, imported from a batch file"}
+        assert part.winner.verdict.size_timings and "did not get through" not in part.winner.sanitizer.detail
+    assert {own.label for own in run.attempts if own.reply} == {"model-written, imported from a batch file"}
 
 
 def test_the_manuals_table_is_that_of_the_committed_run():
