@@ -26,6 +26,8 @@ def where_pytorch_runs(operation: spec.OperationSpec) -> Iterator[str]:
     for mode, subject in kinds.items():
         if names := dict.fromkeys(size.name for case in operation.cases for size in case.timed if mode in size.slower):
             yield f"{subject} runs PyTorch, which is faster, at and near these sizes: {'; '.join(names)}."
+    if names := dict.fromkeys(size.name for case in operation.cases for size in case.timed if size.loses_above):
+        yield f"Every call runs PyTorch from above these sizes to the next that was timed: {'; '.join(names)}."
 
 
 def written_names(operation: spec.OperationSpec) -> list[str]:

@@ -1,5 +1,7 @@
 """Decides from a run's times what an export runs at each size: the winner, a specialist or PyTorch."""
 
+import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,9 +13,10 @@ from kernelkiln.runs import ranking
 
 # PyTorch runs only if it wins by more than the noise of these short measurements. Wall times have the more.
 DEVICE_MARGIN, DEVICE_MARGIN_US, WALL_MARGIN = 0.05, 0.3, 0.1
-# These are ratios that benchmarks/host_time.py measures. The host's time for torch.autograd.Function, and for a copy,
-# is given in replayed calls of one kernel. The last is the device time of a copy of rows with gaps, over a dense one's.
-AUTOGRAD_CALLS, COPY_CALLS, STRIDED_COPY_SLOWDOWN = 2, 2, 3
+# benchmarks/host_time.py measures these ratios, here rounded up. The host's time for torch.autograd.Function, and for a
+# copy, is in replayed calls of one kernel. The last is the device time of a copy of rows with gaps, over a dense one's.
+AUTOGRAD_CALLS, COPY_CALLS, STRIDED_COPY_SLOWDOWN = 1.5, 1, 2
+TIMES = {"eager": "wall time", "training": "wall time with autograd", "graph": "device time"}
 
 
 class _Times(NamedTuple):
@@ -61,8 +64,11 @@ class SpeedTable:
                 continue
             assert whole.forward is not None
             times = self._fastest(name, whole.forward) if has_specialists else self._times[name][whole.forward]
-            found += [self._entry(shape, sizes, times, whole.backward)] if len(sizes) == len(whole.ranges) else []
-        return tuple(found)
+            if len(sizes) == len(whole.ranges):
+                found.append((self._entry(shape, sizes, times, whole.backward), times))
+        found.sort(key=lambda pair: pair[0].work)
+        losing = {entry.name for (entry, own), (_, above) in itertools.pairwise(found) if _may_lose(entry, own, above)}
+        return tuple(dataclasses.replace(entry, loses_above=entry.name in losing) for entry, _ in found)
 
     def _measured(self) -> Iterator[tuple[Shape, _Times]]:
         named = {shape.name: shape for shape in self._task.timed_shapes}
@@ -99,9 +105,12 @@ class SpeedTable:
             walls: dict[spec.CallMode, tuple[float, float]]
             walls = {"eager": (own.eager_wall_us, own.wall_us), "training": (eager_us, wall_us)}
             slower |= {mode: pair for mode, pair in walls.items() if pair[1] > (1 + WALL_MARGIN) * pair[0]}
-        rounded = {mode: (round(theirs, 1), round(ours, 1)) for mode, (theirs, ours) in slower.items()}
+        reasons = {
+            mode: f"{spec.PYTORCH_IS_FASTER} at {shape.name}, with {theirs:.1f} against {ours:.1f} µs of {TIMES[mode]}"
+            for mode, (theirs, ours) in slower.items()
+        }
         return spec.TimedSize(
-            shape.name, sizes, own.kernel, {} if self._is_forced else rounded, self._copies(shape, own)
+            shape.name, sizes, own.kernel, {} if self._is_forced else reasons, self._copies(shape, own)
         )
 
     def _with_host_work(self, own: _Times, calls: float) -> float:
@@ -123,6 +132,13 @@ class SpeedTable:
         gain_us = max(own.eager_device_us, own.eager_wall_us or 0) - own.device_us - LAUNCH_US * len(tensors)
         copy_us = 2 * sum(tensor.size_bytes for tensor in tensors) / baselines.copy_gb_per_s / 1e3
         return round(min(max(gain_us / (STRIDED_COPY_SLOWDOWN * copy_us), 0), 1), 3) if copy_us else 0
+
+
+def _may_lose(entry: spec.TimedSize, own: _Times, above: _Times) -> bool:
+    """Whether a kernel that lost on the device may outlast eager PyTorch's host time before the next timed size."""
+    if "graph" not in entry.slower or not (above.wall_us and own.eager_wall_us):
+        return False
+    return above.wall_us > (1 + WALL_MARGIN) * own.eager_wall_us
 
 
 def _dimensions(case: spec.VerifiedCase) -> object:

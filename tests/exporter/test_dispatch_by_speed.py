@@ -71,6 +71,14 @@ def test_an_eager_call_goes_by_the_wall_time_at_the_nearest_size(tmp_path, witho
     assert ran(package, 1).ran == "kernel"
 
 
+@BOTH
+def test_a_win_on_the_host_alone_does_not_hold_for_larger_sizes(tmp_path, without_gpu, task):
+    package = package_of(tmp_path, without_gpu, task, (at(120, 15, 15), at(200, 15, 18), at(900, 5, 50)))
+    found = [ran(package, rows) for rows in (120, 150, 200, 201, 899, 900, 999)]
+    assert [own.ran for own in found] == ["kernel"] * 3 + ["PyTorch"] * 2 + ["kernel"] * 2
+    assert found[3].reason.endswith("at rows=200, with 10.0 against 15.0 µs of device time")
+
+
 def test_a_graph_goes_by_device_time_once_the_reference_has_run_outside_it(tmp_path, without_gpu):
     package = package_of(tmp_path, without_gpu, FLAT)
     assert [ran(package, rows).ran for rows in (1, *[30] * 12)] == ["PyTorch"] + ["kernel"] * 12

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
@@ -53,7 +55,7 @@ class KernelCall:
         self.case = case
         self.timed = table.nearest_timed(case, values, init) if step == "forward" and self.is_measured else None
         self.launchers = table.launchers[self.timed.kernel if self.timed else getattr(case, step)]
-        self.slower = {mode: _why_slower(self.timed, mode) for mode in self.timed.slower} if self.timed else {}
+        self.slower = dict(self.timed.slower) if self.timed else {}
         """For each kind of call in which PyTorch is faster, the reason to give."""
         self.failure: str | None = None
         self._spec, self._name, self._init = table.spec, table.name, init
@@ -231,12 +233,6 @@ class KernelCall:
 backward_method = functools.lru_cache(BackwardMethod)
 
 
-def _why_slower(timed: TimedSize, mode: CallMode) -> str:
-    kind = {"eager": "wall time", "training": "wall time with autograd", "graph": "device time"}[mode]
-    theirs, ours = timed.slower[mode]
-    return f"{fallback.PYTORCH_IS_FASTER} at {timed.name}, with {theirs} against {ours} µs of {kind}"
-
-
 def failure_text(error: Exception) -> str:
     return f"its kernel raised {type(error).__name__}: {' '.join(str(error).split())[:MAX_REASON]}"
 
@@ -299,6 +295,11 @@ class DispatchTable:
         pattern = next(own for other, own in zip(self.spec.cases, self.patterns, strict=True) if other is case)
         sizes = case.sizes_for(pattern, described_call(values, init))
         assert sizes is not None
+        work = math.prod(sizes.values())
+        below = max((timed for timed in case.timed if timed.work <= work), key=lambda timed: timed.work, default=None)
+        if below and below.loses_above and below.work < work:
+            slower = dict.fromkeys(get_args(CallMode), below.slower["graph"])
+            return dataclasses.replace(below, slower=slower, copy_share=0)
         return min(case.timed, key=lambda timed: timed.distance(sizes))
 
     @functools.cached_property

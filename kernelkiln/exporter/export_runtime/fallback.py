@@ -3,13 +3,13 @@
 import warnings
 
 from kernelkiln.exporter.export_runtime import explanation
+from kernelkiln.exporter.export_runtime.spec import PYTORCH_IS_FASTER
 from kernelkiln.runtime.torch_compat import constant_when_traced
 
 MAX_REASON = 300
 
 EMPTY = "the batch is empty"
 COPY_DOES_NOT_PAY = "the kernel is not known to gain enough to pay for a copy of these inputs into the verified strides"
-PYTORCH_IS_FASTER = "PyTorch was measured to be faster"
 NO_BACKWARD_KERNEL = "it has no backward kernel"
 # PyTorch is the right choice for these calls, so they neither warn nor raise.
 CHOICES = (EMPTY, COPY_DOES_NOT_PAY, NO_BACKWARD_KERNEL, PYTORCH_IS_FASTER)

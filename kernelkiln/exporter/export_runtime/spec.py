@@ -14,6 +14,7 @@ ArgumentKind = Literal["tensor", "number", "text"]
 MAX_OPERATOR_VALUES = 54
 CONFIG_PLACEHOLDER = "<config {}>"
 """Stands for a constructor's argument that is no literal, by its index in `OperationSpec.configs`."""
+PYTORCH_IS_FASTER = "PyTorch was measured to be faster"
 SYMBOLIC_TYPES = {"SymInt": int, "SymFloat": float, "SymBool": bool}
 
 
@@ -110,8 +111,13 @@ class TimedSize:
     name: str
     sizes: Mapping[str, int]  # of the ranges, or none for a named shape's own case
     kernel: int  # the fastest, as an index into OperationSpec.kernels
-    slower: Mapping[CallMode, tuple[float, float]]  # where PyTorch is faster: its µs and the kernel's
+    slower: Mapping[CallMode, str]  # where PyTorch is faster, the reason to give
     copy_share: float  # of the inputs' bytes, that a call can copy and still beat eager PyTorch
+    loses_above: bool = False  # PyTorch runs from here to the next timed size, where device time comes to decide
+
+    @property
+    def work(self) -> int:
+        return math.prod(self.sizes.values())
 
     def distance(self, sizes: Mapping[str, int]) -> float:
         """Compares the amounts of work first, and then the sizes one by one, all on a logarithmic scale."""
