@@ -7,8 +7,8 @@ import pytest
 from samples import CHECKOUT, with_made_up_baselines
 
 from kernelkiln.evaluator import Fault
-from kernelkiln.evaluator.api import read_and_inspect
 from kernelkiln.tasks.kernel_reader import read_kernel
+from kernelkiln.tasks.task_reader import read_task
 
 TIMEOUT = 30
 # What the model must be told of each fault.
@@ -40,7 +40,8 @@ class Labelled(NamedTuple):
             return next(path for path in (CHECKOUT / "tests/data" / self.folder / kind).iterdir() if path.stem == name)
 
         try:
-            task, facts = read_and_inspect(evaluator, find("tasks", self.task))
+            # As in `eval`, no range is inferred: the labels hold for the sizes that a task declares.
+            facts = evaluator.inspect(task := read_task(find("tasks", self.task)))
         except Fault as refusal:
             return refusal.verdict()
         code = read_kernel(find("kernels", kernel or self.kernel))

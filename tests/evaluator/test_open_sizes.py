@@ -65,6 +65,15 @@ INFERRED = {
         task("length = 20", "nn.functional.max_pool1d(x, 5)", "torch.randn(2, 3, length)"),
         {"length": (5, 5120, 1, False)},
     ),
+    "a cache must hold the tokens": (
+        task(
+            "tokens, capacity = 8, 32",
+            "cache.index_put((slots,), x)",
+            "torch.randn(tokens, 3), torch.randn(capacity, 3), torch.randperm(capacity)[:tokens]",
+            arguments="x, cache, slots",
+        ),
+        {"tokens": (1, 32, 1, False), "capacity": (32, 8192, 1, False)},
+    ),
     "a size that Model reads stays": (task("rows = 10", "x / rows", "torch.randn(rows, 3)"), {}),
     "a constructor's argument stays": (task("n = 10", "x * 2", "torch.randn(n)", parameters="n", init="n"), {}),
     "a list's length stays": (task("n = 3", "sum(x)", "[torch.randn(4) for _ in range(n)]"), {}),
@@ -103,6 +112,12 @@ def test_inferred_ranges_are_narrowed_where_the_reference_is_unsound(on_stand_in
     prepared = jobs.Prepare(task=variance, infers_ranges=True).run(on_stand_in)
     assert prepared.task.ranges["rows"].min == 4 and prepared.task.as_requested == variance
     assert prepared.notes[0].startswith("kernels must be right for rows from 4 to ")
+
+
+def test_the_reference_runs_all_over_the_ranges_of_a_cache_and_its_tokens(on_stand_in, monkeypatch):
+    monkeypatch.setattr(on_stand_in, "memory_bytes", SMALL_GPU_BYTES)
+    given = on_stand_in.with_inferred_ranges(INFERRED["a cache must hold the tokens"][0])
+    assert len(given.ranges) == 2 and on_stand_in.checked(given, on_stand_in.inspect(given))[0] == given
 
 
 def ranged(given, **ranges):

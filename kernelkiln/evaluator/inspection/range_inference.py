@@ -46,20 +46,24 @@ class RangeInference:
         """`inspect` gives None at a shape where the task does not run."""
         self._task, self._inspect, self._guards = task, inspect, guards
         self._main = inspect(main.shape.model_copy(update={"backward": False})) or main
+        self._opened: list[_OpenSize] = []
 
     def ranges(self, sizes: Mapping[str, int], memory_bytes: int) -> dict[str, SizeRange]:
         """Gives ranges for those of the main shape's `sizes` that can be open, the outermost dimension's first."""
         free = (self._open(*item) for item in sizes.items() if item[0] not in read_by_the_model(self._task))
         found = sorted(filter(None, free), key=lambda size: min((at, given) for given, at, _ in size.places))
-        found = found[:MAX_OPEN_SIZES]
+        found = self._opened = found[:MAX_OPEN_SIZES]
         # The width of integers is a sequence's length, and so is that of a task's only open size.
         inputs = self._main.facts.inputs
         widths = {size.name for size in found[1:] if size.is_width}
         widths &= {size.name for size in found if any("float" in str(inputs[at].tensor) for at, *_ in size.places)}
         most = self._upper_ends(found, widths, memory_bytes)
+        least = {size.name: size.value for size in found}
+        for size in found:
+            least[size.name] = self._least(size, least, most)
         ranges = {
             size.name: SizeRange(
-                min=self._least(size), max=most[size.name], multiple_of=size.step, compile_time=size.name in widths
+                min=least[size.name], max=most[size.name], multiple_of=size.step, compile_time=size.name in widths
             )
             for size in found
         }
@@ -84,15 +88,32 @@ class RangeInference:
 
     def _facts_at(self, sizes: Mapping[str, int]) -> ShapeFacts | None:
         case = self._inspect(varied(self._main.shape, sizes))
-        return case.facts if case and _fixed_part(case.facts) == _fixed_part(self._main.facts) else None
+        if not case or _fixed_part(case.facts) != _fixed_part(self._main.facts):
+            return None
+        # A slice such as `randperm(capacity)[:tokens]` stops following its size, which meta tensors may not notice.
+        for size in self._opened:
+            for given, at, _ in size.places:
+                before, now = (_dimension(facts, given, at) for facts in (self._main.facts, case.facts))
+                if before == size.value and now != sizes.get(size.name, size.value):
+                    return None
+        return case.facts
 
-    def _least(self, size: _OpenSize) -> int:
+    def _least(self, size: _OpenSize, least: dict[str, int], most: dict[str, int]) -> int:
+        """Finds the lower end. It must suit each other size's upper one, as a cache's capacity must hold the tokens."""
+
         def runs(value: int) -> bool:
             facts = size.is_allowed(value) and self._facts_at({size.name: value})
             return bool(facts and all(math.prod(output.shape) for output in facts.outputs))
 
+        def suits_the_others(value: int) -> bool:
+            corners = (least | {name: end, size.name: value} for name, end in most.items() if name != size.name)
+            return all(map(self._facts_at, corners))
+
         values = range(size.step, size.value + 1, size.step)
-        return values[min(bisect.bisect_left(values, True, key=runs), len(values) - 1)]
+        for holds in (runs, suits_the_others):
+            if not holds(values[0]):
+                values = values[min(bisect.bisect_left(values, True, key=holds), len(values) - 1) :]
+        return values[0]
 
     def _upper_ends(self, found: list[_OpenSize], widths: set[str], memory_bytes: int) -> dict[str, int]:
         most = {size.name: size.value for size in found}
@@ -102,7 +123,8 @@ class RangeInference:
             """Raises one end to `target` if that fits in memory, or as far as the reference allows."""
 
             def fails(value: int) -> bool:
-                return not (size.is_allowed(value) and self._facts_at(most | {size.name: value}))
+                corners = ({size.name: value}, most | {size.name: value})
+                return not (size.is_allowed(value) and all(map(self._facts_at, corners)))
 
             values = range(most[size.name], target + 1, size.step)
             end = values[max(0, bisect.bisect_left(values, True, key=fails) - 1)] if fails(values[-1]) else values[-1]
@@ -123,6 +145,10 @@ def _fixed_part(facts: ShapeFacts) -> object:
     """Gives all that an open size must leave as it is."""
     inputs = [(given.name, given.literal, given.tensor and len(given.tensor.shape)) for given in facts.inputs]
     return facts.constructor_arguments, facts.state, facts.structure, inputs, len(facts.outputs), list(facts.writes)
+
+
+def _dimension(facts: ShapeFacts, given: int, at: int) -> int | None:
+    return tensor.shape[at] if (tensor := facts.inputs[given].tensor) else None
 
 
 def _changed_dimensions(first: ShapeFacts, second: ShapeFacts) -> list[tuple[int, int, int]]:
