@@ -19,21 +19,7 @@ MEAN, MEAN_WITHOUT_OUTLIER, LEAST = 1.4, 1.2, 0.97
 OUTLIER = "softmax_topk"
 COMPUTE_BOUND = "linear_gelu"
 NEAR_FLOOR, NEAR_FLOOR_TASKS = 0.85, 12
-HEADS = (
-    "Task",
-    "Seed",
-    "First reply",
-    "Winner",
-    "Eager",
-    "Compile",
-    "Tuned",
-    "Floor",
-    "Speedup",
-    "Of floor",
-    "Small",
-    "Ragged",
-    "Replies",
-)
+HEADS = ("Task", "Seed", "Winner", "Eager", "Compile", "Tuned", "Floor", "Speedup", "Of floor", "Small", "Ragged")
 
 
 def main_result(part: TaskRun, attempt: Attempt | None) -> ShapeResult | None:
@@ -52,13 +38,11 @@ def row(part: TaskRun) -> Row:
         result = main_result(part, attempt)
         return figure(result.timing.median_us) if result else attempt.status if attempt else ""
 
-    replies = [attempt for attempt in part.attempts if attempt.reply]
     seed = next((attempt for attempt in part.attempts if attempt.origin == "seed"), None)
-    found = {"Task": f"`{part.task.name}`", "Seed": time_of(seed), "Replies": str(len(replies))}
-    found["First reply"] = time_of(next(iter(replies), None))
+    found = {"Task": f"`{part.task.name}`", "Seed": time_of(seed)}
     if (best := holder(part)) and (result := main_result(part, best)):
         source = lineage.source_of(best, {attempt.id: attempt for attempt in part.attempts})
-        found["Winner"] = time_of(best) + " (seed)" * (source.origin == "seed")
+        found["Winner"] = time_of(best) + " (seed)" * (source is seed)
         found |= {name.capitalize(): figure(time_us) for name, time_us in result.baselines_us.items()}
         found |= {"Floor": figure(result.floor_us), "Speedup": figure(result.speedup, "x")}
         found["Of floor"] = share(result.share_of_limit)
