@@ -37,11 +37,12 @@ def test_the_demos_summary_is_short_and_claims_only_what_was_done(command, monke
     done = command("run", "huber", "--out", tmp_path / "r", "--model", "recorded", "--attempts", 2)
     assert [(attempt.origin, attempt.status, attempt.emulated) for attempt in open_run(tmp_path / "r").attempts] == [
         ("seed", "needs_gpu", True),
-        *[("model", "needs_gpu", False)] * 2,
+        ("model", "needs_gpu", False),
+        ("model", "needs_gpu", True),
     ]
     assert "Compiled for NVIDIA H100 with no error: 2 replies and 1 seed kernel." in done.out
-    assert "Emulated on the CPU, at small shapes: 0 replies and 1 seed kernel." in done.out
-    assert "Nothing was timed. The results of 2 kernels are unchecked." in done.out
+    assert "Emulated on the CPU, at small shapes: 1 reply and 1 seed kernel." in done.out
+    assert "Nothing was timed. The results of 1 kernel are unchecked." in done.out
     assert len(done.out.splitlines()) <= 10 and "needs_gpu" not in done.err
     resume, example = re.findall(r": kernelkiln (.*)", done.out)
     assert (resume, example) == (f"run --out {tmp_path / 'r'}", "show runs/sixteen")

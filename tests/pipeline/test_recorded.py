@@ -19,7 +19,8 @@ def test_playback_gives_the_real_runs_kernels_and_lineage_but_none_of_its_times(
     assert [own.kernel for own in played.attempts] == [own.kernel for own in real.attempts if own.origin != "tuned"]
     assert played.winner is None and {attempt.status for attempt in played.attempts} == {"needs_gpu"}
     assert all(attempt.label.startswith("recorded") for attempt in played.attempts[1:])
-    assert run_text(open_leaderboard(run.folder)).count(" recorded ") > len(played.attempts[1:])
+    text = run_text(open_leaderboard(run.folder))
+    assert text.count("needs_gpu  recorded") == len(played.attempts[1:]) and "are recorded ones, played back" in text
 
 
 def test_a_built_in_task_without_recordings_is_told_which_have_them(machine, tmp_path):

@@ -77,7 +77,8 @@ def test_a_machine_without_the_compiler_judges_tunes_and_exports(machine, node, 
     options = {"allow_slower": True, "allow_unsanitized": True, "test": False, "formats": ["kernelbench", "kernels"]}
     written = kernelkiln.export(tmp_path / "run", tmp_path / "tiles", **options)
     assert list(written.formats) == ["kernels"] and any("cannot hold Tile" in note for note in written.notes)
-    assert len(list(written.folder.glob("tiles/leaky/cubins/sm_90a/*.cubin"))) == 1
+    carried = [json.loads(own.read_text())["kernel"] for own in written.folder.glob("tiles/leaky/cubins/*/*.json")]
+    assert sorted(carried) == ["idle<32>", "idle<8>"]  # the tuned shape's, and that of the other sizes in the range
     package = on_stand_in_gpu(written)
     with torch.no_grad():
         package.leaky.Model()(torch.rand(64, 129))
