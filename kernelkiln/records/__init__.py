@@ -67,3 +67,16 @@ from kernelkiln.records.tasks import (
     Unscaled,
 )
 from kernelkiln.records.verdicts import FaultCode, Probe, Refused, Sanitized, SanitizerTool, Verdict, Weights
+from kernelkiln.records.workloads import (
+    CompileMode,
+    ModelVerdict,
+    PairedTimes,
+    Phase,
+    Region,
+    RegionPattern,
+    RegionUse,
+    SwapVerdict,
+    Workload,
+    WorkloadProfile,
+    WorkloadTimes,
+)

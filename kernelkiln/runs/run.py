@@ -4,7 +4,18 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kernelkiln.errors import InputError
-from kernelkiln.records import Attempt, Baselines, Environment, Problem, Record, Settings, Task, TaskFacts
+from kernelkiln.records import (
+    Attempt,
+    Baselines,
+    Environment,
+    ModelVerdict,
+    Problem,
+    Record,
+    Settings,
+    Task,
+    TaskFacts,
+    Workload,
+)
 from kernelkiln.runs import lineage, ranking
 from kernelkiln.runs.spending import Spending, total_spending
 from kernelkiln.tasks.text import suggest
@@ -56,10 +67,22 @@ class Run(Record):
     settings: Settings
     environment: Environment | None
     tasks: dict[str, TaskRun]
+    workload: Workload | None = None
+    """The profile and the whole model's verdict, in a run of `optimize`."""
 
     @property
     def attempts(self) -> list[Attempt]:
         return sorted((attempt for task in self.tasks.values() for attempt in task.attempts), key=lambda a: a.id)
+
+    @property
+    def winners(self) -> dict[str, int]:
+        """The number of each task's winner, for the tasks that have one."""
+        return {name: winner.id for name, task in self.tasks.items() if (winner := task.winner)}
+
+    @property
+    def model_verdict(self) -> ModelVerdict | None:
+        """The whole model's verdict, if the run has one for its present winners."""
+        return self.workload and self.workload.standing_verdict(self.environment, self.winners)
 
     @property
     def spending(self) -> Spending:

@@ -25,6 +25,7 @@ from kernelkiln.records import (
     Task,
     TaskFacts,
     Verdict,
+    Workload,
 )
 from kernelkiln.records.tasks import MAX_DATA_BYTES
 from kernelkiln.runs.code_refusals import inherited_refusal
@@ -88,13 +89,20 @@ class RunQueries(Database):
     def examples(self) -> list[Example]:
         return [self._parse(Example, row["record"]) for row in self._rows("SELECT record FROM examples")]
 
+    @property
+    def workload(self) -> Workload | None:
+        return next((self._parse(Workload, row["record"]) for row in self._rows("SELECT record FROM workload")), None)
+
     def read(self, texts: bool = True) -> Run:
         """Reads the run with a transaction for each task, so that a writer need not wait for all of it."""
         while True:
             environment = self.environment
             tasks = {name: self.read_task(name, texts) for name in self.task_names}
             if self.environment == environment:
-                return Run(folder=self.folder, settings=self.settings, environment=environment, tasks=tasks)
+                settings, workload = self.settings, self.workload
+                return Run(
+                    folder=self.folder, settings=settings, environment=environment, tasks=tasks, workload=workload
+                )
 
     def read_task(self, name: str, texts: bool = True) -> TaskRun:
         """Reads one task. Without `texts`, prompts, replies and kernels hold no text, which saves most memory."""

@@ -89,3 +89,8 @@ CREATE TABLE cubins (
 CREATE TABLE examples (
     record TEXT NOT NULL UNIQUE  -- JSON: Example
 );
+
+-- One row in a run of `optimize`, and otherwise none.
+CREATE TABLE workload (
+    record TEXT NOT NULL  -- JSON: Workload
+);

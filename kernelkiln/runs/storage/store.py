@@ -19,6 +19,7 @@ from kernelkiln.records import (
     Task,
     TaskFacts,
     Verdict,
+    Workload,
 )
 from kernelkiln.runs.attempt_summary import SUMMARY_VERSION, AttemptSummary, shapes_data
 from kernelkiln.runs.run import Run
@@ -83,6 +84,11 @@ class Store(RunQueries):
 
     def set_seconds(self, seconds: float) -> None:
         self._write("UPDATE run SET seconds = ?", seconds)
+
+    def set_workload(self, workload: Workload) -> None:
+        with self.transaction():
+            self._write("DELETE FROM workload")
+            self._write("INSERT INTO workload VALUES (?)", workload)
 
     def put_task(self, task: Task, facts: TaskFacts | None = None, error: str | None = None) -> None:
         with self.transaction():
