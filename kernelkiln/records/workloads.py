@@ -2,14 +2,19 @@
 
 import statistics
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from kernelkiln.records.base import Positive, Record
+from kernelkiln.records.base import Record
 from kernelkiln.records.measurements import Environment, Interval, median_interval
 
-_Time = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+# No workload comes near these bounds. They keep the sums and ratios of a foreign run's figures finite.
+MIN_WALL_US, MAX_TIME_US, MAX_CALLS = 1e-9, 1e18, 10**15
+
+_Time = Annotated[float, Field(ge=0, le=MAX_TIME_US)]
+_WallTime = Annotated[float, Field(ge=MIN_WALL_US, le=MAX_TIME_US)]
+_Calls = Annotated[int, Field(ge=0, le=MAX_CALLS)]
 CompileMode = Literal["eager", "compile", "tuned", "max-autotune"]
 
 
@@ -32,9 +37,14 @@ class RegionUse(Record):
     phase: int
     shapes: tuple[tuple[int, ...], ...]
     """The shapes of the inputs that are no parameters, in the first of these calls."""
-    calls: int
+    calls: _Calls
     time_us: _Time
     floor_us: _Time
+
+    @property
+    def saving_us(self) -> float:
+        """The most that a kernel could save in one call."""
+        return max(0.0, self.time_us - self.floor_us)
 
 
 class Region(Record):
@@ -66,14 +76,14 @@ class Region(Record):
     @property
     def saving_us(self) -> float:
         """The most that a kernel could save in one run of the compiled model."""
-        return sum(use.calls * max(0, use.time_us - use.floor_us) for use in self.uses)
+        return sum(use.calls * use.saving_us for use in self.uses)
 
 
 class Phase(Record):
     """The calls of the model that have about the same shapes, such as the decoding steps. Times are their sums."""
 
     name: str
-    calls: int
+    calls: _Calls
     regions_us: _Time
     """The device time of the library calls and the spans between them, with any backward pass."""
     wall_us: _Time | None = None
@@ -109,6 +119,17 @@ class WorkloadProfile(Record):
     notes: tuple[str, ...] = ()
     """One line for each graph break."""
 
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        names = {region.name for region in self.regions}
+        if len(names) < len(self.regions):
+            raise ValueError("two regions have the same name")
+        if not names.issuperset(self.searched):
+            raise ValueError("a searched region is not among the regions")
+        if any(not 0 <= use.phase < len(self.phases) for region in self.regions for use in region.uses):
+            raise ValueError("a region is used in a phase that does not exist")
+        return self
+
     @property
     def is_estimated(self) -> bool:
         return self.times is None
@@ -131,12 +152,18 @@ class WorkloadProfile(Record):
 class PairedTimes(Record):
     """The wall times of `run(model)` for two variants of a model, one of each from every round."""
 
-    before_us: tuple[Positive, ...] = Field(min_length=2)
-    after_us: tuple[Positive, ...] = Field(min_length=2)
+    before_us: tuple[_WallTime, ...] = Field(min_length=2)
+    after_us: tuple[_WallTime, ...] = Field(min_length=2)
+
+    @model_validator(mode="after")
+    def _check_rounds(self) -> Self:
+        if len(self.before_us) != len(self.after_us):
+            raise ValueError("each round needs a time of both variants")
+        return self
 
     @property
     def _ratios(self) -> list[float]:
-        return [before / after for before, after in zip(self.before_us, self.after_us, strict=False)]
+        return [before / after for before, after in zip(self.before_us, self.after_us, strict=True)]
 
     @property
     def speedup(self) -> float:
@@ -155,7 +182,7 @@ class SwapVerdict(Record):
     attempt: int | None
     kept: bool
     reason: str
-    replacements: int = 0
+    replacements: _Calls = 0
     """The calls of the region that it took over in one `run(model)`."""
     kernel_us: _Time | None = None
     """The kernel's device time for all the region's calls, from its own verdict."""
@@ -167,16 +194,22 @@ class ModelVerdict(Record):
     """The judgement of the whole model, which holds while each task has the winner that `swaps` names."""
 
     environment: Environment
-    baselines_us: dict[CompileMode, Positive]
+    baselines_us: dict[CompileMode, _WallTime]
     baseline: CompileMode
     """The fastest way to run the model with PyTorch alone."""
     swaps: tuple[SwapVerdict, ...]
     """In the order in which they were tried. Where kept swaps overlap, the later one is applied."""
     times: PairedTimes | None = None
     """The baseline against the model with all kept swaps. None if none was kept."""
-    replacements: dict[str, dict[str, int]] = {}
+    replacements: dict[str, dict[str, _Calls]] = {}
     """For each kind of call of the model, how often each kept swap ran in the first such call."""
     notes: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _check_baseline(self) -> Self:
+        if self.baseline not in self.baselines_us:
+            raise ValueError("the baseline has no time")
+        return self
 
     @property
     def kept(self) -> list[SwapVerdict]:
@@ -188,6 +221,13 @@ class Workload(Record):
 
     profile: WorkloadProfile
     verdict: ModelVerdict | None = None
+
+    @model_validator(mode="after")
+    def _check_swaps(self) -> Self:
+        names = {region.name for region in self.profile.regions}
+        if self.verdict and not names.issuperset(swap.region for swap in self.verdict.swaps):
+            raise ValueError("a swap's region is not in the profile")
+        return self
 
     def standing_verdict(self, environment: Environment | None, winners: Mapping[str, int]) -> ModelVerdict | None:
         """Gives the verdict, unless the run has since moved to another GPU or a region has another winner."""
