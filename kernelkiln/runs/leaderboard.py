@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from kernelkiln.records import Environment, Problem, Settings
+from kernelkiln.records import Environment, ModelVerdict, Problem, Settings, Workload
 from kernelkiln.runs import lineage, ranking
 from kernelkiln.runs.attempt_summary import AttemptSummary
 from kernelkiln.runs.spending import Spending, total_spending
@@ -140,6 +140,16 @@ class Leaderboard:
     """Each attempt's figures by shape as JSON text, if the reader was asked for them."""
     environment_changed: bool = False
     """Whether some attempts wait because their verdicts are from another environment."""
+    workload: Workload | None = None
+    """What `optimize` adds to a run. The leaderboard of one task has none, as the verdict depends on every winner."""
+
+    @cached_property
+    def model_verdict(self) -> ModelVerdict | None:
+        """The whole model's verdict, if the run has one for its present winners."""
+        if not self.workload:
+            return None
+        winners = {name: task.winner.id for name, task in self.tasks.items() if task.winner}
+        return self.workload.standing_verdict(self.environment, winners)
 
     @cached_property
     def entries(self) -> list[AttemptSummary]:

@@ -78,6 +78,7 @@ class Reader(Store):
             columns = "name, error, stopped, out_of_budget, level, problem"
             task_rows = self._rows(f"SELECT {columns} FROM tasks WHERE coalesce(name = ?, 1) ORDER BY rowid", task)
             rows = self._summary_rows(task, shapes)
+            workload = self.workload if task is None else None
         summaries: dict[str, dict[int, AttemptSummary]] = defaultdict(dict)
         shapes_json = {}
         with self._translated_errors():
@@ -98,7 +99,7 @@ class Reader(Store):
         environment_changed = bool(environment) and any(
             self._judged_in(number) - {None, environment} for number in waiting
         )
-        return Leaderboard(self.path, settings, environment, tasks, shapes_json, environment_changed)
+        return Leaderboard(self.path, settings, environment, tasks, shapes_json, environment_changed, workload)
 
     def attempt_detail(self, number: int, leaderboard: TaskLeaderboard | None = None) -> AttemptDetail:
         """Reads one attempt in detail. Pass its task's leaderboard if that has been read already."""

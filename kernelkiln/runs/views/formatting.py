@@ -7,6 +7,7 @@ from kernelkiln.records.tasks import PYTORCH_BASELINE_NAMES
 Row = dict[str, str]
 
 MEMORY_UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
+TIME_UNITS = {"s": 1e6, "ms": 1e3}
 # What each version of the judge added, for the reader of an earlier one's verdict.
 JUDGE_CHANGES = {
     3: "checks writes in place, special values, CUDA graphs and unwritten shared memory",
@@ -124,6 +125,14 @@ def figure(value: float | None, unit: str = "") -> str:
     if value is None:
         return ""
     return f"{value:.2g}{unit}" if 0 < value < 0.1 else f"{value:.2f}{unit}"
+
+
+def duration(time_us: float | None, is_estimated: bool = False) -> str:
+    """Formats a time in the unit that suits it, as in `1.50 ms`. An estimate has `~` in front."""
+    if time_us is None:
+        return ""
+    unit, factor = next((pair for pair in TIME_UNITS.items() if abs(time_us) >= pair[1]), ("µs", 1))
+    return ("~" if is_estimated else "") + figure(time_us / factor, f" {unit}")
 
 
 def memory(size_bytes: int | None) -> str:

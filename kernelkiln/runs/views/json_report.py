@@ -13,6 +13,7 @@ from kernelkiln.runs.kernelbench.metrics import metrics_of
 from kernelkiln.runs.kernelbench.samples import difference
 from kernelkiln.runs.leaderboard import Leaderboard, TaskLeaderboard
 from kernelkiln.runs.totals import Totals
+from kernelkiln.runs.views.workload_report import workload_data
 
 # The fields of its leading attempt that a task, and each side of a comparison, reports.
 LEADER_FIELDS = (
@@ -130,6 +131,7 @@ def run_json(run: Leaderboard) -> Iterator[str]:
             for cause in group.causes
         ],
         "kernelbench": (figures := metrics_of(run)) and figures.model_dump(mode="json"),
+        "workload": run.workload and workload_data(run.workload, run.model_verdict),
     }
     attempts = (
         f'{json.dumps(attempt_data(summary, run.tasks[summary.task]))[:-1]}, "shapes": {run.shapes_json[summary.id]}}}'

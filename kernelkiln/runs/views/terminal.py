@@ -87,6 +87,14 @@ def one_line(text: str) -> str:
     return text if text.isprintable() else plain(LINE_BREAKS.sub(" ", text))
 
 
+def shortened(text: str, width: int) -> str:
+    """Fits text into one line of `width` cells by cutting its middle, since names often differ only at their ends."""
+    if _width(line := one_line(text)) <= width:
+        return line
+    end = set_cell_size(line[::-1], (width - 1) // 2)[::-1]
+    return f"{set_cell_size(line, width // 2)}…{end}"
+
+
 def _width(text: str) -> int:
     return len(text) if text.isascii() else cell_len(text)
 

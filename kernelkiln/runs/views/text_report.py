@@ -29,6 +29,7 @@ from kernelkiln.runs.views.formatting import (
 from kernelkiln.runs.views.run_summary import finding, findings, footnotes
 from kernelkiln.runs.views.task_description import describe_task
 from kernelkiln.runs.views.terminal import filled, one_line, sizes_text, table, verdict_text
+from kernelkiln.runs.views.workload_report import workload_text
 
 # With more attempts than this, the rankings would bury the overview, so each is left to `show RUN TASK`.
 MAX_ATTEMPTS_LISTED = 200
@@ -45,6 +46,8 @@ def run_text(run: Leaderboard) -> str:
     overview = [_overview_row(task) | ({} if is_small else _note(task)) for task in run.tasks.values()]
     sections += [f"Winners\n{table(filled(overview), NOTE_COLUMN)}", _failures(run), _totals(Totals.of(run))]
     sections += ["\n".join(closing_lines), _kernelbench(run)]
+    if run.workload:
+        sections.append(workload_text(run.workload, run.model_verdict))
     sections.append("Add a task's name for its ranking, tree and shapes, or an attempt's number for its code.")
     return "\n\n".join(filter(None, sections))
 

@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kernelkiln.records import Interval
+from kernelkiln.records import Interval, ModelVerdict, Region, SwapVerdict, WorkloadProfile
 from kernelkiln.runs import lineage
 from kernelkiln.runs.attempt_summary import AttemptSummary
 from kernelkiln.runs.leaderboard import TaskLeaderboard
+from kernelkiln.runs.views.workload_report import MAX_REGIONS, after_us, swaps_by_region
 
 MAX_POINTS, MAX_TREE_NODES, MAX_TICKS = 600, 300, 6
 # A kernel this much slower than every reference line is drawn at the edge, or it would flatten the rest.
@@ -125,6 +126,40 @@ def interval_axis(attempts: Iterable[AttemptSummary]) -> Axis | None:
         return None
     limit_us = INTERVAL_RANGE * intervals[0].high
     return Axis.around([end for interval in intervals for end in interval if end <= limit_us])
+
+
+class RegionBars(NamedTuple):
+    """A region's row in the chart of time by region. The widths are on a linear scale that all rows share."""
+
+    region: Region
+    swap: SwapVerdict | None
+    after_us: float | None
+    before_width: float
+    after_width: float | None
+    floor_x: float
+
+
+def region_bars(profile: WorkloadProfile, verdict: ModelVerdict | None) -> list[RegionBars]:
+    """Lays out the searched regions, and any others that are among those that could save most."""
+    swaps = swaps_by_region(verdict)
+    drawn = {*profile.searched, *(region.name for region in profile.regions[:MAX_REGIONS])}
+    rows = [(region, after_us(swaps.get(region.name))) for region in profile.regions if region.name in drawn]
+    longest_us = max((max(region.time_us, region.floor_us, after or 0) for region, after in rows), default=0)
+
+    def width(time_us: float) -> float:
+        return round(100 * time_us / longest_us, 2) if longest_us else 0
+
+    return [
+        RegionBars(
+            region=region,
+            swap=swaps.get(region.name),
+            after_us=after,
+            before_width=width(region.time_us),
+            after_width=None if after is None else width(after),
+            floor_x=width(region.floor_us),
+        )
+        for region, after in rows
+    ]
 
 
 class TreeNode(NamedTuple):

@@ -23,11 +23,13 @@ from kernelkiln.runs.spending import amount
 from kernelkiln.runs.storage.reader import Reader
 from kernelkiln.runs.storage.store import RUN_FILE
 from kernelkiln.runs.totals import Totals
+from kernelkiln.runs.views import workload_report
 from kernelkiln.runs.views.failure_reasons import demangled, reason_pieces
 from kernelkiln.runs.views.formatting import (
     SIZES_HEADING,
     baseline_labels,
     counted,
+    duration,
     figure,
     memory,
     memory_ranking_note,
@@ -167,4 +169,6 @@ def _templates() -> jinja2.Environment:
     templates.globals |= {"MAX_ROWS": MAX_ROWS, "MAX_CAUSES": MAX_CAUSES, "ENVIRONMENT_CHANGED": ENVIRONMENT_CHANGED}
     templates.globals |= {"kernelbench": kernelbench_text, "ANY_RUN": ANY_RUN, "baseline_labels": baseline_labels}
     templates.globals |= {"MEMORY_RANKING": memory_ranking_note(), "SIZES_HEADING": SIZES_HEADING}
+    templates.filters |= {"duration": duration}
+    templates.globals |= {"workload_report": workload_report, "region_bars": charts.region_bars}
     return templates
