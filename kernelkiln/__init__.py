@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from kernelkiln.runs.run import Run
     from kernelkiln.runs.storage.store import open_run
     from kernelkiln.tasks.capture.make_task import make_task
+    from kernelkiln.workloads.api import optimize, profile
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,6 +27,8 @@ __all__ = [
     "export",
     "make_task",
     "open_run",
+    "optimize",
+    "profile",
     "run",
 ]
 
@@ -42,6 +45,8 @@ _HOMES = {
     "export": "exporter.package",
     "make_task": "tasks.capture.make_task",
     "open_run": "runs.storage.store",
+    "optimize": "workloads.api",
+    "profile": "workloads.api",
     "run": "pipeline.start",
 }
 

@@ -76,7 +76,10 @@ def load(folder, name=None):
 
 def on_stand_in_gpu(written, name=None):
     """The package. Its `gpu` has the names of the kernels `launched`, and a `stream` and more that a test can set."""
-    package = load(written.folder / written.package, name)
+    return use_stand_in_gpu(load(written.folder / written.package, name))
+
+
+def use_stand_in_gpu(package, strict=True):
     gpu = package.gpu = SimpleNamespace(launched=[], stream=0, capturing=False, capability=ENVIRONMENT.gpu.capability)
     backend = Counting()
     backend.launched, gpu.parameters, gpu.not_replayed = gpu.launched, backend.parameters, backend.not_replayed
@@ -87,7 +90,7 @@ def on_stand_in_gpu(written, name=None):
     hardware.ready_launch, hardware.name = backend.ready_launch, lambda _: str(gpu.capability)
     hardware.empty_strided = lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
     importlib.import_module(f"{package.__name__}._kiln.runtime.replay").PERIOD = 64  # the CPU allocator's alignment
-    package.set_strict()
+    package.set_strict(strict)
     return package
 
 

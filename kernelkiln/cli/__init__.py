@@ -8,12 +8,14 @@ from typing import Annotated
 import typer
 
 from kernelkiln import __version__
-from kernelkiln.cli import doctor, evaluate, export, run, show, tasks
+from kernelkiln.cli import doctor, evaluate, export, optimize, profile, run, show, tasks
 from kernelkiln.cli.output import tell
 from kernelkiln.errors import KilnError, SetupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("run")(run.command)
+app.command("profile")(profile.command)
+app.command("optimize")(optimize.command)
 app.command("eval")(evaluate.command)
 app.command("show")(show.command)
 app.command("export")(export.command)

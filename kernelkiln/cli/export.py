@@ -69,5 +69,7 @@ def command(
     for name, path in result.formats.items():
         print_result(f"The {name} format is in {path}")
     print_result(f"Install it with: pip install {shlex.quote(str(out) if out.is_absolute() else f'./{out}')}")
+    if result.swaps:
+        print_result(f"  model = {result.package}.apply(model)")
     for name, module in result.modules.items():
         print_result(f"  from {module} import Model, {result.functions[name]}")

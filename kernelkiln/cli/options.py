@@ -1,9 +1,11 @@
 """Declares the options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
+WorkloadArgument = Annotated[Path, Argument(metavar="WORKLOAD.py", help="A file with get_model() and run(model).")]
 BaseUrlOption = Annotated[str | None, Option(metavar="URL", help="The model's endpoint. Default: $OPENAI_BASE_URL.")]
 GpuOption = Annotated[str | None, Option(metavar="NAME", help="The GPU to target if none is present. Default: H100.")]
 DTypeOption = Annotated[str | None, Option(metavar="TYPE", help="Cast tasks to float16, bfloat16, float32 or float64.")]

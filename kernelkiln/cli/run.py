@@ -1,7 +1,9 @@
 """Defines `kernelkiln run`, which starts or resumes a search for kernels."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Context, Exit, Option
 
@@ -18,6 +20,7 @@ from kernelkiln.cli.output import print_result, tell
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.records import Settings
 from kernelkiln.runs.storage.reader import open_leaderboard
+from kernelkiln.runs.storage.store import holds_a_run
 from kernelkiln.runs.views.run_summary import closing_text
 
 DEFAULTS = Settings()
@@ -96,40 +99,49 @@ def command(
     fixed_sizes: FixedSizesOption = None,
 ) -> None:
     """Generate, judge and refine kernels. Repeat the command to resume. Budgets and models go in a run.toml."""
-    from kernelkiln.cli.progress import progress_display
-    from kernelkiln.evaluator.gpu.known_gpus import DEFAULT_GPU, known_gpu
     from kernelkiln.pipeline.dry_run import preview
     from kernelkiln.pipeline.run_config import read_run_config
-    from kernelkiln.pipeline.signals import Terminated
     from kernelkiln.pipeline.start import advance
 
-    options = {key: value for key, value in context.params.items() if key not in NOT_RUN_KEYS}
-    options |= {"hints": hints or None, "learn_from": learn_from or None}  # an empty list would override a run.toml's
-    tasks, seeds = tasks or [], seed or []
+    options, tasks, seeds = run_keys(context.params), tasks or [], seed or []
     if dry_run:
         print_result(preview(read_run_config(tasks, seeds, options, out)))
         return
     if out is None:
         raise InputError("Missing option --out: name the run's folder.")
+    with showing_progress(out) as hooks:
+        advance(tasks, out, options, seeds, replies or [], max_minutes, **hooks)
+    print_closing_text(out)
+
+
+def run_keys(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    options = {key: value for key, value in parameters.items() if key not in NOT_RUN_KEYS}
+    return options | {key: options[key] or None for key in ("hints", "learn_from")}  # [] would override a run.toml's
+
+
+@contextlib.contextmanager
+def showing_progress(out: Path) -> Iterator[dict[str, Any]]:
+    """Gives the arguments of `advance` that show its progress, and says how to resume if it is cut short."""
+    from kernelkiln.cli.progress import progress_display
+    from kernelkiln.pipeline.signals import Terminated
+
+    def how_to_resume() -> str:
+        return HOW_TO_RESUME if holds_a_run(out) else "No run was started."
+
     try:
         with progress_display() as display:
             # The closing text counts the kernels that only wait for a GPU.
-            advance(
-                tasks,
-                out,
-                options,
-                seeds,
-                replies or [],
-                max_minutes,
-                display.tell,
-                watch=display.watch,
-                logs_waiting=False,
-            )
+            yield {"progress": display.tell, "watch": display.watch, "logs_waiting": False}
     except SetupError as error:
-        raise SetupError(f"{error}\n{HOW_TO_RESUME}") from None
+        raise SetupError(f"{error}\n{how_to_resume()}") from None
     except (KeyboardInterrupt, Terminated) as stop:
-        tell(f"Interrupted. {HOW_TO_RESUME}")
+        tell(f"Interrupted. {how_to_resume()}")
         raise Exit(TERMINATED if isinstance(stop, Terminated) else INTERRUPTED) from None
+
+
+def print_closing_text(out: Path) -> None:
+    from kernelkiln.evaluator.gpu.known_gpus import DEFAULT_GPU, known_gpu
+
     run = open_leaderboard(out)
     has_samples = run.settings.protocol and run.entries
     if all(task.error for task in run.tasks.values()) and not has_samples:

@@ -17,3 +17,8 @@ BASELINES: dict[str, dict[str, Any] | None] = {
 def is_timed_at(baseline: str, facts: ShapeFacts) -> bool:
     """Autotuning chooses among the kernels for matmuls and convolutions, so a shape without those is spared it."""
     return baseline != "max-autotune" or facts.flops > 0
+
+
+def whole_model_options(baseline: str) -> dict[str, Any] | None:
+    """Adds CUDA graphs, since a whole model is timed by the wall clock. Inductor ignores that without a GPU."""
+    return None if (options := BASELINES[baseline]) is None else options | {"triton.cudagraphs": True}

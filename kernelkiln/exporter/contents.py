@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -83,21 +84,23 @@ def render(template: str, **values: object) -> str:
     return _templates().get_template(f"{template}.j2").render(values)
 
 
-def project_files(package: str, operations: Sequence[TaskExport]) -> Files:
+def project_files(package: str, operations: Sequence[TaskExport], plan: Mapping[str, Any] | None = None) -> Files:
     """Renders the installable project: the package's folder, its README and its pyproject.toml."""
-    files = within(package, package_files(operations))
+    files = within(package, package_files(operations, plan))
     kernels = [selected.kernel for each in operations for _, selected, _ in each.kernels]
     needs = sorted({name for each in operations for name in task_code.libraries(each.task, each.launchers)[0]})
     if any(kernel.form != "native" for kernel in kernels):
         needs += ["ninja", "setuptools"]
     project = render("pyproject.toml", package=package, needs=needs, summary=SUMMARY, digest=digest_of(files))
-    return files | {"README.md": render("README.md", package=package, operations=operations), "pyproject.toml": project}
+    readme = render("README.md", package=package, operations=operations, plan=plan)
+    return files | {"README.md": readme, "pyproject.toml": project}
 
 
-def package_files(operations: Sequence[TaskExport]) -> Files:
+def package_files(operations: Sequence[TaskExport], plan: Mapping[str, Any] | None = None) -> Files:
     """Renders the package. Its files use only relative imports, so the folder works under any name."""
     files: Files = {
-        "__init__.py": render("package.py", operations=operations),
+        "__init__.py": render("package.py", operations=operations, plan=plan),
+        **({"_swaps.py": render("swaps.py", plan=plan)} if plan else {}),
         "__main__.py": render("main.py"),
         **within(KILN_FOLDER, _export_runtime_files()),
     }

@@ -14,6 +14,7 @@ from kernelkiln.exporter.checks import MissingChecks, self_test
 from kernelkiln.exporter.contents import Files, TaskExport
 from kernelkiln.exporter.dispatch_table import make_spec
 from kernelkiln.exporter.selection import CannotExport, Selection, choose
+from kernelkiln.exporter.swap_plan import swap_plan
 from kernelkiln.records import Gpu, Record, TaskFacts
 from kernelkiln.records.verdicts import OLDER_JUDGE
 from kernelkiln.runs.run import Run
@@ -24,6 +25,12 @@ from kernelkiln.tasks.exportability import limits_of_export
 SAMPLED_ONLY = "The task's shapes follow its range in no simple way, so only the sampled sizes run the kernel."
 
 Runs = str | Path | Run
+
+
+class NothingToExport(InputError):
+    def __init__(self, skipped: Mapping[str, str]) -> None:
+        super().__init__(" ".join(["Nothing was exported.", *(f"{name}: {why}" for name, why in skipped.items())]))
+        self.skipped = dict(skipped)
 
 
 class Export(Record):
@@ -42,6 +49,8 @@ class Export(Record):
     """A package that failed is written only if this GPU is of another architecture than was measured."""
     notes: tuple[str, ...] = ()
     samples: int = 0
+    swaps: tuple[str, ...] = ()
+    """The operations that the package's `apply` puts into a model."""
 
 
 def export(
@@ -58,6 +67,7 @@ def export(
     all_samples: bool = False,
     allow_unsanitized: bool = False,
     gpus: Sequence[str] = (),
+    offers_all_swaps: bool = False,
 ) -> Export:
     """Writes the winners of `tasks`, or of all that have one, as a package named after the folder `out`.
 
@@ -65,6 +75,7 @@ def export(
     A GPU here also gives a kernel the checks that it lacks. `allow_unsanitized` exports one that stays unsanitized.
     The package also carries binaries for `gpus`, each a name such as A100 or a compute capability.
     With `all_samples` and the kernelbench format, it writes every model-written sample in place of a package.
+    `offers_all_swaps` is for the whole model's judge: the package then lists a swap for every winner.
     """
     given = [run, *([also] if isinstance(also, Runs) else also)]
     runs = [each if isinstance(each, Run) else open_run(each) for each in given]
@@ -86,7 +97,7 @@ def export(
         for name, each in selections.items():
             exporter.add(name, each, checks)
         exporter.must_have(exporter.operations, bool(named))
-        files = exporter.files()
+        files = exporter.files(runs[0], offers_all_swaps)
         writing.check_room(folder, files, overwrite)
         if test:
             exporter.test()
@@ -123,12 +134,12 @@ class _Exporter:
         self.operations: dict[str, TaskExport] = {}
         self.skipped: dict[str, str] = {}
         self._notes: list[str] = []
+        self._swaps: tuple[str, ...] = ()
         self._tested: Literal["passed", "failed", "not_run"] = "not_run"
 
     def must_have(self, found: Mapping[str, object], needs_all: bool) -> None:
         if not found or (needs_all and self.skipped):
-            reasons = (f"{name}: {why}" for name, why in self.skipped.items())
-            raise InputError(" ".join(["Nothing was exported.", *reasons]))
+            raise NothingToExport(self.skipped)
 
     def add(self, name: str, stored: list[Selection], checks: MissingChecks) -> None:
         selections = []
@@ -164,9 +175,13 @@ class _Exporter:
             self._note(name, f"it imports {unlisted}, which pip will not install with the package. Install that too.")
         self._note(name, *operation.notes)
 
-    def files(self) -> Files:
+    def files(self, run: Run, offers_all_swaps: bool) -> Files:
         operations = list(self.operations.values())
-        files = contents.project_files(self.package, operations)
+        plan = swap_plan(run, self.operations, offers_all_swaps) if run.workload else None
+        if plan and plan["why_none"]:
+            self._notes.append(f"{plan['why_none']}, so `apply` leaves a model as it is.")
+        self._swaps = tuple(swap["operation"] for swap in plan["swaps"]) if plan else ()
+        files = contents.project_files(self.package, operations, plan)
         for name in self._formats:
             written = formats.WRITERS[name](self.package, formats.held(name, operations))
             files |= contents.within(f"{formats.FOLDER}/{name}", written)
@@ -200,6 +215,7 @@ class _Exporter:
             formats={name: self._folder / formats.FOLDER / name for name in written},
             self_test=self._tested,
             notes=tuple(self._notes),
+            swaps=self._swaps,
         )
 
     def _note(self, task: str, *notes: str) -> None:

@@ -40,12 +40,12 @@ class RunLoop:
     ) -> None:
         self._store, self._clock, self._log = store, clock, log
         _adopt_environment(store, machine := pool.machine, chosen.judges, log)
-        settings, environment = store.settings, store.environment
+        settings, environment, workload = store.settings, store.environment, store.workload
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._trees: dict[str, Tree] = {}
         budget = BudgetTracker(settings)
         for name in store.task_names:
-            self._trees[name] = Tree(store, stored := store.read_task(name), settings)
+            self._trees[name] = Tree(store, stored := store.read_task(name), settings, workload)
             for attempt in stored.attempts:
                 budget.count_earlier(attempt)
         gpu = environment.gpu if environment else machine.gpu

@@ -42,8 +42,13 @@ class RunConfig:
 
 
 def read_run_config(
-    names: Sequence[str | Path], seed_paths: Sequence[str | Path], options: Mapping[str, Any], folder: Path | None
+    names: Sequence[str | Path],
+    seed_paths: Sequence[str | Path],
+    options: Mapping[str, Any],
+    folder: Path | None,
+    made: Mapping[str, Task] | None = None,
 ) -> RunConfig:
+    """`made` are tasks that have no files, such as a model's regions."""
     earlier = None
     if folder and holds_a_run(folder):
         with Store(folder / RUN_FILE) as store:
@@ -51,13 +56,13 @@ def read_run_config(
     file = Path(names[0]) if any(map(_is_run_toml, names)) else None
     if file and len(names) > 1:
         raise InputError("Give either tasks or one run.toml, not both.")
-    chosen = choose_settings(file, options, earlier.settings if earlier else None, _has_asked(earlier))
+    chosen = choose_for_run(file, options, earlier)
     target = known_gpu(chosen.settings.gpu or DEFAULT_GPU)
     if earlier and earlier.environment:
         target = earlier.environment.gpu  # the run's prompts describe this GPU
     examples = [example for path in chosen.learn_from for example in examples_in(open_run(path))]
     config = RunConfig(chosen, earlier, target, examples)
-    _read_tasks(config, chosen.tasks if file else [*map(str, names), *chosen.tasks], file)
+    _read_tasks(config, chosen.tasks if file else [*map(str, names), *chosen.tasks], file, made or {})
     if seed_paths:
         if len(config.tasks) + len(config.unreadable) > 1:
             raise InputError("--seed needs a single task, or it is unclear which the kernel is for.")
@@ -65,6 +70,10 @@ def read_run_config(
     _check_protocol(chosen.settings, config.tasks.values(), bool(seed_paths), bool(chosen.learn_from))
     _check_cold(config)
     return config
+
+
+def choose_for_run(file: Path | None, options: Mapping[str, Any], earlier: Run | None) -> ChosenSettings:
+    return choose_settings(file, options, earlier.settings if earlier else None, _has_asked(earlier))
 
 
 def _has_asked(earlier: Run | None) -> bool:
@@ -75,13 +84,14 @@ def _is_run_toml(name: str | Path) -> bool:
     return Path(name).suffix.lower() == ".toml" and Path(name).name != SETTINGS_FILE
 
 
-def _read_tasks(config: RunConfig, names: Sequence[str], file: Path | None) -> None:
+def _read_tasks(config: RunConfig, names: Sequence[str], file: Path | None, made: Mapping[str, Task]) -> None:
     stored = config.earlier.tasks if config.earlier else {}
-    for name, path in _find_tasks(names, file, stored):
+    for name, path in (*_find_tasks(names, file, stored), *dict.fromkeys(made).items()):
         if path and (problem := problem_at(path)):
             config.problems[name] = problem
         try:
-            task, seeds = (read_task(path), read_task_seeds(path)) if path else (stored[name].task.as_requested, [])
+            task = read_task(path) if path else made.get(name) or stored[name].task.as_requested
+            seeds = read_task_seeds(path) if path else []
         except InputError as error:
             config.unreadable[name] = str(error)
             continue
@@ -204,7 +214,11 @@ def check_reply_source(config: RunConfig) -> None:
                     f"There are no recorded replies for {task.name}, only for these built-in tasks as they stand: "
                     f"{', '.join(recorded_names())}."
                 )
-    elif not (settings.model or settings.models or settings.batch) and settings.attempts:
+    check_reply_source_is_named(settings)
+
+
+def check_reply_source_is_named(settings: Settings) -> None:
+    if not (settings.model or settings.models or settings.batch) and settings.attempts:
         raise InputError(
             "Say where replies come from: --model NAME for an endpoint, --command for a program, --batch for batch "
             f"files, or --model {RECORDED_MODEL} to play back the replies that ship with some built-in tasks."

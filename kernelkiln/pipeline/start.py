@@ -20,7 +20,7 @@ from kernelkiln.pipeline.run_config import RunConfig, check_reply_source, read_r
 from kernelkiln.pipeline.run_toml import describe_changes
 from kernelkiln.pipeline.status import OnStatus
 from kernelkiln.prompts.render import matches_task
-from kernelkiln.records import Task
+from kernelkiln.records import Task, Workload, WorkloadProfile
 from kernelkiln.runs.run import Run
 from kernelkiln.runs.storage.store import Store, holds_a_run, open_run, write_run
 
@@ -65,15 +65,17 @@ def advance(
     open_pool: OpenPool | None = None,
     watch: OnStatus | None = None,
     logs_waiting: bool = True,
+    regions: tuple[WorkloadProfile, Mapping[str, Task]] | None = None,
 ) -> None:
-    """Works as `run` does, without reading the whole run back at the end."""
+    """Works as `run` does, without reading the whole run back at the end. `regions` start the run of a model."""
     began, log = time.monotonic(), ProgressLog(progress, logs_waiting)
     if max_minutes is not None and not max_minutes > 0:
         raise InputError("--max-minutes must be above 0.")
     files = [Path(path) for path in _listed(replies)]
     if files and not holds_a_run(folder):
         raise InputError(f"There is no run at {folder} to import replies into.")
-    config = read_run_config(_listed(tasks), _listed(seeds), {**options, **({"batch": True} if files else {})}, folder)
+    options = {**options, **({"batch": True} if files else {})}
+    config = read_run_config(_listed(tasks), _listed(seeds), options, folder, regions[1] if regions else None)
     check_reply_source(config)
     chosen = config.chosen
     results = [(path, read_results(path, chosen.routes.secrets)) for path in files]
@@ -84,6 +86,8 @@ def advance(
         too_long: set[int] = set()
         with store.transaction():
             _store_config(store, config, log)
+            if regions:
+                store.set_workload(Workload(profile=regions[0]))
             _price_earlier_replies(store, config)
             for path, found in results:
                 too_long |= (imported := import_results(store, found, path, chosen.routes.secrets)).too_long

@@ -104,7 +104,7 @@ class StatusTracker:
         if not self._planner.needs_preparing(tree):
             self._prepared_at.setdefault(tree, now)
         busy = None if is_last else self._active_waits_for(tree)
-        replies, wanted = self._replies(tree), max(tree.asked, self._settings.attempts)
+        replies, wanted = self._replies(tree), max(tree.asked, tree.allowance)
         done, searched = replies - self._replies_before[tree], now - self._prepared_at.get(tree, now)
         is_asking = busy and not self._scheduler.why_stopped(tree) and not self._settings.batch
         return TaskStatus(

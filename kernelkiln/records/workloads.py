@@ -117,7 +117,7 @@ class WorkloadProfile(Record):
     searched: tuple[str, ...] = ()
     """The regions that are tasks of the run."""
     notes: tuple[str, ...] = ()
-    """One line for each graph break."""
+    """What was left to PyTorch, such as graph breaks."""
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
@@ -195,6 +195,7 @@ class ModelVerdict(Record):
 
     environment: Environment
     baselines_us: dict[CompileMode, _WallTime]
+    """Empty if no region had a winner to try, so that nothing was timed."""
     baseline: CompileMode
     """The fastest way to run the model with PyTorch alone."""
     swaps: tuple[SwapVerdict, ...]
@@ -207,7 +208,7 @@ class ModelVerdict(Record):
 
     @model_validator(mode="after")
     def _check_baseline(self) -> Self:
-        if self.baseline not in self.baselines_us:
+        if self.baselines_us and self.baseline not in self.baselines_us:
             raise ValueError("the baseline has no time")
         return self
 

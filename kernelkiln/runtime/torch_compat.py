@@ -280,3 +280,32 @@ def reuse_compiled_backward_buffers() -> None:
 def skip_loading_extensions(cpp_extension: Any) -> None:
     """Has torch.utils.cpp_extension only build. Each of its public functions goes on to load the library."""
     cpp_extension._import_module_from_library = lambda *_: None
+
+
+# Whole models. The first is where `nn.Module.compile` puts its function, and the second is what that stands for.
+COMPILED_CALL, EAGER_CALL = "_compiled_call_impl", "_call_impl"
+ASSERTIONS = ("_check", "_assert_scalar", "_check_is_size")
+
+
+def compile_with_inductor(graph: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """Does what torch.compile's own backend does with a graph."""
+    from torch._inductor import compile_fx
+
+    return compile_fx.compile_fx(graph, list(example_inputs), config_patches=dict(options))
+
+
+@contextlib.contextmanager
+def tracing_all_sizes(max_graphs: int) -> Iterator[None]:
+    """Has Dynamo keep floats as constants, and give each dynamic dimension a symbol though another has its value."""
+    from torch._dynamo import config
+    from torch.fx.experimental import _config as shapes
+
+    with config.patch(specialize_float=True, recompile_limit=max_graphs), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        yield
+
+
+def graph_break_reasons() -> list[str]:
+    """Gives Dynamo's message for each kind of graph break in this process."""
+    from torch._dynamo.utils import counters
+
+    return list(counters["graph_break"])

@@ -6,7 +6,7 @@ import torch
 
 from kernelkiln.evaluator.correctness import redzones
 from kernelkiln.evaluator.emulation.interface import Finding
-from kernelkiln.evaluator.emulation.program import HostProgram, NotEmulated, Region, Report, StopCode, has_early_return
+from kernelkiln.evaluator.emulation.program import HostProgram, NotEmulated, MemoryRegion, Report, StopCode, has_early_return
 from kernelkiln.evaluator.loading import dtype_name
 from kernelkiln.evaluator.workers import channel
 from kernelkiln.records import Refused
@@ -102,11 +102,11 @@ def _unsupported(feature: str) -> NoReturn:
     raise EmulatorStopped(Finding(kind="unsupported", text=f"the emulator does not cover {feature}"))
 
 
-def _region(introduction: str, tensor: torch.Tensor) -> Region:
-    return Region(f"{introduction} {dtype_name(tensor.dtype)}{list(tensor.shape)}", redzones.allocation_of(tensor))
+def _region(introduction: str, tensor: torch.Tensor) -> MemoryRegion:
+    return MemoryRegion(f"{introduction} {dtype_name(tensor.dtype)}{list(tensor.shape)}", redzones.allocation_of(tensor))
 
 
-def _finding(report: Report, launch: Launch, program: HostProgram, regions: list[Region]) -> Finding:
+def _finding(report: Report, launch: Launch, program: HostProgram, regions: list[MemoryRegion]) -> Finding:
     why, text = StopCode(report.why), (report.text or b"").decode()
     if why is StopCode.OUT_OF_STEPS:
         return OUT_OF_STEPS
@@ -146,8 +146,8 @@ def _finding(report: Report, launch: Launch, program: HostProgram, regions: list
     return Finding(kind=status or "undefined", text="\n    ".join([text, *map(str.strip, quoted)]))
 
 
-def _describe_address(address: int, regions: list[Region]) -> str | None:
-    def distance(region: Region) -> int:
+def _describe_address(address: int, regions: list[MemoryRegion]) -> str | None:
+    def distance(region: MemoryRegion) -> int:
         return max(region.span.start - address, address - region.span.stop + 1, 0)
 
     nearest = min(regions, key=distance)

@@ -85,7 +85,7 @@ class StopCode(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Region:
+class MemoryRegion:
     """Memory that a kernel may touch."""
 
     name: str
@@ -160,13 +160,13 @@ class HostProgram:
             raise NotEmulated(f"more than {MAX_ARGUMENTS} arguments")
         self._static_shared = self._find_shared()
 
-    def shared_regions(self, dynamic_bytes: int) -> list[Region]:
+    def shared_regions(self, dynamic_bytes: int) -> list[MemoryRegion]:
         start = self._library.kiln_dynamic_shared()
-        dynamic = Region("dynamic shared memory", range(start, start + dynamic_bytes), shared=True)
+        dynamic = MemoryRegion("dynamic shared memory", range(start, start + dynamic_bytes), shared=True)
         return [*self._static_shared, dynamic]
 
     def run(
-        self, launch: Launch, arguments: list[bytes], regions: list[Region], reverse: bool, shared_byte: int, steps: int
+        self, launch: Launch, arguments: list[bytes], regions: list[MemoryRegion], reverse: bool, shared_byte: int, steps: int
     ) -> tuple[Report, Report, int]:
         """Runs a grid. Returns why it stopped, any undefined behaviour on the way, and the steps that are left.
 
@@ -197,12 +197,12 @@ class HostProgram:
         found = re.search(rf"(?:^|/){re.escape(self._name)}:(\d+)", frames, re.MULTILINE)
         return int(found[1]) if found else None
 
-    def _find_shared(self) -> list[Region]:
+    def _find_shared(self) -> list[MemoryRegion]:
         symbols = SHARED_SYMBOL.findall(_run("readelf", "--syms", "--wide", "--demangle", self._file))
         variables = [(name, int(offset, 16), int(size, 0)) for offset, size, name in symbols]
         base = self._library.kiln_shared_anchor() - next(at for name, at, _ in variables if "kiln_anchor" in name)
         return [
-            Region(
+            MemoryRegion(
                 f"the shared variable {name.rpartition('::')[2]}",
                 range(base + offset, base + offset + size),
                 shared=not name.startswith(GUARDS),

@@ -169,6 +169,12 @@ class ForkServer:
         )
         return self._start(factory, Confinement(sandbox=sandbox, modules=self._modules_of(task), limits=self._limits))
 
+    def start_for_model(self, factory: Callable[[], Api], modules: TaskModules, folder: Path) -> "Worker[Api]":
+        """Starts a worker for a whole model and its kernels. It can import `modules`, and read `folder`."""
+        protections.refuse_unless_allowed(self.gaps)
+        sandbox = Sandbox(means=self._support, access=FileAccess(readable=(*self._readable, folder)))
+        return self._start(factory, Confinement(sandbox=sandbox, modules=modules, limits=self._limits))
+
     @functools.cached_property
     def gaps(self) -> list[str]:
         """The protections that do not hold on this machine, as a confined worker finds by trying."""

@@ -24,7 +24,7 @@ class AttemptQuota:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self._attempts, self._patience = settings.attempts, settings.patience
+        self._patience = settings.patience
         self._stops_early = settings.policy == "tree" and settings.patience > 0 and settings.model != RECORDED_MODEL
         self._balances: dict[str, int] = {}
         self.spare = 0
@@ -39,17 +39,17 @@ class AttemptQuota:
 
     def note(self, tree: Tree) -> None:
         """Recounts a task's spare attempts. It has none until its winner is settled, since a refusal restarts it."""
-        balance = self._attempts - tree.asked
+        balance = tree.allowance - tree.asked
         if balance > 0 and not (self.why_stopped(tree) and _is_settled(tree)):
             balance = 0
         self.spare += balance - self._balances.get(tree.name, 0)
         self._balances[tree.name] = balance
 
     def has_attempts_left(self, tree: Tree) -> bool:
-        return tree.asked < self._attempts
+        return tree.asked < tree.allowance
 
     def may_borrow(self, tree: Tree) -> bool:
-        return self._stops_early and tree.asked < MAX_STRETCH * self._attempts
+        return self._stops_early and tree.asked < MAX_STRETCH * tree.allowance
 
 
 class RequestScheduler:
@@ -104,14 +104,14 @@ class RequestScheduler:
         return StopReason(shortfall, is_budget=True) if shortfall and self._quota.has_attempts_left(tree) else None
 
     def open_requests(self, room: float, is_preparing: bool) -> list[tuple[Tree, Attempt]]:
-        """Opens up to `room` requests, for the tasks that have had fewest."""
+        """Opens up to `room` requests, for the tasks that have had the least share of their own."""
         if self._was_preparing and not is_preparing:
             self._release()
         self._was_preparing = is_preparing
         opened: list[tuple[Tree, Attempt]] = []
         rounds: set[Tree] = set()
         while self._ready and len(opened) < room:
-            tree = min(self._ready, key=lambda tree: tree.asked)
+            tree = min(self._ready, key=lambda tree: (tree.asked / max(tree.allowance, 1), -tree.allowance))
             if not self._is_ready(tree, tree in rounds):
                 del self._ready[tree]
             elif self._settings.model == RECORDED_MODEL:

@@ -4,7 +4,18 @@ from collections.abc import Iterable
 
 from kernelkiln.evaluator.tuning.launcher import is_tunable
 from kernelkiln.prompts.feedback import ledger_line
-from kernelkiln.records import Attempt, Cubins, Kernel, Prompt, Score, Settings, ShapeFacts, Verdict, is_leaner
+from kernelkiln.records import (
+    Attempt,
+    Cubins,
+    Kernel,
+    Prompt,
+    Score,
+    Settings,
+    ShapeFacts,
+    Verdict,
+    Workload,
+    is_leaner,
+)
 from kernelkiln.records.fingerprint import fingerprint
 from kernelkiln.runs import ranking
 from kernelkiln.runs.attempt_summary import AttemptSummary
@@ -17,13 +28,19 @@ RECENT = 3
 MIN_GAIN = 0.01
 
 
+def attempts_of(task: str, settings: Settings, workload: Workload | None) -> int:
+    return workload.profile.attempts_for(task, settings.attempts) if workload else settings.attempts
+
+
 class Tree:
     """A task's state in the search. `nodes` has a summary of every attempt, and `attempt` reads a whole one.
 
     `visible` is what the search sees: attempts that suit the run's language, and in a cold run none from a seed.
     """
 
-    def __init__(self, store: Store, stored: TaskRun, settings: Settings) -> None:
+    def __init__(self, store: Store, stored: TaskRun, settings: Settings, workload: Workload | None = None) -> None:
+        self.allowance = attempts_of(stored.task.name, settings, workload)
+        """The replies to ask for, before any that other tasks leave."""
         self._store, self._cold, self.language = store, settings.cold, settings.language
         self._prefer = settings.prefer
         self._follows_protocol = settings.protocol is not None

@@ -129,7 +129,7 @@ def next_steps(run: Leaderboard, shown_folder: Path | None = None, with_views: b
     """Suggests what to do next. Each command ends its step, calls the run `shown_folder`, and holds no stored text."""
     shown_folder = shown_folder or run.folder
     folder = shlex.quote(str(shown_folder))
-    resume = f"kernelkiln run --out {folder}"
+    resume = f"kernelkiln {'optimize WORKLOAD.py' if run.workload else 'run'} --out {folder}"
     usable = [task for task in run.tasks.values() if not task.error]
     waiting = Counter(attempt.status for task in usable for attempt in task.entries.values())
     samples = run.entries if run.settings.protocol else []  # KernelBench scores even tasks that the judge cannot use

@@ -47,11 +47,12 @@ def workload_text(workload: Workload, verdict: ModelVerdict | None) -> str:
             {"baseline": BASELINE_LABELS[mode], "wall time": duration(time_us)}
             for mode, time_us in verdict.baselines_us.items()
         ]
+        heading = f"One run with PyTorch alone, measured on {verdict.environment}"
         sections += [
             _listed("Swaps, in the order tried", list(map(_swap_line, verdict.swaps))),
             _listed("Replacements in the first call of each kind", replacement_lines(verdict)),
             _listed("Notes", verdict.notes),
-            _wrapped([f"One run with PyTorch alone, measured on {verdict.environment}"]) + "\n" + table(baselines),
+            f"{_wrapped([heading])}\n{table(baselines)}" if baselines else "",
         ]
     return "\n\n".join(filter(None, [*sections, _wrapped([outcome(verdict)])]))
 
@@ -95,6 +96,8 @@ def outcome(verdict: ModelVerdict | None) -> str:
     """Says in a sentence or two what the swaps did to the whole model's speed."""
     if not verdict:
         return NOT_JUDGED
+    if not verdict.baselines_us:
+        return "Nothing made the model faster: no region has a winner to swap in."
     baseline = BASELINE_LABELS[verdict.baseline]
     if not verdict.kept:
         return f"Nothing made the model faster: no swap was kept. The fastest way to run it is {baseline}."

@@ -66,7 +66,7 @@ class _Input(BaseModel):
     value: Size = None
 
 
-class _Workload(BaseModel):
+class _WorkloadLine(BaseModel):
     axes: dict[str, StrictInt] = {}
     inputs: dict[str, _Input] = {}
 
@@ -138,7 +138,7 @@ def _workloads(definition: _Definition, file: Path) -> Iterator[tuple[dict[str, 
             if entry.get("definition", definition.name) != definition.name:
                 continue
             entry = entry["workload"]
-        workload = validate(_Workload, entry, where := f"{lines}, line {line}")
+        workload = validate(_WorkloadLine, entry, where := f"{lines}, line {line}")
         for key, given in workload.inputs.items():
             if key not in definition.inputs:
                 raise InputError(f"{where}: {key} is no input of the definition.{suggest(key, definition.inputs)}")

@@ -1,0 +1,59 @@
+"""Declares the workers that run a whole model. The caller imports this file, and so not torch."""
+
+from pathlib import Path
+from typing import Protocol
+
+from kernelkiln.evaluator.confinement.allowlist import TaskModules
+from kernelkiln.records import Environment, Record, Task, WorkloadProfile
+
+
+class Profiled(Record):
+    profile: WorkloadProfile
+    tasks: dict[str, Task]
+
+
+class ModelDevice(Record):
+    name: str
+    environment: Environment | None
+
+
+class SwapCounts(Record):
+    by_phase: dict[str, dict[str, int]]
+    """By `phase_key`, the replacements in the first call of that kind."""
+    total: dict[str, int]
+    """The replacements in one whole run."""
+    why_no_kernel: dict[str, str]
+    """The reason for each operation that was called, and never ran its kernel."""
+
+
+class OwnCodeApi(Protocol):
+    """Implemented, and documented, by `own_code_worker.OwnCodeWorker`."""
+
+    def open(self, hardware: str, variables: dict[str, str], folder: Path) -> ModelDevice: ...
+    def take_snapshot(self, file: Path, source: str, snapshot: Path) -> TaskModules: ...
+    def profile(self, snapshot: Path, name: str, digest: str) -> Profiled: ...
+    def record_calls(self, snapshot: Path, calls: Path) -> list[str]: ...
+    def allow_errors_of(self, results: Path) -> None: ...
+    def why_inaccurate(self, results: Path) -> str | None: ...
+
+
+class VariantApi(Protocol):
+    """Implemented, and documented, by `judging.variant_worker.VariantWorker`."""
+
+    def load(self, snapshot: Path, device: str, entry_points: list[str], mode: str) -> None: ...
+    def swap_in(self, package: Path, operations: list[str]) -> None: ...
+    def replay(self, calls: Path, results: Path) -> None: ...
+    def warm_up(self) -> SwapCounts: ...
+    def run(self) -> None: ...
+
+
+def new_own_code_worker() -> OwnCodeApi:
+    from kernelkiln.workloads.own_code_worker import OwnCodeWorker
+
+    return OwnCodeWorker()
+
+
+def new_variant_worker() -> VariantApi:
+    from kernelkiln.workloads.judging.variant_worker import VariantWorker
+
+    return VariantWorker()

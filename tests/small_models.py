@@ -1,0 +1,76 @@
+"""The small workloads of tests/data/workloads, and workers that run a whole model's kernels on the CPU."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+from cpu_hardware import CpuHardware
+from exported import use_stand_in_gpu
+
+from kernelkiln.workloads.judging.variant_worker import VariantWorker
+from kernelkiln.workloads.own_code_worker import OwnCodeWorker
+
+WORKLOADS = Path(__file__).parent / "data/workloads"
+# timm's models use none of these, and PyPI's torchvision does not import beside a CPU build of torch.
+TIMM_IMPORTS = ("torchvision", "torchvision.ops", "torchvision.ops.misc", "torchvision.models.feature_extraction", "timm.data", "timm.data.constants")
+
+
+def import_timm():
+    if "timm" not in sys.modules and importlib.util.find_spec("timm"):
+        absent = {} if importlib.util.find_spec("torchvision") else {name: mock.MagicMock() for name in TIMM_IMPORTS}
+        for module in absent.values():
+            module.FrozenBatchNorm2d = type("FrozenBatchNorm2d", (torch.nn.Module,), {})
+        sys.modules.update(absent)
+        try:
+            importlib.import_module("timm")
+        finally:
+            for name in absent:
+                del sys.modules[name]
+
+
+import_timm()  # also in each worker, which imports this file to make its class
+
+
+def compile_without_inductor():
+    """Keeps AOTAutograd, which traces a swapped graph as Inductor's does. Inductor takes a minute a model on a CPU."""
+    from torch._dynamo.backends.debugging import aot_eager
+    from torch._inductor import compile_fx
+
+    compile_fx.compile_fx = lambda graph, inputs, **_: aot_eager(graph, inputs)
+
+
+class OwnCodeOnCpu(OwnCodeWorker):
+    def __init__(self):
+        torch.set_num_threads(1)
+        compile_without_inductor()
+
+
+class ModelHardware(CpuHardware):
+    """The stand-in GPU, with the real torch.compile. A call takes what a launch and its work would."""
+
+    def __init__(self):
+        pass
+
+    def copy_gb_per_s(self):
+        return 3000.0
+
+    def tflop_per_s(self, precision):
+        return 500.0
+
+
+class VariantWithInductor(VariantWorker):
+    def __init__(self):
+        torch.set_num_threads(1)
+
+    def import_package(self, package):
+        return use_stand_in_gpu(super().import_package(package), strict=False)
+
+
+class VariantOnCpu(VariantWithInductor):
+    def __init__(self):
+        super().__init__()
+        compile_without_inductor()
