@@ -11,6 +11,7 @@ import torch
 from cpu_hardware import CpuHardware
 from exported import use_stand_in_gpu
 
+from kernelkiln.workloads.interfaces import Profiled
 from kernelkiln.workloads.judging.variant_worker import VariantWorker
 from kernelkiln.workloads.own_code_worker import OwnCodeWorker
 
@@ -35,22 +36,30 @@ def import_timm():
 import_timm()  # also in each worker, which imports this file to make its class
 
 
-def compile_without_inductor():
+def without_inductor():
     """Keeps AOTAutograd, which traces a swapped graph as Inductor's does. Inductor takes a minute a model on a CPU."""
     from torch._dynamo.backends.debugging import aot_eager
     from torch._inductor import compile_fx
 
-    compile_fx.compile_fx = lambda graph, inputs, **_: aot_eager(graph, inputs)
+    return mock.patch.object(compile_fx, "compile_fx", lambda graph, inputs, **_: aot_eager(graph, inputs))
 
 
 class OwnCodeOnCpu(OwnCodeWorker):
     def __init__(self):
         torch.set_num_threads(1)
-        compile_without_inductor()
+        without_inductor().start()
+
+
+class OwnCodeWithEstimates(OwnCodeOnCpu):
+    """Profiles as a machine without a GPU does, which is quicker."""
+
+    def profile(self, snapshot: Path, name: str, digest: str) -> Profiled:
+        self._environment = None
+        return super().profile(snapshot, name, digest)
 
 
 class ModelHardware(CpuHardware):
-    """The stand-in GPU, with the real torch.compile. A call takes what a launch and its work would."""
+    """The stand-in GPU, with the real torch.compile."""
 
     def __init__(self):
         pass
@@ -73,4 +82,4 @@ class VariantWithInductor(VariantWorker):
 class VariantOnCpu(VariantWithInductor):
     def __init__(self):
         super().__init__()
-        compile_without_inductor()
+        without_inductor().start()

@@ -14,6 +14,7 @@ from kernelkiln.workloads.interfaces import OwnCodeApi, SwapCounts
 from kernelkiln.workloads.judging.swap_offers import SwapOffer
 from kernelkiln.workloads.session import MODEL_SECONDS, WorkloadSession
 
+COMPILED_BASELINES = get_args(CompileMode)[1:]
 # With 21 rounds, a variant must win 16 for the 95% interval of its speedup to lie above 1.
 ROUNDS = 21
 # A smaller gain is within what differs between two processes.
@@ -122,7 +123,7 @@ class ModelJudge:
         """Times each mode against the best so far. A mode that fails is left out, unless it is eager."""
         best, times_us = self._baseline("eager"), dict[CompileMode, float]()
         times_us["eager"] = best.time_us()
-        for mode in get_args(CompileMode)[1:]:
+        for mode in COMPILED_BASELINES:
             try:
                 other = self._baseline(mode)
                 times = interleaved(best, other)
