@@ -49,6 +49,10 @@ def why_no_tile():
         return str(error)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--real-weights", action="store_true", help="Also take a pretrained model through optimize.")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -59,6 +63,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("tile") and why_no_tile():
         pytest.skip(why_no_tile())
+    if item.get_closest_marker("real_weights") and not item.config.getoption("--real-weights"):
+        pytest.skip("needs --real-weights")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a GPU")
     if item.get_closest_marker("browser") and not browser_path():

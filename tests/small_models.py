@@ -3,21 +3,30 @@
 import importlib
 import importlib.machinery
 import importlib.util
+import secrets
 import sys
 from pathlib import Path
 from unittest import mock
 
 import torch
 from cpu_hardware import CpuHardware
-from exported import use_stand_in_gpu
+from exported import like_the_reference, on_stand_in_gpu, use_stand_in_gpu
 
+import kernelkiln
 from kernelkiln.workloads.interfaces import Profiled
 from kernelkiln.workloads.judging.variant_worker import VariantWorker
 from kernelkiln.workloads.own_code_worker import OwnCodeWorker
 
 WORKLOADS = Path(__file__).parent / "data/workloads"
 # timm's models use none of these, and PyPI's torchvision does not import beside a CPU build of torch.
-TIMM_IMPORTS = ("torchvision", "torchvision.ops", "torchvision.ops.misc", "torchvision.models.feature_extraction", "timm.data", "timm.data.constants")
+TIMM_IMPORTS = (
+    "torchvision",
+    "torchvision.ops",
+    "torchvision.ops.misc",
+    "torchvision.models.feature_extraction",
+    "timm.data",
+    "timm.data.constants",
+)
 
 
 def import_timm():
@@ -83,3 +92,24 @@ class VariantOnCpu(VariantWithInductor):
     def __init__(self):
         super().__init__()
         without_inductor().start()
+
+
+def exported_package(run, folder):
+    """The run's export on the stand-in GPU, in strict mode."""
+    package = on_stand_in_gpu(kernelkiln.export(run, folder / f"fast_{secrets.token_hex(3)}", test=False))
+    torch.compiler.reset()
+    return package
+
+
+def seeded(function, *arguments):
+    torch.manual_seed(5)
+    return function(*arguments)
+
+
+def like_the_reference_but(*lines):
+    """A stand-in kernel that runs these lines on the reference's `result`, which they may change."""
+    kernel, call = like_the_reference(), "super().forward(*args, **kwargs)"
+    body = "\n        ".join([f"result = {call}", *lines, "return result"])
+    return kernel.model_copy(
+        update={"files": kernel.files | {"model.py": kernel.files["model.py"].replace(f"return {call}", body)}}
+    )

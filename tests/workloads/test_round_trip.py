@@ -1,27 +1,20 @@
 """Takes whole models through optimize, export and apply, with each task's reference standing in for its kernel."""
 
 import copy
-import secrets
+import runpy
 
 import pytest
 import torch
-from exported import on_stand_in_gpu
-from small_models import WORKLOADS, without_inductor
-
-import kernelkiln
+from small_models import (
+    WORKLOADS,
+    VariantWithInductor,
+    exported_package,
+    like_the_reference_but,
+    seeded,
+    without_inductor,
+)
 
 ARCHITECTURES = sorted(path.stem for path in WORKLOADS.glob("*.py"))
-
-
-def exported(run, tmp_path):
-    package = on_stand_in_gpu(kernelkiln.export(run, tmp_path / f"fast_{secrets.token_hex(3)}", test=False))
-    torch.compiler.reset()
-    return package
-
-
-def seeded(function, *arguments):
-    torch.manual_seed(5)
-    return function(*arguments)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -33,7 +26,7 @@ def test_an_architecture_makes_the_round_trip(optimize, small, tmp_path, name):
     region = run.workload.profile.region(swap.region)
     assert region.kind == "module" and swap.replacements >= region.calls
 
-    package, other_checkpoint = exported(run, tmp_path), seeded(workload.get_model)
+    package, other_checkpoint = exported_package(run, tmp_path), seeded(workload.get_model)
     original, names = copy.deepcopy(other_checkpoint), list(other_checkpoint.state_dict())
     with without_inductor():
         model = package.apply(other_checkpoint)
@@ -49,3 +42,60 @@ def test_an_architecture_makes_the_round_trip(optimize, small, tmp_path, name):
     assert package.remove(model) is model
     workload.run(model)
     assert len(package.gpu.launched) == swap.replacements
+
+
+def test_a_cache_and_its_counter_stay_right_under_inductor(optimize, small):
+    run = optimize(small("qwen3_static_cache").path, workers={"variant": VariantWithInductor})
+    (swap,) = run.model_verdict.swaps
+    assert (swap.kept, swap.replacements, run.model_verdict.baseline) == (True, 15, "compile"), swap.reason
+
+
+def test_training_under_autocast_runs_the_kernel_and_keeps_its_gradients(optimize, small):
+    def train(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            model(torch.randn(40, 32)).square().mean().backward()
+
+    run = optimize(small("gated_mlp").get_model().train(), train)
+    (swap,) = run.model_verdict.swaps
+    task = run.task(swap.region).task
+    assert (task.autocast, task.backward, swap.kept, swap.replacements) == ("bfloat16", True, True, 4), swap.reason
+
+
+SMOLLM = """
+import torch
+import transformers
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+
+
+def get_model():
+    return transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16)
+
+
+def run(model):
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    tokens = model.generate(**prompt, max_new_tokens=6, do_sample=False, cache_implementation="static")
+    return tokenizer.decode(tokens[0])
+"""
+
+
+@pytest.mark.real_weights
+def test_a_pretrained_decoder_generates_the_same_text(optimize, tmp_path):
+    (file := tmp_path / "smollm.py").write_text(SMOLLM)
+    run = optimize(file)
+    (swap,) = run.model_verdict.swaps
+    assert (swap.region, swap.kept, swap.replacements) == ("llama_decoder_layer", True, 30 * 5), swap.reason
+    package, workload = exported_package(run, tmp_path), runpy.run_path(str(file))
+    expected = workload["run"](model := workload["get_model"]())
+    with without_inductor():
+        assert workload["run"](package.apply(model)) == expected and "Paris" in expected
+    assert len(package.gpu.launched) == 30 * 5
+
+
+@pytest.mark.real_weights
+def test_an_error_of_two_percent_in_a_pretrained_decoders_layer_is_caught(optimize, tmp_path):
+    (file := tmp_path / "smollm.py").write_text(SMOLLM)
+    (swap,) = optimize(file, kernel=like_the_reference_but("result = result * 1.02"), modes=()).model_verdict.swaps
+    assert not swap.kept and "the model is less accurate with it" in swap.reason
+    print(swap.reason)

@@ -6,7 +6,14 @@ import torch
 
 from kernelkiln.evaluator.correctness import redzones
 from kernelkiln.evaluator.emulation.interface import Finding
-from kernelkiln.evaluator.emulation.program import HostProgram, NotEmulated, MemoryRegion, Report, StopCode, has_early_return
+from kernelkiln.evaluator.emulation.program import (
+    HostProgram,
+    NotEmulated,
+    MemoryRegion,
+    Report,
+    StopCode,
+    has_early_return,
+)
 from kernelkiln.evaluator.loading import dtype_name
 from kernelkiln.evaluator.workers import channel
 from kernelkiln.records import Refused
@@ -103,7 +110,9 @@ def _unsupported(feature: str) -> NoReturn:
 
 
 def _region(introduction: str, tensor: torch.Tensor) -> MemoryRegion:
-    return MemoryRegion(f"{introduction} {dtype_name(tensor.dtype)}{list(tensor.shape)}", redzones.allocation_of(tensor))
+    return MemoryRegion(
+        f"{introduction} {dtype_name(tensor.dtype)}{list(tensor.shape)}", redzones.allocation_of(tensor)
+    )
 
 
 def _finding(report: Report, launch: Launch, program: HostProgram, regions: list[MemoryRegion]) -> Finding:

@@ -166,7 +166,13 @@ class HostProgram:
         return [*self._static_shared, dynamic]
 
     def run(
-        self, launch: Launch, arguments: list[bytes], regions: list[MemoryRegion], reverse: bool, shared_byte: int, steps: int
+        self,
+        launch: Launch,
+        arguments: list[bytes],
+        regions: list[MemoryRegion],
+        reverse: bool,
+        shared_byte: int,
+        steps: int,
     ) -> tuple[Report, Report, int]:
         """Runs a grid. Returns why it stopped, any undefined behaviour on the way, and the steps that are left.
 

@@ -138,7 +138,11 @@ class RegionCatalogue:
 
     def _title(self, region: GraphRegion) -> str:
         if region.kind == "module":
-            return re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=[a-z0-9])(?=[A-Z]{3})", "_", region.title or "graph").lower()
+            return re.sub(
+                r"(?<=[a-z0-9])(?=[A-Z][a-z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=[a-z0-9])(?=[A-Z]{3})",
+                "_",
+                region.title or "graph",
+            ).lower()
         operators = dict.fromkeys(short_name(node) for node in region.body if region.roles[node] is not NodeRole.VIEW)
         named = [name for name in operators if name not in CASTS] or list(operators)
         return "_".join(name.strip("_") for name in named[:NAMED_OPERATORS]).lower()

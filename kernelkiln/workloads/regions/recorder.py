@@ -146,7 +146,9 @@ class GraphRecorder:
         self.calls = list(self._calls.values())
         reasons = "; ".join(dict.fromkeys(own.strip().partition("\n")[0].rstrip(".") for own in graph_break_reasons()))
         places = f" at {', '.join(self._places)}" if self._places else ""
-        self.graph_breaks = [f"The graph breaks{places}, and that code is left to PyTorch: {reasons}."] if reasons else []
+        self.graph_breaks = (
+            [f"The graph breaks{places}, and that code is left to PyTorch: {reasons}."] if reasons else []
+        )
 
     def _call(self, path: str, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self._phase = phase_key(path, args, kwargs)

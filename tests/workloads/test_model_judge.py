@@ -1,0 +1,86 @@
+"""What the whole model's judge keeps and drops."""
+
+import pytest
+import torch
+from samples import needs_sandbox
+from small_models import OwnCodeOnCpu, exported_package, like_the_reference_but
+
+from kernelkiln import InputError
+from kernelkiln.runs.views.workload_report import workload_text
+
+
+def only_swap(run):
+    (swap,) = run.model_verdict.swaps
+    return swap
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "where"),
+    [
+        ("gated_mlp", "result = result * 1.0001", "output in call 1 of model(6x32) has a relative error"),
+        ("qwen3_static_cache", "args[4][0, 0, 0, 0] += 0.001", "keys in call 1 of model(1x1)"),
+        ("residual_training", "self.get_buffer(min(dict(self.named_buffers()))).mul_(1.001)", "the buffer "),
+    ],
+)
+def test_a_planted_error_is_caught_in_an_output_a_cache_or_a_buffer(optimize, small, name, fault, where):
+    swap = only_swap(optimize(small(name).path, kernel=like_the_reference_but(fault), modes=()))
+    assert not swap.kept and swap.times is None and "less accurate" in swap.reason
+    assert where in swap.reason or (name == "qwen3_static_cache" and ".keys in call" in swap.reason)
+
+
+def test_a_slower_model_is_timed_dropped_and_left_alone_by_apply(optimize, small, tmp_path):
+    slow = like_the_reference_but("__import__('time').sleep(0.02)")
+    run = optimize(small("gated_mlp").path, kernel=slow, clock=None, modes=())
+    swap = only_swap(run)
+    assert (swap.kept, swap.reason, len(swap.times.after_us)) == (False, "the whole model was no faster with it", 21)
+    assert min(swap.times.after_us) > 4 * 20_000 and run.model_verdict.times is None
+    assert "Nothing made the model faster" in workload_text(run.workload, run.model_verdict)
+    package, model = exported_package(run, tmp_path), small("gated_mlp").get_model()
+    package.set_strict(False)
+    with pytest.warns(package.FallbackWarning, match="No kernel made the whole model faster"):
+        package.apply(model)(torch.randn(6, 32))
+    assert package.gpu.launched == []
+
+
+def test_the_whole_models_time_decides_between_regions_that_overlap(optimize, small):
+    def clock(variant):
+        gains = {"block": 100, "attention": 150, "mlp": -300}
+        return 1000 - sum(gains[name] for name in variant.counts.total) + 500 * (variant.mode != "tuned")
+
+    run = optimize(small("vision_transformer").path, clock=clock, regions=3, modes=("compile", "tuned"))
+    verdict, swaps = run.model_verdict, {swap.region: swap for swap in run.model_verdict.swaps}
+    assert (verdict.baseline, verdict.baselines_us) == ("tuned", {"eager": 1500, "compile": 1500, "tuned": 1000})
+    assert [swap.region for swap in verdict.kept] == ["attention"] and verdict.times.speedup == 1000 / 850
+    assert swaps["block"].reason == "attention overlaps it, and is faster" and "no faster" in swaps["mlp"].reason
+
+
+def test_a_kernel_that_crashes_the_model_is_dropped(optimize, small):
+    crash = like_the_reference_but(
+        "if not result.is_meta and type(result) is __import__('torch').Tensor: __import__('os').abort()"
+    )
+    swap = only_swap(optimize(small("gated_mlp").path, kernel=crash, modes=()))
+    assert not swap.kept and "the model failed with it. Its process was killed by SIGABRT" in swap.reason
+
+
+@needs_sandbox
+def test_a_kernel_in_the_model_can_neither_read_nor_write_the_users_files(optimize, small, tmp_path):
+    (dummy := tmp_path / "dummy.txt").write_text("dummy")
+    tries = like_the_reference_but(
+        "for mode in 'ra':",
+        "    with __import__('contextlib').suppress(PermissionError):",
+        f"        open({str(dummy)!r}, mode).close()",
+        "        result = result * 2",
+    )
+    assert only_swap(optimize(small("gated_mlp").path, kernel=tries, modes=())).kept
+
+
+@needs_sandbox
+def test_a_run_that_reads_a_file_is_refused_before_any_request(optimize, small, tmp_path, endpoint):
+    (data := tmp_path / "rows.txt").write_text("6")
+
+    def run(model):
+        model(torch.randn(int(data.read_text()), 32))
+
+    with pytest.raises(InputError, match=r"(?s)rows\.txt.*test_model_judge\.py, line.*KERNELKILN_READABLE"):
+        optimize(small("gated_mlp").get_model().requires_grad_(False), run, workers={"own_code": OwnCodeOnCpu})
+    assert not endpoint.requests and not (tmp_path / "run").exists()

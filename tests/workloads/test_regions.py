@@ -1,0 +1,90 @@
+"""Finds regions in this process, and swaps each for its own task's code."""
+
+import collections
+import copy
+import functools
+import types
+
+import pytest
+import torch
+from small_models import WORKLOADS
+
+from kernelkiln.exporter.export_runtime.graph_rewriting import Swap, rewrite
+from kernelkiln.exporter.export_runtime.model_calls import compiled_call, intercept
+from kernelkiln.workloads.entry_points import entry_points_of, find_phases
+from kernelkiln.workloads.regions.catalogue import RegionCatalogue
+from kernelkiln.workloads.regions.costs import RegionCosts
+from kernelkiln.workloads.regions.recorder import GraphRecorder
+from kernelkiln.workloads.snapshot import LoadedWorkload
+
+ANY_SIZE = (1, 10**6, 1)
+
+
+def catalogue_of(model, run):
+    torch.compiler.reset()
+    workload = LoadedWorkload(copy.deepcopy(model), run, torch.device("cpu"))
+    phases = find_phases(workload)
+    recorder = GraphRecorder(workload, entry_points_of(phases))
+    found = RegionCatalogue(workload.model, recorder.calls, list(phases), RegionCosts(None, None))
+    found.entry_points, found.by_name = entry_points_of(phases), {region.name: region for region in found.regions}
+    return found
+
+
+def task_module(task):
+    module = types.ModuleType("task")
+    exec(task.source, vars(module))
+    return module
+
+
+def as_swap(region, task):
+    """A swap whose operation is the task's `Model`, with the weights that it is given."""
+    model = task_module(task).Model()
+    weights = list(model.state_dict())
+    inputs = [name for name in region.pattern.inputs if name not in weights]
+
+    def function(values, _):
+        return torch.func.functional_call(
+            model, dict(zip(weights, values[len(inputs) :], strict=True)), values[: len(inputs)]
+        )
+
+    operation = types.SimpleNamespace(spec=types.SimpleNamespace(inputs=inputs, weights=weights), function=function)
+    ranges = dict.fromkeys(region.pattern.sizes, ANY_SIZE)
+    return Swap(region.name, **dict(region.pattern), shapes=[{}], ranges=ranges), operation
+
+
+def run_swapped(model, run, found, names):
+    """Gives the workload's result, the model after it, and the replacements that ran."""
+    torch.compiler.reset()
+    swaps, ran = [as_swap(found.by_name[name], found.tasks[name]) for name in names], collections.Counter()
+
+    def backend(graph, _):
+        counts = rewrite(graph, swaps)
+        return lambda *inputs: ran.update(counts) or graph.forward(*inputs)
+
+    model = copy.deepcopy(model)
+    for module in map(model.get_submodule, found.entry_points):
+        intercept(module, functools.partial(compiled_call(module, backend)))
+    torch.manual_seed(0)
+    return run(model), model, ran
+
+
+def assert_same_when_swapped(model, run, found, names, unswapped=None):
+    result, swapped, ran = run_swapped(model, run, found, names)
+    expected, original, _ = unswapped or run_swapped(model, run, found, [])
+    torch.testing.assert_close((result, swapped.state_dict()), (expected, original.state_dict()), rtol=0, atol=0)
+    return ran
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(path.stem for path in WORKLOADS.glob("*.py")))
+def test_every_region_is_found_again_and_its_task_computes_it_exactly(small, name):
+    workload = small(name)
+    found = catalogue_of(model := workload.get_model(), workload.run)
+    for task in found.tasks.values():
+        module = task_module(task)
+        module.Model()(*module.get_inputs())
+    left, unswapped = list(found.tasks), run_swapped(model, workload.run, found, [])
+    while left:  # each round swaps regions that do not overlap
+        ran = assert_same_when_swapped(model, workload.run, found, left, unswapped)
+        assert ran, left
+        left = [name for name in left if name not in ran]
