@@ -21,8 +21,8 @@ def swap_plan(run: Run, operations: Mapping[str, TaskExport], offers_all: bool) 
     assert run.workload
     profile, verdict = run.workload.profile, run.model_verdict
     names = [swap.region for swap in reversed(verdict.kept)] if verdict else []
-    missing = [name for name in names if name not in operations]
-    why_none = NOT_JUDGED if not verdict else NO_GAIN if not names else missing and INCOMPLETE.format(missing[0])
+    missing = next((INCOMPLETE.format(name) for name in names if name not in operations), None)
+    why_none = NOT_JUDGED if not verdict else NO_GAIN if not names else missing
     if offers_all:
         names, why_none = [name for name in profile.searched if name in operations], None
     patterns = {name: pattern for name in names if not why_none and (pattern := profile.region(name).pattern)}
@@ -31,7 +31,7 @@ def swap_plan(run: Run, operations: Mapping[str, TaskExport], offers_all: bool) 
         "options": whole_model_options(verdict.baseline) if verdict else None,
         "swaps": [_swap(pattern, operations[name]) for name, pattern in patterns.items()],
         "replacements": verdict.replacements if verdict else {},
-        "why_none": why_none or None,
+        "why_none": why_none,
         "verdict": None if why_none else verdict,
     }
 

@@ -82,7 +82,7 @@ class Run(Record):
     @property
     def model_verdict(self) -> ModelVerdict | None:
         """The whole model's verdict, if the run has one for its present winners."""
-        return self.workload and self.workload.standing_verdict(self.environment, self.winners)
+        return self.workload.standing_verdict(self.environment, self.winners) if self.workload else None
 
     @property
     def spending(self) -> Spending:

@@ -294,6 +294,13 @@ def compile_with_inductor(graph: Any, example_inputs: Sequence[Any], options: Ma
     return compile_fx.compile_fx(graph, list(example_inputs), config_patches=dict(options))
 
 
+def mark_static_input(placeholder: Any) -> None:
+    """Lets a CUDA graph use an input of a Dynamo graph in place. It is recorded again if the address changes."""
+    placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"} | placeholder.meta.get(
+        "tensor_dict", {}
+    )
+
+
 @contextlib.contextmanager
 def tracing_all_sizes(max_graphs: int) -> Iterator[None]:
     """Has Dynamo keep floats as constants, and give each dynamic dimension a symbol though another has its value."""

@@ -110,7 +110,7 @@ def optimize_run(
         except OutOfTime:
             raise InputError("--max-minutes passed before the model was profiled, so no run was started.") from None
         minutes_left = max_minutes and max(deadline - time.monotonic(), 1e-3) / 60
-        made = new and (new.profile, new.tasks)
+        made = (new.profile, new.tasks) if new else None
         advance(run_toml or (), folder, options, (), replies, minutes_left, progress, regions=made, **hooks)
         try:
             _judge_whole(session, open_run(folder), chosen, progress)

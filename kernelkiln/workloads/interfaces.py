@@ -1,10 +1,15 @@
 """Declares the workers that run a whole model. The caller imports this file, and so not torch."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import Annotated, Protocol
+
+from pydantic import Field
 
 from kernelkiln.evaluator.confinement.allowlist import TaskModules
 from kernelkiln.records import Environment, Record, Task, WorkloadProfile
+from kernelkiln.records.workloads import MAX_CALLS
+
+_Count = Annotated[int, Field(ge=0, le=MAX_CALLS)]
 
 
 class Profiled(Record):
@@ -18,9 +23,9 @@ class ModelDevice(Record):
 
 
 class SwapCounts(Record):
-    by_phase: dict[str, dict[str, int]]
+    by_phase: dict[str, dict[str, _Count]]
     """By `phase_key`, the replacements in the first call of that kind."""
-    total: dict[str, int]
+    total: dict[str, _Count]
     """The replacements in one whole run."""
     why_no_kernel: dict[str, str]
     """The reason for each operation that was called, and never ran its kernel."""

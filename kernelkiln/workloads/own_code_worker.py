@@ -1,5 +1,6 @@
 """The worker that runs only the user's own code, unconfined: it builds the model, profiles it and checks results."""
 
+import gc
 import os
 import pkgutil
 from pathlib import Path
@@ -50,7 +51,7 @@ class OwnCodeWorker:
         costs = RegionCosts(self._hardware, self._environment)
         with torch.device("cpu"):
             catalogue = RegionCatalogue(workload.model, graphs, list(phases), costs)
-        times, measured = None, {}
+        times, measured = None, dict[str, wall_times.PhaseTimes]()
         if self._environment:
             for path in entry_points:
                 intercept(workload.model.get_submodule(path), None)
@@ -84,6 +85,7 @@ class OwnCodeWorker:
         with blaming_workload("A recorded call of the model could not be made again"):
             self._check = AccuracyCheck(lambda: self._load(snapshot), calls)
         if self._device.type == "cuda":
+            gc.collect()
             torch.cuda.empty_cache()
         return self._check.notes
 

@@ -5,12 +5,13 @@ snapshot, and only the user's own code has written it.
 """
 
 import contextlib
+import functools
 import hashlib
 import marshal
 import os
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,36 +67,49 @@ class _ProcessSettings:
         os.chdir(self.folder)
 
 
-class _ModuleGlobals(dict[str, str]):
+class _ModuleGlobals(dict[str, Any]):
     """Unpickles as the globals of a real module, since Dynamo looks a function's globals up by importing them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _new_module_globals, (dict(self),)
 
 
-def _new_module_globals(attributes: dict[str, str]) -> dict[str, Any]:
+def _new_module_globals(attributes: dict[str, Any]) -> dict[str, Any]:
     name = f"{COPY_PREFIX}{len(sys.modules)}"
     vars(sys.modules.setdefault(name, types.ModuleType(name))).update(attributes, __name__=name)
     return vars(sys.modules[name])
 
 
-def save(value: object, file: Path) -> set[str]:
-    """Saves any value with its tensors, and gives the top-level modules of the code that it refers to."""
-    modules: set[str] = set()
+def save(value: object, file: Path, copied: Collection[str] = ()) -> set[str]:
+    """Saves any value with its tensors, and gives the top-level modules that loading it imports.
+
+    The code of the `copied` modules is saved too, as is that of any module that no import statement could find.
+    """
+    imported: set[str] = set()
+
+    @functools.cache
+    def meet(name: str) -> None:
+        top = name.partition(".")[0]
+        if name not in copied and any(finder.find_spec(top, None) for finder in sys.meta_path):
+            imported.add(top)
+        elif name in sys.modules and name not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            undo.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
 
     class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, found: object) -> Any:
             if isinstance(found, types.CodeType):  # cloudpickle may drop the file's name, which messages need
                 return marshal.loads, (marshal.dumps(found),)
             if isinstance(found, types.FunctionType):
-                kept = {key: found.__globals__.get(key) for key in ("__name__", "__file__", "__package__")}
-                self.globals_ref.setdefault(id(found.__globals__), _ModuleGlobals(kept))  # type: ignore[arg-type]
+                kept = {key: found.__globals__.get(key) for key in ("__file__", "__package__")}
+                self.globals_ref.setdefault(id(found.__globals__), _ModuleGlobals(kept))
             if isinstance(found, types.FunctionType | type | types.ModuleType):
-                modules.add(str(found.__name__ if isinstance(found, types.ModuleType) else found.__module__))
+                meet(str(found.__name__ if isinstance(found, types.ModuleType) else found.__module__))
             return super().reducer_override(found)
 
-    torch.save(value, file, pickle_module=types.SimpleNamespace(Pickler=CodePickler, __name__="cloudpickle"))
-    return {name.partition(".")[0] for name in modules}
+    with contextlib.ExitStack() as undo:
+        torch.save(value, file, pickle_module=types.SimpleNamespace(Pickler=CodePickler, __name__="cloudpickle"))
+    return imported
 
 
 def load(file: Path, device: torch.device) -> Any:
@@ -117,17 +131,13 @@ def save_workload(model: torch.nn.Module, run: Callable[..., object], file: Path
         Path.cwd(),
         [str(Path(entry).resolve()) for entry in sys.path],
     )
-    home = sys.modules.get(getattr(run, "__module__", ""))
-    source = Path(getattr(home, "__file__", None) or "").resolve()
-    is_copied = home and not any(source.is_relative_to(folder) for folder in library_folders())
-    with contextlib.ExitStack() as stack:
-        if home and is_copied and home.__name__ not in cloudpickle.list_registry_pickle_by_value():
-            cloudpickle.register_pickle_by_value(home)
-            stack.callback(cloudpickle.unregister_pickle_by_value, home)
-        names = save((getattr(model, COMPILED_MODULE, model), run), file)
+    home = getattr(run, "__module__", "")
+    source = Path(getattr(sys.modules.get(home), "__file__", None) or "").resolve()
+    is_installed = any(source.is_relative_to(folder) for folder in library_folders())
+    imported = save((getattr(model, COMPILED_MODULE, model), run), file, () if is_installed else [home])
     save(settings, _settings_file(file))
-    copied = {home.__name__} if home and is_copied else set()
-    return modules_for.__wrapped__("".join(f"import {name}\n" for name in sorted(names - copied)))
+    # The cached result could be from before the workload added to sys.path.
+    return modules_for.__wrapped__("".join(f"import {name}\n" for name in sorted(imported)))
 
 
 def load_workload(file: Path, device: torch.device) -> LoadedWorkload:

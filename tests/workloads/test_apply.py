@@ -2,13 +2,17 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 from exported import run_without_kernelkiln
 from small_models import WORKLOADS, exported_package, without_inductor
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor import compile_fx
 
 import kernelkiln
+from kernelkiln.exporter.export_runtime.model_swaps import SwapPlan, apply_plan
 
 
 @pytest.fixture
@@ -54,7 +58,7 @@ def test_apply_follows_sizes_and_weights_and_reports_each_mismatch(optimize, sma
         package.set_strict(False)
         with pytest.warns(package.FallbackWarning, match=message):
             assert launches(package.apply(copy.deepcopy(changed)), changed, x) == count
-    with pytest.raises(TypeError, match="Give an nn.Module"):
+    with pytest.raises(TypeError, match=r"Give an nn\.Module"):
         package.apply("model")
 
     written = kernelkiln.export(run, tmp_path / "alone", test=False)
@@ -68,3 +72,22 @@ expected, explained = model(x), alone.explain(alone.apply(model), x)
 print(torch.allclose(explained.result, expected), explained.decisions[0].calls, alone.remove(model) is model)
 """
     assert run_without_kernelkiln(script, written.folder, WORKLOADS) == "True 4 True\n"
+
+
+def test_a_cache_that_a_step_writes_is_a_static_input_of_its_cuda_graph():
+    static = []
+
+    def compiler(graph, inputs):
+        static.extend(torch._guards.TracingContext.get().fw_metadata.static_input_indices)
+        return graph
+
+    class Step(torch.nn.Module):
+        def forward(self, x, cache, position):
+            cache.index_copy_(0, position, x)
+            return (cache > 0) & (x > 0)
+
+    backend = aot_autograd(fw_compiler=compiler)
+    with mock.patch.object(compile_fx, "compile_fx", lambda graph, inputs, **_: backend(graph, inputs)):
+        step = apply_plan("", SwapPlan([""], {"triton.cudagraphs": True}), Step())
+        step(torch.ones(1, 3), cache := torch.zeros(4, 3), torch.tensor([2]))
+    assert static == [0] and cache[2].tolist() == [1, 1, 1]  # Dynamo lists the inputs in the order of their first use

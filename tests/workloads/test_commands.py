@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from exported import like_the_reference
+from fake_endpoint import completion
 from samples import reply_with
 from small_models import WORKLOADS, ModelHardware, OwnCodeOnCpu
 
@@ -79,9 +80,7 @@ def test_no_weight_or_input_reaches_a_request_the_run_or_an_export(optimize, sma
     run = optimize(model, lambda model: model(x), modes=())
     folder = kernelkiln.export(run, tmp_path / "fast", test=False).folder
     files = [path for path in (*folder.rglob("*"), *run.folder.iterdir()) if path.is_file()]
-    written = b"".join(
-        [json.dumps([own.body for own in endpoint.requests]).encode(), *(own.read_bytes() for own in files)]
-    )
+    written = b"".join([json.dumps(endpoint.requests).encode(), *(own.read_bytes() for own in files)])
     for secret in (x, model.first[0].up.weight, model.first[0].up.bias):
         values = secret.flatten()[:8]
         assert values.numpy().tobytes() not in written
@@ -96,9 +95,8 @@ def test_optimize_shares_out_batch_requests_and_resumes_without_the_model(comman
     asked = {name: len(task.attempts) for name, task in run.tasks.items()}
     assert asked == {"bert_layer": 4, "bert_attention": 2, "bert_self_attention": 2, "bert_intermediate": 1}
     first = json.loads((tmp_path / "r/requests.jsonl").read_text().splitlines()[0])
-    (tmp_path / "results.jsonl").write_text(
-        json.dumps({"custom_id": first["custom_id"], "text": reply_with(like_the_reference())})
-    )
+    response = {"status_code": 200, "body": completion(reply_with(like_the_reference()))}
+    (tmp_path / "results.jsonl").write_text(json.dumps({"custom_id": first["custom_id"], "response": response}))
     file.write_text(file.read_text() + "# a comment changes nothing\n")
     resumed = command("optimize", file, "--out", "r", "--replies", "results.jsonl", "--until", "replied")
     assert resumed.status == 0 and "Profiling" not in resumed.err

@@ -18,14 +18,14 @@ def only_swap(run):
     ("name", "fault", "where"),
     [
         ("gated_mlp", "result = result * 1.0001", "output in call 1 of model(6x32) has a relative error"),
-        ("qwen3_static_cache", "args[4][0, 0, 0, 0] += 0.001", "keys in call 1 of model(1x1)"),
+        ("qwen3_static_cache", "args[4][0, 0, 0, 0] += 0.001", ".keys in call 1 of model(1x1)"),
         ("residual_training", "self.get_buffer(min(dict(self.named_buffers()))).mul_(1.001)", "the buffer "),
     ],
 )
 def test_a_planted_error_is_caught_in_an_output_a_cache_or_a_buffer(optimize, small, name, fault, where):
     swap = only_swap(optimize(small(name).path, kernel=like_the_reference_but(fault), modes=()))
     assert not swap.kept and swap.times is None and "less accurate" in swap.reason
-    assert where in swap.reason or (name == "qwen3_static_cache" and ".keys in call" in swap.reason)
+    assert where in swap.reason
 
 
 def test_a_slower_model_is_timed_dropped_and_left_alone_by_apply(optimize, small, tmp_path):

@@ -57,8 +57,8 @@ def test_training_under_autocast_runs_the_kernel_and_keeps_its_gradients(optimiz
 
     run = optimize(small("gated_mlp").get_model().train(), train)
     (swap,) = run.model_verdict.swaps
-    task = run.task(swap.region).task
-    assert (task.autocast, task.backward, swap.kept, swap.replacements) == ("bfloat16", True, True, 4), swap.reason
+    task = run.task(swap.region).task  # the first block is another region, since its input needs no gradient
+    assert (task.autocast, task.backward, swap.kept, swap.replacements) == ("bfloat16", True, True, 3), swap.reason
 
 
 SMOLLM = """

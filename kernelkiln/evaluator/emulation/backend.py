@@ -8,8 +8,8 @@ from kernelkiln.evaluator.correctness import redzones
 from kernelkiln.evaluator.emulation.interface import Finding
 from kernelkiln.evaluator.emulation.program import (
     HostProgram,
-    NotEmulated,
     MemoryRegion,
+    NotEmulated,
     Report,
     StopCode,
     has_early_return,

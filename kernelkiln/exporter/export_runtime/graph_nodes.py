@@ -3,6 +3,7 @@
 import enum
 import functools
 import operator
+import re
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ LIBRARY_WORDS = {
     "linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "attention", "conv1d", "conv2d", "conv3d",
     "transpose1d", "transpose2d", "transpose3d", "convolution",
 }  # fmt: skip
+WRITE = re.compile(r"(?!and_|or_)\w*[a-z]_|setitem|iadd|isub|imul|itruediv")
 SIZE_TYPES = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 
 
@@ -50,6 +52,11 @@ def value_of(node: Node) -> Any:
 
 def tensors_of(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def storage_of(node: Node) -> object:
+    is_dense = torch.is_tensor(tensor := value_of(node)) and tensor.layout == torch.strided
+    return tensor.untyped_storage() if is_dense else None
 
 
 def first_tensor(node: Node) -> Node | None:
@@ -126,14 +133,21 @@ def _is_plain(value: Any) -> bool:
     return bool(leaves) and is_dense and not free_unbacked_symbols(leaves)
 
 
+def written_inputs(graph: Graph) -> list[Node]:
+    """Finds the inputs that a graph writes in place, such as a cache."""
+    writes = (node for node in graph.nodes if WRITE.fullmatch(short_name(node)) and node.all_input_nodes)
+    written = {storage_of(node.all_input_nodes[0]) for node in writes if node.op != "placeholder"} - {None}
+    return [node for node in graph.find_nodes(op="placeholder") if storage_of(node) in written]
+
+
 def share_sizes(graph: Graph) -> None:
     """Has each size read from the first node that holds it, so that no tensor is needed only for its shape."""
     first: dict[object, Node] = {}
     for node in graph.nodes:
         if type(value := value_of(node)) not in (int, torch.SymInt):
             continue
-        size = value if type(value) is int else value.node.expr
-        same = int(size) if type(size) is int or size.is_Integer else first.setdefault(size, node)
+        is_constant = type(value) is int or value.node.expr.is_Integer
+        same = int(value) if is_constant else first.setdefault(value.node.expr, node)
         for user in [user for user in node.users if user.op != "output" and same is not node]:
             _replace_argument(user, node, same)
     for node in reversed(graph.nodes):

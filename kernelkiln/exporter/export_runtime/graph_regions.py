@@ -18,6 +18,7 @@ from kernelkiln.exporter.export_runtime.graph_nodes import (
     public_name,
     roles_in,
     short_name,
+    storage_of,
     tensors_of,
     value_of,
 )
@@ -69,7 +70,7 @@ class GraphRegion:
         counter, *others = node.all_input_nodes
         if counter.op != "placeholder" or value_of(node).is_floating_point() or not all(map(_is_number, others)):
             return False
-        readers = {user for own in self.nodes if _storage(own) is _storage(node) for user in own.users}
+        readers = {user for own in self.nodes if storage_of(own) is storage_of(node) for user in own.users}
         return (readers | set(counter.users)).isdisjoint(self.nodes[self.nodes.index(node) + 1 :])
 
     @cached_property
@@ -80,8 +81,8 @@ class GraphRegion:
             return "it does not take and return plain tensors"
         if len({tensor.device for tensor in tensors_of(list(map(value_of, (*self.inputs, *self.body))))}) > 1:
             return "it uses tensors on several devices"
-        storages = [_storage(node) for node in self.inputs]
-        written = {_storage(node.all_input_nodes[0]) for node in self.body if self.roles[node] is NodeRole.SAME}
+        storages = [storage_of(node) for node in self.inputs]
+        written = {storage_of(node.all_input_nodes[0]) for node in self.body if self.roles[node] is NodeRole.SAME}
         if any(storages.count(storage) > 1 for storage in written):
             return "it may write a tensor that shares memory with another of its inputs"
         return None
@@ -151,10 +152,6 @@ def is_integer(value: object) -> bool:
 
 def _is_one(size: Any) -> bool:
     return bool((size if isinstance(size, int) else size.node.expr) == 1)
-
-
-def _storage(node: Node) -> object:
-    return tensor.untyped_storage() if torch.is_tensor(tensor := value_of(node)) else None
 
 
 def module_path(node: Node) -> str:

@@ -54,7 +54,7 @@ def rewrite(graph: GraphModule, swaps: Sequence[tuple[Swap, Any]]) -> collection
         place = {node: index for index, node in enumerate(graph.graph.nodes)}
         for region, swap, operation in sorted(chosen, key=lambda own: -place[own[0].nodes[0]]):
             _replace(region, _as_call(region, swap, operation))
-        graph.graph.lint()  # type: ignore[no-untyped-call]
+        graph.graph.lint()
         graph.recompile()
     return counts
 

@@ -36,14 +36,14 @@ class AccuracyCheck:
             with torch.compiler.set_stance("force_eager"), tf32_set_to(False) if widened else contextlib.nullcontext():
                 return replay(workload, calls, seed, widened)
 
-        first, second = run(1), run(2)
-        is_random = any(
-            not torch.equal(own.view(torch.uint8), second[name].view(torch.uint8)) for name, own in first.items()
-        )
-        self._reference, self._errors = _widest_run(run, first), dict[str, float]()
-        for results in (first, second, *map(run, range(3, RANDOM_RUNS + 1) if is_random else ())):
-            self._allow(results)
-        self._eager, self.notes = first, [RANDOM] if is_random else []
+        self._eager, drawn = run(1), _next_draws()
+        torch.manual_seed(1)
+        is_random = drawn != _next_draws()
+        self._reference, self._errors = _widest_run(run, self._eager), dict[str, float]()
+        self._allow(self._eager)
+        for seed in range(2, RANDOM_RUNS + 1) if is_random else ():
+            self._allow(run(seed))
+        self.notes = [RANDOM] if is_random else []
 
     def allow_errors_of(self, file: Path) -> None:
         self._allow(safetensors.torch.load_file(file))
@@ -68,6 +68,11 @@ class AccuracyCheck:
         # Where PyTorch's own result overflows, or its shape follows a rounding, there is only that result to go by.
         expected = self._reference[name] if name in self._errors else eager
         return why_too_far(name, found, expected, self._errors.get(name, 0))
+
+
+def _next_draws() -> tuple[float, float]:
+    """Draws from the CPU's generator and from the default device's."""
+    return float(torch.rand((), device="cpu")), float(torch.rand(()))
 
 
 def _widest_run(run: Callable[[int, torch.dtype], Results], eager: Results) -> Results:

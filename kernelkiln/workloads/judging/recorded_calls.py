@@ -69,11 +69,11 @@ def replay(workload: LoadedWorkload, folder: Path, seed: int, widened: torch.dty
     model, results = workload.model, Results()
     before = [module.training for module in model.modules()]
     _widen(model, widened)
+    torch.manual_seed(seed)
     for file in sorted(folder.iterdir()):
         call: RecordedCall = snapshot.load(file, workload.device)
         _widen((call.args, call.kwargs), widened)
         _set_modes(model, call.training)
-        torch.manual_seed(seed)
         with contextlib.ExitStack() as modes:
             modes.enter_context(torch.inference_mode(call.inference_mode))
             modes.enter_context(torch.set_grad_enabled(call.grad_enabled))
@@ -112,7 +112,7 @@ def _gradients(outputs: Sequence[torch.Tensor], tensors: Mapping[str, torch.Tens
         torch.randn, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32
     )
     weights = [drawn(output.shape).bfloat16().to(output) if output.ndim else None for output in through]
-    found = torch.autograd.grad(through, list(wanted.values()), weights, materialize_grads=True)  # type: ignore[arg-type]
+    found = torch.autograd.grad(through, list(wanted.values()), weights, materialize_grads=True)
     return dict(zip(wanted, found, strict=True))
 
 

@@ -38,5 +38,5 @@ def export_offers(run: Run, folder: Path, progress: Callable[[str], None]) -> tu
             offers.append(SwapOffer(name, winner.id, modules[name].rpartition(".")[2], kernel_us, saving_us))
         else:
             reason = (run.tasks[name].error or skipped[name]).rstrip(".")
-            left_out.append(SwapVerdict(region=name, attempt=winner and winner.id, kept=False, reason=reason))
+            left_out.append(SwapVerdict(region=name, attempt=run.winners.get(name), kept=False, reason=reason))
     return sorted(offers, key=lambda offer: -offer.saving_us), left_out

@@ -13,6 +13,7 @@ import torch
 
 from kernelkiln.evaluator.pytorch_baselines import whole_model_options
 from kernelkiln.exporter.export_runtime import model_swaps
+from kernelkiln.exporter.export_runtime.explanation import explain
 from kernelkiln.workloads.interfaces import SwapCounts
 from kernelkiln.workloads.judging.accuracy import VARIANT_SEED
 from kernelkiln.workloads.judging.recorded_calls import replay
@@ -55,7 +56,7 @@ class VariantWorker:
         calls = model_swaps.swapped_calls(self._workload.model).values()
         for call in calls:
             call.total.clear()
-        decisions = self._package.explain(self.run).decisions if self._package else self.run() or []
+        decisions = (self._package.explain if self._package else explain)(self.run).decisions
         total = sum((call.total for call in calls), collections.Counter[str]())
         for _ in range(WARM_RUNS - 1):
             self.run()

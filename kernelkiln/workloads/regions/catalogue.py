@@ -14,6 +14,7 @@ from kernelkiln.exporter.export_runtime.graph_nodes import NodeRole, is_library_
 from kernelkiln.exporter.export_runtime.graph_regions import GraphRegion, is_parameter
 from kernelkiln.exporter.export_runtime.region_patterns import matched_sizes
 from kernelkiln.records import Region, RegionPattern, RegionUse, Shape, Task
+from kernelkiln.tasks.capture.checks import first_line
 from kernelkiln.workloads.regions.costs import RegionCosts
 from kernelkiln.workloads.regions.formulas import NoTask, pattern_of
 from kernelkiln.workloads.regions.forward_source import common_path, input_names, unique_name
@@ -109,8 +110,9 @@ class RegionCatalogue:
             pattern = pattern_of(found.call, input_names(region, weights))
             if not (group := _Group(found, pattern, RegionTaskWriter(found.call, pattern))).take(found):
                 raise NoTask("its sizes follow its inputs' shapes in no simple way")
-        except NoTask as why:
-            group = _Group(found, why_no_task=str(why), members=[(found, {})])
+        except Exception as error:  # one odd operator must not cost the whole profile
+            why = str(error) if isinstance(error, NoTask) else f"it cannot be run alone ({first_line(error)})"
+            group = _Group(found, why_no_task=why, members=[(found, {})])
         return group
 
     def _region(self, group: _Group) -> Region:
