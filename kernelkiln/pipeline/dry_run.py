@@ -13,7 +13,7 @@ from kernelkiln.pipeline.run_config import RunConfig
 from kernelkiln.pipeline.search.policies import Move
 from kernelkiln.pipeline.search.prompt_builder import PromptBuilder
 from kernelkiln.pipeline.search.similar import SimilarKernels
-from kernelkiln.pipeline.search.tree import Tree
+from kernelkiln.pipeline.search.tree import Tree, attempts_of
 from kernelkiln.prompts.render import count_tokens, prompt_tokens
 from kernelkiln.records import RECORDED_MODEL, Prompt, Task, TaskFacts
 from kernelkiln.runs.run import TaskRun
@@ -96,7 +96,7 @@ def _estimate(config: RunConfig, first: Prompt, common_tokens: int, unusable: se
     for task in tasks:
         stored = earlier.tasks.get(task.name) if earlier else None
         done = sum(bool(attempt.reply) for attempt in stored.attempts) if stored else 0
-        requests += (left := max(0, settings.attempts - done))
+        requests += (left := max(0, attempts_of(task.name, settings, earlier.workload if earlier else None) - done))
         # Each request but the first shows a kernel, or two.
         with_code = 0 if settings.policy == "best_of_n" else max(0, left if done else left - 1)
         tokens_in += left * (common_tokens + _source_tokens(task)) + with_code * ASSUMED_REPLY_TOKENS

@@ -284,7 +284,9 @@ def skip_loading_extensions(cpp_extension: Any) -> None:
 
 # Whole models. The first is where `nn.Module.compile` puts its function, and the second is what that stands for.
 COMPILED_CALL, EAGER_CALL = "_compiled_call_impl", "_call_impl"
-ASSERTIONS = ("_check", "_assert_scalar", "_check_is_size")
+# Dynamo's graphs hold these checks and logging calls, and the C function behind `torch.nn.functional.pad`.
+ASSERTIONS = ("_check", "_assert_scalar", "_check_is_size", "_log_api_usage_once")
+TRACED_PAD = _torch._C._nn.pad
 
 
 def compile_with_inductor(graph: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from kernelkiln.exporter.export_runtime.model_calls import intercept
 from kernelkiln.records import Phase, WorkloadProfile
 from kernelkiln.workloads import wall_times
 from kernelkiln.workloads.entry_points import entry_points_of, find_phases
-from kernelkiln.workloads.interfaces import ModelDevice, Profiled
+from kernelkiln.workloads.interfaces import ModelDevice, Profiled, RecordedPhases
 from kernelkiln.workloads.judging.accuracy import AccuracyCheck
 from kernelkiln.workloads.judging.recorded_calls import record_calls
 from kernelkiln.workloads.regions.catalogue import RegionCatalogue
@@ -78,16 +78,16 @@ class OwnCodeWorker:
         )
         return Profiled(profile=profile, tasks=catalogue.tasks)
 
-    def record_calls(self, snapshot: Path, calls: Path) -> list[str]:
-        """Saves calls of the model in the folder `calls`, and works out their results. Gives notes on the check."""
+    def record_calls(self, snapshot: Path, calls: Path) -> RecordedPhases:
+        """Saves calls of the model in the folder `calls`, and works out their results."""
         with blaming_workload("run(model) failed"):
-            record_calls(lambda: self._load(snapshot), calls)
+            keys = record_calls(lambda: self._load(snapshot), calls)
         with blaming_workload("A recorded call of the model could not be made again"):
             self._check = AccuracyCheck(lambda: self._load(snapshot), calls)
         if self._device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
-        return self._check.notes
+        return RecordedPhases(keys=keys, notes=tuple(self._check.notes))
 
     def allow_errors_of(self, results: Path) -> None:
         """Counts the results of a baseline as PyTorch's own."""

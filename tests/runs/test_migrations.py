@@ -147,6 +147,17 @@ def test_a_run_in_format_10_opens_whole():
     assert [timing.replayed_wall_us for timing in inferred.winner.verdict.size_timings] == [None, 9]
 
 
+def test_a_run_in_format_11_opens_whole():
+    """Its profile is estimated, its times are scripted, and its model's results were checked on the CPU."""
+    run = open_run(CHECKOUT / "tests/data/format-11.sqlite")
+    profile, verdict = run.workload.profile, run.model_verdict
+    assert profile.is_estimated and profile.searched == tuple(run.tasks) == ("gated_block", "add_abs_max")
+    assert profile.region("gated_block").pattern.sizes == {"x_dim0": 0} and "graph breaks" in profile.notes[0]
+    assert [(swap.region, swap.kept) for swap in verdict.swaps] == [("gated_block", True), ("add_abs_max", False)]
+    assert (verdict.baseline, verdict.times.speedup) == ("compile", 1000 / 900)
+    assert list(verdict.replacements.values()) == [{"gated_block": 4}]
+
+
 @pytest.mark.parametrize("source", SAMPLES[:-1], ids=lambda file: file.stem)
 def test_an_older_run_resumes_with_its_tasks_named_again_as_folders(tmp_path, source):
     """No field that a later format added counts as a change to a task, and nothing stored is lost."""

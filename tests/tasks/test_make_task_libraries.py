@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from made_tasks import assert_computes_the_same, call, config, library, rebuilt, shapes_of
+from small_models import import_timm
 from torch import randn
 
 from kernelkiln import make_task
@@ -18,6 +19,7 @@ DECODER = {**SMALL, "num_key_value_heads": 2, "head_dim": HEAD}
 
 
 def timm(name):
+    import_timm()
     return getattr(pytest.importorskip("timm.layers"), name)
 
 

@@ -64,6 +64,8 @@ def small():
     """Imports a small workload, with a seeded model."""
 
     def small(name):
+        if "import timm" in (WORKLOADS / f"{name}.py").read_text():
+            pytest.importorskip("timm")
         spec = importlib.util.spec_from_file_location(f"{name}_{secrets.token_hex(2)}", WORKLOADS / f"{name}.py")
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)

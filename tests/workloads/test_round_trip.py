@@ -88,6 +88,8 @@ def test_a_pretrained_decoder_generates_the_same_text(optimize, tmp_path):
     assert (swap.region, swap.kept, swap.replacements) == ("llama_decoder_layer", True, 30 * 5), swap.reason
     package, workload = exported_package(run, tmp_path), runpy.run_path(str(file))
     expected = workload["run"](model := workload["get_model"]())
+    for weight in model.parameters():  # mapped from their file, they are less aligned than on a GPU
+        weight.data = weight.data.clone()
     with without_inductor():
         assert workload["run"](package.apply(model)) == expected and "Paris" in expected
     assert len(package.gpu.launched) == 30 * 5
@@ -98,4 +100,3 @@ def test_an_error_of_two_percent_in_a_pretrained_decoders_layer_is_caught(optimi
     (file := tmp_path / "smollm.py").write_text(SMOLLM)
     (swap,) = optimize(file, kernel=like_the_reference_but("result = result * 1.02"), modes=()).model_verdict.swaps
     assert not swap.kept and "the model is less accurate with it" in swap.reason
-    print(swap.reason)

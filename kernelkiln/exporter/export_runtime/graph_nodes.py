@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from kernelkiln.runtime.torch_compat import ASSERTIONS, tree_leaves
+from kernelkiln.runtime.torch_compat import ASSERTIONS, TRACED_PAD, tree_leaves
 
 NAMESPACES = ("torch.nn.functional", "torch", "torch.linalg", "torch.special", "torch.fft")
 # A node with one of these names changes nothing if its result shares its argument's memory.
 VIEWS = {
     "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "expand_as",
     "broadcast_to", "transpose", "swapaxes", "permute", "movedim", "t", "getitem", "getattr", "select", "narrow",
-    "split", "split_with_sizes", "chunk", "unbind", "unfold", "diagonal", "detach", "view_as_real", "view_as_complex",
+    "split", "split_with_sizes", "tensor_split", "chunk", "unbind", "unfold", "diagonal", "detach", "view_as_real",
+    "view_as_complex",
 }  # fmt: skip
 # These change a tensor's shape or autograd state, which a kernel's call cannot do, or read its values on the host.
 UNSUPPORTED = {
@@ -78,7 +79,7 @@ def public_name(node: Node) -> str | None:
 
 @functools.cache
 def _function_names() -> dict[int, str]:
-    names = {id(getattr): "getattr"}
+    names = {id(getattr): "getattr", id(TRACED_PAD): "torch.nn.functional.pad"}
     for path in ("operator", *NAMESPACES):
         namespace = operator if path == "operator" else functools.reduce(getattr, path.split(".")[1:], torch)
         functions = {name: found for name, found in vars(namespace).items() if callable(found) and name[:2] != "__"}

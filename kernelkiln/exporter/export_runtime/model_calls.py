@@ -38,5 +38,5 @@ def leading_tensor(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tens
 def phase_key(path: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """Names a kind of call by its entry point, its grad mode, and its first tensor's sizes to a power of two."""
     tensor = leading_tensor(args, kwargs)
-    sizes = [size.bit_length() for size in tensor.shape] if tensor is not None else None
-    return f"{path} {sizes} {torch.is_grad_enabled()}"
+    sizes = "x".join([str(2 ** size.bit_length() - 1) for size in (() if tensor is None else tensor.shape)])
+    return f"{path or 'model'}({'up to ' * bool(sizes)}{sizes}){', with gradients' * torch.is_grad_enabled()}"

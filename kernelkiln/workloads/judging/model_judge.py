@@ -90,7 +90,8 @@ class ModelJudge:
     def verdict(
         self, environment: Environment, offers: Sequence[SwapOffer], left_out: Sequence[SwapVerdict]
     ) -> ModelVerdict:
-        self._notes += self._referee.record_calls(self._session.snapshot, self._calls)
+        phases = self._referee.record_calls(self._session.snapshot, self._calls)
+        self._notes += phases.notes
         with contextlib.ExitStack() as self._variants:
             baseline, baselines_us = self._best_baseline()
             best, swaps = baseline, dict[str, SwapVerdict]()
@@ -115,7 +116,7 @@ class ModelJudge:
             baseline=baseline.mode,
             swaps=(*swaps.values(), *left_out),
             times=times if has_kept else None,
-            replacements=best.counts.by_phase if has_kept else {},
+            replacements=_known_counts(best, phases.keys) if has_kept else {},
             notes=tuple(self._notes),
         )
 
@@ -188,6 +189,12 @@ class ModelJudge:
         if why := challenger.counts.why_no_kernel.get(offer.operation):
             return f"its kernel never ran: {why}"
         return None
+
+
+def _known_counts(variant: Variant, phases: Sequence[str]) -> dict[str, dict[str, int]]:
+    """Takes no text from the variant, since these counts go into exports and a kernel's code has seen the weights."""
+    found, names = variant.counts.by_phase, [offer.operation for offer in variant.offers]
+    return {key: {name: found[key][name] for name in names if name in found[key]} for key in phases if key in found}
 
 
 def _displaced(best: Variant, swaps: Mapping[str, SwapVerdict]) -> dict[str, SwapVerdict]:

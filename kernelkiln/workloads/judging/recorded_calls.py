@@ -38,7 +38,8 @@ class RecordedCall:
     autocast: torch.dtype | None
 
 
-def record_calls(load: Callable[[], LoadedWorkload], folder: Path) -> None:
+def record_calls(load: Callable[[], LoadedWorkload], folder: Path) -> tuple[str, ...]:
+    """Gives the key of every phase."""
     phases, workload, seen = find_phases(load()), load(), collections.Counter[str]()
     kept: set[str] = set()
     for path in {phase.path for phase in phases.values()}:
@@ -59,6 +60,7 @@ def record_calls(load: Callable[[], LoadedWorkload], folder: Path) -> None:
 
     folder.mkdir()
     run_eagerly(workload, record)
+    return tuple(phases)
 
 
 def replay(workload: LoadedWorkload, folder: Path, seed: int, widened: torch.dtype | None = None) -> Results:
