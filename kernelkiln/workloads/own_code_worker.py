@@ -44,6 +44,8 @@ class OwnCodeWorker:
         with blaming_workload("run(model) failed"):
             phases = find_phases(self._load(snapshot))
         workload, entry_points = self._load(snapshot), entry_points_of(phases)
+        if {weight.device.type for weight in workload.model.parameters()} == {"cpu"} != {self._device.type}:
+            raise Fault("bad_task", "The model is on the CPU. Move it to the GPU.")
         with blaming_workload("run(model) works, but not under torch.compile"):
             recorder = GraphRecorder(workload, entry_points)
         if not (graphs := [calls for calls in recorder.calls if calls.phase in phases]):
@@ -91,10 +93,12 @@ class OwnCodeWorker:
 
     def allow_errors_of(self, results: Path) -> None:
         """Counts the results of a baseline as PyTorch's own."""
-        self._check.allow_errors_of(results)
+        with torch.device("cpu"):
+            self._check.allow_errors_of(results)
 
     def why_inaccurate(self, results: Path) -> str | None:
-        return self._check.why_inaccurate(results)
+        with torch.device("cpu"):
+            return self._check.why_inaccurate(results)
 
     def _load(self, snapshot: Path) -> LoadedWorkload:
         with blaming_workload("The model could not be copied to another process"):

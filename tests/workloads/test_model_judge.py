@@ -51,7 +51,8 @@ def test_the_whole_models_time_decides_between_regions_that_overlap(optimize, sm
     verdict, swaps = run.model_verdict, {swap.region: swap for swap in run.model_verdict.swaps}
     assert (verdict.baseline, verdict.baselines_us) == ("tuned", {"eager": 1500, "compile": 1500, "tuned": 1000})
     assert [swap.region for swap in verdict.kept] == ["attention"] and verdict.times.speedup == 1000 / 850
-    assert swaps["block"].reason == "attention overlaps it, and is faster" and "no faster" in swaps["mlp"].reason
+    assert swaps["block"].reason == "it is overlapped by attention, which is faster"
+    assert "no faster" in swaps["mlp"].reason
 
 
 def test_a_kernel_that_crashes_the_model_is_dropped(optimize, small):

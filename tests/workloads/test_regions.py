@@ -1,16 +1,20 @@
 """Finds regions in this process, and swaps each for its own task's code."""
 
 import collections
+import contextlib
 import copy
 import functools
 import types
 
 import pytest
 import torch
+from exported import like_the_reference
+from samples import with_made_up_baselines
 from small_models import WORKLOADS
 
 from kernelkiln.exporter.export_runtime.graph_rewriting import Swap, rewrite
 from kernelkiln.exporter.export_runtime.model_calls import compiled_call, intercept
+from kernelkiln.tasks.exportability import reasons_not_to_export
 from kernelkiln.workloads.entry_points import entry_points_of, find_phases
 from kernelkiln.workloads.regions.catalogue import RegionCatalogue
 from kernelkiln.workloads.regions.costs import RegionCosts
@@ -88,3 +92,39 @@ def test_every_region_is_found_again_and_its_task_computes_it_exactly(small, nam
         ran = assert_same_when_swapped(model, workload.run, found, left, unswapped)
         assert ran, left
         left = [name for name in left if name not in ran]
+
+
+class EveryOperator(torch.nn.Module):
+    def forward(self, x, counts):
+        y = 2 / (x * x + 1) + (1 - x) * (0.5 * x) - 2**x + x**2 - (-x) / 3 + x @ torch.ones_like(x).T @ x
+        y[:, 0] = y[:, 1] % 2
+        y += (counts // 2 + 7 // (counts + 1) + counts % 3 + 5 % (counts + 1)).float()
+        y *= ((1 < counts) & ~(x >= 0) | (counts != 2) ^ (x == 0)).float()  # noqa: SIM300
+        first, second = y.split(2, dim=1)
+        return first[..., None, ::2] + second[0].add(1).sum()
+
+
+def run_every_operator(model):
+    return model(torch.randn(3, 4), torch.randint(5, (3, 4)))
+
+
+@pytest.mark.parametrize("profiled_under_one", [True, False])
+def test_a_default_device_changes_no_pattern(profiled_under_one):
+    contexts = [contextlib.nullcontext(), torch.device("cpu")]
+    with contexts[profiled_under_one]:
+        found = catalogue_of(model := EveryOperator(), run_every_operator)
+    with contexts[not profiled_under_one]:
+        result, _, ran = run_swapped(model, run_every_operator, found, ["graph"])
+    torch.manual_seed(0)
+    assert ran == {"graph": 1} and torch.equal(result, run_every_operator(model))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_static_cache", "residual_training"])
+def test_the_judge_accepts_a_regions_task_with_its_cache_or_its_buffers(small, on_stand_in, name):
+    workload = small(name)
+    found = catalogue_of(workload.get_model(), workload.run)
+    task = found.tasks["block" if "block" in found.tasks else "qwen3_decoder_layer"]
+    facts = on_stand_in.inspect(task)
+    verdict = on_stand_in.evaluate(task, facts, like_the_reference(), 60, with_made_up_baselines(on_stand_in, facts))
+    assert verdict.status == "passed" and not reasons_not_to_export(task, facts), verdict.reason

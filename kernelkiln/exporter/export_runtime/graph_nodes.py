@@ -139,22 +139,3 @@ def written_inputs(graph: Graph) -> list[Node]:
     writes = (node for node in graph.nodes if WRITE.fullmatch(short_name(node)) and node.all_input_nodes)
     written = {storage_of(node.all_input_nodes[0]) for node in writes if node.op != "placeholder"} - {None}
     return [node for node in graph.find_nodes(op="placeholder") if storage_of(node) in written]
-
-
-def share_sizes(graph: Graph) -> None:
-    """Has each size read from the first node that holds it, so that no tensor is needed only for its shape."""
-    first: dict[object, Node] = {}
-    for node in graph.nodes:
-        if type(value := value_of(node)) not in (int, torch.SymInt):
-            continue
-        is_constant = type(value) is int or value.node.expr.is_Integer
-        same = int(value) if is_constant else first.setdefault(value.node.expr, node)
-        for user in [user for user in node.users if user.op != "output" and same is not node]:
-            _replace_argument(user, node, same)
-    for node in reversed(graph.nodes):
-        if not node.users and node.op != "placeholder" and isinstance(value_of(node), int | torch.SymInt | torch.Size):
-            graph.erase_node(node)
-
-
-def _replace_argument(user: Node, old: Node, new: Node | int) -> None:
-    user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda own: new if own is old else own)

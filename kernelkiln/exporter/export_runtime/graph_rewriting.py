@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from kernelkiln.exporter.export_runtime.graph_nodes import NodeRole, share_sizes, tensors_of, value_of
+from kernelkiln.exporter.export_runtime.graph_nodes import NodeRole, tensors_of, value_of
+from kernelkiln.exporter.export_runtime.graph_normal_form import normalise
 from kernelkiln.exporter.export_runtime.graph_regions import GraphRegion, regions_of
 from kernelkiln.exporter.export_runtime.region_patterns import matched_sizes
 
@@ -42,7 +43,7 @@ def rewrite(graph: GraphModule, swaps: Sequence[tuple[Swap, Any]]) -> collection
     """Puts each swap's exported Operation in its regions' place, and counts them. An earlier swap takes precedence."""
     counts = collections.Counter[str]()
     if swaps:
-        share_sizes(graph.graph)
+        normalise(graph.graph)
         regions, taken, chosen = regions_of(graph.graph), set[Node](), []
         for swap, operation in swaps:
             for region in regions:

@@ -244,7 +244,7 @@ def _swap_line(swap: SwapVerdict) -> str:
         facts += [f"attempt {swap.attempt}", counted(swap.replacements, "replacement")]
     if swap.times:
         facts.append(f"whole model {_speedup(swap.times)}")
-    return f"{swap.region}: {', '.join(facts)}: {swap.reason}"
+    return f"{swap.region}: {', '.join(facts)}. {swap.reason[:1].upper()}{swap.reason[1:]}"
 
 
 def _speedup(times: PairedTimes) -> str:

@@ -201,5 +201,9 @@ def _displaced(best: Variant, swaps: Mapping[str, SwapVerdict]) -> dict[str, Swa
     """Drops the earlier swaps whose regions the newest one has all taken."""
     lost = [offer for offer in best.offers if not best.counts.total.get(offer.operation)]
     best.offers = [offer for offer in best.offers if offer not in lost]
-    changed = {"kept": False, "replacements": 0, "reason": f"{best.offers[-1].region} overlaps it, and is faster"}
+    changed = {
+        "kept": False,
+        "replacements": 0,
+        "reason": f"it is overlapped by {best.offers[-1].region}, which is faster",
+    }
     return {offer.region: swaps[offer.region].model_copy(update=changed) for offer in lost}

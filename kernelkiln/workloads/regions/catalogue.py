@@ -51,7 +51,7 @@ class _Occurrence:
 
 
 @dataclass(eq=False)
-class _Group:
+class _RegionGroup:
     first: _Occurrence
     pattern: RegionPattern | None = None
     writer: RegionTaskWriter | None = None
@@ -78,14 +78,14 @@ class RegionCatalogue:
     ) -> None:
         self._model, self._phases, self._costs = model, list(phases), costs
         self._weights = {id(weight): path for path, weight in model.named_parameters()}
-        by_fingerprint: dict[str, list[_Group]] = collections.defaultdict(list)
+        by_fingerprint: dict[str, list[_RegionGroup]] = collections.defaultdict(list)
         # A pattern with more open sizes also matches the graphs in which some of them are 1.
         for found in sorted(itertools.chain(*map(_occurrences, graphs)), key=lambda own: -own.open_sizes):
             groups = by_fingerprint[found.call.region.fingerprint]
             if not any(group.take(found) for group in groups):
                 groups.append(self._new_group(found))
         unnamed = {group: self._region(group) for group in itertools.chain(*by_fingerprint.values())}
-        names: dict[_Group, str] = {}
+        names: dict[_RegionGroup, str] = {}
         for group in sorted(unnamed, key=lambda own: (-unnamed[own].saving_us, -unnamed[own].time_us)):
             names[group] = unique_name(unnamed[group].name, names.values(), ("apply", "remove", "explain"))
         nodes = {
@@ -99,7 +99,7 @@ class RegionCatalogue:
             if group.writer:
                 self.tasks[name] = group.writer.task(name, _description(region), _shapes(group, region))
 
-    def _new_group(self, found: _Occurrence) -> _Group:
+    def _new_group(self, found: _Occurrence) -> _RegionGroup:
         region, samples = found.call.region, found.call.calls.samples
         try:
             if region.why_not_replaceable:
@@ -108,14 +108,14 @@ class RegionCatalogue:
                 node: self._weights.get(id(samples[node]), "weight") for node in filter(is_parameter, region.inputs)
             }
             pattern = pattern_of(found.call, input_names(region, weights))
-            if not (group := _Group(found, pattern, RegionTaskWriter(found.call, pattern))).take(found):
+            if not (group := _RegionGroup(found, pattern, RegionTaskWriter(found.call, pattern))).take(found):
                 raise NoTask("its sizes follow its inputs' shapes in no simple way")
         except Exception as error:  # one odd operator must not cost the whole profile
             why = str(error) if isinstance(error, NoTask) else f"it cannot be run alone ({first_line(error)})"
-            group = _Group(found, why_no_task=why, members=[(found, {})])
+            group = _RegionGroup(found, why_no_task=why, members=[(found, {})])
         return group
 
-    def _region(self, group: _Group) -> Region:
+    def _region(self, group: _RegionGroup) -> Region:
         first = group.first.call.region
         return Region(
             name=self._title(first),
@@ -171,7 +171,7 @@ def _distinct_regions(graph: TracedGraph) -> list[GraphRegion]:
     return [region for region in by_nodes.values() if region not in blocks or not holds_repeats(region)]
 
 
-def _shapes(group: _Group, region: Region) -> list[Shape]:
+def _shapes(group: _RegionGroup, region: Region) -> list[Shape]:
     calls, times = collections.Counter[tuple[tuple[str, int], ...]](), collections.defaultdict[object, float](float)
     for (_, sizes), use in zip(group.members, region.uses, strict=True):
         calls[tuple(sizes.items())] += use.calls

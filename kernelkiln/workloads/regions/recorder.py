@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
-from kernelkiln.exporter.export_runtime.graph_nodes import share_sizes, tensors_of, value_of
+from kernelkiln.exporter.export_runtime.graph_nodes import tensors_of, value_of
+from kernelkiln.exporter.export_runtime.graph_normal_form import normalise
 from kernelkiln.exporter.export_runtime.graph_regions import GraphRegion, is_parameter, regions_of
 from kernelkiln.exporter.export_runtime.model_calls import compiled_call, phase_key
 from kernelkiln.runtime.strides import clone_with_strides
@@ -24,7 +25,7 @@ MAX_GRAPHS = 64
 
 class TracedGraph:
     def __init__(self, module: GraphModule) -> None:
-        share_sizes(module.graph)
+        normalise(module.graph)
         module.recompile()
         self.module, self.regions = module, regions_of(module.graph)
         self.first_equal: dict[GraphRegion, GraphRegion] = {}
