@@ -128,3 +128,36 @@ def test_the_judge_accepts_a_regions_task_with_its_cache_or_its_buffers(small, o
     facts = on_stand_in.inspect(task)
     verdict = on_stand_in.evaluate(task, facts, like_the_reference(), 60, with_made_up_baselines(on_stand_in, facts))
     assert verdict.status == "passed" and not reasons_not_to_export(task, facts), verdict.reason
+
+
+class Masked(torch.nn.Module):
+    def forward(self, x, extra):
+        if extra.dtype == torch.bool:
+            return x.masked_fill(~extra, -9).softmax(-1)
+        return (x + extra).softmax(-1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("extra", "assumed"),
+    [
+        (torch.ones(9, 9, dtype=torch.bool).tril(), "torch.ones_like(extra).tril()"),
+        (torch.ones(9, 9, dtype=torch.bool), "torch.ones_like(extra)"),
+        (torch.ones(9, 9, dtype=torch.int64), "torch.ones_like(extra)"),
+        (torch.full((9, 9), -1e9).triu(1), "torch.full_like(extra, -1e9).triu(1)"),
+        (torch.arange(9)[None], "extra[:, :1] + torch.arange(extra.shape[1])"),
+    ],
+    ids=["causal", "no padding", "ones", "additive", "positions"],
+)
+def test_a_kernel_that_assumes_the_profiled_mask_or_positions_is_refused(on_stand_in, extra, assumed):
+    task = catalogue_of(Masked(), lambda model: model(torch.randn(9, 9), extra)).tasks["graph"]
+    facts, right = on_stand_in.inspect(task), like_the_reference()
+    place = next(
+        n for n, own in enumerate(task_module(task).get_inputs()) if own.dtype != torch.float32 or own.min() < -1e8
+    )
+    assuming = f"args = list(args); extra = args[{place}]; args[{place}] = {assumed}; return super()"
+    source = "import torch\n" + right.files["model.py"].replace("return super()", assuming)
+    wrong = right.model_copy(update={"files": right.files | {"model.py": source}})
+    baselines = with_made_up_baselines(on_stand_in, facts)
+    verdicts = [on_stand_in.evaluate(task, facts, kernel, 60, baselines) for kernel in (right, wrong)]
+    assert [verdict.status for verdict in verdicts] == ["passed", "incorrect"], task.source

@@ -25,6 +25,8 @@ from kernelkiln.workloads.regions.region_task import RegionTaskWriter
 FEW_ROWS = 16
 # Each shape is timed against several baselines. The ranges cover the rest.
 MAX_TASK_SHAPES = 6
+# Times are rounded to nanoseconds, so that a region at its floor saves exactly nothing.
+TIME_DIGITS = 3
 NAMED_OPERATORS = 3
 CASTS = ("to", "float", "type_as", "contiguous", "clone", "getitem")
 
@@ -134,8 +136,8 @@ class RegionCatalogue:
             phase=self._phases.index(calls.phase),
             shapes=tuple(tuple(tensor.shape) for tensor in arguments),
             calls=found.count,
-            time_us=sum(cost.time_us for cost in costs) / len(costs),
-            floor_us=costs[0].floor_us,
+            time_us=round(sum(cost.time_us for cost in costs) / len(costs), TIME_DIGITS),
+            floor_us=round(costs[0].floor_us, TIME_DIGITS),
         )
 
     def _title(self, region: GraphRegion) -> str:
