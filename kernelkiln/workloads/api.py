@@ -103,6 +103,8 @@ def optimize_run(
     earlier = open_run(folder) if holds_a_run(folder) else None
     chosen = choose_for_run(run_toml, {**options, **({"batch": True} if replies else {})}, earlier)
     _check_request(workload, folder, earlier, chosen, regions, bool(replies))
+    if earlier and earlier.workload and regions not in (None, len(searched := earlier.workload.profile.searched)):
+        progress(f"The run keeps the regions that it began with: {', '.join(searched)}.")
     device = choose_devices(chosen.devices).devices[0]
     with WorkloadSession(workload, device, WORKERS, deadline) as session:
         try:
@@ -143,8 +145,6 @@ def _check_request(
             f"{workload.name} is not the workload that this run began with ({earlier.workload.profile.name}, as it "
             "was then), so its regions may differ. Use a new --out."
         )
-    if earlier and earlier.workload and regions and regions < len(earlier.workload.profile.searched):
-        raise InputError("The run has chosen its regions already. Leave out --regions, or use a new --out.")
 
 
 def _new_search(session: WorkloadSession, count: int, progress: ProgressCallback) -> Profiled:
