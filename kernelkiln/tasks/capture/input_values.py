@@ -20,6 +20,12 @@ def offsets(count, total):
     inner = torch.randint(0, total + 1, [count - 2]).sort().values
     return torch.cat([inner.new_zeros(1), inner, inner.new_full([1], total)])'''
 
+# The judge steers integer draws to their ends, so it always checks the rare case, and nearly never times it.
+RARELY = '''\
+def rarely(unusual, otherwise):
+    """The second is what the model usually passes. A kernel must also be right for the first."""
+    return torch.where(torch.randint(0, 10**6, []) == 0, unusual, otherwise)'''
+
 
 class Bound(NamedTuple):
     """The end of the range that integers lie in, as a number and as source."""
@@ -59,6 +65,31 @@ def is_distribution(tensor: torch.Tensor) -> bool:
 
 
 def drawn_like(tensor: torch.Tensor, dims: Dims, hints: Hints) -> str:
+    usual = _with_structure(tensor, dims, hints)
+    unusual = _without_structure(tensor, dims, usual, bool(hints.indexes))
+    return f"rarely({unusual}, otherwise={usual})" if unusual else usual
+
+
+def _without_structure(sample: torch.Tensor, dims: Dims, usual: str, is_index: bool) -> str | None:
+    """Writes a mask or positions with no pattern, since a later call may be padded where the examples were not."""
+    if "torch.rand(" in usual and "torch.arange(" not in usual:  # it has none already
+        return None
+    kept = f"torch.rand({shape(dims)}) < 0.7"
+    if is_additive_mask(sample):
+        zeros = f"torch.zeros({shape(dims)}{tensors.dtype_argument(sample)})"
+        return f"{zeros}.masked_fill(~({kept}), {tensors.number(sample.min().item())})"
+    if sample.is_floating_point():
+        return tensors.random_like(sample, dims) if tensors.triangle(sample, dims) else None
+    if sample.is_complex() or tensors.is_packed(sample) or not sample.ndim or not sample.numel():
+        return None
+    if sample.dtype == torch.bool or (
+        not is_index and sample.ndim > 1 and set(tensors.readable(sample).unique().tolist()) <= {0, 1}
+    ):
+        return cast(kept, sample, torch.bool)
+    return f"{operand(usual)}.flip(-1)" if "torch.arange(" in usual and dims[-1] != "1" else None
+
+
+def _with_structure(tensor: torch.Tensor, dims: Dims, hints: Hints) -> str:
     if not tensor.numel() or tensor.is_complex() or tensors.is_packed(tensor):
         return tensors.random_like(tensor, dims)
     if tensor.dtype == torch.bool:

@@ -16,7 +16,7 @@ from kernelkiln.tasks.capture.original import FunctionModule, Original, paramete
 from kernelkiln.tasks.capture.sizes import Formula, Sizes
 from kernelkiln.tasks.capture.source_writer import SourceWriter
 
-HELPERS = {"strided(": layouts.STRIDED, "offsets(": input_values.OFFSETS}
+HELPERS = {"strided(": layouts.STRIDED, "offsets(": input_values.OFFSETS, "rarely(": input_values.RARELY}
 
 
 class InputWriter:

@@ -19,12 +19,6 @@ from kernelkiln.workloads.regions.formulas import NoTask
 from kernelkiln.workloads.regions.forward_source import ForwardWriter
 from kernelkiln.workloads.regions.recorder import RegionCall
 
-# The judge steers integer draws to their ends, so it always checks the rare case, and nearly never times it.
-RARELY = '''\
-def rarely(unusual, otherwise):
-    """The second is what the model usually passes. A kernel must also be right for the first."""
-    return torch.where(torch.randint(0, 1000, []) == 0, unusual, otherwise)'''
-
 
 class RegionTaskWriter:
     def __init__(self, call: RegionCall, pattern: RegionPattern) -> None:
@@ -70,9 +64,7 @@ class RegionTaskWriter:
         drawn = [f"    {self._input(node)},  # {self._names[node]}" for node in self._arguments]
         code = ["\n".join(["class Model(torch.nn.Module):", *methods])]
         code += "\n".join(_function("get_inputs()", ["return [", *drawn, "]"])), "def get_init_inputs():\n    return []"
-        helpers = [
-            block for call, block in (HELPERS | {"rarely(": RARELY}).items() if any(call in text for text in code)
-        ]
+        helpers = [block for call, block in HELPERS.items() if any(call in text for text in code)]
         imports = "import torch" + "\nimport torch.nn.functional as F" * any("F." in line for line in self._forward)
         top = "\n\n".join(filter(None, (imports, "\n".join(f"{name} = {size}" for name, size in sizes.items()))))
         return "\n\n\n".join([top, *helpers, *map(wrapped, code)]) + "\n"
@@ -86,9 +78,7 @@ class RegionTaskWriter:
 
     def _input(self, node: Node) -> str:
         def values(own: torch.Tensor, dims: tensors.Dims) -> str:
-            usual = input_values.drawn_like(own, dims, hints := self._hints(node))
-            unusual = _without_structure(own, dims, usual, bool(hints.indexes))
-            return f"rarely({unusual}, otherwise={usual})" if unusual else usual
+            return input_values.drawn_like(own, dims, self._hints(node))
 
         text = layouts.with_layout(self._call.calls.samples[node], self._dims[node], values)
         is_marked = self._region.needs_gradients and value_of(node).requires_grad
@@ -126,21 +116,6 @@ class RegionTaskWriter:
         """Writes a vector's length as one of the region's integers that is the same size, or else as a number."""
         formulas = zip(map(str, self._region.integers()), self._pattern.formulas, strict=True)
         return dict(formulas).get(str(value_of(vector).numel()), str(self._call.calls.shapes[vector].numel()))
-
-
-def _without_structure(sample: torch.Tensor, dims: tensors.Dims, usual: str, is_index: bool) -> str | None:
-    """Writes a mask or positions with no pattern, since a later call may be padded where the profiled ones were not."""
-    kept = f"torch.rand({tensors.shape(dims)}) < 0.7"
-    if input_values.is_additive_mask(sample):
-        zeros = f"torch.zeros({tensors.shape(dims)}{tensors.dtype_argument(sample)})"
-        return f"{zeros}.masked_fill(~({kept}), {tensors.number(sample.min().item())})"
-    if sample.is_floating_point():
-        return tensors.random_like(sample, dims) if tensors.triangle(sample, dims) else None
-    if sample.is_complex() or not sample.ndim or not sample.numel():
-        return None
-    if sample.dtype == torch.bool or (not is_index and sample.ndim > 1 and set(sample.unique().tolist()) <= {0, 1}):
-        return tensors.cast(kept, sample, torch.bool)
-    return f"{tensors.operand(usual)}.flip(-1)" if "torch.arange(" in usual and dims[-1] != "1" else None
 
 
 def _function(signature: str, lines: Sequence[str]) -> list[str]:
