@@ -69,12 +69,8 @@ def advance(
 ) -> None:
     """Works as `run` does, without reading the whole run back at the end. `regions` start the run of a model."""
     began, log = time.monotonic(), ProgressLog(progress, logs_waiting)
-    if max_minutes is not None and not max_minutes > 0:
-        raise InputError("--max-minutes must be above 0.")
     files = [Path(path) for path in _listed(replies)]
-    if files and not holds_a_run(folder):
-        raise InputError(f"There is no run at {folder} to import replies into.")
-    options = {**options, **({"batch": True} if files else {})}
+    options = checked_options(options, folder, bool(files), max_minutes)
     config = read_run_config(_listed(tasks), _listed(seeds), options, folder, regions[1] if regions else None)
     check_reply_source(config)
     chosen = config.chosen
@@ -111,6 +107,17 @@ def advance(
                 write_requests(store, chosen.routes)
             raise
         write_requests(store, chosen.routes)
+
+
+def checked_options(
+    options: Mapping[str, Any], folder: Path, has_replies: bool, max_minutes: float | None
+) -> dict[str, Any]:
+    """Refuses a wrong time limit, and replies with no run to take them. Importing replies implies a batch run."""
+    if max_minutes is not None and not max_minutes > 0:
+        raise InputError("--max-minutes must be above 0.")
+    if has_replies and not holds_a_run(folder):
+        raise InputError(f"There is no run at {folder} to import replies into.")
+    return {**options, **({"batch": True} if has_replies else {})}
 
 
 def _cluster_at(address: str) -> OpenPool:

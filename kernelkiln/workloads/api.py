@@ -13,7 +13,7 @@ from kernelkiln.evaluator.service.devices import choose_devices
 from kernelkiln.pipeline.progress_log import ProgressCallback
 from kernelkiln.pipeline.run_config import check_reply_source_is_named, choose_for_run
 from kernelkiln.pipeline.run_toml import ChosenSettings
-from kernelkiln.pipeline.start import Paths, advance
+from kernelkiln.pipeline.start import Paths, advance, checked_options
 from kernelkiln.records import ModelVerdict, Workload, WorkloadProfile
 from kernelkiln.runs.run import Run
 from kernelkiln.runs.storage.store import holds_a_run, open_run, write_run
@@ -97,12 +97,11 @@ def optimize_run(
     **hooks: Any,
 ) -> None:
     """Works as `optimize` does. `hooks` are further arguments of `advance`."""
-    if max_minutes is not None and not max_minutes > 0:
-        raise InputError("--max-minutes must be above 0.")
+    options = checked_options(options, folder, bool(replies), max_minutes)
     deadline = time.monotonic() + 60 * max_minutes if max_minutes else math.inf
     earlier = open_run(folder) if holds_a_run(folder) else None
-    chosen = choose_for_run(run_toml, {**options, **({"batch": True} if replies else {})}, earlier)
-    _check_request(workload, folder, earlier, chosen, regions, bool(replies))
+    chosen = choose_for_run(run_toml, options, earlier)
+    _check_request(workload, folder, earlier, chosen, regions)
     if earlier and earlier.workload and regions not in (None, len(searched := earlier.workload.profile.searched)):
         progress(f"The run keeps the regions that it began with: {', '.join(searched)}.")
     device = choose_devices(chosen.devices).devices[0]
@@ -121,23 +120,15 @@ def optimize_run(
 
 
 def _check_request(
-    workload: UserWorkload,
-    folder: Path,
-    earlier: Run | None,
-    chosen: ChosenSettings,
-    regions: int | None,
-    has_replies: bool,
+    workload: UserWorkload, folder: Path, earlier: Run | None, chosen: ChosenSettings, regions: int | None
 ) -> None:
     """Refuses what is wrong with a command before the model is built."""
     check_reply_source_is_named(chosen.settings)
-    if unfit := [name for name in NOT_FOR_MODELS if getattr(chosen.settings, name) is not None] + ["tasks"] * bool(
-        chosen.tasks
-    ):
+    unfit = [name for name in NOT_FOR_MODELS if getattr(chosen.settings, name) is not None]
+    if unfit := unfit or (["tasks"] if chosen.tasks else []):
         raise InputError(f"optimize takes no {unfit[0]}: its tasks are the model's regions, as the model runs them.")
     if regions is not None and (type(regions) is not int or regions < 1):
         raise InputError("--regions must be a whole number, and at least 1.")
-    if has_replies and not earlier:
-        raise InputError(f"There is no run at {folder} to import replies into.")
     if earlier and not earlier.workload:
         raise InputError(f"{folder} holds a run of tasks, not of a model. Use a new --out.")
     if earlier and earlier.workload and earlier.workload.profile.digest != workload.digest:

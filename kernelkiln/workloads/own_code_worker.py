@@ -36,9 +36,7 @@ class OwnCodeWorker:
     def take_snapshot(self, file: Path, source: str, snapshot: Path) -> TaskModules:
         if self._device.type == "cuda":
             torch.set_default_device(self._device)
-        model, run = build_workload(file, source)
-        with blaming_workload("The model or `run` holds something that cannot be copied to another process"):
-            return save_workload(model, run, snapshot)
+        return save_workload(*build_workload(file, source), snapshot)
 
     def profile(self, snapshot: Path, name: str, digest: str) -> Profiled:
         with blaming_workload("run(model) failed"):

@@ -96,7 +96,6 @@ class WorkloadSession(contextlib.AbstractContextManager["WorkloadSession"]):
         self.shared = self._server.folder / "model"
         """The folder that every variant may read."""
         self.shared.mkdir()
-        self._snapshot = self.shared / "snapshot.pt"
 
     def __exit__(self, *_: object) -> None:
         self._server.close()
@@ -123,20 +122,19 @@ class WorkloadSession(contextlib.AbstractContextManager["WorkloadSession"]):
 
     @property
     def snapshot(self) -> Path:
-        assert self._modules
-        return self._snapshot
+        return self._taken[0]
 
     @functools.cached_property
-    def _modules(self) -> TaskModules:
+    def _taken(self) -> tuple[Path, TaskModules]:
+        """The snapshot's file, and the user's modules that loading it imports."""
+        file = self.shared / "snapshot.pt"
         if isinstance(workload := self.workload, WorkloadFile):
             with self.own_code() as (worker, _):
-                return worker.take_snapshot(workload.path.resolve(), workload.source, self._snapshot)
+                return file, worker.take_snapshot(workload.path.resolve(), workload.source, file)
         from kernelkiln.workloads.snapshot import save_workload
-        from kernelkiln.workloads.workload_file import blaming_workload
 
-        failure = "The model or `run` holds something that cannot be copied to another process"
-        with self.blaming_workload(), blaming_workload(failure):
-            return save_workload(workload.model, workload.run, self._snapshot)
+        with self.blaming_workload():
+            return file, save_workload(workload.model, workload.run, file)
 
     def profile(self) -> Profiled:
         snapshot = self.snapshot
@@ -144,4 +142,4 @@ class WorkloadSession(contextlib.AbstractContextManager["WorkloadSession"]):
             return worker.profile(snapshot, self.workload.name, self.workload.digest)
 
     def start_variant(self) -> Worker[VariantApi]:
-        return self._server.start_for_model(self._kinds.variant, self._modules, self.shared)
+        return self._server.start_for_model(self._kinds.variant, self._taken[1], self.shared)

@@ -23,6 +23,7 @@ from kernelkiln.evaluator.confinement.allowlist import TaskModules, library_fold
 from kernelkiln.evaluator.gpu.tf32_flags import set_tf32, tf32_settings
 from kernelkiln.records import Tf32
 from kernelkiln.runtime.torch_compat import COMPILED_MODULE
+from kernelkiln.workloads.workload_file import blaming_workload
 
 COPY_PREFIX = "kernelkiln_copy_of_"
 SEED = 0
@@ -121,6 +122,7 @@ def _onto(device: torch.device) -> dict[str, str]:
     return {f"cuda:{index}": str(device) for index in range(256)}
 
 
+@blaming_workload("The model or `run` holds something that cannot be copied to another process")
 def save_workload(model: torch.nn.Module, run: Callable[..., object], file: Path) -> TaskModules:
     """Gives the user's own modules that a worker will import. That of `run` is copied, so it does not run again."""
     settings = _ProcessSettings(

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from kernelkiln.exporter.export_runtime.model_calls import phase_key
+from kernelkiln.exporter.export_runtime.reference import current_autocast
 from kernelkiln.workloads import snapshot
 from kernelkiln.workloads.entry_points import find_phases, run_eagerly
 from kernelkiln.workloads.snapshot import LoadedWorkload
@@ -35,7 +36,7 @@ class RecordedCall:
     """The mode of each of the model's modules."""
     grad_enabled: bool
     inference_mode: bool
-    autocast: torch.dtype | None
+    autocast: str | None
 
 
 def record_calls(load: Callable[[], LoadedWorkload], folder: Path) -> tuple[str, ...]:
@@ -49,8 +50,8 @@ def record_calls(load: Callable[[], LoadedWorkload], folder: Path) -> tuple[str,
     def record(path: str, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         seen[key := phase_key(path, args, kwargs)] += 1
         if key in kept and seen[key] in (1, len(phases[key].shapes)):
-            kind, modes = workload.device.type, [module.training for module in workload.model.modules()]
-            autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+            modes = [module.training for module in workload.model.modules()]
+            autocast = current_autocast(workload.device.type)
             grad_modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
             recorded = RecordedCall(
                 f"call {seen[key]} of {phases[key].name}", path, args, kwargs, modes, *grad_modes, autocast
@@ -80,7 +81,7 @@ def replay(workload: LoadedWorkload, folder: Path, seed: int, widened: torch.dty
             modes.enter_context(torch.inference_mode(call.inference_mode))
             modes.enter_context(torch.set_grad_enabled(call.grad_enabled))
             if call.autocast and not widened:
-                modes.enter_context(torch.autocast(workload.device.type, call.autocast))
+                modes.enter_context(torch.autocast(workload.device.type, getattr(torch, call.autocast)))
             output = model.get_submodule(call.path)(*call.args, **call.kwargs)
         outputs, arguments = dict(tensors_in(output, "output")), dict(tensors_in(call.args, "argument"))
         arguments.update(found for name, value in call.kwargs.items() for found in tensors_in(value, name))

@@ -1,6 +1,7 @@
 """Groups the equal regions of all a workload's graphs, and ranks the groups by the time that could be saved."""
 
 import collections
+import functools
 import itertools
 import math
 import re
@@ -78,11 +79,13 @@ class RegionCatalogue:
     def __init__(
         self, model: torch.nn.Module, graphs: Sequence[GraphCalls], phases: Sequence[str], costs: RegionCosts
     ) -> None:
-        self._model, self._phases, self._costs = model, list(phases), costs
+        self._phases, self._costs = list(phases), costs
         self._weights = {id(weight): path for path, weight in model.named_parameters()}
         by_fingerprint: dict[str, list[_RegionGroup]] = collections.defaultdict(list)
+        distinct = functools.cache(_distinct_regions)
+        occurrences = (own for calls in graphs for own in _occurrences(calls, distinct(calls.graph)))
         # A pattern with more open sizes also matches the graphs in which some of them are 1.
-        for found in sorted(itertools.chain(*map(_occurrences, graphs)), key=lambda own: -own.open_sizes):
+        for found in sorted(occurrences, key=lambda own: -own.open_sizes):
             groups = by_fingerprint[found.call.region.fingerprint]
             if not any(group.take(found) for group in groups):
                 groups.append(self._new_group(found))
@@ -152,11 +155,11 @@ class RegionCatalogue:
         return "_".join(name.strip("_") for name in named[:NAMED_OPERATORS]).lower()
 
 
-def _occurrences(calls: GraphCalls) -> Iterator[_Occurrence]:
+def _occurrences(calls: GraphCalls, regions: Sequence[GraphRegion]) -> Iterator[_Occurrence]:
     equal: dict[GraphRegion, list[GraphRegion]] = collections.defaultdict(list)
-    for region in _distinct_regions(calls.graph):
+    for region in regions:
         equal[calls.graph.first_equal[region]].append(region)
-    return (_Occurrence(regions, RegionCall(first, calls)) for first, regions in equal.items())
+    return (_Occurrence(same, RegionCall(first, calls)) for first, same in equal.items())
 
 
 def _distinct_regions(graph: TracedGraph) -> list[GraphRegion]:

@@ -14,6 +14,7 @@ from kernelkiln.exporter.export_runtime.graph_nodes import tensors_of, value_of
 from kernelkiln.exporter.export_runtime.graph_normal_form import normalise
 from kernelkiln.exporter.export_runtime.graph_regions import GraphRegion, is_parameter, regions_of
 from kernelkiln.exporter.export_runtime.model_calls import compiled_call, phase_key
+from kernelkiln.exporter.export_runtime.reference import current_autocast
 from kernelkiln.runtime.strides import clone_with_strides
 from kernelkiln.runtime.torch_compat import graph_break_reasons, tracing_all_sizes, tree_map_only, write_count
 from kernelkiln.workloads.entry_points import intercept_outermost
@@ -50,7 +51,7 @@ class GraphCalls:
     shapes: dict[Node, Any] = field(default_factory=dict)
     """Each node's result, with meta tensors for its tensors."""
     samples: dict[Node, torch.Tensor] = field(default_factory=dict)
-    autocast: dict[Node, torch.dtype | None] = field(default_factory=dict)
+    autocast: dict[Node, str | None] = field(default_factory=dict)
 
 
 class _RecordingInterpreter(Interpreter):
@@ -61,7 +62,7 @@ class _RecordingInterpreter(Interpreter):
     def run_node(self, n: Node) -> Any:
         result, calls = super().run_node(n), self._calls
         calls.shapes[n] = result if isinstance(result, torch.Size) else tree_map_only(torch.Tensor, _on_meta, result)
-        calls.autocast[n] = torch.get_autocast_dtype(self._device) if torch.is_autocast_enabled(self._device) else None
+        calls.autocast[n] = current_autocast(self._device)
         if n in calls.graph.sampled and torch.is_tensor(result) and result.layout == torch.strided:
             calls.samples[n] = result if is_parameter(n) else clone_with_strides(result.detach())
         return result
@@ -85,7 +86,7 @@ class RegionCall:
         return self.region.integers(self.calls.shapes.get)
 
     @property
-    def autocast(self) -> torch.dtype | None:
+    def autocast(self) -> str | None:
         return self.calls.autocast[self.region.body[0]]
 
     @property
@@ -93,7 +94,9 @@ class RegionCall:
         return self.calls.samples[self.region.inputs[0]].device
 
     def under_autocast(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext()
+        if not self.autocast:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, getattr(torch, self.autocast))
 
     def new_inputs(self) -> list[torch.Tensor]:
         """Copies the inputs, so that the region may write them. They need no gradients."""

@@ -48,7 +48,7 @@ class RegionTaskWriter:
         narrowed = (input_values.is_additive_mask, input_values.is_distribution)
         settings = {
             "domains": {name: "as_given" for name, own in samples.items() if any(test(own) for test in narrowed)},
-            "autocast": self._call.autocast and str(self._call.autocast).removeprefix("torch."),
+            "autocast": self._call.autocast,
             "training": self._region.needs_gradients or has_dropout,
             "tf32": True if all(tf32_settings()) else None if any(tf32_settings()) else False,
             "source": self._source(max(shapes, key=lambda shape: shape.weight).sizes),
