@@ -6,19 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.fx import Node
 
+from kernelkiln.exporter.export_runtime.cuda_graph_results import ResultCopier
 from kernelkiln.exporter.export_runtime.fallback import fall_back
-from kernelkiln.exporter.export_runtime.graph_nodes import storage_of, value_of, written_inputs
+from kernelkiln.exporter.export_runtime.graph_nodes import written_inputs
 from kernelkiln.exporter.export_runtime.graph_rewriting import Swap, rewrite
 from kernelkiln.exporter.export_runtime.model_calls import compiled_call, intercept, leading_tensor, phase_key
-from kernelkiln.runtime.torch_compat import (
-    COMPILED_CALL,
-    COMPILED_MODULE,
-    compile_with_inductor,
-    mark_static_input,
-    tree_leaves,
-)
+from kernelkiln.runtime.torch_compat import COMPILED_CALL, COMPILED_MODULE, compile_with_inductor, mark_static_input
 
 AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
 CUDA_GRAPHS = "triton.cudagraphs"
@@ -69,28 +63,23 @@ class SwappedCall:
                 fall_back(name, f"it matches {found[swap.operation]} regions in {call}, and not {count}. {causes}")
 
     def _backend(self, graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        options, copied = self._plan.options, set[int]()
+        options, copy_results = self._plan.options, None
         if options and options.get(CUDA_GRAPHS):
-            copied = _own_outputs(graph)
-            for node in written_inputs(graph.graph):  # or Inductor would use no CUDA graph for a step with a cache
-                mark_static_input(node)
+            if (copier := ResultCopier(graph.graph)).is_possible:
+                copy_results = copier
+                for node in written_inputs(graph.graph):  # or Inductor would use no CUDA graph for a step with a cache
+                    mark_static_input(node)
+            else:
+                options = {**options, CUDA_GRAPHS: False}
         counts = rewrite(graph, self._operations)
         compiled = graph.forward if options is None else compile_with_inductor(graph, example_inputs, options)
 
         def run(*inputs: Any) -> Any:
             self.total.update(counts)
             outputs = compiled(*inputs)
-            return [own.clone() if place in copied else own for place, own in enumerate(outputs)] if copied else outputs
+            return copy_results(outputs) if copy_results else outputs
 
         return run
-
-
-def _own_outputs(graph: torch.fx.GraphModule) -> set[int]:
-    """Finds the outputs to copy, since a CUDA graph's next replay overwrites them. A view must stay one."""
-    outputs = tree_leaves(graph.graph.output_node().args)
-    dense = {place: own for place, own in enumerate(outputs) if isinstance(own, Node) and storage_of(own) is not None}
-    shared = collections.Counter(map(storage_of, (*graph.graph.find_nodes(op="placeholder"), *dense.values())))
-    return {place for place, node in dense.items() if value_of(node).is_cuda and shared[storage_of(node)] == 1}
 
 
 def swapped_calls(model: torch.nn.Module) -> dict[torch.nn.Module, Any]:
