@@ -24,7 +24,7 @@ from kernelkiln.evaluator.confinement.protections import PROTECTIONS
 from kernelkiln.pipeline.start import advance
 
 # Tests that use these start worker processes or a browser, so the quick tier leaves them out.
-SLOW_FIXTURES = {"without_gpu", "on_stand_in", "on_gpu", "verdict_of", "browser"}
+SLOW_FIXTURES = {"without_gpu", "on_stand_in", "on_gpu", "verdict_of", "optimize", "browser"}
 SLOW_MARKERS = {"gpu", "tile", "server", "browser"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -13,7 +13,7 @@ from cpu_hardware import CpuHardware
 from exported import like_the_reference, on_stand_in_gpu, use_stand_in_gpu
 
 import kernelkiln
-from kernelkiln.workloads.interfaces import Profiled
+from kernelkiln.workloads.interfaces import FoundPhases
 from kernelkiln.workloads.judging.variant_worker import VariantWorker
 from kernelkiln.workloads.own_code_worker import OwnCodeWorker
 
@@ -62,9 +62,24 @@ class OwnCodeOnCpu(OwnCodeWorker):
 class OwnCodeWithEstimates(OwnCodeOnCpu):
     """Profiles as a machine without a GPU does, which is quicker."""
 
-    def profile(self, snapshot: Path, name: str, digest: str) -> Profiled:
+    def find_phases(self, snapshot: Path) -> FoundPhases:
         self._environment = None
-        return super().profile(snapshot, name, digest)
+        return super().find_phases(snapshot)
+
+
+class RoomForCopies:
+    """Lets copies of the model compile together, as on a large GPU."""
+
+    def _copies_that_fit(self):
+        return 4
+
+
+class OwnCodeWithRoom(RoomForCopies, OwnCodeWithEstimates):
+    pass
+
+
+class TimedOwnCodeWithRoom(RoomForCopies, OwnCodeOnCpu):
+    pass
 
 
 class ModelHardware(CpuHardware):

@@ -32,6 +32,8 @@ class Sample:
     own_share: float | None = None
     joined: bool = True
     """Whether all the call's work had ended when the caller's stream went on."""
+    busy_us: float | None = None
+    """`time_us` without the gaps between activities."""
 
     def __post_init__(self) -> None:
         if not 0 < self.time_us < math.inf:
@@ -76,4 +78,14 @@ def _sample(window: list[Activity], own: Collection[str]) -> Sample | None:
         activities=len(work),
         own_share=sum(length for activity, length in zip(work, busy, strict=True) if activity.name in own) / sum(busy),
         joined=all(end <= activity.start_ns + JOIN_SLACK_NS for activity in window if activity.name == JOIN),
+        busy_us=covered_ns([activity[:2] for activity in work], work[0].start_ns, end) / 1000,
     )
+
+
+def covered_ns(spans: Iterable[tuple[int, int]], start: float, end: float) -> float:
+    """Gives the time between `start` and `end` that lies in at least one of the spans."""
+    total = 0.0
+    for first, last in sorted(span for span in spans if span[1] > start and span[0] < end):
+        total += max(0, min(last, end) - max(first, start))
+        start = max(start, last)
+    return total

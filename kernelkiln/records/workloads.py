@@ -80,15 +80,18 @@ class Region(Record):
 
 
 class Phase(Record):
-    """The calls of the model that have about the same shapes, such as the decoding steps. Times are their sums."""
+    """The calls of the model that have about the same shapes, such as the decoding steps. Times are their sums.
+
+    A backward pass counts with its call.
+    """
 
     name: str
     calls: _Calls
     regions_us: _Time
-    """The device time of the library calls and the spans between them, with any backward pass."""
+    """The device time of the library calls and the spans between them."""
     wall_us: _Time | None = None
     idle_us: _Time | None = None
-    """The part of `wall_us` in which the GPU did nothing. Both leave out a backward pass, and are measured or None."""
+    """The part of `wall_us` in which the GPU did nothing. Both are measured, or None."""
 
 
 class WorkloadTimes(Record):
@@ -98,6 +101,8 @@ class WorkloadTimes(Record):
     compiled_us: _Time
     idle_us: _Time
     """The part of `compiled_us` in which the GPU did nothing."""
+    outside_us: _Time | None = None
+    """The part in which it worked outside the model's calls and their backward passes. Format 11 lacks it."""
 
 
 class WorkloadProfile(Record):
@@ -117,7 +122,7 @@ class WorkloadProfile(Record):
     searched: tuple[str, ...] = ()
     """The regions that are tasks of the run."""
     notes: tuple[str, ...] = ()
-    """What was left to PyTorch, such as graph breaks."""
+    """Graph breaks, and regions that could not be timed."""
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:

@@ -19,8 +19,10 @@ from kernelkiln.runs.run import Run
 from kernelkiln.runs.storage.store import holds_a_run, open_run, write_run
 from kernelkiln.tasks.task_writer import folder_contents, write_task
 from kernelkiln.workloads.interfaces import Profiled
-from kernelkiln.workloads.judging.model_judge import ModelJudge, Variant
+from kernelkiln.workloads.judging.model_judge import ModelJudge
 from kernelkiln.workloads.judging.swap_offers import PACKAGE, export_offers
+from kernelkiln.workloads.judging.variants import Variant, VariantSetup
+from kernelkiln.workloads.profiling import profile_workload
 from kernelkiln.workloads.session import LiveWorkload, UserWorkload, WorkerKinds, WorkloadFile, WorkloadSession
 
 DEFAULT_REGIONS = 6
@@ -42,7 +44,7 @@ def profile(
     if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists, and is left as it is. Name a new or an empty folder.")
     with WorkloadSession(given, choose_devices().devices[0], WORKERS) as session:
-        found = session.profile()
+        found = profile_workload(session)
     for name, task in found.tasks.items():
         if folder and found.profile.region(name).saving_us:
             write_task(folder / name, folder_contents(task))
@@ -141,7 +143,7 @@ def _check_request(
 def _new_search(session: WorkloadSession, count: int, progress: ProgressCallback) -> Profiled:
     """Profiles the workload, and keeps the tasks of the regions that could save most."""
     progress(f"Profiling {session.workload.name}")
-    found = session.profile()
+    found = profile_workload(session)
     for note in found.profile.notes:
         progress(note)
     least_us = MIN_SHARE * (found.profile.times.compiled_us if found.profile.times else found.profile.regions_us)
@@ -171,7 +173,7 @@ def _judge_whole(session: WorkloadSession, run: Run, chosen: ChosenSettings, pro
         verdict = ModelVerdict(environment=run.environment, baselines_us={}, baseline="eager", swaps=tuple(left_out))
         if offers:
             package, entry_points = session.shared / PACKAGE / PACKAGE, run.workload.profile.entry_points
-            judge = ModelJudge(session, referee, device.name, entry_points, package, progress)
-            verdict = judge.verdict(run.environment, offers, left_out)
+            setup = VariantSetup(device.name, entry_points, session.shared / "calls", package)
+            verdict = ModelJudge(session, referee, setup, progress).verdict(run.environment, offers, left_out)
     with write_run(run.folder) as store:
         store.set_workload(Workload(profile=run.workload.profile, verdict=verdict))

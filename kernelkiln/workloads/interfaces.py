@@ -22,10 +22,40 @@ class ModelDevice(Record):
     environment: Environment | None
 
 
+class FoundPhases(Record):
+    entry_points: tuple[str, ...]
+    is_timed: bool
+    """False without a GPU, where times are estimated."""
+    copies: int
+    """How many compiled copies of the model may exist at once."""
+
+
+class PhaseTimes(Record):
+    wall_us: float
+    idle_us: float
+
+
+class BusyTimes(Record):
+    """The time in which the GPU works, in one compiled run."""
+
+    total_us: float
+    outside_us: float
+    phases: dict[str, PhaseTimes]
+    """By `phase_key`."""
+
+
+class WholeTimes(Record):
+    eager_us: float
+    compiled_us: float
+    busy: BusyTimes
+
+
 class RecordedPhases(Record):
     keys: tuple[str, ...]
     """The `phase_key` of every phase."""
     notes: tuple[str, ...]
+    copies: int
+    """How many compiled copies of the model may exist at once."""
 
 
 class SwapCounts(Record):
@@ -42,7 +72,13 @@ class OwnCodeApi(Protocol):
 
     def open(self, hardware: str, variables: dict[str, str], folder: Path) -> ModelDevice: ...
     def take_snapshot(self, file: Path, source: str, snapshot: Path) -> TaskModules: ...
-    def profile(self, snapshot: Path, name: str, digest: str) -> Profiled: ...
+    def find_phases(self, snapshot: Path) -> FoundPhases: ...
+    def trace_regions(self, snapshot: Path) -> None: ...
+    def time_regions(self) -> None: ...
+    def profile(self, name: str, digest: str, whole: WholeTimes | None) -> Profiled: ...
+    def warm_up(self, snapshot: Path, compiled: list[str]) -> None: ...
+    def wall_us(self) -> float: ...
+    def busy_times(self) -> BusyTimes: ...
     def record_calls(self, snapshot: Path, calls: Path) -> RecordedPhases: ...
     def allow_errors_of(self, results: Path) -> None: ...
     def why_inaccurate(self, results: Path) -> str | None: ...
@@ -51,11 +87,13 @@ class OwnCodeApi(Protocol):
 class VariantApi(Protocol):
     """Implemented, and documented, by `judging.variant_worker.VariantWorker`."""
 
+    def use_compile_cache(self, folder: Path, is_writable: bool) -> None: ...
     def load(self, snapshot: Path, device: str, entry_points: list[str], mode: str) -> None: ...
     def swap_in(self, package: Path, operations: list[str]) -> None: ...
     def replay(self, calls: Path, results: Path) -> None: ...
     def warm_up(self) -> SwapCounts: ...
     def run(self) -> None: ...
+    def run_uncompiled(self) -> None: ...
 
 
 def new_own_code_worker() -> OwnCodeApi:

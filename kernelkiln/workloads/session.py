@@ -13,17 +13,19 @@ from typing import Any, Self
 
 from kernelkiln.errors import InputError, SetupError
 from kernelkiln.evaluator.confinement.allowlist import TaskModules
+from kernelkiln.evaluator.confinement.landlock import FileAccess
+from kernelkiln.evaluator.confinement.sandbox import SHARED_MEMORY
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.interfaces import HardwareFactory, new_gpu_hardware
 from kernelkiln.evaluator.workers.calls import import_name
 from kernelkiln.evaluator.workers.client import ForkServer, Worker, WorkerLost, worker_environment
 from kernelkiln.evaluator.workers.limits import MB, Limits
+from kernelkiln.runtime.cache import cache_folder
 from kernelkiln.tasks.source import parse_source
 from kernelkiln.tasks.text import read_code
 from kernelkiln.workloads.interfaces import (
     ModelDevice,
     OwnCodeApi,
-    Profiled,
     VariantApi,
     new_own_code_worker,
     new_variant_worker,
@@ -136,10 +138,23 @@ class WorkloadSession(contextlib.AbstractContextManager["WorkloadSession"]):
         with self.blaming_workload():
             return file, save_workload(workload.model, workload.run, file)
 
-    def profile(self) -> Profiled:
-        snapshot = self.snapshot
-        with self.own_code() as (worker, _):
-            return worker.profile(snapshot, self.workload.name, self.workload.digest)
+    @functools.cached_property
+    def compile_cache(self) -> Path:
+        """The folder in which baselines keep what torch.compile makes, so that a later judging finds it."""
+        with contextlib.suppress(OSError):
+            lasting = cache_folder().resolve() / "model_compile" / self.workload.digest
+            lasting.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if os.access(lasting, os.W_OK):
+                return lasting
+        (temporary := self.shared / "compile").mkdir()
+        return temporary
 
-    def start_variant(self) -> Worker[VariantApi]:
-        return self._server.start_for_model(self._kinds.variant, self._taken[1], self.shared)
+    def start_variant(self, has_kernels: bool) -> Worker[VariantApi]:
+        """Only a baseline can write the compile cache, since other variants load code from it."""
+        if has_kernels:
+            access = FileAccess(readable=(self.shared, self.compile_cache))
+        else:  # Inductor's pool of processes keeps its locks in shared memory
+            access = FileAccess(
+                readable=(self.shared,), writable=(self.compile_cache,), writable_by_name=(SHARED_MEMORY,)
+            )
+        return self._server.start_for_model(self._kinds.variant, self._taken[1], access, has_limits=has_kernels)

@@ -1,84 +1,117 @@
-"""Measures a workload's wall time, eager and compiled, and finds the gaps in which the GPU does nothing."""
+"""Measures a workload's wall time, and divides it into the model's calls, other GPU work, and idle gaps."""
 
 import collections
+import contextlib
+import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
 
+import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile, record_function
 
-from kernelkiln.evaluator.pytorch_baselines import whole_model_options
+from kernelkiln.evaluator.timing.timer import TRACE_EDGE_SECONDS
 from kernelkiln.exporter.export_runtime.model_calls import phase_key
-from kernelkiln.exporter.export_runtime.model_swaps import SwapPlan, apply_plan, swapped_calls
-from kernelkiln.records import WorkloadTimes
+from kernelkiln.exporter.export_runtime.model_swaps import swapped_calls
+from kernelkiln.numerics.trace import covered_ns
+from kernelkiln.runtime.torch_compat import trace_readers
 from kernelkiln.workloads.entry_points import intercept_outermost
+from kernelkiln.workloads.interfaces import BusyTimes, PhaseTimes
 from kernelkiln.workloads.snapshot import LoadedWorkload
 
 # The first run compiles, and CUDA graphs are recorded in the next two.
 WARM_RUNS, TIMED_RUNS = 3, 5
 ANNOTATION = "kernelkiln phase "
 
-Span = tuple[float, float]
+Span = tuple[int, int]
 
 
-class PhaseTimes(NamedTuple):
-    wall_us: float
-    idle_us: float
-
-
-def measure(workload: LoadedWorkload, entry_points: Sequence[str]) -> tuple[WorkloadTimes, dict[str, PhaseTimes]]:
-    """Gives the times of the whole, and of the compiled model's calls by `phase_key`."""
-    eager_us = _median_us(workload)
-    apply_plan("", SwapPlan(entry_points, whole_model_options("compile")), workload.model)
-    compiled_us = _median_us(workload)
-    activities, calls = _traced_run(workload)
-    phases = {}
-    for key, spans in calls.items():
-        wall_us = sum(end - start for start, end in spans)
-        phases[key] = PhaseTimes(wall_us, max(0, wall_us - sum(busy_us(activities, span) for span in spans)))
-    idle_us = max(0, compiled_us - busy_us(activities, (-float("inf"), float("inf"))))
-    return WorkloadTimes(eager_us=eager_us, compiled_us=compiled_us, idle_us=idle_us), phases
-
-
-def _median_us(workload: LoadedWorkload) -> float:
+def median_us(workload: LoadedWorkload) -> float:
     times = []
-    for _ in range(WARM_RUNS + TIMED_RUNS):
+    for _ in range(TIMED_RUNS):
         began = time.perf_counter()
         workload.run()
         times.append((time.perf_counter() - began) * 1e6)
-    return statistics.median(times[WARM_RUNS:])
+    return statistics.median(times)
 
 
-def _traced_run(workload: LoadedWorkload) -> tuple[list[Span], dict[str, list[Span]]]:
-    """Gives the GPU's activities, and each phase's calls. A call waits for the GPU, so that its work lies within it."""
+def busy_times(workload: LoadedWorkload) -> BusyTimes:
+    """Traces a compiled workload. The profiler slows the host, so the phases' wall times come from other runs."""
+    clock, walls_us = _PhaseClock(workload), []
+    for _ in range(TIMED_RUNS):
+        walls_us.append(clock.run())
+    activities, calls = _trace(clock.run, workload.device)
+    busy_us = {key: sum(covered_ns(activities, *span) for span in spans) / 1e3 for key, spans in calls.items()}
+    phases = {}
+    for key, own_us in busy_us.items():
+        wall_us = statistics.median(run[key] for run in walls_us)
+        phases[key] = PhaseTimes(wall_us=wall_us, idle_us=max(0, wall_us - own_us))
+    total_us = covered_ns(activities, -math.inf, math.inf) / 1e3
+    return BusyTimes(total_us=total_us, outside_us=max(0, total_us - sum(busy_us.values())), phases=phases)
 
-    def annotated(path: str, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        workload.synchronize()
-        with record_function(ANNOTATION + phase_key(path, args, kwargs)):
-            result = call(*args, **kwargs)
-            workload.synchronize()
-        return result
 
-    swapped = swapped_calls(workload.model)
-    intercept_outermost({own.path: (module, own.call) for module, own in swapped.items()}, annotated)
-    kinds = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if workload.device.type == "cuda" else [])]
-    with profile(activities=kinds) as trace:
-        workload.run()
+class _PhaseClock:
+    """Times and annotates the model's calls. Each waits for the GPU, so that its work lies within it."""
+
+    def __init__(self, workload: LoadedWorkload) -> None:
+        self._workload, self._is_timing = workload, False
+        self._last_with_gradients: str | None = None
+        swapped = swapped_calls(workload.model)
+        intercept_outermost({own.path: (module, own.call) for module, own in swapped.items()}, self._forward)
+
+    def run(self) -> dict[str, float]:
+        """Gives the wall time of each phase. A backward pass belongs to the last call that needed gradients."""
+        self._walls_us = collections.defaultdict[str, float](float)
+        passes: dict[str, Any] = {name: self._backward(getattr(torch.autograd, name)) for name in ("backward", "grad")}
+        with mock.patch.multiple(torch.autograd, **passes):
+            self._workload.run()
+        return self._walls_us
+
+    def _forward(self, path: str, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        key = phase_key(path, args, kwargs)
+        if torch.is_grad_enabled():
+            self._last_with_gradients = key
+        with self._timing(key):
+            return call(*args, **kwargs)
+
+    def _backward(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            with self._timing(self._last_with_gradients):
+                return function(*args, **kwargs)
+
+        return timed
+
+    @contextlib.contextmanager
+    def _timing(self, key: str | None) -> Iterator[None]:
+        if key is None or self._is_timing:
+            yield
+            return
+        self._workload.synchronize()
+        self._is_timing, began = True, time.perf_counter()
+        try:
+            with record_function(ANNOTATION + key):
+                yield
+                self._workload.synchronize()
+        finally:
+            self._is_timing = False
+        self._walls_us[key] += (time.perf_counter() - began) * 1e6
+
+
+def _trace(run: Callable[[], object], device: torch.device) -> tuple[list[Span], dict[str, list[Span]]]:
+    """Gives the spans of the GPU's activities, and those of each phase's calls."""
+    trace: Any
+    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]) as trace:
+        time.sleep(TRACE_EDGE_SECONDS)
+        run()
+        time.sleep(TRACE_EDGE_SECONDS)
+    events, (device_of, is_annotation, start, duration, name) = trace_readers()
     activities, calls = [], collections.defaultdict(list)
-    for event in trace.events() or ():
-        span = event.time_range.start, event.time_range.end
-        if event.device_type == DeviceType.CUDA and not event.is_user_annotation:
+    for event in events(trace.profiler.kineto_results):
+        span = start(event), start(event) + duration(event)
+        if device_of(event) == DeviceType.CUDA and not is_annotation(event):
             activities.append(span)
-        elif event.device_type == DeviceType.CPU and event.name.startswith(ANNOTATION):
-            calls[event.name.removeprefix(ANNOTATION)].append(span)
+        elif device_of(event) == DeviceType.CPU and name(event).startswith(ANNOTATION):
+            calls[name(event).removeprefix(ANNOTATION)].append(span)
     return activities, calls
-
-
-def busy_us(activities: Iterable[Span], within: Span) -> float:
-    """Gives the time within a span in which at least one activity runs."""
-    total, covered = 0.0, within[0]
-    for start, end in sorted(own for own in activities if own[1] > within[0] and own[0] < within[1]):
-        total += max(0, min(end, within[1]) - max(start, covered))
-        covered = max(covered, end)
-    return total

@@ -49,7 +49,7 @@ REGIONS = (
 
 
 def profile(**fields):
-    times = WorkloadTimes(eager_us=250_000, compiled_us=100_000, idle_us=15_000)
+    times = WorkloadTimes(eager_us=250_000, compiled_us=100_000, idle_us=15_000, outside_us=2_000)
     own = {"name": "decoder", "digest": "d", "gpu": "H100", "times": times, "entry_points": ("",), "phases": PHASES}
     own |= {"regions": REGIONS, "searched": ("mlp", "norm", "rope"), "notes": ("model.py:7 calls item().",)}
     return WorkloadProfile(**own | fields)
@@ -117,15 +117,16 @@ def shown(capsys):
 
 def test_a_profile_accounts_for_the_measured_time():
     lines = lines_of(profile_text(profile()))
-    assert lines[:4] == [
+    assert lines[:5] == [
         "decoder, measured on H100",
-        "One run takes 250.00 ms eager and 100.00 ms compiled.",
+        "One run takes 250.00 ms as it is and 100.00 ms compiled.",
         "Regions (80.00 ms) and idle gaps (15.00 ms) come to 95.00 ms, or 95% of the compiled time.",
-        "Not in any region: 5.00 ms.",
+        "GPU work outside the model's calls, such as an optimiser's: 2.00 ms.",
+        "Not accounted for: 3.00 ms.",
     ]
     assert "decode 10 70.00 ms 88.00 ms 14.00 ms" in lines and lines[-1] == "model.py:7 calls item()."
     shorter = WorkloadTimes(eager_us=1, compiled_us=93_000, idle_us=15_000)
-    assert "Not in any region: -2.00 ms (negative" in profile_text(profile(times=shorter))
+    assert "Not accounted for: -2.00 ms (negative" in profile_text(profile(times=shorter))
 
 
 def test_regions_are_ranked_and_split_by_phase():
@@ -178,12 +179,12 @@ def test_every_time_of_an_estimated_profile_is_marked():
 
 def test_a_profiles_data_has_the_derived_figures_and_no_patterns():
     data = json.loads(json.dumps(profile_data(profile())))
-    assert (data["estimated"], data["regions_us"], data["outside_regions_us"]) == (False, 80_000, 5_000)
+    assert (data["estimated"], data["regions_us"], data["unexplained_us"]) == (False, 80_000, 3_000)
     assert set(data) >= set(WorkloadProfile.model_fields) and "fingerprint" not in json.dumps(data)
     first = data["regions"][0]
     assert [first[name] for name in ("calls", "time_us", "floor_us", "saving_us")] == [44, 40_000, 20_000, 20_000]
     assert first["uses"][0]["shapes"] == [[1, 512, 1024]]
-    assert [profile_data(estimated())[name] for name in ("estimated", "outside_regions_us")] == [True, None]
+    assert [profile_data(estimated())[name] for name in ("estimated", "unexplained_us")] == [True, None]
 
 
 def test_the_report_gives_each_swap_and_the_wholes_speedup():

@@ -40,11 +40,17 @@ def each_swap_gains(variant):
 
 
 @pytest.fixture
-def optimize(endpoint, on_stand_in, monkeypatch, tmp_path):
-    """`clock` gives a variant's wall time, or is None for the real one. `optimize.notes` has what was said."""
+def optimize(endpoint, request, monkeypatch, tmp_path):
+    """`clock` gives a variant's wall time, or is None for the real one. `optimize.notes` has what was said.
+
+    In a test that is marked `gpu`, the model runs there, under Inductor and CUDA graphs.
+    """
+    is_on_gpu = request.node.get_closest_marker("gpu")
+    evaluator = request.getfixturevalue("on_gpu" if is_on_gpu else "on_stand_in")
 
     def optimize(workload, run=None, kernel=None, clock=each_swap_gains, modes=("compile",), workers=(), **options):
-        kinds = {"hardware": ModelHardware, "own_code": OwnCodeWithEstimates, "variant": VariantOnCpu} | dict(workers)
+        on_cpu = {"hardware": ModelHardware, "own_code": OwnCodeWithEstimates, "variant": VariantOnCpu}
+        kinds = ({} if is_on_gpu else on_cpu) | dict(workers)
         monkeypatch.setattr(api, "WORKERS", WorkerKinds(**kinds))
         monkeypatch.setattr(model_judge, "COMPILED_BASELINES", modes)
         if clock:
@@ -52,7 +58,7 @@ def optimize(endpoint, on_stand_in, monkeypatch, tmp_path):
         endpoint.script(*[reply_with(kernel or like_the_reference())] * 20)
         optimize.notes, regions = [], options.pop("regions", 1)
         options = {"model": "m", "base_url": endpoint.url, "attempts": 1, "tune": 0, "profile": False} | options
-        hooks = {"progress": optimize.notes.append, "open_pool": lambda *_: InspectingPool(on_stand_in)}
+        hooks = {"progress": optimize.notes.append, "open_pool": lambda *_: InspectingPool(evaluator)}
         api.optimize_run(api.as_workload(workload, run), tmp_path / "run", options, regions, **hooks)
         return open_run(tmp_path / "run")
 

@@ -8,12 +8,13 @@ import torch
 from exported import like_the_reference
 from fake_endpoint import completion
 from samples import reply_with
-from small_models import WORKLOADS, ModelHardware, OwnCodeOnCpu
+from small_models import WORKLOADS, ModelHardware, OwnCodeOnCpu, TimedOwnCodeWithRoom
 
 import kernelkiln
 from kernelkiln import InputError
 from kernelkiln.tasks.task_reader import read_task
 from kernelkiln.workloads import api
+from kernelkiln.workloads.regions.timing import CALLS_PER_SAMPLE
 from kernelkiln.workloads.session import WorkerKinds
 
 pytestmark = pytest.mark.slow
@@ -57,8 +58,9 @@ def test_a_broken_workload_gets_a_clear_error(command, tmp_path, source, message
     assert done.status == 2 and message in done.err and "Traceback" not in done.err
 
 
-def test_a_live_model_is_measured_in_a_copy(small, monkeypatch):
-    monkeypatch.setattr(api, "WORKERS", WorkerKinds(ModelHardware, OwnCodeOnCpu))
+@pytest.mark.parametrize("own_code", [OwnCodeOnCpu, TimedOwnCodeWithRoom], ids=["in_turn", "together"])
+def test_a_live_model_is_measured_in_a_copy(small, monkeypatch, own_code):
+    monkeypatch.setattr(api, "WORKERS", WorkerKinds(ModelHardware, own_code))
     model = small("residual_training").get_model()
     before, optimizer = {k: v.clone() for k, v in model.state_dict().items()}, torch.optim.SGD(model.parameters(), 1)
 
@@ -71,8 +73,8 @@ def test_a_live_model_is_measured_in_a_copy(small, monkeypatch):
     (phase,) = found.phases
     assert (found.gpu, phase.name, phase.calls) == ("stand-in", "model(4x3x10x10), with gradients", 1)
     assert found.times.compiled_us > 0 and phase.wall_us > 0
-    # The stand-in's timer gives each of three convolutions, three spans and a linear layer at least 1 ms.
-    assert phase.regions_us >= 7000 and found.region("block").calls == 2
+    # The stand-in's timer gives each of three convolutions, three spans and a linear layer at least 1 ms a sample.
+    assert phase.regions_us >= 7000 / CALLS_PER_SAMPLE and not found.notes and found.region("block").calls == 2
 
 
 def test_no_weight_or_input_reaches_a_request_the_run_or_an_export(optimize, small, endpoint, tmp_path):

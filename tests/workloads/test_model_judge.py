@@ -3,10 +3,12 @@
 import pytest
 import torch
 from samples import needs_sandbox
-from small_models import OwnCodeOnCpu, exported_package, like_the_reference_but
+from small_models import OwnCodeOnCpu, OwnCodeWithEstimates, OwnCodeWithRoom, exported_package, like_the_reference_but
 
 from kernelkiln import InputError
 from kernelkiln.runs.views.workload_report import workload_text
+from kernelkiln.runtime.cache import cache_folder
+from kernelkiln.workloads.session import WorkloadFile
 
 
 def only_swap(run):
@@ -42,12 +44,14 @@ def test_a_slower_model_is_timed_dropped_and_left_alone_by_apply(optimize, small
     assert package.gpu.launched == []
 
 
-def test_the_whole_models_time_decides_between_regions_that_overlap(optimize, small):
+@pytest.mark.parametrize("own_code", [OwnCodeWithEstimates, OwnCodeWithRoom], ids=["in_turn", "together"])
+def test_the_whole_models_time_decides_between_regions_that_overlap(optimize, small, own_code):
     def clock(variant):
         gains = {"block": 100, "attention": 150, "mlp": -300}
         return 1000 - sum(gains[name] for name in variant.counts.total) + 500 * (variant.mode != "tuned")
 
-    run = optimize(small("vision_transformer").path, clock=clock, regions=3, modes=("compile", "tuned"))
+    options = {"regions": 3, "modes": ("compile", "tuned"), "workers": {"own_code": own_code}}
+    run = optimize(small("vision_transformer").path, clock=clock, **options)
     verdict, swaps = run.model_verdict, {swap.region: swap for swap in run.model_verdict.swaps}
     assert (verdict.baseline, verdict.baselines_us) == ("tuned", {"eager": 1500, "compile": 1500, "tuned": 1000})
     assert [swap.region for swap in verdict.kept] == ["attention"] and verdict.times.speedup == 1000 / 850
@@ -73,6 +77,21 @@ def test_a_kernel_in_the_model_can_neither_read_nor_write_the_users_files(optimi
         "        result = result * 2",
     )
     assert only_swap(optimize(small("gated_mlp").path, kernel=tries, modes=())).kept
+
+
+@needs_sandbox
+def test_a_kernel_in_the_model_starts_from_the_baselines_compile_cache_and_cannot_write_it(optimize, small):
+    workload = WorkloadFile.read(small("gated_mlp").path)
+    (cache := cache_folder() / "model_compile" / workload.digest).mkdir(parents=True, exist_ok=True)
+    (cache / "dummy").write_text("dummy")
+    tries = like_the_reference_but(
+        "os = __import__('os')",
+        "with __import__('contextlib').suppress(PermissionError):",
+        f"    open({str(cache / 'dummy')!r}, 'w').close()",
+        "assert open(os.environ['TORCHINDUCTOR_CACHE_DIR'] + '/dummy').read() == 'dummy'",
+    )
+    assert only_swap(optimize(workload.path, kernel=tries, modes=())).kept
+    assert (cache / "dummy").read_text() == "dummy"
 
 
 @needs_sandbox

@@ -10,9 +10,12 @@ from hypothesis import strategies as st
 from torch.utils._sympy.functions import FloorDiv, Mod
 
 from kernelkiln.exporter.export_runtime.region_patterns import formula_value, matched_sizes
+from kernelkiln.numerics.trace import covered_ns
+from kernelkiln.workloads.concurrency import GB, MAX_COPIES, copies_that_fit
 from kernelkiln.workloads.judging.accuracy import error_of, why_too_far
+from kernelkiln.workloads.judging.model_judge import likely_trials
+from kernelkiln.workloads.judging.swap_offers import SwapOffer
 from kernelkiln.workloads.regions.formulas import _written
-from kernelkiln.workloads.wall_times import busy_us
 
 A, B = sympy.symbols("a b", integer=True, positive=True)
 SIZES = st.recursive(
@@ -52,7 +55,7 @@ SPANS = st.tuples(st.integers(0, 40), st.integers(0, 15)).map(lambda own: (own[0
 
 @given(st.lists(SPANS, max_size=8), SPANS)
 def test_busy_time_counts_each_moment_once(activities, within):
-    assert busy_us(activities, within) == sum(any(a <= at < b for a, b in activities) for at in range(*within))
+    assert covered_ns(activities, *within) == sum(any(a <= at < b for a, b in activities) for at in range(*within))
 
 
 @given(st.integers(0, 2**16), st.sampled_from([torch.bfloat16, torch.float16, torch.float32]), st.integers(1, 300))
@@ -77,3 +80,16 @@ def test_masks_agree_across_dtypes_and_a_new_nan_does_not_pass():
     assert why_too_far("mask", mask(torch.bfloat16), mask(torch.float32), 0) is None
     assert "not finite" in why_too_far("y", torch.tensor([1, math.nan]), torch.ones(2), 100)
     assert "differs in 1 values" in why_too_far("length", torch.tensor([5]), torch.tensor([4]), 0)
+
+
+@given(st.integers(0, 100 * GB), st.integers(0, 200 * GB), st.integers(0, 500 * GB))
+def test_copies_that_compile_together_leave_room_for_twice_their_eager_memory(eager, free_gpu, free_host):
+    copies = copies_that_fit(eager, free_gpu, free_host)
+    assert copies == 1 or (copies * 2 * eager < free_gpu and copies * 8 * GB <= free_host and copies <= MAX_COPIES)
+
+
+def test_a_swap_is_expected_to_stay_unless_it_overlaps_an_earlier_one():
+    overlaps = {"layer": ("mlp",), "mlp": ("layer",), "head": (), "embedding": ()}
+    layer, *coming = (SwapOffer(name, 1, name, 1, 1, others) for name, others in overlaps.items())
+    trials = [[offer.region for offer in trial] for trial in likely_trials((layer,), coming)]
+    assert trials == [["layer", "mlp"], ["layer", "head"], ["layer", "head", "embedding"]]

@@ -29,7 +29,8 @@ def catalogue_of(model, run):
     workload = LoadedWorkload(copy.deepcopy(model), run, torch.device("cpu"))
     phases = find_phases(workload)
     recorder = GraphRecorder(workload, entry_points_of(phases))
-    found = RegionCatalogue(workload.model, recorder.calls, list(phases), RegionCosts(None, None))
+    (costs := RegionCosts(recorder.calls, None, None)).measure()
+    found = RegionCatalogue(workload.model, recorder.calls, list(phases), costs)
     found.entry_points, found.by_name = entry_points_of(phases), {region.name: region for region in found.regions}
     return found
 

@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 import torch
+from exported import run_without_kernelkiln
 from small_models import (
     WORKLOADS,
     VariantWithInductor,
@@ -13,6 +14,8 @@ from small_models import (
     seeded,
     without_inductor,
 )
+
+import kernelkiln
 
 ARCHITECTURES = sorted(path.stem for path in WORKLOADS.glob("*.py"))
 
@@ -42,6 +45,30 @@ def test_an_architecture_makes_the_round_trip(optimize, small, tmp_path, name):
     assert package.remove(model) is model
     workload.run(model)
     assert len(package.gpu.launched) == swap.replacements
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [pytest.param("qwen3_static_cache", marks=pytest.mark.essential), "residual_training"])
+def test_a_model_makes_the_round_trip_with_cuda_graphs(optimize, small, tmp_path, name):
+    workload = small(name)
+    run = optimize(workload.path)
+    (swap,), profile = run.model_verdict.swaps, run.workload.profile
+    assert swap.kept and run.model_verdict.baseline == "compile", (swap.reason, run.model_verdict.notes)
+    assert not profile.notes and all(0 < phase.idle_us < phase.wall_us for phase in profile.phases)
+    script = f"""
+import copy, torch, fast, {name} as workload
+torch.set_default_device("cuda")
+fast.set_strict()
+plain = workload.get_model()
+model, results = fast.apply(copy.deepcopy(plain)), []
+for own in (model, plain):
+    torch.manual_seed(0)
+    results.append([workload.run(own) for _ in range(4)])
+torch.testing.assert_close(*results, rtol=0.01, atol=0.01)
+print(torch._dynamo.utils.counters["inductor"]["cudagraph_skips"])
+"""
+    folder = kernelkiln.export(run, tmp_path / "fast", test=False).folder
+    assert run_without_kernelkiln(script, folder, WORKLOADS) == "0\n"
 
 
 def test_a_cache_and_its_counter_stay_right_under_inductor(optimize, small):

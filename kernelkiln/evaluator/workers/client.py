@@ -97,8 +97,6 @@ def worker_environment() -> dict[str, str]:
     if os.sep in (nvcc := kept.get("KERNELKILN_NVCC", "")):
         kept["KERNELKILN_NVCC"] = str(Path(nvcc).expanduser().absolute())
     return {
-        # Inductor's pool of compile processes takes longer to start than our few kernels to compile.
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",
         # A confined worker cannot connect to an MPS daemon. With none found here, CUDA uses the GPU directly.
         "CUDA_MPS_PIPE_DIRECTORY": "/nonexistent",
         **kept,
@@ -169,11 +167,14 @@ class ForkServer:
         )
         return self._start(factory, Confinement(sandbox=sandbox, modules=self._modules_of(task), limits=self._limits))
 
-    def start_for_model(self, factory: Callable[[], Api], modules: TaskModules, folder: Path) -> "Worker[Api]":
-        """Starts a worker for a whole model and its kernels. It can import `modules`, and read `folder`."""
+    def start_for_model(
+        self, factory: Callable[[], Api], modules: TaskModules, access: FileAccess, has_limits: bool
+    ) -> "Worker[Api]":
+        """Starts a confined worker for a whole model. It can import `modules`."""
         protections.refuse_unless_allowed(self.gaps)
-        sandbox = Sandbox(means=self._support, access=FileAccess(readable=(*self._readable, folder)))
-        return self._start(factory, Confinement(sandbox=sandbox, modules=modules, limits=self._limits))
+        sandbox = Sandbox(means=self._support, access=access | FileAccess(readable=self._readable))
+        limits = self._limits if has_limits else None
+        return self._start(factory, Confinement(sandbox=sandbox, modules=modules, limits=limits))
 
     @functools.cached_property
     def gaps(self) -> list[str]:

@@ -24,7 +24,7 @@ BASELINE_LABELS = {
     "max-autotune": "torch.compile with max-autotune",
 }
 OVERLAP_NOTE = "Regions overlap, so their times do not add up."
-PHASES_NOTE = "Wall and idle times leave out any backward pass."
+PHASES_NOTE = "A phase's calls are timed one at a time, with any backward pass, so the host cannot work ahead."
 NOT_JUDGED = (
     "The whole model has not been judged with the present winners. Repeat `kernelkiln optimize` on a GPU to judge it."
 )
@@ -35,7 +35,7 @@ def profile_text(profile: WorkloadProfile) -> str:
     heading = f"{profile.name}, {'estimated for' if profile.is_estimated else 'measured on'} {profile.gpu}"
     phases = f"Phases\n{table(filled(_phase_rows(profile)))}" + ("" if profile.is_estimated else f"\n{PHASES_NOTE}")
     sections = [_wrapped([heading, *time_lines(profile)]), phases, _regions_text(profile)]
-    return "\n\n".join(filter(None, [*sections, _listed("Graph breaks", profile.notes)]))
+    return "\n\n".join(filter(None, [*sections, _listed("Notes", profile.notes)]))
 
 
 def workload_text(workload: Workload, verdict: ModelVerdict | None) -> str:
@@ -62,7 +62,7 @@ def profile_data(profile: WorkloadProfile) -> dict[str, Any]:
     return profile.model_dump(mode="json", exclude={"regions"}) | {
         "estimated": profile.is_estimated,
         "regions_us": profile.regions_us,
-        "outside_regions_us": _outside_regions_us(profile),
+        "unexplained_us": _unexplained_us(profile),
         "regions": list(map(_region_data, profile.regions)),
     }
 
@@ -79,13 +79,15 @@ def time_lines(profile: WorkloadProfile) -> list[str]:
         return [estimate_note(profile), f"The regions take {regions} of device time in one compiled run."]
     explained_us = profile.regions_us + times.idle_us
     fraction = f", or {share(explained_us / times.compiled_us)} of the compiled time" if times.compiled_us else ""
-    rest_us = _outside_regions_us(profile) or 0
-    excess = " (negative: the parts add up to more than the whole)" if rest_us < 0 else ""
-    return [
-        f"One run takes {duration(times.eager_us)} eager and {duration(times.compiled_us)} compiled.",
+    lines = [
+        f"One run takes {duration(times.eager_us)} as it is and {duration(times.compiled_us)} compiled.",
         f"Regions ({regions}) and idle gaps ({duration(times.idle_us)}) come to {duration(explained_us)}{fraction}.",
-        f"Not in any region: {duration(rest_us)}{excess}.",
     ]
+    if times.outside_us:
+        lines.append(f"GPU work outside the model's calls, such as an optimiser's: {duration(times.outside_us)}.")
+    rest_us = _unexplained_us(profile) or 0
+    excess = " (negative: the parts add up to more than the whole)" if rest_us < 0 else ""
+    return [*lines, f"Not accounted for: {duration(rest_us)}{excess}."]
 
 
 def estimate_note(profile: WorkloadProfile) -> str:
@@ -225,7 +227,7 @@ def _changes_text(profile: WorkloadProfile, verdict: ModelVerdict | None) -> str
                 "swap": _decision(swap) if swap else "",
             }
         )
-    after = " After is a kept kernel's measured time." if verdict and verdict.kept else ""
+    after = " After is a kept kernel's time with a cold L2." if verdict and verdict.kept else ""
     notes = [
         f"Before is the compiled model's device time for all calls in one run.{after}",
         estimate_note(profile) if profile.is_estimated else f"The profile was measured on {profile.gpu}.",
@@ -263,8 +265,9 @@ def _listed(heading: str, lines: Sequence[str]) -> str:
     return f"{heading}\n{_wrapped(lines, '  ')}" if lines else ""
 
 
-def _outside_regions_us(profile: WorkloadProfile) -> float | None:
-    return profile.times.compiled_us - profile.times.idle_us - profile.regions_us if profile.times else None
+def _unexplained_us(profile: WorkloadProfile) -> float | None:
+    times = profile.times
+    return times.compiled_us - times.idle_us - (times.outside_us or 0) - profile.regions_us if times else None
 
 
 def _region_data(region: Region) -> dict[str, Any]:

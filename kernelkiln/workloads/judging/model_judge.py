@@ -1,103 +1,61 @@
 """Decides which winners stay in the model: those that keep its results accurate and make its whole run faster."""
 
 import contextlib
+import functools
 import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import get_args
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple, get_args
 
 from kernelkiln.evaluator.faults import Fault
-from kernelkiln.evaluator.workers.untrusted import UntrustedWorker
-from kernelkiln.records import CompileMode, Environment, ModelVerdict, PairedTimes, SwapVerdict
-from kernelkiln.workloads.interfaces import OwnCodeApi, SwapCounts
+from kernelkiln.evaluator.workers.client import HARNESS_SECONDS
+from kernelkiln.records import CompileMode, Environment, ModelVerdict, SwapVerdict
+from kernelkiln.workloads.concurrency import run_together
+from kernelkiln.workloads.interfaces import OwnCodeApi
 from kernelkiln.workloads.judging.swap_offers import SwapOffer
+from kernelkiln.workloads.judging.variants import Variant, VariantSetup, interleaved, is_faster
 from kernelkiln.workloads.session import MODEL_SECONDS, WorkloadSession
 
 COMPILED_BASELINES = get_args(CompileMode)[1:]
-# With 21 rounds, a variant must win 16 for the 95% interval of its speedup to lie above 1.
-ROUNDS = 21
-# A smaller gain is within what differs between two processes.
-MIN_SPEEDUP = 1.005
-# A variant with kernels may take this many times its baseline's time, plus a minute, before it is ended.
+# A variant with kernels may take this many times its baseline's time before it is ended. It gets SPARE_SECONDS more
+# for a run, and HARNESS_SECONDS more to compile, since its baseline may have come from the cache.
 TIME_FACTOR, SPARE_SECONDS = 10, 60
 
-
-class Variant:
-    """The model in a confined worker of its own, compiled and warm. Its `results` are those of the recorded calls."""
-
-    def __init__(self, session: WorkloadSession, mode: CompileMode, offers: Sequence[SwapOffer] = ()) -> None:
-        self.mode, self.offers, self._session = mode, offers, session
-        self._worker, self.counts = session.start_variant(), SwapCounts(by_phase={}, total={}, why_no_kernel={})
-        self._untrusted = UntrustedWorker(self._worker, MODEL_SECONDS)
-        self.results, self.run_seconds = self._worker.scratch / "results.safetensors", float(MODEL_SECONDS)
-
-    def replay(self, device: str, entry_points: Sequence[str], calls: Path, package: Path, seconds: float) -> None:
-        self._untrusted.allow(seconds)
-        self._untrusted.api.load(self._session.snapshot, device, list(entry_points), self.mode)
-        if self.offers:
-            self._untrusted.api.swap_in(package, [offer.operation for offer in reversed(self.offers)])
-        self._untrusted.api.replay(calls, self.results)
-
-    def try_confined(self, device: str) -> None:
-        """Raises Fault if the workload does not run confined."""
-        self._untrusted.api.load(self._session.snapshot, device, [], self.mode)
-        self._untrusted.api.run()
-
-    def warm_up(self) -> None:
-        self.counts = self._untrusted.api.warm_up()
-
-    def time_us(self) -> float:
-        """Times a run from this process, whose clock no kernel's code can reach."""
-        self._untrusted.allow(self.run_seconds)
-        began = time.perf_counter()
-        self._untrusted.api.run()
-        return (time.perf_counter() - began) * 1e6
-
-    def close(self) -> None:
-        self._worker.close()
+Offers = tuple[SwapOffer, ...]
 
 
-def interleaved(before: Variant, after: Variant) -> PairedTimes:
-    times: dict[Variant, list[float]] = {before: [], after: []}
-    for number in range(ROUNDS):
-        for variant in (after, before) if number % 2 else (before, after):
-            times[variant].append(variant.time_us())
-    return PairedTimes(before_us=tuple(times[before]), after_us=tuple(times[after]))
-
-
-def is_faster(times: PairedTimes) -> bool:
-    return times.interval.low > 1 and times.speedup >= MIN_SPEEDUP
+class _PreparedVariant(NamedTuple):
+    variant: Variant
+    preparation: Future[None]
+    """Its `result` raises the Fault of a variant that failed."""
 
 
 class ModelJudge:
-    """At most three copies of the model exist at a time: the baseline, the best so far, and the one on trial."""
+    """Three copies of the model exist at a time: the baseline, the best so far, and the one on trial.
+
+    Where more fit, the variants that are likely to be tried next compile beside it. That changes no decision.
+    """
 
     def __init__(
-        self,
-        session: WorkloadSession,
-        referee: OwnCodeApi,
-        device: str,
-        entry_points: Sequence[str],
-        package: Path,
-        progress: Callable[[str], None],
+        self, session: WorkloadSession, referee: OwnCodeApi, setup: VariantSetup, progress: Callable[[str], None]
     ) -> None:
-        self._session, self._referee, self._device, self._progress = session, referee, device, progress
-        self._entry_points, self._package, self._calls = entry_points, package, session.shared / "calls"
+        self._session, self._referee, self._setup, self._progress = session, referee, setup, progress
         self._setup_seconds, self._run_seconds = 0.0, 0.0
         self._notes: list[str] = []
+        self._ahead: dict[Offers, _PreparedVariant] = {}
 
     def verdict(
         self, environment: Environment, offers: Sequence[SwapOffer], left_out: Sequence[SwapVerdict]
     ) -> ModelVerdict:
-        phases = self._referee.record_calls(self._session.snapshot, self._calls)
+        phases = self._referee.record_calls(self._session.snapshot, self._setup.calls)
         self._notes += phases.notes
         with contextlib.ExitStack() as self._variants:
-            baseline, baselines_us = self._best_baseline()
+            baseline, baselines_us = self._best_baseline(phases.copies)
             best, swaps = baseline, dict[str, SwapVerdict]()
-            for offer in offers:
+            for place, offer in enumerate(offers):
                 self._progress(f"Judging the whole model with {offer.region}")
-                swaps[offer.region], challenger = self._try(offer, best)
+                room = max(1, phases.copies - len({baseline, best}))
+                swaps[offer.region], challenger = self._try(best, self._challenger(best, offers[place : place + room]))
                 if challenger:
                     swaps |= _displaced(challenger, swaps)
                     if best is not baseline:
@@ -120,51 +78,64 @@ class ModelJudge:
             notes=tuple(self._notes),
         )
 
-    def _best_baseline(self) -> tuple[Variant, dict[CompileMode, float]]:
+    def _best_baseline(self, copies: int) -> tuple[Variant, dict[CompileMode, float]]:
         """Times each mode against the best so far. A mode that fails is left out, unless it is eager."""
-        best, times_us = self._baseline("eager"), dict[CompileMode, float]()
-        times_us["eager"] = best.time_us()
-        for mode in COMPILED_BASELINES:
+        waiting: list[CompileMode] = ["eager", *COMPILED_BASELINES]
+        ready = self._baselines(waiting, copies)
+        best = self._accepted_baseline(ready.pop(0))
+        times_us: dict[CompileMode, float] = {"eager": best.time_us()}
+        while ready := ready or self._baselines(waiting, max(1, copies - 1)):
+            other = ready[0].variant
             try:
-                other = self._baseline(mode)
-                times = interleaved(best, other)
+                times = interleaved(best, self._accepted_baseline(ready.pop(0)))
             except Fault as fault:
-                self._notes.append(f"The baseline {mode} is left out. {fault.reason}")
+                self._notes.append(f"The baseline {other.mode} is left out. {fault.reason}")
+                other.close()
                 continue
-            times_us |= {best.mode: statistics.median(times.before_us), mode: statistics.median(times.after_us)}
+            times_us[best.mode], times_us[other.mode] = map(statistics.median, (times.before_us, times.after_us))
             best, loser = (other, best) if times.speedup > 1 else (best, other)
             loser.close()
         self._run_seconds = times_us[best.mode] / 1e6
         return best, times_us
 
-    def _baseline(self, mode: CompileMode) -> Variant:
-        self._progress(f"Timing the whole model's baseline: {mode}")
-        began = time.monotonic()
-        with self._starting(Variant(self._session, mode), MODEL_SECONDS) as variant:
-            self._referee.allow_errors_of(variant.results)
-            variant.warm_up()
-        self._setup_seconds = max(self._setup_seconds, time.monotonic() - began)
-        return variant
+    def _baselines(self, waiting: list[CompileMode], count: int) -> list[_PreparedVariant]:
+        """Takes up to `count` modes from `waiting`, and prepares them together."""
+        modes, waiting[:] = waiting[:count], waiting[count:]
+        if not modes:
+            return []
+        self._progress(f"Timing the whole model's baselines: {', '.join(modes)}")
+        return self._prepared([(mode, ()) for mode in modes], MODEL_SECONDS)
 
-    @contextlib.contextmanager
-    def _starting(self, variant: Variant, seconds: float) -> Iterator[Variant]:
-        self._variants.callback(variant.close)
-        try:
-            variant.replay(self._device, self._entry_points, self._calls, self._package, seconds)
-            yield variant
-        except Fault:
-            variant.close()
-            raise
+    def _accepted_baseline(self, prepared: _PreparedVariant) -> Variant:
+        prepared.preparation.result()
+        self._referee.allow_errors_of(prepared.variant.results)
+        self._setup_seconds = max(self._setup_seconds, prepared.variant.setup_seconds)
+        return prepared.variant
 
-    def _try(self, offer: SwapOffer, best: Variant) -> tuple[SwapVerdict, Variant | None]:
-        """Gives the swap's verdict, and the variant with it if that is the new best."""
-        challenger, times = Variant(self._session, best.mode, [*best.offers, offer]), None
+    def _challenger(self, best: Variant, coming: Sequence[SwapOffer]) -> _PreparedVariant:
+        """Gives the best model so far with the first of these swaps. Those for the others are prepared beside it."""
+        likely = likely_trials(tuple(best.offers), coming)
+        if likely[0] not in self._ahead:
+            for unneeded in self._ahead.values():
+                unneeded.variant.close()
+            seconds = HARNESS_SECONDS + TIME_FACTOR * self._setup_seconds
+            self._ahead = dict(zip(likely, self._prepared([(best.mode, own) for own in likely], seconds), strict=True))
+        return self._ahead.pop(likely[0])
+
+    def _prepared(self, wanted: Sequence[tuple[CompileMode, Offers]], seconds: float) -> list[_PreparedVariant]:
+        variants = [self._variants.enter_context(contextlib.closing(Variant(self._session, *own))) for own in wanted]
+        steps = run_together([functools.partial(variant.prepare, self._setup, seconds) for variant in variants])
+        return list(map(_PreparedVariant, variants, steps))
+
+    def _try(self, best: Variant, prepared: _PreparedVariant) -> tuple[SwapVerdict, Variant | None]:
+        """Gives the verdict on a variant's newest swap, and the variant if it is the new best."""
+        challenger, offer, times = prepared.variant, prepared.variant.offers[-1], None
         challenger.run_seconds = SPARE_SECONDS + TIME_FACTOR * self._run_seconds
         try:
-            with self._starting(challenger, SPARE_SECONDS + TIME_FACTOR * self._setup_seconds):
-                if not (reason := self._why_refused(challenger, offer)):
-                    times = interleaved(best, challenger)
-                    reason = None if is_faster(times) else "the whole model was no faster with it"
+            prepared.preparation.result()
+            if not (reason := self._why_refused(challenger, offer)):
+                times = interleaved(best, challenger)
+                reason = None if is_faster(times) else "the whole model was no faster with it"
         except Fault as fault:
             reason = f"the model failed with it. {fault.reason}"
         if reason:
@@ -183,12 +154,21 @@ class ModelJudge:
     def _why_refused(self, challenger: Variant, offer: SwapOffer) -> str | None:
         if why := self._referee.why_inaccurate(challenger.results):
             return f"the model is less accurate with it: {why}"
-        challenger.warm_up()
         if not challenger.counts.total.get(offer.operation):
             return "it matched no region of the compiled model"
         if why := challenger.counts.why_no_kernel.get(offer.operation):
             return f"its kernel never ran: {why}"
         return None
+
+
+def likely_trials(kept: Offers, coming: Sequence[SwapOffer]) -> list[Offers]:
+    """Gives the swaps of each coming trial, if every swap stays unless it overlaps one that promised more."""
+    trials = []
+    for offer in coming:
+        trials.append((*kept, offer))
+        if not any(own.region in offer.overlaps for own in kept):
+            kept = trials[-1]
+    return trials
 
 
 def _known_counts(variant: Variant, phases: Sequence[str]) -> dict[str, dict[str, int]]:

@@ -18,6 +18,7 @@ class SwapOffer(NamedTuple):
     """The name of its module in the package."""
     kernel_us: float
     saving_us: float
+    overlaps: tuple[str, ...]
 
 
 def export_offers(run: Run, folder: Path, progress: Callable[[str], None]) -> tuple[list[SwapOffer], list[SwapVerdict]]:
@@ -35,7 +36,8 @@ def export_offers(run: Run, folder: Path, progress: Callable[[str], None]) -> tu
             results = winner.verdict.results
             kernel_us = sum(result.weight * result.timing.median_us for result in results)
             saving_us = sum(result.weight * min(result.baselines_us.values()) for result in results) - kernel_us
-            offers.append(SwapOffer(name, winner.id, modules[name].rpartition(".")[2], kernel_us, saving_us))
+            operation, overlaps = modules[name].rpartition(".")[2], run.workload.profile.region(name).overlaps
+            offers.append(SwapOffer(name, winner.id, operation, kernel_us, saving_us, overlaps))
         else:
             reason = (run.tasks[name].error or skipped[name]).rstrip(".")
             left_out.append(SwapVerdict(region=name, attempt=run.winners.get(name), kept=False, reason=reason))

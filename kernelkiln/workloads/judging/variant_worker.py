@@ -3,6 +3,7 @@
 import collections
 import importlib
 import os
+import shutil
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +15,7 @@ import torch
 from kernelkiln.evaluator.pytorch_baselines import whole_model_options
 from kernelkiln.exporter.export_runtime import model_swaps
 from kernelkiln.exporter.export_runtime.explanation import explain
+from kernelkiln.runtime.torch_compat import compile_in_processes, give_triton_kernels_one_name
 from kernelkiln.workloads.interfaces import SwapCounts
 from kernelkiln.workloads.judging.accuracy import VARIANT_SEED
 from kernelkiln.workloads.judging.recorded_calls import replay
@@ -24,6 +26,15 @@ from kernelkiln.workloads.workload_file import blaming_workload
 
 class VariantWorker:
     _package: Any = None
+
+    def use_compile_cache(self, folder: Path, is_writable: bool) -> None:
+        """A variant with kernels starts from a copy of the baselines' cache, and so from their tuning."""
+        if not is_writable:
+            folder = Path(shutil.copytree(folder, Path.cwd() / "compile"))
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(folder), TRITON_CACHE_DIR=str(folder / "triton"))
+        give_triton_kernels_one_name()
+        if is_writable and torch.cuda.is_available():
+            compile_in_processes()
 
     def load(self, snapshot: Path, device: str, entry_points: list[str], mode: str) -> None:
         """Loads the model, to run as the baseline `mode`."""
@@ -71,3 +82,8 @@ class VariantWorker:
     def run(self) -> None:
         with blaming_workload("run(model) failed", is_confined=True):
             self._workload.run()
+
+    def run_uncompiled(self) -> None:
+        """Runs the workload with any torch.compile of its own turned off."""
+        with torch.compiler.set_stance("force_eager"):
+            self.run()

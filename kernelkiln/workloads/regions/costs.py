@@ -6,9 +6,7 @@ region, each compiled alone. A module's time is that of the spans and calls in i
 
 import contextlib
 import functools
-import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +14,15 @@ from torch.fx import Node
 from torch.utils.flop_counter import FlopCounterMode
 
 from kernelkiln.evaluator.gpu.tf32_flags import tf32_settings
-from kernelkiln.exporter.export_runtime.graph_nodes import is_library_call, short_name, value_of
+from kernelkiln.exporter.export_runtime.graph_nodes import is_library_call, short_name
 from kernelkiln.exporter.export_runtime.graph_regions import COMPUTING, GraphRegion
 from kernelkiln.records import Environment
 from kernelkiln.records.measurements import LAUNCH_US
 from kernelkiln.runtime.strides import distinct
+from kernelkiln.tasks.capture.checks import first_line
+from kernelkiln.workloads.regions.forward_source import common_path
 from kernelkiln.workloads.regions.recorder import GraphCalls, RegionCall, result_tensors
+from kernelkiln.workloads.regions.timing import CompiledRegion
 
 ESTIMATED_GPU = "NVIDIA H100"
 # The H100 SXM's data sheet: bandwidth, and dense TFLOP/s.
@@ -31,7 +32,6 @@ ESTIMATED_TFLOP_PER_S = {"float16": 989.0, "bfloat16": 989.0, "tf32": 495.0, "fl
 BOTH_PASSES = 3
 # These read or write only as much of their table as their result, or their source, holds.
 GATHERS = ("embedding", "index_select", "gather", "getitem")
-WARM_CALLS, TIMED_CALLS = 2, 9
 
 
 class Cost(NamedTuple):
@@ -42,13 +42,33 @@ class Cost(NamedTuple):
 class RegionCosts:
     """Measures with `hardware`, or estimates if there is no `environment`."""
 
-    def __init__(self, hardware: Any, environment: Environment | None) -> None:
-        self._hardware, self._timer = hardware, environment and hardware.timer(environment.timer)
-        self._gb_per_s = hardware.copy_gb_per_s() if environment else ESTIMATED_GB_PER_S
+    def __init__(self, graphs: Sequence[GraphCalls], hardware: Any, environment: Environment | None) -> None:
+        """Compiles the regions. Call `measure` next."""
+        self._hardware, self._environment = hardware, environment
+        self._gb_per_s = ESTIMATED_GB_PER_S
         self._tflop_per_s = functools.cache(hardware.tflop_per_s) if environment else ESTIMATED_TFLOP_PER_S.__getitem__
-        self._times: dict[object, float] = {}
         self._node_times = functools.cache(self._share_out)
         self._matmul_us = functools.cache(self._matmul_time)
+        self._distinct: dict[object, RegionCall] = {}
+        for calls in graphs:
+            for _, key, call in _timed_parts(calls):
+                self._distinct.setdefault(key, call)
+        self._compiled: dict[object, CompiledRegion] = {}
+        self.notes: list[str] = []
+        for key, call in self._distinct.items():
+            if environment and not call.region.why_not_replaceable:
+                try:
+                    self._compiled[key] = CompiledRegion(call)
+                except Exception as error:  # one odd operator must not cost the whole profile
+                    self.notes.append(f"The time of {_described(call.region)} is an estimate: {first_line(error)}")
+
+    def measure(self) -> None:
+        """Does all that needs the GPU to itself."""
+        measured = {}
+        if self._environment:
+            timer, self._gb_per_s = self._hardware.timer(self._environment.timer), self._hardware.copy_gb_per_s()
+            measured = {key: compiled.time_us(timer) for key, compiled in self._compiled.items()}
+        self._times = {key: self._estimated_us(own.region, own.calls) for key, own in self._distinct.items()} | measured
 
     def of(self, region: GraphRegion, calls: GraphCalls) -> Cost:
         shares = self._node_times(calls)
@@ -59,11 +79,7 @@ class RegionCosts:
 
     def _share_out(self, calls: GraphCalls) -> dict[Node, float]:
         shares: dict[Node, float] = {}
-        for region in (own for own in calls.graph.regions if own.kind != "module"):
-            call = RegionCall(calls.graph.first_equal[region], calls)
-            if (key := (region.fingerprint, *call.integers)) not in self._times:
-                is_timed = self._timer and not region.why_not_replaceable
-                self._times[key] = self._measured_us(call) if is_timed else self._estimated_us(call.region, calls)
+        for region, key, _ in _timed_parts(calls):
             working = [node for node in region.body if region.roles[node] in COMPUTING]
             shares |= dict.fromkeys(working, self._times[key] / len(working))
         return shares
@@ -93,38 +109,16 @@ class RegionCosts:
             precision = "tf32"
         return float(flops / self._tflop_per_s(precision if precision in ESTIMATED_TFLOP_PER_S else "bfloat16") / 1e6)
 
-    def _measured_us(self, call: RegionCall) -> float:
-        timed, timer = _compiled_passes(call), self._timer
-        assert timer
-        for _ in range(WARM_CALLS):
-            began = time.perf_counter()
-            timed()
-        timer.expect(time.perf_counter() - began)
-        timer.start()
-        for _ in range(TIMED_CALLS):
-            timer.time(timed)
-        return float(statistics.median(sample.time_us for sample in timer.finish(())))
+
+def _timed_parts(calls: GraphCalls) -> Iterator[tuple[GraphRegion, object, RegionCall]]:
+    """Yields each library call and span, with a key and a call that it shares with all that take the same time."""
+    for region in (own for own in calls.graph.regions if own.kind != "module"):
+        call = RegionCall(calls.graph.first_equal[region], calls)
+        yield region, (region.fingerprint, *call.integers), call
 
 
-def _compiled_passes(call: RegionCall) -> Callable[[], object]:
-    region, inputs = call.region, call.new_inputs()
-    marked = [
-        place for place, node in enumerate(region.inputs) if region.needs_gradients and value_of(node).requires_grad
-    ]
-    wanted = [inputs[place].requires_grad_() for place in marked]
-    copied = {place for place in marked if region.inputs[place] in call.written}  # autograd lets no one write a leaf
-
-    compiled, gradients = torch.compile(call.function, dynamic=False), list[torch.Tensor]()
-
-    def passes() -> object:
-        with call.under_autocast(), torch.set_grad_enabled(bool(wanted)):
-            outputs = compiled(*(own.clone() if place in copied else own for place, own in enumerate(inputs)))
-        if not (through := [output for output in outputs if output.requires_grad]):
-            return outputs
-        gradients[:] = gradients or map(torch.ones_like, through)
-        return torch.autograd.grad(through, wanted, gradients, allow_unused=True)
-
-    return passes
+def _described(region: GraphRegion) -> str:
+    return f"{short_name(region.body[-1])} in {common_path(region.body) or 'the model'}"
 
 
 def _as_float32(value: Any) -> Any:

@@ -9,7 +9,7 @@ import re
 import sqlite3
 from pathlib import Path
 
-FORMAT = 11
+FORMAT = 12
 
 # The wording of formats 1 to 7. It must not follow changes to today's messages.
 OLD_INHERITED = re.compile(r"[^\n]{0,80}? attempt (\d{1,18}), which was refused\. ", re.ASCII)

@@ -1,0 +1,1 @@
+-- From format 11 to 12. The tables stay as they are: a workload's times gained `outside_us`, which may be missing.
