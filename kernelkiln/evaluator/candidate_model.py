@@ -34,14 +34,7 @@ from kernelkiln.runtime.dropout import DropoutMode
 from kernelkiln.runtime.kernels import replace_backend
 from kernelkiln.runtime.launch import Backend
 from kernelkiln.runtime.module_tensors import named_tensors
-from kernelkiln.runtime.torch_compat import (
-    compile_in_processes,
-    keep_compiled_backward_buffers,
-    reuse_compiled_backward_buffers,
-)
-
-# Inductor's pool of compile processes has started by then, if it can start at all.
-POOL_START_SECONDS = 30
+from kernelkiln.runtime.torch_compat import keep_compiled_backward_buffers, reuse_compiled_backward_buffers
 
 
 class CandidateModel:
@@ -164,8 +157,6 @@ class CandidateModel:
         run: Callable[..., Any] = model
         if (options := BASELINES.get(str(self._baseline))) is not None:
             torch.compiler.reset()
-            if options.get("max_autotune") and self._hardware.device.type == "cuda":  # it compiles dozens of kernels
-                compile_in_processes(POOL_START_SECONDS)
             run = torch.compile(model, dynamic=False, options=options)
         forward = loading.flat_forward(run, facts, self._hardware.device)
         if not facts.backward:

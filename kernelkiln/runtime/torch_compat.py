@@ -260,7 +260,7 @@ def constant_when_traced(function: Function) -> Function:
 def preload_compiler() -> None:
     """Imports the slow parts of torch.compile, without starting CUDA, and has Inductor compile in this process.
 
-    Its pool of processes takes longer to start than a few kernels take to compile.
+    Its pool of processes takes longer to start than a few kernels take to compile. Autotuning still uses threads.
     """
     import torch._dynamo
     import torch._inductor.config
@@ -268,14 +268,11 @@ def preload_compiler() -> None:
     torch._inductor.config.compile_threads = 1
 
 
-def compile_in_processes(wait_seconds: float = 0) -> None:
-    """Lets Inductor use its pool of processes, as it does by default. Until the pool is ready, it does without."""
-    from torch._inductor import async_compile, config
+def compile_in_processes() -> None:
+    """Lets Inductor use its pool of processes, as it does by default."""
+    from torch._inductor import config
 
     config.compile_threads = config.decide_compile_threads()
-    if wait_seconds:
-        with contextlib.suppress(TimeoutError):
-            async_compile.AsyncCompile.wait_pool_ready(wait_seconds)
 
 
 def give_triton_kernels_one_name() -> None:

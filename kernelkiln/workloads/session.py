@@ -35,6 +35,8 @@ from kernelkiln.workloads.interfaces import (
 MODEL_SECONDS = 4 * 3600
 # A worker's scratch folder holds Inductor's cache for a whole model, and the results of the recorded calls.
 LIMITS = Limits(scratch_bytes=32 * 1024 * MB)
+# Inductor's pool of processes keeps its locks in shared memory, and CUDA names each one's threads under /proc.
+COMPILE_POOL = FileAccess(writable=(Path("/proc"),), writable_by_name=(SHARED_MEMORY,))
 # These would change how the model is compiled or timed, so no worker gets them.
 TORCH_VARIABLES = ("TORCH", "PYTORCH", "TRITON", "CUDA", "NVIDIA")
 
@@ -153,8 +155,6 @@ class WorkloadSession(contextlib.AbstractContextManager["WorkloadSession"]):
         """Only a baseline can write the compile cache, since other variants load code from it."""
         if has_kernels:
             access = FileAccess(readable=(self.shared, self.compile_cache))
-        else:  # Inductor's pool of processes keeps its locks in shared memory
-            access = FileAccess(
-                readable=(self.shared,), writable=(self.compile_cache,), writable_by_name=(SHARED_MEMORY,)
-            )
+        else:
+            access = FileAccess(readable=(self.shared,), writable=(self.compile_cache,)) | COMPILE_POOL
         return self._server.start_for_model(self._kinds.variant, self._taken[1], access, has_limits=has_kernels)

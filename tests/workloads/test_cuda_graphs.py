@@ -72,8 +72,15 @@ def test_earlier_outputs_keep_their_values_and_what_they_share(compiled):
     assert first_row.data_ptr() == hidden.data_ptr() and row_of_input.data_ptr() == inputs[-1][1].data_ptr()
 
 
-@pytest.mark.parametrize("new_model", [lambda: torch.nn.Linear(8, 8), lambda: WithFirstRow(8, 8)], ids=["one", "views"])
-def test_gradients_accumulate_over_steps_and_those_of_inputs_last(compiled, new_model):
+class WithGraphBreak(torch.nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x).tanh()
+        torch._dynamo.graph_break()
+        return super().forward(hidden) + x
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Linear, WithFirstRow, WithGraphBreak])
+def test_gradients_accumulate_over_steps_and_those_of_inputs_last(compiled, kind):
     def gradients(model):
         inputs = [own.clone().requires_grad_() for own in batches]
         for x in inputs:
@@ -81,7 +88,7 @@ def test_gradients_accumulate_over_steps_and_those_of_inputs_last(compiled, new_
         return [own.grad for own in (*inputs, *model.parameters())]
 
     batches = [torch.randn(3, 8) for _ in range(CALLS)]
-    torch.testing.assert_close(*map(gradients, compiled(new_model())), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(*map(gradients, compiled(kind(8, 8))), rtol=1e-4, atol=1e-4)
 
 
 class CachedStep(torch.nn.Module):

@@ -1,6 +1,7 @@
 """Copies a compiled graph's outputs and gradients out of its CUDA graph's memory, which the next replay overwrites."""
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,9 @@ from torch.fx import Graph, Node
 
 from kernelkiln.exporter.export_runtime.graph_nodes import storage_of, value_of
 from kernelkiln.runtime.torch_compat import copy_each, tree_leaves
+
+# Marks the autograd node of a copied output. A gradient for it goes on to a compiled backward pass, and needs no copy.
+IS_COPY = "kernelkiln_copy"
 
 
 class ResultCopier:
@@ -29,10 +33,13 @@ class ResultCopier:
     def __call__(self, outputs: Sequence[Any]) -> list[Any]:
         copies = list(outputs)
         for backward in {outputs[group[0]].grad_fn for group in self._groups} - {None}:
-            backward.register_hook(_copy_gradients)
+            is_consumed = [bool(node and node.metadata.get(IS_COPY)) for node, _ in backward.next_functions]
+            backward.register_hook(functools.partial(_copy_gradients, is_consumed))
         for group in self._groups:
             if len(group) == 1:
-                copies[group[0]] = outputs[group[0]].clone()
+                copies[group[0]] = copy = outputs[group[0]].clone()
+                if copy.grad_fn:
+                    copy.grad_fn.metadata[IS_COPY] = True
             else:
                 for place, copy in zip(group, _sharing_copies([outputs[place] for place in group]), strict=True):
                     copies[place] = copy
@@ -47,9 +54,9 @@ def _sharing_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     ]
 
 
-def _copy_gradients(gradients: Sequence[torch.Tensor | None], _: object) -> tuple[torch.Tensor | None, ...]:
+def _copy_gradients(is_consumed: Sequence[bool], gradients: Sequence[Any], _: object) -> tuple[Any, ...]:
     """Autograd would otherwise keep the graph's own memory as a `.grad`, and the next step could not add to it."""
-    copies = tuple(None if own is None else torch.empty_like(own) for own in gradients)
-    if found := [own for own in gradients if own is not None]:
-        copy_each([own for own in copies if own is not None], found)
-    return copies
+    kept = {place: own for place, own in enumerate(gradients) if own is not None and not is_consumed[place]}
+    if copies := {place: torch.empty_like(own) for place, own in kept.items()}:
+        copy_each(list(copies.values()), list(kept.values()))
+    return tuple(copies.get(place, own) for place, own in enumerate(gradients))

@@ -146,7 +146,7 @@ class RegionCatalogue:
     def _title(self, region: GraphRegion) -> str:
         if region.kind == "module":
             return re.sub(
-                r"(?<=[a-z0-9])(?=[A-Z][a-z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=[a-z0-9])(?=[A-Z]{3})",
+                r"(?<=[A-Za-z0-9])(?=[A-Z][a-z]{2})|(?<=[a-z0-9])(?=[A-Z]{3})",
                 "_",
                 region.title or "graph",
             ).lower()
