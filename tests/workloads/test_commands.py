@@ -77,6 +77,17 @@ def test_a_live_model_is_measured_in_a_copy(small, monkeypatch, own_code):
     assert phase.regions_us >= 7000 / CALLS_PER_SAMPLE and not found.notes and found.region("block").calls == 2
 
 
+def test_a_step_that_fills_its_cache_can_be_timed_again_and_again(monkeypatch):
+    class Step(torch.nn.Module):
+        def forward(self, x, cache, length):
+            cache.index_copy_(0, length.add_(1) - 1, x)
+            return cache.sum(0)
+
+    monkeypatch.setattr(api, "WORKERS", WorkerKinds(ModelHardware, OwnCodeOnCpu))
+    found = kernelkiln.profile(Step(), lambda step: step(torch.ones(1, 3), torch.zeros(2, 3), torch.tensor([1])))
+    assert found.regions_us >= 1000 / CALLS_PER_SAMPLE and not found.notes
+
+
 def test_no_weight_or_input_reaches_a_request_the_run_or_an_export(optimize, small, endpoint, tmp_path):
     model, x = small("gated_mlp").get_model().requires_grad_(False), torch.randn(6, 32)
     run = optimize(model, lambda model: model(x), modes=())

@@ -4,6 +4,7 @@ There, a region's activations have just been written and its code has just run f
 Its weights and caches were last read a whole step ago, and are not.
 """
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -32,6 +33,8 @@ class CompiledRegion:
         self._differentiated = [place for place, node in enumerate(inputs) if needed and value_of(node).requires_grad]
         # Autograd lets no one write a leaf.
         self._copied = {place for place in self._differentiated if inputs[place] in call.written}
+        # A cache's length must start each call as it did in the model, or the call would write past the cache's end.
+        self._counters = {inputs.index(node) for node in call.written if not value_of(node).is_floating_point()}
         held = {storage_of(node) for node in call.calls.graph.module.graph.find_nodes(op="placeholder")}
         self._cold = {place for place, node in enumerate(inputs) if storage_of(node) in held}
         self._passes(call.new_inputs(), [])()
@@ -39,13 +42,13 @@ class CompiledRegion:
     def time_us(self, timer: Timer) -> float:
         """Gives the time in which the GPU is busy with one call, and so none of the gaps between its kernels."""
         shared, gradients = self._call.new_inputs(), list[torch.Tensor]()
-        renewed = self._cold if sum(shared[place].nbytes for place in self._cold) < SELF_EVICTING_BYTES else ()
-        calls = [
-            self._passes(
-                [clone_with_strides(own) if at in renewed else own for at, own in enumerate(shared)], gradients
-            )
+        cold = self._cold if sum(shared[place].nbytes for place in self._cold) < SELF_EVICTING_BYTES else set()
+        renewed = cold | self._counters
+        inputs = [
+            [clone_with_strides(own) if place in renewed else own for place, own in enumerate(shared)]
             for _ in range(CALLS_PER_SAMPLE)
         ]
+        calls = [self._passes(own, gradients) for own in inputs]
 
         def in_a_row() -> None:
             for call in calls:
@@ -56,6 +59,8 @@ class CompiledRegion:
         timer.expect(time.perf_counter() - began)
         timer.start()
         for _ in range(SAMPLES):
+            for own, place in itertools.product(inputs, self._counters):
+                own[place].copy_(shared[place])
             timer.time(in_a_row)
         times_us = [sample.busy_us or sample.time_us for sample in timer.finish(())]
         # A region that Inductor reduces to views launches nothing, and so gives no sample.
