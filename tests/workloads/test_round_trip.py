@@ -48,7 +48,7 @@ def test_an_architecture_makes_the_round_trip(optimize, small, tmp_path, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [pytest.param("qwen3_static_cache", marks=pytest.mark.essential), "residual_training"])
+@pytest.mark.parametrize("name", ["qwen3_static_cache", "residual_training"])
 def test_a_model_makes_the_round_trip_with_cuda_graphs(optimize, small, tmp_path, name):
     workload = small(name)
     run = optimize(workload.path)
