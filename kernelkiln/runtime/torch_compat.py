@@ -275,6 +275,13 @@ def compile_in_processes() -> None:
     config.compile_threads = config.decide_compile_threads()
 
 
+def trace_without_source_files() -> None:
+    """Has Dynamo tell functions apart by their file's path. It would hash the file, and fail if it may not read it."""
+    from torch._dynamo import pgo
+
+    pgo._hash_containing_file = str  # type: ignore[assignment]
+
+
 def give_triton_kernels_one_name() -> None:
     """Leaves a kernel's place in its graph out of its source, so that Triton's cache finds it in another graph."""
     from torch._inductor import config

@@ -1,11 +1,14 @@
 """What the whole model's judge keeps and drops."""
 
+import shutil
+
 import pytest
 import torch
 from samples import needs_sandbox
 from small_models import OwnCodeOnCpu, OwnCodeWithEstimates, OwnCodeWithRoom, exported_package, like_the_reference_but
 
-from kernelkiln import InputError
+from kernelkiln import InputError, open_run
+from kernelkiln.evaluator.faults import Fault
 from kernelkiln.runs.views.workload_report import workload_text
 from kernelkiln.runtime.cache import cache_folder
 from kernelkiln.workloads.session import WorkloadFile
@@ -92,6 +95,29 @@ def test_a_kernel_in_the_model_starts_from_the_baselines_compile_cache_and_canno
     )
     assert only_swap(optimize(workload.path, kernel=tries, modes=())).kept
     assert (cache / "dummy").read_text() == "dummy"
+
+
+@needs_sandbox
+def test_a_model_compiles_confined_though_the_file_that_defines_it_stays_closed(optimize, small, tmp_path):
+    file = shutil.copy(small("gated_mlp").path, tmp_path / "private.py")
+    tries = like_the_reference_but(
+        "with __import__('contextlib').suppress(PermissionError):",
+        f"    open({str(file)!r}).close()",
+        "    result = result * 2",
+    )
+    run = optimize(file, kernel=tries)
+    assert only_swap(run).kept and run.model_verdict.baseline == "compile"
+
+
+def test_no_verdict_rests_on_eager_alone(optimize, small, tmp_path):
+    def clock(variant):
+        if variant.mode == "compile":
+            raise Fault("crashed", "Its process died.")
+        return 1000
+
+    with pytest.raises(InputError, match=r"Its torch\.compile baseline failed\. Its process died"):
+        optimize(small("gated_mlp").path, clock=clock)
+    assert (run := open_run(tmp_path / "run")).winners and run.model_verdict is None
 
 
 @needs_sandbox

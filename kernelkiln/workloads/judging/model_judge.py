@@ -79,7 +79,7 @@ class ModelJudge:
         )
 
     def _best_baseline(self, copies: int) -> tuple[Variant, dict[CompileMode, float]]:
-        """Times each mode against the best so far. A mode that fails is left out, unless it is eager."""
+        """Times each mode against the best so far. A tuned mode that fails is left out."""
         waiting: list[CompileMode] = ["eager", *COMPILED_BASELINES]
         ready = self._baselines(waiting, copies)
         best = self._accepted_baseline(ready.pop(0))
@@ -89,6 +89,8 @@ class ModelJudge:
             try:
                 times = interleaved(best, self._accepted_baseline(ready.pop(0)))
             except Fault as fault:
+                if other.mode == "compile":  # a gain over eager alone could be a loss
+                    raise fault.but(reason=f"Its torch.compile baseline failed. {fault.reason}") from None
                 self._notes.append(f"The baseline {other.mode} is left out. {fault.reason}")
                 other.close()
                 continue

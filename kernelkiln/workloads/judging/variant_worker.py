@@ -15,7 +15,11 @@ import torch
 from kernelkiln.evaluator.pytorch_baselines import whole_model_options
 from kernelkiln.exporter.export_runtime import model_swaps
 from kernelkiln.exporter.export_runtime.explanation import explain
-from kernelkiln.runtime.torch_compat import compile_in_processes, give_triton_kernels_one_name
+from kernelkiln.runtime.torch_compat import (
+    compile_in_processes,
+    give_triton_kernels_one_name,
+    trace_without_source_files,
+)
 from kernelkiln.workloads.interfaces import SwapCounts
 from kernelkiln.workloads.judging.accuracy import VARIANT_SEED
 from kernelkiln.workloads.judging.recorded_calls import replay
@@ -39,6 +43,7 @@ class VariantWorker:
     def load(self, snapshot: Path, device: str, entry_points: list[str], mode: str) -> None:
         """Loads the model, to run as the baseline `mode`."""
         os.environ["KERNELKILN_CACHE"] = str(Path.cwd())
+        trace_without_source_files()  # the workload's file may hold a secret, so it stays closed
         with blaming_workload("The model could not be loaded in a confined process", is_confined=True):
             self._workload = load_workload(snapshot, torch.device(device))
         self._plan = model_swaps.SwapPlan(entry_points, whole_model_options(mode))
