@@ -158,6 +158,14 @@ def test_a_run_in_format_11_opens_whole():
     assert list(verdict.replacements.values()) == [{"gated_block": 4}]
 
 
+def test_a_run_in_format_12_opens_whole():
+    """It was profiled and judged on an H200."""
+    run = open_run(CHECKOUT / "tests/data/format-12.sqlite")
+    assert round(run.workload.profile.times.outside_us) == 166 and len(run.attempts) == 6
+    assert [swap.region for swap in run.model_verdict.kept] == ["convnext_block"]
+    assert (run.model_verdict.baseline, round(run.model_verdict.times.speedup, 2)) == ("tuned", 1.26)
+
+
 @pytest.mark.parametrize("source", SAMPLES[:-1], ids=lambda file: file.stem)
 def test_an_older_run_resumes_with_its_tasks_named_again_as_folders(tmp_path, source):
     """No field that a later format added counts as a change to a task, and nothing stored is lost."""
