@@ -9,12 +9,13 @@ from kernelkiln.exporter.contents import read_source, render
 from kernelkiln.exporter.source_analysis import draws_as_it_loads, global_names, state_changes
 from kernelkiln.exporter.task_code import with_fixed_sizes
 from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, TASK_MODULE, Kernel, Task
+from kernelkiln.runtime.toolchain import INCLUDE_FOLDER
 from kernelkiln.tasks.neighbours import neighbour_names, reference_files, top_level_imports
 from kernelkiln.tasks.source import defined_names
 
 INDENT = " " * 4
 END_OF_PASTED_PART = "# One-file exports hold a copy of all that is above this line."
-DROPOUT_HEADER = "kernelkiln_dropout.h"
+LIBRARY_INCLUDE = re.compile(r'(?m)^[ \t]*#[ \t]*include[ \t]*[<"](kernelkiln_\w+\.h)[>"]')
 DROPOUT_FUNCTIONS = ("philox_state", "dropout_mask", "philox")
 
 
@@ -42,12 +43,16 @@ def _needs_the_task(task: Task, kernel: Kernel) -> bool:
     return kernel.form == "pybind" or TASK_MODULE in launcher or not names.isdisjoint(global_names(launcher))
 
 
-def _with_dropout_header(cuda: str) -> str:
-    """Pastes the header in, since nvcc would not find it."""
-    if "Dropout" not in cuda and DROPOUT_HEADER not in cuda:
-        return cuda
-    header = read_source(f"runtime/include/{DROPOUT_HEADER}").replace("#pragma once\n", "")
-    return header + re.sub(rf'(?m)^[ \t]*#[ \t]*include[ \t]*[<"]{DROPOUT_HEADER}[>"]', "", cuda)
+def _with_library(cuda: str, pasted: set[str]) -> str:
+    """Pastes in each of the device library's headers at its first #include, since nvcc would not find them."""
+
+    def header(found: re.Match[str]) -> str:
+        if (name := found[1]) in pasted or not (INCLUDE_FOLDER / name).is_file():
+            return "" if name in pasted else found[0]
+        pasted.add(name)
+        return _with_library(read_source(f"runtime/include/{name}").replace("#pragma once\n", ""), pasted)
+
+    return LIBRARY_INCLUDE.sub(header, cuda)
 
 
 def _dropout_source() -> str:
@@ -72,7 +77,7 @@ def model_new(task_record: Task, kernel: Kernel, number: int, provenance: str, g
         kernel=kernel,
         form=kernel.form,
         task=task,
-        cuda=rewriting.python_string(_with_dropout_header(cuda) if kernel.form == "native" else cuda),
+        cuda=rewriting.python_string(_with_library(cuda, set()) if kernel.form == "native" else cuda),
         host=rewriting.python_string(read_source("exporter/templates/launch.cu")),
         launcher=rewriting.imports_in_one_file(launcher),
         has_prepare=bool(re.search(r"\bdef prepare\(", launcher)),

@@ -14,6 +14,7 @@ import pydantic
 
 from kernelkiln.errors import InputError
 from kernelkiln.prompts import feedback
+from kernelkiln.prompts.device_library import library_summary
 from kernelkiln.records import (
     NATIVE_LANGUAGES,
     Attempt,
@@ -35,10 +36,10 @@ from kernelkiln.tasks.neighbours import reference_files
 from kernelkiln.tasks.text import read_text, suggest
 
 TEMPLATES = Path(__file__).with_name("templates")
-EXAMPLE, TILE_EXAMPLE = (Path(__file__).with_name(name) for name in ("example", "tile_example"))
+EXAMPLE, TILE_EXAMPLE, WGMMA_EXAMPLE = map(Path(__file__).with_name, ("example", "tile_example", "wgmma_example"))
 ONE_FILE_EXAMPLES = Path(__file__).with_name("one_file_examples")
 ANGLES = "angles.txt"
-TEMPLATE_FUNCTIONS = (feedback.baseline_table, feedback.feedback, feedback.fenced, feedback.files)
+TEMPLATE_FUNCTIONS = (feedback.baseline_table, feedback.feedback, feedback.fenced, feedback.files, library_summary)
 PYDANTIC_NAMES = frozenset(dir(pydantic.BaseModel))
 # Prose takes about four bytes a token and code about three, so this errs on the long side.
 BYTES_PER_TOKEN = 3
@@ -60,9 +61,9 @@ class PromptContext:
     twin: int = 0
     """How many open requests would otherwise have the same prompt. It picks a line of angles.txt to vary this one."""
     short: bool = False
-    """Whether to leave out the diagnosis, and all but the start of a long fault."""
+    """Whether to leave out the device library, the diagnosis, and all but the start of a long fault."""
     guided: bool = True
-    """Whether to give the guide to techniques."""
+    """Whether to give the guide to techniques, and the device library's example."""
     language: Language = "cuda"
     protocol: str | None = None
     prefers_memory: bool = False
@@ -89,7 +90,7 @@ class PromptRenderer:
             loader=jinja2.DictLoader(self._texts), undefined=jinja2.StrictUndefined, trim_blocks=True
         )
         self._jinja.globals.update({helper.__name__: helper for helper in TEMPLATE_FUNCTIONS})
-        self._jinja.globals.update(neighbours=reference_files)
+        self._jinja.globals.update(neighbours=reference_files, wgmma_example=read_kernel(WGMMA_EXAMPLE))
         self._jinja.globals.update(example=read_kernel(EXAMPLE), tile_example=read_kernel(TILE_EXAMPLE))
         examples = map(read_kernel, ONE_FILE_EXAMPLES.glob("*.py"))
         self._jinja.globals.update(one_file_examples={kernel.language: kernel for kernel in examples})

@@ -1,6 +1,8 @@
 // Dropout's mask, as runtime/dropout.py defines it. `state` is the tensor that philox_state() gave the launcher.
 #pragma once
 
+#include <kernelkiln_philox.h>
+
 namespace kiln {
 
 class Dropout {
@@ -11,16 +13,8 @@ class Dropout {
 
     // Bit j is set if the element at row-major index 8 * group + j is kept. It costs one Philox4x32-10.
     __device__ unsigned keep8(int64_t group) const {
-        unsigned c0 = unsigned(group), c1 = unsigned(group >> 32), c2 = unsigned(offset_), c3 = unsigned(offset_ >> 32);
-        unsigned k0 = unsigned(seed_), k1 = unsigned(seed_ >> 32);
-#pragma unroll
-        for (int round = 0; round < 10; ++round) {
-            unsigned long long first = 0xD2511F53ull * c0, second = 0xCD9E8D57ull * c2;
-            c0 = unsigned(second >> 32) ^ c1 ^ k0, c1 = unsigned(second);
-            c2 = unsigned(first >> 32) ^ c3 ^ k1, c3 = unsigned(first);
-            k0 += 0x9E3779B9u, k1 += 0xBB67AE85u;
-        }
-        return pair(c0) | pair(c1) << 2 | pair(c2) << 4 | pair(c3) << 6;
+        const uint4 words = philox(seed_, offset_, group);
+        return pair(words.x) | pair(words.y) << 2 | pair(words.z) << 4 | pair(words.w) << 6;
     }
 
     // Whether the element at this row-major index is kept.
