@@ -63,7 +63,8 @@ matmul(const __grid_constant__ CUtensorMap a, const __grid_constant__ CUtensorMa
                     const float* d = sums + 32 * part + 8 * j;
                     const unsigned pairs[4] = {pack2<bf16>(d[0], d[1]), pack2<bf16>(d[2], d[3]),
                                                pack2<bf16>(d[4], d[5]), pack2<bf16>(d[6], d[7])};
-                    stmatrix(buffer + swizzled<128>((warp % 4 * 16 + lane % 16) * 128 + 32 * j + lane / 16 * 16), pairs);
+                    const int row = warp % 4 * 16 + lane % 16;
+                    stmatrix(buffer + swizzled<128>(128 * row + 32 * j + lane / 16 * 16), pairs);
                 }
                 fence_async();
                 sync_warps(1 + half, 128);
