@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from library_kernels import PRODUCTS, product_name
-from samples import ENVIRONMENT, LEAKY, kernel, task_of
+from samples import ENVIRONMENT, LEAKY, judge, kernel, task_of
 
 from kernelkiln.evaluator.gpu.known_gpus import known_gpu
 from kernelkiln.exporter.one_file import model_new
@@ -121,3 +121,14 @@ def test_a_one_file_export_holds_each_header_once_and_nvcc_builds_it(tmp_path):
     (tmp_path / "one.cu").write_text("#include <cstdint>\n#include <cstring>\n" + names["CUDA_SOURCE"])
     command = [find_nvcc().program, "-c", "-std=c++20", "-gencode=arch=compute_90a,code=sm_90a", "one.cu"]
     subprocess.run(command, cwd=tmp_path, check=True)
+
+
+def test_the_emulator_leaves_a_kernel_that_uses_the_library_to_a_gpu(without_gpu):
+    cuda = """#include <kernelkiln_reduce.h>
+__global__ void total(const float* x, float* y) {
+    const float sum = kiln::block_reduce(x[32 * blockIdx.x + threadIdx.x], kiln::Sum{});
+    if (threadIdx.x == 0) y[blockIdx.x] = sum;
+}"""
+    body = 'y = x.new_empty(len(x))\nkernels.launch("total", x, y, grid=len(x), block=32)\nreturn y'
+    verdict = judge(without_gpu, kernel(body, cuda), task_of("x.sum(1)", "torch.rand(5, 32)"))
+    assert verdict.status == "needs_gpu" and "does not cover the device library" in verdict.reason

@@ -54,7 +54,12 @@ STUB_HEADERS = {
         for name in (*LIBCUDACXX, "algorithm")
     },
 }
-UNSUPPORTED_NAMES = {"cub/": "CUB", "CUtensorMap": "TMA", "__cluster": "clusters"}
+UNSUPPORTED_NAMES = {
+    "kernelkiln_shared.h": "the device library",
+    "cub/": "CUB",
+    "CUtensorMap": "TMA",
+    "__cluster": "clusters",
+}
 MAX_PROBLEM_CHARACTERS = 160
 
 COMMENT_OR_STRING = re.compile(r'//.*|/\*[\s\S]*?\*/|("(?:\\.|[^"\\\n])*")')

@@ -56,9 +56,10 @@ template <class T, bool... TRANSPOSED> struct WgmmaText : WgmmaTypes<T> {
 
 /// Starts d (64xN) = a (64xK) times b (KxN), plus d if `adds`. N is 2 * COUNT: 8, or a multiple of 16 up to 256. K is
 /// 32 bytes of T: __half, __nv_bfloat16, __nv_fp8_e4m3 (whose sums keep only about 14 bits) or float (as TF32). `a` and
-/// `b` come from k_major or mn_major. `a` may also be `unsigned[4]`, with the warp's 16 rows laid out as for mma. Warp
-/// w has rows 16w to 16w + 15, and d[i] is its row lane / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (lane % 4) + i
-/// % 2. So pack2 of d[8j] to d[8j + 7], in order, is the `a` for columns 16j to 16j + 15, and a fragment for stmatrix.
+/// `b` come from k_major or mn_major. `a` may also be `unsigned[4]`, with the warp's 16 rows laid out as for mma.
+/// Warp w has rows 16w to 16w + 15, and d[i] is its
+/// row lane / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
+/// So pack2 of d[8j] to d[8j + 7], in order, is the `a` for columns 16j to 16j + 15, and a fragment for stmatrix.
 template <class T, int COUNT, class A, class B>
 KILN_INLINE void wgmma(float (&d)[COUNT], const A& a, B b, bool adds = true) {
     using Shape = WgmmaShape<2 * COUNT>;
