@@ -2,9 +2,11 @@
 
 import functools
 import re
+from pathlib import Path
 from typing import NamedTuple
 
-from kernelkiln.runtime.toolchain import INCLUDE_FOLDER
+# Importing kernelkiln.runtime would load torch.
+INCLUDE_FOLDER = Path(__file__).parents[1] / "runtime/include"
 
 # Each header, in the order of teaching, and whether only tasks with matmuls, convolutions or attention are told of it.
 HEADERS = {
