@@ -53,7 +53,9 @@ def test_adamw_with_a_fault_is_refused(on_stand_in, name):
     old, new, phrase = FAULTS[name]
     body = ADAMW.replace(old, new).rstrip() + (".view(-1)[:-1])" if name == "a tail skipped" else "")
     kernel, task = adamw(body)
-    task = task.model_copy(update={"source": task.source.replace("randint(0, 50", "randint(0, 9")})
+    # At the task's highest rates, the check of values would find a missing decay before the check of changes does.
+    source = task.source.replace("randint(0, 50", "randint(0, 9").replace("6e-4 * (0.1 +", "3e-4 * (0.2 +")
+    task = task.model_copy(update={"source": source})
     verdict = judge(on_stand_in, kernel, task)
     assert verdict.status == "incorrect" and phrase in verdict.reason, verdict.reason
 

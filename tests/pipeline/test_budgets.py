@@ -5,12 +5,13 @@ from fake_endpoint import Answer, FakeEndpoint, completion
 from scripted_pool import replies, write_tasks
 
 from kernelkiln import InputError, SetupError
+from kernelkiln.prompts.render import BYTES_PER_TOKEN
 from kernelkiln.runs.storage.reader import open_leaderboard
 from kernelkiln.runs.storage.store import write_run
 from kernelkiln.runs.views.run_summary import findings, next_steps
 
 PRICES = {"input": 100, "output": 1000}
-# With max_tokens = 1000, a request is reserved at a little over the 3,000 tokens that it then takes.
+# With fixed_prompt and max_tokens = 1000, a request is reserved at the 3,000 tokens that it then takes.
 USAGE = {"prompt_tokens": 2000, "completion_tokens": 1000}
 
 
@@ -20,9 +21,20 @@ def tasks(endpoint, tmp_path):
     return write_tasks(tmp_path / "tasks", **{name: f"x.{name}()" for name in ("relu", "exp", "sin", "cos")})
 
 
+@pytest.fixture
+def fixed_prompt(tmp_path):
+    """Templates whose prompt is estimated at the 2,000 tokens that the endpoint reports, however ours change."""
+    (folder := tmp_path / "templates").mkdir()
+    for name in ("system.md.j2", "task.md.j2"):
+        (folder / name).write_text("x" * 1000 * BYTES_PER_TOKEN)
+    return folder
+
+
 @pytest.mark.parametrize(("kind", "each"), [("attempts", 1), ("tokens", 3000), ("money", 1.2)])
-def test_a_budget_counts_requests_in_flight_is_shared_evenly_and_can_be_raised(search, endpoint, tasks, kind, each):
-    options = {"width": 4, "attempts": 50, "max_tokens": 1000, "prices": PRICES}
+def test_a_budget_counts_requests_in_flight_is_shared_evenly_and_can_be_raised(
+    search, endpoint, tasks, fixed_prompt, kind, each
+):
+    options = {"width": 4, "attempts": 50, "max_tokens": 1000, "prices": PRICES, "templates": fixed_prompt}
     for count in (4, 4, 8):
         run = search(
             tasks, budget={kind: int((count + 0.7) * each) if kind != "money" else (count + 0.7) * each}, **options
@@ -57,9 +69,9 @@ def test_open_requests_have_the_budget_before_new_ones(search, tasks):
     assert [attempt.status for attempt in search(tasks, width=2).attempts] == ["passed"] * 4
 
 
-def test_what_is_unknown_stays_unknown_and_still_counts(search, endpoint):
+def test_what_is_unknown_stays_unknown_and_still_counts(search, endpoint, fixed_prompt):
     endpoint.improvise = lambda _: Answer(completion(replies(500)[0]) | {"usage": None})
-    run = search(attempts=50, max_tokens=100, budget={"tokens": 8000})
+    run = search(attempts=50, max_tokens=100, budget={"tokens": 8000}, templates=fixed_prompt)
     assert 2 <= run.spending.replies <= 4
     assert str(run.spending).endswith("tokens unknown; cost unknown")
     with pytest.raises(InputError, match="needs prices for m"):
