@@ -13,7 +13,8 @@ def test_every_public_name_loads():
 
 
 def test_the_callers_process_does_not_load_torch():
-    script = "import sys, kernelkiln.evaluator.api, kernelkiln.pipeline.start; sys.exit('torch' in sys.modules)"
+    modules = "kernelkiln.evaluator.api, kernelkiln.pipeline.start, kernelkiln.workloads.api"
+    script = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

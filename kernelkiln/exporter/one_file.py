@@ -5,11 +5,10 @@ import re
 import textwrap
 
 from kernelkiln.exporter import rewriting
-from kernelkiln.exporter.contents import read_source, render
+from kernelkiln.exporter.contents import ROOT, read_source, render
 from kernelkiln.exporter.source_analysis import draws_as_it_loads, global_names, state_changes
 from kernelkiln.exporter.task_code import with_fixed_sizes
 from kernelkiln.records import CUDA_FILE, LAUNCHER_FILE, TASK_MODULE, Kernel, Task
-from kernelkiln.runtime.toolchain import INCLUDE_FOLDER
 from kernelkiln.tasks.neighbours import neighbour_names, reference_files, top_level_imports
 from kernelkiln.tasks.source import defined_names
 
@@ -47,10 +46,12 @@ def _with_library(cuda: str, pasted: set[str]) -> str:
     """Pastes in each of the device library's headers at its first #include, since nvcc would not find them."""
 
     def header(found: re.Match[str]) -> str:
-        if (name := found[1]) in pasted or not (INCLUDE_FOLDER / name).is_file():
-            return "" if name in pasted else found[0]
+        if (name := found[1]) in pasted:
+            return ""
+        if not (ROOT / (path := f"runtime/include/{name}")).is_file():
+            return found[0]
         pasted.add(name)
-        return _with_library(read_source(f"runtime/include/{name}").replace("#pragma once\n", ""), pasted)
+        return _with_library(read_source(path).replace("#pragma once\n", ""), pasted)
 
     return LIBRARY_INCLUDE.sub(header, cuda)
 

@@ -20,7 +20,6 @@ from kernelkiln.evaluator.interfaces import HardwareFactory, new_gpu_hardware
 from kernelkiln.evaluator.workers.calls import import_name
 from kernelkiln.evaluator.workers.client import ForkServer, Worker, WorkerLost, worker_environment
 from kernelkiln.evaluator.workers.limits import MB, Limits
-from kernelkiln.runtime.cache import cache_folder
 from kernelkiln.tasks.source import parse_source
 from kernelkiln.tasks.text import read_code
 from kernelkiln.workloads.interfaces import (
@@ -143,6 +142,8 @@ class WorkloadSession(contextlib.AbstractContextManager["WorkloadSession"]):
     @functools.cached_property
     def compile_cache(self) -> Path:
         """The folder in which baselines keep what torch.compile makes, so that a later judging finds it."""
+        from kernelkiln.runtime.cache import cache_folder  # it loads torch, which a profile's caller does not need
+
         with contextlib.suppress(OSError):
             lasting = cache_folder().resolve() / "model_compile" / self.workload.digest
             lasting.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -68,6 +68,7 @@ class RegionCosts:
         if self._environment:
             timer, self._gb_per_s = self._hardware.timer(self._environment.timer), self._hardware.copy_gb_per_s()
             measured = {key: compiled.time_us(timer) for key, compiled in self._compiled.items()}
+        # Estimating every region also measures the matmul rates now, which the floors need later.
         self._times = {key: self._estimated_us(own.region, own.calls) for key, own in self._distinct.items()} | measured
 
     def of(self, region: GraphRegion, calls: GraphCalls) -> Cost:
