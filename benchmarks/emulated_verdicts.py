@@ -9,11 +9,12 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from pathlib import Path
 
 from kernelkiln import open_run
 from kernelkiln.evaluator import Evaluator
-from kernelkiln.tasks.finder import BUILTIN, builtin_names
+from kernelkiln.tasks.finder import BUILTIN
 
 RUN = Path(__file__).parent.parent / "runs/h200"
 
@@ -37,7 +38,7 @@ def verdicts() -> None:
 
 
 def commands() -> None:
-    for name in builtin_names():
+    for name in tomllib.loads(Path(__file__).with_name("sixteen.toml").read_text())["tasks"]:
         (seed,) = (BUILTIN / name / "seeds").iterdir()
         began = time.perf_counter()
         subprocess.run([sys.executable, "-m", "kernelkiln", "eval", name, seed], check=True, capture_output=True)

@@ -116,10 +116,10 @@ def run_without_kernelkiln(script, *paths, cwd=None):
 
 
 def example(name, **fields):
-    """A task of examples/, with its tiny shape as the only one."""
-    task = read_task(CHECKOUT / "examples" / name)
+    """A built-in task or one of examples/, with its tiny shape as the only one."""
+    task = read_task(folder if (folder := CHECKOUT / "examples" / name).is_dir() else name)
     shapes = tuple(shape.model_copy(update={"weight": 1}) for shape in task.shapes if shape.name.startswith("tiny"))
-    return task.model_copy(update={"shapes": shapes, "baselines": {}, **fields})
+    return task.model_copy(update={"shapes": shapes, "baselines": {}, "ranges": {}, **fields})
 
 
 def task_from(source, **fields):

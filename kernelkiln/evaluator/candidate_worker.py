@@ -16,6 +16,7 @@ import torch
 from kernelkiln.evaluator import loading
 from kernelkiln.evaluator.backward import OwnBackward, PendingCall
 from kernelkiln.evaluator.candidate_model import CandidateModel
+from kernelkiln.evaluator.correctness.dependent_launches import EarlyStarts
 from kernelkiln.evaluator.correctness.dropout import check_generator_advanced
 from kernelkiln.evaluator.correctness.layouts import DELAYED, Layout, zeros_in_layout
 from kernelkiln.evaluator.correctness.redzones import POISON, RedZones, poison
@@ -53,10 +54,12 @@ class CandidateWorker(CandidateModel):
         stream = self._hardware.on_another_stream() if layout == "other_stream" else contextlib.nullcontext()
         with self._running():
             self._load_state()
-        with self._running(), stream, self._inputs_in_layout(layout) as inputs, self._counter.before_each_launch(fill):
+        with self._running(), stream, self._inputs_in_layout(layout) as inputs:
             # Launches outside the runtime cannot be hooked, but mostly come straight after an output is allocated.
             after_allocation = None if self._sees_launches else fill
-            with RedZones(self._hardware.device, self._memory_bytes // 4, after_allocation) as redzones:
+            redzones = RedZones(self._hardware.device, self._memory_bytes // 4, after_allocation)
+            listener = self._early_starts(inputs, redzones) if layout == "early_start" else fill
+            with redzones, self._counter.before_each_launch(listener):
                 if not self._sees_launches:
                     fill()
                 returned = self._call(inputs, required) if layout else self._call_between_others(inputs, required)
@@ -115,6 +118,9 @@ class CandidateWorker(CandidateModel):
             alike[launch.kernel, launch.grid, launch.block].append(launch)
         largest = list(alike.values())[:MAX_DESCRIBED_LAUNCHES]
         return tuple(facts for same in largest if (facts := self._hardware.launch_facts(same[0], len(same))))
+
+    def has_dependent_launches(self) -> bool:
+        return self._counter.saw_dependent
 
     def is_healthy(self) -> bool:
         """False after a fault on the GPU, from which a process does not recover."""
@@ -221,6 +227,11 @@ class CandidateWorker(CandidateModel):
 
     def symbols(self) -> list[str]:
         return sorted(self._counter.symbols() | self._loaded.symbols) if self._loaded else []
+
+    def _early_starts(self, inputs: list[Any], redzones: RedZones) -> EarlyStarts:
+        written = list(self._written(inputs).values())
+        read = [x for x in inputs if isinstance(x, torch.Tensor) and not any(x is other for other in written)]
+        return EarlyStarts(read, lambda: (*written, *redzones.tensors()), self._hardware.write_late)
 
     def _call(self, inputs: list[Any], required: bool) -> object:
         return self._finish(self._pending(inputs), required)

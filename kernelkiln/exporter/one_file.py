@@ -3,6 +3,7 @@
 import ast
 import re
 import textwrap
+from collections.abc import Collection
 
 from kernelkiln.exporter import rewriting
 from kernelkiln.exporter.contents import ROOT, read_source, render
@@ -56,11 +57,12 @@ def _with_library(cuda: str, pasted: set[str]) -> str:
     return LIBRARY_INCLUDE.sub(header, cuda)
 
 
-def _dropout_source() -> str:
-    """Gives the constants of runtime/dropout.py, and those of its functions that a launcher can call."""
-    body = ast.parse(source := read_source("runtime/dropout.py")).body
-    wanted = (n for n in body if isinstance(n, ast.Assign) or getattr(n, "name", "") in DROPOUT_FUNCTIONS)
-    return textwrap.indent("\n\n".join(str(ast.get_source_segment(source, node)) for node in wanted), INDENT)
+def _runtime_source(name: str, functions: Collection[str] | None = None) -> str:
+    """Gives the variables and functions of one of the runtime's files, or of its functions only those named."""
+    body = ast.parse(read_source(f"runtime/{name}")).body
+    wanted = [node for node in body if isinstance(node, ast.Assign | ast.AnnAssign | ast.FunctionDef)]
+    kept = (n for n in wanted if functions is None or not isinstance(n, ast.FunctionDef) or n.name in functions)
+    return textwrap.indent("\n\n".join(map(ast.unparse, kept)), INDENT)
 
 
 def model_new(task_record: Task, kernel: Kernel, number: int, provenance: str, guarded: bool = True) -> str:
@@ -82,7 +84,9 @@ def model_new(task_record: Task, kernel: Kernel, number: int, provenance: str, g
         host=rewriting.python_string(read_source("exporter/templates/launch.cu")),
         launcher=rewriting.imports_in_one_file(launcher),
         has_prepare=bool(re.search(r"\bdef prepare\(", launcher)),
-        dropout=_dropout_source() if any(name in launcher for name in DROPOUT_FUNCTIONS) else "",
+        dropout=any(name in launcher for name in DROPOUT_FUNCTIONS)
+        and _runtime_source("dropout.py", DROPOUT_FUNCTIONS),
+        workspaces=".workspace" in launcher and _runtime_source("workspaces.py"),
         has_tensor_maps="TensorMap" in launcher,
         pybind=read_source("runtime/pybind.py").partition('"""\n')[2],
     )

@@ -158,7 +158,7 @@ class ShapeFacts(Record):
     peak_bytes: int = 0
     """The most memory that the reference holds at once, beside its inputs and weights."""
     precision: str = "float32"
-    """The narrowest floating-point type of the task's tensors, or tf32 where the reference may use it."""
+    """The narrowest floating-point type of the task's tensors; tf32 or float8_e4m3fn where its matmuls may use that."""
     container: str = "tuple"
     """Where `forward` returns several tensors, the name of the type that holds them."""
     has_side_effects: bool = False

@@ -9,8 +9,9 @@ from torch.overrides import TorchFunctionMode
 
 from . import hardware
 from .gpu import ReadyLaunch
-from .kernels import diverting_launches
+from .kernels import Diversion, diverting_launches
 from .launch import Launch
+from .sources import Source
 from .torch_compat import SET_GRAD_MODE, WRITE_COUNT, function_name, tree_leaves
 
 # All that a launcher may do with torch, if its work is to follow from its arguments' layouts and addresses alone.
@@ -50,6 +51,11 @@ class Allocation(NamedTuple):
     is_zeroed: bool
 
 
+class WorkspaceRequest(NamedTuple):
+    source: Source
+    counters: int
+
+
 class PackedLaunch(NamedTuple):
     ready: ReadyLaunch
     parameters: bytes
@@ -64,13 +70,13 @@ class ResultView(NamedTuple):
     offset: int
 
 
-class DryRun(TorchFunctionMode):
+class DryRun(TorchFunctionMode, Diversion):
     """One such run. Raises NotRepeatable before the launcher would write a tensor or read its values."""
 
     def __init__(self, device: torch.device, address_of: Callable[[int, int], int]) -> None:
         """`address_of` gives the address that the launcher sees, from a tensor's number and its real address."""
         self._device, self._address_of = device, address_of
-        self.steps: list[Allocation | PackedLaunch] = []
+        self.steps: list[Allocation | WorkspaceRequest | PackedLaunch] = []
         self.addresses: list[int] = []
         self.result: object = None
         """What the launcher returned, with a Place or a ResultView for each tensor."""
@@ -83,7 +89,7 @@ class DryRun(TorchFunctionMode):
     def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> "DryRun":
         # Each argument becomes a tensor of its own, since one tensor may be given twice.
         given = [self._add(x.detach() if isinstance(x, torch.Tensor) else x) for x in arguments]
-        with diverting_launches(self._launch), self:
+        with diverting_launches(self), self:
             returned = function(*given)
         if self._was_refused:
             raise NotRepeatable
@@ -136,7 +142,14 @@ class DryRun(TorchFunctionMode):
             offset = view.storage_offset() * view.itemsize - base.storage_offset() * base.itemsize
             setattr(view, PLACE, Place(place.tensor, place.offset + int(offset)))
 
-    def _launch(self, describe: Callable[[], Launch]) -> None:
+    def workspace(self, source: Source, count: int) -> torch.Tensor:
+        """Stands in for a workspace, which a replay takes afresh, since it differs between streams."""
+        stand_in = super().workspace(source, count)
+        self.steps[-1] = WorkspaceRequest(source, count)
+        del self._allocated[-1], self._unreturned[len(self.addresses) - 1]
+        return stand_in
+
+    def launch(self, describe: Callable[[], Launch]) -> None:
         ready = hardware.ready_launch(launch := describe())
         self.steps.append(PackedLaunch(ready, ready.packed(launch.arguments)))
 

@@ -15,10 +15,11 @@ from .arguments import Packer, convert
 from .compiler import compile_kernel
 from .driver import check
 from .errors import DriverError, LaunchError, TileDriverError
-from .launch import PORTABLE_CLUSTER_BLOCKS, DeviceFacts, Launch
+from .launch import FIRST_MAJOR_WITH_CLUSTERS, PORTABLE_CLUSTER_BLOCKS, DeviceFacts, Launch
 from .signature import Parameter
 from .sources import Source
 from .torch_compat import current_raw_stream
+from .workspaces import workspace
 
 # A grid follows the batch size, so a server meets thousands of distinct launches.
 MAX_READY_LAUNCHES = 2**14
@@ -55,7 +56,9 @@ class ReadyLaunch:
 
     def __init__(self, launch: Launch, device: int) -> None:
         launch.check_limits(_facts(device))
-        self._launch, self._device = replace(launch, arguments=()), device
+        # Before Hopper a kernel's wait does nothing, so it must start in order.
+        is_dependent = launch.dependent and _facts(device).capability[0] >= FIRST_MAJOR_WITH_CLUSTERS
+        self._launch, self._device = replace(launch, arguments=(), dependent=is_dependent), device
         self._loaded = _load(launch.source, launch.kernel, device)
         self._pack, self._is_empty = self._loaded.packer.pack, 0 in launch.grid
         self._context = ctypes.c_void_p(int(_primary_context(device)))
@@ -120,6 +123,9 @@ class GpuBackend:
         _make_current(device)
         return int(check(_driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes)))
 
+    def workspace(self, source: Source, count: int) -> torch.Tensor:
+        return workspace(source, count)
+
     def resources(self, source: Source, kernel: str) -> tuple[int, int, int]:
         """Gives a thread's registers and bytes of local memory, and a block's bytes of static shared memory."""
         driver, function = _driver(), _load(source, kernel, torch.cuda.current_device()).function
@@ -144,7 +150,7 @@ def _library() -> ctypes.CDLL:
 
 def ready_launch(launch: Launch) -> ReadyLaunch:
     """Gives the same object for every launch on the current device that differs only in its arguments."""
-    config = (launch.grid, launch.block, launch.shared_bytes, launch.cluster, launch.cooperative)
+    config = (launch.grid, launch.block, launch.shared_bytes, launch.cluster, launch.cooperative, launch.dependent)
     return _ready(torch.cuda.current_device(), launch.source, launch.kernel, config)
 
 
@@ -212,6 +218,11 @@ def _config(launch: Launch, function: Any) -> Any:
         cooperative.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
         cooperative.value.cooperative = 1
         attributes.append(cooperative)
+    if launch.dependent:
+        dependent = driver.CUlaunchAttribute()
+        dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        dependent.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(dependent)
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.block

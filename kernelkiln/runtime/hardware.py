@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import torch
 
-from . import gpu, torch_compat
+from . import gpu, torch_compat, workspaces
 
 current_device, current_stream = torch_compat.current_device, torch_compat.current_raw_stream
 is_capturing, empty_strided = torch_compat.is_capturing, torch_compat.empty_on_the_current_gpu
-ready_launch, name = gpu.ready_launch, torch.cuda.get_device_name
+ready_launch, workspace, name = gpu.ready_launch, workspaces.workspace, torch.cuda.get_device_name
 
 
 @functools.cache

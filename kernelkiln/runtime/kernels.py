@@ -16,10 +16,25 @@ from .errors import LaunchError
 from .gpu import MAX_READY_LAUNCHES, GpuBackend, ReadyLaunch
 from .launch import Backend, DeviceFacts, Launch, to_dims
 from .sources import Source
+from .workspaces import MAX_COUNT
 
 _GPU = GpuBackend()
 _backend: Backend = _GPU
-Diversion = Callable[[Callable[[], Launch]], None]
+
+
+class Diversion:
+    """Takes the backend's place while a launcher is traced. As it is, it drops the launches."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def launch(self, describe: Callable[[], Launch]) -> None:
+        pass
+
+    def workspace(self, source: Source, count: int) -> torch.Tensor:
+        return torch.empty(count, dtype=torch.int32, device=self._device)
+
+
 _diversion = contextvars.ContextVar[Diversion | None]("diversion", default=None)
 
 
@@ -37,7 +52,7 @@ def replace_backend(backend: Backend) -> None:
 
 @contextlib.contextmanager
 def diverting_launches(diversion: Diversion) -> Iterator[None]:
-    """Calls `diversion` in place of each launch of this thread, with a function that describes the launch."""
+    """Hands `diversion` each launch of this thread, which is then not made, and each request for a workspace."""
     before = _diversion.set(diversion)
     try:
         yield
@@ -67,15 +82,17 @@ class Kernels:
         shared: int = 0,
         cluster: int | Sequence[int] | None = None,
         cooperative: bool = False,
+        dependent: bool = False,
     ) -> None:
         """Launches on torch's current device and stream. An empty grid launches nothing.
 
         `kernel` is a C++ name with its template arguments, and `shared` is dynamic shared memory in bytes.
+        A `dependent` kernel may start early, and must call kiln::wait_for_previous_kernel() before it uses its tensors.
         A Tile kernel takes only `grid`, since its compiler chooses the rest.
         """
-        key, config = None, (grid, block, shared, cluster, cooperative)
+        key, config = None, (grid, block, shared, cluster, cooperative, dependent)
         if (diversion := _diversion.get()) is not None:
-            return diversion(functools.partial(self._described, kernel, arguments, *config))
+            return diversion.launch(functools.partial(self._described, kernel, arguments, *config))
         if _backend is _GPU:
             key = (torch.cuda.current_device(), kernel, config)
             try:
@@ -98,6 +115,12 @@ class Kernels:
             raise LaunchError("blocks_per_sm is not for Tile kernels. Size the grid by device_facts().sm_count.")
         return _backend.blocks_per_sm(self._source, kernel, math.prod(to_dims("block", block)), shared)
 
+    def workspace(self, count: int) -> torch.Tensor:
+        """Gives at least `count` int32 counters for this call. They are zero, or as this file's kernels left them."""
+        if not 0 <= (count := operator.index(count)) <= MAX_COUNT:
+            raise LaunchError(f"A workspace holds up to {MAX_COUNT} counters, not {count}. Use torch.empty for data.")
+        return (_diversion.get() or _backend).workspace(self._source, count)
+
     def _described(
         self,
         kernel: str,
@@ -107,12 +130,14 @@ class Kernels:
         shared: int,
         cluster: int | Sequence[int] | None,
         cooperative: bool,
+        dependent: bool,
     ) -> Launch:
         if block is None and not self._source.is_tile:
             raise LaunchError(f"Cannot launch {kernel}: give block=, its number of threads.")
-        dims = to_dims("grid", grid), to_dims("block", 1 if block is None else block)
+        blocks, threads = to_dims("grid", grid), to_dims("block", 1 if block is None else block)
         cluster_dims = None if cluster is None else to_dims("cluster", cluster)
-        return Launch(self._source, kernel, arguments, *dims, operator.index(shared), cluster_dims, cooperative)
+        options = operator.index(shared), cluster_dims, bool(cooperative), bool(dependent)
+        return Launch(self._source, kernel, arguments, blocks, threads, *options)
 
 
 def device_facts() -> DeviceFacts:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
+
 from .errors import LaunchError
 from .sources import Source
 from .tensor_map import TensorMap
@@ -49,6 +51,8 @@ class Launch:
     shared_bytes: int
     cluster: Dims | None
     cooperative: bool
+    dependent: bool = False
+    """Whether it may start before the kernel ahead of it has ended (programmatic dependent launch)."""
 
     def check_limits(self, facts: DeviceFacts) -> None:
         if problem := self._problem(facts):
@@ -57,7 +61,8 @@ class Launch:
     def _problem(self, facts: DeviceFacts) -> str | None:
         if min(self.grid) < 0 or any(map(operator.gt, self.grid, MAX_GRID)):
             return f"grid={self.grid} is outside the limits, {MAX_GRID}"
-        if self.source.is_tile and (self.block != (1, 1, 1) or self.shared_bytes or self.cluster or self.cooperative):
+        options = self.shared_bytes, self.cluster, self.cooperative, self.dependent
+        if self.source.is_tile and (self.block != (1, 1, 1) or any(options)):
             return "a Tile kernel takes only grid=, since its compiler chooses threads, shared memory and clusters"
         if min(self.block) < 1 or any(map(operator.gt, self.block, MAX_BLOCK)):
             return f"block={self.block} is outside the limits, (1, 1, 1) to {MAX_BLOCK}"
@@ -85,6 +90,8 @@ class Backend(Protocol):
     def launch(self, launch: Launch) -> None: ...
 
     def blocks_per_sm(self, source: Source, kernel: str, threads: int, shared_bytes: int) -> int: ...
+
+    def workspace(self, source: Source, count: int) -> torch.Tensor: ...
 
 
 def to_dims(name: str, value: int | Sequence[int]) -> Dims:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from . import hardware
-from .dry_run import Allocation, DryRun, NotRepeatable, Place, ResultView
+from .dry_run import Allocation, DryRun, NotRepeatable, Place, ResultView, WorkspaceRequest
 
 # A replay is for arguments whose addresses leave the recorded remainders. CUDA aligns every allocation to this.
 PERIOD = 256
@@ -35,7 +35,7 @@ def record(function: Callable[..., Any], arguments: Sequence[Any], device: torch
             return None
         writer = _ReplayWriter(arguments)
         for steps in zip(*(run.steps for run in runs), strict=True):
-            if isinstance(step := steps[0], Allocation):
+            if isinstance(step := steps[0], Allocation | WorkspaceRequest):
                 if len(set(steps)) > 1:
                     return None
                 writer.allocate(step)
@@ -95,9 +95,12 @@ class _ReplayWriter:
                 remainder = f"(a{number} := t{number}.data_ptr()) & {PERIOD - 1}"
                 self._lines.append(f"if {remainder} != {value.data_ptr() % PERIOD}: return MISALIGNED")
 
-    def allocate(self, allocation: Allocation) -> None:
-        number, layout = self._count, ", ".join(map(self._constant, allocation[:3]))
-        self._lines.append(f"t{number} = empty({layout}){'.zero_()' * allocation.is_zeroed}")
+    def allocate(self, step: Allocation | WorkspaceRequest) -> None:
+        number, given = self._count, ", ".join(map(self._constant, step[:3]))
+        if isinstance(step, Allocation):
+            self._lines.append(f"t{number} = empty({given}){'.zero_()' * step.is_zeroed}")
+        else:
+            self._lines.append(f"t{number} = {self._constant(hardware.workspace)}({given})")
         self._lines.append(f"a{number} = t{number}.data_ptr()")
         self._count += 1
 

@@ -123,6 +123,7 @@ PRIVATE_ROW_OPERATORS = (
 TRACED_GRAD_SWITCH = torch._C._set_grad_enabled  # what a traced graph calls in place of torch.no_grad()
 write_count, is_view = operator.attrgetter("_version"), torch.Tensor._is_view
 SCALED_MATMULS = (torch.ops.aten._scaled_mm.default, torch.ops.aten._scaled_mm, torch._scaled_mm)
+GROUPED_MATMULS = (torch.ops.aten._grouped_mm.default, torch.ops.aten._grouped_mm, torch._grouped_mm)
 demangle = torch._C._demangle
 copy_each = torch._foreach_copy_
 FakeTensor, FakeTensorMode = _torch._subclasses.FakeTensor, _torch._subclasses.FakeTensorMode

@@ -9,7 +9,7 @@ from kernelkiln.evaluator.tools import nsight
 from kernelkiln.evaluator.tools.nsight import LOADED_SECTORS, METRICS, OTHER_NAMES, READ, Counters, findings
 from kernelkiln.records import LaunchFacts, Work
 
-# Nsight Compute 2025.3 on an H200, with all but one of the metrics: a gather of stride 8, and an unpadded transpose.
+# Nsight Compute 2025.3 on an H200, with all but four of the metrics: a gather of stride 8, and an unpadded transpose.
 TABLE = (CHECKOUT / "tests/data/nsight-h200.csv").read_text()
 PLAIN = {"kernel": "k", "count": 1, "blocks": 16384, "threads": 256, "registers": 32, "local_bytes": 0}
 
@@ -81,7 +81,8 @@ def test_scattered_loads_are_named_only_if_they_are_much_of_what_is_read(share, 
 
 def test_real_counters_name_the_planted_faults():
     gather, transpose = nsight.read_table(TABLE)
-    assert set(gather[0].values) == set(METRICS) - {LOADED_SECTORS, *OTHER_NAMES}
+    absent = {LOADED_SECTORS, nsight.CYCLES, nsight.ACTIVE_CYCLES, *(name for name in METRICS if "gmma" in name)}
+    assert set(gather[0].values) == set(METRICS) - absent - set(OTHER_NAMES)
     first, traffic = findings(gather, 2**26)
     assert "bound by DRAM" in first and "loads use 12% of each 32-byte sector" in first and "conflicts" not in first
     assert traffic.startswith("DRAM moves 4.")
@@ -109,3 +110,20 @@ def test_any_counters_give_findings(launches):
 
 def test_nsight_compute_is_told_to_leave_the_clocks_alone():
     assert nsight.OPTIONS[nsight.OPTIONS.index("--clock-control") + 1] == "none"
+
+
+def test_a_tensor_core_kernel_is_told_of_its_pipe_its_clock_and_its_idle_sms():
+    values = {nsight.DURATION: 1e5, nsight.TENSOR_PIPE: 62, nsight.CYCLES: 1.4e5, nsight.ACTIVE_CYCLES: 1.19e5}
+    (line,) = findings([Counters(kernel="k", values=values)], 0)
+    assert "tensor core pipe is 62% busy. The SMs ran at 1.40 GHz. An SM holds no block for 15% of the time" in line
+    assert "pipe is 9% busy" in findings([Counters(kernel="k", values=values | {nsight.TENSOR_PIPE: 9})], 0)[0]
+
+
+@pytest.mark.parametrize(("precision", "is_named"), [("bfloat16", False), ("float32", True)])
+def test_low_occupancy_is_no_fault_where_tensor_cores_are_the_bound(precision, is_named):
+    facts = real().facts.shapes["large"].model_copy(update={"flops": 10**12, "precision": precision})
+    baselines = real().baselines.model_copy(update={"shapes": {}})
+    launch = LaunchFacts(**PLAIN | {"blocks": 140, "shared_bytes": 200_000, "blocks_per_sm": 1})
+    result = passed(2000).results[0].model_copy(update={"floor_us": 1300, "launches": (launch,)})
+    said = " ".join(diagnose(result, facts, baselines))
+    assert ("held down" in said) == is_named and "1.06 waves" in said

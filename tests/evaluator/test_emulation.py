@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from emulated import FAULTS, FEATURES, ROWS, feature_pair, rows_kernel
-from samples import LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel, leaky_task, task_of, with_made_up_baselines
+from samples import LAUNCH, LEAKY, LEAKY_CUDA, SIXTEEN, judge, kernel, leaky_task, task_of, with_made_up_baselines
 
 from kernelkiln.evaluator.correctness import kernel_checks, redzones
 from kernelkiln.evaluator.emulation.program import translate
@@ -32,7 +32,7 @@ def test_a_tensor_that_only_holds_the_bytes_of_old_redzones_is_not_trimmed():
     assert len(redzones.allocation_of(reused)) == reused.nbytes
 
 
-@pytest.mark.parametrize("name", builtin_names())
+@pytest.mark.parametrize("name", SIXTEEN)
 def test_the_seed_kernels_are_right_and_get_no_time(name, without_gpu, monkeypatch):
     # The draws are seeded, since about one in 200 puts a right softmax gradient past the limit: see docs/judge.md.
     monkeypatch.setattr(kernel_checks, "secrets", SimpleNamespace(randbits=random.Random(0).getrandbits))

@@ -102,3 +102,9 @@ def test_small_and_ragged_shapes_come_first(without_gpu):
 )
 def test_only_libraries_results_are_marked_as_written_for_initcheck(name, is_marked):
     assert bool(LIBRARY_OPERATOR.search(name)) == is_marked
+
+
+def test_a_shape_that_is_left_to_memcheck_is_named_and_missed_only_by_that():
+    outcomes = {"memcheck": outcome(1), "racecheck": outcome(1)}
+    detail = conclude(["small", "large"], outcomes, [], {}, too_long=["large"]).detail
+    assert "Only memcheck was run at large" in detail and detail.count("did not get through") == 1

@@ -284,3 +284,12 @@ def test_accesses_are_those_of_a_plain_model(steps):
                 table[torch.tensor(rows)] = 1
                 written |= {row % 12 for row in rows}
     assert (accesses.count_bytes(READ), accesses.count_bytes(WRITTEN)) == (32 * len(read), 32 * len(written))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(("queries", "visible"), [(8, 36), (4, 10), (12, 68)])
+def test_causal_attention_counts_only_the_visible_scores(queries, visible, backward):
+    inputs = f"return [torch.randn(2, 3, {queries}, 16), torch.randn(2, 3, 8, 16), torch.randn(2, 3, 8, 16)]"
+    call = "with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):\n    return F.scaled_dot_product_attention"
+    facts = Traced("q, k, v", f"{call}(q, k, v, is_causal=True)", inputs, backward=backward).facts
+    assert facts.flops == (8 if backward else 4) * 2 * 3 * visible * 16

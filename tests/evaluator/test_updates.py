@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from function_reference import FunctionReference
-from samples import CHECKOUT, judge, stand_in_kernel, task_of
+from samples import judge, stand_in_kernel, task_of
 
 from kernelkiln.evaluator.correctness.update_check import Update, first_wrong_update
 from kernelkiln.numerics.comparison import Result, largest_errors
@@ -35,12 +35,12 @@ FAULTS = {
 
 
 def adamw(body):
-    task = read_task(CHECKOUT / "examples/adamw_step")
+    task = read_task("adamw_step")
     sizes = {"layers": 1, "width": 16, "vocabulary": 301, "positions": 5}
     update = {"shapes": (Shape(name="small", sizes=sizes),), "source": task.source.replace("0.95", "0.999")}
     members = "def __init__(self, *_):\n    super().__init__()\n"
     kernel = stand_in_kernel(body, arguments="params, grads, exp_avgs, exp_avg_sqs, step, lr", members=members)
-    return kernel, task.model_copy(update=update | {"baselines": {}})
+    return kernel, task.model_copy(update=update | {"baselines": {}, "ranges": {}})
 
 
 def test_adamw_passes_with_another_formula(verdict_of):

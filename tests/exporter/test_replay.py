@@ -33,7 +33,9 @@ def launching(tmp_path_factory):
         patch.setattr(hardware, "ready_launch", backend.ready_launch)
         patch.setattr(hardware, "empty_strided", lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]))
         patch.setattr(replay, "PERIOD", 64)
-        yield SimpleNamespace(launch=lambda *given, grid=1: kernels.launch("k", *given, grid=grid, block=1), to=backend)
+        yield SimpleNamespace(
+            launch=lambda *given, grid=1: kernels.launch("k", *given, grid=grid, block=1), to=backend, kernels=kernels
+        )
 
 
 def packed(*values):
@@ -61,6 +63,19 @@ def test_a_replay_passes_the_bytes_that_the_launcher_would(launching, parameters
     y = recorded(a, b)
     assert launching.to.parameters[-1] == packed(*values(a, b, y))
     assert recorded(a, torch.ones(48)[start + 1 : 33]) is replay.MISALIGNED
+
+
+def test_a_replay_takes_its_workspace_at_each_call_and_does_not_clear_it(launching, monkeypatch):
+    def launcher(x):
+        launching.launch(x, launching.kernels.workspace(9)[2:])
+        return torch.empty_like(x)
+
+    workspaces = [torch.ones(9, dtype=torch.int32) for _ in range(2)]
+    monkeypatch.setattr(hardware, "workspace", lambda source, count, left=[*workspaces]: left.pop(0)[:count])
+    recorded = replay.record(launcher, [x := torch.ones(32)], CPU)
+    for workspace in workspaces:
+        assert recorded(x).shape == x.shape and launching.to.parameters[-1] == packed(x, workspace[2:])
+        assert workspace.all()
 
 
 def swallowing(launch, x, y):

@@ -136,11 +136,11 @@ def test_a_bad_template_is_named(without_gpu, tmp_path, name, text, phrase):
     [
         ("kv_append", ["with strides (6144, 128, 1)", "-> nothing", "PagedCache(keys=Tensor, values=Tensor)"]),
         ("adamw_step", ["params: 148 tensors (1 of", "in place: `params`, `exp_avgs`, `exp_avg_sqs`, `step`."]),
-        ("dropout_add_layernorm", ["p = 0.1 over [8, 1024, 768]", "torch.bfloat16)`", "save_for_backward("]),
+        ("dropout_add_layernorm", ["p = 0.1 over [32, 1024, 1024]", "torch.bfloat16)`", "save_for_backward("]),
     ],
 )
 def test_a_prompt_says_all_that_the_call_does(without_gpu, name, phrases):
-    task = read_task(CHECKOUT / "examples" / name)
+    task = read_task(CHECKOUT / "examples" / name if name == "kv_append" else name)
     context = PromptContext("propose", task, without_gpu.inspect(task, False), ENVIRONMENT.gpu, prefers_memory=True)
     text = PromptRenderer().render(context).user
     assert [phrase for phrase in (*phrases, "Memory comes first") if phrase not in text] == []

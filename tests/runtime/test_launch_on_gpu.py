@@ -97,3 +97,34 @@ def test_a_tensor_map_loads_its_tile(hopper):
     x, y = torch.randn(40, 64, device="cuda"), zeros(8 * 16)
     kernels.launch("load_tile", y, TensorMap(x, (8, 16)), 24, 32, grid=1, block=128)
     assert torch.equal(y.view(8, 16), x[24:32, 32:48])
+
+
+def test_each_stream_and_each_graph_has_a_workspace_that_outlasts_a_larger_one():
+    def count():
+        kernels.launch("count<int, 2>", counters := kernels.workspace(3), grid=1, block=1)
+        return counters
+
+    graphs, taken = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()], [count(), count()]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        taken.append(count())
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            taken.append(count())
+    assert len(larger := kernels.workspace(5000)) >= 5000 and not larger.any()
+    for graph in (*graphs, graphs[1], graphs[1]):
+        graph.replay()
+    torch.cuda.synchronize()
+    assert [int(counters[0]) for counters in taken] == [4, 4, 2, 2, 6]
+    with pytest.raises(LaunchError, match=r"Use torch\.empty"):
+        kernels.workspace(2**30)
+
+
+def test_a_workspace_can_be_taken_inside_the_graphs_of_torch_compile():
+    @torch.library.custom_op("kernelkiln_tests::counted", mutates_args=())
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        return x + kernels.workspace(1000)[:1]
+
+    counted.register_fake(torch.empty_like)
+    compiled = torch.compile(lambda x: counted(x + 1), backend="cudagraphs")
+    with torch.no_grad():
+        assert [compiled(zeros(1)).item() for _ in range(4)] == [1] * 4

@@ -100,7 +100,8 @@ def test_the_install_command_fills_a_folder_that_is_searched(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    "change", [{"block": (128, 1, 1)}, {"shared_bytes": 16}, {"cluster": (2, 1, 1)}, {"cooperative": True}]
+    "change",
+    [{"block": (128, 1, 1)}, {"shared_bytes": 16}, {"cluster": (2, 1, 1)}, {"cooperative": True}, {"dependent": True}],
 )
 def test_a_tile_launch_takes_only_a_grid(change):
     facts = DeviceFacts(**known_gpu("H100").model_dump())

@@ -1,4 +1,4 @@
-"""The built-in tasks: their sizes, and that each refuses the shortcuts which its operation invites."""
+"""The sixteen plain built-in tasks: their sizes, and that each refuses the shortcuts which its operation invites."""
 
 import importlib
 import subprocess
@@ -7,13 +7,12 @@ import sys
 import pytest
 import torch
 from exported import export_of, on_stand_in_gpu
-from samples import CHECKOUT, TUNED_RUN, judge
+from samples import CHECKOUT, SIXTEEN, TUNED_RUN, judge
 
 import kernelkiln
 from kernelkiln.evaluator import loading, task_source
 from kernelkiln.runs.storage.reader import open_leaderboard
 from kernelkiln.runs.views.run_summary import next_steps
-from kernelkiln.tasks.finder import builtin_names
 from kernelkiln.tasks.task_reader import read_task, read_task_seeds
 
 # The first input at the large shape, and the megabytes in and out that set its floor.
@@ -51,7 +50,7 @@ SHORTCUTS = {
 }
 
 
-@pytest.mark.parametrize("name", builtin_names())
+@pytest.mark.parametrize("name", SIXTEEN)
 def test_each_has_its_sizes_and_a_seed(name, without_gpu):
     task = read_task(name)
     facts = without_gpu.inspect(task, with_neighbours=False).shapes
@@ -86,7 +85,7 @@ def test_a_seed_exports_and_runs_at_its_shapes(name, without_gpu, tmp_path):
 def test_the_committed_run_is_of_these_tasks_and_seeds():
     """The run can be resumed only if its tasks are unchanged. A seed may differ only where the run's was refused."""
     run = kernelkiln.open_run(CHECKOUT / "runs/sixteen")
-    assert sorted(run.tasks) == builtin_names() and (run.folder / "run.sqlite").stat().st_size <= 10**7
+    assert sorted(run.tasks) == SIXTEEN and (run.folder / "run.sqlite").stat().st_size <= 10**7
     for name, part in run.tasks.items():
         assert part.task == read_task(name).as_set({"backward": False})
         assert (part.attempts[0].kernel == read_task_seeds(name)[0].kernel) != part.attempts[0].failed

@@ -61,6 +61,9 @@ class _LaunchRecorder:
     def blocks_per_sm(self, source: Source, kernel: str, threads: int, shared_bytes: int) -> int:
         return 1  # only a driver knows the number, but 1 holds for every kernel that can launch at all
 
+    def workspace(self, source: Source, count: int) -> torch.Tensor:
+        return torch.zeros(count, dtype=torch.int32, device=META)
+
 
 class _CallsExtension(BaseException):
     """Ends a dry run at a call into C++. It is no Exception, so that a launcher's own `except` does not catch it."""

@@ -105,7 +105,8 @@ class KernelChecks:
         for variation in self._plan.varied_at(case.name, special=False):
             self._check_call(candidate, case, variation)
         for layout in layouts.REQUIRED if case in (self._main, self._main_backward) else ():
-            self._check_call(candidate, case, OWN, layout)
+            if layout != "early_start" or candidate.api.has_dependent_launches():
+                self._check_call(candidate, case, OWN, layout)
         for variation in self._plan.varied_at(case.name, special=True):
             self._check_call(candidate, case, variation)
 

@@ -7,11 +7,13 @@ from kernelkiln.records.verdicts import VECTOR_BYTES
 if TYPE_CHECKING:
     import torch
 
-Layout = Literal["moved", "late", "other_stream", "barely_aligned", "strided", "transposed", "offset"]
+Layout = Literal["moved", "late", "early_start", "other_stream", "barely_aligned", "strided", "transposed", "offset"]
 
 REQUIRED: dict[Layout, str] = {
     "moved": "on inputs at another address",
     "late": "on inputs that the current stream has yet to write (does it work on a stream that does not wait for it?)",
+    "early_start": "with the kernel ahead of each dependent launch held back (does every thread wait for it before it "
+    "reads or writes a tensor?)",
 }
 # The offset comes last, because a misaligned access ends the process.
 PROBED: dict[Layout, str] = {

@@ -112,6 +112,10 @@ class RedZones(TorchDispatchMode):
             self._guarded.append(_GuardedTensor(buffer, moved, moved.nbytes))
         return moved
 
+    def tensors(self) -> list[torch.Tensor]:
+        """The tensors that have been guarded so far."""
+        return [entry.tensor for entry in self._guarded]
+
     def check_redzones(self) -> None:
         """Raises Fault if a red zone was written. Resized tensors are skipped, as they may rightly have grown."""
         guarded = [entry for entry in self._guarded if entry.tensor.nbytes == entry.size]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernelkiln.evaluator import backward, loading, task_source
 from kernelkiln.evaluator.correctness import special_values, weights
@@ -34,6 +35,13 @@ from kernelkiln.runtime.strides import copy_into
 
 # Where a mask falls is random, and a mean loss stays finite only if the mask misses the row's target.
 MASK_TRIES = 4
+# cuDNN compiles its attention for each shape, and a task is checked at dozens.
+ATTENTION_BACKENDS = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.MATH,
+]
 DISAGREES = (
     "The reference disagrees with itself: it is random, or unstable. "
     "It may use dropout, and must take any other random numbers as inputs."
@@ -103,7 +111,8 @@ class Reference:
 
     def native(self, inputs: list[Any]) -> list[torch.Tensor]:
         """Runs the reference in the task's own precision, on copies of the inputs."""
-        return self._run(self.model, self._with_strides(map(_copy, inputs)))
+        with sdpa_kernel(ATTENTION_BACKENDS, set_priority=True):
+            return self._run(self.model, self._with_strides(map(_copy, inputs)))
 
     def written_among(self, inputs: list[Any]) -> list[torch.Tensor]:
         """Returns the inputs that a call writes, in the order of its results."""

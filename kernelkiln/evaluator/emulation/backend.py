@@ -62,14 +62,17 @@ class EmulatedBackend:
     def blocks_per_sm(self, source: Source, kernel: str, threads: int, shared_bytes: int) -> int:
         return 1
 
+    def workspace(self, source: Source, count: int) -> torch.Tensor:
+        return torch.zeros(count, dtype=torch.int32)
+
     def launch(self, launch: Launch) -> None:
         launch.check_limits(self._facts)
         if 0 in launch.grid:
             return
         if launch.cluster:
             _unsupported("clusters")
-        if launch.cooperative:
-            _unsupported("cooperative launches")
+        if launch.cooperative or launch.dependent:
+            _unsupported("cooperative or dependent launches")
         if any(isinstance(argument, TensorMap) for argument in launch.arguments):
             _unsupported("TMA")
         program = self._program(launch.source, launch.kernel)

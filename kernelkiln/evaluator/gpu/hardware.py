@@ -8,7 +8,7 @@ import math
 import os
 import shutil
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from kernelkiln.runtime.gpu import GpuBackend
 from kernelkiln.runtime.launch import Backend, Launch
 from kernelkiln.runtime.sources import Source
 from kernelkiln.runtime.toolchain import find_toolchain
+from kernelkiln.runtime.torch_compat import SCALED_MATMULS, without_dispatch_modes
 
 # The copy that measures bandwidth is many times any L2, and long enough that the launch does not count.
 COPY_BYTES = 2**30
@@ -37,6 +38,9 @@ GRAPH_COPIES = 4
 FILL_SOURCE = Source("shared_memory.cu", Path(__file__).with_name("shared_memory.cu").read_text(encoding="utf-8"))
 # A fill's block takes all of an SM's shared memory, so one for each SM would do if they were scheduled evenly.
 FILL_BLOCKS_PER_SM, FILL_THREADS = 2, 1024
+LATE_SOURCE = Source("late_writer.cu", Path(__file__).with_name("late_writer.cu").read_text(encoding="utf-8"))
+# The writer leaves most SMs to the dependent kernel, and waits for longer than the host takes to launch that.
+LATE_GRID, LATE_BLOCK, LATE_NANOSECONDS = (8, 1, 1), (512, 1, 1), 20_000_000
 
 
 class GpuHardware(DeviceMemory):
@@ -112,6 +116,19 @@ class GpuHardware(DeviceMemory):
         arguments, block = (byte * 0x01010101, size // 4), (FILL_THREADS, 1, 1)
         self.backend.launch(Launch(FILL_SOURCE, "kernelkiln_fill_shared", arguments, grid, block, size, None, False))
 
+    def write_late(self, spans: Sequence[torch.Tensor]) -> None:
+        """Zeroes dense tensors, and has a kernel put their values back well after it has let a dependent one start."""
+        with without_dispatch_modes():  # no red zones; the stream keeps the copies until they are read
+            copies = [span.clone() for span in spans]
+            rows = [(span.data_ptr(), copy.data_ptr(), span.nbytes) for span, copy in zip(spans, copies, strict=True)]
+            table = torch.tensor(rows, dtype=torch.int64, device=self.device)
+            for span in spans:
+                span.zero_()
+        arguments = table, len(rows), LATE_NANOSECONDS
+        self.backend.launch(
+            Launch(LATE_SOURCE, "kernelkiln_write_late", arguments, LATE_GRID, LATE_BLOCK, 0, None, False)
+        )
+
     def graph(self, backend: Backend) -> Graph:
         """Makes a CUDA graph. It cannot use torch's cached memory, so that is freed first if there is much of it."""
         if torch.cuda.memory_reserved() > KERNELS_SHARE_OF_MEMORY * self.memory_bytes() / GRAPH_COPIES:
@@ -143,9 +160,13 @@ class GpuHardware(DeviceMemory):
     def tflop_per_s(self, precision: str) -> float:
         """Measures cuBLAS on a large matmul of random values."""
         dtype = torch.float32 if precision == "tf32" else getattr(torch, precision)
-        square = torch.randn(MATMUL_SIDE, MATMUL_SIDE, dtype=dtype, device=self.device)
+        square = torch.randn(MATMUL_SIDE, MATMUL_SIDE, device=self.device).to(dtype)
+        matmul = functools.partial(torch.mm, square, square)
+        if dtype.itemsize == 1:
+            one, fastest = torch.ones((), device=self.device), {"out_dtype": torch.bfloat16, "use_fast_accum": True}
+            matmul = functools.partial(SCALED_MATMULS[0], square, square.T, one, one, **fastest)
         with tf32_set_to(precision == "tf32"):
-            return 2 * MATMUL_SIDE**3 / self._median_seconds(lambda: square @ square) / 1e12
+            return 2 * MATMUL_SIDE**3 / self._median_seconds(matmul) / 1e12
 
     def _median_seconds(self, work: Callable[[], object]) -> float:
         events: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(RATE_SAMPLES + 1)]

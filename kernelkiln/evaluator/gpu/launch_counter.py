@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+import torch
+
 from kernelkiln.runtime import DeviceFacts
 from kernelkiln.runtime.compiler import compile_kernel
 from kernelkiln.runtime.launch import Backend, Launch
@@ -11,7 +13,7 @@ from kernelkiln.runtime.sources import Source
 
 class LaunchCounter:
     def __init__(self, backend: Backend) -> None:
-        self.backend, self.launches = backend, 0
+        self.backend, self.launches, self.saw_dependent = backend, 0, False
         self._kernels: set[tuple[Source, str]] = set()
         self._listener: Callable[[Launch], None] | None = None
 
@@ -23,10 +25,14 @@ class LaunchCounter:
             self._listener(launch)
         self.backend.launch(launch)
         self.launches += 0 if 0 in launch.grid else 1
+        self.saw_dependent |= launch.dependent
         self._kernels.add((launch.source, launch.kernel))
 
     def blocks_per_sm(self, source: Source, kernel: str, threads: int, shared_bytes: int) -> int:
         return self.backend.blocks_per_sm(source, kernel, threads, shared_bytes)
+
+    def workspace(self, source: Source, count: int) -> torch.Tensor:
+        return self.backend.workspace(source, count)
 
     @contextlib.contextmanager
     def before_each_launch(self, listener: Callable[[Launch], None]) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +13,7 @@ from kernelkiln.evaluator.autocast import autocast
 from kernelkiln.evaluator.building.fake_cuda import CPU, META, CudaRedirect
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu import tf32_flags
-from kernelkiln.evaluator.inspection.costs import CostCounter
+from kernelkiln.evaluator.inspection.costs import CostCounter, FusedAttention, MatmulCounter
 from kernelkiln.evaluator.inspection.effects import (
     AssignmentTracker,
     DropoutRecorder,
@@ -75,7 +75,8 @@ def shape_facts(
     given = dict(zip(names, values, strict=True))
     held = {OWN_WEIGHT + name: tensor for name, tensor in named_tensors(model).items()}
     writes, counter = WriteTracker(model, given), FlopCounterMode(display=False)
-    with _frozen(model), writes, CostCounter() as costs, counter, DropoutRecorder() as dropout:
+    attention = FusedAttention(counter.get_total_flops, costs := CostCounter())
+    with _frozen(model), writes, costs, counter, DropoutRecorder() as dropout, attention:
         structure, returned, outputs = _call(model, structure, values, task, run_on)
     _check_recurrent_dropout(model)
     written, aliases = writes.tensors(), find_aliases(outputs, given | held)
@@ -106,11 +107,11 @@ def shape_facts(
         has_side_effects=bool(written),
         writes={name: _tensor_facts(tensor) for name, tensor in written.items()},
         tf32=tf32_flags.tf32_settings(),
-        flops=counter.get_total_flops(),
+        flops=counter.get_total_flops() - attention.skipped_flops,
         other_flops=costs.flops,
         peak_bytes=costs.peak_bytes,
         precision=(task.autocast if counter.get_total_flops() else None)
-        or _precision(model, [*values, *outputs], map(str, counter.get_flop_counts().get("Global", ()))),
+        or _precision(model, [*values, *outputs], list(map(str, counter.get_flop_counts().get("Global", ())))),
         structure=None if is_flat else structure.to_json(),
         output_names=() if is_flat else tuple(structure.output_names),
         outline=() if is_flat else outline(structure),
@@ -235,7 +236,7 @@ def _backward_facts(
     leaves = {name: value.requires_grad_() for name, value in (marked or floating).items()}
     leaves |= {OWN_WEIGHT + name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     with CostCounter() as costs:
-        with torch.enable_grad():
+        with torch.enable_grad(), MatmulCounter() as matmuls, FusedAttention(lambda: matmuls.flops) as attention:
             outputs = as_outputs(flat_forward(model, forward, device)(*values.values()))
         seeds = [torch.empty_like(output) if output.requires_grad else None for output in outputs]
         costs.flops = 0
@@ -260,7 +261,7 @@ def _backward_facts(
             "outputs": tuple(_tensor_facts(leaves[name]) for name in with_gradient),
             "returns_tensor": False,
             "aliases": {},
-            "flops": counter.get_total_flops(),
+            "flops": counter.get_total_flops() - attention.skipped_backward_flops,
             "other_flops": costs.flops,
             "peak_bytes": costs.peak_bytes,
             "backward": Gradients(
@@ -286,7 +287,9 @@ def _reads_its_mode(module: torch.nn.Module) -> bool:
     return any("training" in function.__code__.co_names for function in functions)
 
 
-def _precision(model: torch.nn.Module, values: list[object], operations: Iterable[str]) -> str:
+def _precision(model: torch.nn.Module, values: list[object], operations: Collection[str]) -> str:
+    if any("scaled_mm" in name for name in operations):
+        return "float8_e4m3fn"
     tensors = [value for value in (*values, *model.state_dict().values()) if isinstance(value, torch.Tensor)]
     present = {dtype_name(tensor.dtype) for tensor in tensors}
     narrowest = next((name for name in FLOATING_TYPES if name in present), "float32")

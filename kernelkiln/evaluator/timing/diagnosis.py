@@ -23,13 +23,21 @@ def diagnose(result: ShapeResult, facts: ShapeFacts, baselines: Baselines) -> tu
     is_small = result.floor_us < LAUNCH_US
     has_room = not is_small and (result.share_of_limit < NEAR_LIMIT or _loses_to_baseline(result))
     gpu = baselines.environment.gpu
-    launches = (" ".join(_describe_launch(launch, gpu, has_room)) for launch in result.launches)
+    # Tensor cores are kept busy by a few warps with many registers, so low occupancy is no fault there.
+    needs_warps = facts.precision == "float32" or not _is_bound_by_arithmetic(result, facts, baselines)
+    launches = (" ".join(_describe_launch(launch, gpu, has_room, needs_warps)) for launch in result.launches)
     return (_describe_bound(result, facts, baselines, is_small), *launches)
 
 
 def _loses_to_baseline(result: ShapeResult) -> bool:
     baseline = result.fastest_baseline
     return baseline is not None and baseline.interval_us.beats(result.timing.interval_us)
+
+
+def _is_bound_by_arithmetic(result: ShapeResult, facts: ShapeFacts, baselines: Baselines) -> bool:
+    work = baselines.work_of(facts)
+    moving_us = work.bytes_moved / baselines.copy_gb_per_s / 1e3
+    return bool(work.flops) and not math.isclose(result.floor_us, moving_us, rel_tol=0.05)
 
 
 def _describe_bound(result: ShapeResult, facts: ShapeFacts, baselines: Baselines, is_small: bool) -> str:
@@ -45,8 +53,7 @@ def _describe_bound(result: ShapeResult, facts: ShapeFacts, baselines: Baselines
         )
     if result.less_work:
         return f"It does less work than the reference, so the floor says nothing of it.{several}"
-    moving_us = work.bytes_moved / baselines.copy_gb_per_s / 1e3
-    if work.flops and not math.isclose(result.floor_us, moving_us, rel_tol=0.05):
+    if _is_bound_by_arithmetic(result, facts, baselines):
         rate = f"Arithmetic bounds this shape. It reaches {work.flops / time_us / 1e6:.0f} TFLOP/s"
     else:
         rate = (
@@ -66,7 +73,7 @@ def _bytes(work: Work, facts: ShapeFacts) -> str:
     )
 
 
-def _describe_launch(launch: LaunchFacts, gpu: Gpu, has_room: bool) -> Iterator[str]:
+def _describe_launch(launch: LaunchFacts, gpu: Gpu, has_room: bool, needs_warps: bool) -> Iterator[str]:
     shared = f", {launch.shared_bytes / 1024:.3g} KB of shared memory a block" if launch.shared_bytes else ""
     resources = f"{launch.registers} registers a thread{shared}"
     if launch.threads and launch.blocks_per_sm:
@@ -89,17 +96,19 @@ def _describe_launch(launch: LaunchFacts, gpu: Gpu, has_room: bool) -> Iterator[
     if launch.blocks < gpu.sm_count:
         yield f"The grid leaves {gpu.sm_count - launch.blocks} of {gpu.sm_count} SMs idle."
     elif launch.threads and launch.blocks_per_sm:
-        yield from _describe_occupancy(launch, launch.threads, launch.blocks_per_sm, gpu)
+        waves = launch.blocks / (launch.blocks_per_sm * gpu.sm_count)
+        if needs_warps:
+            yield from _describe_occupancy(launch, launch.threads, launch.blocks_per_sm, waves, gpu)
+        if 1 < waves < FEW_WAVES and 1 - waves / math.ceil(waves) > WASTEFUL_TAIL:
+            yield f"The grid is {waves:.2f} waves, so the last runs part empty."
 
 
-def _describe_occupancy(launch: LaunchFacts, threads: int, blocks_per_sm: int, gpu: Gpu) -> Iterator[str]:
-    waves, occupancy = launch.blocks / (blocks_per_sm * gpu.sm_count), _occupancy(threads, blocks_per_sm, gpu)
+def _describe_occupancy(launch: LaunchFacts, threads: int, blocks_per_sm: int, waves: float, gpu: Gpu) -> Iterator[str]:
+    occupancy = _occupancy(threads, blocks_per_sm, gpu)
     if waves * occupancy < LOW_OCCUPANCY and waves < 1:
         yield f"The grid fills only {waves * occupancy:.0%} of the GPU's thread slots."
     elif occupancy < LOW_OCCUPANCY:
         yield f"Occupancy is held down by {_occupancy_limiter(launch, gpu, _padded(threads), blocks_per_sm)}."
-    if 1 < waves < FEW_WAVES and 1 - waves / math.ceil(waves) > WASTEFUL_TAIL:
-        yield f"The grid is {waves:.2f} waves, so the last runs part empty."
 
 
 def _padded(threads: int) -> int:

@@ -1,18 +1,16 @@
 """Finds what a reference computes and then masks out: the elements and arithmetic whose gradient is exactly zero."""
 
-import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import flop_registry
 
+from kernelkiln.evaluator.inspection.costs import MatmulCounter
 from kernelkiln.evaluator.timing.accesses import sector_share
 from kernelkiln.evaluator.timing.data_flow import is_additive_mask, tensors_in
 from kernelkiln.runtime.gradients import by_autograd
-from kernelkiln.runtime.torch_compat import TorchDispatchMode
 
 # Integers have no gradient, and in the narrow floats a small one would round to zero. bfloat16 has float32's range.
 NARROW_TYPES = ("int8", "uint8", "float16", "float8")
@@ -22,23 +20,6 @@ class Relevance(NamedTuple):
     elements: dict[str, torch.Tensor]
     """For each tensor that has a gradient, where that is not zero."""
     share_of_flops: float
-
-
-class MatmulCounter(TorchDispatchMode):
-    """Counts as torch's FlopCounterMode does, without its hooks on modules, which `autograd.grad` refuses."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.flops = 0
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if formula := flop_registry.get(func.overloadpacket):
-            with contextlib.suppress(AssertionError):  # some releases have no formula for grouped-query attention
-                self.flops += formula(*args, **(kwargs or {}), out_val=result)
-        return result
 
 
 def is_narrow(tensor: torch.Tensor) -> bool:

@@ -12,10 +12,11 @@ from kernelkiln.evaluator.correctness import weights
 from kernelkiln.evaluator.correctness.redzones import bits
 from kernelkiln.evaluator.faults import describe
 from kernelkiln.evaluator.gpu import tf32_flags
+from kernelkiln.evaluator.inspection.costs import FusedAttention, MatmulCounter
 from kernelkiln.evaluator.timing.accesses import READ, WRITTEN, Accesses
 from kernelkiln.evaluator.timing.data_flow import TensorUses, is_integer, is_mask
 from kernelkiln.evaluator.timing.fixed_draws import choose_draws, fixing_all
-from kernelkiln.evaluator.timing.relevance import MatmulCounter, Relevance, find_relevance, is_narrow
+from kernelkiln.evaluator.timing.relevance import Relevance, find_relevance, is_narrow
 from kernelkiln.evaluator.timing.timing_plan import FIXED_SEED, FixedDraws, TimingPlan
 from kernelkiln.records import OWN_WEIGHT, ShapeFacts, Task, Work
 from kernelkiln.runtime.module_tensors import named_tensors
@@ -69,7 +70,7 @@ class _TimingPlanner:
         varying = {name: tensors[name] for name in (*call.inputs, *facts.writes)}
         masks = {name for name, tensor in varying.items() if is_mask(tensor)}
         uses, accesses = TensorUses(tensors), Accesses(tensors.values())
-        with uses.following(), accesses, MatmulCounter() as counter:
+        with uses.following(), accesses, MatmulCounter() as counter, FusedAttention(lambda: counter.flops) as attention:
             call.run()
         deciding = masks | {name for name in uses.steering & varying.keys() if is_integer(tensors[name])}
         carried = [name for name in facts.writes if accesses.to(tensors[name]).count_bytes(READ)]
@@ -89,7 +90,8 @@ class _TimingPlanner:
                     needed = needed.any(-1, keepdim=True) if bool(needed.any()) else ~needed
                 accesses.to(tensors[name]).keep_only(READ, tensors[name], needed)
             # The inspector counted on other lengths, if a reference slices by them.
-            flops = round(relevance.share_of_flops * (flops if facts.backward else flops and (counter.flops or flops)))
+            traced = counter.flops - attention.skipped_flops
+            flops = round(relevance.share_of_flops * (flops if facts.backward else flops and (traced or flops)))
         moved = self._untraced_bytes(call.inputs) + accesses.count_bytes(READ) + accesses.count_bytes(WRITTEN)
         return TimingPlan(
             work=Work(bytes_moved=moved, flops=flops),

@@ -7,11 +7,15 @@ import re
 import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from kernelkiln.errors import SetupError
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.judge import Judge
-from kernelkiln.evaluator.tools.replay.job import MARKER, ReplayJob, run_under_tool, start_tool_worker
+from kernelkiln.evaluator.tools import sass
+from kernelkiln.evaluator.tools.replay.job import KERNEL_FILE, MARKER, ReplayJob, run_under_tool, start_tool_worker
 from kernelkiln.evaluator.workers.client import ForkServer
 from kernelkiln.evaluator.workers.untrusted import UntrustedWorker
 from kernelkiln.records import Kernel, Profile, Record
@@ -31,8 +35,10 @@ UNITS = {
     "l1tex__throughput.avg.pct_of_peak_sustained_elapsed": "L1 and shared memory",
     "sm__throughput.avg.pct_of_peak_sustained_elapsed": "the SMs",
 }
+TENSOR_PIPE = "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed"
+CYCLES, ACTIVE_CYCLES = "sm__cycles_elapsed.avg", "sm__cycles_active.avg"
 PIPES = {
-    "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed": "tensor core",
+    TENSOR_PIPE: "tensor core",
     "sm__pipe_fma_cycles_active.avg.pct_of_peak_sustained_elapsed": "float32",
     "sm__pipe_fp64_cycles_active.avg.pct_of_peak_sustained_elapsed": "float64",
     "sm__pipe_alu_cycles_active.avg.pct_of_peak_sustained_elapsed": "integer and logic",
@@ -52,6 +58,7 @@ STALLS = {
         "lg_throttle": "on a full queue of global loads and stores (use fewer, wider ones)",
         "mio_throttle": "on a full queue of shared memory or special instructions",
         "math_pipe_throttle": "for a busy arithmetic unit",
+        "gmma": "for wgmmas to finish",
         "wait": "on dependent arithmetic",
         "no_instruction": "for instructions to be fetched",
         "imc_miss": "for constants and parameters",
@@ -64,12 +71,13 @@ STALLS = {
 CYCLES_AN_ISSUE = "smsp__average_warp_latency_per_inst_issued.ratio"
 METRICS = (
     *(DURATION, READ, WRITTEN, LOADED_SECTORS, OCCUPANCY, CONFLICTS, SHARED_ACCESSES, CYCLES_AN_ISSUE),
-    *(*UNITS, *PIPES, *SECTOR_USE, *STALLS, *OTHER_NAMES),
+    *(CYCLES, ACTIVE_CYCLES, *UNITS, *PIPES, *SECTOR_USE, *STALLS, *OTHER_NAMES),
 )
 
 # Percentages of peak. Nsight Compute's own rules draw these two lines.
 SATURATED, UNDERUSED = 80, 60
-BUSY_PIPE = 40
+BUSY_PIPE, USED_TENSOR_PIPE = 40, 1
+IDLE_SMS = 0.05
 POOR_SECTOR_USE = 70
 MANY_CONFLICTS = 0.25
 NOTABLE_STALL = 0.15
@@ -88,7 +96,7 @@ OPTIONS = (
 )
 # Where a version has this option, its default pins the tensor cores' boost.
 BOOST_OPTION = ("--pipeline-boost-state", "dynamic")
-MAX_PROBLEM_CHARACTERS, MAX_PROFILED_SHAPES = 300, 3
+MAX_PROBLEM_CHARACTERS, MAX_PROFILED_SHAPES, MAX_LINE = 300, 3, 1000
 
 
 class Counters(Record):
@@ -110,6 +118,8 @@ class NsightReading(Record):
     works: bool
     """Whether Nsight Compute read counters before the kernel's code loaded."""
     shapes: tuple[tuple[Counters, ...], ...]
+    machine_code: tuple[tuple[Annotated[str, Field(max_length=MAX_LINE)], ...], ...] = ()
+    """For each shape, what the SASS of its kernels shows."""
     problem: str
 
 
@@ -123,14 +133,18 @@ def profile(server: ForkServer, judge: Judge, kernel: Kernel) -> Profile:
         plans = {case.name: judge.session.timing_plan(case) for case in cases}
         fixed = {name: plan.fixed for name, plan in plans.items()}
         job = judge.replay_job(kernel, cases).model_copy(update={"profiled": True, "fixed": fixed})
+        disassembler = judge.session.referee.find_tool(name=sass.DISASSEMBLER)
         with start_tool_worker(server, NsightWorker, judge.task) as worker:
-            reading = UntrustedWorker(worker, 2 * SECONDS).api.run(program=program, job=job)
+            reading = UntrustedWorker(worker, 2 * SECONDS).api.run(program, disassembler, job)
     except Fault as fault:
         return Profile(problem=fault.reason[:MAX_PROBLEM_CHARACTERS])
     if not reading.works:
         raise ProfilerUnavailable(reading.problem)
     shapes = zip(plans.items(), reading.shapes, strict=False)
     found = {name: lines for (name, plan), launches in shapes if (lines := findings(launches, plan.work.bytes_moved))}
+    for name, lines in zip(plans, reading.machine_code, strict=False):
+        if name in found:
+            found[name] += lines
     return Profile(findings=found, problem=None if found else reading.problem)
 
 
@@ -160,7 +174,7 @@ def _number(text: str | None) -> float | None:
 
 
 class NsightWorker:
-    def run(self, program: str, job: ReplayJob) -> NsightReading:
+    def run(self, program: str, disassembler: str | None, job: ReplayJob) -> NsightReading:
         variables = {"HOME": str(Path.cwd()), "LC_ALL": "C"}  # ncu writes to HOME, and formats numbers by locale
         usage = subprocess.run([program, "--help"], capture_output=True, text=True, errors="replace").stdout
         names = "|".join(re.escape(symbol) for symbol in (MARKER, *job.symbols))
@@ -173,8 +187,23 @@ class NsightWorker:
         return NsightReading(
             works=bool(groups) or (run.started and run.timed_out),
             shapes=tuple(map(tuple, groups[1:])),
+            machine_code=tuple(tuple(read_machine_code(disassembler, shape)) for shape in range(len(job.shapes)))
+            if disassembler
+            else (),
             problem=problem[:MAX_PROBLEM_CHARACTERS],
         )
+
+
+def read_machine_code(disassembler: str, shape: int) -> list[str]:
+    """Describes the main loops of the kernels that a replay left for a shape, those that use tensor cores first."""
+    lines = []
+    for file in Path().glob(KERNEL_FILE.format(shape=shape, kernel="*")):
+        name, symbol, cubin = file.read_bytes().split(b"\n", 2)
+        (binary := file.with_suffix(".cubin")).write_bytes(cubin)
+        listing = subprocess.run([disassembler, "--print-code", binary], capture_output=True, text=True).stdout
+        if found := sass.describe(listing, symbol.decode()):
+            lines.append(f"`{_short(name.decode())}`: {found}"[:MAX_LINE])
+    return sorted(lines, key=lambda line: ("MMA" not in line, line))[:MAX_KERNELS]
 
 
 def findings(launches: Sequence[Counters], task_bytes: int) -> tuple[str, ...]:
@@ -211,8 +240,13 @@ def _sentences(launch: Counters) -> Iterator[str]:
         elif units[busiest] < UNDERUSED:
             yield "No unit is busy, so latency bounds it: it needs more independent work in flight."
     for metric, name in PIPES.items():
-        if values.get(metric, 0) >= BUSY_PIPE:
+        if values.get(metric, 0) >= (USED_TENSOR_PIPE if metric == TENSOR_PIPE else BUSY_PIPE):
             yield f"The {name} pipe is {values[metric]:.0f}% busy."
+    if launch.duration_ns >= SHORT_NS and values.get(CYCLES, 0) > 0:
+        if values.get(TENSOR_PIPE, 0) >= BUSY_PIPE:  # tensor cores reach the power limit, which lowers the clock
+            yield f"The SMs ran at {values[CYCLES] / launch.duration_ns:.2f} GHz."
+        if (idle := 1 - values.get(ACTIVE_CYCLES, math.inf) / values[CYCLES]) > IDLE_SMS:
+            yield f"An SM holds no block for {min(idle, 1):.0%} of the time: at the start, and in an uneven last wave."
     if OCCUPANCY in values:
         yield f"Achieved occupancy is {values[OCCUPANCY]:.0f}%."
     if cycles := values.get(CYCLES_AN_ISSUE):

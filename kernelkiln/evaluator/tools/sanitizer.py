@@ -33,6 +33,9 @@ TOOL_SECONDS, RETRY_SECONDS = 60, 120
 # The ranges are sanitized at their smallest sample and this many with odd sizes. Each is at most this fraction of the
 # largest named shape, or this small, so that together they take less time than that shape.
 RANGE_SAMPLES, SAMPLE_DIVISOR, MIN_SAMPLE_BYTES = 12, 8, 2**24
+# A shape of more FLOPs than the first is left to memcheck. The slower tools take a sample of the ranges with up to the
+# second, at which a persistent grid still has more tiles than blocks.
+MAX_FLOPS, MAX_STAND_IN_FLOPS, FASTEST_TOOL = 2e11, 5e10, "memcheck"
 MISSING = Sanitized(state="unavailable", detail="compute-sanitizer is not installed, so races were not looked for.")
 
 
@@ -77,9 +80,10 @@ def sanitize(server: ForkServer, judge: Judge, kernel: Kernel, verdict: Verdict)
         return MISSING
     groups = cases_to_sanitize(judge.task, judge.facts, verdict)
     required, extra = ([case for case in cases if kernel.works_at(case.shape)] for cases in groups)
+    required, too_long = with_stand_ins(judge.task, judge.facts, required)
     shapes = [[case.shape for case in cases] for cases in (required, extra)]
-    outcomes, extras = run_tools(server, program, judge.replay_job(kernel, required + extra), shapes)
-    return conclude([case.name for case in required], outcomes, [case.name for case in extra], extras)
+    outcomes, extras = run_tools(server, program, judge.replay_job(kernel, required + extra), shapes, too_long)
+    return conclude([case.name for case in required], outcomes, [case.name for case in extra], extras, too_long)
 
 
 def cases_to_sanitize(task: Task, facts: TaskFacts, verdict: Verdict) -> tuple[list[Case], list[Case]]:
@@ -101,8 +105,26 @@ def cases_to_sanitize(task: Task, facts: TaskFacts, verdict: Verdict) -> tuple[l
     return required, handled[:1] if sum(not case.shape.backward for case in required) == 1 else []
 
 
+def with_stand_ins(task: Task, facts: TaskFacts, cases: Sequence[Case]) -> tuple[list[Case], list[str]]:
+    """Adds a smaller sample for each shape with too many FLOPs. Those shapes go last, and their names are returned."""
+
+    def fixed_part(shape: Shape) -> object:
+        compiled = [shape.sizes.get(name) for name, allowed in task.ranges.items() if allowed.compile_time]
+        return task.unranged_sizes(shape), compiled, shape.backward
+
+    small = [case for case in facts.in_range if case.facts.flops <= MAX_STAND_IN_FLOPS]
+    kept, last = list[Case](), list[Case]()
+    for case in cases:
+        alike = [other for other in small if fixed_part(other.shape) == fixed_part(case.shape)]
+        if case.facts.flops > MAX_FLOPS and alike:
+            last.append(case)
+            case = max(alike, key=lambda other: other.facts.flops)
+        kept += [] if case in kept else [case]
+    return kept + last, [case.name for case in last]
+
+
 def run_tools(
-    server: ForkServer, program: str, job: ReplayJob, groups: Sequence[Sequence[Shape]]
+    server: ForkServer, program: str, job: ReplayJob, groups: Sequence[Sequence[Shape]], too_long: Collection[str] = ()
 ) -> list[dict[SanitizerTool, SanitizerOutcome]]:
     def run_once(tool: SanitizerTool, shapes: Sequence[Shape], seconds: float) -> SanitizerOutcome:
         with start_tool_worker(server, SanitizerWorker, job.task) as worker:
@@ -110,6 +132,8 @@ def run_tools(
             return UntrustedWorker(worker, 2 * seconds).api.run(program, tool, own, seconds)
 
     def run(tool: SanitizerTool, shapes: Sequence[Shape]) -> SanitizerOutcome:
+        if too_long and tool != FASTEST_TOOL:
+            shapes = [shape for shape in shapes if shape.name not in too_long]
         first = run_once(tool, shapes, TOOL_SECONDS)
         if first.finding or not (left := shapes[first.shapes_finished :]):
             return first
@@ -128,9 +152,11 @@ def conclude(
     outcomes: Mapping[SanitizerTool, SanitizerOutcome],
     extra: Sequence[str],
     extras: Mapping[SanitizerTool, SanitizerOutcome],
+    too_long: Collection[str] = (),
 ) -> Sanitized:
     """Sums up the tools. Raises Fault for a finding; at an undeclared shape, only if that tool finished no other."""
-    remarks, covered = [], True
+    remarks = [f"Only {FASTEST_TOOL} was run at {'; '.join(too_long)}, for its many FLOPs."] if too_long else []
+    covered = True
     for tool, outcome in outcomes.items():
         other = extras.get(tool)
         if outcome.finding:
@@ -139,7 +165,8 @@ def conclude(
             if not outcome.shapes_finished:
                 raise Fault("rejected", f"{SANITIZER_FINDING.format(tool)} at shape {extra[0]}:\n{other.finding}", tool)
             remarks.append(f"At the undeclared shape {extra[0]}, {tool} found: {other.finding.splitlines()[0]}")
-        if left := required[outcome.shapes_finished :]:
+        own = [name for name in required if tool == FASTEST_TOOL or name not in too_long]
+        if left := own[outcome.shapes_finished :]:
             remarks.append(f"{tool} did not get through {'; '.join(left)}: {outcome.why_stopped}.")
         covered &= bool(outcome.shapes_finished or (other and other.shapes_finished))
     if not any(outcome.started for outcome in outcomes.values()):

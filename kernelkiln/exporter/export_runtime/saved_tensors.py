@@ -15,7 +15,7 @@ from kernelkiln.exporter.export_runtime.structured_call import CallForm, Matched
 from kernelkiln.runtime import tuning
 from kernelkiln.runtime.dropout import call_with_state
 from kernelkiln.runtime.gradients import call_saving
-from kernelkiln.runtime.kernels import diverting_launches
+from kernelkiln.runtime.kernels import Diversion, diverting_launches
 from kernelkiln.runtime.torch_compat import FakeTensorMode, detect_fake_mode, without_dispatch_modes
 
 _patching = threading.Lock()
@@ -42,7 +42,7 @@ def predict_saved(form: CallForm, match: MatchedCase, values: Sequence[Any], ini
         shape, strides = evaluated(verified.shape, match.sizes), verified.strides_at(match.sizes)
         return torch.empty_strided(shape, strides, dtype=value.dtype, device=device)
 
-    with contextlib.suppress(Exception), launchers.lock, diverting_launches(lambda _: None), _untuned_if_symbolic():
+    with contextlib.suppress(Exception), launchers.lock, diverting_launches(Diversion(device)), _untuned_if_symbolic():
         launcher = launchers.scratch_launcher(case, init, device)
         with without_dispatch_modes(), mode, allowing_real_tensors(mode), _NoAddresses(), torch.no_grad():
             given = list(map(fake, case.values, values))

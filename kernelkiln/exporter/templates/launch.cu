@@ -26,9 +26,9 @@ static cudaError_t kiln_submit(void (*kernel)(P...), const cudaLaunchConfig_t& c
     }(std::index_sequence_for<P...>());
 }
 
-// `form` is the grid, the block, the cluster, the shared bytes, and whether the launch is cooperative.
+// `form` is the grid, the block, the cluster, the shared bytes, and whether the launch is cooperative and dependent.
 extern "C" const char* kiln_launch(const unsigned* form, cudaStream_t stream, const KilnValue* values) {
-    cudaLaunchAttribute attributes[2] = {};
+    cudaLaunchAttribute attributes[3] = {};
     cudaLaunchConfig_t config = {{form[0], form[1], form[2]}, {form[3], form[4], form[5]}, form[9], stream, attributes, 0};
     if (form[6]) {
         cudaFuncSetAttribute(&KILN_KERNEL, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
@@ -38,6 +38,10 @@ extern "C" const char* kiln_launch(const unsigned* form, cudaStream_t stream, co
     if (form[10]) {
         attributes[config.numAttrs].id = cudaLaunchAttributeCooperative;
         attributes[config.numAttrs++].val.cooperative = 1;
+    }
+    if (form[11]) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
     }
     if (form[9]) cudaFuncSetAttribute(&KILN_KERNEL, cudaFuncAttributeMaxDynamicSharedMemorySize, form[9]);
     cudaError_t error = kiln_submit(&KILN_KERNEL, config, values);

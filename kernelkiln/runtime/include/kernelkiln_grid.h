@@ -1,5 +1,5 @@
-// Work across blocks. Each `counter` is an int32 of its own that prepare() zeroes once. A launch leaves it ready for
-// the next one, also in a CUDA graph. Blocks have one dimension.
+// Work across blocks and kernels. Each `counter` is an int32 of its own in kernels.workspace(count). A launch leaves it
+// ready for the next one, also in a CUDA graph. Blocks have one dimension.
 // Architectures: all.
 #pragma once
 
@@ -69,6 +69,21 @@ KILN_INLINE void grid_sync(int* counter) {
         __threadfence();
     }
     __syncthreads();
+}
+
+/// In a kernel launched with `dependent=True`, each thread calls it before it reads or writes any tensor, weights
+/// aside. It waits until the kernel ahead in the stream has ended.
+KILN_INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Lets a dependent kernel start, once every block of this one has called it or ended. It publishes no writes.
+KILN_INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 }  // namespace kiln

@@ -18,6 +18,8 @@ JOB_FILE, STARTED_FILE, FINISHED_FILE, OUTPUT_FILE = "job.json", "started", "fin
 SANDBOX_FILE = "sandbox.json"
 # A profiled replay launches this empty kernel before each shape, and once before the kernel's code loads.
 MARKER = "kernelkiln_next_shape"
+# A profiled replay leaves a file of this name for each kernel of a shape: its name, its symbol and its cubin, by lines.
+KERNEL_FILE = "shape{shape}.{kernel}.kernel"
 MAX_OUTPUT_BYTES = 2**20
 
 

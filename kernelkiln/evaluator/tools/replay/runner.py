@@ -15,10 +15,13 @@ from kernelkiln.evaluator.backends import backend_of
 from kernelkiln.evaluator.building.extensions import ExtensionBuild
 from kernelkiln.evaluator.confinement.sandbox import Sandbox
 from kernelkiln.evaluator.correctness import weights
+from kernelkiln.evaluator.gpu.launch_counter import LaunchCounter
 from kernelkiln.evaluator.timing.fixed_draws import fixing
 from kernelkiln.evaluator.timing.timing_plan import FixedDraws
-from kernelkiln.evaluator.tools.replay.job import FINISHED_FILE, JOB_FILE, MARKER, STARTED_FILE, ReplayJob
+from kernelkiln.evaluator.tools.replay.job import FINISHED_FILE, JOB_FILE, KERNEL_FILE, MARKER, STARTED_FILE, ReplayJob
+from kernelkiln.runtime.compiler import compile_kernel
 from kernelkiln.runtime.gpu import GpuBackend
+from kernelkiln.runtime.kernels import replace_backend
 from kernelkiln.runtime.launch import Launch
 from kernelkiln.runtime.sources import Source
 from kernelkiln.runtime.strides import copy_into
@@ -59,7 +62,8 @@ def replay(sandbox: Sandbox) -> None:
     candidate = backend_of(job.kernel)
     candidate.build_extension = lambda one: job.extensions.get(one.model_dump_json(), ExtensionBuild(error="unbuilt"))
     candidate.load(task_source.load_task(job.task, job.task.shapes[0], GPU), job.prebuilt)
-    for shape in job.shapes:
+    replace_backend(counter := LaunchCounter(GpuBackend()))
+    for number, shape in enumerate(job.shapes):
         module = task_source.load_task(job.task, shape, GPU)
         model = loading.construct(candidate.model_class(module), module, job.task, GPU)
         weights.prepare(model)
@@ -72,12 +76,22 @@ def replay(sandbox: Sandbox) -> None:
             if facts.backward:
                 inputs = backward.joined(facts.backward, inputs, loading.flat_forward(model, facts, GPU)(*inputs))
             timed = run.after_forward(inputs).run if isinstance(run, backward.OwnBackward) else partial(run, *inputs)
-            with _profiling(job.profiled and call == CALLS):
+            launches = list[Launch]()
+            with _profiling(job.profiled and call == CALLS), counter.before_each_launch(launches.append):
                 timed()
                 torch.cuda.synchronize()
+        if job.profiled:
+            _write_kernels(number, launches, counter.device_facts().arch)
         with Path(FINISHED_FILE).open("a") as progress:
             progress.write(".")
     os._exit(0)
+
+
+def _write_kernels(shape: int, launches: list[Launch], arch: str) -> None:
+    for number, (source, name) in enumerate(dict.fromkeys((launch.source, launch.kernel) for launch in launches)):
+        binary = compile_kernel(source, name, arch)
+        lines = " ".join(name.split()).encode(), binary.symbol.encode(), binary.cubin
+        Path(KERNEL_FILE.format(shape=shape, kernel=number)).write_bytes(b"\n".join(lines))
 
 
 @contextlib.contextmanager

@@ -1,8 +1,8 @@
 import torch
 
-batch = 8
+batch = 32
 tokens = 1024
-width = 768
+width = 1024
 
 
 class Model(torch.nn.Module):
