@@ -34,11 +34,7 @@ from kernelkiln.runtime.dropout import DropoutMode
 from kernelkiln.runtime.kernels import replace_backend
 from kernelkiln.runtime.launch import Backend
 from kernelkiln.runtime.module_tensors import named_tensors
-from kernelkiln.runtime.torch_compat import (
-    compile_in_processes,
-    keep_compiled_backward_buffers,
-    reuse_compiled_backward_buffers,
-)
+from kernelkiln.runtime.torch_compat import keep_compiled_backward_buffers, reuse_compiled_backward_buffers
 
 
 class CandidateModel:
@@ -160,8 +156,6 @@ class CandidateModel:
         facts = self._case.facts
         run: Callable[..., Any] = model
         if (options := BASELINES.get(str(self._baseline))) is not None:
-            if options.get("max_autotune") and self._hardware.device.type == "cuda":
-                compile_in_processes()  # each matmul has dozens of kernels to choose from
             torch.compiler.reset()
             run = torch.compile(model, dynamic=False, options=options)
         forward = loading.flat_forward(run, facts, self._hardware.device)

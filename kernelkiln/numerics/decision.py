@@ -117,10 +117,13 @@ class OutputComparison:
         excesses = {}
         for number in numbers:
             allowance, scale, runs = self._allowances[number], self._scale(number), self._runs
-            output, exact, *variants = self._comparable(number, runs.rounded[number], runs.jittered[number])
-            reference_error, condition = (comparison.rounding_error(run, exact, scale) for run in variants)
-            limit = self.slack * allowance.limit(reference_error, condition)
+            output, exact, rounded = self._comparable(number, runs.rounded[number])
+            reference_error, condition = comparison.rounding_error(rounded, exact, scale), 0.0
             errors[number] = error = comparison.largest_error(output, exact, scale)
+            # The condition costs another wide run. It can only excuse: this error, or the check of an update.
+            if error > self.slack * allowance.limit(reference_error, 0) or number in self._before:
+                condition = comparison.rounding_error(self._comparable(number, runs.jittered[number])[2], exact, scale)
+            limit = self.slack * allowance.limit(reference_error, condition)
             if self._is_inconclusive(number, allowance.is_sound(reference_error, condition)):
                 errors[number] = None
             elif error > limit and torch.equal(self._outputs[number], runs.native[number]) and not allowance.chosen:

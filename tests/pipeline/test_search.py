@@ -213,8 +213,8 @@ def test_a_run_cannot_turn_cold(search, endpoint):
 def test_prompts_fit_the_stated_context(search, endpoint):
     long = Kernel(files=outcome(20).files | {"model.py": "class ModelNew: pass\n" + "pass\n" * 2000})
     endpoint.script(*replies(*[500] * 16))
-    run = search(seeds=[long], attempts=16, patience=0, context_tokens=3400, max_tokens=1000)
-    assert max(map(size, endpoint.requests)) <= 2400 and len(endpoint.requests) == 16
+    run = search(seeds=[long], attempts=16, patience=0, context_tokens=3600, max_tokens=1000)
+    assert max(map(size, endpoint.requests)) <= 2600 and len(endpoint.requests) == 16
     assert all(attempt.parent != 1 for attempt in run.attempts)
 
 

@@ -10,15 +10,15 @@ from kernelkiln.records.tasks import Unscaled
 from kernelkiln.runs.storage.reader import Reader
 from kernelkiln.runs.views.web.kernel_files import downloads, reproduction
 from kernelkiln.tasks.finder import builtin_names
-from kernelkiln.tasks.formats.folder import TaskSettings, settings_text
+from kernelkiln.tasks.formats.folder import TaskSettings
 from kernelkiln.tasks.kernel_reader import read_kernel
 from kernelkiln.tasks.task_reader import read_task
+from kernelkiln.tasks.task_writer import folder_contents, write_task
 
 
 def read_back(task):
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "task.py").write_text(task.source)
-        Path(folder, "task.toml").write_text(settings_text(task.as_requested))
+        write_task(Path(folder), folder_contents(task))
         return read_task(folder).model_copy(update={"name": task.name})
 
 
