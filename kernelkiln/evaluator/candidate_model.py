@@ -120,6 +120,7 @@ class CandidateModel:
             return self._loaded.model_class(self._task_module)
         if self._baseline not in self._task.baselines:
             return self._task_module.Model
+        torch.compiler.reset()  # Dynamo would find the last copy's compiled code, which needs that copy's globals
         with self._hardware.device:
             names = vars(task_source.load_baseline(self._task, self._baseline))
         found = names.get("ModelNew", names.get("Model"))

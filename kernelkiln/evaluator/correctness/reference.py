@@ -71,6 +71,7 @@ class Reference:
         _seed(seed, device)
         weights.randomise(self.model, set(kept))
         self._initial_state = [tensor.clone() for tensor in self._updated_state(self.model)]
+        _run_first_attention(device)
         self._wide_types = [torch.float64, torch.float32]
         self._wide_model: torch.nn.Module | None = None
         self._dropout: CachedDropout | None = None
@@ -111,8 +112,7 @@ class Reference:
 
     def native(self, inputs: list[Any]) -> list[torch.Tensor]:
         """Runs the reference in the task's own precision, on copies of the inputs."""
-        with sdpa_kernel(ATTENTION_BACKENDS, set_priority=True):
-            return self._run(self.model, self._with_strides(map(_copy, inputs)))
+        return self._run(self.model, self._with_strides(map(_copy, inputs)))
 
     def written_among(self, inputs: list[Any]) -> list[torch.Tensor]:
         """Returns the inputs that a call writes, in the order of its results."""
@@ -156,11 +156,11 @@ class Reference:
         return [*outputs, *self.written_among([*arguments, *state])]
 
     def _starting_from(self, model: torch.nn.Module, rest: list[Any]) -> contextlib.AbstractContextManager[None]:
-        """Resets the model's state to the one in `rest`, and gives the context that draws its seed's masks."""
+        """Resets the model's state to the one in `rest`, and gives the context that fixes its masks and attention."""
         for tensor, value in zip(self._updated_state(model), rest, strict=False):
             tensor.copy_(value)
         if not self.facts.dropouts:
-            return contextlib.nullcontext()
+            return sdpa_kernel(ATTENTION_BACKENDS, set_priority=True)
         if not self._dropout or self._dropout.seed != rest[-1]:
             self._dropout = CachedDropout(rest[-1], self._device)
         self._dropout.draws.clear()
@@ -284,6 +284,13 @@ class Reference:
             if variation.change in (None, "signed", "large")
             for output, other in zip(first, self.native(self.draw(variation)), strict=True)
         )
+
+
+@functools.cache
+def _run_first_attention(device: torch.device) -> None:
+    """A process's first attention on a GPU resets the order of torch's backends, so it must not be the reference's."""
+    ones = torch.ones(1, 1, 1, 1, dtype=torch.float32, device=device)
+    torch.nn.functional.scaled_dot_product_attention(ones, ones, ones)
 
 
 def _seed(seed: int | None, device: torch.device) -> None:
