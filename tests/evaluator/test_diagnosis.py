@@ -127,3 +127,10 @@ def test_low_occupancy_is_no_fault_where_tensor_cores_are_the_bound(precision, i
     result = passed(2000).results[0].model_copy(update={"floor_us": 1300, "launches": (launch,)})
     said = " ".join(diagnose(result, facts, baselines))
     assert ("held down" in said) == is_named and "1.06 waves" in said
+
+
+def test_busy_tensor_cores_are_the_bound_whatever_l2_does_and_the_warps_wait_for():
+    stalled = {nsight.CYCLES_AN_ISSUE: 10, next(iter(nsight.STALLS)): 5}
+    values = {nsight.DURATION: 1e5, nsight.TENSOR_PIPE: 86, **dict.fromkeys(nsight.UNITS, 93), **stalled}
+    (line,) = findings([Counters(kernel="k", values=values)], 0)
+    assert "bound by the tensor cores" in line and "Warps spend" not in line

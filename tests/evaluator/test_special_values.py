@@ -23,6 +23,7 @@ MEAN = f"torch.where({LIVE}, x, 0).sum(1) / n"
 QUANTISED = "(x.float() / (s := x.float().abs().amax(1, True) / 127)).round().to(torch.int8), s"
 BY_RECIPROCAL = "m = x.float().abs().amax(1, True)\nreturn (x.float() * (127 / m)).round().to(torch.int8), m / 127"
 CAUSAL = "torch.ones(12, 12, device=x.device).tril()"
+SQUARE, MASKED_SCORES = "torch.randn(12, 12)", f"(x * (2 * {CAUSAL} - 1))"
 # A reference, its inputs, a kernel's body, and a phrase of the refusal or None.
 CASES = {
     "maximum drops NaN": ("x.amax(1)", X, f"return {DROPS_NAN}.amax(1)", "is finite where the reference is not"),
@@ -56,6 +57,14 @@ CASES = {
     ),
     "drops NaN under a causal mask too": (
         f"{CAUSAL} @ x", X, "return x.nan_to_num(0, torch.inf, -torch.inf).cumsum(0)", "on x with NaN",
+    ),
+    "skips masked scores, beside an infinity that gives no weight": (
+        f"({MASKED_SCORES} + {CAUSAL}.log()).softmax(1)", SQUARE,
+        f"return torch.where({CAUSAL} > 0, {MASKED_SCORES}, -torch.inf).softmax(1)", None,
+    ),
+    "drops NaN beside a mask": (
+        f"({MASKED_SCORES} + {CAUSAL}.log()).softmax(1)", SQUARE,
+        f"return torch.where(({CAUSAL} > 0) & ~x.isnan(), {MASKED_SCORES}, -torch.inf).softmax(1)", "on x with NaN",
     ),
     "casts NaN otherwise": ("x.clamp(-9, 9).int()", X, "return x.clamp(-9, 9).nan_to_num(0).int()", None),
     "quantises by a reciprocal": (QUANTISED, "torch.randn(256, 64).bfloat16()", BY_RECIPROCAL, None),

@@ -77,3 +77,9 @@ def test_a_matmul_gets_max_autotune_and_baselines_run_under_the_tasks_autocast(r
 
 def test_no_baseline_of_a_task_can_take_the_name_of_one_of_pytorchs():
     assert tuple(BASELINES) == PYTORCH_BASELINE_NAMES
+
+
+def test_a_baseline_may_use_torch_compile_though_its_file_is_run_again_for_each_shape(on_stand_in):
+    compiled = "@torch._dynamo.optimize('eager')\ndef leaky(x):\n    return F.leaky_relu(x, 0.1)"
+    _, names, notes = measured(on_stand_in, LEAKY, compiled=baseline("leaky(x)", compiled))
+    assert names == {"compiled"}, notes

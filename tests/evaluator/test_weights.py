@@ -1,7 +1,8 @@
 """How a task's weights reach a kernel's module."""
 
 import pytest
-from samples import AFFINE, judge, stand_in_kernel, task_of
+from samples import AFFINE, GAIN_CONSTRUCTOR, judge, stand_in_kernel, task_of
+from samples import GAIN as GAIN_TASK
 
 NORMED = task_of(
     "self.norm(self.fc(x))",
@@ -77,3 +78,9 @@ def test_the_mode_is_eval_unless_the_task_says(on_stand_in, training, status):
     batchwise = "self.norm.train()(self.fc(x))"
     task = NORMED.model_copy(update={"training": training})
     assert judge(on_stand_in, with_constructor(SAME, batchwise), task).status == status
+
+
+def test_a_kernel_that_fails_on_some_weights_only_is_not_said_to_ignore_them(on_stand_in):
+    body = "ModelNew.calls += 1\nreturn (x + self.shift) * self.gain + (ModelNew.calls == 1)"
+    verdict = judge(on_stand_in, stand_in_kernel(body, members=GAIN_CONSTRUCTOR), GAIN_TASK.with_backward(False))
+    assert verdict.status == "incorrect" and verdict.reason.startswith("At shape"), verdict.reason

@@ -27,6 +27,8 @@ MAX_PROBE_DETAIL = 200
 SHARED_POISONS = (0xFF, 0x7F, 0xFE)
 # On a shared GPU, another program may run between the fill and the launch, so poison does not show every time.
 FILL_TRIES = 4
+# A kernel that fails on half of all weights is then taken to ignore them once in sixteen refusals.
+OTHER_WEIGHTS_TRIES = 3
 # A module that updates its state is called this many more times, each from the state that the last call left.
 FOLLOWING_CALLS = 2
 # A counter that is never reset fails the second replay, and two alternating buffers fail the third.
@@ -141,12 +143,15 @@ class KernelChecks:
                     raise fault.but(reason=fault.reason + advice) from None
         return None
 
-    def passes_when_repeated(self, candidate: AnyCandidate, randomised: bool = True) -> bool:
-        """Repeats the last call that was wrong, on the same inputs. False if it is wrong again, or there is none."""
+    def passes_when_repeated(self, candidate: AnyCandidate, randomised: bool = True, seed: int | None = None) -> bool:
+        """Repeats the last call that was wrong, on the same inputs. False if it is wrong again, or there is none.
+
+        `seed` gives it other weights.
+        """
         if self._failed is None or candidate.worker.ended:
             return False
         with contextlib.suppress(Fault):
-            self._session.load_case([candidate], self._failed.case, randomised, self._failed.weights_seed)
+            self._session.load_case([candidate], self._failed.case, randomised, seed or self._failed.weights_seed)
             return self._is_right(candidate, self._failed)
         return False
 
@@ -204,9 +209,14 @@ class KernelChecks:
         try:
             self._check_call(candidate, case, OWN)
         except Fault as fault:
-            if case.facts.state and self.passes_when_repeated(candidate, randomised=False):
+            if case.facts.state and self._needs_initial_weights(candidate):
                 raise fault.but(status="incorrect", reason=f"{IGNORES_WEIGHTS} {fault.reason}") from None
             raise
+
+    def _needs_initial_weights(self, candidate: AnyCandidate) -> bool:
+        """Whether the last wrong call passes on those and on no others, unlike a kernel whose error is at the limit."""
+        others = (self.passes_when_repeated(candidate, seed=secrets.randbits(63)) for _ in range(OTHER_WEIGHTS_TRIES))
+        return self.passes_when_repeated(candidate, randomised=False) and not any(others)
 
     def _load_case(self, candidate: AnyCandidate, case: Case) -> None:
         self._weights_seed, self._failed = secrets.randbits(63), None

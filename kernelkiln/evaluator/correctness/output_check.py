@@ -6,7 +6,7 @@ and for special values, where a kernel must agree with PyTorch wherever PyTorch 
 
 import contextlib
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from kernelkiln.evaluator.correctness import special_values
 from kernelkiln.evaluator.correctness.input_variations import LARGE_FACTOR, NON_FINITE, OWN, Variation
 from kernelkiln.evaluator.correctness.redzones import bits, is_poison
 from kernelkiln.evaluator.correctness.reference import Reference
+from kernelkiln.evaluator.correctness.reference_variants import Decomposed, SelectingMasks
 from kernelkiln.evaluator.correctness.update_check import Update, first_wrong_update
 from kernelkiln.evaluator.faults import Fault
 from kernelkiln.evaluator.gpu.tf32_flags import without_cudnn
@@ -23,7 +24,6 @@ from kernelkiln.numerics.choice_modes import OtherTies
 from kernelkiln.numerics.decision import OutputComparison, Unspecified
 from kernelkiln.numerics.storage_types import decoded, is_quantised_float, is_wide_float, to_float8
 from kernelkiln.numerics.tolerance import MIN_SHARE_OF_USUAL_SCALE, ErrorLimit
-from kernelkiln.runtime.torch_compat import TorchDispatchMode
 
 # Two runs of one computation are closer than this, relative to the value, even where the reference works in float32.
 REPEAT_ERROR = 1e-6
@@ -95,17 +95,20 @@ class OutputCheck(OutputComparison):
                 tied = differing(variant, number, self._allowances[number].minimum)
                 free |= tied.any(-1, keepdim=True) if tied.ndim > 1 else tied
         del variant
-        return found | self._where_independent(found) if self._variation.change in NON_FINITE else found
+        for rule in (self._where_independent, self._where_masked) if self._variation.change in NON_FINITE else ():
+            if needless := self._finite_only_in_the_output(found):
+                found |= rule(needless)
+        return found
 
-    def _where_independent(self, found: dict[int, Unspecified]) -> dict[int, Unspecified]:
-        """Expects a finite input's value where the reference spreads NaN needlessly, as 0 * NaN under a mask."""
-        found = {
+    def _finite_only_in_the_output(self, found: dict[int, Unspecified]) -> dict[int, Unspecified]:
+        return {
             number: Unspecified(free, exact)
             for number, (free, exact) in found.items()
             if bool((self._outputs[number].isfinite() & ~exact.isfinite() & ~free).any())
         }
-        if not found:
-            return {}
+
+    def _where_independent(self, found: dict[int, Unspecified]) -> dict[int, Unspecified]:
+        """Expects a finite input's value where the reference spreads NaN needlessly, as 0 * NaN under a mask."""
         ordinary = self._with_finite_values(1, found)
         masks = {number: ~exact.isfinite() & ordinary[number].isfinite() for number, (_, exact) in found.items()}
         for size in (LARGE_FACTOR, -LARGE_FACTOR):
@@ -113,6 +116,15 @@ class OutputCheck(OutputComparison):
                 masks[number] &= ~comparison.differs(other, ordinary[number], REPEAT_ERROR, 0)
         return {
             number: Unspecified(free, torch.where(masks[number], ordinary[number], exact))
+            for number, (free, exact) in found.items()
+        }
+
+    def _where_masked(self, found: dict[int, Unspecified]) -> dict[int, Unspecified]:
+        """Covers a row that has an infinity under its mask, and depends on another that only gives a weight of 0."""
+        with self._runs.repeating(self._runs.returned), SelectingMasks():  # type: ignore[no-untyped-call]
+            selected = self._runs.run_exact()
+        return {
+            number: Unspecified(free, torch.where(exact.isfinite(), exact, selected[number]))
             for number, (free, exact) in found.items()
         }
 
@@ -221,20 +233,3 @@ def _symptom(output: torch.Tensor, exact: torch.Tensor, inputs: list[Any], error
     if output.numel() == 1 and output.is_floating_point() and 0 < abs(float(exact)) < math.inf:
         return f"is {abs(float(output) / float(exact) - 1):.2%} off"
     return None
-
-
-class Decomposed(TorchDispatchMode):
-    """Runs fused operators as their parts, as torch.compile does. The two treat NaN and infinity differently."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._table = torch.export.default_decompositions().materialize()
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func in self._table and not func.is_view:
-            with self:
-                if (result := self._table[func](*args, **(kwargs or {}))) is not NotImplemented:
-                    return result
-        return func(*args, **(kwargs or {}))

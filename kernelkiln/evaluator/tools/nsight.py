@@ -235,7 +235,9 @@ def _sentences(launch: Counters) -> Iterator[str]:
         busiest = max(units, key=lambda name: units[name])
         # All that DRAM moves passes through L2, so a busy L2 beside a busy DRAM is no finding of its own.
         is_streaming = busiest == "L2" and units.get("DRAM", 0) >= UNDERUSED
-        if units[busiest] >= SATURATED:
+        if values.get(TENSOR_PIPE, 0) >= SATURATED:
+            yield "It is bound by the tensor cores."
+        elif units[busiest] >= SATURATED:
             yield f"It is bound by {'DRAM traffic' if is_streaming else busiest}."
         elif units[busiest] < UNDERUSED:
             yield "No unit is busy, so latency bounds it: it needs more independent work in flight."
@@ -249,7 +251,8 @@ def _sentences(launch: Counters) -> Iterator[str]:
             yield f"An SM holds no block for {min(idle, 1):.0%} of the time: at the start, and in an uneven last wave."
     if OCCUPANCY in values:
         yield f"Achieved occupancy is {values[OCCUPANCY]:.0f}%."
-    if cycles := values.get(CYCLES_AN_ISSUE):
+    # While the tensor cores are kept busy, warps have nothing to do but wait.
+    if (cycles := values.get(CYCLES_AN_ISSUE)) and values.get(TENSOR_PIPE, 0) < SATURATED:
         shares = sorted(((values.get(metric, 0) / cycles, text) for metric, text in STALLS.items()), reverse=True)
         if waits := [f"{min(share, 1):.0%} waiting {text}" for share, text in shares[:3] if share >= NOTABLE_STALL]:
             yield f"Warps spend {', and '.join(waits)}."
