@@ -2,32 +2,12 @@
 
 import pytest
 import torch
-from samples import LEAKY, kernel, with_made_up_baselines
+from library_kernels import dependent_kernel
+from samples import LEAKY, with_made_up_baselines
 
 from kernelkiln.evaluator.correctness.dependent_launches import MAX_DELAYS_A_KERNEL, EarlyStarts
 from kernelkiln.runtime.launch import Launch
 from kernelkiln.runtime.sources import Source
-
-CUDA = """
-#include <kernelkiln_grid.h>
-
-template <bool WAITS_FIRST> __global__ void leaky(const float* x, float* y, int count, float slope, int* counter) {
-    int i = min(int(blockIdx.x * blockDim.x + threadIdx.x), count - 1);
-    if (WAITS_FIRST) kiln::wait_for_previous_kernel();
-    float value = *static_cast<const volatile float*>(x + i);
-    kiln::wait_for_previous_kernel();
-    y[i] = value > 0.f ? value : slope * value;
-    if (kiln::is_last_block(counter, gridDim.x) && *static_cast<volatile int*>(counter)) y[0] = NAN;
-}
-"""
-BODY = """
-x = x.contiguous()
-between, y, count = torch.empty_like(x), torch.empty_like(x), x.numel()
-grid = dict(grid=count // 256 + 1, block=256)
-kernels.launch("leaky<{}>", x, between, count, 1.0, kernels.workspace(1), **grid, dependent={})
-kernels.launch("leaky<{}>", between, y, count, 0.1, kernels.workspace(1), **grid, dependent=True)
-return y
-"""
 
 
 def launch(name, dependent):
@@ -45,7 +25,7 @@ def test_inputs_are_held_back_until_an_ordinary_launch_has_waited_for_them():
 
 
 def test_without_a_gpu_such_a_kernel_builds_and_waits_for_one(without_gpu):
-    verdict = without_gpu.evaluate(LEAKY, without_gpu.inspect(LEAKY), kernel(BODY.format(1, True, 1), CUDA), 60)
+    verdict = without_gpu.evaluate(LEAKY, without_gpu.inspect(LEAKY), dependent_kernel(), 60)
     assert verdict.status == "needs_gpu" and verdict.reason.startswith("It builds"), verdict.reason
 
 
@@ -58,7 +38,7 @@ def test_without_a_gpu_such_a_kernel_builds_and_waits_for_one(without_gpu):
 def test_a_read_before_the_wait_is_refused(on_gpu, first_waits, first_is_dependent, second_waits, passes):
     if on_gpu.gpu.capability < (9, 0):
         pytest.skip("needs compute capability 9.0")
-    facts, candidate = on_gpu.inspect(LEAKY), kernel(BODY.format(first_waits, first_is_dependent, second_waits), CUDA)
+    facts, candidate = on_gpu.inspect(LEAKY), dependent_kernel(first_waits, first_is_dependent, second_waits)
     verdict = on_gpu.evaluate(LEAKY, facts, candidate, 60, with_made_up_baselines(on_gpu, facts))
     if passes:
         assert verdict.status == "passed" and not verdict.not_capturable, verdict.reason

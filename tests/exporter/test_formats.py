@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from exported import falls_back, on_stand_in_gpu
+from library_kernels import dependent_kernel
 from samples import AFFINE, LEAKY, OTHER_FORMS, REAL_RUN, kernel, module_kernel, stand_in_kernel
 
 import kernelkiln
@@ -80,6 +81,15 @@ def test_a_native_winner_in_one_file_builds_with_its_tuned_values_and_prepares_i
         exec((written.formats["kernelbench"] / "affine.py").read_text(), names := {})
         with pytest.raises(LookupError, match="built"):
             names["ModelNew"](48)(torch.ones(7, 48), 2)
+
+
+def test_one_file_has_the_workspace_only_if_its_launcher_asks_for_one(write):
+    for candidate, has_it in ((dependent_kernel(), True), (kernel(), False)):
+        exec(
+            (write(LEAKY, candidate, formats="kernelbench").formats["kernelbench"] / "leaky.py").read_text(),
+            names := {},
+        )
+        assert hasattr(names["kernels"], "workspace") == has_it
 
 
 def test_an_extension_prebuilt_in_the_package_needs_no_build(write):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from exported import as_winner, example, load, run_without_kernelkiln, with_imports
+from exported import as_winner, example, load, run_without_kernelkiln, with_imports, won
+from library_kernels import dependent_kernel
 from samples import AFFINE, LEAKY, OTHER_FORMS, REAL_RUN, TILE_RUN, TRAINING_RUN, judge, kernel, run_with_seeds, task_of
 
 import kernelkiln
@@ -113,6 +114,25 @@ print(torch.equal(random_state, torch.cuda.get_rng_state()))
         run_without_kernelkiln(script, installed(run, tmp_path, allow_slower=True), cwd=tmp_path / "site").split()
         == ["True"] * 5
     )
+
+
+@pytest.mark.essential
+def test_dependent_launches_and_a_workspace_work_in_a_package_and_in_one_file(tmp_path, on_gpu):
+    run = run_with_seeds(tmp_path / "run", on_gpu, LEAKY, won(LEAKY), seed=dependent_kernel())
+    written = kernelkiln.export(run, tmp_path / "winners", formats="kernelbench", test=False)
+    script = f"""
+import runpy, torch, winners
+winners.set_strict()
+torch.set_grad_enabled(False)
+x = torch.randn(64, 129, device="cuda")
+for model in (winners.leaky.Model(), runpy.run_path("{written.formats["kernelbench"]}/leaky.py")["ModelNew"]()):
+    results = [model(x) for _ in range(20)]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results.append(model(x))
+    graph.replay(), graph.replay()
+    print(all(torch.equal(y, torch.nn.functional.leaky_relu(x, 0.1)) for y in results))
+"""
+    assert run_without_kernelkiln(script, written.folder, cwd=tmp_path).split() == ["True"] * 2
 
 
 def test_a_contest_entrys_runner_passes(tmp_path):
