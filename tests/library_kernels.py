@@ -40,6 +40,7 @@ DEPENDENT_CUDA = """
 
 template <bool WAITS_FIRST> __global__ void leaky(const float* x, float* y, int count, float slope, int* counter) {
     int i = min(int(blockIdx.x * blockDim.x + threadIdx.x), count - 1);
+    kiln::let_next_kernel_start();
     if (WAITS_FIRST) kiln::wait_for_previous_kernel();
     float value = *static_cast<const volatile float*>(x + i);
     kiln::wait_for_previous_kernel();

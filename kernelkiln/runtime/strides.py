@@ -20,3 +20,10 @@ def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 def clone_with_strides(tensor: torch.Tensor) -> torch.Tensor:
     """Does as `clone`, which would close gaps and write out repeats."""
     return copy_into(tensor.new_empty_strided(tensor.shape, tensor.stride()), tensor)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Views the memory from a tensor's first element to its last. The tensor is not empty."""
+    count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start, size = tensor.storage_offset() * tensor.itemsize, count * tensor.itemsize
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), start, (size,), (1,))

@@ -2,14 +2,16 @@ import contextlib
 from types import SimpleNamespace
 
 import pytest
-from samples import LEAKY, passed
+import torch
+from samples import LEAKY, judge, kernel, passed
 
 from kernelkiln.evaluator import Fault
 from kernelkiln.evaluator.tools import sanitizer
+from kernelkiln.evaluator.tools.replay.initcheck import LIBRARY_OPERATOR, mark_tensor_maps
 from kernelkiln.evaluator.tools.replay.job import ReplayJob
-from kernelkiln.evaluator.tools.replay.runner import LIBRARY_OPERATOR
 from kernelkiln.evaluator.tools.sanitizer import SanitizerOutcome, cases_to_sanitize, conclude, first_finding
 from kernelkiln.records import Probe, SizeRange
+from kernelkiln.runtime import TensorMap
 
 # As compute-sanitizer of CUDA 13.0 prints them.
 OUTPUT = """\
@@ -108,3 +110,69 @@ def test_a_shape_that_is_left_to_memcheck_is_named_and_missed_only_by_that():
     outcomes = {"memcheck": outcome(1), "racecheck": outcome(1)}
     detail = conclude(["small", "large"], outcomes, [], {}, too_long=["large"]).detail
     assert "Only memcheck was run at large" in detail and detail.count("did not get through") == 1
+
+
+def test_only_tensor_maps_of_new_tensors_are_rewritten_for_initcheck_and_keep_their_values(monkeypatch):
+    monkeypatch.setattr(TensorMap, "_problem", lambda _: None)
+    given, made, plain = (torch.arange(12.0).view(3, 4) for _ in range(3))
+    arguments = TensorMap(given[1:], (1, 4)), TensorMap(made[:, :2], (1, 2)), plain, 7
+    mark_tensor_maps(SimpleNamespace(arguments=arguments), [given])
+    copied = []
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda span, _: copied.append((span.data_ptr(), span.nbytes)))
+    mark_tensor_maps(SimpleNamespace(arguments=arguments), [given])
+    assert copied == [(made.data_ptr(), 40)] and torch.equal(made, plain)
+
+
+THROUGH_TMA = """
+#include <kernelkiln_tma.h>
+using namespace kiln;
+
+// One warp copies x to `out` by TMA, 128 bytes at a time, and then another kernel reads it.
+template <int ARRIVALS> __global__ void stage(const float* x, const __grid_constant__ CUtensorMap out, int pieces) {
+    __shared__ alignas(128) float in[32], staged[32];
+    __shared__ Pipeline<1> pipeline;
+    if (threadIdx.x == 0) pipeline.init(ARRIVALS);
+    __syncthreads();
+    for (int i = 0; threadIdx.x == 32 && i < pieces; ++i) bulk_load(in, x + 32 * i, 128, pipeline.acquire(i, 128));
+    for (int i = 0; threadIdx.x < 32 && i < pieces; ++i) {
+        pipeline.wait(i);
+        staged[threadIdx.x] = in[threadIdx.x];
+        fence_async();
+        sync_warps(1, 32);
+        if (threadIdx.x < ARRIVALS) pipeline.release(i);
+        if (threadIdx.x == 0) tma_store(out, staged, 0, i), store_commit(), store_wait<0>();
+        sync_warps(1, 32);
+    }
+}
+__global__ void leaky(float* y) {
+    float& value = y[32 * blockIdx.x + threadIdx.x];
+    value = value > 0.f ? value : 0.1f * value;
+}
+"""
+THROUGH_TMA_BODY = """
+from kernelkiln.runtime import TensorMap
+y, pieces = torch.empty_like(x := x.contiguous()), x.numel() // 32
+kernels.launch("stage<{}>", x, TensorMap(y.view(pieces, 32), (1, 32)), pieces, grid=1, block=64)
+kernels.launch("leaky", y, grid=pieces, block=32)
+return y
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.essential
+@pytest.mark.parametrize("arrivals", [32, 1])
+def test_tma_stores_count_as_writes_and_an_arrival_for_a_whole_warp_is_explained(on_gpu, arrivals):
+    if on_gpu.gpu.capability < (9, 0) or not on_gpu.has_sanitizer:
+        pytest.skip("needs compute capability 9.0 and compute-sanitizer")
+    task = LEAKY.model_copy(update={"shapes": LEAKY.shapes[:1]})
+    candidate, facts = kernel(THROUGH_TMA_BODY.format(arrivals), THROUGH_TMA), on_gpu.inspect(task, False)
+    verdict = on_gpu.sanitize(task, facts, candidate, passed(1), 60)
+    if arrivals == 32:
+        assert verdict.status == "passed" and verdict.sanitizer.state == "passed", verdict.reason
+    else:
+        assert verdict.code == "racecheck" and "arrive itself" in verdict.reason, verdict.reason
+
+
+def test_the_kernel_with_tma_stores_builds(without_gpu):
+    task = LEAKY.model_copy(update={"shapes": LEAKY.shapes[:1]})
+    assert judge(without_gpu, kernel(THROUGH_TMA_BODY.format(32), THROUGH_TMA), task).reason.startswith("It builds")

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from library_kernels import PRODUCTS, product_name
+from library_kernels import DEPENDENT_CUDA, PRODUCTS, product_name
 from samples import ENVIRONMENT, LEAKY, judge, kernel, task_of
 
 from kernelkiln.evaluator.gpu.known_gpus import known_gpu
@@ -74,7 +74,7 @@ def test_a_width_that_wgmma_lacks_is_named():
 
 def test_the_summary_has_each_documented_declaration_and_each_is_tested():
     summary = library_summary((9, 0), has_matmuls=True)
-    tested = "".join([*SOURCES.values(), (WGMMA_EXAMPLE / "kernel.cu").read_text()])
+    tested = "".join([*SOURCES.values(), DEPENDENT_CUDA, (WGMMA_EXAMPLE / "kernel.cu").read_text()])
     declarations = [line for line in summary.splitlines() if line.strip()[:2] not in ("", "//", "#i", "};")]
     texts = [(INCLUDE_FOLDER / read_header(topic).name).read_text() for topic in HEADERS]
     assert len(declarations) == sum(len(re.findall(r"///.*\n(?! *///)", text)) for text in texts)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from kernelkiln.runtime.launch import Launch
+from kernelkiln.runtime.strides import bytes_of
 from kernelkiln.runtime.torch_compat import without_dispatch_modes
 
 # Each of these copies all of a call's tensors, so a kernel that is launched over and over is checked this often.
@@ -31,12 +32,5 @@ class EarlyStarts:
             self._inputs = ()
         elif self._delayed.count(launch.kernel) < MAX_DELAYS_A_KERNEL:
             self._delayed.append(launch.kernel)
-            self._write_late([_bytes_of(tensor) for tensor in (*self._inputs, *self._changing()) if tensor.numel()])
-
-
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Views the memory from a tensor's first element to its last."""
-    count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start, size = tensor.storage_offset() * tensor.itemsize, count * tensor.itemsize
-    with without_dispatch_modes():
-        return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), start, (size,), (1,))
+            with without_dispatch_modes():
+                self._write_late([bytes_of(x) for x in (*self._inputs, *self._changing()) if x.numel()])

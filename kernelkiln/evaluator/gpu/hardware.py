@@ -26,7 +26,7 @@ from kernelkiln.runtime.gpu import GpuBackend
 from kernelkiln.runtime.launch import Backend, Launch
 from kernelkiln.runtime.sources import Source
 from kernelkiln.runtime.toolchain import find_toolchain
-from kernelkiln.runtime.torch_compat import SCALED_MATMULS, without_dispatch_modes
+from kernelkiln.runtime.torch_compat import SCALED_MATMULS
 
 # The copy that measures bandwidth is many times any L2, and long enough that the launch does not count.
 COPY_BYTES = 2**30
@@ -118,12 +118,11 @@ class GpuHardware(DeviceMemory):
 
     def write_late(self, spans: Sequence[torch.Tensor]) -> None:
         """Zeroes dense tensors, and has a kernel put their values back well after it has let a dependent one start."""
-        with without_dispatch_modes():  # no red zones; the stream keeps the copies until they are read
-            copies = [span.clone() for span in spans]
-            rows = [(span.data_ptr(), copy.data_ptr(), span.nbytes) for span, copy in zip(spans, copies, strict=True)]
-            table = torch.tensor(rows, dtype=torch.int64, device=self.device)
-            for span in spans:
-                span.zero_()
+        copies = [span.clone() for span in spans]
+        rows = [(span.data_ptr(), copy.data_ptr(), span.nbytes) for span, copy in zip(spans, copies, strict=True)]
+        table = torch.tensor(rows, dtype=torch.int64, device=self.device)
+        for span in spans:
+            span.zero_()
         arguments = table, len(rows), LATE_NANOSECONDS
         self.backend.launch(
             Launch(LATE_SOURCE, "kernelkiln_write_late", arguments, LATE_GRID, LATE_BLOCK, 0, None, False)

@@ -10,11 +10,23 @@ from kernelkiln.evaluator.judge import Judge
 from kernelkiln.evaluator.tools.replay.job import ReplayJob, run_under_tool, start_tool_worker
 from kernelkiln.evaluator.workers.client import ForkServer
 from kernelkiln.evaluator.workers.untrusted import UntrustedWorker
-from kernelkiln.records import Case, Kernel, Record, Sanitized, SanitizerTool, Shape, Task, TaskFacts, Verdict
+from kernelkiln.records import (
+    CUDA_FILE,
+    Case,
+    Kernel,
+    Record,
+    Sanitized,
+    SanitizerTool,
+    Shape,
+    Task,
+    TaskFacts,
+    Verdict,
+)
 
 PREFIX = "========="
+# The limit leaves room for initcheck's reports on the copies that tell it of writes, one for each copy.
 COMMON_OPTIONS = (
-    *("--demangle", "no", "--show-backtrace", "device", "--print-limit", "200"),
+    *("--demangle", "no", "--show-backtrace", "device", "--print-limit", "2000"),
     *("--launch-timeout", "120", "--target-processes", "application-only"),
 )
 TOOL_OPTIONS: dict[SanitizerTool, tuple[str, ...]] = {
@@ -36,6 +48,11 @@ RANGE_SAMPLES, SAMPLE_DIVISOR, MIN_SAMPLE_BYTES = 12, 8, 2**24
 # A shape of more FLOPs than the first is left to memcheck. The slower tools take a sample of the ranges with up to the
 # second, at which a persistent grid still has more tiles than blocks.
 MAX_FLOPS, MAX_STAND_IN_FLOPS, FASTEST_TOOL = 2e11, 5e10, "memcheck"
+USES_MBARRIERS = re.compile(r"mbarrier|\b(Barrier|Pipeline)\b|cuda::barrier")
+OWN_ARRIVALS = (
+    "\nracecheck credits an mbarrier's arrival only to the thread that makes it, even after __syncwarp(). "
+    "Have every thread that loads or stores the buffer arrive itself."
+)
 MISSING = Sanitized(state="unavailable", detail="compute-sanitizer is not installed, so races were not looked for.")
 
 
@@ -83,7 +100,13 @@ def sanitize(server: ForkServer, judge: Judge, kernel: Kernel, verdict: Verdict)
     required, too_long = with_stand_ins(judge.task, judge.facts, required)
     shapes = [[case.shape for case in cases] for cases in (required, extra)]
     outcomes, extras = run_tools(server, program, judge.replay_job(kernel, required + extra), shapes, too_long)
-    return conclude([case.name for case in required], outcomes, [case.name for case in extra], extras, too_long)
+    try:
+        return conclude([case.name for case in required], outcomes, [case.name for case in extra], extras, too_long)
+    except Fault as fault:
+        has_mbarriers = USES_MBARRIERS.search(kernel.files.get(CUDA_FILE, ""))
+        raise fault.but(
+            reason=fault.reason + OWN_ARRIVALS * bool(fault.code == "racecheck" and has_mbarriers)
+        ) from None
 
 
 def cases_to_sanitize(task: Task, facts: TaskFacts, verdict: Verdict) -> tuple[list[Case], list[Case]]:

@@ -2,22 +2,22 @@
 
 import contextlib
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from kernelkiln.evaluator import backward, loading, task_source
 from kernelkiln.evaluator.backends import backend_of
+from kernelkiln.evaluator.backward import OwnBackward
 from kernelkiln.evaluator.building.extensions import ExtensionBuild
 from kernelkiln.evaluator.confinement.sandbox import Sandbox
 from kernelkiln.evaluator.correctness import weights
 from kernelkiln.evaluator.gpu.launch_counter import LaunchCounter
 from kernelkiln.evaluator.timing.fixed_draws import fixing
 from kernelkiln.evaluator.timing.timing_plan import FixedDraws
+from kernelkiln.evaluator.tools.replay.initcheck import MarkLibraryResults, mark_tensor_maps
 from kernelkiln.evaluator.tools.replay.job import FINISHED_FILE, JOB_FILE, KERNEL_FILE, MARKER, STARTED_FILE, ReplayJob
 from kernelkiln.runtime.compiler import compile_kernel
 from kernelkiln.runtime.gpu import GpuBackend
@@ -25,27 +25,10 @@ from kernelkiln.runtime.kernels import replace_backend
 from kernelkiln.runtime.launch import Launch
 from kernelkiln.runtime.sources import Source
 from kernelkiln.runtime.strides import copy_into
-from kernelkiln.runtime.torch_compat import TorchDispatchMode, tree_leaves
 
 GPU = torch.device("cuda", 0)
 # The second call meets whatever the first left in scratch space.
 CALLS = 2
-LIBRARY_OPERATOR = re.compile(r"mm(_|$)|convolution|attention")
-
-
-class MarkLibraryResults(TorchDispatchMode):
-    """Rewrites the results of cuBLAS, cuDNN and attention from the host, so that initcheck knows that they are set.
-
-    It misses the writes of some of their kernels on Hopper, and would then accuse a kernel that reads the result.
-    """
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func.namespace == "aten" and LIBRARY_OPERATOR.search(func.overloadpacket.__name__):
-            for tensor in tree_leaves(result):
-                if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
-                    tensor.copy_(tensor.cpu())
-        return result
 
 
 def replay(sandbox: Sandbox) -> None:
@@ -73,11 +56,16 @@ def replay(sandbox: Sandbox) -> None:
             with fixing(module, GPU, job.fixed.get(shape.name, FixedDraws())):
                 drawn = zip(facts.inputs, loading.make_inputs(module, job.task, GPU), strict=False)
             inputs = [copy_into(loading.allocate(arg.tensor, GPU), x) if arg.tensor else x for arg, x in drawn]
-            if facts.backward:
-                inputs = backward.joined(facts.backward, inputs, loading.flat_forward(model, facts, GPU)(*inputs))
-            timed = run.after_forward(inputs).run if isinstance(run, backward.OwnBackward) else partial(run, *inputs)
+            given = [x for x in (*inputs, *model.state_dict().values()) if isinstance(x, torch.Tensor)]
+            listener: Callable[[Launch], None]
+            listener = partial(mark_tensor_maps, written=given) if job.under_initcheck else lambda _: None
+            with counter.before_each_launch(listener):
+                if facts.backward:
+                    inputs = backward.joined(facts.backward, inputs, loading.flat_forward(model, facts, GPU)(*inputs))
+                timed = run.after_forward(inputs).run if isinstance(run, OwnBackward) else partial(run, *inputs)
             launches = list[Launch]()
-            with _profiling(job.profiled and call == CALLS), counter.before_each_launch(launches.append):
+            listener = launches.append if job.profiled else listener
+            with _profiling(job.profiled and call == CALLS), counter.before_each_launch(listener):
                 timed()
                 torch.cuda.synchronize()
         if job.profiled:
