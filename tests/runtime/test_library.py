@@ -79,11 +79,7 @@ def test_the_summary_has_each_documented_declaration_and_each_is_tested():
     texts = [(INCLUDE_FOLDER / read_header(topic).name).read_text() for topic in HEADERS]
     assert len(declarations) == sum(len(re.findall(r"///.*\n(?! *///)", text)) for text in texts)
     names = {re.search(r"(\w+)(\(| \{|;)", line)[1] for line in declarations}
-    assert {name for name in names if name not in tested} == {
-        "arrive_at",
-        "in_block",
-        "is_last_block",
-    }  # others call these
+    assert {name for name in names if name not in tested} == {"arrive_at", "in_block"}  # others call these
     assert "struct Pipeline {\n    // As Barrier::init. " in summary and "asm" not in summary
     assert summary.count("{\n") == summary.count("\n};") and count_tokens(summary) < 4000
 
