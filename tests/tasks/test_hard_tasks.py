@@ -1,9 +1,13 @@
 """The nine built-in tasks of serving and training: their costs, their references, and their seeds and baselines."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
-from samples import HARD_TASKS, SIXTEEN, judge
+from samples import CHECKOUT, HARD_TASKS, SIXTEEN, judge
 
+import kernelkiln
 from kernelkiln.evaluator import loading, task_source
 from kernelkiln.evaluator.tools.sanitizer import MAX_STAND_IN_FLOPS, with_stand_ins
 from kernelkiln.tasks.finder import builtin_names
@@ -82,3 +86,18 @@ def test_moe_experts_sends_each_token_through_its_own_experts():
     gate, up = torch.einsum("tkoi,ti->tko", model.gate_up[experts], x).chunk(2, dim=-1)
     expected = torch.einsum("tkoi,tki,tk->to", model.down[experts], torch.nn.functional.silu(gate) * up, gates)
     torch.testing.assert_close(model(x, experts, gates), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_committed_run_is_of_these_tasks_and_can_be_resumed():
+    run = kernelkiln.open_run(CHECKOUT / "runs/hard")
+    assert list(run.tasks) == HARD_TASKS and (run.folder / "run.sqlite").stat().st_size <= 10**7
+    for name, part in run.tasks.items():
+        assert part.task.as_requested == read_task(name)
+        assert read_task_seeds(name)[0].kernel in [own.kernel for own in part.attempts if not own.failed]
+    assert {own.label for own in run.attempts if own.reply} == {"model-written, imported from a batch file"}
+
+
+def test_the_manuals_table_is_that_of_the_committed_run():
+    printed = subprocess.run([sys.executable, CHECKOUT / "benchmarks/hard.py"], capture_output=True, text=True).stdout
+    rows = [line for line in printed.splitlines() if line.startswith("|")]
+    assert len(rows) == 13 and "\n".join(rows) in (CHECKOUT / "docs/results.md").read_text()

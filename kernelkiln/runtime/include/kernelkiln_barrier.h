@@ -72,8 +72,8 @@ template <int STAGES> struct Pipeline {
     /// Each reading thread waits for the buffer's data.
     KILN_INLINE void wait(unsigned step) { full[step % STAGES].wait(step / STAGES); }
 
-    /// Call it when the reads have finished. If only tensor cores read the buffer, lane 0 of each warp will do.
-    /// Otherwise every thread that loaded from it must, or the sanitizer reports a race.
+    /// Each thread that loaded from the buffer calls it afterwards. If only tensor cores read it, lane 0 of each warp
+    /// will do.
     KILN_INLINE void release(unsigned step) { empty[step % STAGES].arrive(); }
 
     /// Releases to the block `rank`, as every block that multicasts into the buffer needs. End with cluster_sync().
