@@ -1,7 +1,6 @@
 """Small tasks and kernels that tests vary."""
 
 import textwrap
-import tomllib
 import zipfile
 from pathlib import Path
 
@@ -18,8 +17,6 @@ TUNED_RUN = CHECKOUT / "tests/data/tuned-run"
 REAL_RUN = CHECKOUT / "runs/h200"
 TRAINING_RUN = CHECKOUT / "runs/h200-training"
 TILE_RUN = CHECKOUT / "runs/tile"
-HARD_TASKS = tomllib.loads((CHECKOUT / "benchmarks/hard.toml").read_text())["tasks"]
-SIXTEEN = sorted(tomllib.loads((CHECKOUT / "benchmarks/sixteen.toml").read_text())["tasks"])
 CAN_CONFINE = all(dict(find_support()).values())
 needs_sandbox = pytest.mark.skipif(not CAN_CONFINE, reason="needs Landlock and seccomp")
 ENVIRONMENT = Environment(gpu=known_gpu("H100"), torch="2", triton=None, nvrtc="13", driver_cuda="13")

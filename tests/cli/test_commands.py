@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from builtin_tasks import HARD_TASKS, SIXTEEN
 from fake_endpoint import Answer
 from samples import CHECKOUT, LEAKY_CUDA, REAL_RUN, TRAINING_RUN, kernel, reply_with, stand_in_kernel, write_kernel
 from staged_runs import refused, staged
@@ -98,11 +99,7 @@ def test_eval_of_a_kernel_that_passes(command, machine, on_stand_in, tmp_path, l
 
 def test_tasks(command, tmp_path, leaky_file):
     listed = json_lines(command("tasks", "--json").out)
-    names = (
-        "add_rmsnorm", "cross_entropy", "cumsum", "depthwise_conv", "groupnorm_silu", "huber", "layernorm",
-        "linear_gelu", "log_weighted_sum_exp", "maxpool", "rope", "softmax", "softmax_backward", "softmax_topk",
-        "softmax_wide", "swiglu",
-    )  # fmt: skip
+    names = sorted([*SIXTEEN, *HARD_TASKS])
     assert [(task["name"], task["error"]) for task in listed] == [(name, None) for name in names]
     (tmp_path / "broken.py").write_text("x = (")
     done = command("tasks", ".")

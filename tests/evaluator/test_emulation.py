@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from builtin_tasks import SIXTEEN
 from emulated import FAULTS, FEATURES, ROWS, feature_pair, rows_kernel
-from samples import LAUNCH, LEAKY, LEAKY_CUDA, SIXTEEN, judge, kernel, leaky_task, task_of, with_made_up_baselines
+from samples import LAUNCH, LEAKY, LEAKY_CUDA, judge, kernel, leaky_task, task_of, with_made_up_baselines
 
 from kernelkiln.evaluator.correctness import kernel_checks, redzones
 from kernelkiln.evaluator.emulation.program import translate

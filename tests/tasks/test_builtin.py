@@ -6,8 +6,9 @@ import sys
 
 import pytest
 import torch
+from builtin_tasks import SIXTEEN
 from exported import export_of, on_stand_in_gpu
-from samples import CHECKOUT, SIXTEEN, TUNED_RUN, judge
+from samples import CHECKOUT, TUNED_RUN, judge
 
 import kernelkiln
 from kernelkiln.evaluator import loading, task_source

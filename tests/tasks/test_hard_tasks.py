@@ -5,7 +5,8 @@ import sys
 
 import pytest
 import torch
-from samples import CHECKOUT, HARD_TASKS, SIXTEEN, judge
+from builtin_tasks import HARD_TASKS, SIXTEEN
+from samples import CHECKOUT, judge
 
 import kernelkiln
 from kernelkiln.evaluator import loading, task_source
