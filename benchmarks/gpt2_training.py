@@ -1,6 +1,6 @@
 """Trains GPT-2 small with a run's exported AdamW and dropout kernels, beside PyTorch: gpt2_training.py RUN
 
-RUN is runs/stateful, or your own run of examples/run.toml. The text is the bytes of Python's standard library. Strict
+RUN is runs/stateful, whose norm is of GPT-2's width. The text is the bytes of Python's standard library. Strict
 mode is on, so no call falls back to PyTorch. It ends with status 1 if the loss is further from PyTorch's than another
 seed's is.
 """

@@ -22,8 +22,12 @@ def clone_with_strides(tensor: torch.Tensor) -> torch.Tensor:
     return copy_into(tensor.new_empty_strided(tensor.shape, tensor.stride()), tensor)
 
 
+def element_span(tensor: torch.Tensor) -> int:
+    """Counts the places from a tensor's first element to its last, gaps included. The tensor is not empty."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """Views the memory from a tensor's first element to its last. The tensor is not empty."""
-    count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start, size = tensor.storage_offset() * tensor.itemsize, count * tensor.itemsize
+    start, size = tensor.storage_offset() * tensor.itemsize, element_span(tensor) * tensor.itemsize
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), start, (size,), (1,))

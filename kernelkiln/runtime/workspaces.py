@@ -2,6 +2,8 @@
 
 It comes from the driver and is never freed. So a CUDA graph's addresses stay valid, no replay has to clear it, and it
 stays out of the memory pools of torch's graphs, which allow nothing to outlast a call.
+
+One-file exports paste this file, so it calls the driver through ctypes, and imports nothing of the runtime.
 """
 
 import ctypes

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kernelkiln.evaluator.timing.data_flow import reads_values, tensors_in
-from kernelkiln.runtime.strides import distinct
+from kernelkiln.runtime.strides import distinct, element_span
 from kernelkiln.runtime.torch_compat import TorchDispatchMode, named_arguments, written_arguments
 
 # A GPU's memory is read and written in sectors of this size.
@@ -80,7 +80,7 @@ class StorageAccess:
     def _covering(self, view: torch.Tensor) -> torch.Tensor:
         """Returns the elements from the first to the last byte of a view that has another type's size."""
         first = int(view.storage_offset())
-        end = first + 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+        end = first + element_span(view)
         start, stop = first * view.dtype.itemsize // self._itemsize, -(-end * view.dtype.itemsize // self._itemsize)
         kind = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(self._itemsize, torch.complex128)
         return torch.empty(0, dtype=kind, device=view.device).set_(self._storage, start, (stop - start,), (1,))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from kernelkiln.exporter.export_runtime.spec import TensorSpec, evaluated
+from kernelkiln.runtime.strides import element_span
 
 OVERLAP = "a tensor that it writes shares memory with another of the call's tensors"
 
@@ -17,7 +18,7 @@ def view_of(base: torch.Tensor, output: TensorSpec, sizes: Mapping[str, int], is
     shape, strides = evaluated(output.shape, sizes), output.strides_at(sizes)
     (offset,), dtype = evaluated([output.offset], sizes), getattr(torch, output.dtype)
     if dtype != base.dtype:
-        span = sum((size - 1) * stride for size, stride in zip(base.shape, base.stride(), strict=True)) + 1
+        span = element_span(base)
         base = base.view(dtype) if dtype.itemsize == base.dtype.itemsize else base.as_strided([span], [1]).view(dtype)
     if is_traced and (sliced := by_slices(base, shape, strides, offset)) is not None:
         return sliced
